@@ -1,0 +1,134 @@
+use serde::{Deserialize, Serialize};
+
+/// Where recurrent (GDN) state lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum StateLayout {
+    /// The model has attention layers only.
+    None,
+    /// vLLM's layout: a state is one block per group of layers, from the pool that also holds attention KV.
+    Shared {
+        /// Groups of GDN layers.
+        groups: u32,
+    },
+    /// SGLang's layout: a state is one slot of a pool of its own.
+    Separate {
+        /// Slots in that pool, the placeholder included.
+        slots: u32,
+    },
+}
+
+impl StateLayout {
+    /// Blocks that make up one state.
+    pub fn groups(self) -> u32 {
+        match self {
+            Self::None => 0,
+            Self::Shared { groups } => groups,
+            Self::Separate { .. } => 1,
+        }
+    }
+}
+
+/// The limits within which a scheduler works. Fields carry vLLM's names where it has one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Config {
+    /// Tokens in a block.
+    pub block_size: u32,
+    /// Blocks in the pool, the placeholder included.
+    pub num_blocks: u32,
+    /// Where GDN state lives.
+    pub state: StateLayout,
+    /// The longest prompt plus output.
+    pub max_model_len: u32,
+    /// The most requests that run at once.
+    pub max_num_seqs: u32,
+    /// The token budget of a step.
+    pub max_num_batched_tokens: u32,
+    /// The most tokens that one request gets in a step while others are present; 0 for no limit.
+    pub long_prefill_token_threshold: u32,
+    /// Whether a prompt may be spread over several steps.
+    pub enable_chunked_prefill: bool,
+    /// Whether full blocks and saved states are reused.
+    pub enable_prefix_caching: bool,
+    /// Whether admission needs room for the whole prompt, or only for its first chunk.
+    pub scheduler_reserve_full_isl: bool,
+    /// The share of the pool that admission leaves free while anything runs.
+    pub watermark: f64,
+    /// Whether a request is planned again before its last token has come back.
+    pub async_scheduling: bool,
+    /// Draft tokens per decode step.
+    pub num_speculative_tokens: u32,
+    /// Whether the GDN kernel can save a state in the middle of a chunk.
+    pub state_checkpoint_in_pass: bool,
+    /// vLLM leaves blocks in the prefix cache when it takes back the step that would have written them, and a later
+    /// hit then reads stale memory. Set this only to reproduce its recordings.
+    pub keep_unwritten_blocks: bool,
+}
+
+/// A [`Config`] that no scheduler can work with.
+#[derive(Debug, thiserror::Error)]
+#[error("{key} is {value}, but must be {allowed}")]
+pub struct ConfigError {
+    key: &'static str,
+    value: f64,
+    allowed: String,
+}
+
+impl Config {
+    /// The most tokens in a request, a block or a step. Sums of a few such counts fit in 32 bits.
+    pub const MAX_TOKENS: u32 = 1 << 26;
+    /// The most draft tokens per step.
+    pub const MAX_DRAFTS: u32 = 32;
+
+    /// A synchronous scheduler for an attention-only model, without prefix caching.
+    pub fn new(block_size: u32, num_blocks: u32, max_model_len: u32) -> Self {
+        Self {
+            block_size,
+            num_blocks,
+            state: StateLayout::None,
+            max_model_len,
+            max_num_seqs: 256,
+            max_num_batched_tokens: 8192,
+            long_prefill_token_threshold: 0,
+            enable_chunked_prefill: true,
+            enable_prefix_caching: false,
+            scheduler_reserve_full_isl: true,
+            watermark: 0.0,
+            async_scheduling: false,
+            num_speculative_tokens: 0,
+            state_checkpoint_in_pass: false,
+            keep_unwritten_blocks: false,
+        }
+    }
+
+    /// Names the first field that is out of range.
+    pub fn validate(&self) -> Result<(), ConfigError> {
+        let within = |key, value: u32, least: u32, most: u32| {
+            let error = || ConfigError { key, value: value.into(), allowed: format!("from {least} to {most}") };
+            (least..=most).contains(&value).then_some(()).ok_or_else(error)
+        };
+        within("block_size", self.block_size, 1, Self::MAX_TOKENS)?;
+        within("num_blocks", self.num_blocks, 2, u32::MAX - 1)?;
+        within("max_model_len", self.max_model_len, 2, Self::MAX_TOKENS)?;
+        within("max_num_seqs", self.max_num_seqs, 1, Self::MAX_TOKENS)?;
+        within("max_num_batched_tokens", self.max_num_batched_tokens, 1, Self::MAX_TOKENS)?;
+        within("num_speculative_tokens", self.num_speculative_tokens, 0, Self::MAX_DRAFTS)?;
+        match self.state {
+            StateLayout::None => {}
+            StateLayout::Shared { groups } => within("state_groups", groups, 1, 4096)?,
+            StateLayout::Separate { slots } => within("state slots", slots, 2, u32::MAX - 1)?,
+        }
+        if !(0.0..1.0).contains(&self.watermark) {
+            let allowed = "at least 0 and below 1".into();
+            return Err(ConfigError { key: "watermark", value: self.watermark, allowed });
+        }
+        Ok(())
+    }
+
+    /// Whether states are saved at block boundaries, which is what prefix caching means for a hybrid.
+    pub(crate) fn saves_states(&self) -> bool {
+        self.enable_prefix_caching && self.state != StateLayout::None
+    }
+}

@@ -1,0 +1,67 @@
+use crate::Nanos;
+
+/// Tokens of one request that a step computes together.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Chunk {
+    /// Tokens already in its cache.
+    pub start: u32,
+    /// Tokens computed now.
+    pub tokens: u32,
+}
+
+/// All that the cost of a step depends on.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StepShape {
+    /// Requests that compute one token, plus their drafts.
+    pub decodes: u32,
+    /// Their tokens.
+    pub decode_tokens: u32,
+    /// The sum of their contexts, the new tokens included.
+    pub decode_context: u64,
+    /// The longest of those contexts.
+    pub longest_context: u32,
+    /// Every other request.
+    pub prefills: Vec<Chunk>,
+    /// Positions whose logits are needed.
+    pub samples: u32,
+}
+
+impl StepShape {
+    /// Adds a request whose last `samples` positions need logits.
+    #[inline]
+    pub fn push(&mut self, chunk: Chunk, samples: u32) {
+        self.samples += samples;
+        if chunk.tokens <= samples.max(1) {
+            let context = chunk.start + chunk.tokens;
+            self.decodes += 1;
+            self.decode_tokens += chunk.tokens;
+            self.decode_context += u64::from(context);
+            self.longest_context = self.longest_context.max(context);
+        } else {
+            self.prefills.push(chunk);
+        }
+    }
+
+    /// Tokens in the step.
+    pub fn tokens(&self) -> u32 {
+        self.decode_tokens + self.prefills.iter().map(|chunk| chunk.tokens).sum::<u32>()
+    }
+
+    /// Requests in the step.
+    pub fn sequences(&self) -> u32 {
+        self.decodes + self.prefills.len() as u32
+    }
+}
+
+/// A calibrated estimate of how long a step takes, which a policy may consult on either twin.
+pub trait StepCost {
+    /// The time between two such steps when they run back to back.
+    fn step_time(&mut self, shape: &StepShape) -> Nanos;
+}
+
+impl<F: FnMut(&StepShape) -> Nanos> StepCost for F {
+    fn step_time(&mut self, shape: &StepShape) -> Nanos {
+        self(shape)
+    }
+}

@@ -1,0 +1,33 @@
+//! The scheduler that twinfer's simulator and its real engine share.
+//!
+//! [`Scheduler`] is a pure state machine: it has no clock, I/O or threads, and it sees lengths and opaque block
+//! hashes, never token ids. A driver [adds](Scheduler::add) requests, asks for a [plan](Scheduler::plan), runs or
+//! prices the [`Batch`], and reports the [`Outcome`]. A [`Policy`] makes the decisions through the checked moves of a
+//! [`Step`]; the scheduler keeps the books.
+
+mod arrivals;
+mod batch;
+mod books;
+mod chunk;
+mod config;
+mod cost;
+mod memory;
+pub mod policy;
+mod record;
+mod recording;
+mod request;
+mod scheduler;
+mod step;
+mod units;
+
+pub use arrivals::{Arrival, Arrivals, SharedPrefix};
+pub use batch::{Batch, Outcome, Sampled, Sequence, StateAccess};
+pub use config::{Config, ConfigError, StateLayout};
+pub use cost::{Chunk, StepCost, StepShape};
+pub use policy::{Policy, Rank};
+pub use record::{Emitted, Ending, Load, Observer, Refusal, RequestRecord, StepRecord};
+pub use recording::{Decision, Difference, Recording};
+pub use request::{NewRequest, Request};
+pub use scheduler::{Plan, Scheduler};
+pub use step::{Blocked, Step};
+pub use units::{BlockHash, BlockId, Nanos, RequestId};

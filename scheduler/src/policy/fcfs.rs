@@ -1,0 +1,10 @@
+use serde::Deserialize;
+
+use crate::Policy;
+
+/// vLLM's default: first come, first served, and the request admitted last is preempted first.
+#[derive(Debug, Default, Deserialize)]
+#[non_exhaustive]
+pub struct Fcfs {}
+
+impl Policy for Fcfs {}

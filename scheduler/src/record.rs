@@ -1,0 +1,138 @@
+//! The record stream that both twins write and every report reads.
+
+use crate::{Nanos, RequestId, StepShape};
+
+/// Why a request was not served.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Refusal {
+    /// No prompt, or no output allowed.
+    #[error("the prompt is empty or max_tokens is 0")]
+    Empty,
+    /// A request of that name is already there.
+    #[error("another request has the same id")]
+    DuplicateId,
+    /// The prompt leaves no room for output.
+    #[error("the prompt is not shorter than max_model_len")]
+    TooLong,
+    /// Even alone, the prompt cannot be held.
+    #[error("the prompt needs more blocks than the pool has")]
+    LargerThanPool,
+    /// Even alone, the request cannot grow any more.
+    #[error("the prompt and its output need more blocks than the pool has")]
+    OutgrewPool,
+    /// The prompt must go in one step, and cannot.
+    #[error("the prompt is longer than max_num_batched_tokens, and chunked prefill is off")]
+    OverBudget,
+    /// The policy or the driver turned it away.
+    #[error("{0}")]
+    Other(String),
+}
+
+/// How a request ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Ending {
+    /// It reached `max_tokens`.
+    Length,
+    /// It reached `max_model_len` first.
+    ContextFull,
+    /// It sampled a stop token.
+    Stop,
+    /// The client gave up.
+    Cancelled,
+    /// It was not served, or not to its end.
+    Refused(Refusal),
+}
+
+impl Ending {
+    /// Whether the client got a whole answer.
+    pub fn is_success(&self) -> bool {
+        matches!(self, Self::Length | Self::ContextFull | Self::Stop)
+    }
+}
+
+/// The life of one request.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct RequestRecord {
+    /// Its name.
+    pub id: RequestId,
+    /// When the client sent it.
+    pub arrival: Nanos,
+    /// When its first token came out.
+    pub first_token: Option<Nanos>,
+    /// When it ended.
+    pub end: Nanos,
+    /// Prompt tokens.
+    pub prompt_len: u32,
+    /// Tokens generated.
+    pub output_len: u32,
+    /// Prompt tokens that its first admission found in the prefix cache.
+    pub cached_tokens: u32,
+    /// How often it was preempted.
+    pub preemptions: u32,
+    /// Its priority.
+    pub priority: i32,
+    /// How it ended.
+    pub ending: Ending,
+}
+
+/// Tokens that a step gave one request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Emitted {
+    /// The request.
+    pub id: RequestId,
+    /// How many of the sampled tokens count: those past the request's end do not.
+    pub tokens: u32,
+    /// The time since its previous tokens; `None` for its first.
+    pub gap: Option<Nanos>,
+}
+
+/// How full a scheduler is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Load {
+    /// Requests that hold memory.
+    pub running: u32,
+    /// Requests in the queue.
+    pub waiting: u32,
+    /// Blocks that requests hold.
+    pub used_blocks: u32,
+    /// Blocks that nobody holds, cached ones included.
+    pub free_blocks: u32,
+}
+
+/// One step on a device.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct StepRecord<'a> {
+    /// When the device began it.
+    pub start: Nanos,
+    /// When the device finished it.
+    pub end: Nanos,
+    /// What it computed.
+    pub shape: &'a StepShape,
+    /// The scheduler just after planning it.
+    pub load: Load,
+}
+
+impl<'a> StepRecord<'a> {
+    /// A step that ran from `start` to `end`.
+    pub fn new(start: Nanos, end: Nanos, shape: &'a StepShape, load: Load) -> Self {
+        Self { start, end, shape, load }
+    }
+}
+
+/// Receives the records of a run.
+pub trait Observer {
+    /// A step ran.
+    fn step(&mut self, _step: &StepRecord) {}
+
+    /// A step's tokens reached their clients.
+    fn tokens(&mut self, _emitted: &[Emitted]) {}
+
+    /// A request ended.
+    fn ended(&mut self, _record: &RequestRecord) {}
+}
