@@ -32,7 +32,12 @@ pub struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    pub(crate) fn new(books: &'a mut Books, entries: &'a mut Vec<Entry>, cost: &'a mut dyn StepCost, now: Nanos) -> Self {
+    pub(crate) fn new(
+        books: &'a mut Books,
+        entries: &'a mut Vec<Entry>,
+        cost: &'a mut dyn StepCost,
+        now: Nanos,
+    ) -> Self {
         books.memory.begin_step();
         let crowded = books.running.len() + books.waiting.len() > 1;
         let cap = if crowded && books.config.enable_chunked_prefill { threshold(&books.config) } else { u32::MAX };

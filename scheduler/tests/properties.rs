@@ -141,7 +141,8 @@ fn run(seed: u64) -> BTreeMap<RequestId, RequestRecord> {
             let id = RequestId(limits.len() as u64);
             let mut request = NewRequest::new(id, now, rng.random_range(0..100), rng.random_range(0..40));
             let (group, shared) = (rng.random_range(0..2), rng.random_range(0..150).min(request.prompt_len));
-            request.hashes = Some(SharedPrefix::new([group].into(), 999, shared).block_hashes(config.block_size).into());
+            request.hashes =
+                Some(SharedPrefix::new([group].into(), 999, shared).block_hashes(config.block_size).into());
             request.priority = rng.random_range(0..3);
             device.prefixes.insert(id, (group, shared));
             limits.push(request.max_tokens);

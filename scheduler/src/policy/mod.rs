@@ -84,4 +84,3 @@ pub trait Policy: Send {
         }
     }
 }
-

@@ -1,0 +1,96 @@
+use crate::Bytes;
+
+/// Why a model cannot be read, or cannot be deployed as asked.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ModelError {
+    /// `config.json` is broken or describes something unsupported.
+    #[error("{0}")]
+    Config(String),
+    /// A setting is out of range.
+    #[error("engine.{0}")]
+    Setting(String),
+    /// The model cannot be split as asked.
+    #[error("tensor_parallel_size {ranks} does not divide the model's {count} {what}; use one of {allowed:?}")]
+    Indivisible {
+        /// The ranks asked for.
+        ranks: usize,
+        /// How many there are of `what`.
+        count: usize,
+        /// What does not divide.
+        what: &'static str,
+        /// Sizes that work.
+        allowed: Vec<usize>,
+    },
+    /// Nothing is left for the cache.
+    #[error(
+        "the model does not fit: each GPU needs {weights} for weights and {other} for activations and workspaces, \
+         and has {budget} to spend. Raise tensor_parallel_size, set model.quantization, or choose a larger GPU"
+    )]
+    DoesNotFit {
+        /// Weights per GPU.
+        weights: Bytes,
+        /// Everything else but the cache and graphs.
+        other: Bytes,
+        /// What the engine may use.
+        budget: Bytes,
+    },
+    /// The cache would fit but for the memory set aside for graphs.
+    #[error(
+        "the CUDA graph reservation leaves no pool: it is {reserved} (capture really takes {used}), and only {left} \
+         is left for graphs and cache. Lower max_cudagraph_capture_size or max_num_seqs, or set enforce_eager"
+    )]
+    GraphsLeaveNoPool {
+        /// The estimate that is subtracted.
+        reserved: Bytes,
+        /// What capture takes.
+        used: Bytes,
+        /// What there is for both.
+        left: Bytes,
+    },
+    /// Capture takes more than was set aside, and more than the GPU has spare.
+    #[error(
+        "CUDA graph capture runs out of memory: it takes {used}, but only {reserved} is reserved and {spare} is \
+         spare. Lower gpu_memory_utilization or max_cudagraph_capture_size"
+    )]
+    CaptureRunsOut {
+        /// The estimate that is subtracted.
+        reserved: Bytes,
+        /// What capture takes.
+        used: Bytes,
+        /// Memory outside the engine's budget.
+        spare: Bytes,
+    },
+    /// vLLM's start-up check: one request of the full length must fit.
+    #[error(
+        "one request of max_model_len {max_model_len} needs {needed} blocks, and the pool has {usable}. \
+         Give the cache more memory, or lower engine.max_model_len (at most {longest} tokens fit)"
+    )]
+    ContextDoesNotFit {
+        /// The limit asked for.
+        max_model_len: u32,
+        /// Blocks in the worst case.
+        needed: u64,
+        /// Blocks in the pool, less the placeholder.
+        usable: u64,
+        /// The longest request that fits.
+        longest: u64,
+    },
+    /// SGLang's state pool cannot serve one request.
+    #[error(
+        "the GDN state pool has {slots} slots, and one request takes {needed}. Raise mamba_full_memory_ratio or \
+         max_mamba_cache_size, or give the cache more memory"
+    )]
+    TooFewStates {
+        /// Slots in the pool.
+        slots: u64,
+        /// Slots per request.
+        needed: u32,
+    },
+}
+
+impl From<twinfer_scheduler::ConfigError> for ModelError {
+    fn from(error: twinfer_scheduler::ConfigError) -> Self {
+        Self::Setting(error.to_string())
+    }
+}

@@ -1,0 +1,24 @@
+//! What a model is: its [shape](ModelSpec), one rank's [share](Shard) of it, the [memory](MemoryPlan) that it leaves
+//! for the cache, and the [operations](Op) of a step.
+
+mod config;
+mod error;
+mod graphs;
+mod memory;
+mod ops;
+mod presets;
+mod quantization;
+mod settings;
+mod shard;
+mod spec;
+mod units;
+
+pub use error::ModelError;
+pub use graphs::{Graphs, Launch};
+pub use memory::{Budget, DeviceMemory, Fit, Limit, MemoryPlan, Weights};
+pub use ops::{Op, Pointwise, Ragged};
+pub use quantization::{Quantization, WeightFormat, WeightFormats};
+pub use settings::{EngineSettings, GraphMode, Preset};
+pub use shard::{Precision, Shard};
+pub use spec::{Architecture, Attention, Gdn, Heads, Layer, Mixer, Mlp, ModelSpec, Moe, RopeScaling, Rotary, Vision};
+pub use units::{Bytes, Dtype};

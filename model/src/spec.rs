@@ -1,0 +1,234 @@
+use crate::{Dtype, WeightFormats};
+
+/// A family of checkpoints with one forward pass and one naming of tensors.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Architecture {
+    /// Qwen3.5 and Qwen3.6, dense or MoE.
+    Qwen35,
+    /// Qwen3.8: Qwen3.5's text model on its own.
+    Qwen38,
+    /// Qwen3-Next.
+    Qwen3Next,
+    /// Qwen3, dense or MoE.
+    Qwen3,
+    /// Llama.
+    Llama,
+}
+
+impl Architecture {
+    /// Whether it mixes GDN and gated attention layers, and its norms multiply by one plus their weight.
+    pub fn is_hybrid_family(self) -> bool {
+        matches!(self, Self::Qwen35 | Self::Qwen38 | Self::Qwen3Next)
+    }
+}
+
+/// How a layer mixes tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mixer {
+    /// Softmax attention over a KV cache.
+    Attention,
+    /// Gated DeltaNet, over a state of fixed size.
+    Gdn,
+}
+
+/// A layer's feed-forward block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mlp {
+    /// One gated MLP.
+    Dense,
+    /// Routed experts, and perhaps a shared one.
+    Moe,
+}
+
+/// One layer of the trunk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layer {
+    /// Its first half.
+    pub mixer: Mixer,
+    /// Its second half.
+    pub mlp: Mlp,
+}
+
+/// The heads of an attention layer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Heads {
+    /// Query heads.
+    pub query: usize,
+    /// Key and value heads; it divides `query`.
+    pub kv: usize,
+    /// The size of a head.
+    pub dim: usize,
+}
+
+/// A stretching of rotary wavelengths for long contexts.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum RopeScaling {
+    /// None.
+    None,
+    /// Llama 3.1's: long wavelengths are stretched by `factor`, short ones kept, and those between blended.
+    Llama3 {
+        /// The stretch.
+        factor: f64,
+        /// Wavelengths above the original context divided by this are long.
+        low: f64,
+        /// Wavelengths below the original context divided by this are short.
+        high: f64,
+        /// The context before scaling.
+        original_positions: f64,
+    },
+    /// A kind that does not change what a step costs, and that the real engine does not compute.
+    Other(String),
+}
+
+/// Rotary position embedding.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Rotary {
+    /// The leading values of a head that rotate.
+    pub dims: usize,
+    /// The base of the wavelengths.
+    pub theta: f64,
+    /// Their stretching.
+    pub scaling: RopeScaling,
+}
+
+/// The attention layers.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Attention {
+    /// Their heads.
+    pub heads: Heads,
+    /// Whether the query projection also gives a gate for the output.
+    pub gated: bool,
+    /// Whether queries and keys are normalised per head.
+    pub qk_norm: bool,
+    /// Their position embedding.
+    pub rotary: Rotary,
+}
+
+impl Attention {
+    /// Outputs of the fused query, gate, key and value projection.
+    pub fn projected(&self) -> usize {
+        (self.heads.query * (1 + usize::from(self.gated)) + 2 * self.heads.kv) * self.heads.dim
+    }
+}
+
+/// The Gated DeltaNet layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Gdn {
+    /// Query and key heads.
+    pub key_heads: usize,
+    /// Value heads; a multiple of `key_heads`.
+    pub value_heads: usize,
+    /// The size of a key head.
+    pub key_dim: usize,
+    /// The size of a value head.
+    pub value_dim: usize,
+    /// Taps of the causal convolution.
+    pub conv_kernel: usize,
+}
+
+impl Gdn {
+    /// Queries, keys and values together: what the convolution runs over.
+    pub fn channels(&self) -> usize {
+        2 * self.key_heads * self.key_dim + self.values()
+    }
+
+    /// Values of all heads.
+    pub fn values(&self) -> usize {
+        self.value_heads * self.value_dim
+    }
+
+    /// Numbers in one layer's recurrent state.
+    pub fn state_len(&self) -> usize {
+        self.values() * self.key_dim
+    }
+}
+
+/// The mixture-of-experts layers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Moe {
+    /// Routed experts.
+    pub experts: usize,
+    /// Experts per token.
+    pub top_k: usize,
+    /// The inner width of a routed expert.
+    pub width: usize,
+    /// The inner width of the shared expert; 0 if there is none.
+    pub shared_width: usize,
+    /// Whether the chosen experts' weights are scaled to sum to one.
+    pub renormalize: bool,
+}
+
+/// The vision tower.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Vision {
+    /// Layers.
+    pub depth: usize,
+    /// Its width.
+    pub hidden: usize,
+    /// The inner width of its MLPs.
+    pub mlp_width: usize,
+    /// Attention heads.
+    pub heads: usize,
+    /// Pixels along one side of a patch.
+    pub patch: usize,
+    /// Patches along one side of the square that becomes one token.
+    pub merge: usize,
+    /// Frames in a patch.
+    pub frames: usize,
+}
+
+/// The shape of a model.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ModelSpec {
+    /// Its family.
+    pub architecture: Architecture,
+    /// The width of the residual stream.
+    pub hidden: usize,
+    /// Tokens in the vocabulary.
+    pub vocab: usize,
+    /// The longest context that it was made for.
+    pub max_positions: u32,
+    /// Whether the head is the embedding.
+    pub tied_embeddings: bool,
+    /// The epsilon of its RMS norms.
+    pub norm_eps: f32,
+    /// Its stop tokens.
+    pub eos_tokens: Vec<u32>,
+    /// The trunk.
+    pub layers: Vec<Layer>,
+    /// Its attention layers.
+    pub attention: Attention,
+    /// Its GDN layers, if it has any.
+    pub gdn: Option<Gdn>,
+    /// The format that the config asks for the recurrent state.
+    pub state_dtype: Option<Dtype>,
+    /// The inner width of its dense MLPs; 0 if there are none.
+    pub mlp_width: usize,
+    /// Its MoE layers, if it has any.
+    pub moe: Option<Moe>,
+    /// Layers of its multi-token prediction head.
+    pub mtp_layers: usize,
+    /// Its vision tower, if it has one.
+    pub vision: Option<Vision>,
+    /// How its weights are stored.
+    pub formats: WeightFormats,
+}
+
+impl ModelSpec {
+    /// Layers with this mixer.
+    pub fn mixers(&self, mixer: Mixer) -> usize {
+        self.layers.iter().filter(|layer| layer.mixer == mixer).count()
+    }
+
+    /// Layers with this kind of MLP.
+    pub fn mlps(&self, mlp: Mlp) -> usize {
+        self.layers.iter().filter(|layer| layer.mlp == mlp).count()
+    }
+}
