@@ -75,9 +75,9 @@ impl Ragged {
     }
 }
 
-/// One kernel call on one GPU, with its shape and number formats.
+/// One kernel call on one GPU, with its shape and number formats. The list is exhaustive on purpose: whatever prices
+/// or times operations must stop compiling when one is added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Op {
     /// `[m, k]` activations times the transpose of `[n, k]` weights.

@@ -1,0 +1,83 @@
+//! The command line. Each command has a file.
+
+mod calibrate;
+mod plan;
+mod replay;
+mod simulate;
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+
+use crate::registry::Plugins;
+use crate::report::{OutDir, Report, warn};
+use crate::scenario::{Scenario, Source};
+
+const EXAMPLES: &str = "Examples:
+  twinfer simulate                                    Qwen3.5-397B on 8 x H100
+  twinfer simulate --set workload.trace=trace.csv     the same, from recorded traffic
+  twinfer simulate my.toml --out results              with a row per request and a timeline
+  twinfer plan --set engine.preset=sglang             where each GiB goes";
+
+/// Simulate LLM serving on a scheduler that also drives a real engine.
+#[derive(Parser)]
+#[command(name = "twinfer", version, after_help = EXAMPLES)]
+pub(crate) struct Cli {
+    /// Print one JSON object
+    #[arg(long, global = true)]
+    pub(crate) json: bool,
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Show the memory budget of one GPU, and the limit that binds
+    Plan(ScenarioArgs),
+    /// Simulate a scenario
+    Simulate(ScenarioArgs),
+    /// Feed a recording to the scheduler, and show the first step that differs
+    Replay(replay::ReplayArgs),
+    /// Fit a hardware profile to kernel times
+    Calibrate(calibrate::CalibrateArgs),
+}
+
+impl Command {
+    pub(crate) fn run(&self, plugins: &Plugins) -> Result<Report> {
+        match self {
+            Self::Plan(args) => plan::run(args, plugins),
+            Self::Simulate(args) => simulate::run(args, plugins),
+            Self::Replay(args) => replay::run(args, plugins),
+            Self::Calibrate(args) => calibrate::run(args, plugins),
+        }
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct ScenarioArgs {
+    /// A TOML file, or the name of a built-in scenario [default: qwen35-h100]
+    scenario: Option<String>,
+    /// Override a key, as in engine.max_num_seqs=64
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+    /// Write the results into this folder
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+impl ScenarioArgs {
+    fn source(&self) -> Result<Source> {
+        let mut source = Source::load(self.scenario.as_deref())?;
+        source.apply(&self.set)?;
+        Ok(source)
+    }
+
+    fn load(&self, plugins: &Plugins) -> Result<Scenario> {
+        Scenario::new(&self.source()?, plugins).inspect(|scenario| warn(&scenario.warnings))
+    }
+
+    fn out_dir(&self) -> Result<Option<OutDir>> {
+        self.out.as_deref().map(OutDir::create).transpose()
+    }
+}

@@ -1,0 +1,5 @@
+//! The `twinfer` command.
+
+fn main() -> std::process::ExitCode {
+    twinfer::App::new().run()
+}

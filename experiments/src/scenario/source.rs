@@ -1,0 +1,115 @@
+//! A scenario as the user gave it: a file or a built-in one, and the `--set` options on top.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use toml::{Table, Value};
+
+use crate::input::{SETTINGS_MIB, choices, read_text};
+use crate::workload::SYNTHETIC_KEYS;
+
+macro_rules! built_in {
+    ($($name:literal),*) => { [$(($name, include_str!(concat!("../../scenarios/", $name, ".toml")))),*] };
+}
+/// The first is the default.
+const BUILT_IN: &[(&str, &str)] = &built_in!["qwen35-h100", "llama8b-h100"];
+
+/// Keys whose value may be a path, and so keeps its letter case.
+const PATHS: [(&str, &str); 3] = [("model", "name"), ("hardware", "gpu"), ("workload", "trace")];
+/// Sections whose keys and values belong to the user's own code.
+const VERBATIM: [&str; 1] = ["policy"];
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Source(pub(super) Table);
+
+fn plain_key(key: &str) -> String {
+    key.trim().to_lowercase().replace('-', "_")
+}
+
+impl Source {
+    /// A file, or else the built-in scenario of that name.
+    pub(crate) fn load(name: Option<&str>) -> Result<Self> {
+        let Some(name) = name else { return Self::parse(BUILT_IN[0].1, None) };
+        let path = Path::new(name);
+        match BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
+            Some((_, text)) if !path.is_file() => Self::parse(text, None),
+            _ if path.exists() => Self::parse(&read_text(path, SETTINGS_MIB)?, path.parent()).context(name.to_owned()),
+            _ => bail!(
+                "`{name}` is neither a file nor a built-in scenario; {}",
+                choices(name, BUILT_IN.iter().map(|(known, _)| known))
+            ),
+        }
+    }
+
+    /// Paths in `text` are relative to `folder`.
+    fn parse(text: &str, folder: Option<&Path>) -> Result<Self> {
+        let mut source = Self::default();
+        for (section, value) in text.parse::<Table>()? {
+            let Value::Table(table) = value else {
+                bail!("`{section}` is outside every section; put it under one, such as [engine]")
+            };
+            source.0.entry(plain_key(&section)).or_insert(Table::new().into());
+            for (key, value) in table {
+                let twice = source.insert(&section, &key, value).is_some();
+                anyhow::ensure!(!twice, "{section}.{key} is given twice, in different spellings; remove one");
+            }
+        }
+        for (section, key) in PATHS {
+            let Some(folder) = folder else { break };
+            let Some(name) = source.get(section, key).and_then(Value::as_str) else { continue };
+            let path = folder.join(name);
+            if path.exists() || key == "trace" {
+                source.insert(section, key, path.to_string_lossy().into_owned().into());
+            }
+        }
+        Ok(source)
+    }
+
+    pub(crate) fn get(&self, section: &str, key: &str) -> Option<&Value> {
+        self.0.get(section)?.get(key)
+    }
+
+    fn section(&mut self, section: &str) -> &mut Table {
+        let entry = self.0.entry(section).or_insert(Table::new().into());
+        entry.as_table_mut().expect("only tables are put at the top")
+    }
+
+    /// Sets a key, and returns what it held.
+    pub(crate) fn insert(&mut self, section: &str, key: &str, mut value: Value) -> Option<Value> {
+        let section = plain_key(section);
+        if VERBATIM.contains(&section.as_str()) {
+            return self.section(&section).insert(key.into(), value);
+        }
+        let key = plain_key(key);
+        if let Value::String(text) = &mut value
+            && !PATHS.contains(&(&section, &key))
+        {
+            *text = text.trim().to_lowercase();
+        }
+        self.section(&section).insert(key, value)
+    }
+
+    /// Sets a dotted key.
+    pub(crate) fn set(&mut self, key: &str, value: Value) -> Result<()> {
+        let (section, key) =
+            key.split_once('.').with_context(|| format!("`{key}` names no section; write it as engine.{key}"))?;
+        self.insert(section, key, value);
+        Ok(())
+    }
+
+    /// Applies `--set KEY=VALUE` options. A trace set here takes the place of the scenario's synthetic workload.
+    pub(crate) fn apply(&mut self, options: &[String]) -> Result<()> {
+        let mut settings = Vec::new();
+        for option in options {
+            let (key, text) =
+                option.split_once('=').with_context(|| format!("--set {option}: write it as KEY=VALUE"))?;
+            if plain_key(key) == "workload.trace" && self.get("workload", "trace").is_none() {
+                let replaced =
+                    |key: &str| SYNTHETIC_KEYS.contains(&key) || ["num_prompts", "max_concurrency"].contains(&key);
+                self.section("workload").retain(|key, _| !replaced(key));
+            }
+            settings.push((key, text.trim().parse().unwrap_or_else(|_| text.into())));
+        }
+        settings.into_iter().try_for_each(|(key, value)| self.set(key, value))
+    }
+}
