@@ -148,8 +148,11 @@ impl Request {
         self.new.prompt_len.max(self.known() - 1)
     }
 
+    pub(crate) fn shared_hash(&self, block: u32) -> Option<BlockHash> {
+        self.new.hashes.as_ref()?.get(block as usize).copied()
+    }
+
     pub(crate) fn hash(&self, block: u32) -> BlockHash {
-        let given = self.new.hashes.as_ref().and_then(|hashes| hashes.get(block as usize));
-        given.copied().unwrap_or_else(|| BlockHash(!self.serial).then(block.into()))
+        self.shared_hash(block).unwrap_or_else(|| BlockHash(!self.serial).then(block.into()))
     }
 }

@@ -232,7 +232,7 @@ impl<'a> Step<'a> {
         self.books.end(slot, self.now, Ending::Refused(refusal));
     }
 
-    #[inline]
+    #[inline(always)]
     fn next_chunk(&self, slot: u32, limit: u32) -> Result<Chunk, Blocked> {
         let (config, request) = (&self.books.config, self.books.request(slot));
         let holding = request.holding.as_deref().ok_or(Blocked::NotEligible)?;
@@ -246,7 +246,7 @@ impl<'a> Step<'a> {
         self.cut(request, request.computed, end - request.computed, limit, holding.junction)
     }
 
-    #[inline]
+    #[inline(always)]
     fn cut(&self, request: &Request, start: u32, wanted: u32, limit: u32, junction: u32) -> Result<Chunk, Blocked> {
         let config = &self.books.config;
         let mut tokens = wanted.min(self.cap).min(self.budget).min(limit);
@@ -257,7 +257,7 @@ impl<'a> Step<'a> {
         if tokens == 0 { Err(Blocked::Budget) } else { Ok(Chunk { start, tokens }) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn grow(&mut self, slot: u32, chunk: Chunk) -> bool {
         let Some(new_states) = self.books.memory.grow(&mut self.books.requests[slot as usize], chunk) else {
             return false;
@@ -267,7 +267,7 @@ impl<'a> Step<'a> {
     }
 
     /// Books a chunk whose blocks are allocated, as if every draft will be accepted.
-    #[inline]
+    #[inline(always)]
     fn enter(&mut self, mut entry: Entry) {
         let request = &mut self.books.requests[entry.slot as usize];
         request.computed = entry.chunk.start + entry.chunk.tokens;

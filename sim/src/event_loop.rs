@@ -24,7 +24,7 @@ pub fn simulate(
         arrivals,
         observer,
         depth,
-        frontend: VecDeque::new(),
+        frontend: None,
         tokenizer_free: Nanos::ZERO,
         host_free: Nanos::ZERO,
         device_free: Nanos::ZERO,
@@ -48,8 +48,8 @@ struct Simulation<'a> {
     observer: &'a mut dyn Observer,
     /// The most steps in flight.
     depth: usize,
-    /// Requests that have been sent, each with the time at which it reaches the scheduler.
-    frontend: VecDeque<(Nanos, Arrival)>,
+    /// The next request, and when it reaches the scheduler. Those behind it stay with their clients meanwhile.
+    frontend: Option<(Nanos, Arrival)>,
     tokenizer_free: Nanos,
     host_free: Nanos,
     device_free: Nanos,
@@ -65,8 +65,8 @@ struct Simulation<'a> {
 impl Simulation<'_> {
     fn next_event(&self) -> Option<Nanos> {
         let plan_at = self.plan_at.filter(|_| self.in_flight.len() < self.depth);
-        let (landing, entering) = (self.in_flight.front().map(|step| step.0), self.frontend.front().map(|sent| sent.0));
-        [plan_at, landing, entering, self.arrivals.next_time()].into_iter().flatten().min()
+        let entering = self.frontend.as_ref().map(|sent| sent.0).or_else(|| self.arrivals.next_time());
+        [plan_at, self.in_flight.front().map(|step| step.0), entering].into_iter().flatten().min()
     }
 
     fn complete(&mut self, now: Nanos) {
@@ -78,16 +78,19 @@ impl Simulation<'_> {
         }
     }
 
-    fn receive(&mut self, now: Nanos) {
-        while let Some(arrival) = self.arrivals.take(now) {
-            let host = self.pricer.host();
+    /// The next request that has reached the scheduler by `now`.
+    fn enter(&mut self, now: Nanos) -> Option<Arrival> {
+        if self.frontend.is_none() {
+            let (arrival, host) = (self.arrivals.take(now)?, self.pricer.host());
             let tokenizing = Nanos::from_micros(host.prompt_token_micros * f64::from(arrival.request.prompt_len));
-            self.tokenizer_free = self.tokenizer_free.max(now) + tokenizing;
-            self.frontend.push_back((self.tokenizer_free + Nanos::from_micros(host.request_micros), arrival));
+            self.tokenizer_free = self.tokenizer_free.max(arrival.request.arrival) + tokenizing;
+            self.frontend = Some((self.tokenizer_free + Nanos::from_micros(host.request_micros), arrival));
         }
-        while let Some((_, Arrival { mut request, output_len, prefix, .. })) =
-            self.frontend.pop_front_if(|sent| sent.0 <= now)
-        {
+        self.frontend.take_if(|sent| sent.0 <= now).map(|sent| sent.1)
+    }
+
+    fn receive(&mut self, now: Nanos) {
+        while let Some(Arrival { mut request, output_len, prefix, .. }) = self.enter(now) {
             let config = self.scheduler.config();
             let prefix = prefix.filter(|_| config.enable_prefix_caching);
             request.hashes = prefix.map(|prefix| Arc::new(prefix.block_hashes(config.block_size)));

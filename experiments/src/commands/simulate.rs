@@ -19,6 +19,7 @@ pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
     let mut scheduler = scenario.scheduler(&deployment, plugins)?;
     twinfer_sim::simulate(&mut scheduler, &mut scenario.pricer(&deployment), &mut workload.clients(), &mut run);
 
+    drop(scheduler);
     let summary = Summary::new(&run, &scenario.slo, scenario.num_gpus());
     let [input, output] = workload.mean_lengths();
     let tokens = input.saturating_add(output);

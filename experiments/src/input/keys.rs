@@ -7,8 +7,11 @@ use serde_aux::serde_introspection::serde_introspect;
 /// Advice for a name that is not among `known`.
 pub(crate) fn choices(name: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let known: Vec<String> = known.into_iter().map(|name| name.as_ref().to_owned()).collect();
-    let likeness =
-        |other: &String| strsim::normalized_damerau_levenshtein(name, other) + strsim::sorensen_dice(name, other);
+    let likeness = |other: &String| {
+        f64::from(other.starts_with(name))
+            + strsim::normalized_damerau_levenshtein(name, other)
+            + strsim::sorensen_dice(name, other)
+    };
     match known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
         None => "there are none".into(),
         Some(nearest) if known.len() > 20 => format!("did you mean `{nearest}`?"),
@@ -20,8 +23,11 @@ pub(crate) fn choices(name: &str, known: impl IntoIterator<Item = impl AsRef<str
 pub(crate) fn typed<'de, T: DeserializeOwned>(section: &str, value: impl Deserializer<'de>) -> Result<T> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let (path, cause) = (error.path().to_string(), error.inner().to_string());
-        let key = format!("{section}.{path}");
-        anyhow!("{}: {}", key.trim_matches('.'), cause.lines().next().unwrap_or_default())
+        let cause = cause.lines().next().unwrap_or_default();
+        match format!("{section}.{path}").trim_matches('.') {
+            "" => anyhow!("{cause}"),
+            key => anyhow!("{key}: {cause}"),
+        }
     })
 }
 

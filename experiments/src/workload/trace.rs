@@ -39,7 +39,7 @@ const MOONCAKE_BLOCK: u32 = 512;
 /// The requests in order of time, the first at zero.
 pub(super) fn read(path: &Path) -> Result<Vec<Draft>> {
     let text = read_text(path, DATA_MIB)?;
-    let mut drafts = if text.trim_start().starts_with('{') { json_lines(&text)? } else { csv(&text)? };
+    let mut drafts = if text.trim_start().starts_with(['{', '[']) { json(&text)? } else { csv(&text)? };
     ensure!(!drafts.is_empty(), "it has no requests; add a row");
     ensure!(drafts.len() as u64 <= MOST_REQUESTS, "it has over {MOST_REQUESTS} requests; split it");
     drafts.sort_by(|a, b| a.due.total_cmp(&b.due));
@@ -48,7 +48,23 @@ pub(super) fn read(path: &Path) -> Result<Vec<Draft>> {
     Ok(drafts)
 }
 
-fn json_lines(text: &str) -> Result<Vec<Draft>> {
+/// One object to a line, or one array of them all.
+fn json(text: &str) -> Result<Vec<Draft>> {
+    let broken = |place: &str, number: u64, error| anyhow!("{place} {number}: {error}; correct or remove the {place}");
+    if text.trim_start().starts_with('[') {
+        let entries = serde_json::from_str::<Vec<_>>(text)?.into_iter().zip(1..);
+        return entries
+            .map(|(object, number)| mooncake(object).map_err(|error| broken("entry", number, error)))
+            .collect();
+    }
+    let object = |line| {
+        serde_json::from_str(line).map_err(|error| anyhow!("not a whole JSON object (column {})", error.column()))
+    };
+    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+    lines.map(|(line, number)| object(line).and_then(mooncake).map_err(|error| broken("line", number, error))).collect()
+}
+
+fn mooncake(object: Map<String, Value>) -> Result<Draft> {
     #[derive(Deserialize)]
     struct Line {
         timestamp: f64,
@@ -57,24 +73,19 @@ fn json_lines(text: &str) -> Result<Vec<Draft>> {
         hash_ids: Option<Vec<u64>>,
         priority: Option<i32>,
     }
-    let draft = |text: &str| {
-        let object: Map<String, Value> = serde_json::from_str(text)
-            .map_err(|error| anyhow!("not a whole JSON object (column {})", error.column()))?;
-        let line: Line =
-            typed("", Value::from_iter(object.into_iter().map(|(key, value)| (key.to_lowercase(), value))))?;
-        anyhow::Ok(Draft {
-            due: line.timestamp / 1e3,
-            input_len: line.input_length,
-            output_len: line.output_length,
-            priority: line.priority.unwrap_or(0),
-            prefix: line.hash_ids.map(|ids| SharedPrefix::new(ids.into(), MOONCAKE_BLOCK, line.input_length)),
-        })
+    // Data frames write whole numbers with a point.
+    let plain = |value: Value| {
+        value.as_f64().filter(|x| x.fract() == 0.0 && x.abs() < 1e15).map_or(value, |x| (x as i64).into())
     };
-    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
-    let broken = |number: u64, error| {
-        anyhow!("line {number}: {}; correct or remove the line", format!("{error}").trim_start_matches(": "))
-    };
-    lines.map(|(line, number)| draft(line).map_err(|error| broken(number, error))).collect()
+    let line: Line =
+        typed("", Value::from_iter(object.into_iter().map(|(key, value)| (key.to_lowercase(), plain(value)))))?;
+    Ok(Draft {
+        due: line.timestamp / 1e3,
+        input_len: line.input_length,
+        output_len: line.output_length,
+        priority: line.priority.unwrap_or(0),
+        prefix: line.hash_ids.map(|ids| SharedPrefix::new(ids.into(), MOONCAKE_BLOCK, line.input_length)),
+    })
 }
 
 fn csv(text: &str) -> Result<Vec<Draft>> {

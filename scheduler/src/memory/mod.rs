@@ -79,7 +79,7 @@ impl Memory {
     }
 
     /// Gives a running request the blocks of its next chunk. Returns the number of states added.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn grow(&mut self, request: &mut Request, chunk: Chunk) -> Option<u8> {
         if chunk.start + chunk.tokens < request.holding.as_ref()?.quiet_until {
             return Some(0);
@@ -91,12 +91,15 @@ impl Memory {
     pub(crate) fn release(&mut self, request: &mut Request, finished: bool) {
         let Some(mut holding) = request.holding.take() else { return };
         self.publish_decode_state(request, &mut holding);
-        holding.kv.iter().rev().for_each(|&id| self.kv.release(id));
         if finished {
             self.end_turn(request, &holding);
+        } else {
+            self.publish_private(request, &holding);
         }
         holding.table.release_before(u32::MAX, self.state_pool_mut());
         holding.drafts.iter().for_each(|&id| self.state_pool_mut().release(id));
+        // The GDN groups come first in vLLM's order, so a request's states are evicted before its attention blocks.
+        holding.kv.iter().rev().for_each(|&id| self.kv.release(id));
     }
 
     /// Checks the pools against what `running` holds.
@@ -172,7 +175,7 @@ impl Memory {
         self.publish_up_to(request, holding, end.min(request.known()));
 
         let processed = chunk.start - request.in_flight;
-        let inside_one_block = processed % size != 0 && processed / size == end / size;
+        let inside_one_block = !processed.is_multiple_of(size) && processed / size == end / size;
         let next_boundary = (end / size + 1) * size;
         let quiet_until = next_boundary.saturating_sub(self.config.num_speculative_tokens);
         holding.quiet_until = if inside_one_block { quiet_until } else { 0 };

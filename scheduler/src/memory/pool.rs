@@ -11,6 +11,8 @@ const SENTINEL: u32 = 0;
 struct Block {
     holders: u32,
     key: Option<BlockHash>,
+    /// Its content counts as cached, but cannot be looked up.
+    private: bool,
     /// Neighbours in the eviction list, while it is cached and nobody holds it.
     older: u32,
     newer: u32,
@@ -91,7 +93,7 @@ impl Pool {
         if block.holders > 0 {
             return;
         }
-        if block.key.is_some() {
+        if block.key.is_some() || block.private {
             let newest = self.at(SENTINEL).older;
             self.link_after(newest, id.0);
         } else {
@@ -106,6 +108,15 @@ impl Pool {
             self.unlink(id.0);
             self.link_after(SENTINEL, id.0);
         }
+    }
+
+    /// Treats a held block as cached when it is released, without the cost of an entry that nobody would look for.
+    pub(crate) fn keep(&mut self, BlockId(id): BlockId) {
+        self.at(id).private = true;
+    }
+
+    pub(crate) fn is_private(&self, id: BlockId) -> bool {
+        self.blocks[id.0 as usize].private
     }
 
     /// Enters a held block in the cache, unless it is there already. Equal blocks are not merged.
@@ -124,6 +135,7 @@ impl Pool {
     /// Forgets the content of a block that is not in the eviction list.
     pub(crate) fn unpublish(&mut self, BlockId(id): BlockId) {
         let block = self.at(id);
+        block.private = false;
         let Some(key) = block.key.take() else { return };
         let (earlier, later) = (block.earlier_twin, block.later_twin);
         self.at(earlier).later_twin = later;

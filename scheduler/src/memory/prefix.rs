@@ -75,7 +75,10 @@ impl Memory {
         while holding.published + size <= tokens {
             let block = holding.published / size;
             holding.published += size;
-            self.kv.publish(holding.kv[block as usize], request.hash(block));
+            match request.shared_hash(block) {
+                Some(hash) => self.kv.publish(holding.kv[block as usize], hash),
+                None => self.kv.keep(holding.kv[block as usize]),
+            }
             let Some(index) = holding.table.find(block) else { continue };
             let (state, position) = (holding.table.states[index], holding.published);
             let wanted = position == boundary_before(&self.config, request.prompt_len())
@@ -83,6 +86,15 @@ impl Memory {
                 || (position == request.prompt_len() && !state.in_pass);
             if wanted && state.on_boundary {
                 self.publish_state(request, holding, index);
+            }
+        }
+    }
+
+    /// Only the request itself can hit a block that has no hash, and only after a preemption.
+    pub(super) fn publish_private(&mut self, request: &Request, holding: &Holding) {
+        for (block, &id) in (0..).zip(&holding.kv) {
+            if self.kv.is_private(id) {
+                self.kv.publish(id, request.hash(block));
             }
         }
     }

@@ -55,12 +55,13 @@ pub(super) fn octaves(value: f64) -> f64 {
 /// The four nodes around a place, each as its row, its column and its share. Beyond the grid the edge holds.
 #[inline]
 pub(super) fn corners(place: [f64; 2], origin: [i32; 2], nodes: [usize; 2]) -> [(usize, usize, f64); 4] {
-    let [(x0, x1, dx), (y0, y1, dy)] = [0, 1].map(|axis| {
+    let between = |axis: usize| {
         let last = nodes[axis] - 1;
         let at = ((octaves(place[axis]) - f64::from(origin[axis])) / SPACING[axis]).clamp(0.0, last as f64);
         let below = at as u32;
         (below as usize, (below as usize + 1).min(last), at - f64::from(below))
-    });
+    };
+    let ((x0, x1, dx), (y0, y1, dy)) = (between(0), between(1));
     [(y0, x0, (1.0 - dx) * (1.0 - dy)), (y0, x1, dx * (1.0 - dy)), (y1, x0, (1.0 - dx) * dy), (y1, x1, dx * dy)]
 }
 

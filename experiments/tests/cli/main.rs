@@ -1,0 +1,64 @@
+//! The commands, as users call them.
+
+mod bad_input;
+mod plan;
+mod replay;
+mod simulate;
+mod traces;
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// Runs a command line whose words hold no spaces, and returns its JSON.
+fn json(line: &str) -> Value {
+    twinfer::App::new().call(line.split_whitespace()).unwrap_or_else(|error| panic!("{line}: {error:#}"))
+}
+
+/// `--set` before each word.
+fn set(settings: &str) -> String {
+    settings.split_whitespace().map(|setting| format!(" --set {setting}")).collect()
+}
+
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+#[track_caller]
+fn assert_near(value: &Value, expected: f64, share: f64) {
+    assert!((number(value) - expected).abs() <= share * expected.abs(), "{value} is not within {share} of {expected}");
+}
+
+/// Runs the program, and returns its exit code, stdout and stderr.
+fn process(line: &str) -> (i32, String, String) {
+    let output = Command::new(env!("CARGO_BIN_EXE_twinfer")).args(line.split_whitespace()).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+}
+
+#[track_caller]
+fn assert_refused(line: &str, words: &[&str]) {
+    let (code, stdout, stderr) = process(line);
+    assert_eq!((code, stdout.as_str()), (2, ""), "{line}: {stderr}");
+    words.iter().for_each(|word| assert!(stderr.contains(word), "{line}: `{word}` is not in: {stderr}"));
+}
+
+fn write(folder: &TempDir, name: &str, content: impl AsRef<[u8]>) -> String {
+    let path = folder.path().join(name);
+    std::fs::write(&path, content).unwrap();
+    path.display().to_string()
+}
+
+fn read_json(path: impl AsRef<Path>) -> Value {
+    serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()
+}
+
+fn reference(path: &str) -> PathBuf {
+    Path::new(&std::env::var("TWINFER_REFERENCE_DIR").expect("TWINFER_REFERENCE_DIR is set")).join(path)
+}
+
+fn csv_rows(path: impl AsRef<Path>) -> Vec<std::collections::HashMap<String, String>> {
+    csv::Reader::from_path(path).unwrap().deserialize().map(Result::unwrap).collect()
+}

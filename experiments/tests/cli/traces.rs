@@ -1,0 +1,119 @@
+use proptest::prelude::*;
+
+use super::*;
+
+const CLEAN: &str = "arrival_s,input_len,output_len\n0,374,44\n0.5,1396,109\n61.25,20,7\n";
+
+fn play(content: impl AsRef<[u8]>) -> anyhow::Result<Value> {
+    let folder = TempDir::new().unwrap();
+    let trace = format!("workload.trace={}", write(&folder, "trace", content));
+    twinfer::App::new().call(["simulate", "llama8b-h100", "--set", &trace])
+}
+
+#[test]
+fn every_format_and_spelling_gives_the_same_result() {
+    let dated = |times: [&str; 3]| {
+        format!(
+            "TIMESTAMP,ContextTokens,GeneratedTokens\n{},374,44\n{},1396,109\n{},20,7",
+            times[0], times[1], times[2]
+        )
+    };
+    let spellings = [
+        dated(["2023-11-16 23:59:00.0000000", "2023-11-16 23:59:00.5000000", "2023-11-17 00:00:01.2500000"]),
+        dated(["2023-11-16T23:59:00Z", "2023-11-17T00:59:00.5+01:00", "2023-11-17 00:00:01.25+00:00"]),
+        dated(["16.11.2023 23:59:00", "16.11.2023 23:59:00.5", "17.11.2023 00:00:01.25"]),
+        dated(["11/16/2023 11:59:00 PM", "11/16/2023 11:59:00.5 PM", "11/17/2023 12:00:01.25 AM"]),
+        dated(["3/4/2023 10:00", "3/4/2023 10:00:00.5", "3/4/2023 10:01:01.25"]),
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n5,ChatGPT,374,44,418,API log\n\
+         5.5,GPT-4,1396,109,1505,API log\n66.25,ChatGPT,20,7,27,Conversation log\n"
+            .into(),
+        "Traffic, May\r\n\r\n Output Len ; ARRIVAL_S ; input-len\r\n7;61,25;20\r\n;;\r\n44;0;374,0\r\n109;0,5;1396\r\n"
+            .into(),
+        "arrival_ms\tinput_len\toutput_len\t\n0\t374\t44\n500\t1396\t109\n61250\t20\t7\n".into(),
+        format!("\u{feff}{CLEAN}"),
+        r#"[{"timestamp": 0, "input_length": 374.0, "output_length": 44}, {"timestamp": 500, "input_length": 1396,
+            "output_length": 109}, {"Timestamp": 61250, "input_length": 20, "output_length": 7}]"#
+            .into(),
+        [(0, 374, 44), (500, 1396, 109), (61250, 20, 7)]
+            .map(|(ms, input, output)| {
+                format!("{{\"timestamp\": {ms}, \"input_length\": {input}, \"output_length\": {output}}}\n\n")
+            })
+            .concat(),
+    ];
+    let clean = play(CLEAN).unwrap();
+    assert_eq!([&clean["completed"], &clean["total_input_tokens"], &clean["total_output_tokens"]], [3, 1790, 160]);
+    spellings.iter().for_each(|text| assert_eq!(play(text).unwrap(), clean, "{text}"));
+    let utf16: Vec<u8> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(play(utf16).unwrap(), clean);
+}
+
+#[test]
+fn a_broken_or_ambiguous_row_is_named() {
+    let cases = [
+        (format!("title\r\n{CLEAN}\r\n\r\n70,many,3"), "line 8: input_len `many` is not a number"),
+        (format!("{CLEAN}70,-5,3"), "line 5: input_len `-5` is not a whole number"),
+        (format!("{CLEAN}70,1,024,3"), "line 5 has 4 cells"),
+        (format!("{CLEAN}70,\"1,000\",3"), "thousands"),
+        (format!("{CLEAN}nan,1,3"), "line 5: arrival_s `nan`"),
+        (
+            "timestamp,input_len,output_len\n1/2/2024 10:00,5,5\n1/3/2024 10:00,5,5".into(),
+            "line 3: `1/3/2024 10:00` may give the day",
+        ),
+        ("arrival_s,input_len,tokens\n0,1,1".into(), "add a column `output_len`"),
+        ("arrival_s,input_len,output_len".into(), "no requests"),
+        ("{\"timestamp\": 0, \"input_length\": 5}".into(), "line 1: missing field `output_length`"),
+        ("\n{\"timestamp\": 0, \"input_le".into(), "line 2: not a whole JSON object"),
+    ];
+    for (text, words) in cases {
+        let error = format!("{:#}", play(&text).unwrap_err());
+        assert!(error.contains(words), "{error}");
+    }
+}
+
+/// Vidur issue 60.
+#[test]
+fn rows_longer_than_the_context_fail_with_the_reason_and_the_rest_run() {
+    let summary = play(format!("{CLEAN}1,200000,5\n")).unwrap();
+    assert_eq!([&summary["completed"], &summary["failed"]], [3, 1]);
+    assert_eq!(summary["failure_reasons"]["refused: the prompt is not shorter than max_model_len"], 1);
+}
+
+#[test]
+fn equal_hash_ids_are_prefix_hits() {
+    let line = |ms, ids| {
+        format!("{{\"timestamp\": {ms}, \"input_length\": 1200, \"output_length\": 2, \"hash_ids\": {ids}}}\n")
+    };
+    let summary = play(line(0, "[1, 2, 3]") + &line(1000, "[1, 2, 4]")).unwrap();
+    assert_near(&summary["prefix_hit_rate"], 1024.0 / 2400.0, 1e-9);
+}
+
+#[test]
+fn a_trace_is_found_beside_its_scenario_and_can_be_sped_up() {
+    let folder = TempDir::new().unwrap();
+    write(&folder, "Day.csv", CLEAN);
+    let text = "[model]\nname = 'llama-3.1-8b'\n[workload]\ntrace = 'Day.csv'\nrate_multiplier = 10";
+    assert_near(&json(&format!("simulate {}", write(&folder, "s.toml", text)))["duration"], 6.125, 0.02);
+}
+
+#[test]
+#[ignore = "needs TWINFER_REFERENCE_DIR"]
+fn the_public_traces_play_whole() {
+    for entry in reference("data/traces").read_dir().unwrap() {
+        let path = entry.unwrap().path().display().to_string();
+        let summary = json(&format!("simulate --set workload.trace={path}"));
+        assert_eq!(number(&summary["completed"]) + number(&summary["failed"]), 3000.0, "{path}");
+        assert_eq!(number(&summary["prefix_hit_rate"]) > 0.0, path.contains("mooncake"), "{path}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, rng_seed: prop::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn rows_of_any_text_are_all_played_or_refused_by_line(rows in prop::collection::vec("[0-9]{1,2},[0-9.;\"é -]{1,3},[0-9]", 1..4)) {
+        match play(format!("{CLEAN}{}", rows.join("\n"))) {
+            Ok(summary) => prop_assert_eq!(number(&summary["completed"]) + number(&summary["failed"]), 3.0 + rows.len() as f64),
+            Err(error) => prop_assert!(error.root_cause().to_string().starts_with("line "), "{error:#}"),
+        }
+    }
+}
