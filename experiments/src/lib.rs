@@ -21,6 +21,7 @@
 mod app;
 mod commands;
 mod input;
+mod real;
 mod registry;
 mod report;
 mod scenario;

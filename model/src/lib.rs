@@ -1,10 +1,13 @@
 //! What a model is: its [shape](ModelSpec), one rank's [share](Shard) of it, the [memory](MemoryPlan) that it leaves
-//! for the cache, and the [operations](Op) of a step.
+//! for the cache, the [operations](Op) of a step, its [weights](Checkpoint), and the [backends](backend) that run it.
 
+pub mod backend;
+mod checkpoint;
 mod config;
 mod error;
 mod graphs;
 mod memory;
+pub mod numbers;
 mod ops;
 mod presets;
 mod quantization;
@@ -13,6 +16,7 @@ mod shard;
 mod spec;
 mod units;
 
+pub use checkpoint::{Checkpoint, CheckpointError, Reading, Stored, StoredAs};
 pub use error::ModelError;
 pub use graphs::{Graphs, Launch};
 pub use memory::{Budget, DeviceMemory, Fit, Limit, MemoryPlan, Weights};

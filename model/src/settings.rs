@@ -2,7 +2,7 @@ use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};
 use twinfer_scheduler::Config;
 
-use crate::{Bytes, Dtype, ModelError, ModelSpec};
+use crate::{Bytes, Dtype, ModelError, ModelSpec, Reading};
 
 /// The serving engine whose defaults, memory rule and host overheads apply.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +62,8 @@ pub struct EngineSettings {
     pub policy: String,
     /// The backend of real runs.
     pub backend: String,
+    /// How real runs read a checkpoint.
+    pub safetensors_load_strategy: Reading,
     /// Copies of the deployment.
     pub replicas: u32,
     /// GPUs that split each layer.
@@ -147,6 +149,7 @@ impl EngineSettings {
             preset,
             policy: if sglang { "sglang" } else { "fcfs" }.into(),
             backend: "cpu".into(),
+            safetensors_load_strategy: Reading::Mmap,
             replicas: 1,
             tensor_parallel_size: 1,
             data_parallel_size: 1,

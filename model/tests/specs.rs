@@ -76,7 +76,7 @@ fn a_preset_answers_to_its_hugging_face_ids() {
     assert_eq!(by_id, ModelSpec::preset("qwen3.5-397b-a17b", Some(Quantization::Fp8)));
     assert_eq!(ModelSpec::preset("nvidia/Llama-3.1-70B-Instruct-FP8", None).unwrap().formats.mlp, Fp8);
     assert_eq!(ModelSpec::preset("someone/qwen3-8b", None), None);
-    assert_eq!(ModelSpec::preset_names().filter_map(|name| ModelSpec::preset(name, None)).count(), 15);
+    assert_eq!(ModelSpec::preset_names().filter_map(|name| ModelSpec::preset(name, None)).count(), 16);
 }
 
 #[test]

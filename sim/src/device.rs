@@ -1,6 +1,7 @@
 use serde::{Deserialize, Serialize};
 use twinfer_model::{Op, WeightFormat};
 
+use crate::Timing;
 use crate::cost::Work;
 
 /// A GPU's datasheet, and what a kernel with no measurements is assumed to reach.
@@ -47,6 +48,15 @@ impl Device {
     /// The microseconds that `op` would take at the datasheet's peak bandwidth and throughput.
     pub fn roofline_micros(&self, op: &Op) -> f64 {
         Work::of(op, self).roofline()
+    }
+
+    pub(crate) fn scaled_to(self, name: &str, timings: &[Timing]) -> Self {
+        let plain = Self { name: name.into(), fp8_tflops: None, fp4_tflops: None, ..self };
+        let best = |demand: fn(&Work) -> f64| {
+            timings.iter().map(|timing| demand(&Work::of(&timing.op, &plain)) / timing.micros).fold(1e-8, f64::max)
+        };
+        let (memory, compute) = (best(|work| work.streaming), best(|work| work.compute));
+        Self { memory_gb_per_s: plain.memory_gb_per_s * memory, bf16_tflops: plain.bf16_tflops * compute, ..plain }
     }
 
     /// The first figure that cannot be right.

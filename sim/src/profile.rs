@@ -3,7 +3,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 use twinfer_model::DeviceMemory;
 
-use crate::{Device, Law};
+use crate::{Device, Law, Timing};
 
 const FORMAT: u32 = 1;
 const BUILT_IN: &[(&str, &str)] = &[("h100", include_str!("../profiles/h100.toml"))];
@@ -94,6 +94,27 @@ impl Profile {
     /// The text that [`Profile::from_toml`] reads.
     pub fn to_toml(&self) -> String {
         toml::to_string(self).expect("a profile has only tables, strings and numbers")
+    }
+
+    /// This GPU with the kernels that `backend` has timed on it, and their overheads. Collectives keep their laws.
+    #[must_use]
+    pub fn with_timings(mut self, backend: &str, timings: &[Timing], host: Host) -> Self {
+        self.laws.retain(|law| law.kernel.is_collective());
+        self.laws.extend(Law::fit(backend, &self.device, timings));
+        self.host = [(backend.into(), host)].into();
+        for table in ["laws", "host"] {
+            self.sources.insert(table.into(), format!("Timed by `twinfer calibrate` on the backend `{backend}`."));
+        }
+        self
+    }
+
+    /// The same for a device with no datasheet: its peaks are the best that the timings show.
+    #[must_use]
+    pub fn with_timings_alone(mut self, name: &str, backend: &str, timings: &[Timing], host: Host) -> Self {
+        self.device = self.device.scaled_to(name, timings);
+        self.sources = [("device".into(), "The best rates among the timings.".into())].into();
+        self.laws.clear();
+        self.with_timings(backend, timings, host)
     }
 
     /// The overheads of `engine`, or else those of the engine that the profile has.

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
@@ -14,21 +14,28 @@ use crate::report::{Report, table};
 pub(crate) struct CalibrateArgs {
     #[command(flatten)]
     scenario: ScenarioArgs,
-    /// One GPU's folder of kernel tables. The rest of the profile comes from the scenario's GPU
+    /// Fit one GPU's folder of kernel tables instead of timing the scenario's backend
     #[arg(long, value_name = "DIR")]
-    tables: PathBuf,
+    tables: Option<PathBuf>,
 }
 
-pub(super) fn run(args: &CalibrateArgs, plugins: &Plugins) -> Result<Report> {
-    let out = args.scenario.out_dir()?.context("calibrate needs --out DIR, to write the profile into")?;
-    let mut profile = Profile::clone(&args.scenario.load(plugins)?.profile);
-    let tables = KernelTables::read(&args.tables)?;
+/// The rest of the profile comes from the scenario's GPU.
+fn fit_tables(folder: &Path, mut profile: Profile) -> Result<Profile> {
+    let tables = KernelTables::read(folder)?;
     let fit = |(engine, timings): (&String, &Vec<_>)| Law::fit(engine, &profile.device, timings);
     profile.laws = tables.by_engine.iter().flat_map(fit).collect();
     profile
         .sources
         .insert("laws".into(), format!("Fitted by `twinfer calibrate --tables` to {}.", tables.files.join(", ")));
+    Ok(profile)
+}
 
+pub(super) fn run(args: &CalibrateArgs, plugins: &Plugins) -> Result<Report> {
+    let out = args.scenario.out_dir()?.context("calibrate needs --out DIR, to write the profile into")?;
+    let profile = match &args.tables {
+        Some(folder) => fit_tables(folder, Profile::clone(&args.scenario.load(plugins)?.profile))?,
+        None => crate::real::calibrate(args.scenario.source("smollm2-cpu")?, plugins)?,
+    };
     let path = out.text("profile.toml", &profile.to_toml())?;
     let row = |law: &Law| {
         let [median, p90] = law.held_out_error.map(|percent| format!("{percent:.1}%"));

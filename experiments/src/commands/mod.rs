@@ -1,8 +1,11 @@
 //! The command line. Each command has a file.
 
 mod calibrate;
+mod compare;
+mod generate;
 mod plan;
 mod replay;
+mod run;
 mod simulate;
 
 use std::path::PathBuf;
@@ -10,6 +13,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 
+use crate::real::Real;
 use crate::registry::Plugins;
 use crate::report::{OutDir, Report, warn};
 use crate::scenario::{Scenario, Source};
@@ -18,7 +22,9 @@ const EXAMPLES: &str = "Examples:
   twinfer simulate                                    Qwen3.5-397B on 8 x H100
   twinfer simulate --set workload.trace=trace.csv     the same, from recorded traffic
   twinfer simulate my.toml --out results              with a row per request and a timeline
-  twinfer plan --set engine.preset=sglang             where each GiB goes";
+  twinfer plan --set engine.preset=sglang             where each GiB goes
+  twinfer compare                                     the simulator beside the real engine, on this CPU
+  twinfer generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt Hello";
 
 /// Simulate LLM serving on a scheduler that also drives a real engine.
 #[derive(Parser)]
@@ -37,9 +43,15 @@ pub(crate) enum Command {
     Plan(ScenarioArgs),
     /// Simulate a scenario
     Simulate(ScenarioArgs),
+    /// Run a scenario on the real engine
+    Run(ScenarioArgs),
+    /// Run a scenario on both twins, side by side
+    Compare(compare::CompareArgs),
+    /// Generate from one prompt on the real engine
+    Generate(generate::GenerateArgs),
     /// Feed a recording to the scheduler, and show the first step that differs
     Replay(replay::ReplayArgs),
-    /// Fit a hardware profile to kernel times
+    /// Write a hardware profile, from a backend's kernel times or from published tables
     Calibrate(calibrate::CalibrateArgs),
 }
 
@@ -48,6 +60,9 @@ impl Command {
         match self {
             Self::Plan(args) => plan::run(args, plugins),
             Self::Simulate(args) => simulate::run(args, plugins),
+            Self::Run(args) => run::run(args, plugins),
+            Self::Compare(args) => compare::run(args, plugins),
+            Self::Generate(args) => generate::run(args, plugins),
             Self::Replay(args) => replay::run(args, plugins),
             Self::Calibrate(args) => calibrate::run(args, plugins),
         }
@@ -56,7 +71,7 @@ impl Command {
 
 #[derive(Args)]
 pub(crate) struct ScenarioArgs {
-    /// A TOML file, or the name of a built-in scenario [default: qwen35-h100]
+    /// A TOML file, or the name of a built-in scenario [default: qwen35-h100, or smollm2-cpu on the real engine]
     scenario: Option<String>,
     /// Override a key, as in engine.max_num_seqs=64
     #[arg(long, value_name = "KEY=VALUE")]
@@ -67,14 +82,18 @@ pub(crate) struct ScenarioArgs {
 }
 
 impl ScenarioArgs {
-    fn source(&self) -> Result<Source> {
-        let mut source = Source::load(self.scenario.as_deref())?;
+    fn source(&self, default: &str) -> Result<Source> {
+        let mut source = Source::load(self.scenario.as_deref().unwrap_or(default))?;
         source.apply(&self.set)?;
         Ok(source)
     }
 
     fn load(&self, plugins: &Plugins) -> Result<Scenario> {
-        Scenario::new(&self.source()?, plugins).inspect(|scenario| warn(&scenario.warnings))
+        Scenario::new(&self.source("qwen35-h100")?, plugins).inspect(|scenario| warn(&scenario.warnings))
+    }
+
+    fn load_real(&self, plugins: &Plugins) -> Result<Real> {
+        Real::new(self.source("smollm2-cpu")?, plugins)
     }
 
     fn out_dir(&self) -> Result<Option<OutDir>> {

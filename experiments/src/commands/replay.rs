@@ -13,6 +13,7 @@ use twinfer_scheduler::{
 };
 
 use crate::input::{DATA_MIB, read_text, typed};
+use crate::real::SavedRun;
 use crate::registry::Plugins;
 use crate::report::Report;
 
@@ -20,8 +21,11 @@ const MOST_STEPS: u64 = 1_000_000;
 
 #[derive(Args)]
 pub(crate) struct ReplayArgs {
-    /// A recording, in JSON
+    /// Steps recorded from vLLM, or the recording.json of a real run
     file: PathBuf,
+    /// Replay under this policy instead of the recorded one
+    #[arg(long)]
+    policy: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -57,7 +61,15 @@ struct Step {
 
 pub(super) fn run(args: &ReplayArgs, plugins: &Plugins) -> Result<Report> {
     let text = read_text(&args.file, DATA_MIB)?;
-    let replay = || compare(typed("", serde_json::from_str::<Value>(&text)?)?, plugins);
+    let replay = || {
+        let json: Value = serde_json::from_str(&text)?;
+        if json.get("recording").is_some() {
+            return SavedRun::from_json(json)?.report(args.policy.as_deref(), plugins);
+        }
+        let mut file: File = typed("", json)?;
+        file.settings.extend(args.policy.iter().map(|name| ("policy".into(), name.as_str().into())));
+        compare(file, plugins)
+    };
     replay().with_context(|| args.file.display().to_string())
 }
 

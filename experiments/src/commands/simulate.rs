@@ -3,24 +3,17 @@ use serde_json::json;
 
 use super::ScenarioArgs;
 use crate::registry::Plugins;
-use crate::report::{Collector, Report, Summary, describe_fit, warn};
+use crate::report::{Collector, Report, describe_fit, warn};
 use crate::workload::Workload;
 
 pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
     let scenario = args.load(plugins)?;
-    anyhow::ensure!(
-        scenario.engine.num_speculative_tokens == 0,
-        "drafts are not simulated; set num_speculative_tokens to 0"
-    );
     let (deployment, workload) = (scenario.deploy()?, Workload::new(&scenario.workload)?);
     warn(&deployment.plan.warnings);
     let out = args.out_dir()?;
     let mut run = Collector::default().with_progress(workload.len()).with_timeline(out.is_some());
-    let mut scheduler = scenario.scheduler(&deployment, plugins)?;
-    twinfer_sim::simulate(&mut scheduler, &mut scenario.pricer(&deployment), &mut workload.clients(), &mut run);
+    let summary = scenario.simulate(&deployment, &workload, plugins, &mut run)?;
 
-    drop(scheduler);
-    let summary = Summary::new(&run, &scenario.slo, scenario.num_gpus());
     let [input, output] = workload.mean_lengths();
     let tokens = input.saturating_add(output);
     let fit = deployment.plan.fit(tokens);

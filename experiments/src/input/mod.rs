@@ -1,5 +1,6 @@
 //! Reading what users write.
 
+pub(crate) mod hub;
 mod kernel_tables;
 mod keys;
 mod sheet;

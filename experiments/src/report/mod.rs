@@ -1,5 +1,6 @@
 //! From the records of a run to what users read.
 
+mod chart;
 mod collector;
 mod files;
 mod stats;
@@ -10,9 +11,10 @@ mod timeline;
 use std::fmt::Display;
 use std::io::{self, Write};
 
+pub(crate) use chart::Chart;
 pub(crate) use collector::Collector;
 pub(crate) use files::OutDir;
-pub(crate) use summary::{Slo, Summary};
+pub(crate) use summary::{Slo, Summary, tpot, ttft};
 pub(crate) use text::{describe_fit, table};
 
 /// What a command has to say.

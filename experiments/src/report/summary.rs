@@ -36,11 +36,11 @@ impl Slo {
     }
 }
 
-pub(super) fn ttft(request: &RequestRecord) -> Option<f64> {
+pub(crate) fn ttft(request: &RequestRecord) -> Option<f64> {
     request.first_token.map(|first| (first - request.arrival).millis())
 }
 
-pub(super) fn tpot(request: &RequestRecord) -> Option<f64> {
+pub(crate) fn tpot(request: &RequestRecord) -> Option<f64> {
     let first = request.first_token.filter(|_| request.output_len > 1)?;
     Some((request.end - first).millis() / f64::from(request.output_len - 1))
 }

@@ -13,10 +13,10 @@ use twinfer_model::{EngineSettings, MemoryPlan, ModelSpec, Preset, Quantization,
 use twinfer_scheduler::Scheduler;
 use twinfer_sim::{Pricer, Profile};
 
-use crate::input::{SETTINGS_MIB, choices, read_text, strict, typed};
+use crate::input::{SETTINGS_MIB, choices, hub, read_text, strict, typed};
 use crate::registry::Plugins;
-use crate::report::Slo;
-use crate::workload::{SYNTHETIC_KEYS, WorkloadSettings};
+use crate::report::{Collector, Slo, Summary};
+use crate::workload::{SYNTHETIC_KEYS, Workload, WorkloadSettings};
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -32,7 +32,7 @@ struct Sections {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct ModelChoice {
     pub(crate) name: String,
-    quantization: Option<Quantization>,
+    pub(crate) quantization: Option<Quantization>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -78,18 +78,26 @@ fn anchor(name: &mut String) -> Result<()> {
 
 impl ModelChoice {
     fn load(&mut self) -> Result<ModelSpec> {
+        ensure!(!self.name.is_empty(), "model.name is empty; name a preset, a folder or a Hugging Face id");
         let path = Path::new(&self.name);
-        if path.exists() {
+        let file = if path.exists() {
             let file = if path.is_dir() { path.join("config.json") } else { path.into() };
-            let spec = ModelSpec::from_config(&read_text(&file, SETTINGS_MIB)?, self.quantization);
             anchor(&mut self.name)?;
-            return spec.with_context(|| file.display().to_string());
-        }
-        ModelSpec::preset(&self.name, self.quantization).with_context(|| {
+            file
+        } else if let Some(spec) = ModelSpec::preset(&self.name, self.quantization) {
+            return Ok(spec);
+        } else if hub::is_id(&self.name) {
+            hub::config(&self.name)?
+        } else {
             let advice = choices(&self.name.to_lowercase(), ModelSpec::preset_names());
-            format!("model.name: `{}` is neither a file, a folder nor a preset; {advice}", self.name)
-        })
+            bail!("model.name: `{}` is not a file, a folder, a Hugging Face id or a preset; {advice}", self.name)
+        };
+        read_config(&file, self.quantization)
     }
+}
+
+pub(crate) fn read_config(file: &Path, quantization: Option<Quantization>) -> Result<ModelSpec> {
+    ModelSpec::from_config(&read_text(file, SETTINGS_MIB)?, quantization).with_context(|| file.display().to_string())
 }
 
 impl Hardware {
@@ -172,11 +180,29 @@ impl Scenario {
         self.engine.tensor_parallel_size
     }
 
-    /// One line that says what runs where.
+    /// One line that says what runs on `device`.
+    pub(crate) fn title_on(&self, device: &str) -> String {
+        let Self { model, engine, spec, .. } = self;
+        let format = if spec.moe.is_some() { spec.formats.experts } else { spec.formats.mlp };
+        format!("{} ({format}) on {device}; {}, policy {}", model.name, engine.preset, engine.policy)
+    }
+
     pub(crate) fn title(&self) -> String {
-        let Self { model, engine, profile, .. } = self;
-        let quantization = if self.spec.moe.is_some() { self.spec.formats.experts } else { self.spec.formats.mlp };
-        let (gpus, gpu) = (self.num_gpus(), &profile.device.name);
-        format!("{} ({quantization}) on {gpus} x {gpu}, {}, policy {}", model.name, engine.preset, engine.policy)
+        self.title_on(&format!("{} x {}", self.num_gpus(), self.profile.device.name))
+    }
+
+    /// Plays `workload` in the simulator.
+    pub(crate) fn simulate(
+        &self,
+        deployment: &Deployment,
+        workload: &Workload,
+        plugins: &Plugins,
+        run: &mut Collector,
+    ) -> Result<Summary> {
+        ensure!(self.engine.num_speculative_tokens == 0, "drafts are not simulated; set num_speculative_tokens to 0");
+        let mut scheduler = self.scheduler(deployment, plugins)?;
+        twinfer_sim::simulate(&mut scheduler, &mut self.pricer(deployment), &mut workload.clients(), run);
+        drop(scheduler);
+        Ok(Summary::new(run, &self.slo, self.num_gpus()))
     }
 }

@@ -11,8 +11,7 @@ use crate::workload::SYNTHETIC_KEYS;
 macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../scenarios/", $name, ".toml")))),*] };
 }
-/// The first is the default.
-const BUILT_IN: &[(&str, &str)] = &built_in!["qwen35-h100", "llama8b-h100"];
+const BUILT_IN: &[(&str, &str)] = &built_in!["qwen35-h100", "llama8b-h100", "smollm2-cpu"];
 
 /// Keys whose value may be a path, and so keeps its letter case.
 const PATHS: [(&str, &str); 3] = [("model", "name"), ("hardware", "gpu"), ("workload", "trace")];
@@ -28,8 +27,7 @@ fn plain_key(key: &str) -> String {
 
 impl Source {
     /// A file, or else the built-in scenario of that name.
-    pub(crate) fn load(name: Option<&str>) -> Result<Self> {
-        let Some(name) = name else { return Self::parse(BUILT_IN[0].1, None) };
+    pub(crate) fn load(name: &str) -> Result<Self> {
         let path = Path::new(name);
         match BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
             Some((_, text)) if !path.is_file() => Self::parse(text, None),
@@ -87,6 +85,11 @@ impl Source {
             *text = text.trim().to_lowercase();
         }
         self.section(&section).insert(key, value)
+    }
+
+    /// Sets a key that the user has left out.
+    pub(crate) fn default_to(&mut self, section: &str, key: &str, value: impl Into<Value>) {
+        self.section(section).entry(key).or_insert(value.into());
     }
 
     /// Sets a dotted key.

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod plan;
+mod real;
 mod replay;
 mod simulate;
 mod traces;

@@ -8,6 +8,7 @@ use serde::Serialize;
 use twinfer_scheduler::{Config, StateLayout};
 pub use weights::Weights;
 
+use crate::backend::GDN_CHUNK;
 use crate::{Bytes, EngineSettings, Graphs, Mixer, ModelError, Preset, Shard};
 
 /// The memory of one GPU, and the scheduler that follows from it.
@@ -86,6 +87,8 @@ impl MemoryPlan {
             (Some(_), Preset::Sglang) => plan.separate_states(settings)?,
             (Some(_), _) => plan.unify_pages(shard, settings),
         }
+        // A GDN kernel can save a state only between its chunks.
+        plan.scheduler.state_checkpoint_in_pass &= (plan.scheduler.block_size as usize).is_multiple_of(GDN_CHUNK);
         plan.size_pool(shard, settings)?;
         plan.scheduler.validate()?;
         plan.warn(shard, settings);

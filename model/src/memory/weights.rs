@@ -22,7 +22,8 @@ pub struct Weights {
 }
 
 impl Weights {
-    pub(super) fn new(shard: &Shard, settings: &EngineSettings) -> Self {
+    /// Counts them from the shapes.
+    pub fn new(shard: &Shard, settings: &EngineSettings) -> Self {
         let (model, hidden) = (&shard.model, shard.model.hidden);
         let tables = Bf16.size(shard.vocab, hidden) * if model.tied_embeddings { 1 } else { 2 };
         let mlp_kind = if shard.moe.is_some() { Mlp::Moe } else { Mlp::Dense };

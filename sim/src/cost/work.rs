@@ -29,6 +29,10 @@ pub enum Kernel {
 }
 
 impl Kernel {
+    pub(crate) fn is_collective(self) -> bool {
+        matches!(self, Self::AllReduce | Self::AllGather)
+    }
+
     /// Whether the law of `other` can stand in for this one's: they differ at most in number format.
     pub(super) fn resembles(self, other: Self) -> bool {
         match self {
@@ -51,9 +55,9 @@ pub(crate) struct Work {
     /// Thousands of elements along the axis that is not spread over the device.
     pub(super) serial: f64,
     /// Streaming weights, cache or state; for a collective, crossing the link.
-    pub(super) streaming: f64,
+    pub(crate) streaming: f64,
     /// Arithmetic.
-    pub(super) compute: f64,
+    pub(crate) compute: f64,
     /// Crossing the network, which no table covers.
     pub(super) network: f64,
     /// Two sizes that place it on the correction grid.

@@ -1,0 +1,67 @@
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::ScenarioArgs;
+use crate::real::{Real, SavedRun, Started};
+use crate::registry::Plugins;
+use crate::report::{Collector, OutDir, Report, Summary};
+use crate::scenario::{Deployment, Scenario};
+use crate::workload::Workload;
+
+/// A finished real run.
+pub(super) struct Measured {
+    pub(super) scenario: Scenario,
+    pub(super) deployment: Deployment,
+    pub(super) workload: Workload,
+    pub(super) run: Collector,
+    pub(super) summary: Summary,
+    pub(super) json: Value,
+    /// What ran where, and any note on graphs.
+    pub(super) heading: String,
+    pub(super) saved: Option<SavedRun>,
+}
+
+impl Measured {
+    /// With `keep`, the scheduler's calls and the timeline are kept too.
+    pub(super) fn new(real: Real, plugins: &Plugins, keep: bool) -> Result<Self> {
+        let (workload, device) = (Workload::new(&real.scenario.workload)?, real.info.device.clone());
+        let Started { scenario, deployment, mut engine, random_weights } = real.start(plugins)?;
+        let mut run = Collector::default().with_progress(workload.len()).with_timeline(keep);
+        if keep {
+            engine.scheduler().start_recording();
+        }
+        engine.play(&mut workload.clients(), &mut run)?;
+
+        let (summary, graphs) = (Summary::new(&run, &scenario.slo, scenario.num_gpus()), engine.runner().graphs());
+        let mut json = summary.to_json();
+        (json["kind"], json["device"], json["random_weights"]) =
+            ("measured".into(), json!(device), random_weights.into());
+        let mut heading =
+            format!("{}{}", scenario.title_on(&device), if random_weights { "; random weights" } else { "" });
+        if graphs.count > 0 {
+            let (count, replays, reserved) = (graphs.count, graphs.replays, graphs.reserved);
+            json["graphs"] =
+                json!({"count": count, "replays": replays, "reserved_bytes": reserved, "used_bytes": graphs.used});
+            let used = graphs.used.map_or("memory that this device cannot measure".into(), |used| used.to_string());
+            heading += &format!(
+                "\n{count} graphs took {used}, with {reserved} reserved, and ran {replays} of {} steps.",
+                summary.steps
+            );
+        }
+        let saved = engine.scheduler().take_recording().map(|recording| SavedRun::new(&scenario, recording));
+        Ok(Self { scenario, deployment, workload, run, summary, json, heading, saved })
+    }
+
+    pub(super) fn write(&mut self, out: &OutDir) -> Result<()> {
+        out.scenario(&self.scenario)?;
+        out.write("recording.json", |file| Ok(serde_json::to_writer(file, &self.saved)?))?;
+        out.run(&mut self.run, &self.json)
+    }
+}
+
+pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
+    let (real, out) = (args.load_real(plugins)?, args.out_dir()?);
+    let mut measured = Measured::new(real, plugins, out.is_some())?;
+    out.iter().try_for_each(|out| measured.write(out))?;
+    Ok(Report::new(measured.json, format!("Measured: {}\n{}", measured.heading, measured.summary.to_text())))
+}

@@ -1,0 +1,114 @@
+//! The GEMM's innermost loops: a few rows of activations times one panel of weights, in registers.
+
+use super::Kernels;
+use super::packed::PANEL;
+use super::simd::{LANES, Lanes, vectorized};
+
+/// The most rows in a tile: their 24 sums and two vectors of weights fill AVX-512's registers.
+pub(super) const TILE: usize = 12;
+
+pub(super) type Sums = [[f32; PANEL]];
+
+pub(super) struct Tile<'a> {
+    /// Rows of float32, or of bfloat16 pairs if the kernels are narrow.
+    pub(super) x: &'a [u32],
+    pub(super) stride: usize,
+    /// The bfloat16 pairs to multiply by.
+    pub(super) weights: &'a [[u32; PANEL]],
+    /// Memory to fetch meanwhile, at this many bytes for each pair.
+    pub(super) ahead: (&'a [u8], usize),
+}
+
+impl Tile<'_> {
+    #[inline(always)]
+    fn prefetch(&self, pair: usize) {
+        #[cfg(target_arch = "x86_64")]
+        for line in [0, 64] {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            // SAFETY: a prefetch may name any address, and every x86-64 has the instruction.
+            unsafe {
+                _mm_prefetch::<_MM_HINT_T1>(self.ahead.0.as_ptr().wrapping_add(pair * self.ahead.1 + line).cast())
+            }
+        }
+        let _ = pair;
+    }
+
+    /// Word `word` of a row.
+    ///
+    /// # Safety
+    /// [`Kernels::tile`] has checked the row, and the words of every pair.
+    #[inline(always)]
+    unsafe fn word(&self, row: usize, word: usize) -> u32 {
+        // SAFETY: as above.
+        unsafe { *self.x.get_unchecked(row * self.stride + word) }
+    }
+}
+
+impl Kernels {
+    /// Overwrites `sums`, which has from 1 to [`TILE`] rows.
+    pub(super) fn tile(&self, tile: &Tile, sums: &mut Sums) {
+        assert!((sums.len() - 1) * tile.stride + tile.weights.len() * if self.narrow { 1 } else { 2 } <= tile.x.len());
+        #[cfg(target_arch = "x86_64")]
+        if self.narrow {
+            macro_rules! by_rows {
+                ($($rows:literal)*) => { [$(narrow::<$rows> as unsafe fn(&Tile, &mut Sums)),*] };
+            }
+            let kernel = by_rows!(1 2 3 4 5 6 7 8 9 10 11 12)[sums.len() - 1];
+            // SAFETY: kernels are narrow only where AVX-512 BF16 was detected.
+            return unsafe { kernel(tile, sums) };
+        }
+        vectorized!(self.isa, L => {
+            let mut row = 0;
+            while row < sums.len() {
+                row += match (sums.len() - row).min(L::REGISTERS) {
+                    8.. => wide::<L, 8>(tile, row, sums),
+                    4.. => wide::<L, 4>(tile, row, sums),
+                    2.. => wide::<L, 2>(tile, row, sums),
+                    _ => wide::<L, 1>(tile, row, sums),
+                };
+            }
+        })
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx512f,avx512bf16")]
+fn narrow<const R: usize>(tile: &Tile, out: &mut Sums) {
+    use std::arch::x86_64::{__m512bh, _mm512_dpbf16_ps, _mm512_setzero_ps};
+    // SAFETY: any 64 bytes are a vector of bfloat16.
+    let vector = |words: [u32; LANES]| unsafe { std::mem::transmute::<[u32; LANES], __m512bh>(words) };
+    let mut sums = [[_mm512_setzero_ps(); 2]; R];
+    for (pair, weights) in tile.weights.iter().enumerate() {
+        tile.prefetch(pair);
+        let [left, right]: [[u32; LANES]; 2] = bytemuck::cast(*weights);
+        for (row, sums) in sums.iter_mut().enumerate() {
+            // SAFETY: the row is one of `out`'s.
+            let x = vector([unsafe { tile.word(row, pair) }; LANES]);
+            *sums = [_mm512_dpbf16_ps(sums[0], x, vector(left)), _mm512_dpbf16_ps(sums[1], x, vector(right))];
+        }
+    }
+    out.iter_mut().zip(sums).for_each(|(out, sums)| *out = bytemuck::cast(sums));
+}
+
+/// `R` rows from `first` on, in float32 and half a panel at a time. Returns `R`.
+#[inline(always)]
+fn wide<L: Lanes, const R: usize>(tile: &Tile, first: usize, out: &mut Sums) -> usize {
+    for half in 0..2 {
+        let mut sums = [L::splat(0.0); R];
+        for (pair, weights) in tile.weights.iter().enumerate() {
+            tile.prefetch(pair);
+            let weights = L::load_pairs(&weights.as_chunks().0[half]);
+            for (row, sum) in sums.iter_mut().enumerate() {
+                for (which, &weights) in weights.iter().enumerate() {
+                    // SAFETY: the row is one of `out`'s.
+                    let x = f32::from_bits(unsafe { tile.word(first + row, 2 * pair + which) });
+                    *sum = sum.add_product(L::splat(x), weights);
+                }
+            }
+        }
+        for (out, sum) in out[first..first + R].iter_mut().zip(sums) {
+            out.as_chunks_mut().0[half] = sum.to_array();
+        }
+    }
+    R
+}
