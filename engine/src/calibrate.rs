@@ -57,13 +57,10 @@ fn series() -> Vec<(Vec<Shape>, bool)> {
 }
 
 impl Runner {
-    /// Runs steps of many shapes, over and over for about `budget`. It leaves the pool full of noise.
+    /// Runs steps of many shapes, over and over for about `budget`.
     pub fn calibrate(&mut self, budget: Duration) -> Result<Calibration> {
         let started = Instant::now();
-        for (buffer, bytes) in self.pool.buffers.clone() {
-            // A small, normal number in every format. Untouched memory would all be one cached page of zeros.
-            self.backend.write(buffer, &vec![0x30; bytes])?;
-        }
+        self.commit_pool()?;
         let mut samples = BTreeMap::<Op, Vec<f64>>::new();
         for _ in (0..MOST_ROUNDS).take_while(|&round| round == 0 || started.elapsed() < budget) {
             for (shapes, attention_only) in series() {
@@ -83,19 +80,21 @@ impl Runner {
         Ok(Calibration { timings, ..self.overheads()? })
     }
 
+    /// Times the calls of each operation together, which gives its share, and then all in their true order.
     fn time_by_op(&mut self, calls: Vec<Call>, samples: &mut BTreeMap<Op, Vec<f64>>) -> Result<Duration> {
         let mut groups = Vec::<(Op, Vec<Call>)>::new();
-        for call in calls {
+        for &call in &calls {
             match groups.iter_mut().find(|(op, _)| *op == call.op()) {
                 Some((_, group)) => group.push(call),
                 None => groups.push((call.op(), vec![call])),
             }
         }
-        let mut total = Duration::ZERO;
-        for (op, calls) in groups {
-            let time = self.backend.time(&calls)?;
-            samples.entry(op).or_default().push(time.as_secs_f64() * 1e6 / calls.len() as f64);
-            total += time;
+        let apart =
+            groups.iter().map(|(_, calls)| self.backend.time(calls)).collect::<std::result::Result<Vec<_>, _>>()?;
+        let total = if groups.len() > 1 { self.backend.time(&calls)? } else { apart[0] };
+        let scale = total.div_duration_f64(apart.iter().sum());
+        for ((op, calls), time) in groups.iter().zip(apart) {
+            samples.entry(*op).or_default().push(scale * time.as_secs_f64() * 1e6 / calls.len() as f64);
         }
         Ok(total)
     }

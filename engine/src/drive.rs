@@ -25,10 +25,11 @@ impl Observer for Both<'_> {
 }
 
 impl Engine {
-    /// Restarts the clock, and serves `arrivals` until every request has ended. Prompts are made-up tokens that agree
+    /// Serves `arrivals` on a fresh engine, from time zero until every request has ended. Prompts are made-up tokens that agree
     /// where the workload says that they share a prefix, and each request stops at its length whatever it generates.
     pub fn play(&mut self, arrivals: &mut dyn Arrivals, observer: &mut dyn Observer) -> Result<()> {
         let mut both = Both(arrivals, observer);
+        self.runner.commit_pool()?;
         self.started = Instant::now();
         loop {
             while let Some(arrival) = both.0.take(self.now()) {

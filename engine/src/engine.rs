@@ -97,7 +97,7 @@ struct Planned {
 /// Serves requests with a scheduler and a runner.
 pub struct Engine {
     scheduler: Scheduler,
-    runner: Runner,
+    pub(crate) runner: Runner,
     cost: Box<dyn StepCost + Send>,
     pub(crate) started: Instant,
     live: FxHashMap<RequestId, Live>,

@@ -2,12 +2,12 @@ use twinfer_model::backend::{Backend, BackendInfo, Call, Graph, Segment, StepPar
 use twinfer_model::{Bytes, MemoryPlan, Shard};
 use twinfer_scheduler::Config;
 
-use crate::Result;
 use crate::forward::{Activations, forward};
 use crate::loader::{Loader, Source};
 use crate::pool::Pool;
 use crate::rope::Rope;
 use crate::weights::Weights;
+use crate::{EngineError, Result};
 
 /// What capturing the decode steps came to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,7 +28,7 @@ pub struct Runner {
     pub(crate) backend: Box<dyn Backend>,
     pub(crate) shard: Shard,
     pub(crate) config: Config,
-    pub(crate) pool: Pool,
+    pool: Pool,
     weights: Weights,
     buffers: Activations,
     tables: Tables,
@@ -87,6 +87,12 @@ impl Runner {
         Ok(())
     }
 
+    /// Overwrites the pool, so that a CPU's page faults come now and not in a timed step. No request may be running.
+    pub(crate) fn commit_pool(&mut self) -> Result<()> {
+        let fresh = if self.backend.info().gpu_memory.is_none() { &self.pool.buffers[..] } else { &[] };
+        Ok(fresh.iter().try_for_each(|&(buffer, bytes)| self.backend.write(buffer, &vec![0; bytes]))?)
+    }
+
     /// What it runs on.
     pub fn backend(&self) -> BackendInfo {
         self.backend.info()
@@ -122,6 +128,27 @@ impl Runner {
         }
         let calls = self.prepare(&segments)?;
         Ok(self.backend.run(&calls)?)
+    }
+
+    /// The best token after each position of `tokens`, from one prefill that overwrites the pool's first blocks. It
+    /// tests a fast backend without letting one near tie change all that follows.
+    pub fn best_next_tokens(&mut self, tokens: &[u32]) -> Result<Vec<u32>> {
+        let (config, count) = (&self.config, tokens.len() as u32);
+        let fits =
+            (1..=config.max_num_seqs.min(config.max_num_batched_tokens).min(config.max_model_len)).contains(&count);
+        let blocks: Vec<u32> = (1..=count.div_ceil(config.block_size)).collect();
+        if !fits
+            || blocks.len() >= config.num_blocks as usize
+            || tokens.iter().any(|&token| token as usize >= self.shard.vocab)
+        {
+            return Err(EngineError::Unsupported("these tokens in one step with logits for each".into()));
+        }
+        let mut step =
+            self.write(&[Segment { tokens: tokens.into(), samples: count, blocks, ..Segment::default() }])?;
+        // With logits for every row it has the form of a decode with drafts.
+        std::mem::swap(&mut step.decodes, &mut step.prefills);
+        self.backend.run(&forward(&self.shard, &self.weights, &self.pool, &self.buffers, &step))?;
+        self.best(tokens.len())
     }
 
     /// Waits for the step, and returns the best token of each of its `samples` rows of logits.

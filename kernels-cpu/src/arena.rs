@@ -6,7 +6,11 @@ use twinfer_model::backend::{BackendError, Buffer, Column, Result, TableWords, T
 pub(crate) fn pages(bytes: usize) -> Result<MmapMut> {
     let failed =
         |error: std::io::Error| BackendError::OutOfMemory { size: Bytes(bytes as u64), cause: error.to_string() };
-    MmapMut::map_anon(bytes.max(1).next_multiple_of(4)).map_err(failed)
+    let memory = MmapMut::map_anon(bytes.max(1).next_multiple_of(4)).map_err(failed)?;
+    // Only a hint. Where the kernel grants it, there are far fewer page faults and TLB misses.
+    #[cfg(target_os = "linux")]
+    let _ = memory.advise(memmap2::Advice::HugePage);
+    Ok(memory)
 }
 
 /// The buffers of a CPU backend.

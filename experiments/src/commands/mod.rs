@@ -3,6 +3,7 @@
 mod calibrate;
 mod compare;
 mod generate;
+mod kernels;
 mod plan;
 mod replay;
 mod run;
@@ -49,6 +50,9 @@ pub(crate) enum Command {
     Compare(compare::CompareArgs),
     /// Generate from one prompt on the real engine
     Generate(generate::GenerateArgs),
+    /// Check and time the backends' kernels
+    #[command(subcommand)]
+    Kernels(kernels::KernelsCommand),
     /// Feed a recording to the scheduler, and show the first step that differs
     Replay(replay::ReplayArgs),
     /// Write a hardware profile, from a backend's kernel times or from published tables
@@ -63,6 +67,7 @@ impl Command {
             Self::Run(args) => run::run(args, plugins),
             Self::Compare(args) => compare::run(args, plugins),
             Self::Generate(args) => generate::run(args, plugins),
+            Self::Kernels(command) => command.run(),
             Self::Replay(args) => replay::run(args, plugins),
             Self::Calibrate(args) => calibrate::run(args, plugins),
         }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-pub(crate) use backends::open_backend;
+pub(crate) use backends::{BACKENDS, open_backend};
 pub(crate) use calibration::calibrate;
 pub(crate) use saved::SavedRun;
 pub(crate) use text::Text;

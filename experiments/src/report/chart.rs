@@ -100,3 +100,48 @@ impl Chart {
         Ok(())
     }
 }
+
+/// Rows of bars on a logarithmic axis: one row for each label, and in it a bar for each series that has a value.
+pub(crate) struct Bars {
+    pub(crate) title: String,
+    pub(crate) unit: String,
+    pub(crate) labels: Vec<String>,
+    pub(crate) series: Vec<(String, Vec<Option<f64>>)>,
+}
+
+impl Bars {
+    pub(crate) fn svg(&self) -> Result<String> {
+        let (mut svg, rows, slots) = (String::new(), self.labels.len(), self.series.len() + 1);
+        let values = || self.series.iter().flat_map(|(_, values)| values).flatten().copied();
+        let (least, most) = (values().fold(1.0, f64::min).max(1e-3) / 2.0, 2.0 * values().fold(1.0, f64::max));
+        let height = 130 + (rows * slots).max(20) as u32 * 9;
+        let root = SVGBackend::with_string(&mut svg, (2 * SIZE.0, height)).into_drawing_area();
+        root.fill(&WHITE)?;
+        let mut builder = ChartBuilder::on(&root);
+        builder.caption(&self.title, (FONT, 21)).margin(14).x_label_area_size(46).y_label_area_size(300);
+        let mut chart = builder.build_cartesian_2d((least..most).log_scale(), rows as f64 - 0.5..-0.5)?;
+        let mut mesh = chart.configure_mesh();
+        mesh.x_desc(&self.unit).label_style((FONT, 16)).disable_y_mesh().y_labels(0).max_light_lines(0);
+        mesh.x_label_formatter(&|value| label(*value)).bold_line_style(BLACK.mix(0.1)).draw()?;
+        for (row, text) in self.labels.iter().enumerate() {
+            root.draw(&Text::new(text.as_str(), (14, chart.backend_coord(&(least, row as f64)).1 - 8), (FONT, 16)))?;
+        }
+        for (slot, ((name, values), colour)) in self.series.iter().zip(COLOURS.into_iter().cycle()).enumerate() {
+            let edge = |row: usize, slot: usize| row as f64 - 0.5 + (slot as f64 + 0.5) / slots as f64;
+            let bar = |(row, value): (usize, &Option<f64>)| {
+                Some(Rectangle::new([(least, edge(row, slot)), ((*value)?, edge(row, slot + 1))], colour.filled()))
+            };
+            let drawn = chart.draw_series(values.iter().enumerate().filter_map(bar))?;
+            drawn.label(name).legend(move |(x, y)| Rectangle::new([(x, y - 4), (x + 14, y + 4)], colour.filled()));
+        }
+        let mut legend = chart.configure_series_labels();
+        legend
+            .position(SeriesLabelPosition::UpperRight)
+            .label_font((FONT, 15))
+            .background_style(WHITE.mix(0.8))
+            .draw()?;
+        root.present()?;
+        drop((chart, root));
+        Ok(svg)
+    }
+}

@@ -11,7 +11,7 @@ mod timeline;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-pub(crate) use chart::Chart;
+pub(crate) use chart::{Bars, Chart};
 pub(crate) use collector::Collector;
 pub(crate) use files::OutDir;
 pub(crate) use summary::{Slo, Summary, tpot, ttft};

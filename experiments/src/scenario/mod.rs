@@ -100,6 +100,11 @@ pub(crate) fn read_config(file: &Path, quantization: Option<Quantization>) -> Re
     ModelSpec::from_config(&read_text(file, SETTINGS_MIB)?, quantization).with_context(|| file.display().to_string())
 }
 
+/// A built-in GPU, or a profile's file or folder.
+pub(crate) fn load_profile(gpu: &str) -> Result<Profile> {
+    Hardware { gpu: gpu.into() }.load()
+}
+
 impl Hardware {
     fn load(&mut self) -> Result<Profile> {
         let path = Path::new(&self.gpu);

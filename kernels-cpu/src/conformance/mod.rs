@@ -9,7 +9,7 @@ mod suite;
 pub use compare::{Output, Verdict, compare};
 use fixtures::Fixture;
 use rig::Rig;
-pub use suite::suite;
+pub use suite::{benchmarks, suite};
 use twinfer_model::backend::{Backend, Call, Result};
 use twinfer_model::{Dtype, Op};
 

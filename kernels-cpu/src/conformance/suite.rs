@@ -1,5 +1,6 @@
 use twinfer_model::backend::{MatrixShape, Phase};
-use twinfer_model::{Dtype, Gdn, Heads, Pointwise};
+use twinfer_model::{Dtype, Gdn, Heads, Op, Pointwise, Ragged, WeightFormat};
+use twinfer_scheduler::Chunk;
 
 use super::Case;
 use super::fixtures::{Fixture, Paging};
@@ -11,6 +12,42 @@ pub fn suite() -> Vec<Case> {
     let fixtures = [pointwise(), gemms(), experts(), attention(), gdn()].concat();
     let in_mode = |mode| fixtures.iter().map(move |fixture| Case { fixture: fixture.clone(), mode });
     in_mode(Dtype::F32).chain(in_mode(Dtype::Bf16)).collect()
+}
+
+/// The operations to time, each with a short name: one GPU's share of Qwen3.5-397B at TP8 if `full`, and else the
+/// same heads and experts with work that a CPU does in moments.
+pub fn benchmarks(full: bool) -> Vec<(String, Op)> {
+    let (batch, long, experts, side) = if full { (64, 8192, 512, 4096) } else { (4, 128, 16, 512) };
+    let gdn = Gdn { key_heads: 2, value_heads: 8, key_dim: 128, value_dim: 128, conv_kernel: 4 };
+    let (heads, cache, state, weights) =
+        (Heads { query: 4, kv: 1, dim: 256 }, Dtype::E4m3, Dtype::F32, WeightFormat::Fp8Block);
+    let mut ops = Vec::new();
+    for count in [1, batch] {
+        let decodes = Ragged::of((0..count).map(|_| Chunk { start: long - 1, tokens: 1 }));
+        ops.push((format!("GDN decode, batch {count}"), Op::GdnDecode { gdn, state, sequences: count, tokens: count }));
+        ops.push((format!("Attention decode, {count} x {long}"), Op::AttentionDecode { heads, cache, batch: decodes }));
+    }
+    let prompt = Ragged::of([Chunk { start: 0, tokens: long }]);
+    ops.extend([
+        (format!("Attention prefill, {long} tokens"), Op::AttentionPrefill { heads, cache, batch: prompt }),
+        (
+            format!("GDN prefill, {long} tokens"),
+            Op::GdnPrefill { gdn, state, sequences: 1, tokens: long, longest: long },
+        ),
+        (format!("GDN convolution, {long} tokens"), Op::Conv { channels: gdn.channels(), sequences: 1, tokens: long }),
+        (format!("Norm, {long} tokens"), Op::Pointwise { kind: Pointwise::Norm, rows: long, width: 4096 }),
+    ]);
+    for tokens in [1, batch, long] {
+        ops.push((
+            format!("FP8 MoE, {tokens} tokens"),
+            Op::Experts { tokens, hidden: side, width: 128, experts, top_k: 10, weights },
+        ));
+    }
+    for (m, weights) in [(1, weights), (long, weights), (1, WeightFormat::Bf16), (long, WeightFormat::Bf16)] {
+        ops.push((format!("GEMM {weights}, {m} rows"), Op::Gemm { m, n: side, k: side, weights }));
+    }
+    ops.sort_by_key(|&(_, op)| op);
+    ops
 }
 
 fn pointwise() -> Vec<Fixture> {
@@ -29,6 +66,7 @@ fn gemms() -> Vec<Fixture> {
         (63, 96, 160, Some([32, 16]), false),
         (9, 40, 24, Some([8, 8]), false),
         (200, 136, 576, None, false),
+        (130, 144, 256, FP8, false),
         (17, 1, 96, None, false),
         (5, 33, 35, None, true),
     ];
@@ -45,7 +83,7 @@ fn experts() -> Vec<Fixture> {
         (2, 12, 10, 4096, 128, FP8, false),
         (1, 512, 10, 64, 32, Some([64, 128]), false),
         (65, 8, 3, 256, 32, Some([32, 128]), true),
-        (150, 5, 2, 192, 160, Some([32, 128]), true),
+        (250, 5, 2, 192, 160, Some([32, 128]), true),
         (63, 9, 4, 128, 48, None, true),
         (7, 4, 1, 36, 12, None, false),
     ];

@@ -26,9 +26,6 @@ impl Packed {
         let (panels, pairs, pair_bytes) =
             (shape.rows.div_ceil(PANEL), shape.columns.div_ceil(2), 2 * shape.dtype().width());
         let mut data = pages(shape.stack * panels * pairs * PANEL * pair_bytes)?;
-        // Only a hint: where the kernel grants it, streaming the weights misses the TLB far less.
-        #[cfg(target_os = "linux")]
-        let _ = data.advise(memmap2::Advice::HugePage);
         data.par_chunks_mut(pairs * PANEL * pair_bytes).enumerate().for_each(|(index, panel)| {
             let first = index % panels * PANEL;
             for lane in 0..PANEL.min(shape.rows - first) {

@@ -157,7 +157,7 @@ pub struct GatedNorm {
 }
 
 /// What a [`Gate`] computes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Gating {
     /// `out = x σ(gate)`.
     Sigmoid,

@@ -1,0 +1,97 @@
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use rayon::prelude::*;
+use serde::Serialize;
+use serde_json::json;
+use twinfer_kernels_cpu::Reference;
+use twinfer_kernels_cpu::conformance::{Case, compare, suite};
+use twinfer_kernels_cuda::{Cuda, Emulator};
+
+use super::Selection;
+use crate::real::open_backend;
+use crate::report::{Report, progress_bar, table};
+
+#[derive(Serialize)]
+struct Row {
+    op: &'static str,
+    shape: String,
+    backend: String,
+    against: String,
+    error: f32,
+    tolerance: f32,
+    passed: bool,
+    reason: &'static str,
+    worst: String,
+}
+
+/// Each backend against the reference and against those before it, and the emulator also with its threads reversed.
+fn check(case: &Case, backends: &[String]) -> Result<Vec<Row>> {
+    let (mut rows, mut results) = (Vec::new(), vec![("reference", case.run(&mut Reference::default())?)]);
+    for name in backends {
+        let mut runs = vec![(case.shape(), case.run(&mut *open_backend(name, case.mode)?))];
+        if name == "cuda-emulated" {
+            let mut emulator = Emulator::default();
+            emulator.reversed = true;
+            runs.insert(0, (case.shape() + ", threads reversed", case.run(&mut Cuda::emulated(case.mode, emulator)?)));
+        }
+        for ((shape, actual), (against, expected)) in
+            runs.iter().flat_map(|run| results.iter().map(move |result| (run, result)))
+        {
+            let (error, tolerance, reason, worst) = match actual.as_ref().map(|actual| compare(case, actual, expected))
+            {
+                // JSON has no infinity.
+                Ok(verdict) => (verdict.error.min(f32::MAX), verdict.tolerance, verdict.reason, verdict.worst),
+                Err(fault) => (f32::MAX, 0.0, "it did not run", fault.to_string()),
+            };
+            let (shape, backend, against) = (shape.clone(), name.clone(), (*against).into());
+            rows.push(Row {
+                op: case.op(),
+                shape,
+                backend,
+                against,
+                error,
+                tolerance,
+                passed: error <= tolerance,
+                reason,
+                worst,
+            });
+        }
+        results.extend(runs.pop().and_then(|(_, outputs)| Some((name.as_str(), outputs.ok()?))));
+    }
+    Ok(rows)
+}
+
+pub(super) fn run(selection: &Selection) -> Result<Report> {
+    let (backends, out) = (selection.backends()?, selection.out_dir()?);
+    let cases: Vec<Case> = suite().into_iter().filter(|case| case.op().contains(&selection.op)).collect();
+    ensure!(!cases.is_empty(), selection.nothing_selected());
+    let bar = progress_bar(cases.len() as u64, "cases");
+    // A few cases at a time, since most of a first run goes to compilers.
+    let few = |cases: &[Case]| {
+        cases.iter().map(|case| check(case, &backends).inspect(|_| bar.inc(1))).collect::<Result<Vec<_>>>()
+    };
+    let lanes = if backends.iter().any(|name| name == "cuda-emulated") { 4 } else { 1 };
+    let rows = cases.par_chunks(cases.len().div_ceil(lanes)).map(few).collect::<Result<Vec<_>>>()?;
+    let rows: Vec<Row> = rows.into_iter().flatten().flatten().collect();
+
+    let mut groups = BTreeMap::<_, Vec<&Row>>::new();
+    rows.iter().for_each(|row| groups.entry([row.op, &row.backend, &row.against]).or_default().push(row));
+    let summary = groups.iter().map(|(names, rows)| {
+        let share = rows.iter().map(|row| row.error / row.tolerance.max(f32::MIN_POSITIVE)).fold(0.0, f32::max);
+        let figures = [
+            format!("{}/{}", rows.iter().filter(|row| row.passed).count(), rows.len()),
+            format!("{:.0}%", 100.0 * share.min(1e4)),
+        ];
+        names.map(String::from).into_iter().chain(figures).collect()
+    });
+    let mut lines = vec![table(&["Operation", "Backend", "Against", "passed", "most of a tolerance"], 3, summary)];
+    lines.extend(rows.iter().filter(|row| !row.passed).map(|Row { op, shape, backend, against, error, tolerance, reason, worst, .. }| {
+        format!("FAILED {op} on {backend} against {against} ({shape})\n  {worst}\n  The error is {error:.1e}, and {tolerance:.1e} is allowed: {reason}.")
+    }));
+    let failed = lines.len() - 1;
+    lines.push(format!("{} of {} comparisons passed.", rows.len() - failed, rows.len()));
+    let json = json!({"passed": failed == 0, "cases": rows});
+    out.iter().try_for_each(|out| out.json("check.json", &json).map(drop))?;
+    Ok(Report { json, text: lines.join("\n"), passed: failed == 0 })
+}

@@ -1,0 +1,16 @@
+//! The kernels. None assumes more of a plane than that it has at least eight units, and none needs over 32 KiB of
+//! shared memory at the sizes that it is launched with.
+#![allow(
+    clippy::too_many_arguments,
+    clippy::manual_div_ceil,
+    clippy::manual_is_multiple_of,
+    reason = "CubeCL's subset of Rust"
+)]
+#![allow(unreachable_pub, reason = "CubeCL's macros make public items")]
+
+pub(crate) mod attention;
+pub(crate) mod common;
+pub(crate) mod gdn;
+pub(crate) mod gemm;
+pub(crate) mod pointwise;
+pub(crate) mod routing;

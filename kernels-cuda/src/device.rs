@@ -1,0 +1,44 @@
+use std::time::Duration;
+
+use twinfer_model::Bytes;
+use twinfer_model::backend::Result;
+
+use crate::Module;
+use crate::arguments::{Address, Argument};
+
+/// One kernel launch.
+#[derive(Clone, Debug)]
+pub(crate) struct Launch {
+    pub(crate) module: Module,
+    pub(crate) kernel: &'static str,
+    pub(crate) grid: [usize; 3],
+    pub(crate) threads: usize,
+    pub(crate) arguments: Vec<Argument>,
+}
+
+/// What launches are shaped by.
+#[derive(Clone, Debug)]
+pub(crate) struct Properties {
+    pub(crate) name: String,
+    pub(crate) multiprocessors: usize,
+    /// The most shared memory of one block.
+    pub(crate) shared_bytes: usize,
+    /// `None` for the emulator.
+    pub(crate) memory: Option<Bytes>,
+}
+
+/// A GPU or its emulator. Everything takes effect in order, on one stream.
+pub(crate) trait Device: Send {
+    fn properties(&self) -> Properties;
+    /// Memory with this byte everywhere, which lives as long as the device.
+    fn alloc(&mut self, bytes: usize, fill: u8) -> Result<Address>;
+    /// The range lies within an allocation, as it does for `read`.
+    fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
+    fn read(&mut self, from: Address, bytes: &mut [u8]) -> Result<()>;
+    fn launch(&mut self, launches: &[Launch]) -> Result<()>;
+    /// Freezes the launches, with their geometry and arguments, and returns the graph's number.
+    fn capture(&mut self, launches: Vec<Launch>) -> Result<usize>;
+    fn replay(&mut self, graph: usize) -> Result<()>;
+    fn time(&mut self, launches: &[Launch]) -> Result<Duration>;
+    fn free_memory(&mut self) -> Option<Bytes>;
+}

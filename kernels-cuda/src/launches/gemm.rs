@@ -1,0 +1,143 @@
+use twinfer_model::Dtype;
+use twinfer_model::backend::{Experts, Gemm, Matrix, Result};
+
+use super::{Launcher, module};
+use crate::Module;
+use crate::arguments::{Address, Argument, Rows, arguments, code};
+
+/// Tokens in a tile of `gemm_plain`, and its outputs.
+const PLAIN: (usize, usize) = (8, 64);
+
+/// A shape of `gemm.cu`: its warps and each warp's mma tiles, along the weights and along the tokens.
+#[derive(Clone, Copy)]
+struct Tiling {
+    warps: [usize; 2],
+    tiles: [usize; 2],
+    stages: usize,
+}
+
+impl Tiling {
+    /// For about this many tokens to a matrix. With few, the aim is many blocks, each with much in flight.
+    fn of(tokens: usize) -> Self {
+        match tokens {
+            ..=16 => Self { warps: [4, 1], tiles: [1, 2], stages: 6 },
+            17..=96 => Self { warps: [4, 2], tiles: [2, 4], stages: 3 },
+            _ => Self { warps: [4, 2], tiles: [2, 8], stages: 2 },
+        }
+    }
+
+    fn rows(self) -> usize {
+        16 * self.warps[0] * self.tiles[0]
+    }
+
+    fn tokens(self) -> usize {
+        8 * self.warps[1] * self.tiles[1]
+    }
+
+    fn module(self, dtype: Dtype, gated: bool) -> Module {
+        let Self { warps, tiles, stages } = self;
+        let staged = stages * (self.rows() * if dtype == Dtype::Bf16 { 144 } else { 64 } + self.tokens() * 144);
+        let macros = [("WARPS_M", warps[0]), ("WARPS_N", warps[1]), ("TILES_M", tiles[0]), ("TILES_N", tiles[1])];
+        let more = [("STAGES", stages), ("WEIGHT", code(dtype)), ("GATED", gated.into())];
+        module("gemm.cu", &[&macros[..], &more].concat(), staged.max(4 * self.tokens() * (self.rows() + 4)))
+    }
+}
+
+/// Whether tensor cores take the product: rows of whole 16-byte words, and one scale to each step of 64.
+fn suits_tensor_cores(x: Rows, Matrix { shape, .. }: Matrix) -> bool {
+    let scales_fit = shape.block.is_none_or(|[_, columns]| columns >= 64 && shape.columns.is_multiple_of(16));
+    x.dtype == Dtype::Bf16 && x.is_aligned() && scales_fit
+}
+
+/// A `Tokens`, and how many tiles it has.
+#[derive(Clone, Copy)]
+struct Tokens(Argument, usize);
+
+impl Launcher<'_> {
+    /// `tiling` is `None` for the plain kernel. The weights are gated if they have twice as many rows as `out` is wide.
+    fn product(
+        &mut self,
+        tiling: Option<Tiling>,
+        x: Rows,
+        Tokens(tokens, tiles): Tokens,
+        Matrix { id, shape }: Matrix,
+        out: Rows,
+        splits: usize,
+    ) {
+        let ([numbers, scales], gated) = (self.cuda.matrices[id], shape.rows == 2 * out.width);
+        let [row_shift, column_shift] = shape.block.unwrap_or([1; 2]).map(|size| size.trailing_zeros() as usize);
+        let weights = Argument::join(&arguments![numbers, scales, shape.rows, shape.columns, row_shift, column_shift]);
+        let Some(tiling) = tiling else {
+            let (module, grid) =
+                (module("gemm_plain.cu", &[], 4 * 64 * PLAIN.0), [tiles, out.width.div_ceil(PLAIN.1), 1]);
+            return self.launch(module, "gemm_plain", grid, PLAIN.1, &arguments![x, tokens, weights, gated, out]);
+        };
+        let (grid, threads) =
+            ([tiles, shape.rows.div_ceil(tiling.rows()), splits], 32 * tiling.warps[0] * tiling.warps[1]);
+        self.launch(tiling.module(shape.dtype(), gated), "gemm", grid, threads, &arguments![x, tokens, weights, out]);
+    }
+
+    pub(super) fn gemm(&mut self, Gemm { x, weights, out, rows }: Gemm) -> Result<()> {
+        let (x, out) = (self.rows(x), self.rows(out));
+        let tiling = suits_tensor_cores(x, weights).then(|| Tiling::of(rows));
+        let tiles = rows.div_ceil(tiling.map_or(PLAIN.0, Tiling::tokens));
+        let tokens = Tokens(Argument::join(&arguments![Address(0), Address(0), rows, 1usize]), tiles);
+        // Too few blocks for the multiprocessors share out the depth, down to 512 numbers each.
+        let blocks = tiling.map_or(usize::MAX, |tiling| tiles * out.width.div_ceil(tiling.rows()));
+        let splits = (self.cuda.properties.multiprocessors / blocks).min(x.width / 512);
+        if splits <= 1 {
+            self.product(tiling, x, tokens, weights, out, 1);
+            return Ok(());
+        }
+        let [partials] = self.scratch([4 * rows * splits * out.width])?;
+        let partials = Rows::dense(partials, Dtype::F32, out.width);
+        self.product(tiling, x, tokens, weights, partials, splits);
+        self.combine(partials, Address(0), splits, out, rows);
+        Ok(())
+    }
+
+    pub(super) fn experts(
+        &mut self,
+        Experts { x, logits, top_k, renormalize, gate_up, down, out, rows }: Experts,
+    ) -> Result<()> {
+        let ([x, logits, out], choices) = ([x, logits, out].map(|view| self.rows(view)), rows * top_k);
+        let (count, width, number) = (down.shape.stack, down.shape.columns, x.dtype.width());
+        let suits = suits_tensor_cores(x, gate_up) && suits_tensor_cores(Rows::dense(Address(0), x.dtype, width), down);
+        let tiling = suits.then(|| Tiling::of(choices / count));
+        let tile_rows = tiling.map_or(PLAIN.0, Tiling::tokens);
+        // Each expert that is chosen has at most one tile that is not full.
+        let most_tiles = choices.min(choices / tile_rows + count);
+        let sizes = [
+            4 * choices,
+            4 * choices,
+            4 * choices,
+            12 * most_tiles,
+            number * choices * width,
+            number * choices * out.width,
+        ];
+        let [experts, weights, order, tiles, activated, outputs] = self.scratch(sizes)?;
+        let (activated, outputs) = (Rows::dense(activated, x.dtype, width), Rows::dense(outputs, x.dtype, out.width));
+
+        let routing = module("routing.cu", &[], 4 * count.next_multiple_of(1024));
+        self.launch(
+            routing.clone(),
+            "route",
+            [rows.div_ceil(4), 1, 1],
+            128,
+            &arguments![logits, rows, top_k, renormalize, experts, weights],
+        );
+        let threads = choices.next_multiple_of(128).min(1024);
+        self.launch(
+            routing,
+            "group",
+            [1; 3],
+            threads,
+            &arguments![experts, choices, count, tile_rows, order, tiles, most_tiles],
+        );
+        let tokens = |fan_out: usize| Tokens(Argument::join(&arguments![tiles, order, choices, fan_out]), most_tiles);
+        self.product(tiling, x, tokens(top_k), gate_up, activated, 1);
+        self.product(tiling, activated, tokens(1), down, outputs, 1);
+        self.combine(outputs, weights, top_k, out, rows);
+        Ok(())
+    }
+}

@@ -1,0 +1,86 @@
+//! From calls to kernel launches: which kernel, how it is specialised, its grid and its arguments.
+
+mod attention;
+mod gdn;
+mod gemm;
+mod pointwise;
+
+use twinfer_model::backend::{Buffer, Call, Part, Result, View};
+
+use crate::arguments::{Address, Argument, Rows, arguments};
+use crate::device::Launch;
+use crate::{Cuda, Module};
+
+pub(crate) struct Launcher<'a> {
+    cuda: &'a mut Cuda,
+    pub(crate) launches: Vec<Launch>,
+}
+
+fn module(file: &'static str, macros: &[(&'static str, usize)], shared_bytes: usize) -> Module {
+    Module { file, macros: macros.into(), shared_bytes }
+}
+
+impl<'a> Launcher<'a> {
+    pub(crate) fn new(cuda: &'a mut Cuda) -> Self {
+        Self { cuda, launches: Vec::new() }
+    }
+
+    pub(crate) fn add(&mut self, call: &Call) -> Result<()> {
+        match *call {
+            Call::Embed(call) => self.embed(call),
+            Call::Norm(call) => self.norm(call),
+            Call::Rotary(call) => self.rotary(call),
+            Call::Conv(call) => self.conv(call),
+            Call::GatedNorm(call) => self.gated_norm(call),
+            Call::Gate(call) => self.gate(call),
+            Call::Select(call) => self.select(call),
+            Call::Argmax(call) => self.argmax(call),
+            Call::Gemm(call) => self.gemm(call)?,
+            Call::Attend(call) => self.attend(call)?,
+            Call::Delta(call) => self.delta(call)?,
+            Call::Experts(call) => self.experts(call)?,
+        }
+        Ok(())
+    }
+
+    fn launch(
+        &mut self,
+        module: Module,
+        kernel: &'static str,
+        grid: [usize; 3],
+        threads: usize,
+        arguments: &[Argument],
+    ) {
+        self.launches.push(Launch { module, kernel, grid, threads, arguments: arguments.into() });
+    }
+
+    fn address(&self, buffer: Buffer) -> Address {
+        self.cuda.buffers[buffer.0].0
+    }
+
+    fn rows(&self, View { buffer, dtype, offset, stride, width }: View) -> Rows {
+        Rows { start: self.address(buffer).plus(offset * dtype.width()), stride, width, dtype }
+    }
+
+    /// A `Tables`, for the GDN layers of `group`.
+    fn tables(&self, Part { tables, first_sequence, first_row, .. }: Part, group: usize) -> Argument {
+        let [rows, sequences, blocks] =
+            [tables.rows, tables.sequences, tables.blocks].map(|buffer| self.address(buffer));
+        Argument::join(&arguments![rows, sequences, blocks, tables.groups, group, first_sequence, first_row])
+    }
+
+    /// Regions of these sizes, which the next call will reuse. They begin as NaN.
+    fn scratch<const N: usize>(&mut self, sizes: [usize; N]) -> Result<[Address; N]> {
+        let sizes = sizes.map(|size| size.next_multiple_of(256));
+        let needed: usize = sizes.iter().sum();
+        if needed > self.cuda.scratch.1 {
+            let size = needed.max(2 * self.cuda.scratch.1);
+            self.cuda.scratch = (self.cuda.device.alloc(size, 0xff)?, size);
+        }
+        Ok(std::array::from_fn(|region| self.cuda.scratch.0.plus(sizes[..region].iter().sum())))
+    }
+
+    fn fits(&self, module: &Module) -> bool {
+        module.shared_bytes <= self.cuda.properties.shared_bytes
+    }
+}

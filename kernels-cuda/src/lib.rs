@@ -1,0 +1,17 @@
+//! Hand-written CUDA kernels as a [`Backend`](twinfer_model::backend::Backend). The same sources and the same launches
+//! run on a GPU, compiled by NVRTC, or on the CPU, compiled by g++ against an [`Emulator`].
+#![allow(unsafe_code, reason = "the driver, NVRTC and the emulator are C interfaces")]
+
+mod arguments;
+mod backend;
+mod device;
+mod emulator;
+mod gpu;
+mod launches;
+mod nvrtc;
+mod sources;
+
+pub use backend::Cuda;
+pub use emulator::Emulator;
+pub use nvrtc::{Compiled, compile_for};
+pub use sources::Module;
