@@ -89,7 +89,7 @@ impl Kernels {
     }
 
     fn panel(&self, x: &[u32], stride: usize, packed: &Packed, [matrix, panel]: [usize; 2], sums: &mut Sums) {
-        let (data, next) = packed.from_panel(matrix, panel).split_at(packed.panel_bytes());
+        let (data, next) = packed.panels_from(matrix, panel).split_at(packed.panel_bytes());
         // Multiplies by `weights`, which begin at pair `first`. Each tile fetches its share of as much of `next`.
         let tiles = |weights: &[[u32; PANEL]], first: usize, sums: &mut Sums| {
             let (pair_bytes, count) = (data.len() / packed.pairs, sums.len().div_ceil(TILE));

@@ -37,7 +37,7 @@ impl Packed {
     }
 
     /// A panel, and all that follow it.
-    pub(super) fn from_panel(&self, matrix: usize, panel: usize) -> &[u8] {
+    pub(super) fn panels_from(&self, matrix: usize, panel: usize) -> &[u8] {
         &self.data[(matrix * self.panels + panel) * self.panel_bytes()..]
     }
 
@@ -56,7 +56,7 @@ impl Packed {
 
     /// A row of a bfloat16 matrix.
     pub(super) fn row_into(&self, row: usize, out: &mut [f32]) {
-        let panel: &[u16] = bytemuck::cast_slice(self.from_panel(0, row / PANEL));
+        let panel: &[u16] = bytemuck::cast_slice(self.panels_from(0, row / PANEL));
         for (column, out) in out.iter_mut().enumerate() {
             *out = from_bf16(panel[(column / 2 * PANEL + row % PANEL) * 2 + column % 2]);
         }
