@@ -257,7 +257,7 @@ impl Engine {
         self.next = next.map(|step| self.with_tokens(step));
 
         let end = self.now();
-        observer.step(&StepRecord::new(start, end, &shape, load));
+        observer.step(&StepRecord::new(0, start, end, &shape, load));
         let emitted = self.scheduler.complete(end, &outcome);
         observer.tokens(emitted);
         tokens.sort_by_key(|&(index, _)| index);

@@ -5,13 +5,13 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 use serde::de::DeserializeOwned;
-use twinfer_scheduler::Policy;
+use twinfer_scheduler::{Policy, Router};
 
 use crate::commands::Cli;
 use crate::registry::Plugins;
 use crate::report::tell;
 
-/// The `twinfer` command, with any policies of your own.
+/// The `twinfer` command, with any policies and routers of your own.
 #[derive(Default)]
 pub struct App {
     plugins: Plugins,
@@ -28,6 +28,13 @@ impl App {
     #[must_use]
     pub fn policy<P: Policy + DeserializeOwned + 'static>(mut self, name: &str) -> Self {
         self.plugins.add_policy::<P>(name);
+        self
+    }
+
+    /// Adds a router, which a scenario picks with `engine.router = name`. Its fields are read from `[router]`.
+    #[must_use]
+    pub fn router<R: Router + DeserializeOwned + 'static>(mut self, name: &str) -> Self {
+        self.plugins.add_router::<R>(name);
         self
     }
 

@@ -28,4 +28,7 @@ mod scenario;
 mod workload;
 
 pub use app::App;
-pub use twinfer_scheduler::{Blocked, Chunk, Config, Nanos, Policy, Rank, Request, RequestId, Step, StepShape, policy};
+pub use twinfer_scheduler::{
+    Blocked, Chunk, Config, Load, Nanos, NewRequest, Policy, Rank, Request, RequestId, Router, Step, StepShape,
+    Workers, policy, router,
+};

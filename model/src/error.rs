@@ -11,8 +11,10 @@ pub enum ModelError {
     #[error("engine.{0}")]
     Setting(String),
     /// The model cannot be split as asked.
-    #[error("tensor_parallel_size {ranks} does not divide the model's {count} {what}; use one of {allowed:?}")]
+    #[error("{key} {ranks} does not divide the model's {count} {what}; use one of {allowed:?}")]
     Indivisible {
+        /// The setting.
+        key: &'static str,
         /// The ranks asked for.
         ranks: usize,
         /// How many there are of `what`.
@@ -25,7 +27,7 @@ pub enum ModelError {
     /// Nothing is left for the cache.
     #[error(
         "the model does not fit: each GPU needs {weights} for weights and {other} for activations and workspaces, \
-         and has {budget} to spend. Raise tensor_parallel_size, set model.quantization, or choose a larger GPU"
+         and has {budget} to spend. Raise tensor_parallel_size, set model.quantization or cpu_offload_gb, or choose a larger GPU"
     )]
     DoesNotFit {
         /// Weights per GPU.

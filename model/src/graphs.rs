@@ -60,11 +60,15 @@ impl Graphs {
         &self.full
     }
 
-    /// How a step is launched, and its tokens once padded to a captured size.
-    pub fn launch(&self, shape: &StepShape) -> (Launch, u32) {
-        let tokens = shape.tokens();
+    /// How the steps of ranks that run together are launched, and the tokens of the largest once padded to a captured
+    /// size. All take the weakest mode among them.
+    #[inline]
+    pub fn launch(&self, shapes: &[StepShape]) -> (Launch, u32) {
+        let tokens = shapes.iter().map(StepShape::tokens).fold(1, u32::max);
         let padded = |sizes: &[u32]| sizes.get(sizes.partition_point(|&size| size < tokens)).copied();
-        let uniform = shape.prefills.is_empty() && tokens == shape.decodes * self.tokens_per_decode;
+        let uniform = shapes
+            .iter()
+            .all(|shape| shape.prefills.is_empty() && shape.decode_tokens == shape.decodes * self.tokens_per_decode);
         match padded(&self.full).filter(|_| uniform) {
             Some(size) => (Launch::Full, size),
             None => padded(&self.piecewise).map_or((Launch::Eager, tokens), |size| (Launch::Piecewise, size)),

@@ -20,7 +20,7 @@ pub use checkpoint::{Checkpoint, CheckpointError, Reading, Stored, StoredAs};
 pub use error::ModelError;
 pub use graphs::{Graphs, Launch};
 pub use memory::{Budget, DeviceMemory, Fit, Limit, MemoryPlan, Weights};
-pub use ops::{Op, Pointwise, Ragged};
+pub use ops::{Op, Pointwise, Ragged, touched_share};
 pub use quantization::{Quantization, WeightFormat, WeightFormats};
 pub use settings::{EngineSettings, GraphMode, Preset};
 pub use shard::{Precision, Shard};

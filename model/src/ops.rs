@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use twinfer_scheduler::{Chunk, StepShape};
 
-use crate::{Bytes, Dtype, Gdn, Heads, Mixer, Mlp, Shard, WeightFormat};
+use crate::{Bytes, Dtype, Gdn, Heads, Mixer, Mlp, Moe, Shard, WeightFormat};
 
 /// An operation that touches each number of its rows once or twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -83,7 +83,16 @@ pub enum Op {
     /// `[m, k]` activations times the transpose of `[n, k]` weights.
     Gemm { m: u32, n: usize, k: usize, weights: WeightFormat },
     /// From router logits to the weighted sum of each token's `top_k` of `experts` gated MLPs of inner `width`.
-    Experts { tokens: u32, hidden: usize, width: usize, experts: usize, top_k: usize, weights: WeightFormat },
+    /// The experts are dealt into `sets`, and the GPU with the busiest set counts.
+    Experts {
+        tokens: u32,
+        hidden: usize,
+        width: usize,
+        experts: usize,
+        sets: usize,
+        top_k: usize,
+        weights: WeightFormat,
+    },
     /// Attention over a paged cache for requests with a token or a few each.
     AttentionDecode { heads: Heads, cache: Dtype, batch: Ragged },
     /// Causal attention over a paged cache for chunks of prompts.
@@ -100,15 +109,25 @@ pub enum Op {
     AllReduce { bytes: Bytes, ranks: usize },
     /// A gather over `ranks` GPUs, which ends with `bytes` on each.
     AllGather { bytes: Bytes, ranks: usize },
+    /// An exchange among `ranks` GPUs, in which each sends `bytes` in all.
+    AllToAll { bytes: Bytes, ranks: usize },
+    /// Reading `bytes` of weights from host memory.
+    HostRead { bytes: Bytes },
+}
+
+/// The share of the experts that a batch is expected to touch, if routing is even.
+pub fn touched_share(tokens: f64, experts: usize, top_k: usize) -> f64 {
+    1.0 - (1.0 - top_k as f64 / experts as f64).powf(tokens)
 }
 
 impl Shard {
     /// Every operation of a step, with how often it is called. Prefills and decodes share one pass: only attention
-    /// and the delta rule tell them apart.
+    /// and the delta rule tell them apart. The other data-parallel ranks are taken to have a step like it.
     pub fn operations(&self, shape: &StepShape) -> Vec<(Op, usize)> {
         let mut ops = Vec::new();
         let mut emit = |op, calls| ops.push((op, calls));
         self.token_operations(shape.tokens(), &mut emit);
+        self.expert_operations(shape.tokens(), shape.tokens() * self.data_ranks as u32, &mut emit);
         self.gdn_operations(shape, &mut emit);
         self.attention_operations(shape, self.model.mixers(Mixer::Attention), &mut emit);
         self.head_operations(shape.samples, &mut emit);
@@ -120,16 +139,15 @@ impl Shard {
         let (model, hidden, formats) = (&self.model, self.model.hidden, self.model.formats);
         let gemm = |n, k, weights| Op::Gemm { m: tokens, n, k, weights };
         let pointwise = |kind, width| Op::Pointwise { kind, rows: tokens, width };
-        let mlp = |width, weights| {
-            [gemm(2 * width, hidden, weights), pointwise(Pointwise::Swiglu, width), gemm(hidden, width, weights)]
-        };
+
         let mut each = |ops: &[Op], calls: usize| ops.iter().filter(|_| calls > 0).for_each(|&op| emit(op, calls));
-        let halves = 2 * model.layers.len() + 1;
-        each(&[pointwise(Pointwise::Embed, hidden)], 1);
-        each(&[pointwise(Pointwise::Norm, hidden)], halves);
+        let (halves, dealt_layers) = (2 * model.layers.len(), model.mlps(Mlp::Moe) * usize::from(self.deals_tokens()));
+        each(&[pointwise(Pointwise::Embed, hidden)], self.is_first.into());
+        each(&[pointwise(Pointwise::Norm, hidden)], halves + usize::from(self.is_last));
         if self.ranks > 1 {
             let bytes = self.precision.activations.size() * tokens as usize * hidden;
-            each(&[Op::AllReduce { bytes, ranks: self.ranks }], halves);
+            each(&[Op::AllReduce { bytes, ranks: self.ranks }], halves + usize::from(self.is_first) - dealt_layers);
+            each(&[Op::AllGather { bytes, ranks: self.ranks }], dealt_layers);
         }
 
         let (attention, layers) = (&self.attention, model.mixers(Mixer::Attention));
@@ -147,22 +165,112 @@ impl Shard {
             each(&ops, model.mixers(Mixer::Gdn));
         }
 
-        each(&mlp(self.mlp_width, formats.mlp), model.mlps(Mlp::Dense));
+        each(&self.mlp(tokens, self.mlp_width, formats.mlp), model.mlps(Mlp::Dense));
         if let Some(moe) = self.moe {
-            let (layers, experts, top_k) = (model.mlps(Mlp::Moe), moe.experts, moe.top_k);
-            let routed = Op::Experts { tokens, hidden, width: moe.width, experts, top_k, weights: formats.experts };
-            each(&[gemm(experts, hidden, WeightFormat::Bf16), routed], layers);
+            let (layers, rows) = (model.mlps(Mlp::Moe), self.expert_rows(tokens));
+            let gate = |n| Op::Gemm { m: rows, n, k: hidden, weights: WeightFormat::Bf16 };
+            each(&[gate(moe.experts)], layers);
             if moe.shared_width > 0 {
-                each(&mlp(moe.shared_width, formats.shared_expert), layers);
-                each(&[gemm(1, hidden, WeightFormat::Bf16), pointwise(Pointwise::SharedAdd, hidden)], layers);
+                each(&self.mlp(rows, moe.shared_width, formats.shared_expert), layers);
+                each(&[gate(1), Op::Pointwise { kind: Pointwise::SharedAdd, rows, width: hidden }], layers);
             }
+        } else if self.offloaded > 0.0 {
+            let bytes = formats.mlp.size(3 * self.mlp_width, hidden).scale(self.offloaded);
+            each(&[Op::HostRead { bytes }], model.layers.len());
         }
+    }
+
+    fn mlp(&self, m: u32, width: usize, weights: WeightFormat) -> [Op; 3] {
+        let hidden = self.model.hidden;
+        let activation = Op::Pointwise { kind: Pointwise::Swiglu, rows: m, width };
+        [Op::Gemm { m, n: 2 * width, k: hidden, weights }, activation, Op::Gemm { m, n: hidden, k: width, weights }]
+    }
+
+    /// Whether tokens travel to their experts. The ranks of a group then take a part of them each.
+    fn deals_tokens(&self) -> bool {
+        self.data_ranks > 1 && self.expert_sets > 1
+    }
+
+    fn expert_rows(&self, tokens: u32) -> u32 {
+        if self.deals_tokens() { tokens.div_ceil(self.ranks as u32) } else { tokens }
+    }
+
+    /// The routed experts, when the busiest data-parallel rank has `most` tokens and all together have `tokens`.
+    pub fn expert_operations(&self, most: u32, tokens: u32, emit: &mut impl FnMut(Op, usize)) {
+        let (hidden, weights, layers) = (self.model.hidden, self.model.formats.experts, self.model.mlps(Mlp::Moe));
+        let Some(Moe { width, experts, top_k, .. }) = self.moe.filter(|_| layers > 0) else { return };
+        let (sets, gpus) = (self.expert_sets, self.ranks * self.data_ranks);
+        emit(Op::Experts { tokens, hidden, width, experts, sets, top_k, weights }, layers);
+        let numbers = |rows: u32| Bytes(1) * rows as usize * hidden;
+        if self.deals_tokens() {
+            // A token goes once to each GPU that has any of its experts.
+            let copies = gpus as f64 * (1.0 - (1.0 - 1.0 / sets as f64).powi(top_k as i32));
+            for size in [weights.bytes_per_input(), 2.0] {
+                emit(Op::AllToAll { bytes: numbers(self.expert_rows(most)).scale(copies * size), ranks: gpus }, layers);
+            }
+        } else if self.data_ranks > 1 {
+            // A gather before, and after it a reduce-scatter, which takes as long.
+            emit(Op::AllGather { bytes: numbers(tokens) * 2, ranks: self.data_ranks }, 2 * layers);
+        }
+        if self.offloaded > 0.0 {
+            let read =
+                self.offloaded * touched_share(tokens.into(), experts, top_k) * self.experts_in_set(0).len() as f64;
+            emit(Op::HostRead { bytes: weights.size(3 * width, hidden).scale(read) }, layers);
+        }
+    }
+
+    /// What a pass of the MTP head does before it runs as a [model of its own](Shard::drafter): it joins each token's
+    /// embedding to the hidden state before it.
+    pub fn joining_operations(&self, tokens: u32, emit: &mut impl FnMut(Op, usize)) {
+        let (hidden, ranks) = (self.model.hidden, self.ranks);
+        emit(Op::Pointwise { kind: Pointwise::Norm, rows: tokens, width: hidden }, 2);
+        emit(Op::Gemm { m: tokens, n: hidden, k: 2 * hidden / ranks, weights: WeightFormat::Bf16 }, 1);
+        if ranks > 1 {
+            emit(Op::AllReduce { bytes: self.precision.activations.size() * tokens as usize * hidden, ranks }, 1);
+        }
+    }
+
+    /// The vision tower on images of so many tokens each.
+    pub fn encoder_operations(&self, images: &[u32], emit: &mut impl FnMut(Op, usize)) {
+        let Some(tower) = self.model.vision.filter(|_| self.is_first && !images.is_empty()) else { return };
+        let (ranks, hidden, merged) = (self.ranks, tower.hidden, tower.merge * tower.merge);
+        let tokens: u32 = images.iter().sum();
+        let patches = tokens.saturating_mul(merged as u32);
+        let gemm = |m, n: usize, k: usize| Op::Gemm { m, n: n.max(1), k: k.max(1), weights: WeightFormat::Bf16 };
+        let pointwise = |kind, width| Op::Pointwise { kind, rows: patches, width };
+        emit(gemm(patches, hidden, 3 * tower.frames * tower.patch * tower.patch), 1);
+        // Every patch sees every other of its image.
+        let mut batch =
+            Ragged::of(images.iter().map(|&tokens| Chunk { start: 0, tokens: tokens.saturating_mul(merged as u32) }));
+        batch.pairs *= 2;
+        let own_heads = tower.heads.div_ceil(ranks);
+        let (heads, width) =
+            (Heads { query: own_heads, kv: own_heads, dim: hidden / tower.heads }, tower.mlp_width / ranks);
+        let block = [
+            gemm(patches, 3 * hidden / ranks, hidden),
+            pointwise(Pointwise::Rotary, 3 * hidden / ranks),
+            Op::AttentionPrefill { heads, cache: Dtype::Bf16, batch },
+            gemm(patches, hidden, hidden / ranks),
+            gemm(patches, width, hidden),
+            pointwise(Pointwise::Swiglu, width),
+            gemm(patches, hidden, width),
+        ];
+        block.into_iter().for_each(|op| emit(op, tower.depth));
+        emit(pointwise(Pointwise::Norm, hidden), 2 * tower.depth + 1);
+        if ranks > 1 {
+            emit(Op::AllReduce { bytes: Bytes(2) * patches as usize * hidden, ranks }, 2 * tower.depth);
+        }
+        emit(gemm(tokens, merged * hidden / ranks, merged * hidden), 1);
+        emit(gemm(tokens, self.model.hidden, merged * hidden / ranks), 1);
     }
 
     /// The operations over GDN states, which do not depend on contexts.
     pub fn gdn_operations(&self, shape: &StepShape, emit: &mut impl FnMut(Op, usize)) {
         let Some(gdn) = self.gdn else { return };
         let (state, layers) = (self.precision.state, self.model.mixers(Mixer::Gdn));
+        if layers == 0 {
+            return;
+        }
         emit(Op::Conv { channels: gdn.channels(), sequences: shape.sequences(), tokens: shape.tokens() }, layers);
         if shape.decodes > 0 {
             emit(Op::GdnDecode { gdn, state, sequences: shape.decodes, tokens: shape.decode_tokens }, layers);
@@ -186,7 +294,7 @@ impl Shard {
 
     /// From the last hidden states to tokens, for `samples` positions.
     pub fn head_operations(&self, samples: u32, emit: &mut impl FnMut(Op, usize)) {
-        if samples == 0 {
+        if samples == 0 || !self.is_last {
             return;
         }
         let (hidden, vocab) = (self.model.hidden, self.model.vocab);

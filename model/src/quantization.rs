@@ -11,13 +11,18 @@ use crate::{Architecture, Bytes, ModelError};
 #[non_exhaustive]
 pub enum WeightFormat {
     /// Sixteen bits.
+    #[serde(alias = "bfloat16", alias = "none")]
     Bf16,
     /// FP8 with a scale per tensor or per row.
     Fp8,
     /// FP8 with a scale per 128 x 128 block.
     Fp8Block,
     /// Four bits, with an FP8 scale per 16 weights.
+    #[serde(alias = "fp4")]
     Nvfp4,
+    /// Four-bit integers with a scale and a zero per 128 weights (AWQ, GPTQ), which are widened to be multiplied.
+    #[serde(alias = "awq", alias = "gptq")]
+    Int4,
 }
 
 impl WeightFormat {
@@ -28,7 +33,13 @@ impl WeightFormat {
             Self::Fp8 => 1.0,
             Self::Fp8Block => 1.0 + 4.0 / (128.0 * 128.0),
             Self::Nvfp4 => 0.5 + 1.0 / 16.0,
+            Self::Int4 => 0.5 + 2.5 / 128.0,
         }
+    }
+
+    /// Bytes per activation that is multiplied by such weights.
+    pub(crate) fn bytes_per_input(self) -> f64 {
+        if self == Self::Int4 { 2.0 } else { self.bytes_per_weight() }
     }
 
     /// The size of a matrix.
@@ -72,6 +83,9 @@ pub enum Quantization {
     /// NVFP4, on the routed experts, or on every projection of a dense model.
     #[serde(alias = "fp4", alias = "modelopt_fp4")]
     Nvfp4,
+    /// Four-bit integers, on the same.
+    #[serde(alias = "awq", alias = "gptq")]
+    Int4,
 }
 
 impl WeightFormats {
@@ -95,9 +109,12 @@ impl WeightFormats {
             Quantization::Fp8 if architecture == Architecture::Llama => (WeightFormat::Fp8, false),
             Quantization::Fp8 => (WeightFormat::Fp8Block, architecture == Architecture::Qwen38),
             Quantization::Nvfp4 => (WeightFormat::Nvfp4, true),
+            Quantization::Int4 => (WeightFormat::Int4, true),
         };
         Ok(match stated {
-            Ok(Some((config, stated))) if (stated == WeightFormat::Nvfp4) == (format == WeightFormat::Nvfp4) => {
+            Ok(Some((config, stated)))
+                if stated == format || [stated, format].iter().all(|format| format.bytes_per_weight() >= 1.0) =>
+            {
                 Self::stated(config, stated)
             }
             _ if experts_only && has_experts => Self { experts: format, ..Self::all(WeightFormat::Bf16) },
@@ -139,7 +156,7 @@ fn stated_format(config: &Value) -> Result<WeightFormat, ModelError> {
         Ok(if in_blocks { WeightFormat::Fp8Block } else { WeightFormat::Fp8 })
     } else {
         Err(ModelError::Config(format!(
-            "quantization_config uses {method}, which is not modelled; set model.quantization to bf16, fp8 or nvfp4"
+            "quantization_config uses {method}, which is not modelled; set model.quantization to bf16, fp8, nvfp4 or int4"
         )))
     }
 }

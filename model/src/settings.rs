@@ -4,6 +4,9 @@ use twinfer_scheduler::Config;
 
 use crate::{Bytes, Dtype, ModelError, ModelSpec, Reading};
 
+/// The most GPUs in one role.
+const MOST_GPUS: u32 = 1 << 17;
+
 /// The serving engine whose defaults, memory rule and host overheads apply.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -74,6 +77,12 @@ pub struct EngineSettings {
     pub pipeline_parallel_size: u32,
     /// Whether whole experts are dealt out to the GPUs.
     pub enable_expert_parallel: bool,
+    /// With expert parallelism, into how many sets they are dealt; each set is then split like any layer.
+    pub expert_parallel_size: Option<u32>,
+    /// The name of the router, which picks among replicas and data-parallel ranks.
+    pub router: String,
+    /// GiB of each GPU's experts, or of a dense model's MLPs, that stay in host memory and are read over PCIe.
+    pub cpu_offload_gb: f64,
     /// The format of activations; `auto` is bfloat16.
     #[serde(default, deserialize_with = "auto")]
     pub dtype: Option<Dtype>,
@@ -119,6 +128,24 @@ pub struct EngineSettings {
     pub async_scheduling: bool,
     /// Draft tokens per decode step.
     pub num_speculative_tokens: u32,
+    /// Simulated: for each draft, the chance that it and all before it are accepted.
+    pub synthetic_acceptance_rates: Option<Vec<f64>>,
+    /// Simulated: the mean tokens that a decode step gives, instead of those rates.
+    pub synthetic_acceptance_length: Option<f64>,
+    /// The most images in a request.
+    pub limit_images_per_prompt: u32,
+    /// The most video frames in a request.
+    pub limit_frames_per_prompt: u32,
+    /// The most pixels in an image or a frame; larger ones are scaled down.
+    pub max_pixels: u32,
+    /// The most images that a step encodes.
+    pub encoder_batch_size: Option<u32>,
+    /// Tokens of encoded images that are kept; by default the token budget, or the largest image.
+    pub encoder_cache_size: Option<u32>,
+    /// After its first token, a client is sent this many at a time.
+    pub stream_interval: u32,
+    /// New requests are received only every so many decode steps.
+    pub scheduler_recv_interval: u32,
     /// Turns CUDA graphs off.
     pub enforce_eager: bool,
     /// Which steps replay CUDA graphs.
@@ -155,6 +182,9 @@ impl EngineSettings {
             data_parallel_size: 1,
             pipeline_parallel_size: 1,
             enable_expert_parallel: false,
+            expert_parallel_size: None,
+            router: "least-loaded".into(),
+            cpu_offload_gb: 0.0,
             dtype: None,
             kv_cache_dtype: None,
             mamba_ssm_cache_dtype: None,
@@ -181,12 +211,31 @@ impl EngineSettings {
             watermark: 0.0,
             async_scheduling: true,
             num_speculative_tokens: 0,
+            synthetic_acceptance_rates: None,
+            synthetic_acceptance_length: None,
+            limit_images_per_prompt: 999,
+            limit_frames_per_prompt: 768,
+            max_pixels: 1 << 24,
+            encoder_batch_size: None,
+            encoder_cache_size: None,
+            stream_interval: 1,
+            scheduler_recv_interval: 1,
             enforce_eager: false,
             cudagraph_mode: if sglang { GraphMode::FullDecodeOnly } else { GraphMode::FullAndPiecewise },
             max_cudagraph_capture_size: None,
             cudagraph_reserved_gib: None,
             cudagraph_used_gib: None,
         }
+    }
+
+    /// The GPUs of one replica.
+    pub fn gpus_per_replica(&self) -> u32 {
+        self.tensor_parallel_size.saturating_mul(self.data_parallel_size).saturating_mul(self.pipeline_parallel_size)
+    }
+
+    /// The GPUs of all replicas.
+    pub fn gpus(&self) -> u32 {
+        self.gpus_per_replica().saturating_mul(self.replicas)
     }
 
     /// The scheduler's settings, but for a pool that the memory plan has yet to size.
@@ -199,7 +248,17 @@ impl EngineSettings {
         config.enable_prefix_caching = self.enable_prefix_caching;
         config.scheduler_reserve_full_isl = self.scheduler_reserve_full_isl;
         config.watermark = self.watermark;
-        config.async_scheduling = self.async_scheduling;
+        // In a pipeline a request's next token is known only once its step has left the last stage.
+        config.async_scheduling = self.async_scheduling && self.pipeline_parallel_size == 1;
+        config.scheduler_recv_interval = self.scheduler_recv_interval;
+        config.encoder_batch_size = self.encoder_batch_size.unwrap_or(u32::MAX);
+        config.encoder_cache_size =
+            self.encoder_cache_size.unwrap_or(self.max_num_batched_tokens.max(self.max_pixels >> 10));
+        [config.limit_images_per_prompt, config.limit_frames_per_prompt] = if self.language_model_only {
+            [0; 2]
+        } else {
+            [self.limit_images_per_prompt, self.limit_frames_per_prompt]
+        };
         config.num_speculative_tokens = self.num_speculative_tokens;
         config.state_checkpoint_in_pass = self.preset != Preset::Vllm026;
         config
@@ -211,7 +270,40 @@ impl EngineSettings {
         let share = |value: Option<f64>| value.is_none_or(|share| share > 0.0 && share <= 1.0);
         let size = |value: Option<f64>| value.is_none_or(|gib| (0.0..1e6).contains(&gib));
         let wide = |dtype: Option<Dtype>| dtype.is_none_or(|dtype| dtype.size() > Bytes(1));
-        rule(self.tensor_parallel_size > 0, "tensor_parallel_size must be at least 1")?;
+        for (key, count) in [
+            ("replicas", self.replicas),
+            ("tensor_parallel_size", self.tensor_parallel_size),
+            ("data_parallel_size", self.data_parallel_size),
+            ("pipeline_parallel_size", self.pipeline_parallel_size),
+            ("expert_parallel_size", self.expert_parallel_size.unwrap_or(1)),
+            ("stream_interval", self.stream_interval),
+            ("max_pixels", self.max_pixels),
+        ] {
+            rule(count > 0, &format!("{key} must be at least 1"))?;
+        }
+        rule(
+            self.gpus() <= MOST_GPUS,
+            &format!("replicas and the parallel sizes multiply to over {MOST_GPUS} GPUs; lower them"),
+        )?;
+        let layers = model.layers.len();
+        rule(
+            self.pipeline_parallel_size as usize <= layers,
+            &format!("pipeline_parallel_size must be at most the model's {layers} layers"),
+        )?;
+        rule(self.cpu_offload_gb >= 0.0, "cpu_offload_gb must be 0 or more")?;
+        let (drafts, rates) = (self.num_speculative_tokens, self.synthetic_acceptance_rates.as_ref());
+        rule(
+            rates.is_none_or(|rates| {
+                rates.len() >= drafts as usize && [&[1.0][..], rates, &[0.0]].concat().is_sorted_by(|a, b| a >= b)
+            }),
+            "synthetic_acceptance_rates must have a rate for each draft, falling from at most 1 to at least 0",
+        )?;
+        rule(
+            self.synthetic_acceptance_length.is_none_or(|length| {
+                rates.is_none() && length >= 1.0 && (drafts == 0 || length <= f64::from(1 + drafts))
+            }),
+            "synthetic_acceptance_length must be from 1 to num_speculative_tokens + 1, and cannot go with the rates",
+        )?;
         rule(share(self.gpu_memory_utilization), "gpu_memory_utilization must be above 0 and at most 1")?;
         rule(share(self.mem_fraction_static), "mem_fraction_static must be above 0 and at most 1")?;
         rule(size(self.cudagraph_reserved_gib), "cudagraph_reserved_gib must be 0 or more, and below a million")?;

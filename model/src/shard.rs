@@ -1,4 +1,8 @@
-use crate::{Attention, Bytes, Dtype, EngineSettings, Gdn, Heads, ModelError, ModelSpec, Moe};
+use std::ops::Range;
+
+use crate::{
+    Attention, Bytes, Dtype, EngineSettings, Gdn, Heads, Layer, Mixer, Mlp, ModelError, ModelSpec, Moe, Weights,
+};
 
 /// The number formats of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,7 +19,7 @@ pub struct Precision {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Shard {
-    /// The whole model.
+    /// The model, at its whole width. In a [stage](Shard::stages) it has only that stage's layers.
     pub model: ModelSpec,
     /// GPUs that split each layer.
     pub ranks: usize,
@@ -28,10 +32,20 @@ pub struct Shard {
     pub gdn: Option<Gdn>,
     /// This rank's slice of a dense MLP.
     pub mlp_width: usize,
-    /// This rank's slice of every expert.
+    /// All the experts, at the width of this rank's slices.
     pub moe: Option<Moe>,
     /// This rank's rows of the embedding and the head.
     pub vocab: usize,
+    /// Groups of `ranks` GPUs that each have requests of their own, share the experts, and so step together.
+    pub data_ranks: usize,
+    /// The sets into which whole experts are dealt; this rank has one.
+    pub expert_sets: usize,
+    /// The share of the experts, or of a dense model's MLPs, that stays in host memory.
+    pub offloaded: f64,
+    /// Whether it has the first layers, and so the embedding and the vision tower.
+    pub is_first: bool,
+    /// Whether it has the last, and so the head and the MTP head.
+    pub is_last: bool,
 }
 
 /// The first thing that `ranks` GPUs cannot split.
@@ -43,10 +57,34 @@ fn indivisible(model: &ModelSpec, ranks: usize) -> Option<(usize, &'static str)>
         (if copied_evenly { 0 } else { heads.kv }, "KV heads"),
         (model.gdn.map_or(0, |gdn| gdn.key_heads), "GDN key heads"),
         (model.mlp_width, "MLP columns"),
-        (model.moe.map_or(0, |moe| moe.width), "columns of an expert"),
         (model.moe.map_or(0, |moe| moe.shared_width), "columns of the shared expert"),
     ];
     parts.into_iter().find(|(count, _)| !count.is_multiple_of(ranks))
+}
+
+/// Into how many sets the experts are dealt, and into how many slices each is cut, over `gpus`.
+fn split_experts(model: &ModelSpec, settings: &EngineSettings, gpus: usize) -> Result<(usize, usize), ModelError> {
+    let asked =
+        settings.expert_parallel_size.map(|sets| sets as usize).or(settings.enable_expert_parallel.then_some(gpus));
+    let refuse = |text: String| Err(ModelError::Setting(text));
+    match (model.moe, asked.unwrap_or(1)) {
+        (None, 1) if !settings.enable_expert_parallel => Ok((1, 1)),
+        (None, _) => refuse("enable_expert_parallel needs a model with experts; turn it off".into()),
+        (_, sets) if !gpus.is_multiple_of(sets) => refuse(format!(
+            "expert_parallel_size {sets} must divide tensor_parallel_size x data_parallel_size, which is {gpus}"
+        )),
+        (Some(Moe { experts, .. }), sets) if sets > experts => {
+            refuse(format!("enable_expert_parallel cannot deal {experts} experts out to {sets} GPUs; use fewer"))
+        }
+        (Some(Moe { width, .. }), sets) if !width.is_multiple_of(gpus / sets) => Err(ModelError::Indivisible {
+            key: "without enable_expert_parallel, tensor_parallel_size x data_parallel_size",
+            ranks: gpus / sets,
+            count: width,
+            what: "columns of an expert",
+            allowed: (1..=64).filter(|&slices| width.is_multiple_of(slices)).collect(),
+        }),
+        (_, sets) => Ok((sets, gpus / sets)),
+    }
 }
 
 impl Shard {
@@ -56,8 +94,12 @@ impl Shard {
         let (ranks, heads) = (settings.tensor_parallel_size as usize, model.attention.heads);
         if let Some((count, what)) = indivisible(model, ranks) {
             let allowed = (1..=heads.query).filter(|&ranks| indivisible(model, ranks).is_none()).collect();
-            return Err(ModelError::Indivisible { ranks, count, what, allowed });
+            return Err(ModelError::Indivisible { key: "tensor_parallel_size", ranks, count, what, allowed });
         }
+        let data_ranks = if model.moe.is_some() { settings.data_parallel_size as usize } else { 1 };
+        let (expert_sets, slices) = split_experts(model, settings, ranks * data_ranks)?;
+        // Tokens are dealt out for the all-to-all, and the shared expert takes them where they are.
+        let shared_slices = if data_ranks > 1 && expert_sets > 1 { 1 } else { ranks };
         let activations = settings.dtype.unwrap_or(Dtype::Bf16);
         let precision = Precision {
             activations,
@@ -67,16 +109,67 @@ impl Shard {
         let heads = Heads { query: heads.query / ranks, kv: (heads.kv / ranks).max(1), dim: heads.dim };
         let split_gdn =
             |gdn: Gdn| Gdn { key_heads: gdn.key_heads / ranks, value_heads: gdn.value_heads / ranks, ..gdn };
-        Ok(Self {
+        let mut shard = Self {
             model: model.clone(),
             ranks,
             precision,
             attention: Attention { heads, ..model.attention.clone() },
             gdn: model.gdn.map(split_gdn),
             mlp_width: model.mlp_width / ranks,
-            moe: model.moe.map(|moe| Moe { width: moe.width / ranks, shared_width: moe.shared_width / ranks, ..moe }),
+            moe: model.moe.map(|moe| Moe {
+                width: moe.width / slices,
+                shared_width: moe.shared_width / shared_slices,
+                ..moe
+            }),
             vocab: model.vocab.div_ceil(ranks),
-        })
+            data_ranks,
+            expert_sets,
+            offloaded: 0.0,
+            is_first: true,
+            is_last: true,
+        };
+        let movable = Weights::new(&shard, settings).movable().gib() / f64::from(settings.pipeline_parallel_size);
+        shard.offloaded = (settings.cpu_offload_gb / movable).min(1.0);
+        Ok(shard)
+    }
+
+    /// The shards of a pipeline. As in vLLM, layers that are left over go to the stages before the last, backwards.
+    pub fn stages(&self, count: u32) -> Vec<Self> {
+        let (count, mut rest) = (count as usize, &self.model.layers[..]);
+        let (each, extra) = (rest.len() / count, rest.len() % count);
+        let stage = |index: usize| {
+            let layers =
+                rest.split_off(..each + usize::from((1..=extra).contains(&(count - 1 - index)))).unwrap_or_default();
+            Self { is_first: index == 0, is_last: index + 1 == count, ..self.with_layers(layers.into()) }
+        };
+        (0..count).map(stage).collect()
+    }
+
+    /// The MTP head, as a model of its own.
+    pub fn drafter(&self) -> Self {
+        let layer = Layer { mixer: Mixer::Attention, mlp: if self.moe.is_some() { Mlp::Moe } else { Mlp::Dense } };
+        Self {
+            is_first: true,
+            is_last: true,
+            offloaded: 0.0,
+            ..self.with_layers(vec![layer; self.model.mtp_layers.min(1)])
+        }
+    }
+
+    fn with_layers(&self, layers: Vec<Layer>) -> Self {
+        Self { model: ModelSpec { layers, ..self.model.clone() }, ..self.clone() }
+    }
+
+    /// The experts in one set. Where they do not divide evenly the first sets have one more.
+    pub fn experts_in_set(&self, set: usize) -> Range<usize> {
+        let count = self.moe.map_or(0, |moe| moe.experts);
+        let start = |set: usize| set * (count / self.expert_sets) + set.min(count % self.expert_sets);
+        start(set)..start(set + 1)
+    }
+
+    /// Layers that have a KV cache; the MTP head is one, if it drafts.
+    pub fn cached_layers(&self, drafts: u32) -> usize {
+        self.model.mixers(Mixer::Attention) + self.model.mtp_layers * usize::from(drafts > 0 && self.is_last)
     }
 
     /// One token's keys and values in one attention layer.

@@ -232,3 +232,24 @@ impl ModelSpec {
         self.layers.iter().filter(|layer| layer.mlp == mlp).count()
     }
 }
+
+impl Vision {
+    /// The width and height to which Qwen's processor scales an image: multiples of a token's side, with an area
+    /// within `pixels` and about the same proportions.
+    pub fn fit(&self, size: [u32; 2], pixels: [u32; 2]) -> [u32; 2] {
+        let (side, [least, most]) = ((self.patch * self.merge) as f64, pixels.map(f64::from));
+        let (size, area) = (size.map(f64::from), f64::from(size[0]) * f64::from(size[1]));
+        let nearest = size.map(|length| (length / side).round_ties_even() * side);
+        let fitted = match nearest[0] * nearest[1] {
+            rounded if rounded > most => size.map(|length| (length / (area / most).sqrt() / side).floor() * side),
+            rounded if rounded < least => size.map(|length| (length * (least / area).sqrt() / side).ceil() * side),
+            _ => nearest,
+        };
+        fitted.map(|length| length.max(side) as u32)
+    }
+
+    /// The tokens of an image that has been [fitted](Vision::fit).
+    pub fn tokens(&self, size: [u32; 2]) -> u32 {
+        size.map(|length| length / (self.patch * self.merge) as u32).into_iter().fold(1, u32::saturating_mul)
+    }
+}

@@ -92,9 +92,9 @@ fn a_step_is_padded_to_the_next_captured_size() {
     let model = ModelSpec::preset("qwen3-8b", None).unwrap();
     let graphs = Graphs::new(&settings(&model, 1));
     assert_eq!(graphs.full_sizes().len(), 51);
-    assert_eq!(graphs.launch(&step(9, 0)), (Launch::Full, 16));
-    assert_eq!(graphs.launch(&step(9, 250)), (Launch::Piecewise, 272));
-    assert_eq!(graphs.launch(&step(513, 0)), (Launch::Eager, 513));
+    assert_eq!(graphs.launch(&[step(9, 0)]), (Launch::Full, 16));
+    assert_eq!(graphs.launch(&[step(9, 250)]), (Launch::Piecewise, 272));
+    assert_eq!(graphs.launch(&[step(513, 0)]), (Launch::Eager, 513));
 }
 
 /// aiconfigurator issue 1150.

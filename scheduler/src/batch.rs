@@ -15,12 +15,13 @@ pub(crate) struct Entry {
     pub(crate) admitted: bool,
 }
 
-pub(crate) fn shape_of(entries: &[Entry], shape: &mut StepShape) {
+pub(crate) fn shape_of(books: &Books, entries: &[Entry], shape: &mut StepShape) {
     let mut fresh = StepShape { prefills: std::mem::take(&mut shape.prefills), ..StepShape::default() };
     fresh.prefills.clear();
     for entry in entries {
         fresh.push(entry.chunk, entry.samples.into());
     }
+    fresh.images.extend(books.encoder.planned.iter().map(|(_, image)| image.tokens));
     *shape = fresh;
 }
 
@@ -40,7 +41,7 @@ impl<'a> Batch<'a> {
 
     /// Writes the step's shape over `shape`, whose allocation it reuses.
     pub fn shape_into(&self, shape: &mut StepShape) {
-        shape_of(self.entries, shape);
+        shape_of(self.books, self.entries, shape);
     }
 
     /// How full the scheduler is with this step planned.
@@ -94,6 +95,14 @@ impl<'a> Sequence<'a> {
     /// Whether this step took it from the queue; its chunk then starts where its prefix hit ends.
     pub fn is_admitted(&self) -> bool {
         self.entry.admitted
+    }
+
+    /// The drafts that it verifies. A request that has just been transferred has none: vLLM pads it with placeholders,
+    /// so that the step keeps its graph.
+    #[inline]
+    pub fn drafts(&self) -> u32 {
+        let is_first = self.samples() > 1 && self.request.output_len == 0 && self.request.pending == self.samples();
+        if is_first { 0 } else { self.samples().saturating_sub(1) }
     }
 
     /// Its attention blocks, in token order.

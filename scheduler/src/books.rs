@@ -1,13 +1,14 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use crate::batch::Entry;
+use crate::encoder::Encoder;
 use crate::memory::Memory;
 use crate::{
     BlockHash, Config, Emitted, Ending, Load, Nanos, NewRequest, Policy, Rank, Refusal, Request, RequestId,
-    RequestRecord, Sampled,
+    RequestRecord, Role, Sampled,
 };
 
 /// Every request and where it stands. Requests live in slots, which the queue, the running list and the batches in
@@ -19,6 +20,15 @@ pub(crate) struct Books {
     /// In order of admission.
     pub(crate) running: Vec<u32>,
     pub(crate) waiting: BTreeMap<(Rank, u64), u32>,
+    /// Added, but held back by `scheduler_recv_interval`.
+    pub(crate) inbox: Vec<u32>,
+    /// Requests that hold blocks and do not run: before, during or just after a transfer.
+    pub(crate) pinned: u32,
+    /// Those that have become ready for their transfer.
+    pub(crate) ready: Vec<RequestId>,
+    /// Those whose cache has arrived, and which wait for a seat.
+    pub(crate) arrived: VecDeque<u32>,
+    pub(crate) encoder: Encoder,
     pub(crate) ended: Vec<RequestRecord>,
     /// Preempted by the step planned last.
     pub(crate) preempted: Vec<RequestId>,
@@ -38,6 +48,11 @@ impl Books {
             requests: Vec::new(),
             running: Vec::new(),
             waiting: BTreeMap::new(),
+            inbox: Vec::new(),
+            pinned: 0,
+            ready: Vec::new(),
+            arrived: VecDeque::new(),
+            encoder: Encoder::default(),
             ended: Vec::new(),
             preempted: Vec::new(),
             step: 0,
@@ -57,6 +72,11 @@ impl Books {
         self.slots.get(&id).copied()
     }
 
+    /// The slot of a request that a policy may move.
+    pub(crate) fn movable(&self, id: RequestId) -> Option<u32> {
+        self.slot(id).filter(|&slot| !self.request(slot).parked)
+    }
+
     pub(crate) fn has_work(&self) -> bool {
         !self.slots.is_empty()
     }
@@ -64,7 +84,8 @@ impl Books {
     pub(crate) fn load(&self) -> Load {
         let free_blocks = self.memory.free_blocks();
         let used_blocks = self.config.num_blocks - 1 - free_blocks;
-        Load { running: self.running.len() as u32, waiting: self.waiting.len() as u32, used_blocks, free_blocks }
+        let waiting = (self.waiting.len() + self.inbox.len()) as u32 + self.pinned;
+        Load { running: self.running.len() as u32, waiting, used_blocks, free_blocks }
     }
 
     pub(crate) fn add(&mut self, new: NewRequest, policy: &(impl Policy + ?Sized)) {
@@ -79,20 +100,39 @@ impl Books {
             Some(vacant) => *vacant = request,
             None => self.requests.push(request),
         }
-        self.enqueue(slot, policy);
+        if self.config.scheduler_recv_interval > 1 {
+            self.requests[slot as usize].parked = true;
+            self.inbox.push(slot);
+        } else {
+            self.enqueue(slot, policy);
+        }
+    }
+
+    pub(crate) fn open_inbox(&mut self, policy: &(impl Policy + ?Sized)) {
+        for slot in std::mem::take(&mut self.inbox) {
+            self.requests[slot as usize].parked = false;
+            self.enqueue(slot, policy);
+        }
     }
 
     fn refusal(&self, request: &Request) -> Option<Refusal> {
         let (config, prompt_len) = (&self.config, request.prompt_len());
+        let stills = request.images().iter().filter(|image| image.frames == 0).count() as u64;
+        let frames: u64 = request.images().iter().map(|image| u64::from(image.frames)).sum();
         if prompt_len == 0 || request.max_tokens() == 0 {
             Some(Refusal::Empty)
         } else if self.slots.contains_key(&request.id()) {
             Some(Refusal::DuplicateId)
         } else if prompt_len >= config.max_model_len {
             Some(Refusal::TooLong)
+        } else if stills > config.limit_images_per_prompt.into() || frames > config.limit_frames_per_prompt.into() {
+            Some(Refusal::TooManyImages)
         } else if !self.memory.could_hold(prompt_len) {
             Some(Refusal::LargerThanPool)
-        } else if !config.enable_chunked_prefill && prompt_len > config.max_num_batched_tokens {
+        } else if !config.enable_chunked_prefill
+            && config.role != Role::Decode
+            && prompt_len > config.max_num_batched_tokens
+        {
             Some(Refusal::OverBudget)
         } else {
             None
@@ -123,6 +163,11 @@ impl Books {
     }
 
     pub(crate) fn end(&mut self, slot: u32, now: Nanos, ending: Ending) {
+        if self.request(slot).parked {
+            self.pinned -= u32::from(self.request(slot).holding.is_some());
+            self.arrived.retain(|&other| other != slot);
+            self.inbox.retain(|&other| other != slot);
+        }
         if self.request(slot).holding.is_some() {
             self.stop_running(slot, ending.is_success());
         } else {
@@ -162,6 +207,9 @@ impl Books {
         }
         if entry.samples == 0 {
             return;
+        }
+        if self.config.role == Role::Prefill {
+            return self.hold_for_transfer(entry.slot);
         }
         let (planned, got) = (u32::from(entry.samples), u32::from(sampled.tokens.min(entry.samples)));
         let (to_max_tokens, to_max_len) =

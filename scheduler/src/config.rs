@@ -1,5 +1,7 @@
 use serde::{Deserialize, Serialize};
 
+use crate::Role;
+
 /// Where recurrent (GDN) state lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -62,6 +64,18 @@ pub struct Config {
     pub num_speculative_tokens: u32,
     /// Whether the GDN kernel can save a state in the middle of a chunk.
     pub state_checkpoint_in_pass: bool,
+    /// What it does with its requests.
+    pub role: Role,
+    /// SGLang's option: new requests are received only every so many decode steps.
+    pub scheduler_recv_interval: u32,
+    /// The most images in a request.
+    pub limit_images_per_prompt: u32,
+    /// The most video frames in a request.
+    pub limit_frames_per_prompt: u32,
+    /// The most images that a step encodes.
+    pub encoder_batch_size: u32,
+    /// Tokens of encoded images that are kept.
+    pub encoder_cache_size: u32,
     /// vLLM leaves blocks in the prefix cache when it takes back the step that would have written them, and a later
     /// hit then reads stale memory. Set this only to reproduce its recordings.
     pub keep_unwritten_blocks: bool,
@@ -99,6 +113,12 @@ impl Config {
             async_scheduling: false,
             num_speculative_tokens: 0,
             state_checkpoint_in_pass: false,
+            role: Role::Combined,
+            scheduler_recv_interval: 1,
+            limit_images_per_prompt: u32::MAX,
+            limit_frames_per_prompt: u32::MAX,
+            encoder_batch_size: u32::MAX,
+            encoder_cache_size: 16384,
             keep_unwritten_blocks: false,
         }
     }
@@ -115,6 +135,8 @@ impl Config {
         within("max_num_seqs", self.max_num_seqs, 1, Self::MAX_TOKENS)?;
         within("max_num_batched_tokens", self.max_num_batched_tokens, 1, Self::MAX_TOKENS)?;
         within("num_speculative_tokens", self.num_speculative_tokens, 0, Self::MAX_DRAFTS)?;
+        within("scheduler_recv_interval", self.scheduler_recv_interval, 1, u32::MAX)?;
+        within("encoder_batch_size", self.encoder_batch_size, 1, u32::MAX)?;
         match self.state {
             StateLayout::None => {}
             StateLayout::Shared { groups } => within("state_groups", groups, 1, 4096)?,

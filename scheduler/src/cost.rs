@@ -25,6 +25,10 @@ pub struct StepShape {
     pub prefills: Vec<Chunk>,
     /// Positions whose logits are needed.
     pub samples: u32,
+    /// Requests that have such positions.
+    pub sampling: u32,
+    /// The tokens of each image that is encoded first.
+    pub images: Vec<u32>,
 }
 
 impl StepShape {
@@ -32,6 +36,7 @@ impl StepShape {
     #[inline]
     pub fn push(&mut self, chunk: Chunk, samples: u32) {
         self.samples += samples;
+        self.sampling += u32::from(samples > 0);
         if chunk.tokens <= samples.max(1) {
             let context = chunk.start + chunk.tokens;
             self.decodes += 1;

@@ -24,6 +24,9 @@ pub enum Refusal {
     /// The prompt must go in one step, and cannot.
     #[error("the prompt is longer than max_num_batched_tokens, and chunked prefill is off")]
     OverBudget,
+    /// It has too many images or frames.
+    #[error("the prompt has more images than limit_images_per_prompt, or more frames than limit_frames_per_prompt")]
+    TooManyImages,
     /// The policy or the driver turned it away.
     #[error("{0}")]
     Other(String),
@@ -94,9 +97,9 @@ pub struct Emitted {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Load {
-    /// Requests that hold memory.
+    /// Requests that have a seat.
     pub running: u32,
-    /// Requests in the queue.
+    /// Requests in the queue, or waiting on a transfer.
     pub waiting: u32,
     /// Blocks that requests hold.
     pub used_blocks: u32,
@@ -108,6 +111,8 @@ pub struct Load {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct StepRecord<'a> {
+    /// The worker, as its cluster counts.
+    pub worker: usize,
     /// When the device began it.
     pub start: Nanos,
     /// When the device finished it.
@@ -120,8 +125,27 @@ pub struct StepRecord<'a> {
 
 impl<'a> StepRecord<'a> {
     /// A step that ran from `start` to `end`.
-    pub fn new(start: Nanos, end: Nanos, shape: &'a StepShape, load: Load) -> Self {
-        Self { start, end, shape, load }
+    pub fn new(worker: usize, start: Nanos, end: Nanos, shape: &'a StepShape, load: Load) -> Self {
+        Self { worker, start, end, shape, load }
+    }
+}
+
+/// A request's cache on its way from a prefill worker to a decode worker.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct TransferRecord {
+    /// From when both sides were ready until it had arrived.
+    pub time: Nanos,
+    /// For how long it kept the sender's and the receiver's links busy.
+    pub busy: [Nanos; 2],
+    /// Its size.
+    pub bytes: u64,
+}
+
+impl TransferRecord {
+    /// A transfer that has ended.
+    pub fn new(time: Nanos, busy: [Nanos; 2], bytes: u64) -> Self {
+        Self { time, busy, bytes }
     }
 }
 
@@ -132,6 +156,9 @@ pub trait Observer {
 
     /// A step's tokens reached their clients.
     fn tokens(&mut self, _emitted: &[Emitted]) {}
+
+    /// A cache was transferred.
+    fn transfer(&mut self, _transfer: &TransferRecord) {}
 
     /// A request ended.
     fn ended(&mut self, _record: &RequestRecord) {}

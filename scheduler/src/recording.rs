@@ -38,6 +38,7 @@ impl Decision {
 pub(crate) enum Call {
     Add(NewRequest),
     Cancel { now: Nanos, id: RequestId },
+    Transferred { now: Nanos, id: RequestId },
     Plan { now: Nanos, estimates: Vec<Nanos>, decision: Decision },
     Complete { now: Nanos, outcome: Outcome },
 }
@@ -76,6 +77,7 @@ impl Recording {
             match call {
                 Call::Add(request) => scheduler.add(request.clone()),
                 Call::Cancel { now, id } => scheduler.cancel(*now, *id),
+                Call::Transferred { now, id } => scheduler.transferred(*now, *id),
                 Call::Complete { now, outcome } => {
                     // An outcome that fits no batch is passed over, so a damaged file shows as a difference.
                     if scheduler.oldest_batch_len() == Some(outcome.sampled.len()) {
@@ -94,6 +96,7 @@ impl Recording {
                 }
             }
             scheduler.take_ended().for_each(drop);
+            scheduler.take_ready().for_each(drop);
         }
         Ok(None)
     }

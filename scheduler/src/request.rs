@@ -3,7 +3,21 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::memory::Holding;
-use crate::{BlockHash, Nanos, Rank, RequestId};
+use crate::{BlockHash, Image, Nanos, Rank, RequestId};
+
+/// What a worker does with the requests that it is given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Role {
+    /// It serves them whole.
+    #[default]
+    Combined,
+    /// It computes their prompts, and holds the result until it has been transferred.
+    Prefill,
+    /// It is sent the cache of all but the last prompt token, since a GDN state cannot be wound back, and goes on.
+    Decode,
+}
 
 /// What the scheduler is told about a request.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,12 +35,15 @@ pub struct NewRequest {
     pub priority: i32,
     /// One hash for each leading full block. A block with no hash is taken to be unique to this request.
     pub hashes: Option<Arc<Vec<BlockHash>>>,
+    /// The images and video frames in its prompt, in order.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub images: Option<Arc<Vec<Image>>>,
 }
 
 impl NewRequest {
     /// A request of priority 0 that shares nothing with others.
     pub fn new(id: RequestId, arrival: Nanos, prompt_len: u32, max_tokens: u32) -> Self {
-        Self { id, arrival, prompt_len, max_tokens, priority: 0, hashes: None }
+        Self { id, arrival, prompt_len, max_tokens, priority: 0, hashes: None, images: None }
     }
 }
 
@@ -57,6 +74,8 @@ pub struct Request {
     pub(crate) planned_in: u32,
     /// It has sampled since admission, so drafts exist for it.
     pub(crate) decoding: bool,
+    /// It is out of the policy's reach: not yet received, or holding blocks for a transfer.
+    pub(crate) parked: bool,
     /// It is gone, and only keeps its slot until its steps in flight complete.
     pub(crate) ended: bool,
 }
@@ -79,6 +98,7 @@ impl Request {
             preemptions: 0,
             planned_in: 0,
             decoding: false,
+            parked: false,
             ended: false,
         }
     }
@@ -141,6 +161,11 @@ impl Request {
     /// When its latest token came out.
     pub fn last_token(&self) -> Option<Nanos> {
         (self.output_len > 0).then_some(self.last_token)
+    }
+
+    /// The images and video frames in its prompt.
+    pub fn images(&self) -> &[Image] {
+        self.new.images.as_deref().map_or(&[], Vec::as_slice)
     }
 
     /// From this position on, a step is a decode.

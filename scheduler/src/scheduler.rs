@@ -1,18 +1,22 @@
 use std::collections::VecDeque;
 
+use rustc_hash::FxHashSet;
+
 use crate::batch::Entry;
 use crate::books::Books;
 use crate::policy::Fcfs;
 use crate::recording::{Call, Decision};
 use crate::{
-    Batch, Config, ConfigError, Emitted, Ending, Load, Nanos, NewRequest, Outcome, Policy, Recording, Refusal,
-    RequestId, RequestRecord, Step, StepCost, StepShape,
+    Batch, BlockHash, BlockId, Config, ConfigError, Emitted, Ending, Held, Load, Nanos, NewRequest, Outcome, Policy,
+    Recording, RequestId, RequestRecord, Step, StepCost, StepShape,
 };
 
 /// After this many steps that preempt or idle with no token coming out, the scheduler takes over until one does.
 const MOST_SETBACKS: u32 = 1024;
 /// The longest that a policy may leave the device idle with work waiting and no token coming out.
 const LONGEST_IDLE: Nanos = Nanos(60_000_000_000);
+/// What a step with a prefill counts towards `scheduler_recv_interval`, where a decode step counts 1 (SGLang 0.5.12).
+const PREFILL_WEIGHT: u32 = 1000;
 
 /// The scheduler's answer to [`Scheduler::plan`].
 pub enum Plan<'a> {
@@ -45,6 +49,8 @@ pub struct Scheduler {
     spare: Vec<Entry>,
     emitted: Vec<Emitted>,
     stall: Stall,
+    /// Steps since new requests were last received, by their weight.
+    unreceived: u32,
     calls: Option<Vec<Call>>,
 }
 
@@ -80,6 +86,7 @@ impl Scheduler {
             spare: Vec::new(),
             emitted: Vec::new(),
             stall: Stall::default(),
+            unreceived: 0,
             calls: None,
         })
     }
@@ -107,18 +114,61 @@ impl Scheduler {
 
     /// Ends a request whose client gave up, and frees its memory. An unknown id is ignored.
     pub fn cancel(&mut self, now: Nanos, id: RequestId) {
+        self.end(now, id, Ending::Cancelled);
+    }
+
+    /// Ends a request that the driver cannot serve.
+    pub fn fail(&mut self, now: Nanos, id: RequestId, reason: String) {
+        self.end(now, id, Ending::Refused(crate::Refusal::Other(reason)));
+    }
+
+    pub(crate) fn end(&mut self, now: Nanos, id: RequestId, ending: Ending) {
         self.note(|| Call::Cancel { now, id });
         if let Some(slot) = self.books.slot(id) {
-            self.books.end(slot, now, Ending::Cancelled);
+            self.books.end(slot, now, ending);
         }
     }
 
-    /// Ends a request that the driver cannot serve, and frees its memory. An unknown id is ignored.
-    pub fn fail(&mut self, now: Nanos, id: RequestId, reason: String) {
-        self.note(|| Call::Cancel { now, id });
-        if let Some(slot) = self.books.slot(id) {
-            self.books.end(slot, now, Ending::Refused(Refusal::Other(reason)));
-        }
+    pub(crate) fn knows(&self, id: RequestId) -> bool {
+        self.books.slot(id).is_some()
+    }
+
+    pub(crate) fn has_news(&self) -> bool {
+        !(self.books.ended.is_empty() && self.books.ready.is_empty())
+    }
+
+    /// The requests that have become ready for their transfer since this was last called: prefilled, on a prefill
+    /// worker, or given room, on a decode worker.
+    pub(crate) fn take_ready(&mut self) -> impl Iterator<Item = RequestId> {
+        self.books.ready.drain(..)
+    }
+
+    /// The blocks of a request that is ready for its transfer.
+    pub fn held(&self, id: RequestId) -> Option<Held<'_>> {
+        self.books.held(id)
+    }
+
+    /// A transfer has ended: a prefill worker frees the blocks, and a decode worker goes on with the request.
+    pub(crate) fn transferred(&mut self, now: Nanos, id: RequestId) {
+        self.note(|| Call::Transferred { now, id });
+        self.books.transferred(now, id);
+    }
+
+    /// Whether the encoder's cache holds an image.
+    pub fn is_encoded(&self, image: BlockHash) -> bool {
+        self.books.encoder.holds(image)
+    }
+
+    /// The prompt tokens that `request` would find in the prefix cache, from steps that have ended.
+    pub(crate) fn cached_tokens(&self, request: &NewRequest) -> u32 {
+        let size = self.books.config.block_size;
+        let writing = |entry: &Entry| {
+            let blocks = self.books.request(entry.slot).holding.as_ref()?.kv_blocks();
+            blocks.get((entry.chunk.start / size) as usize..).filter(|_| entry.chunk.tokens > entry.samples.into())
+        };
+        let unwritten: FxHashSet<BlockId> =
+            self.in_flight.iter().flatten().filter_map(writing).flatten().copied().collect();
+        self.books.memory.peek(request, |block| unwritten.contains(&block))
     }
 
     /// Plans a step. Earlier batches may still be in flight, and must run in the order in which they were planned.
@@ -145,6 +195,10 @@ impl Scheduler {
             self.stall = Stall::default();
             return None;
         }
+        if self.unreceived >= self.books.config.scheduler_recv_interval || self.books.running.is_empty() {
+            self.unreceived = 0;
+            self.books.open_inbox(&*self.policy);
+        }
         let mut step = Step::new(&mut self.books, entries, cost, now);
         if !self.stall.is_too_long(now) {
             self.policy.plan(&mut step);
@@ -156,6 +210,13 @@ impl Scheduler {
             }
             if self.in_flight.is_empty() {
                 step.force_progress(&Fcfs::default());
+            }
+        }
+        if self.books.config.scheduler_recv_interval > 1 {
+            let prefills = entries.iter().any(|entry| entry.chunk.tokens > entry.samples.into());
+            self.unreceived = self.unreceived.saturating_add(if prefills { PREFILL_WEIGHT } else { 1 });
+            if entries.is_empty() && self.books.running.is_empty() && !self.books.inbox.is_empty() {
+                return self.build(now, entries, cost);
             }
         }
         None
@@ -174,7 +235,7 @@ impl Scheduler {
         for (entry, &sampled) in entries.iter().zip(&outcome.sampled) {
             self.books.land(entry, sampled, now, &mut self.emitted);
         }
-        if !self.emitted.is_empty() {
+        if !self.emitted.is_empty() || !self.books.ready.is_empty() {
             self.stall = Stall::default();
         }
         entries.clear();
@@ -204,7 +265,7 @@ impl Scheduler {
 
     /// Checks that no block is leaked or owned twice. It takes time in proportion to the pool, so it is for tests.
     pub fn audit(&self) -> Result<(), String> {
-        self.books.memory.audit(self.books.running.iter().map(|&slot| self.books.request(slot)))
+        self.books.memory.audit(self.books.requests.iter())
     }
 
     pub(crate) fn oldest_batch_len(&self) -> Option<usize> {

@@ -39,6 +39,8 @@ impl<'a> Step<'a> {
         now: Nanos,
     ) -> Self {
         books.memory.begin_step();
+        books.encoder.planned.clear();
+        books.seat_arrived();
         let crowded = books.running.len() + books.waiting.len() > 1;
         let cap = if crowded && books.config.enable_chunked_prefill { threshold(&books.config) } else { u32::MAX };
         let budget = books.config.max_num_batched_tokens;
@@ -98,7 +100,7 @@ impl<'a> Step<'a> {
     /// What the step holds so far. Add to it and pass it to [`Step::estimate`] to weigh a move.
     pub fn shape(&self) -> StepShape {
         let mut shape = StepShape::default();
-        shape_of(self.entries, &mut shape);
+        shape_of(self.books, self.entries, &mut shape);
         shape
     }
 
@@ -109,14 +111,15 @@ impl<'a> Step<'a> {
 
     /// Gives a running request its next tokens, at most `limit` of them, and returns how many.
     pub fn advance(&mut self, id: RequestId, limit: u32) -> Result<u32, Blocked> {
-        let slot = self.books.slot(id).ok_or(Blocked::NotEligible)?;
+        let slot = self.books.movable(id).ok_or(Blocked::NotEligible)?;
         let chunk = self.next_chunk(slot, limit)?;
         self.grow(slot, chunk).then_some(chunk.tokens).ok_or(Blocked::Memory)
     }
 
-    /// Starts a waiting request with a chunk of at most `limit` tokens, and returns how many it got.
+    /// Starts a waiting request with a chunk of at most `limit` tokens, and returns how many it got. On a decode
+    /// worker it makes room for the request's transfer instead, and returns 0.
     pub fn admit(&mut self, id: RequestId, limit: u32) -> Result<u32, Blocked> {
-        let slot = self.books.slot(id).ok_or(Blocked::NotEligible)?;
+        let slot = self.books.movable(id).ok_or(Blocked::NotEligible)?;
         let (config, request) = (&self.books.config, self.books.request(slot));
         if request.holding.is_some() || request.in_flight > 0 {
             return Err(Blocked::NotEligible);
@@ -124,14 +127,21 @@ impl<'a> Step<'a> {
         if self.books.running.len() >= config.max_num_seqs as usize {
             return Err(Blocked::Seats);
         }
+        let watermark = (config.watermark * f64::from(config.num_blocks)) as u32;
+        let spare = if self.books.running.is_empty() { 0 } else { watermark };
+        if self.books.receives(request) {
+            let request = &mut self.books.requests[slot as usize];
+            request.cached_tokens = self.books.memory.reserve(request, spare).ok_or(Blocked::Memory)?;
+            self.books.waiting.remove(&request.place);
+            self.books.hold_for_transfer(slot);
+            return Ok(0);
+        }
         let hit = self.books.memory.find_hit(request);
         let wanted = request.known() - hit.tokens;
         if !config.enable_chunked_prefill && wanted > self.budget.min(limit) {
             return Err(Blocked::Budget);
         }
         let chunk = self.cut(request, hit.tokens, wanted, limit, hit.junction)?;
-        let watermark = (config.watermark * f64::from(config.num_blocks)) as u32;
-        let spare = if self.books.running.is_empty() { 0 } else { watermark };
 
         let request = &mut self.books.requests[slot as usize];
         let new_states = self.books.memory.admit(request, hit, chunk, spare).ok_or(Blocked::Memory)?;
@@ -148,7 +158,7 @@ impl<'a> Step<'a> {
     /// and computes everything again. Tokens that it had in this step go back to the budget.
     pub fn preempt(&mut self, id: RequestId, policy: &(impl Policy + ?Sized)) -> Result<(), Blocked> {
         let running = |&slot: &u32| self.books.request(slot).holding.is_some();
-        let slot = self.books.slot(id).filter(running).ok_or(Blocked::NotEligible)?;
+        let slot = self.books.movable(id).filter(running).ok_or(Blocked::NotEligible)?;
         self.withdraw(slot)?;
         self.books.preempt(slot, policy);
         Ok(())
@@ -156,7 +166,7 @@ impl<'a> Step<'a> {
 
     /// Ends a request, waiting or running, as failed. Reports show `reason`.
     pub fn reject(&mut self, id: RequestId, reason: impl Into<String>) -> Result<(), Blocked> {
-        let slot = self.books.slot(id).ok_or(Blocked::NotEligible)?;
+        let slot = self.books.movable(id).ok_or(Blocked::NotEligible)?;
         self.withdraw(slot)?;
         self.books.end(slot, self.now, Ending::Refused(Refusal::Other(reason.into())));
         Ok(())
@@ -190,14 +200,18 @@ impl<'a> Step<'a> {
         {}
     }
 
-    /// Schedules something, or refuses what can never run. Nothing is in flight.
+    /// Schedules something, or refuses what can never run. Nothing is in flight. While blocks are held for a transfer,
+    /// their release is worth waiting for.
     pub(crate) fn force_progress(&mut self, policy: &(impl Policy + ?Sized)) {
-        while self.is_empty() && self.books.has_work() {
+        while self.is_empty() && self.books.running.len() + self.books.waiting.len() + self.books.arrived.len() > 0 {
             self.books.memory.begin_step();
+            self.books.seat_arrived();
             self.advance_running(policy);
-            if let Some(id) = self.head().map(Request::id).filter(|_| self.books.running.is_empty()) {
+            let is_drained = self.books.running.is_empty() && self.books.arrived.is_empty();
+            if let Some(id) = self.head().map(Request::id).filter(|_| is_drained) {
                 let refusal = match self.admit(id, u32::MAX) {
                     Ok(_) => continue,
+                    Err(_) if self.books.pinned > 0 => return,
                     Err(Blocked::Budget) => Refusal::OverBudget,
                     Err(_) => Refusal::OutgrewPool,
                 };
@@ -210,7 +224,7 @@ impl<'a> Step<'a> {
     #[cold]
     fn evict_for(&mut self, slot: u32, chunk: Chunk, next: &mut usize, policy: &(impl Policy + ?Sized)) {
         loop {
-            if self.books.running.len() == 1 && self.books.request(slot).in_flight == 0 {
+            if self.books.running.len() == 1 && self.books.pinned == 0 && self.books.request(slot).in_flight == 0 {
                 *next = 0;
                 return self.refuse(slot, Refusal::OutgrewPool);
             }
@@ -254,6 +268,9 @@ impl<'a> Step<'a> {
             let most = config.max_num_batched_tokens.min(threshold(config)).min(limit);
             tokens = chunk::align(config, request, start, tokens, most, junction);
         }
+        if !request.decoding && config.enable_chunked_prefill && request.new.images.is_some() {
+            tokens = self.books.encoder.reach(config, request.images(), Chunk { start, tokens });
+        }
         if tokens == 0 { Err(Blocked::Budget) } else { Ok(Chunk { start, tokens }) }
     }
 
@@ -273,6 +290,9 @@ impl<'a> Step<'a> {
         request.computed = entry.chunk.start + entry.chunk.tokens;
         request.in_flight += entry.chunk.tokens;
         request.planned_in = self.books.step;
+        if !request.decoding && request.new.images.is_some() {
+            self.books.encoder.enter(&self.books.config, entry.slot, request.images(), entry.chunk);
+        }
         let samples = (request.computed + 1).saturating_sub(request.known() + request.pending);
         if samples > 0 {
             request.pending += samples;
@@ -296,6 +316,7 @@ impl<'a> Step<'a> {
             return Err(Blocked::NotEligible);
         }
         let Entry { chunk, .. } = self.entries.remove(index);
+        self.books.encoder.withdraw(slot);
         let request = &mut self.books.requests[slot as usize];
         self.books.memory.unpublish_from(request, chunk.start);
         (request.computed, request.planned_in) = (chunk.start, 0);

@@ -6,11 +6,9 @@ use proptest::prelude::{ProptestConfig, any, prop_assert_eq, proptest};
 use proptest::test_runner::RngSeed;
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
-use twinfer_scheduler::policy::{Fcfs, Priority, Sglang, ShortestPrompt};
-use twinfer_scheduler::{
-    Batch, BlockHash, BlockId, Config, Ending, Nanos, NewRequest, Outcome, Plan, Policy, Rank, Request, RequestId,
-    RequestRecord, Sampled, Scheduler, SharedPrefix, StateLayout, Step, StepShape,
-};
+use twinfer_scheduler::policy::{DelayedPrefill, Fcfs, Priority, Sglang, ShortestPrompt, SloAware};
+use twinfer_scheduler::router::{LeastLoaded, PowerOfTwo, PrefixAware, RoundRobin};
+use twinfer_scheduler::*;
 
 /// Makes moves at random, most of them senseless.
 struct Erratic(Pcg64);
@@ -40,6 +38,19 @@ impl Policy for Erratic {
     }
 }
 
+fn random_policy(rng: &mut Pcg64) -> Box<dyn Policy> {
+    let table = |text: &str| toml::from_str::<toml::Table>(text).unwrap();
+    match rng.random_range(0..10) {
+        0 => Box::new(Fcfs::default()),
+        1 => Box::new(Priority::default()),
+        2 => Box::new(Sglang::default()),
+        3 => Box::new(ShortestPrompt::default()),
+        4 => Box::new(table("delay_ms = 1e-5").try_into::<DelayedPrefill>().unwrap()),
+        5 => Box::new(table("ttft_ms = 1e-5\ntpot_ms = 1e-6").try_into::<SloAware>().unwrap()),
+        _ => Box::new(Erratic(Pcg64::from_rng(rng))),
+    }
+}
+
 fn random_config(rng: &mut Pcg64) -> Config {
     let mut config = Config::new([1, 4, 16][rng.random_range(0..3)], 0, rng.random_range(20..140));
     config.num_blocks = rng.random_range(40..400) / config.block_size + rng.random_range(2..12);
@@ -57,6 +68,8 @@ fn random_config(rng: &mut Pcg64) -> Config {
     config.watermark = [0.0, 0.0, 0.3][rng.random_range(0..3)];
     config.async_scheduling = rng.random();
     config.state_checkpoint_in_pass = rng.random();
+    config.scheduler_recv_interval = [1, 1, 7][rng.random_range(0..3)];
+    (config.encoder_batch_size, config.encoder_cache_size) = (rng.random_range(1..4), rng.random_range(0..40));
     config.num_speculative_tokens = [0, 0, 3][rng.random_range(0..3)];
     config
 }
@@ -124,13 +137,7 @@ impl Device {
 fn run(seed: u64) -> BTreeMap<RequestId, RequestRecord> {
     let rng = &mut Pcg64::seed_from_u64(seed);
     let config = random_config(rng);
-    let policy: Box<dyn Policy> = match rng.random_range(0..8) {
-        0 => Box::new(Fcfs::default()),
-        1 => Box::new(Priority::default()),
-        2 => Box::new(Sglang::default()),
-        3 => Box::new(ShortestPrompt::default()),
-        _ => Box::new(Erratic(Pcg64::seed_from_u64(!seed))),
-    };
+    let policy = random_policy(rng);
     let mut scheduler = Scheduler::new(config.clone(), policy).unwrap();
     let (mut device, mut in_flight, mut ended) = (Device::default(), VecDeque::new(), BTreeMap::new());
     let (depth, mut now, mut limits) = (rng.random_range(1..4), Nanos::ZERO, vec![]);
@@ -184,11 +191,89 @@ fn run(seed: u64) -> BTreeMap<RequestId, RequestRecord> {
     ended
 }
 
+fn random_side(rng: &mut Pcg64, role: Role) -> (Vec<Scheduler>, Box<dyn Router>) {
+    let mut config = random_config(rng);
+    config.role = role;
+    let workers =
+        (0..rng.random_range(1..4)).map(|_| Scheduler::new(config.clone(), random_policy(rng)).unwrap()).collect();
+    let router: Box<dyn Router> = match rng.random_range(0..4) {
+        0 => Box::new(RoundRobin::default()),
+        1 => Box::new(LeastLoaded::default()),
+        2 => Box::new(PowerOfTwo::default()),
+        _ => Box::new(PrefixAware::default()),
+    };
+    (workers, router)
+}
+
+/// A worker plans only when it has been told to, as in a driver, so a lost wake-up shows as a run that does not end.
+fn run_cluster(seed: u64) -> BTreeMap<RequestId, RequestRecord> {
+    let rng = &mut Pcg64::seed_from_u64(seed);
+    let mut cluster = match [None, Some(Handoff::PrefillFirst), Some(Handoff::DecodeFirst)][rng.random_range(0..3)] {
+        Some(handoff) => Cluster::split([Role::Prefill, Role::Decode].map(|role| random_side(rng, role)), handoff),
+        None => Some(random_side(rng, Role::Combined)).map(|(workers, router)| Cluster::new(workers, router)).unwrap(),
+    };
+    let (mut in_flight, mut awake) = (vec![VecDeque::new(); cluster.workers()], vec![false; cluster.workers()]);
+    let (mut transfers, mut ended, mut lengths, mut now) = (VecDeque::new(), BTreeMap::new(), vec![], Nanos::ZERO);
+    while ended.len() < 24 {
+        now += Nanos(1);
+        assert!(now < Nanos(500_000), "the run does not end");
+        let worker = rng.random_range(0..cluster.workers());
+        match rng.random_range(0..200) {
+            0..20 if lengths.len() < 24 => {
+                let mut request = NewRequest::new(
+                    RequestId(lengths.len() as u64),
+                    now,
+                    rng.random_range(0..100),
+                    rng.random_range(0..40),
+                );
+                let prefix = SharedPrefix::new([rng.random_range(0..2)].into(), 999, request.prompt_len / 2);
+                let image = |nth: u32| Image::new(BlockHash(rng.random_range(0..5)), 12 * nth, 9);
+                request.images = Some(Vec::from_iter((0..request.prompt_len / 25).map(image)).into());
+                lengths.push(request.prompt_len);
+                cluster.add(now, request, |size| prefix.block_hashes(size));
+            }
+            20 => cluster.abort(now, RequestId(rng.random_range(0..24)), None),
+            21..40 => transfers.pop_front().into_iter().for_each(|id| cluster.transferred(now, id)),
+            40..120 if awake[worker] && in_flight[worker].len() < 2 => {
+                match cluster.plan(now, worker, &mut |_: &StepShape| Nanos(1), |batch| Outcome::plain(&batch)) {
+                    Ok(outcome) => in_flight[worker].push_back(outcome),
+                    Err(until) => awake[worker] = until.is_some(),
+                }
+            }
+            _ => {
+                if let Some(outcome) = in_flight[worker].pop_front() {
+                    cluster.complete(now, worker, &outcome, |_| ());
+                    awake[worker] = true;
+                }
+            }
+        }
+        while let Some(event) = cluster.next_event() {
+            match event {
+                Event::Added(worker, _) | Event::Freed(worker) => awake[worker] = true,
+                Event::Transfer { id, .. } => transfers.push_back(id),
+                Event::Left(..) => {}
+                Event::Ended(record) => {
+                    assert_eq!(record.prompt_len, lengths[record.id.0 as usize]);
+                    assert!(ended.insert(record.id, record).is_none(), "a request ended twice");
+                }
+            }
+        }
+        cluster.scheduler(worker).audit().unwrap();
+    }
+    assert!(cluster.schedulers().all(|scheduler| !scheduler.has_work() && scheduler.load().used_blocks == 0));
+    ended
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn every_request_ends_and_reads_only_its_own_tokens_and_a_seed_repeats(seed in any::<u64>()) {
         prop_assert_eq!(run(seed), run(seed));
+    }
+
+    #[test]
+    fn in_a_cluster_every_request_ends_once_and_frees_both_sides(seed in any::<u64>()) {
+        prop_assert_eq!(run_cluster(seed), run_cluster(seed));
     }
 }

@@ -25,14 +25,28 @@ pub struct Device {
     pub link_gb_per_s: f64,
     /// The network beyond it, per GPU and direction.
     pub network_gb_per_s: f64,
-    /// One hop over that network.
+    /// Host memory, as the GPU reads it.
+    #[serde(default = "pcie_5")]
+    pub pcie_gb_per_s: f64,
+    /// One hop over the network.
     pub network_micros: f64,
+    /// What a transfer from a prefill to a decode worker takes besides its bytes: routing, handshake and notice.
+    #[serde(default = "a_few_millis")]
+    pub transfer_micros: f64,
     /// The least that a kernel takes.
     pub kernel_micros: f64,
     /// The share of the bandwidth that an unmeasured kernel reaches.
     pub bandwidth_share: f64,
     /// The share of the matrix throughput that it reaches.
     pub compute_share: f64,
+}
+
+fn pcie_5() -> f64 {
+    64.0
+}
+
+fn a_few_millis() -> f64 {
+    3000.0
 }
 
 impl Device {
@@ -70,6 +84,8 @@ impl Device {
             ("link_gb_per_s", self.link_gb_per_s),
             ("network_gb_per_s", self.network_gb_per_s),
             ("network_micros", self.network_micros),
+            ("transfer_micros", self.transfer_micros),
+            ("pcie_gb_per_s", self.pcie_gb_per_s),
             ("kernel_micros", self.kernel_micros),
             ("bandwidth_share", self.bandwidth_share),
             ("compute_share", self.compute_share),

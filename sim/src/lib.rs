@@ -1,12 +1,19 @@
 //! The simulator: a [`Profile`] says what a GPU's kernels take, a [`Pricer`] prices a step from its operations, and
-//! [`simulate`] drives the scheduler on a virtual clock.
+//! a [`Simulation`] drives a cluster of schedulers on a virtual clock.
 
+mod acceptance;
 mod cost;
 mod device;
-mod event_loop;
+mod group;
+mod link;
 mod profile;
+mod side;
+mod simulation;
 
-pub use cost::{Kernel, Law, Pricer, StepPrice, Timing};
+pub use acceptance::acceptance_rates;
+pub use cost::{Kernel, Law, Pricer, Spent, StepPrice, Timing};
 pub use device::Device;
-pub use event_loop::simulate;
+pub use link::Links;
 pub use profile::{Host, Profile, ProfileError};
+pub use side::Side;
+pub use simulation::Simulation;

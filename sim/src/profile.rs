@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 use twinfer_model::DeviceMemory;
@@ -6,7 +7,12 @@ use twinfer_model::DeviceMemory;
 use crate::{Device, Law, Timing};
 
 const FORMAT: u32 = 1;
-const BUILT_IN: &[(&str, &str)] = &[("h100", include_str!("../profiles/h100.toml"))];
+const BUILT_IN: &[(&str, &str)] = &[
+    ("h100", include_str!("../profiles/h100.toml")),
+    ("h200", include_str!("../profiles/h200.toml")),
+    ("b200", include_str!("../profiles/b200.toml")),
+    ("gb300", include_str!("../profiles/gb300.toml")),
+];
 
 /// What an engine adds to its kernels' time. All figures are microseconds.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -47,6 +53,9 @@ pub struct Profile {
     /// Overheads, by engine.
     #[serde(default)]
     pub host: BTreeMap<String, Host>,
+    /// Whether the laws were measured on another device.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub borrowed_laws: bool,
     /// Kernel times.
     #[serde(default)]
     pub laws: Vec<Law>,
@@ -62,9 +71,21 @@ pub enum ProfileError {
     /// A later release wrote it.
     #[error("it has format {0}, and this release reads format {FORMAT}; upgrade twinfer")]
     Format(i64),
+    /// It builds on a GPU that is not built in.
+    #[error("like = {0} names no built-in GPU; use h100, h200, b200 or gb300")]
+    Like(String),
     /// A figure is negative, zero where it divides, or not finite.
     #[error("{0} is out of range; give a positive, finite number")]
     Range(String),
+}
+
+fn overlay(base: &mut toml::Table, given: toml::Table) {
+    for (key, value) in given {
+        match (base.get_mut(&key), value) {
+            (Some(toml::Value::Table(base)), toml::Value::Table(given)) => overlay(base, given),
+            (_, value) => _ = base.insert(key, value),
+        }
+    }
 }
 
 impl Profile {
@@ -76,19 +97,39 @@ impl Profile {
     /// A built-in profile, by its name in any letter case, with or without `_sxm`.
     pub fn built_in(name: &str) -> Option<Self> {
         let name = name.to_lowercase();
-        let (_, text) = BUILT_IN.iter().find(|&&(known, _)| known == name.trim_end_matches("_sxm"))?;
-        Some(Self::from_toml(text).expect("the built-in profiles are valid"))
+        static PARSED: [OnceLock<Profile>; BUILT_IN.len()] = [const { OnceLock::new() }; BUILT_IN.len()];
+        let index = BUILT_IN.iter().position(|&(known, _)| known == name.trim_end_matches("_sxm"))?;
+        Some(
+            PARSED[index]
+                .get_or_init(|| Self::from_toml(BUILT_IN[index].1).expect("the built-in profiles are valid"))
+                .clone(),
+        )
     }
 
-    /// Reads the text of a profile.
+    /// Reads the text of a profile. With `like = "h100"`, say, what it leaves out is that GPU's. Laws are relative to
+    /// the datasheet, so they scale with it.
     pub fn from_toml(text: &str) -> Result<Self, ProfileError> {
-        let table: toml::Table = text.parse()?;
+        let mut table: toml::Table = text.parse()?;
+        if let Some(like) = table.remove("like") {
+            let base = like.as_str().and_then(Self::built_in).ok_or_else(|| ProfileError::Like(like.to_string()))?;
+            let mut base = toml::Table::try_from(base).expect("a profile is a table");
+            if !table.contains_key("laws") {
+                table.insert("borrowed_laws".into(), true.into());
+            }
+            overlay(&mut base, table);
+            table = base;
+        }
         if let Some(format) = table.get("format").and_then(toml::Value::as_integer).filter(|&n| n != i64::from(FORMAT))
         {
             return Err(ProfileError::Format(format));
         }
         let profile: Self = table.try_into()?;
-        profile.broken_key().map_or(Ok(profile), |key| Err(ProfileError::Range(key)))
+        profile.validate().map(|()| profile)
+    }
+
+    /// Names the first figure that is out of range.
+    pub fn validate(&self) -> Result<(), ProfileError> {
+        self.broken_key().map_or(Ok(()), |key| Err(ProfileError::Range(key)))
     }
 
     /// The text that [`Profile::from_toml`] reads.
@@ -101,7 +142,7 @@ impl Profile {
     pub fn with_timings(mut self, backend: &str, timings: &[Timing], host: Host) -> Self {
         self.laws.retain(|law| law.kernel.is_collective());
         self.laws.extend(Law::fit(backend, &self.device, timings));
-        self.host = [(backend.into(), host)].into();
+        (self.host, self.borrowed_laws) = ([(backend.into(), host)].into(), false);
         for table in ["laws", "host"] {
             self.sources.insert(table.into(), format!("Timed by `twinfer calibrate` on the backend `{backend}`."));
         }

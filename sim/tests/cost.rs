@@ -48,7 +48,7 @@ fn a_step_costs_the_sum_of_its_operations() {
 fn the_397bs_kernels_take_about_what_was_measured() {
     let (shard, mut pricer) = qwen(Preset::Sglang, h100());
     let (gdn, state, weights) = (shard.gdn.unwrap(), Dtype::F32, WeightFormat::Fp8Block);
-    let experts = |tokens| Op::Experts { tokens, hidden: 4096, width: 128, experts: 512, top_k: 10, weights };
+    let experts = |tokens| Op::Experts { tokens, hidden: 4096, width: 128, experts: 512, sets: 1, top_k: 10, weights };
     let cases = [
         (experts(1), 26.5),
         (experts(64), 224.0),
@@ -84,6 +84,7 @@ fn shapes_beyond_the_tables_stay_near_the_roofline() {
         hidden: 12288,
         width: 3000,
         experts: 2048,
+        sets: 1,
         top_k: 16,
         weights: WeightFormat::Fp8Block,
     };

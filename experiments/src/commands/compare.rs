@@ -38,15 +38,14 @@ pub(super) fn run(args: &CompareArgs, plugins: &Plugins) -> Result<Report> {
     let (mut real, out) = (args.scenario.load_real(plugins)?, args.scenario.out_dir()?);
     args.replay_policy
         .iter()
-        .filter(|&name| *name != real.scenario.engine.policy)
-        .try_for_each(|name| plugins.policy(name, &toml::Table::new()).map(drop))?;
+        .filter(|&name| *name != real.scenario.engine().policy)
+        .try_for_each(|name| plugins.policies.make(name, &toml::Table::new()).map(drop))?;
     if !real.is_given("hardware", "gpu") {
         real.scenario.profile = Arc::new(crate::real::calibrate(args.scenario.source("smollm2-cpu")?, plugins)?);
     }
     let mut measured = Measured::new(real, plugins, true)?;
     let mut run = Collector::default();
-    let mut simulated =
-        measured.scenario.simulate(&measured.deployment, &measured.workload, plugins, &mut run)?.to_json();
+    let mut simulated = measured.deployment.simulate(&measured.workload, plugins, &mut run)?.to_json();
     simulated["kind"] = "simulated".into();
     let saved = measured.saved.as_ref().expect("the run was recorded");
     let difference = saved.replay(args.replay_policy.as_deref(), plugins)?;

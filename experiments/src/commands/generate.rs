@@ -90,7 +90,7 @@ fn size_for(real: &mut Real, tokens: u32) -> Result<()> {
     let [context, blocks, bytes, seats] =
         ["max_model_len", "num_gpu_blocks_override", "kv_cache_memory_bytes", "max_num_seqs"]
             .map(|key| real.is_given("engine", key));
-    let (engine, spec) = (&mut real.scenario.engine, &real.scenario.spec);
+    let (engine, spec) = (&mut real.scenario.sides[0].engine, &real.scenario.spec);
     if !context {
         engine.max_model_len = tokens.min(spec.max_positions);
     }
@@ -100,8 +100,8 @@ fn size_for(real: &mut Real, tokens: u32) -> Result<()> {
     if !blocks && !bytes {
         engine.max_mamba_cache_size = engine.max_mamba_cache_size.or((engine.preset == Preset::Sglang).then_some(5));
         engine.num_gpu_blocks_override = Some(u32::MAX);
-        let needed = real.scenario.deploy()?.plan.worst_case_blocks();
-        real.scenario.engine.num_gpu_blocks_override = Some(needed as u32 + 1);
+        let needed = real.scenario.deploy()?.last().plan.worst_case_blocks();
+        real.scenario.sides[0].engine.num_gpu_blocks_override = Some(needed as u32 + 1);
     }
     Ok(())
 }

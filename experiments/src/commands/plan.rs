@@ -1,35 +1,41 @@
 use anyhow::Result;
 use serde_json::{Value, json};
-use twinfer_model::{Bytes, Fit, MemoryPlan};
+use twinfer_model::{Bytes, MemoryPlan};
 use twinfer_scheduler::StateLayout;
 
 use super::ScenarioArgs;
 use crate::registry::Plugins;
 use crate::report::{Report, describe_fit, table, warn};
-use crate::workload::Workload;
+use crate::scenario::Placed;
 
 pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
     let scenario = args.load(plugins)?;
-    let plan = scenario.deploy()?.plan;
-    warn(&plan.warnings);
-    let [input, output] = Workload::new(&scenario.workload)?.mean_lengths();
-    let tokens = input.saturating_add(output);
-    let fit = plan.fit(tokens);
-    let text = [scenario.title(), budget_table(&plan), describe_pool(&plan), describe_fit(fit, tokens)].join("\n");
-    let json = to_json(&plan, fit);
+    let (deployment, lengths) = (scenario.deploy()?, scenario.load_workload()?.mean_lengths());
+    warn(deployment.warnings());
+    let (mut json, mut text) = (to_json(deployment.last(), lengths), vec![scenario.title()]);
+    for placed @ Placed { side, plan, .. } in &deployment.sides {
+        let (fit, tokens) = placed.fit(lengths);
+        if deployment.sides.len() > 1 {
+            json[side.section()] = to_json(placed, lengths);
+            text.push(format!("\n[{}]", side.section()));
+        }
+        text.extend([budget_table(plan), describe_pool(plan), describe_fit(fit, tokens)]);
+    }
     if let Some(out) = args.out_dir()? {
         out.scenario(&scenario)?;
         out.json("plan.json", &json)?;
     }
-    Ok(Report::new(json, text))
+    Ok(Report::new(json, text.join("\n")))
 }
 
-fn to_json(plan: &MemoryPlan, fit: Fit) -> Value {
-    let (budget, config) = (&plan.budget, &plan.scheduler);
+fn to_json(placed @ Placed { plan, .. }: &Placed, lengths: [u32; 2]) -> Value {
+    let (budget, config, (fit, _)) = (&plan.budget, &plan.scheduler, placed.fit(lengths));
     json!({
         "total_gib": budget.total.gib(),
         "weights_gib": budget.weights.total().gib(),
-        "context_gib": budget.context.gib(),
+        "weights_bytes": budget.weights.total(),
+    "offloaded_gib": budget.weights.offloaded.gib(),
+    "context_gib": budget.context.gib(),
         "non_torch_gib": budget.non_torch.gib(),
         "activations_gib": budget.activations.gib(),
         "graphs": plan.graphs.count(),
@@ -62,6 +68,7 @@ fn budget_table(plan: &MemoryPlan) -> String {
         ("  embedding and head", weights.embeddings),
         ("  MTP head", weights.mtp),
         ("  vision tower", weights.vision),
+        ("  of which in host memory, and not counted", weights.offloaded),
         ("CUDA context", budget.context),
         ("Workspaces", budget.non_torch),
         ("Peak activations", budget.activations),

@@ -112,7 +112,7 @@ fn scheduler(mut settings: serde_json::Map<String, Value>, plugins: &Plugins) ->
             .get_mut(&key)
             .with_context(|| format!("settings.{key} is not a setting of the scheduler; remove it"))? = value;
     }
-    Ok(Scheduler::new(typed("settings", merged)?, plugins.policy(&policy, &toml::Table::new())?)?)
+    Ok(Scheduler::new(typed("settings", merged)?, plugins.policies.make(&policy, &toml::Table::new())?)?)
 }
 
 impl Recorded {

@@ -24,7 +24,7 @@ pub(super) struct Measured {
 impl Measured {
     /// With `keep`, the scheduler's calls and the timeline are kept too.
     pub(super) fn new(real: Real, plugins: &Plugins, keep: bool) -> Result<Self> {
-        let (workload, device) = (Workload::new(&real.scenario.workload)?, real.info.device.clone());
+        let (workload, device) = (real.scenario.load_workload()?, real.info.device.clone());
         let Started { scenario, deployment, mut engine, random_weights } = real.start(plugins)?;
         let mut run = Collector::default().with_progress(workload.len()).with_timeline(keep);
         if keep {

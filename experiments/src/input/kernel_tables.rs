@@ -44,12 +44,17 @@ impl KernelTables {
         let mut tables = Self::default();
         for path in paths {
             let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
-            let wanted = name.ends_with(".csv") && !name.starts_with("moe_a2a");
-            let Some(&(_, reader)) = READERS.iter().find(|(start, _)| wanted && name.starts_with(start)) else {
-                continue;
+            let reader = READERS.iter().find(|(start, _)| name.starts_with(start));
+            let timings = match reader {
+                // These were timed with the host's launches, which a captured step does not have.
+                _ if !name.ends_with(".csv") || name.starts_with("moe_a2a") => continue,
+                Some(&(_, reader)) => read_file(&path, reader),
+                None if name.starts_with("deepep_ll") => read_exchanges(&path),
+                None => continue,
             };
-            let timings = read_file(&path, reader).with_context(|| path.display().to_string())?;
+            let timings = timings.with_context(|| path.display().to_string())?;
             let engine = name.split(['-', '.']).next().and_then(|stem| stem.rsplit('_').next()).unwrap_or_default();
+            let engine = if name.starts_with("deepep") { "deepep" } else { engine };
             if !timings.is_empty() {
                 tables.by_engine.entry(engine.into()).or_default().extend(timings);
                 tables.files.push(name);
@@ -67,18 +72,43 @@ impl KernelTables {
 fn read_file(path: &Path, reader: Reader) -> Result<Vec<Timing>> {
     let text = read_text(path, DATA_MIB)?;
     let sheet = Sheet::new(&text, &[&["latency_ms"]])?;
-    let latency = sheet.column(&["latency_ms"])?;
     let rows = sheet.rows(|row| {
-        let micros = row.number(latency)? * 1e3;
-        ensure!((1e-3..1e12).contains(&micros), row.error(latency, "is not a time above 0; correct or remove the row"));
-        Ok(reader(&Cells(&sheet, row))?.map(|op| Timing { op, micros }))
+        let cells = Cells(&sheet, row);
+        let micros = cells.micros("latency_ms", 1e3)?;
+        Ok(reader(&cells)?.map(|op| Timing { op, micros }))
     })?;
     Ok(rows.into_iter().flatten().collect())
+}
+
+/// DeepEP's low-latency kernels send a copy to each of a token's experts: out in FP8, and back in 16 bits.
+fn read_exchanges(path: &Path) -> Result<Vec<Timing>> {
+    let text = read_text(path, DATA_MIB)?;
+    let sheet = Sheet::new(&text, &[&["dispatch_avg_t_us"]])?;
+    let rows = sheet.rows(|row| {
+        let cells = Cells(&sheet, row);
+        let numbers = Bytes(1) * cells.size("num_token")? * cells.size("num_topk")? * cells.size("hidden_size")?;
+        let timing =
+            |name: &str, bytes| Ok(Timing { op: Op::AllToAll { bytes, ranks: 2 }, micros: cells.micros(name, 1.0)? });
+        let both = [timing("dispatch_avg_t_us", numbers), timing("combine_avg_t_us", numbers * 2)];
+        let within_node = cells.count("node_num")? == 1;
+        both.into_iter().filter(|_| within_node).collect::<Result<Vec<_>>>()
+    })?;
+    Ok(rows.concat())
 }
 
 impl Cells<'_> {
     fn word(&self, name: &str) -> Result<String> {
         Ok(self.1.text(self.0.column(&[name])?).to_lowercase())
+    }
+
+    fn micros(&self, name: &str, unit: f64) -> Result<f64> {
+        let column = self.0.column(&[name])?;
+        let micros = self.1.number(column)? * unit;
+        ensure!(
+            (1e-3..1e12).contains(&micros),
+            self.1.error(column, "is not a time above 0; correct or remove the row")
+        );
+        Ok(micros)
     }
 
     fn within(&self, name: &str, most: u32) -> Result<u32> {
@@ -135,12 +165,13 @@ fn experts(row: &Cells) -> Result<Option<Op>> {
     let (tokens, hidden, experts) = (row.count("num_tokens")?, row.size("hidden_size")?, row.count("num_experts")?);
     let (top_k, experts) = (row.within("topk", experts)? as usize, experts as usize);
     let width = row.size("inter_size")?.div_ceil(row.size("moe_tp_size")?);
-    let wanted = row.word("distribution")? == ROUTING && row.size("moe_ep_size")? == 1;
+    let (wanted, sets) = (row.word("distribution")? == ROUTING, row.size("moe_ep_size")?);
     Ok(row.weights("moe_dtype")?.filter(|_| wanted).map(|weights| Op::Experts {
         tokens,
         hidden,
         width,
         experts,
+        sets,
         top_k,
         weights,
     }))
@@ -184,6 +215,9 @@ fn all_reduce(row: &Cells) -> Result<Option<Op>> {
 
 fn nccl(row: &Cells) -> Result<Option<Op>> {
     let (bytes, ranks) = row.message()?;
-    Ok((row.word("op_name")? == "all_gather" && row.word("nccl_dtype")? == "half")
-        .then_some(Op::AllGather { bytes, ranks }))
+    Ok(match (row.word("op_name")?.as_str(), row.word("nccl_dtype")?.as_str()) {
+        ("all_gather", "half") => Some(Op::AllGather { bytes, ranks }),
+        ("alltoall", "half") if ranks > 2 => Some(Op::AllToAll { bytes, ranks }),
+        _ => None,
+    })
 }

@@ -20,15 +20,15 @@ const ENOUGH_WEIGHTS: Bytes = Bytes(200 << 20);
 pub(crate) fn calibrate(source: Source, plugins: &Plugins) -> Result<Profile> {
     let mut real = Real::new(source, plugins)?;
     let (info, scenario) = (real.info.clone(), &mut real.scenario);
-    let (shard, layers) = (Shard::new(&scenario.spec, &scenario.engine)?, &mut scenario.spec.layers);
-    let weights = twinfer_model::Weights::new(&shard, &scenario.engine);
+    let (shard, layers) = (Shard::new(&scenario.spec, &scenario.sides[0].engine)?, &mut scenario.spec.layers);
+    let weights = twinfer_model::Weights::new(&shard, &scenario.sides[0].engine);
     let enough = ENOUGH_WEIGHTS * layers.len() / (weights.total() - weights.embeddings);
     let whole = layers.len();
     let complete = |kept: &usize| {
         layers[kept - 1].mixer == Mixer::Attention && layers.iter().all(|layer| layers[..*kept].contains(layer))
     };
     layers.truncate((enough.max(1) as usize..whole).find(complete).unwrap_or(whole));
-    scenario.engine.enforce_eager = true;
+    scenario.sides[0].engine.enforce_eager = true;
 
     tell(format_args!("Timing the kernels on {}, for about half a minute.", info.device));
     let (scenario, _, mut runner) = real.load(None)?;
@@ -36,7 +36,7 @@ pub(crate) fn calibrate(source: Source, plugins: &Plugins) -> Result<Profile> {
     let timings: Vec<Timing> = measured.timings.iter().map(|&(op, micros)| Timing { op, micros }).collect();
     let mut host = Host::default();
     (host.gap_micros, host.eager_op_micros) = (measured.gap_micros, measured.launch_micros);
-    let (profile, backend) = (Profile::clone(&scenario.profile), &scenario.engine.backend);
+    let (profile, backend) = (Profile::clone(&scenario.profile), &scenario.sides[0].engine.backend);
     Ok(match info.gpu_memory {
         Some(_) => profile.with_timings(backend, &timings, host),
         None => profile.with_timings_alone(&info.device, backend, &timings, host),

@@ -45,7 +45,7 @@ impl Real {
     pub(crate) fn new(source: Source, plugins: &Plugins) -> Result<Self> {
         let given = Scenario::new(&source, plugins)?;
         warn(&given.warnings);
-        let backend = open_backend(&given.engine.backend, given.engine.dtype.unwrap_or(Dtype::Bf16))?;
+        let backend = open_backend(&given.engine().backend, given.engine().dtype.unwrap_or(Dtype::Bf16))?;
         let (info, mut fitted) = (backend.info(), source.clone());
         if info.gpu_memory.is_none() {
             // vLLM's defaults for a small device.
@@ -55,7 +55,7 @@ impl Real {
             fitted.default_to("engine", "kv_cache_memory_bytes", pool.0 as i64);
         }
         let mut scenario = Scenario::new(&fitted, plugins)?;
-        let engine = &mut scenario.engine;
+        let engine = &mut scenario.sides[0].engine;
         ensure!(
             engine.num_speculative_tokens == 0,
             "the real engine does not draft; set engine.num_speculative_tokens to 0"
@@ -80,14 +80,14 @@ impl Real {
         let deployment = match self.scenario.deploy() {
             Err(error) if !self.is_given("engine", "max_model_len") => match error.downcast_ref() {
                 Some(&ModelError::ContextDoesNotFit { longest: longest @ 2.., .. }) => {
-                    self.scenario.engine.max_model_len = longest as u32;
+                    self.scenario.sides[0].engine.max_model_len = longest as u32;
                     self.scenario.deploy()
                 }
                 _ => Err(error),
             },
             deployment => deployment,
         }?;
-        let budget = &deployment.plan.budget;
+        let budget = &deployment.last().plan.budget;
         ensure!(
             budget.claimed() <= budget.total,
             "the run needs {} and the device has {}; choose a smaller model, or lower engine.kv_cache_memory_bytes",
@@ -99,7 +99,7 @@ impl Real {
 
     /// The folder with the model's weights, downloaded if need be. `None` where there is only a config.
     pub(crate) fn checkpoint(&mut self) -> Result<Option<PathBuf>> {
-        let (name, quantization) = (self.scenario.model.name.clone(), self.scenario.model.quantization);
+        let name = self.scenario.model.name.clone();
         let folder = match Path::new(&name) {
             path if path.is_dir() && Checkpoint::exists(path) => path.into(),
             path if !path.exists() && hub::is_id(&name) => self.plan().and_then(|_| hub::checkpoint(&name))?,
@@ -108,7 +108,7 @@ impl Real {
         let config = folder.join("config.json");
         self.scenario.spec = read_config(&config, None)?;
         ensure!(
-            read_config(&config, quantization)? == self.scenario.spec,
+            self.scenario.model.read(&config)? == self.scenario.spec,
             "model.quantization differs from how {name} is stored; remove it, or name the config.json alone for random weights"
         );
         Ok(Some(folder))
@@ -118,15 +118,17 @@ impl Real {
     fn load(mut self, folder: Option<&Path>) -> Result<(Scenario, Deployment, Runner)> {
         let deployment = self.plan()?;
         let checkpoint = folder
-            .map(|folder| Checkpoint::open(folder, self.scenario.engine.safetensors_load_strategy))
+            .map(|folder| Checkpoint::open(folder, self.scenario.engine().safetensors_load_strategy))
             .transpose()?;
         let source = checkpoint.as_ref().map_or(twinfer_engine::Source::Random, twinfer_engine::Source::Checkpoint);
-        let (bar, mut loaded) = (progress_bar(deployment.plan.budget.weights.total().0 >> 20, "MiB of weights"), 0);
+        let (bar, mut loaded) =
+            (progress_bar(deployment.last().plan.budget.weights.total().0 >> 20, "MiB of weights"), 0);
         let mut progress = |size: Bytes| {
             loaded += size.0;
             bar.set_position(loaded >> 20);
         };
-        let runner = Runner::new(self.backend, &deployment.shard, &deployment.plan, source, &mut progress)?;
+        let runner =
+            Runner::new(self.backend, &deployment.last().shard, &deployment.last().plan, source, &mut progress)?;
         Ok((self.scenario, deployment, runner))
     }
 
@@ -139,8 +141,14 @@ impl Real {
         let folder = self.checkpoint()?;
         warn(folder.is_none().then(|| format!("{} has no weights, so random ones are used", self.scenario.model.name)));
         let (scenario, deployment, runner) = self.load(folder.as_deref())?;
-        let engine =
-            Engine::new(scenario.scheduler(&deployment, plugins)?, runner, Box::new(scenario.pricer(&deployment)));
+        let engine = Engine::new(
+            twinfer_scheduler::Scheduler::new(
+                deployment.last().plan.scheduler.clone(),
+                plugins.policies.make(&scenario.engine().policy, &scenario.sides[0].policy)?,
+            )?,
+            runner,
+            Box::new(deployment.pricer(deployment.last())),
+        );
         Ok(Started { scenario, deployment, engine, random_weights: folder.is_none() })
     }
 }

@@ -22,7 +22,12 @@ pub(crate) struct SavedRun {
 
 impl SavedRun {
     pub(crate) fn new(scenario: &Scenario, recording: Recording) -> Self {
-        Self { format: FORMAT, policy: scenario.engine.policy.clone(), parameters: scenario.policy.clone(), recording }
+        Self {
+            format: FORMAT,
+            policy: scenario.engine().policy.clone(),
+            parameters: scenario.sides[0].policy.clone(),
+            recording,
+        }
     }
 
     pub(crate) fn from_json(json: Value) -> Result<Self> {
@@ -37,8 +42,8 @@ impl SavedRun {
     /// Makes the same calls on a new scheduler, under the recorded policy or `other`.
     pub(crate) fn replay(&self, other: Option<&str>, plugins: &Plugins) -> Result<Option<Difference>> {
         let policy = match other.filter(|&name| name != self.policy) {
-            Some(name) => plugins.policy(name, &toml::Table::new())?,
-            None => plugins.policy(&self.policy, &self.parameters)?,
+            Some(name) => plugins.policies.make(name, &toml::Table::new())?,
+            None => plugins.policies.make(&self.policy, &self.parameters)?,
         };
         Ok(self.recording.replay(policy)?)
     }

@@ -44,7 +44,7 @@ impl OutDir {
 
     /// The scenario with every default filled in. Its name is not one that users give their own files.
     pub(crate) fn scenario(&self, scenario: &Scenario) -> Result<PathBuf> {
-        self.text("resolved-scenario.toml", &toml::to_string(scenario)?)
+        self.text("resolved-scenario.toml", &scenario.to_toml()?)
     }
 
     /// The summary, a row per request and the timeline.

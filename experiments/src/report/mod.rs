@@ -3,6 +3,7 @@
 mod chart;
 mod collector;
 mod files;
+mod roles;
 mod stats;
 mod summary;
 mod text;

@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 use twinfer_scheduler::{Ending, Nanos, RequestRecord};
 
 use super::Collector;
+use super::roles::{self, RoleReport, TransferReport};
 use super::stats::Stats;
+use crate::scenario::Deployment;
+use crate::workload::Workload;
 
 /// The version of the summary's layout.
 const FORMAT: u32 = 1;
@@ -81,6 +84,10 @@ pub(crate) struct Summary {
     pub(crate) peak_running: u32,
     pub(crate) peak_pool_use: f64,
     pub(crate) steps: u64,
+    /// The mean tokens that a decode step gave a request, if there were drafts.
+    pub(crate) acceptance_length: Option<f64>,
+    pub(crate) roles: Vec<RoleReport>,
+    pub(super) transfers: Option<TransferReport>,
 }
 
 impl Summary {
@@ -110,6 +117,22 @@ impl Summary {
             peak_running: run.peak_running,
             peak_pool_use: run.peak_pool_use,
             steps: run.steps,
+            acceptance_length: None,
+            roles: Vec::new(),
+            transfers: None,
+        }
+    }
+
+    /// With what is known of the deployment that ran it.
+    pub(crate) fn of(deployment: &Deployment, workload: &Workload, run: &Collector) -> Self {
+        let (scenario, [steps, tokens]) = (&deployment.scenario, run.decoded);
+        let summary = Self::new(run, &scenario.slo, scenario.num_gpus());
+        Self {
+            acceptance_length: (scenario.engine().num_speculative_tokens > 0 && steps > 0)
+                .then(|| tokens as f64 / steps as f64),
+            roles: roles::roles(deployment, workload.mean_lengths(), run, summary.duration),
+            transfers: roles::transfers(deployment, run, summary.duration),
+            ..summary
         }
     }
 
@@ -149,6 +172,10 @@ impl Summary {
         for (metric, stats) in self.latencies() {
             stats.named().into_iter().for_each(|(name, ms)| json[format!("{name}_{metric}_ms")] = ms.into());
         }
+        if let Some(length) = self.acceptance_length {
+            json["spec_decode_acceptance_length"] = length.into();
+        }
+        roles::add_to_json(&self.roles, self.transfers.as_ref(), &mut json);
         json
     }
 }

@@ -59,6 +59,10 @@ impl Summary {
                 100.0 * self.prefix_hit_rate
             ),
         ];
+        lines.extend(
+            self.acceptance_length.map(|length| format!("With drafts, a decode step gave {length:.2} tokens.")),
+        );
+        lines.extend(super::roles::describe(&self.roles, self.transfers.as_ref()));
         lines.extend(self.failures.iter().map(|(reason, count)| format!("Failed: {count} ({reason}).")));
         lines.extend((self.truncated > 0).then(|| format!("Cut short by max_model_len: {}.", self.truncated)));
         lines.join("\n")

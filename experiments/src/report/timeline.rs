@@ -1,15 +1,17 @@
 //! Steps in the Trace Event format, which ui.perfetto.dev opens.
 
+use std::collections::HashMap;
 use std::io::Write;
 
 use anyhow::Result;
-use serde_json::json;
+use serde_json::{Value, json};
 use twinfer_scheduler::{Load, Nanos, StepRecord};
 
 /// Later steps are left out, to keep the file within what the viewer loads.
 pub(super) const MOST_STEPS: usize = 500_000;
 
 struct Slice {
+    worker: usize,
     start: Nanos,
     end: Nanos,
     decodes: u32,
@@ -24,18 +26,29 @@ pub(super) struct Timeline {
 }
 
 impl Timeline {
-    pub(super) fn push(&mut self, &StepRecord { start, end, shape, load, .. }: &StepRecord) {
+    pub(super) fn push(&mut self, &StepRecord { worker, start, end, shape, load, .. }: &StepRecord) {
         if self.slices.len() < MOST_STEPS {
             let (decodes, prefills, tokens) = (shape.decodes, shape.prefills.len() as u32, shape.tokens());
-            self.slices.push(Slice { start, end, decodes, prefills, tokens, load });
+            self.slices.push(Slice { worker, start, end, decodes, prefills, tokens, load });
         }
     }
 
     pub(super) fn write(&self, out: &mut dyn Write) -> Result<()> {
-        let name = json!({"ph": "M", "name": "process_name", "pid": 0, "args": {"name": "engine"}});
-        write!(out, "{{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n{name}")?;
-        let mut shown = None;
-        for &Slice { start, end, decodes, prefills, tokens, load } in &self.slices {
+        let (mut shown, mut separator) = (HashMap::new(), "");
+        write!(out, "{{\"displayTimeUnit\":\"ms\",\"traceEvents\":[")?;
+        let mut event = |event: Value| writeln!(out, "{}{event}", std::mem::replace(&mut separator, ","));
+        // Steps overlap in a pipeline, and then take a track each.
+        let mut tracks = HashMap::<usize, Vec<Nanos>>::new();
+        for &Slice { worker, start, end, decodes, prefills, tokens, load } in &self.slices {
+            let ends = tracks.entry(worker).or_default();
+            if ends.is_empty() {
+                event(
+                    json!({"ph": "M", "name": "process_name", "pid": worker, "args": {"name": format!("worker {worker}")}}),
+                )?;
+            }
+            let track = ends.iter().position(|&free| free <= start).unwrap_or(ends.len());
+            ends.resize(ends.len().max(track + 1), end);
+            ends[track] = end;
             let kind = match (decodes, prefills) {
                 (_, 0) => "decode",
                 (0, _) => "prefill",
@@ -43,16 +56,12 @@ impl Timeline {
             };
             let (ts, args) = (start.micros(), json!({"decodes": decodes, "prefills": prefills, "tokens": tokens}));
             let dur = (end - start).micros();
-            write!(
-                out,
-                ",\n{}",
-                json!({"ph": "X", "name": kind, "pid": 0, "tid": 0, "ts": ts, "dur": dur, "args": args})
-            )?;
-            if shown.replace(load) != Some(load) {
+            event(json!({"ph": "X", "name": kind, "pid": worker, "tid": track, "ts": ts, "dur": dur, "args": args}))?;
+            if shown.insert(worker, load) != Some(load) {
                 let args = json!({"running": load.running, "waiting": load.waiting, "used blocks": load.used_blocks});
-                write!(out, ",\n{}", json!({"ph": "C", "name": "load", "pid": 0, "ts": ts, "args": args}))?;
+                event(json!({"ph": "C", "name": "load", "pid": worker, "ts": ts, "args": args}))?;
             }
         }
-        Ok(writeln!(out, "\n]}}")?)
+        Ok(writeln!(out, "]}}")?)
     }
 }

@@ -1,73 +1,98 @@
-//! What to run: a model, a GPU, an engine and a workload.
+//! What to run: a model, a GPU, one engine or two, and a workload.
 
+mod deployment;
+mod hardware;
+mod model;
 mod source;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use serde::{Deserialize, Serialize};
+pub(crate) use deployment::{Deployment, Placed};
+use hardware::Hardware;
+pub(crate) use hardware::load_profile;
+use model::ModelChoice;
+pub(crate) use model::read_config;
+use serde::Deserialize;
 pub(crate) use source::Source;
-use toml::Table;
-use twinfer_model::{EngineSettings, MemoryPlan, ModelSpec, Preset, Quantization, Shard};
-use twinfer_scheduler::Scheduler;
-use twinfer_sim::{Pricer, Profile};
+use toml::{Table, Value};
+use twinfer_model::{EngineSettings, ModelSpec, Preset};
+use twinfer_scheduler::Role;
+use twinfer_sim::Profile;
 
-use crate::input::{SETTINGS_MIB, choices, hub, read_text, strict, typed};
+use crate::input::{strict, typed};
 use crate::registry::Plugins;
-use crate::report::{Collector, Slo, Summary};
+use crate::report::Slo;
 use crate::workload::{SYNTHETIC_KEYS, Workload, WorkloadSettings};
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(default)]
 struct Sections {
     model: Table,
     hardware: Table,
     engine: Table,
+    prefill: Option<Table>,
+    decode: Option<Table>,
     policy: Table,
+    prefill_policy: Table,
+    decode_policy: Table,
+    router: Table,
     workload: Table,
     slo: Table,
+    #[serde(rename = "sweep")]
+    _sweep: Table,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct ModelChoice {
-    pub(crate) name: String,
-    pub(crate) quantization: Option<Quantization>,
+/// The engines of one role.
+#[derive(Clone)]
+pub(crate) struct Side {
+    pub(crate) role: Role,
+    pub(crate) engine: EngineSettings,
+    /// The parameters of its policy and of its router.
+    pub(crate) policy: Table,
+    router: Table,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(default)]
-struct Hardware {
-    gpu: String,
-}
+impl Side {
+    /// Its table in a scenario.
+    pub(crate) fn section(&self) -> &'static str {
+        match self.role {
+            Role::Prefill => "prefill",
+            Role::Decode => "decode",
+            _ => "engine",
+        }
+    }
 
-impl Default for Hardware {
-    fn default() -> Self {
-        Self { gpu: "h100".into() }
+    /// As in `2 x TP4 DP2 EP MTP3`.
+    pub(crate) fn topology(&self) -> String {
+        let engine = &self.engine;
+        let counted = |name: &str, count: u32, least: u32| (count >= least).then(|| format!("{name}{count}"));
+        let parts = [
+            (engine.replicas > 1).then(|| format!("{} x", engine.replicas)),
+            counted("TP", engine.tensor_parallel_size, 1),
+            counted("DP", engine.data_parallel_size, 2),
+            counted("PP", engine.pipeline_parallel_size, 2),
+            engine
+                .expert_parallel_size
+                .map_or(engine.enable_expert_parallel.then(|| "EP".into()), |sets| counted("EP", sets, 2)),
+            counted("MTP", engine.num_speculative_tokens, 1),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
     }
 }
 
 /// A scenario with every default filled in.
-#[derive(Clone, Serialize)]
+#[derive(Clone)]
 pub(crate) struct Scenario {
     pub(crate) model: ModelChoice,
     hardware: Hardware,
-    pub(crate) engine: EngineSettings,
-    pub(crate) policy: Table,
+    /// One, or prefill and then decode.
+    pub(crate) sides: Vec<Side>,
     pub(crate) workload: WorkloadSettings,
     pub(crate) slo: Slo,
-    #[serde(skip)]
     pub(crate) spec: ModelSpec,
-    #[serde(skip)]
     pub(crate) profile: Arc<Profile>,
-    #[serde(skip)]
     pub(crate) warnings: Vec<String>,
-}
-
-/// An engine that fits its GPUs.
-pub(crate) struct Deployment {
-    pub(crate) shard: Shard,
-    pub(crate) plan: MemoryPlan,
 }
 
 /// Keeps a path valid wherever the resolved scenario is saved.
@@ -76,61 +101,47 @@ fn anchor(name: &mut String) -> Result<()> {
     Ok(())
 }
 
-impl ModelChoice {
-    fn load(&mut self) -> Result<ModelSpec> {
-        ensure!(!self.name.is_empty(), "model.name is empty; name a preset, a folder or a Hugging Face id");
-        let path = Path::new(&self.name);
-        let file = if path.exists() {
-            let file = if path.is_dir() { path.join("config.json") } else { path.into() };
-            anchor(&mut self.name)?;
-            file
-        } else if let Some(spec) = ModelSpec::preset(&self.name, self.quantization) {
-            return Ok(spec);
-        } else if hub::is_id(&self.name) {
-            hub::config(&self.name)?
-        } else {
-            let advice = choices(&self.name.to_lowercase(), ModelSpec::preset_names());
-            bail!("model.name: `{}` is not a file, a folder, a Hugging Face id or a preset; {advice}", self.name)
+impl Sections {
+    /// Each side has its preset's defaults, then `[engine]`, then its own table.
+    fn sides(&self, spec: &ModelSpec, profile: &Profile) -> Result<Vec<Side>> {
+        let side = |role: Role, section: &str, own: &Table| {
+            let given: Table = self.engine.clone().into_iter().chain(own.clone()).collect();
+            let preset: Option<Preset> =
+                given.get("preset").map(|name| typed("engine.preset", name.clone())).transpose()?;
+            let mut table =
+                Table::try_from(EngineSettings::defaults(preset.unwrap_or_default(), spec, profile.memory.total()))?;
+            table.extend(self.engine.clone());
+            strict::<EngineSettings>("engine", table.clone())?;
+            table.extend(given);
+            anyhow::Ok(Side { role, engine: strict(section, table)?, policy: Table::new(), router: Table::new() })
         };
-        read_config(&file, self.quantization)
-    }
-}
-
-pub(crate) fn read_config(file: &Path, quantization: Option<Quantization>) -> Result<ModelSpec> {
-    ModelSpec::from_config(&read_text(file, SETTINGS_MIB)?, quantization).with_context(|| file.display().to_string())
-}
-
-/// A built-in GPU, or a profile's file or folder.
-pub(crate) fn load_profile(gpu: &str) -> Result<Profile> {
-    Hardware { gpu: gpu.into() }.load()
-}
-
-impl Hardware {
-    fn load(&mut self) -> Result<Profile> {
-        let path = Path::new(&self.gpu);
-        match Profile::built_in(&self.gpu) {
-            Some(profile) if !path.is_file() => Ok(profile),
-            _ if path.exists() => {
-                let file = if path.is_dir() { path.join("profile.toml") } else { path.into() };
-                anchor(&mut self.gpu)?;
-                Profile::from_toml(&read_text(&file, SETTINGS_MIB)?).with_context(|| file.display().to_string())
+        match (&self.prefill, &self.decode) {
+            (Some(prefill), Some(decode)) => {
+                Ok(vec![side(Role::Prefill, "prefill", prefill)?, side(Role::Decode, "decode", decode)?])
             }
-            _ => bail!(
-                "hardware.gpu: `{}` is neither a file nor a built-in GPU; {}",
-                self.gpu,
-                choices(&self.gpu, Profile::built_in_names())
-            ),
+            (None, None) if self.prefill_policy.is_empty() && self.decode_policy.is_empty() => {
+                Ok(vec![side(Role::Combined, "engine", &Table::new())?])
+            }
+            _ => bail!("a split deployment needs both [prefill] and [decode]; add the other, with `replicas = 1` say"),
         }
     }
-}
 
-/// The preset's defaults, overlaid with what the user gave.
-fn engine_settings(given: Table, spec: &ModelSpec, profile: &Profile) -> Result<EngineSettings> {
-    let preset: Option<Preset> = given.get("preset").map(|name| typed("engine.preset", name.clone())).transpose()?;
-    let mut table =
-        Table::try_from(EngineSettings::defaults(preset.unwrap_or_default(), spec, profile.memory.total()))?;
-    table.extend(given);
-    strict("engine", table)
+    /// A policy that has a parameter named like a bound of the SLO gets that bound, unless it is given another.
+    fn parameters(&self, sides: &mut [Side], slo: &Slo, plugins: &Plugins) -> Result<()> {
+        let names = |name: fn(&Side) -> &str| sides.iter().map(name).collect::<Vec<_>>();
+        let policies = plugins.policies.share_out(&names(|side| &side.engine.policy), &self.policy)?;
+        let routers = plugins.routers.share_out(&names(|side| &side.engine.router), &self.router)?;
+        for ((side, policy), router) in sides.iter_mut().zip(policies).zip(routers) {
+            let keys = plugins.policies.find(&side.engine.policy)?.keys;
+            let bounds = Table::try_from(slo)?.into_iter().filter(|(key, _)| keys.contains(&key.as_str()));
+            let own = if side.role == Role::Prefill { &self.prefill_policy } else { &self.decode_policy };
+            (side.policy, side.router) = (bounds.chain(policy).chain(own.clone()).collect(), router);
+            let advice = || format!("the policy `{}` takes its parameters from [policy] and [slo]", side.engine.policy);
+            plugins.policies.make(&side.engine.policy, &side.policy).with_context(advice)?;
+            plugins.routers.make(&side.engine.router, &side.router)?;
+        }
+        Ok(())
+    }
 }
 
 impl Scenario {
@@ -140,11 +151,13 @@ impl Scenario {
             !sections.model.is_empty(),
             "the scenario names no model; add [model] with name = \"qwen3.5-27b\", say"
         );
-        let mut model: ModelChoice = strict("model", sections.model)?;
-        let mut hardware: Hardware = strict("hardware", sections.hardware)?;
+        let mut model: ModelChoice = strict("model", sections.model.clone())?;
+        let mut hardware: Hardware = strict("hardware", sections.hardware.clone())?;
         let (spec, profile) = (model.load()?, Arc::new(hardware.load()?));
-        let engine = engine_settings(sections.engine, &spec, &profile)?;
-        plugins.policy(&engine.policy, &sections.policy)?;
+        let slo: Slo = strict("slo", sections.slo.clone())?;
+        slo.validate()?;
+        let mut sides = sections.sides(&spec, &profile)?;
+        sections.parameters(&mut sides, &slo, plugins)?;
 
         let mut warnings = Vec::new();
         let unused: Vec<&str> = SYNTHETIC_KEYS.into_iter().filter(|&key| sections.workload.contains_key(key)).collect();
@@ -155,59 +168,67 @@ impl Scenario {
                 .extend((!unused.is_empty()).then(|| format!("the trace takes the place of {}", unused.join(", "))));
         }
         workload.resolve()?;
-        let slo: Slo = strict("slo", sections.slo)?;
-        slo.validate()?;
-        Ok(Self { model, hardware, engine, policy: sections.policy, workload, slo, spec, profile, warnings })
+        Ok(Self { model, hardware, sides, workload, slo, spec, profile, warnings })
     }
 
-    /// Splits the model and plans its memory.
-    pub(crate) fn deploy(&self) -> Result<Deployment> {
-        let engine = &self.engine;
-        ensure!(
-            [engine.replicas, engine.data_parallel_size, engine.pipeline_parallel_size] == [1; 3]
-                && !engine.enable_expert_parallel,
-            "only tensor parallelism is modelled; leave the other parallel settings at their defaults"
-        );
-        let shard = Shard::new(&self.spec, engine)?;
-        let plan = MemoryPlan::new(&shard, engine, &self.profile.memory)?;
-        Ok(Deployment { shard, plan })
+    /// The side whose tokens go to clients.
+    pub(crate) fn engine(&self) -> &EngineSettings {
+        &self.sides[self.sides.len() - 1].engine
     }
 
-    pub(crate) fn scheduler(&self, deployment: &Deployment, plugins: &Plugins) -> Result<Scheduler> {
-        Ok(Scheduler::new(deployment.plan.scheduler.clone(), plugins.policy(&self.engine.policy, &self.policy)?)?)
-    }
-
-    pub(crate) fn pricer(&self, deployment: &Deployment) -> Pricer {
-        Pricer::new(&deployment.shard, &self.engine, self.profile.clone())
+    pub(crate) fn load_workload(&self) -> Result<Workload> {
+        Workload::new(&self.workload, self.spec.vision, self.engine().max_pixels)
     }
 
     pub(crate) fn num_gpus(&self) -> u32 {
-        self.engine.tensor_parallel_size
+        self.sides.iter().map(|side| side.engine.gpus()).fold(0, u32::saturating_add)
+    }
+
+    /// The text of a scenario that gives this one again.
+    pub(crate) fn to_toml(&self) -> Result<String> {
+        let mut sections = vec![
+            ("model".into(), Value::try_from(&self.model)?),
+            ("hardware".into(), Value::try_from(&self.hardware)?),
+        ];
+        for side in &self.sides {
+            let policy = format!("{}_policy", side.section()).replace("engine_", "");
+            sections.extend([
+                (side.section().into(), Value::try_from(&side.engine)?),
+                (policy, side.policy.clone().into()),
+            ]);
+        }
+        let router: Table = self.sides.iter().flat_map(|side| side.router.clone()).collect();
+        let rest = [
+            ("router", router.into()),
+            ("workload", Value::try_from(&self.workload)?),
+            ("slo", Value::try_from(self.slo)?),
+        ];
+        Ok(toml::to_string(
+            &sections.into_iter().chain(rest.map(|(name, table)| (name.into(), table))).collect::<Table>(),
+        )?)
+    }
+
+    pub(crate) fn topology(&self) -> String {
+        match &self.sides[..] {
+            [prefill, decode] => format!("prefill {}, decode {}", prefill.topology(), decode.topology()),
+            sides => sides[0].topology(),
+        }
     }
 
     /// One line that says what runs on `device`.
     pub(crate) fn title_on(&self, device: &str) -> String {
-        let Self { model, engine, spec, .. } = self;
-        let format = if spec.moe.is_some() { spec.formats.experts } else { spec.formats.mlp };
-        format!("{} ({format}) on {device}; {}, policy {}", model.name, engine.preset, engine.policy)
+        let (engine, formats) = (self.engine(), self.spec.formats);
+        let format = if self.spec.moe.is_some() { formats.experts } else { formats.mlp };
+        format!(
+            "{} ({format}) on {device} ({}); {}, policy {}",
+            self.model.name,
+            self.topology(),
+            engine.preset,
+            engine.policy
+        )
     }
 
     pub(crate) fn title(&self) -> String {
         self.title_on(&format!("{} x {}", self.num_gpus(), self.profile.device.name))
-    }
-
-    /// Plays `workload` in the simulator.
-    pub(crate) fn simulate(
-        &self,
-        deployment: &Deployment,
-        workload: &Workload,
-        plugins: &Plugins,
-        run: &mut Collector,
-    ) -> Result<Summary> {
-        ensure!(self.engine.num_speculative_tokens == 0, "drafts are not simulated; set num_speculative_tokens to 0");
-        let mut scheduler = self.scheduler(deployment, plugins)?;
-        twinfer_sim::simulate(&mut scheduler, &mut self.pricer(deployment), &mut workload.clients(), run);
-        drop(scheduler);
-        Ok(Summary::new(run, &self.slo, self.num_gpus()))
     }
 }

@@ -11,12 +11,13 @@ use crate::workload::SYNTHETIC_KEYS;
 macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../scenarios/", $name, ".toml")))),*] };
 }
-const BUILT_IN: &[(&str, &str)] = &built_in!["qwen35-h100", "llama8b-h100", "smollm2-cpu"];
+pub(crate) const BUILT_IN: &[(&str, &str)] =
+    &built_in!["qwen35-h100", "qwen35-h100-pd", "qwen38-gb300", "qwen35-multimodal", "llama8b-h100", "smollm2-cpu"];
 
 /// Keys whose value may be a path, and so keeps its letter case.
 const PATHS: [(&str, &str); 3] = [("model", "name"), ("hardware", "gpu"), ("workload", "trace")];
-/// Sections whose keys and values belong to the user's own code.
-const VERBATIM: [&str; 1] = ["policy"];
+/// Sections whose keys and values belong to the user's own code, or are read later.
+const VERBATIM: [&str; 5] = ["policy", "prefill_policy", "decode_policy", "router", "sweep"];
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Source(pub(super) Table);
@@ -107,8 +108,10 @@ impl Source {
             let (key, text) =
                 option.split_once('=').with_context(|| format!("--set {option}: write it as KEY=VALUE"))?;
             if plain_key(key) == "workload.trace" && self.get("workload", "trace").is_none() {
-                let replaced =
-                    |key: &str| SYNTHETIC_KEYS.contains(&key) || ["num_prompts", "max_concurrency"].contains(&key);
+                let replaced = |key: &str| {
+                    SYNTHETIC_KEYS.contains(&key)
+                        || ["num_prompts", "prompts_per_client", "max_concurrency"].contains(&key)
+                };
                 self.section("workload").retain(|key, _| !replaced(key));
             }
             settings.push((key, text.trim().parse().unwrap_or_else(|_| text.into())));

@@ -54,7 +54,8 @@ impl Arrivals for Clients {
         let (_, draft) = self.advance()?;
         let max_tokens = self.max_tokens.filter(|_| draft.output_len > 0).unwrap_or(draft.output_len);
         let mut arrival = Arrival::new(NewRequest::new(RequestId(self.sent), time, draft.input_len, max_tokens));
-        (arrival.request.priority, arrival.prefix) = (draft.priority, draft.prefix);
+        (arrival.request.priority, arrival.request.images, arrival.prefix) =
+            (draft.priority, draft.images, draft.prefix);
         arrival.output_len = draft.output_len.min(max_tokens);
         self.sent += 1;
         Some(arrival)

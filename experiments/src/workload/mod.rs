@@ -11,7 +11,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 pub(crate) use clients::Clients;
 pub(crate) use settings::{Length, SYNTHETIC_KEYS, WorkloadSettings};
-use twinfer_scheduler::SharedPrefix;
+use synthetic::{MARKERS, Pictures};
+use twinfer_model::Vision;
+use twinfer_scheduler::{Image, SharedPrefix};
+
+/// The least pixels of an image, as the published checkpoints have it.
+const LEAST_PIXELS: u32 = 1 << 16;
 
 /// A request before it is sent.
 #[derive(Clone, Debug, PartialEq)]
@@ -22,25 +27,40 @@ struct Draft {
     output_len: u32,
     priority: i32,
     prefix: Option<SharedPrefix>,
+    images: Option<Arc<Vec<Image>>>,
 }
 
 /// A workload that is ready to be played, any number of times.
 #[derive(Clone)]
 pub(crate) struct Workload {
-    settings: WorkloadSettings,
+    pub(crate) settings: WorkloadSettings,
+    pictures: Option<Pictures>,
     /// A synthetic workload is drawn as it is played.
     trace: Option<Arc<Vec<Draft>>>,
 }
 
 impl Workload {
-    /// `settings` are resolved.
-    pub(crate) fn new(settings: &WorkloadSettings) -> Result<Self> {
+    /// `settings` are resolved. Their images go through `tower`, scaled to at most `max_pixels`.
+    pub(crate) fn new(settings: &WorkloadSettings, tower: Option<Vision>, max_pixels: u32) -> Result<Self> {
+        let has_images = [settings.images_per_prompt, settings.frames_per_prompt]
+            .iter()
+            .flatten()
+            .any(|count| count.bounds()[1] > 0);
+        ensure!(
+            !has_images || tower.is_some(),
+            "the workload has images, and the model has no vision tower; remove them"
+        );
+        let size = settings.image_size.map_or([448; 2], Length::bounds);
+        let pictures = tower.filter(|_| has_images).map(|tower| Pictures {
+            tokens: tower.tokens(tower.fit(size, [LEAST_PIXELS.min(max_pixels), max_pixels])),
+            frames: tower.frames as u32,
+        });
         let read = |path: &String| trace::read(Path::new(path)).with_context(|| format!("the trace {path}"));
-        let mut trace = settings.trace.as_ref().map(read).transpose()?;
-        trace.iter_mut().for_each(|rows| rows.truncate(settings.num_prompts.unwrap_or(u64::MAX) as usize));
-        let workload = Self { settings: settings.clone(), trace: trace.map(Arc::new) };
+        let trace = settings.trace.as_ref().map(read).transpose()?;
+
+        let workload = Self { settings: settings.clone(), pictures, trace: trace.map(Arc::new) };
         let last = match &workload.trace {
-            Some(rows) => rows.last().map_or(0.0, |row| row.due),
+            Some(rows) => rows[workload.len() as usize - 1].due,
             None => workload.len() as f64 / settings.request_rate.unwrap_or(f64::INFINITY),
         };
         let seconds = last / settings.rate_multiplier.unwrap_or(1.0);
@@ -52,23 +72,31 @@ impl Workload {
     }
 
     pub(crate) fn len(&self) -> u64 {
-        self.trace.as_ref().map_or(self.settings.num_prompts.unwrap_or(0), |rows| rows.len() as u64)
+        self.trace.iter().map(|rows| rows.len() as u64).chain(self.settings.count()).min().unwrap_or(0)
     }
 
     /// The mean prompt and the mean output.
     pub(crate) fn mean_lengths(&self) -> [u32; 2] {
         let Some(rows) = &self.trace else {
             let middle = |length: Length| length.bounds().iter().sum::<u32>().div_ceil(2);
-            return [self.settings.input_len, self.settings.output_len].map(|length| length.map_or(0, middle));
+            let settings = &self.settings;
+            let [input, output, stills, frames] =
+                [settings.input_len, settings.output_len, settings.images_per_prompt, settings.frames_per_prompt]
+                    .map(|length| length.map_or(0, middle));
+            let pictured = self
+                .pictures
+                .map_or(0, |each| (stills + frames.div_ceil(each.frames)).saturating_mul(each.tokens + MARKERS));
+            return [input.saturating_add(pictured), output];
         };
+        let rows = &rows[..self.len() as usize];
         let mean = |length: fn(&Draft) -> u32| rows.iter().map(|row| u64::from(length(row))).sum::<u64>() / self.len();
         [mean(|row| row.input_len) as u32, mean(|row| row.output_len) as u32]
     }
 
     pub(crate) fn clients(&self) -> Clients {
         let drafts: Box<dyn Iterator<Item = Draft> + Send> = match self.trace.clone() {
-            Some(rows) => Box::new((0..rows.len()).map(move |index| rows[index].clone())),
-            None => Box::new(synthetic::drafts(&self.settings)),
+            Some(rows) => Box::new((0..self.len() as usize).map(move |index| rows[index].clone())),
+            None => Box::new(synthetic::drafts(&self.settings, self.pictures)),
         };
         Clients::new(drafts, &self.settings)
     }

@@ -85,6 +85,7 @@ fn mooncake(object: Map<String, Value>) -> Result<Draft> {
         output_len: line.output_length,
         priority: line.priority.unwrap_or(0),
         prefix: line.hash_ids.map(|ids| SharedPrefix::new(ids.into(), MOONCAKE_BLOCK, line.input_length)),
+        images: None,
     })
 }
 
@@ -112,7 +113,7 @@ fn csv(text: &str) -> Result<Vec<Draft>> {
             SharedPrefix::new([*groups.entry(row.text(column).to_owned()).or_insert(fresh)].into(), shared, input_len)
         });
         let priority = row.filled(priority).map_or(Ok(0), |column| row.integer(column))?;
-        Ok(Draft { due, input_len, output_len: row.integer(output)?, priority, prefix })
+        Ok(Draft { due, input_len, output_len: row.integer(output)?, priority, prefix, images: None })
     })?;
     if !dates.is_empty() {
         let seconds = seconds_since_first(&dates).with_context(|| sheet.name(time).to_owned())?;

@@ -1,6 +1,7 @@
 //! The commands, as users call them.
 
 mod bad_input;
+mod clusters;
 mod kernels;
 mod plan;
 mod real;

@@ -89,7 +89,7 @@ impl Fixture {
                 shape: MatrixShape { stack: 1, rows: n, columns: k, block: block(weights) },
                 float_out: false,
             },
-            Op::Experts { tokens, hidden, width, experts, top_k, weights } => {
+            Op::Experts { tokens, hidden, width, experts, top_k, weights, .. } => {
                 let shape = MatrixShape { stack: experts, rows: hidden, columns: width, block: block(weights) };
                 Self::Experts { rows: tokens as usize, shape, top_k, renormalize: true, skewed: false }
             }

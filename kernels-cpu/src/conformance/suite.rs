@@ -40,7 +40,7 @@ pub fn benchmarks(full: bool) -> Vec<(String, Op)> {
     for tokens in [1, batch, long] {
         ops.push((
             format!("FP8 MoE, {tokens} tokens"),
-            Op::Experts { tokens, hidden: side, width: 128, experts, top_k: 10, weights },
+            Op::Experts { tokens, hidden: side, width: 128, experts, sets: 1, top_k: 10, weights },
         ));
     }
     for (m, weights) in [(1, weights), (long, weights), (1, WeightFormat::Bf16), (long, WeightFormat::Bf16)] {

@@ -247,7 +247,7 @@ impl Call {
             }
             Self::Experts(Experts { down: Matrix { shape, .. }, top_k, rows, .. }) => {
                 let (hidden, width, experts) = (shape.rows, shape.columns, shape.stack);
-                Op::Experts { tokens: rows as u32, hidden, width, experts, top_k, weights: shape.format() }
+                Op::Experts { tokens: rows as u32, hidden, width, experts, sets: 1, top_k, weights: shape.format() }
             }
             Self::Attend(Attend {
                 phase,

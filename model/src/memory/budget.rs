@@ -5,9 +5,6 @@ use serde::{Deserialize, Serialize};
 use super::Weights;
 use crate::{Bytes, Dtype, EngineSettings, Graphs, ModelError, Preset, Shard};
 
-/// The largest image that Qwen's processors make, in tokens. vLLM profiles the vision tower with one.
-const LARGEST_IMAGE: usize = 16384;
-
 /// A GPU's memory, and what software takes of it whatever the model. Profiles give the figures and their sources.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -21,6 +18,10 @@ pub struct DeviceMemory {
     pub non_torch_gib: f64,
     /// Communication buffers, for each doubling of the GPUs.
     pub non_torch_gib_per_doubling: f64,
+    /// The buffers of the all-to-all, where there is one.
+    pub all_to_all_gib: f64,
+    /// What its workspace adds to captured graphs.
+    pub all_to_all_graph_gib: f64,
     /// What capture takes, per graph and layer.
     pub graph_mib_per_layer: f64,
     /// How far vLLM's estimate of that lies above it, as a share.
@@ -65,15 +66,21 @@ impl Budget {
         device: &DeviceMemory,
         graphs: &Graphs,
     ) -> Result<Self, ModelError> {
-        let captured = Bytes::from_mib(device.graph_mib_per_layer) * shard.model.layers.len() * graphs.count();
+        let exchanging = f64::from(shard.data_ranks > 1);
+        let captured = Bytes::from_mib(device.graph_mib_per_layer) * shard.model.layers.len() * graphs.count()
+            + Bytes::from_gib(exchanging * device.all_to_all_graph_gib) * graphs.count().min(1);
         let given = |gib: Option<f64>| gib.filter(|_| graphs.count() > 0).map(Bytes::from_gib);
         let graphs_used = given(settings.cudagraph_used_gib).unwrap_or(captured);
-        let doublings = (shard.ranks as f64).log2();
+        let doublings = ((shard.ranks * shard.data_ranks) as f64).log2();
         let mut budget = Self {
             total: device.total(),
             weights: Weights::new(shard, settings),
             context: Bytes::from_gib(device.context_gib),
-            non_torch: Bytes::from_gib(device.non_torch_gib + device.non_torch_gib_per_doubling * doublings),
+            non_torch: Bytes::from_gib(
+                device.non_torch_gib
+                    + device.non_torch_gib_per_doubling * doublings
+                    + exchanging * device.all_to_all_gib,
+            ),
             activations: activation_peak(shard, settings, device),
             graphs_reserved: (given(settings.cudagraph_reserved_gib))
                 .unwrap_or(captured.scale(1.0 + device.graph_overestimate)),
@@ -153,10 +160,13 @@ impl Budget {
     }
 }
 
-/// The trunk, the sampler and the vision tower run one after another, so the largest of them counts.
+/// The trunk, the sampler and the vision tower run one after another, so the largest of them counts. Encoded images
+/// are kept beside them.
 fn activation_peak(shard: &Shard, settings: &EngineSettings, device: &DeviceMemory) -> Bytes {
     let (model, number) = (&shard.model, shard.precision.activations.size());
-    let routed = shard.moe.map_or(0, |moe| moe.top_k * (3 * moe.width + model.hidden) + 3 * moe.shared_width);
+    let routed = shard.moe.map_or(0, |moe| {
+        shard.data_ranks * moe.top_k * (3 * moe.width + model.hidden) / shard.expert_sets + 3 * moe.shared_width
+    });
     let mixer = shard.gdn.map_or(0, |gdn| 2 * (gdn.channels() + gdn.values())).max(2 * shard.attention.projected());
     let per_token = 4 * model.hidden + routed.max(3 * shard.mlp_width).max(mixer);
     let trunk = number * per_token * settings.max_num_batched_tokens as usize;
@@ -164,10 +174,17 @@ fn activation_peak(shard: &Shard, settings: &EngineSettings, device: &DeviceMemo
     // vLLM samples for every seat in its dummy pass. SGLang's seats are a loose cap, which its graphs stop short of.
     let seats = if settings.preset == Preset::Sglang { settings.max_num_seqs.min(512) } else { settings.max_num_seqs };
     let rows = seats.saturating_mul(1 + settings.num_speculative_tokens.min(1)).min(settings.max_num_batched_tokens);
-    let sampler = (Dtype::F32.size() * model.vocab * rows as usize).scale(device.logit_copies);
+    let sampler =
+        (Dtype::F32.size() * model.vocab * rows as usize).scale(device.logit_copies) * usize::from(shard.is_last);
 
-    let tower = model.vision.filter(|_| !settings.language_model_only).map_or(Bytes(0), |tower| {
-        number * LARGEST_IMAGE * tower.merge * tower.merge * (6 * tower.hidden + 2 * tower.mlp_width / shard.ranks)
+    // vLLM profiles the tower with the largest image, or as many smaller ones as the budget holds.
+    let tower = model.vision.filter(|_| shard.is_first && !settings.language_model_only);
+    let (encoding, encoded) = tower.map_or_else(Default::default, |tower| {
+        let patches = settings.max_pixels as usize / (tower.patch * tower.patch);
+        let budget = settings.max_num_batched_tokens as usize * tower.merge * tower.merge;
+        let patches = budget.max(patches).min(patches * settings.encoder_batch_size.unwrap_or(u32::MAX) as usize);
+        let cached = settings.scheduler_config().encoder_cache_size as usize;
+        (number * patches * (6 * tower.hidden + 2 * tower.mlp_width / shard.ranks), number * cached * model.hidden)
     });
-    trunk.max(sampler).max(tower)
+    trunk.max(sampler).max(encoding) + encoded
 }

@@ -65,17 +65,30 @@ pub struct Fit {
 }
 
 impl MemoryPlan {
-    /// Plans one GPU's memory, and makes the checks that the engine would make at start-up.
+    /// Plans one GPU's memory, and makes the checks that the engine would make at start-up. In a pipeline it is a GPU
+    /// of the stage that has room for the fewest blocks.
     pub fn new(shard: &Shard, settings: &EngineSettings, device: &DeviceMemory) -> Result<Self, ModelError> {
+        let stages = shard.stages(settings.pipeline_parallel_size);
+        let plans = stages.iter().map(|stage| Self::of_stage(shard, stage, settings, device));
+        let mut plans = plans.collect::<Result<Vec<_>, _>>()?;
+        plans.sort_by_key(|plan| (plan.scheduler.num_blocks, plan.scheduler.max_num_seqs));
+        Ok(plans.swap_remove(0))
+    }
+
+    fn of_stage(
+        whole: &Shard,
+        shard: &Shard,
+        settings: &EngineSettings,
+        device: &DeviceMemory,
+    ) -> Result<Self, ModelError> {
         let graphs = Graphs::new(settings);
         let drafts = settings.num_speculative_tokens;
-        let attention_layers = shard.model.mixers(Mixer::Attention) + shard.model.mtp_layers * usize::from(drafts > 0);
         let mut plan = Self {
             budget: Budget::new(shard, settings, device, &graphs)?,
             graphs,
             scheduler: settings.scheduler_config(),
             block_bytes: Bytes(0),
-            layers_per_block: attention_layers,
+            layers_per_block: shard.cached_layers(drafts).max(1),
             state_bytes: shard.state_bytes(drafts) * shard.model.mixers(Mixer::Gdn),
             state_padding: 0.0,
             state_pool: Bytes(0),
@@ -85,7 +98,7 @@ impl MemoryPlan {
         match (shard.gdn, settings.preset) {
             (None, _) => {}
             (Some(_), Preset::Sglang) => plan.separate_states(settings)?,
-            (Some(_), _) => plan.unify_pages(shard, settings),
+            (Some(_), _) => plan.unify_pages(whole, shard, settings),
         }
         // A GDN kernel can save a state only between its chunks.
         plan.scheduler.state_checkpoint_in_pass &= (plan.scheduler.block_size as usize).is_multiple_of(GDN_CHUNK);
@@ -96,7 +109,7 @@ impl MemoryPlan {
     }
 
     /// vLLM grows the attention block until one layer's page holds one layer's state, so that one pool serves both.
-    fn unify_pages(&mut self, shard: &Shard, settings: &EngineSettings) {
+    fn unify_pages(&mut self, whole: &Shard, shard: &Shard, settings: &EngineSettings) {
         let (token, state) = (shard.kv_bytes_per_token(), shard.state_bytes(settings.num_speculative_tokens));
         let least = if settings.preset == Preset::Vllm && settings.enable_prefix_caching { 64 } else { 16 };
         let alignment = u64::from(settings.block_size.next_multiple_of(least));
@@ -106,15 +119,16 @@ impl MemoryPlan {
 
         // Groups are padded with empty layers to one size. Attention layers always go in one group here, which is
         // vLLM's rule too unless they are at least half again as many as the GDN layers.
-        let (attention, gdn) = (self.layers_per_block, shard.model.mixers(Mixer::Gdn));
-        self.layers_per_block = if 2 * gdn < 3 * attention { attention.max(gdn) } else { attention };
-        self.scheduler.state = StateLayout::Shared { groups: gdn.div_ceil(self.layers_per_block) as u32 };
+        let (attention, gdn) = (whole.cached_layers(settings.num_speculative_tokens), whole.model.mixers(Mixer::Gdn));
+        let groups = gdn.div_ceil(if 2 * gdn < 3 * attention { attention.max(gdn) } else { attention });
+        self.layers_per_block = self.layers_per_block.max(shard.model.mixers(Mixer::Gdn).div_ceil(groups));
+        self.scheduler.state = StateLayout::Shared { groups: groups as u32 };
     }
 
     /// SGLang gives states a fixed share of the cache, and caps the running requests by it.
     fn separate_states(&mut self, settings: &EngineSettings) -> Result<(), ModelError> {
         let ratio = settings.mamba_full_memory_ratio;
-        let by_ratio = self.budget.cache.scale(ratio / (1.0 + ratio)) / self.state_bytes;
+        let by_ratio = self.budget.cache.scale(ratio / (1.0 + ratio)) / self.state_bytes.max(Bytes(1));
         let slots = settings.max_mamba_cache_size.map_or(by_ratio, u64::from).min(u64::from(u32::MAX - 2));
         let needed = settings.num_speculative_tokens
             + match (settings.enable_prefix_caching, settings.async_scheduling) {

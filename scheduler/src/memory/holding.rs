@@ -24,6 +24,10 @@ impl Holding {
         &self.kv
     }
 
+    pub(crate) fn live_state(&self) -> &[BlockId] {
+        self.table.states.len().checked_sub(1).map_or(&[], |live| self.table.blocks(live))
+    }
+
     /// Valid for the step that was planned last.
     pub(crate) fn state_access(&self, config: &Config, entry: &Entry) -> Option<StateAccess<'_>> {
         let live = self.table.states.len().checked_sub(1)?;

@@ -78,6 +78,26 @@ impl Memory {
         Some(new_states)
     }
 
+    /// Gives a waiting request room for a transferred prompt and for its first step, if `spare` blocks then remain.
+    /// Returns the tokens that the prefix cache had; the state comes with the transfer, so they need none.
+    pub(crate) fn reserve(&mut self, request: &mut Request, spare: u32) -> Option<u32> {
+        let end = (request.prompt_len() + self.config.num_speculative_tokens).min(self.config.max_model_len);
+        let (hit, blocks) =
+            (self.find_blocks(request.known(), |block| Some(request.hash(block))), self.kv_blocks_for(end));
+        let kv = (blocks - hit.kv.len() as u32 + self.kv.count_free(&hit.kv)).saturating_add(spare);
+        if !self.covers(Need { kv, state: self.groups() + self.draft_blocks() }, Pool::free) {
+            return None;
+        }
+        let mut holding = self.adopt(hit);
+        holding.kv.resize_with(blocks as usize, || self.kv.take());
+        holding.drafts = (0..self.draft_blocks()).map(|_| self.state_pool_mut().take()).collect();
+        if self.groups() > 0 {
+            let state = State { column: (end - 1) / self.config.block_size, on_boundary: false, in_pass: false };
+            holding.table.push(state, (0..self.groups()).map(|_| self.state_pool_mut().take()));
+        }
+        Some(request.holding.insert(Box::new(holding)).published)
+    }
+
     /// Gives a running request the blocks of its next chunk. Returns the number of states added.
     #[inline(always)]
     pub(crate) fn grow(&mut self, request: &mut Request, chunk: Chunk) -> Option<u8> {
@@ -102,9 +122,9 @@ impl Memory {
         holding.kv.iter().rev().for_each(|&id| self.kv.release(id));
     }
 
-    /// Checks the pools against what `running` holds.
-    pub(crate) fn audit<'a>(&self, running: impl Iterator<Item = &'a Request> + Clone) -> Result<(), String> {
-        let holdings = running.filter_map(|request| request.holding.as_deref());
+    /// Checks the pools against what the requests hold.
+    pub(crate) fn audit<'a>(&self, requests: impl Iterator<Item = &'a Request> + Clone) -> Result<(), String> {
+        let holdings = requests.filter_map(|request| request.holding.as_deref());
         let kv = holdings.clone().flat_map(|holding| &holding.kv).copied();
         let states = holdings.flat_map(|holding| holding.table.all_blocks().iter().chain(&holding.drafts)).copied();
         match &self.slots {

@@ -3,7 +3,7 @@
 use super::states::{State, state_key};
 use super::{Holding, Memory};
 use crate::chunk::boundary_before;
-use crate::{BlockHash, BlockId, Request};
+use crate::{BlockHash, BlockId, NewRequest, Request, Role};
 
 /// The cached blocks from which a waiting request could resume.
 #[derive(Default)]
@@ -17,14 +17,28 @@ pub(crate) struct Hit {
 }
 
 impl Memory {
-    /// The longest cached prefix that leaves a token to compute. A hybrid also needs the state at exactly its end.
-    pub(crate) fn find_hit(&self, request: &Request) -> Hit {
-        let mut hit = Hit::default();
-        if !self.config.enable_prefix_caching {
-            return hit;
-        }
+    /// The leading attention blocks that are cached, of a request of `tokens`. They leave a token to compute.
+    pub(super) fn find_blocks(&self, tokens: u32, hash: impl Fn(u32) -> Option<BlockHash>) -> Hit {
         let size = self.config.block_size;
-        hit.kv = (0..(request.known() - 1) / size).map_while(|block| self.kv.find(request.hash(block))).collect();
+        let blocks = if self.config.enable_prefix_caching { tokens.saturating_sub(1) / size } else { 0 };
+        let kv: Vec<BlockId> = (0..blocks).map_while(|block| self.kv.find(hash(block)?)).collect();
+        Hit { tokens: kv.len() as u32 * size, kv, ..Hit::default() }
+    }
+
+    /// The tokens that a request from outside would find, short of the blocks that are `unwritten`.
+    pub(crate) fn peek(&self, request: &NewRequest, unwritten: impl Fn(BlockId) -> bool) -> u32 {
+        let hashes = request.hashes.as_deref().map_or(&[][..], Vec::as_slice);
+        let found = self.find_blocks(request.prompt_len, |block| hashes.get(block as usize).copied()).kv;
+        let written = found.iter().take_while(|&&block| !unwritten(block)).count();
+        let needs_state = self.config.saves_states() && self.config.role != Role::Decode;
+        let last = hashes[..written].iter().rposition(|&hash| !needs_state || self.find_state(hash).is_some());
+        last.map_or(0, |block| (block as u32 + 1) * self.config.block_size)
+    }
+
+    /// The longest cached prefix. A hybrid also needs the state at exactly its end.
+    pub(crate) fn find_hit(&self, request: &Request) -> Hit {
+        let (mut hit, size) =
+            (self.find_blocks(request.known(), |block| Some(request.hash(block))), self.config.block_size);
         if self.config.saves_states() {
             let matched = hit.kv.len() as u32;
             let saved = (0..matched).rev().find_map(|block| Some((block, self.find_state(request.hash(block))?)));

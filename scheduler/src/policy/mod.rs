@@ -1,14 +1,19 @@
 //! The [`Policy`] trait and the built-in policies.
 
+mod delayed_prefill;
 mod fcfs;
 mod priority;
 mod sglang;
 mod shortest_prompt;
+mod slo_aware;
 
+pub use delayed_prefill::DelayedPrefill;
 pub use fcfs::Fcfs;
 pub use priority::Priority;
+use serde::de::{Deserialize, Deserializer, Error, Unexpected};
 pub use sglang::Sglang;
 pub use shortest_prompt::ShortestPrompt;
+pub use slo_aware::SloAware;
 
 use crate::{Nanos, Request, RequestId, Step};
 
@@ -83,4 +88,9 @@ pub trait Policy: Send {
             step.admit_waiting();
         }
     }
+}
+
+fn not_negative<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+    let value = f64::deserialize(deserializer)?;
+    if value >= 0.0 { Ok(value) } else { Err(Error::invalid_value(Unexpected::Float(value), &"0 or more")) }
 }

@@ -1,8 +1,8 @@
 use std::cmp::Reverse;
 
-use serde::de::{Error, Unexpected};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
+use super::not_negative;
 use crate::{Policy, Rank, Request, RequestId, Step};
 
 // The constants of SGLang 1.0.1's admission rule.
@@ -26,11 +26,6 @@ pub struct Sglang {
     /// That share, once it has left its initial value.
     #[serde(skip)]
     ratio: Option<f64>,
-}
-
-fn not_negative<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
-    let value = f64::deserialize(deserializer)?;
-    if value >= 0.0 { Ok(value) } else { Err(Error::invalid_value(Unexpected::Float(value), &"0 or more")) }
 }
 
 impl Default for Sglang {
@@ -60,12 +55,14 @@ impl Sglang {
         let unfilled = |request: &Request| f64::from(request.known().saturating_sub(request.computed()));
         let mut promised: f64 = step.running().map(|r| self.ratio() * future_output(r) + unfilled(r)).sum();
         while let Some(head) = step.head() {
-            let (id, need) = (head.id(), f64::from(head.known() - step.cached_tokens(head)) + future_output(head));
+            let unfilled = f64::from(head.known() - step.cached_tokens(head));
+            let (id, need) = (head.id(), unfilled + future_output(head));
             if step.running().len() > 0 && promised + need >= step.free_tokens() as f64 {
                 return;
             }
             let Ok(tokens) = step.admit(id, u32::MAX) else { return };
-            promised += need - f64::from(tokens);
+            // A transfer takes the blocks of the whole prompt at once.
+            promised += if tokens == 0 { need - unfilled } else { need - f64::from(tokens) };
         }
     }
 

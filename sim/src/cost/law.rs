@@ -78,6 +78,15 @@ impl Law {
         formula(&self.weights, work) * percent * 0.01
     }
 
+    /// Whether `work` lies within an octave of the sizes that were measured.
+    #[inline]
+    pub(super) fn covers(&self, work: &Work) -> bool {
+        (0..2).all(|axis| {
+            let span = (self.nodes()[axis] - 1) as f64 * SPACING[axis];
+            (-1.0..=span + 1.0).contains(&(octaves(work.place[axis]) - f64::from(self.origin[axis])))
+        })
+    }
+
     pub(crate) fn is_sound(&self) -> bool {
         let width = self.correction.first().map_or(0, Vec::len);
         width > 0

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use twinfer_model::{Dtype, Heads, Op, Pointwise, Ragged, WeightFormat};
+use twinfer_model::{Dtype, Heads, Op, Pointwise, Ragged, WeightFormat, touched_share};
 
 use crate::Device;
 
@@ -26,11 +26,13 @@ pub enum Kernel {
     Pointwise(Pointwise),
     AllReduce,
     AllGather,
+    AllToAll,
+    HostRead,
 }
 
 impl Kernel {
     pub(crate) fn is_collective(self) -> bool {
-        matches!(self, Self::AllReduce | Self::AllGather)
+        matches!(self, Self::AllReduce | Self::AllGather | Self::AllToAll)
     }
 
     /// Whether the law of `other` can stand in for this one's: they differ at most in number format.
@@ -46,7 +48,7 @@ impl Kernel {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Work {
     pub(super) kernel: Kernel,
-    /// The head size or the number of ranks, where kernels differ by it; else 0.
+    /// The head size or the number of ranks, where kernels differ by it; 1 for experts that are dealt out; else 0.
     pub(super) size: u32,
     /// Reading and writing activations.
     pub(super) activations: f64,
@@ -62,6 +64,12 @@ pub(crate) struct Work {
     pub(super) network: f64,
     /// Two sizes that place it on the correction grid.
     pub(super) place: [f64; 2],
+}
+
+/// About the largest of `sets` counts with this mean, whose variance is `spread` times the mean.
+fn busiest(mean: f64, spread: f64, sets: usize) -> f64 {
+    // The expected largest of n normal values is near sqrt(ln n) deviations for n up to a hundred.
+    mean + (mean * spread * (sets as f64).ln()).sqrt()
 }
 
 impl Work {
@@ -107,18 +115,21 @@ impl Work {
                     ..Self::new(Kernel::Gemm(weights), [m, n * k])
                 }
             }
-            Op::Experts { tokens, hidden, width, experts, top_k, weights } => {
-                let (tokens, experts, per_expert) = (f64::from(tokens), experts as f64, (3 * hidden * width) as f64);
-                let pairs = tokens * top_k as f64;
-                // The expected count under even routing. The correction grid holds what skew does to it.
-                let touched = experts * (1.0 - (1.0 - top_k as f64 / experts).powf(tokens));
+            Op::Experts { tokens, hidden, width, experts, sets, top_k, weights } => {
+                // What the busiest set expects under even routing. The correction grid holds what skew does to it.
+                let (own, per_expert) = (experts.div_ceil(sets) as f64, (3 * hidden * width) as f64);
+                let share = touched_share(tokens.into(), experts, top_k);
+                let touched = busiest(own * share, 1.0 - share, sets).min(own);
+                let each = f64::from(tokens) * top_k as f64 / experts as f64;
+                let pairs = busiest(own * each, 1.0, sets);
                 Self {
                     activations: moving(ACTIVATION * pairs * (2 * hidden + 4 * width) as f64),
                     items: touched / 1e3,
                     serial: (hidden + width) as f64 / 1e3,
                     streaming: moving(touched * per_expert * weights.bytes_per_weight()),
                     compute: computing(2.0 * pairs * per_expert, weights),
-                    ..Self::new(Kernel::Experts(weights), [pairs / experts, per_expert])
+                    size: u32::from(sets > 1),
+                    ..Self::new(Kernel::Experts(weights), [each, per_expert])
                 }
             }
             Op::AttentionDecode { heads, cache, batch } => {
@@ -174,6 +185,18 @@ impl Work {
             }
             Op::AllReduce { bytes, ranks } => Self::collective(Kernel::AllReduce, 2.0, bytes.0 as f64, ranks, device),
             Op::AllGather { bytes, ranks } => Self::collective(Kernel::AllGather, 1.0, bytes.0 as f64, ranks, device),
+            Op::AllToAll { bytes, ranks } => {
+                let (bytes, remote) = (bytes.0 as f64, (1.0 - f64::from(device.linked_gpus) / ranks as f64).max(0.0));
+                Self {
+                    streaming: bytes * (1.0 - remote) / (device.link_gb_per_s * 1e3),
+                    network: bytes * remote / (device.network_gb_per_s * 1e3) + remote.ceil() * device.network_micros,
+                    ..Self::new(Kernel::AllToAll, [bytes, 1.0])
+                }
+            }
+            Op::HostRead { bytes } => Self {
+                streaming: bytes.0 as f64 / (device.pcie_gb_per_s * 1e3),
+                ..Self::new(Kernel::HostRead, [1.0; 2])
+            },
         }
     }
 
@@ -205,6 +228,8 @@ impl fmt::Display for Kernel {
             Self::Pointwise(kind) => kind.serialize(f),
             Self::AllReduce => f.write_str("all-reduce"),
             Self::AllGather => f.write_str("all-gather"),
+            Self::AllToAll => f.write_str("all-to-all"),
+            Self::HostRead => f.write_str("reading host memory"),
         }
     }
 }

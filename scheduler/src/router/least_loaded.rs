@@ -1,0 +1,14 @@
+use serde::Deserialize;
+
+use crate::{NewRequest, Router, Workers};
+
+/// vLLM's data-parallel balancer, over every rank of every replica. See [`Workers::pressure`].
+#[derive(Debug, Default, Deserialize)]
+#[non_exhaustive]
+pub struct LeastLoaded {}
+
+impl Router for LeastLoaded {
+    fn route(&mut self, _: &NewRequest, workers: &Workers) -> usize {
+        workers.least_loaded()
+    }
+}
