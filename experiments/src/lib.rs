@@ -25,6 +25,8 @@ mod real;
 mod registry;
 mod report;
 mod scenario;
+mod sweep;
+mod validate;
 mod workload;
 
 pub use app::App;

@@ -127,6 +127,7 @@ impl Shard {
         let mut ops = Vec::new();
         let mut emit = |op, calls| ops.push((op, calls));
         self.token_operations(shape.tokens(), &mut emit);
+self.shared_expert_operations(shape.tokens(), &mut emit);
         self.expert_operations(shape.tokens(), shape.tokens() * self.data_ranks as u32, &mut emit);
         self.gdn_operations(shape, &mut emit);
         self.attention_operations(shape, self.model.mixers(Mixer::Attention), &mut emit);
@@ -167,17 +168,22 @@ impl Shard {
 
         each(&self.mlp(tokens, self.mlp_width, formats.mlp), model.mlps(Mlp::Dense));
         if let Some(moe) = self.moe {
-            let (layers, rows) = (model.mlps(Mlp::Moe), self.expert_rows(tokens));
-            let gate = |n| Op::Gemm { m: rows, n, k: hidden, weights: WeightFormat::Bf16 };
-            each(&[gate(moe.experts)], layers);
-            if moe.shared_width > 0 {
-                each(&self.mlp(rows, moe.shared_width, formats.shared_expert), layers);
-                each(&[gate(1), Op::Pointwise { kind: Pointwise::SharedAdd, rows, width: hidden }], layers);
-            }
+            let router = Op::Gemm { m: self.expert_rows(tokens), n: moe.experts, k: hidden, weights: WeightFormat::Bf16 };
+            each(&[router], model.mlps(Mlp::Moe));
         } else if self.offloaded > 0.0 {
             let bytes = formats.mlp.size(3 * self.mlp_width, hidden).scale(self.offloaded);
             each(&[Op::HostRead { bytes }], model.layers.len());
         }
+    }
+
+    /// The shared expert and its gate.
+    pub fn shared_expert_operations(&self, tokens: u32, emit: &mut impl FnMut(Op, usize)) {
+        let (hidden, layers, rows) = (self.model.hidden, self.model.mlps(Mlp::Moe), self.expert_rows(tokens));
+        let Some(moe) = self.moe.filter(|moe| moe.shared_width > 0 && layers > 0) else { return };
+        let gate = Op::Gemm { m: rows, n: 1, k: hidden, weights: WeightFormat::Bf16 };
+        let add = Op::Pointwise { kind: Pointwise::SharedAdd, rows, width: hidden };
+        let expert = self.mlp(rows, moe.shared_width, self.model.formats.shared_expert);
+        expert.into_iter().chain([gate, add]).for_each(|op| emit(op, layers));
     }
 
     fn mlp(&self, m: u32, width: usize, weights: WeightFormat) -> [Op; 3] {

@@ -3,7 +3,7 @@ use std::sync::Arc;
 use crate::{BlockHash, Nanos, NewRequest};
 
 /// The part of a prompt that other requests may have too: pieces of equal length, each named by a number.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SharedPrefix {
     pieces: Arc<[u64]>,
     piece_len: u32,

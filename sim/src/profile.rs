@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use serde::{Deserialize, Serialize};
 use twinfer_model::DeviceMemory;
 
-use crate::{Device, Law, Timing};
+use crate::{Device, Host, Law, Timing};
 
 const FORMAT: u32 = 1;
 const BUILT_IN: &[(&str, &str)] = &[
@@ -13,29 +13,6 @@ const BUILT_IN: &[(&str, &str)] = &[
     ("b200", include_str!("../profiles/b200.toml")),
     ("gb300", include_str!("../profiles/gb300.toml")),
 ];
-
-/// What an engine adds to its kernels' time. All figures are microseconds.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Host {
-    /// Planning a step and preparing its inputs. Async scheduling hides this behind the step before.
-    pub step_micros: f64,
-    /// The same, for each request in the step.
-    pub sequence_micros: f64,
-    /// Launching one operation outside a graph.
-    pub eager_op_micros: f64,
-    /// Launching one layer's graph piece, and the attention or GDN kernels after it.
-    pub piecewise_layer_micros: f64,
-    /// Launching a whole graph.
-    pub graph_micros: f64,
-    /// Device time of a step outside its operations: copies, sampling, synchronisation.
-    pub gap_micros: f64,
-    /// From a client to the scheduler and back.
-    pub request_micros: f64,
-    /// Tokenising, which requests queue for.
-    pub prompt_token_micros: f64,
-}
 
 /// All that the simulator knows of a device.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,8 +6,11 @@ use twinfer_model::{Dtype, EngineSettings, Heads, ModelSpec, Op, Preset, Quantiz
 use twinfer_scheduler::{Chunk, StepShape};
 use twinfer_sim::{Law, Pricer, Profile, Timing};
 
+/// Its kernels as they were measured, with no engine around them.
 fn h100() -> Profile {
-    Profile::built_in("h100").unwrap()
+let mut profile = Profile::built_in("h100").unwrap();
+profile.host.clear();
+profile
 }
 
 fn qwen(preset: Preset, profile: Profile) -> (Shard, Pricer) {
@@ -40,7 +43,7 @@ fn a_step_costs_the_sum_of_its_operations() {
     let (shard, mut pricer) = qwen(Preset::Vllm, h100());
     let step = shape(3000, 5);
     let sum: f64 = shard.operations(&step).iter().map(|(op, calls)| pricer.op_micros(op) * *calls as f64).sum();
-    assert!((pricer.price(&step).device.micros() - h100().host("vllm").gap_micros - sum).abs() < 0.01);
+    assert!((pricer.price(&step).device.micros() - sum).abs() < 0.01);
 }
 
 /// The measured times are rows of the tables that the profile is fitted to.

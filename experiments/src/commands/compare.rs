@@ -8,7 +8,7 @@ use twinfer_scheduler::RequestRecord;
 use super::ScenarioArgs;
 use super::run::Measured;
 use crate::registry::Plugins;
-use crate::report::{Chart, Collector, Report, table, tpot, ttft};
+use crate::report::{Chart, Collector, Report, Style, table, tpot, ttft};
 
 #[derive(Args)]
 pub(crate) struct CompareArgs {
@@ -84,9 +84,9 @@ pub(super) fn run(args: &CompareArgs, plugins: &Plugins) -> Result<Report> {
 
 fn plot(simulated: &Collector, measured: &Collector) -> Result<String> {
     let chart = |name: &str, metric: fn(&RequestRecord) -> Option<f64>| {
-        let mut chart = Chart::new(name, &format!("{name}, ms"), "requests at or below, %");
+        let mut chart = Chart::of_latency(name);
         for (twin, run) in [("simulated", simulated), ("measured", measured)] {
-            chart.add(twin, Chart::cumulative(run.requests.iter().filter_map(metric)));
+            chart.add(twin, Style::Line, Chart::cumulative(run.requests.iter().filter_map(metric)));
         }
         chart
     };

@@ -8,6 +8,8 @@ mod plan;
 mod replay;
 mod run;
 mod simulate;
+mod sweep;
+mod validate;
 
 use std::path::PathBuf;
 
@@ -44,7 +46,11 @@ pub(crate) enum Command {
     Plan(ScenarioArgs),
     /// Simulate a scenario
     Simulate(ScenarioArgs),
-    /// Run a scenario on the real engine
+    /// Simulate a grid of settings, find the most load within the SLO, or search for the best deployment
+Sweep(sweep::SweepArgs),
+/// Predict measured runs, and report the error
+Validate(validate::ValidateArgs),
+/// Run a scenario on the real engine
     Run(ScenarioArgs),
     /// Run a scenario on both twins, side by side
     Compare(compare::CompareArgs),
@@ -55,7 +61,7 @@ pub(crate) enum Command {
     Kernels(kernels::KernelsCommand),
     /// Feed a recording to the scheduler, and show the first step that differs
     Replay(replay::ReplayArgs),
-    /// Write a hardware profile, from a backend's kernel times or from published tables
+    /// Write a hardware profile, from a backend's kernel times, from published tables or from measured serving
     Calibrate(calibrate::CalibrateArgs),
 }
 
@@ -64,7 +70,9 @@ impl Command {
         match self {
             Self::Plan(args) => plan::run(args, plugins),
             Self::Simulate(args) => simulate::run(args, plugins),
-            Self::Run(args) => run::run(args, plugins),
+            Self::Sweep(args) => sweep::run(args, plugins),
+Self::Validate(args) => validate::run(args, plugins),
+Self::Run(args) => run::run(args, plugins),
             Self::Compare(args) => compare::run(args, plugins),
             Self::Generate(args) => generate::run(args, plugins),
             Self::Kernels(command) => command.run(),
@@ -74,7 +82,7 @@ impl Command {
     }
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub(crate) struct ScenarioArgs {
     /// A TOML file, or the name of a built-in scenario [default: qwen35-h100, or smollm2-cpu on the real engine]
     scenario: Option<String>,

@@ -5,7 +5,7 @@ use twinfer_scheduler::StateLayout;
 
 use super::ScenarioArgs;
 use crate::registry::Plugins;
-use crate::report::{Report, describe_fit, table, warn};
+use crate::report::{FORMAT, Report, describe_fit, memory_parts, table, warn};
 use crate::scenario::Placed;
 
 pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
@@ -31,7 +31,8 @@ pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
 fn to_json(placed @ Placed { plan, .. }: &Placed, lengths: [u32; 2]) -> Value {
     let (budget, config, (fit, _)) = (&plan.budget, &plan.scheduler, placed.fit(lengths));
     json!({
-        "total_gib": budget.total.gib(),
+"format": FORMAT,
+ "total_gib": budget.total.gib(),
         "weights_gib": budget.weights.total().gib(),
         "weights_bytes": budget.weights.total(),
     "offloaded_gib": budget.weights.offloaded.gib(),
@@ -56,32 +57,12 @@ fn to_json(placed @ Placed { plan, .. }: &Placed, lengths: [u32; 2]) -> Value {
 }
 
 fn budget_table(plan: &MemoryPlan) -> String {
-    let (budget, weights) = (&plan.budget, &plan.budget.weights);
-    let graphs = format!("{} CUDA graphs ({} reserved)", plan.graphs.count(), budget.graphs_reserved);
-    let shared = matches!(plan.scheduler.state, StateLayout::Shared { .. });
-    let parts = [
-        ("Weights", weights.total()),
-        ("  routed experts", weights.experts),
-        ("  MLPs, routers, shared experts", weights.mlp),
-        ("  GDN", weights.gdn),
-        ("  attention", weights.attention),
-        ("  embedding and head", weights.embeddings),
-        ("  MTP head", weights.mtp),
-        ("  vision tower", weights.vision),
-        ("  of which in host memory, and not counted", weights.offloaded),
-        ("CUDA context", budget.context),
-        ("Workspaces", budget.non_torch),
-        ("Peak activations", budget.activations),
-        (&graphs, budget.graphs_used),
-        (if shared { "Pool for KV and GDN state" } else { "Pool for KV" }, budget.cache - plan.state_pool),
-        ("Pool for GDN state", plan.state_pool),
-        ("Unused", budget.unclaimed()),
-        ("Total", budget.total),
-    ];
+    let budget = &plan.budget;
     let row = |(name, bytes): (&str, Bytes)| {
         vec![name.into(), format!("{:.2}", bytes.gib()), format!("{:.1}%", 100.0 * bytes.gib() / budget.total.gib())]
     };
-    table(&["One GPU", "GiB", "share"], 1, parts.into_iter().filter(|&(_, bytes)| bytes > Bytes(0)).map(row))
+    let parts = table(&["One GPU", "GiB", "share"], 1, memory_parts(plan).chain([("Total", budget.total)]).map(row));
+format!("{parts}\n{} CUDA graphs take {}, and {} is reserved for them.", plan.graphs.count(), budget.graphs_used, budget.graphs_reserved)
 }
 
 fn describe_pool(plan: &MemoryPlan) -> String {

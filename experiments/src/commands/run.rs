@@ -32,7 +32,7 @@ impl Measured {
         }
         engine.play(&mut workload.clients(), &mut run)?;
 
-        let (summary, graphs) = (Summary::new(&run, &scenario.slo, scenario.num_gpus()), engine.runner().graphs());
+        let (summary, graphs) = (Summary::of(&deployment, &workload, &run), engine.runner().graphs());
         let mut json = summary.to_json();
         (json["kind"], json["device"], json["random_weights"]) =
             ("measured".into(), json!(device), random_weights.into());
@@ -53,15 +53,18 @@ impl Measured {
     }
 
     pub(super) fn write(&mut self, out: &OutDir) -> Result<()> {
-        out.scenario(&self.scenario)?;
+        
         out.write("recording.json", |file| Ok(serde_json::to_writer(file, &self.saved)?))?;
-        out.run(&mut self.run, &self.json)
-    }
+        let report = self.report();
+out.run(&self.deployment, &mut self.run, &self.summary, &report)
+ }
+
+fn report(&self) -> Report { Report::new(self.json.clone(), format!("Measured: {}\n{}", self.heading, self.summary.to_text())) }
 }
 
 pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
     let (real, out) = (args.load_real(plugins)?, args.out_dir()?);
     let mut measured = Measured::new(real, plugins, out.is_some())?;
     out.iter().try_for_each(|out| measured.write(out))?;
-    Ok(Report::new(measured.json, format!("Measured: {}\n{}", measured.heading, measured.summary.to_text())))
+    Ok(measured.report())
 }

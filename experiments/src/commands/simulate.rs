@@ -14,9 +14,7 @@ pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
 
     let mut json = summary.to_json();
     json["kind"] = "simulated".into();
-    if let Some(out) = out {
-        out.scenario(&scenario)?;
-        out.run(&mut run, &json)?;
-    }
-    Ok(Report::new(json, format!("Simulated: {}\n{}", scenario.title(), summary.to_text())))
+    let report = Report::new(json, format!("Simulated: {}\n{}", scenario.title(), summary.to_text()));
+    out.iter().try_for_each(|out| out.run(&deployment, &mut run, &summary, &report))?;
+    Ok(report)
 }

@@ -8,11 +8,11 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use super::summary::{e2el, ending, tpot, ttft};
-use super::{Collector, timeline, warn};
-use crate::scenario::Scenario;
+use super::{Collector, Page, Report, Summary, plots, timeline, warn};
+use crate::scenario::{Deployment, Scenario};
 
 /// A folder in which each file appears whole or not at all.
-pub(crate) struct OutDir(PathBuf);
+pub(crate) struct OutDir(pub(crate) PathBuf);
 
 impl OutDir {
     pub(crate) fn create(path: &Path) -> Result<Self> {
@@ -47,8 +47,11 @@ impl OutDir {
         self.text("resolved-scenario.toml", &scenario.to_toml()?)
     }
 
-    /// The summary, a row per request and the timeline.
-    pub(crate) fn run(&self, run: &mut Collector, summary: &Value) -> Result<()> {
+    /// The scenario, the summary, a row per request, the timeline, the plots and the page.
+    pub(crate) fn run(&self, deployment: &Deployment, run: &mut Collector, summary: &Summary, report: &Report) -> Result<()> {
+        self.scenario(&deployment.scenario)?;
+        let (title, text) = report.text.split_once('\n').unwrap_or_default();
+        Page { title, text, scenario: deployment.scenario.to_toml()?, plots: plots::of_run(deployment, run, summary)? }.write(self)?;
         run.requests.sort_unstable_by_key(|request| request.id);
         self.write("requests.csv", |out| write_requests(run, out))?;
         if let Some(steps) = &run.timeline {
@@ -56,7 +59,7 @@ impl OutDir {
             warn((run.steps > most as u64).then(|| format!("the timeline has only the first {most} steps")));
             self.write("timeline.json", |out| steps.write(out))?;
         }
-        self.json("summary.json", summary).map(drop)
+        self.json("summary.json", &report.json).map(drop)
     }
 }
 
@@ -71,4 +74,10 @@ fn write_requests(run: &Collector, out: &mut dyn Write) -> Result<()> {
         csv.serialize((given, latencies, request.cached_tokens, request.preemptions, ending(request)))?;
     }
     Ok(csv.flush()?)
+}
+
+/// Text as a cell that no spreadsheet takes for a formula.
+pub(crate) fn inert(text: &str) -> String {
+    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']) && text.parse::<f64>().is_err();
+    if is_formula { format!("'{text}") } else { text.into() }
 }

@@ -3,6 +3,8 @@
 mod chart;
 mod collector;
 mod files;
+mod page;
+mod plots;
 mod roles;
 mod stats;
 mod summary;
@@ -12,11 +14,17 @@ mod timeline;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-pub(crate) use chart::{Bars, Chart};
+pub(crate) use chart::{Bars, Chart, Style};
 pub(crate) use collector::Collector;
-pub(crate) use files::OutDir;
+pub(crate) use files::{OutDir, inert};
+pub(crate) use page::Page;
+pub(crate) use stats::Stats;
+pub(crate) use plots::memory_parts;
 pub(crate) use summary::{Slo, Summary, tpot, ttft};
 pub(crate) use text::{describe_fit, table};
+
+/// The version of the layout of results.
+pub(crate) const FORMAT: u32 = 1;
 
 /// What a command has to say.
 pub(crate) struct Report {

@@ -7,14 +7,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use twinfer_scheduler::{Ending, Nanos, RequestRecord};
 
-use super::Collector;
+use super::{Collector, FORMAT};
 use super::roles::{self, RoleReport, TransferReport};
 use super::stats::Stats;
 use crate::scenario::Deployment;
 use crate::workload::Workload;
-
-/// The version of the summary's layout.
-const FORMAT: u32 = 1;
 
 /// The `[slo]` table: inclusive bounds that a request must meet to count towards goodput.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -160,9 +157,12 @@ impl Summary {
             "total_output_tokens": self.output_tokens,
             "request_throughput": self.per_second(self.completed),
             "request_goodput": self.good.map(|good| self.per_second(good)),
-            "output_throughput": self.per_second(self.output_tokens),
+            "slo_attainment": self.good.map(|good| good as f64 / (self.completed + self.failed()).max(1) as f64),
+"output_throughput": self.per_second(self.output_tokens),
             "total_token_throughput": self.per_second(self.input_tokens + self.output_tokens),
-            "num_gpus": self.num_gpus,
+            "output_throughput_per_gpu": self.per_second(self.output_tokens) / f64::from(self.num_gpus),
+"total_token_throughput_per_gpu": self.per_second(self.input_tokens + self.output_tokens) / f64::from(self.num_gpus),
+"num_gpus": self.num_gpus,
             "preemptions": self.preemptions,
             "prefix_hit_rate": self.prefix_hit_rate,
             "peak_running": self.peak_running,

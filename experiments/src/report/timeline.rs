@@ -10,19 +10,19 @@ use twinfer_scheduler::{Load, Nanos, StepRecord};
 /// Later steps are left out, to keep the file within what the viewer loads.
 pub(super) const MOST_STEPS: usize = 500_000;
 
-struct Slice {
-    worker: usize,
-    start: Nanos,
-    end: Nanos,
-    decodes: u32,
-    prefills: u32,
+pub(super) struct Slice {
+    pub(super) worker: usize,
+    pub(super) start: Nanos,
+    pub(super) end: Nanos,
+    pub(super) decodes: u32,
+    pub(super) prefills: u32,
     tokens: u32,
-    load: Load,
+    pub(super) load: Load,
 }
 
 #[derive(Default)]
 pub(super) struct Timeline {
-    slices: Vec<Slice>,
+    pub(super) slices: Vec<Slice>,
 }
 
 impl Timeline {

@@ -14,13 +14,14 @@ pub(crate) use hardware::load_profile;
 use model::ModelChoice;
 pub(crate) use model::read_config;
 use serde::Deserialize;
-pub(crate) use source::Source;
+use serde_aux::serde_introspection::serde_introspect;
+pub(crate) use source::{Source, plain_key};
 use toml::{Table, Value};
 use twinfer_model::{EngineSettings, ModelSpec, Preset};
 use twinfer_scheduler::Role;
 use twinfer_sim::Profile;
 
-use crate::input::{strict, typed};
+use crate::input::{choices, strict, typed};
 use crate::registry::Plugins;
 use crate::report::Slo;
 use crate::workload::{SYNTHETIC_KEYS, Workload, WorkloadSettings};
@@ -98,6 +99,21 @@ pub(crate) struct Scenario {
 /// Keeps a path valid wherever the resolved scenario is saved.
 fn anchor(name: &mut String) -> Result<()> {
     *name = std::path::absolute(&name)?.to_string_lossy().into_owned();
+    Ok(())
+}
+
+/// Refuses a dotted key that no scenario has. Those of policies and routers are checked when they are made.
+pub(crate) fn check_key(dotted: &str) -> Result<()> {
+    let (section, key) = dotted.split_once('.').with_context(|| format!("`{dotted}` names no section; write it as engine.{dotted}"))?;
+    let (name, known) = match section {
+        "model" => (key, serde_introspect::<ModelChoice>()),
+        "hardware" => (key, serde_introspect::<Hardware>()),
+        "engine" | "prefill" | "decode" => (key, serde_introspect::<EngineSettings>()),
+        "workload" => (key, serde_introspect::<WorkloadSettings>()),
+        "slo" => (key, serde_introspect::<Slo>()),
+        _ => (section, serde_introspect::<Sections>()),
+    };
+    ensure!(known.contains(&name), "unknown key `{dotted}`; {}", choices(name, known));
     Ok(())
 }
 

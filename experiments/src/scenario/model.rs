@@ -43,6 +43,17 @@ impl ModelChoice {
         self.read(&file)
     }
 
+    /// The name under which an engine finds it. A preset gets its publisher's spelling.
+    pub(crate) fn published_name(&self) -> String {
+        if self.name.contains('/') {
+            return self.name.clone();
+        }
+        let (name, suffix) = (self.name.to_uppercase(), if self.quantization == Some(Quantization::Fp8) { "-FP8" } else { "" });
+        let families = [("QWEN", "Qwen/Qwen"), ("NEXT", "Next"), ("LLAMA", "meta-llama/Llama"), ("SMOLLM", "HuggingFaceTB/SmolLM"), ("INSTRUCT", "Instruct")];
+        let name = families.iter().fold(name, |name, (plain, published)| name.replace(plain, published));
+        if name.starts_with("Qwen") && !name.ends_with(suffix) { name + suffix } else { name }
+    }
+
     /// A config, in the formats that this table asks for.
     pub(crate) fn read(&self, file: &Path) -> Result<ModelSpec> {
         read_config(file, self.quantization).map(|spec| self.by_module(spec))

@@ -11,8 +11,8 @@ use crate::workload::SYNTHETIC_KEYS;
 macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../scenarios/", $name, ".toml")))),*] };
 }
-pub(crate) const BUILT_IN: &[(&str, &str)] =
-    &built_in!["qwen35-h100", "qwen35-h100-pd", "qwen38-gb300", "qwen35-multimodal", "llama8b-h100", "smollm2-cpu"];
+const BUILT_IN: &[(&str, &str)] =
+    &built_in!["qwen35-h100", "qwen35-h100-pd", "qwen38-gb300", "qwen35-multimodal", "qwen35-h100-search", "slo-aware-wins", "slo-aware-loses", "llama8b-h100", "smollm2-cpu"];
 
 /// Keys whose value may be a path, and so keeps its letter case.
 const PATHS: [(&str, &str); 3] = [("model", "name"), ("hardware", "gpu"), ("workload", "trace")];
@@ -20,10 +20,25 @@ const PATHS: [(&str, &str); 3] = [("model", "name"), ("hardware", "gpu"), ("work
 const VERBATIM: [&str; 5] = ["policy", "prefill_policy", "decode_policy", "router", "sweep"];
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Source(pub(super) Table);
+pub(crate) struct Source(pub(crate) Table);
 
-fn plain_key(key: &str) -> String {
+pub(crate) fn plain_key(key: &str) -> String {
     key.trim().to_lowercase().replace('-', "_")
+}
+
+/// Puts `folder` before the paths in `value`, also those that a sweep lists. `key` is dotted.
+fn relocate(key: &str, value: &mut Value, folder: &Path) {
+    match value {
+        Value::Table(table) => table.iter_mut().for_each(|(name, value)| relocate(&format!("{key}.{}", plain_key(name)), value, folder)),
+        Value::Array(values) => values.iter_mut().for_each(|value| relocate(key, value, folder)),
+        Value::String(name) if PATHS.iter().any(|(section, leaf)| key.ends_with(&format!("{section}.{leaf}"))) => {
+            let path = folder.join(&name);
+            if path.exists() || key.ends_with("trace") {
+                *name = path.to_string_lossy().into_owned();
+            }
+        }
+        _ => {}
+    }
 }
 
 impl Source {
@@ -53,13 +68,8 @@ impl Source {
                 anyhow::ensure!(!twice, "{section}.{key} is given twice, in different spellings; remove one");
             }
         }
-        for (section, key) in PATHS {
-            let Some(folder) = folder else { break };
-            let Some(name) = source.get(section, key).and_then(Value::as_str) else { continue };
-            let path = folder.join(name);
-            if path.exists() || key == "trace" {
-                source.insert(section, key, path.to_string_lossy().into_owned().into());
-            }
+        if let Some(folder) = folder {
+            source.0.iter_mut().for_each(|(section, table)| relocate(section, table, folder));
         }
         Ok(source)
     }
@@ -88,6 +98,10 @@ impl Source {
         self.section(&section).insert(key, value)
     }
 
+    pub(crate) fn remove(&mut self, section: &str, key: &str) {
+        self.section(section).remove(key);
+    }
+
     /// Sets a key that the user has left out.
     pub(crate) fn default_to(&mut self, section: &str, key: &str, value: impl Into<Value>) {
         self.section(section).entry(key).or_insert(value.into());
@@ -97,8 +111,8 @@ impl Source {
     pub(crate) fn set(&mut self, key: &str, value: Value) -> Result<()> {
         let (section, key) =
             key.split_once('.').with_context(|| format!("`{key}` names no section; write it as engine.{key}"))?;
-        self.insert(section, key, value);
-        Ok(())
+        self.insert(section, key.trim().trim_matches(['"', '\'']), value);
+Ok(())
     }
 
     /// Applies `--set KEY=VALUE` options. A trace set here takes the place of the scenario's synthetic workload.
@@ -114,7 +128,9 @@ impl Source {
                 };
                 self.section("workload").retain(|key, _| !replaced(key));
             }
-            settings.push((key, text.trim().parse().unwrap_or_else(|_| text.into())));
+            // A key that is set is no longer swept.
+if let Some(Value::Table(sweep)) = self.0.get_mut("sweep") { sweep.remove(&plain_key(key)); }
+settings.push((key, text.trim().parse().unwrap_or_else(|_| text.into())));
         }
         settings.into_iter().try_for_each(|(key, value)| self.set(key, value))
     }

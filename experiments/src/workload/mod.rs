@@ -5,6 +5,7 @@ mod settings;
 mod synthetic;
 mod trace;
 
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -73,6 +74,20 @@ impl Workload {
 
     pub(crate) fn len(&self) -> u64 {
         self.trace.iter().map(|rows| rows.len() as u64).chain(self.settings.count()).min().unwrap_or(0)
+    }
+
+    /// The mean requests per second of the trace, if there is one.
+    pub(crate) fn trace_rate(&self) -> Option<f64> {
+        self.trace.as_ref().map(|rows| self.len() as f64 / rows[self.len() as usize - 1].due.max(1e-9))
+    }
+
+    /// Changes when the trace does.
+    pub(crate) fn fingerprint(&self) -> u64 {
+        let mut hasher = DefaultHasher::new();
+        for Draft { due, input_len, output_len, priority, prefix, .. } in self.trace.iter().flat_map(|rows| rows.iter()) {
+            (due.to_bits(), input_len, output_len, priority, prefix).hash(&mut hasher);
+        }
+        hasher.finish()
     }
 
     /// The mean prompt and the mean output.

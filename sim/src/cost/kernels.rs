@@ -30,6 +30,23 @@ impl Kernels {
     }
 
     #[inline]
+    fn factor(&self, work: &Work) -> f64 {
+        let host = &self.host;
+        let blend = |streaming: f64| {
+            let computing = work.compute / (work.compute + work.streaming);
+            computing * host.compute_factor + (1.0 - computing) * streaming
+        };
+        match work.kernel {
+            Kernel::AttentionDecode(_) => host.attention_factor,
+            Kernel::Gemm(_) | Kernel::AttentionPrefill(_) => blend(host.memory_factor),
+            Kernel::Experts(_) => blend(host.routing_factor),
+            Kernel::AllReduce => host.all_reduce_factor,
+            Kernel::Pointwise(_) => host.small_kernel_factor,
+            _ => 1.0,
+        }
+    }
+
+    #[inline]
     fn charge(&mut self, op: &Op, calls: f64, spent: &mut Spent) {
         let work = Work::of(op, &self.profile.device);
         // The kernels that are asked for at every step are the last to be seen for the first time.
@@ -38,7 +55,7 @@ impl Kernels {
             known.map(|&(_, _, law)| law).unwrap_or_else(|| self.choose(&work)).map(|index| &self.profile.laws[index]);
         let local = law.map_or_else(|| unmeasured(&work, &self.profile.device), |law| law.micros(&work));
         // Benchmarks that replay one tensor find it in L2. A real step never does.
-        let micros = calls * (local.max(work.streaming) + work.network);
+        let micros = calls * (local.max(work.streaming) * self.factor(&work) + work.network);
         spent.charge(work.kernel.into(), micros);
         spent.calls += calls;
         let is_measured = law.is_some_and(|law| law.kernel == work.kernel && law.covers(&work)) && work.network == 0.0;

@@ -46,7 +46,10 @@ impl Stack {
         let all =
             if exact { shapes.iter().map(|shape| shape.tokens().max(1)).fold(0, u32::saturating_add) } else { padded };
         let shared = *self.by_tokens.entry((most, all)).or_insert_with(|| {
-            kernels.total(|add| {
+            let expert = kernels.total(|add| shard.shared_expert_operations(most, add));
+            let mut visible = expert * kernels.host.shared_expert_factor;
+            visible.calls = expert.calls;
+            visible + kernels.total(|add| {
                 shard.token_operations(most, add);
                 shard.expert_operations(most, all, add);
                 self.is_drafter.then(|| shard.joining_operations(most, add));
@@ -145,7 +148,11 @@ impl Pricer {
             Launch::Full => host.graph_micros * f64::from(graphs),
         };
         let mut launches = launching(host, &spent, shard.model.layers.len(), 1);
-        spent.charge(Part::Host, host.gap_micros);
+        if shapes.iter().any(|shape| !shape.prefills.is_empty()) {
+            launches += host.gdn_prefill_micros * (shard.model.layers.len() - stack.attention_layers) as f64;
+        }
+        let sequences = shapes.iter().map(StepShape::sequences).max().unwrap_or(0);
+        spent.charge(Part::Host, host.gap_micros + host.gap_sequence_micros * f64::from(sequences));
         if !shard.is_last {
             // The hidden state and the residual, of which each rank sends its part.
             let bytes = 4.0 * f64::from(launch.1) * (shard.model.hidden / shard.ranks) as f64;
@@ -167,7 +174,7 @@ impl Pricer {
             launches += launching(&self.kernels.host, &drafting, self.drafts as usize, self.drafts);
             spent = spent + drafting.all_as(Part::Drafting);
         }
-        let (host, sequences) = (&self.kernels.host, shapes.iter().map(StepShape::sequences).max().unwrap_or(0));
+        let host = &self.kernels.host;
         let price = StepPrice {
             host: Nanos::from_micros(host.step_micros + host.sequence_micros * f64::from(sequences)),
             launch: Nanos::from_micros(launches),

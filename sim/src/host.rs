@@ -1,0 +1,86 @@
+use serde::{Deserialize, Serialize};
+
+/// What an engine adds to its kernels' times, and how its kernels differ in a real step from those in the tables.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Host {
+    /// Planning a step and preparing its inputs. Async scheduling hides this behind the step before.
+    pub step_micros: f64,
+    /// The same, for each request in the step.
+    pub sequence_micros: f64,
+    /// Launching one operation outside a graph.
+    pub eager_op_micros: f64,
+    /// Launching a GDN layer's prefill besides, which is a dozen Triton kernels and never in a graph.
+    pub gdn_prefill_micros: f64,
+    /// Launching one layer's graph piece, and the attention or GDN kernels after it.
+    pub piecewise_layer_micros: f64,
+    /// Launching a whole graph.
+    pub graph_micros: f64,
+    /// Device time of a step outside its operations: copies, sampling, synchronisation.
+    pub gap_micros: f64,
+    /// The same, for each request in the step.
+    pub gap_sequence_micros: f64,
+    /// From a client to the scheduler and back.
+    pub request_micros: f64,
+    /// Tokenising, which requests queue for.
+    pub prompt_token_micros: f64,
+    /// Multiplies time spent on arithmetic: under sustained load the clock drops.
+    pub compute_factor: f64,
+    /// Multiplies time spent streaming weights: a step finds the caches cold, but its kernels' ends overlap.
+    pub memory_factor: f64,
+    /// Multiplies time spent streaming experts: real routing is not that of the tables.
+    pub routing_factor: f64,
+    /// Multiplies attention's time: real contexts are paged and of unequal length.
+    pub attention_factor: f64,
+    /// Multiplies the all-reduce's time: it may be fused with the norm, and it waits for the slowest rank.
+    pub all_reduce_factor: f64,
+    /// Multiplies the time of norms, gates and the like, which engines fuse or split, and which no table has.
+    pub small_kernel_factor: f64,
+    /// Multiplies the shared expert's time, which a second stream hides behind the routed ones.
+    pub shared_expert_factor: f64,
+}
+
+/// No overheads, and kernels as they were measured.
+impl Default for Host {
+    fn default() -> Self {
+        Self {
+            step_micros: 0.0,
+            sequence_micros: 0.0,
+            eager_op_micros: 0.0,
+            gdn_prefill_micros: 0.0,
+            piecewise_layer_micros: 0.0,
+            graph_micros: 0.0,
+            gap_micros: 0.0,
+            gap_sequence_micros: 0.0,
+            request_micros: 0.0,
+            prompt_token_micros: 0.0,
+            compute_factor: 1.0,
+            memory_factor: 1.0,
+            routing_factor: 1.0,
+            attention_factor: 1.0,
+            all_reduce_factor: 1.0,
+            small_kernel_factor: 1.0,
+            shared_expert_factor: 1.0,
+        }
+    }
+}
+
+impl Host {
+    /// Round figures for an engine written in Python, from which a fit can start.
+    pub fn guessed() -> Self {
+        Self {
+            step_micros: 1000.0,
+            sequence_micros: 10.0,
+            eager_op_micros: 30.0,
+            gdn_prefill_micros: 1000.0,
+            piecewise_layer_micros: 150.0,
+            graph_micros: 100.0,
+            gap_micros: 200.0,
+            gap_sequence_micros: 2.0,
+            request_micros: 5000.0,
+            prompt_token_micros: 2.0,
+            ..Self::default()
+        }
+    }
+}
