@@ -127,7 +127,7 @@ impl Shard {
         let mut ops = Vec::new();
         let mut emit = |op, calls| ops.push((op, calls));
         self.token_operations(shape.tokens(), &mut emit);
-self.shared_expert_operations(shape.tokens(), &mut emit);
+        self.shared_expert_operations(shape.tokens(), &mut emit);
         self.expert_operations(shape.tokens(), shape.tokens() * self.data_ranks as u32, &mut emit);
         self.gdn_operations(shape, &mut emit);
         self.attention_operations(shape, self.model.mixers(Mixer::Attention), &mut emit);
@@ -168,7 +168,8 @@ self.shared_expert_operations(shape.tokens(), &mut emit);
 
         each(&self.mlp(tokens, self.mlp_width, formats.mlp), model.mlps(Mlp::Dense));
         if let Some(moe) = self.moe {
-            let router = Op::Gemm { m: self.expert_rows(tokens), n: moe.experts, k: hidden, weights: WeightFormat::Bf16 };
+            let router =
+                Op::Gemm { m: self.expert_rows(tokens), n: moe.experts, k: hidden, weights: WeightFormat::Bf16 };
             each(&[router], model.mlps(Mlp::Moe));
         } else if self.offloaded > 0.0 {
             let bytes = formats.mlp.size(3 * self.mlp_width, hidden).scale(self.offloaded);

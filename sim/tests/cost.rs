@@ -8,9 +8,9 @@ use twinfer_sim::{Law, Pricer, Profile, Timing};
 
 /// Its kernels as they were measured, with no engine around them.
 fn h100() -> Profile {
-let mut profile = Profile::built_in("h100").unwrap();
-profile.host.clear();
-profile
+    let mut profile = Profile::built_in("h100").unwrap();
+    profile.host.clear();
+    profile
 }
 
 fn qwen(preset: Preset, profile: Profile) -> (Shard, Pricer) {

@@ -56,8 +56,10 @@ fn fit_overheads(path: &Path, args: &CalibrateArgs, plugins: &Plugins, out: &Out
 
 pub(super) fn run(args: &CalibrateArgs, plugins: &Plugins) -> Result<Report> {
     let out = args.scenario.out_dir()?.context("calibrate needs --out DIR, to write the profile into")?;
-    if let Some(path) = &args.measured { return fit_overheads(path, args, plugins, &out); }
-let profile = match &args.tables {
+    if let Some(path) = &args.measured {
+        return fit_overheads(path, args, plugins, &out);
+    }
+    let profile = match &args.tables {
         Some(folder) => fit_tables(folder, Profile::clone(&args.scenario.load(plugins)?.profile))?,
         None => crate::real::calibrate(args.scenario.source("smollm2-cpu")?, plugins)?,
     };

@@ -47,10 +47,10 @@ pub(crate) enum Command {
     /// Simulate a scenario
     Simulate(ScenarioArgs),
     /// Simulate a grid of settings, find the most load within the SLO, or search for the best deployment
-Sweep(sweep::SweepArgs),
-/// Predict measured runs, and report the error
-Validate(validate::ValidateArgs),
-/// Run a scenario on the real engine
+    Sweep(sweep::SweepArgs),
+    /// Predict measured runs, and report the error
+    Validate(validate::ValidateArgs),
+    /// Run a scenario on the real engine
     Run(ScenarioArgs),
     /// Run a scenario on both twins, side by side
     Compare(compare::CompareArgs),
@@ -71,8 +71,8 @@ impl Command {
             Self::Plan(args) => plan::run(args, plugins),
             Self::Simulate(args) => simulate::run(args, plugins),
             Self::Sweep(args) => sweep::run(args, plugins),
-Self::Validate(args) => validate::run(args, plugins),
-Self::Run(args) => run::run(args, plugins),
+            Self::Validate(args) => validate::run(args, plugins),
+            Self::Run(args) => run::run(args, plugins),
             Self::Compare(args) => compare::run(args, plugins),
             Self::Generate(args) => generate::run(args, plugins),
             Self::Kernels(command) => command.run(),

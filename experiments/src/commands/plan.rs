@@ -31,29 +31,29 @@ pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
 fn to_json(placed @ Placed { plan, .. }: &Placed, lengths: [u32; 2]) -> Value {
     let (budget, config, (fit, _)) = (&plan.budget, &plan.scheduler, placed.fit(lengths));
     json!({
-"format": FORMAT,
- "total_gib": budget.total.gib(),
-        "weights_gib": budget.weights.total().gib(),
-        "weights_bytes": budget.weights.total(),
-    "offloaded_gib": budget.weights.offloaded.gib(),
-    "context_gib": budget.context.gib(),
-        "non_torch_gib": budget.non_torch.gib(),
-        "activations_gib": budget.activations.gib(),
-        "graphs": plan.graphs.count(),
-        "graphs_reserved_gib": budget.graphs_reserved.gib(),
-        "graphs_used_gib": budget.graphs_used.gib(),
-        "kv_cache_gib": budget.cache.gib(),
-        "state_pool_gib": plan.state_pool.gib(),
-        "state_bytes": plan.state_bytes,
-        "state_padding_percent": 100.0 * plan.state_padding,
-        "block_size": config.block_size,
-        "block_bytes": plan.block_bytes,
-        "num_blocks": config.num_blocks,
-        "kv_cache_tokens": plan.kv_cache_tokens(),
-        "max_concurrency": plan.max_concurrency(),
-        "requests_that_fit": fit.requests,
-        "limit": fit.limit,
-    })
+    "format": FORMAT,
+    "total_gib": budget.total.gib(),
+           "weights_gib": budget.weights.total().gib(),
+           "weights_bytes": budget.weights.total(),
+       "offloaded_gib": budget.weights.offloaded.gib(),
+       "context_gib": budget.context.gib(),
+           "non_torch_gib": budget.non_torch.gib(),
+           "activations_gib": budget.activations.gib(),
+           "graphs": plan.graphs.count(),
+           "graphs_reserved_gib": budget.graphs_reserved.gib(),
+           "graphs_used_gib": budget.graphs_used.gib(),
+           "kv_cache_gib": budget.cache.gib(),
+           "state_pool_gib": plan.state_pool.gib(),
+           "state_bytes": plan.state_bytes,
+           "state_padding_percent": 100.0 * plan.state_padding,
+           "block_size": config.block_size,
+           "block_bytes": plan.block_bytes,
+           "num_blocks": config.num_blocks,
+           "kv_cache_tokens": plan.kv_cache_tokens(),
+           "max_concurrency": plan.max_concurrency(),
+           "requests_that_fit": fit.requests,
+           "limit": fit.limit,
+       })
 }
 
 fn budget_table(plan: &MemoryPlan) -> String {
@@ -62,7 +62,12 @@ fn budget_table(plan: &MemoryPlan) -> String {
         vec![name.into(), format!("{:.2}", bytes.gib()), format!("{:.1}%", 100.0 * bytes.gib() / budget.total.gib())]
     };
     let parts = table(&["One GPU", "GiB", "share"], 1, memory_parts(plan).chain([("Total", budget.total)]).map(row));
-format!("{parts}\n{} CUDA graphs take {}, and {} is reserved for them.", plan.graphs.count(), budget.graphs_used, budget.graphs_reserved)
+    format!(
+        "{parts}\n{} CUDA graphs take {}, and {} is reserved for them.",
+        plan.graphs.count(),
+        budget.graphs_used,
+        budget.graphs_reserved
+    )
 }
 
 fn describe_pool(plan: &MemoryPlan) -> String {

@@ -53,13 +53,14 @@ impl Measured {
     }
 
     pub(super) fn write(&mut self, out: &OutDir) -> Result<()> {
-        
         out.write("recording.json", |file| Ok(serde_json::to_writer(file, &self.saved)?))?;
         let report = self.report();
-out.run(&self.deployment, &mut self.run, &self.summary, &report)
- }
+        out.run(&self.deployment, &mut self.run, &self.summary, &report)
+    }
 
-fn report(&self) -> Report { Report::new(self.json.clone(), format!("Measured: {}\n{}", self.heading, self.summary.to_text())) }
+    fn report(&self) -> Report {
+        Report::new(self.json.clone(), format!("Measured: {}\n{}", self.heading, self.summary.to_text()))
+    }
 }
 
 pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {

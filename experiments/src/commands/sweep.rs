@@ -40,15 +40,22 @@ pub(crate) struct SweepArgs {
 pub(super) fn run(args: &SweepArgs, plugins: &Plugins) -> Result<Report> {
     let mut given = args.scenario.clone();
     let flags = [("gpus", json!(args.gpus)), ("max_load", json!(args.max_load)), ("seeds", json!(args.seeds))];
-    given.set.extend(flags.iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| format!("sweep.{key}={value}")));
+    given
+        .set
+        .extend(flags.iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| format!("sweep.{key}={value}")));
     let (source, out) = (given.source("qwen35-h100")?, given.out_dir()?);
     let sweep = Sweep::new(source, plugins, out.as_ref())?;
     let folder = || out.as_ref().context("this needs --out DIR");
     if let Some(part) = args.shard {
         return sweep.run_part(part, folder()?);
     } else if let Some(count) = args.slurm {
-        let options = given.set.iter().map(|setting| format!("--set={setting}")).chain([format!("--out={}", folder()?.0.display())]);
-        let arguments: Vec<String> = ["sweep".into()].into_iter().chain(given.scenario.clone()).chain(options).collect();
+        let options = given
+            .set
+            .iter()
+            .map(|setting| format!("--set={setting}"))
+            .chain([format!("--out={}", folder()?.0.display())]);
+        let arguments: Vec<String> =
+            ["sweep".into()].into_iter().chain(given.scenario.clone()).chain(options).collect();
         sweep.run_on_slurm(count, &arguments, &args.sbatch, folder()?)?;
     } else if args.merge {
         sweep.check_parts(folder()?)?;

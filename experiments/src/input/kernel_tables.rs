@@ -60,6 +60,11 @@ impl KernelTables {
                 tables.files.push(name);
             }
         }
+        // Engines exchange tokens with DeepEP where it runs, and its times are the smoother.
+        if tables.by_engine.contains_key("deepep") {
+            let others = tables.by_engine.iter_mut().filter(|(engine, _)| *engine != "deepep");
+            others.for_each(|(_, timings)| timings.retain(|timing| !matches!(timing.op, Op::AllToAll { .. })));
+        }
         ensure!(
             !tables.files.is_empty(),
             "{} has no kernel tables; name one GPU's folder, with files such as gemm_vllm-0.24.0.csv",

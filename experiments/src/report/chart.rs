@@ -13,7 +13,8 @@ const COLOURS: [RGBColor; 8] = [
     RGBColor(204, 121, 167),
     RGBColor(230, 159, 0),
     RGBColor(86, 180, 233),
-    RGBColor(0, 0, 0), RGBColor(240, 228, 66),
+    RGBColor(0, 0, 0),
+    RGBColor(240, 228, 66),
 ];
 const SIZE: (u32, u32) = (620, 420);
 const FONT: &str = "sans-serif";
@@ -31,7 +32,7 @@ pub(crate) enum Style {
 pub(crate) struct Chart {
     title: String,
     pub(crate) labels: [String; 2],
- series: Vec<(String, Style, Points)>,
+    series: Vec<(String, Style, Points)>,
     pub(crate) logarithmic: bool,
     pub(crate) legend: SeriesLabelPosition,
 }
@@ -43,18 +44,28 @@ fn label(value: f64) -> String {
 
 impl Chart {
     pub(crate) fn new(title: &str, x: &str, y: &str) -> Self {
-        Self { title: title.into(), labels: [x.into(), y.into()], series: Vec::new(), logarithmic: false, legend: SeriesLabelPosition::UpperRight }
+        Self {
+            title: title.into(),
+            labels: [x.into(), y.into()],
+            series: Vec::new(),
+            logarithmic: false,
+            legend: SeriesLabelPosition::UpperRight,
+        }
     }
 
     pub(crate) fn add(&mut self, name: &str, style: Style, points: impl IntoIterator<Item = (f64, f64)>) {
-        let drawable = |&(x, y): &(f64, f64)| [x, y].iter().all(|value| value.is_finite() && (*value > 0.0 || !self.logarithmic));
+        let drawable =
+            |&(x, y): &(f64, f64)| [x, y].iter().all(|value| value.is_finite() && (*value > 0.0 || !self.logarithmic));
         let points = points.into_iter().filter(drawable).collect();
         self.series.push((name.into(), style, points));
     }
 
     /// An empty chart for the distributions of a latency.
     pub(crate) fn of_latency(name: &str) -> Self {
-        Self { legend: SeriesLabelPosition::LowerRight, ..Self::new(name, &format!("{name}, ms"), "requests at or below, %") }
+        Self {
+            legend: SeriesLabelPosition::LowerRight,
+            ..Self::new(name, &format!("{name}, ms"), "requests at or below, %")
+        }
     }
 
     /// The distribution of `values` in percent, at no more than a few hundred points.
@@ -90,7 +101,12 @@ impl Chart {
     fn draw(&self, area: &DrawingArea<SVGBackend, Shift>) -> Result<()> {
         let (x, y) = (self.range(|point| point.0), self.range(|point| point.1));
         let mut builder = ChartBuilder::on(area);
-        builder.caption(&self.title, (FONT, 21)).margin(14).margin_right(26).x_label_area_size(46).y_label_area_size(72);
+        builder
+            .caption(&self.title, (FONT, 21))
+            .margin(14)
+            .margin_right(26)
+            .x_label_area_size(46)
+            .y_label_area_size(72);
         match self.logarithmic {
             true => self.fill(builder.build_cartesian_2d(x.log_scale(), y.log_scale())?),
             false => self.fill(builder.build_cartesian_2d(x, y)?),
@@ -108,13 +124,18 @@ impl Chart {
 
         let mut colours = COLOURS.into_iter().cycle();
         for (name, style, points) in &self.series {
-            let (colour, width) = if *style == Style::Guide { (RGBColor(90, 90, 90), 1) } else { (colours.next().unwrap_or(BLACK), 2) };
+            let (colour, width) =
+                if *style == Style::Guide { (RGBColor(90, 90, 90), 1) } else { (colours.next().unwrap_or(BLACK), 2) };
             let drawn = match style {
-                Style::Dots => chart.draw_series(points.iter().map(|&point| Circle::new(point, 4, colour.mix(0.7).filled())))?,
+                Style::Dots => {
+                    chart.draw_series(points.iter().map(|&point| Circle::new(point, 4, colour.mix(0.7).filled())))?
+                }
                 _ => chart.draw_series(LineSeries::new(points.clone(), colour.stroke_width(width)))?,
             };
             let half = 2 * width as i32 - 1;
-            drawn.label(name).legend(move |(x, y)| Rectangle::new([(x, y - half), (x + 14, y + half)], colour.filled()));
+            drawn
+                .label(name)
+                .legend(move |(x, y)| Rectangle::new([(x, y - half), (x + 14, y + half)], colour.filled()));
         }
         if self.series.len() > 1 {
             let mut legend = chart.configure_series_labels();

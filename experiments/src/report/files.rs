@@ -48,10 +48,17 @@ impl OutDir {
     }
 
     /// The scenario, the summary, a row per request, the timeline, the plots and the page.
-    pub(crate) fn run(&self, deployment: &Deployment, run: &mut Collector, summary: &Summary, report: &Report) -> Result<()> {
+    pub(crate) fn run(
+        &self,
+        deployment: &Deployment,
+        run: &mut Collector,
+        summary: &Summary,
+        report: &Report,
+    ) -> Result<()> {
         self.scenario(&deployment.scenario)?;
         let (title, text) = report.text.split_once('\n').unwrap_or_default();
-        Page { title, text, scenario: deployment.scenario.to_toml()?, plots: plots::of_run(deployment, run, summary)? }.write(self)?;
+        Page { title, text, scenario: deployment.scenario.to_toml()?, plots: plots::of_run(deployment, run, summary)? }
+            .write(self)?;
         run.requests.sort_unstable_by_key(|request| request.id);
         self.write("requests.csv", |out| write_requests(run, out))?;
         if let Some(steps) = &run.timeline {

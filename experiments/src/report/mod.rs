@@ -18,8 +18,8 @@ pub(crate) use chart::{Bars, Chart, Style};
 pub(crate) use collector::Collector;
 pub(crate) use files::{OutDir, inert};
 pub(crate) use page::Page;
-pub(crate) use stats::Stats;
 pub(crate) use plots::memory_parts;
+pub(crate) use stats::Stats;
 pub(crate) use summary::{Slo, Summary, tpot, ttft};
 pub(crate) use text::{describe_fit, table};
 

@@ -50,7 +50,8 @@ fn over_time(steps: &[&Slice], value: fn(&Slice) -> f64) -> Vec<(f64, f64)> {
 
 pub(super) fn of_run(deployment: &Deployment, run: &Collector, summary: &Summary) -> Result<Vec<(String, String)>> {
     let latency = |name: &str, metric: fn(&RequestRecord) -> Option<f64>| {
-        let (mut chart, done) = (Chart::of_latency(name), run.requests.iter().filter(|request| request.ending.is_success()));
+        let (mut chart, done) =
+            (Chart::of_latency(name), run.requests.iter().filter(|request| request.ending.is_success()));
         chart.add(name, Style::Line, Chart::cumulative(done.filter_map(metric)));
         chart
     };
@@ -59,11 +60,17 @@ pub(super) fn of_run(deployment: &Deployment, run: &Collector, summary: &Summary
     for (placed, role) in deployment.sides.iter().zip(&summary.roles) {
         let workers = first_worker..first_worker + placed.workers();
         first_worker = workers.end;
-        let (prefix, suffix) = if summary.roles.len() > 1 { (format!("{}-", role.name), format!(", {}", role.name)) } else { Default::default() };
+        let (prefix, suffix) = if summary.roles.len() > 1 {
+            (format!("{}-", role.name), format!(", {}", role.name))
+        } else {
+            Default::default()
+        };
         let steps = run.timeline.iter().flat_map(|timeline| &timeline.slices);
         let steps: Vec<&Slice> = steps.filter(|step| workers.contains(&step.worker)).collect();
         let mut pool = Chart::new(&format!("Pool use{suffix}"), "time, s", "blocks held, %");
-        let held = |Slice { load, .. }: &Slice| 100.0 * f64::from(load.used_blocks) / f64::from(load.used_blocks + load.free_blocks);
+        let held = |Slice { load, .. }: &Slice| {
+            100.0 * f64::from(load.used_blocks) / f64::from(load.used_blocks + load.free_blocks)
+        };
         pool.add("held", Style::Line, over_time(&steps, held));
         let mut queue = Chart::new(&format!("Batch and queue{suffix}"), "time, s", "requests per worker");
         queue.add("in the batch", Style::Line, over_time(&steps, |step| (step.decodes + step.prefills).into()));
@@ -76,7 +83,10 @@ pub(super) fn of_run(deployment: &Deployment, run: &Collector, summary: &Summary
         if let Some(spent) = role.spent {
             let shares = spent.shares().filter(|&(_, share)| share > 0.0);
             let shares: Vec<_> = shares.map(|(name, share)| (name.replace('_', " "), 100.0 * share)).collect();
-            plots.push((format!("{prefix}step-time"), parts_svg(&format!("Where step time goes{suffix}"), "%", &shares)?));
+            plots.push((
+                format!("{prefix}step-time"),
+                parts_svg(&format!("Where step time goes{suffix}"), "%", &shares)?,
+            ));
         }
     }
     Ok(plots)

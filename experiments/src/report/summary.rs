@@ -7,9 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use twinfer_scheduler::{Ending, Nanos, RequestRecord};
 
-use super::{Collector, FORMAT};
 use super::roles::{self, RoleReport, TransferReport};
 use super::stats::Stats;
+use super::{Collector, FORMAT};
 use crate::scenario::Deployment;
 use crate::workload::Workload;
 
@@ -158,11 +158,11 @@ impl Summary {
             "request_throughput": self.per_second(self.completed),
             "request_goodput": self.good.map(|good| self.per_second(good)),
             "slo_attainment": self.good.map(|good| good as f64 / (self.completed + self.failed()).max(1) as f64),
-"output_throughput": self.per_second(self.output_tokens),
+        "output_throughput": self.per_second(self.output_tokens),
             "total_token_throughput": self.per_second(self.input_tokens + self.output_tokens),
             "output_throughput_per_gpu": self.per_second(self.output_tokens) / f64::from(self.num_gpus),
-"total_token_throughput_per_gpu": self.per_second(self.input_tokens + self.output_tokens) / f64::from(self.num_gpus),
-"num_gpus": self.num_gpus,
+        "total_token_throughput_per_gpu": self.per_second(self.input_tokens + self.output_tokens) / f64::from(self.num_gpus),
+        "num_gpus": self.num_gpus,
             "preemptions": self.preemptions,
             "prefix_hit_rate": self.prefix_hit_rate,
             "peak_running": self.peak_running,

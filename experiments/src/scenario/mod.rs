@@ -104,7 +104,8 @@ fn anchor(name: &mut String) -> Result<()> {
 
 /// Refuses a dotted key that no scenario has. Those of policies and routers are checked when they are made.
 pub(crate) fn check_key(dotted: &str) -> Result<()> {
-    let (section, key) = dotted.split_once('.').with_context(|| format!("`{dotted}` names no section; write it as engine.{dotted}"))?;
+    let (section, key) =
+        dotted.split_once('.').with_context(|| format!("`{dotted}` names no section; write it as engine.{dotted}"))?;
     let (name, known) = match section {
         "model" => (key, serde_introspect::<ModelChoice>()),
         "hardware" => (key, serde_introspect::<Hardware>()),

@@ -48,8 +48,15 @@ impl ModelChoice {
         if self.name.contains('/') {
             return self.name.clone();
         }
-        let (name, suffix) = (self.name.to_uppercase(), if self.quantization == Some(Quantization::Fp8) { "-FP8" } else { "" });
-        let families = [("QWEN", "Qwen/Qwen"), ("NEXT", "Next"), ("LLAMA", "meta-llama/Llama"), ("SMOLLM", "HuggingFaceTB/SmolLM"), ("INSTRUCT", "Instruct")];
+        let (name, suffix) =
+            (self.name.to_uppercase(), if self.quantization == Some(Quantization::Fp8) { "-FP8" } else { "" });
+        let families = [
+            ("QWEN", "Qwen/Qwen"),
+            ("NEXT", "Next"),
+            ("LLAMA", "meta-llama/Llama"),
+            ("SMOLLM", "HuggingFaceTB/SmolLM"),
+            ("INSTRUCT", "Instruct"),
+        ];
         let name = families.iter().fold(name, |name, (plain, published)| name.replace(plain, published));
         if name.starts_with("Qwen") && !name.ends_with(suffix) { name + suffix } else { name }
     }

@@ -11,8 +11,17 @@ use crate::workload::SYNTHETIC_KEYS;
 macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../scenarios/", $name, ".toml")))),*] };
 }
-const BUILT_IN: &[(&str, &str)] =
-    &built_in!["qwen35-h100", "qwen35-h100-pd", "qwen38-gb300", "qwen35-multimodal", "qwen35-h100-search", "slo-aware-wins", "slo-aware-loses", "llama8b-h100", "smollm2-cpu"];
+const BUILT_IN: &[(&str, &str)] = &built_in![
+    "qwen35-h100",
+    "qwen35-h100-pd",
+    "qwen38-gb300",
+    "qwen35-multimodal",
+    "qwen35-h100-search",
+    "slo-aware-wins",
+    "slo-aware-loses",
+    "llama8b-h100",
+    "smollm2-cpu"
+];
 
 /// Keys whose value may be a path, and so keeps its letter case.
 const PATHS: [(&str, &str); 3] = [("model", "name"), ("hardware", "gpu"), ("workload", "trace")];
@@ -29,7 +38,9 @@ pub(crate) fn plain_key(key: &str) -> String {
 /// Puts `folder` before the paths in `value`, also those that a sweep lists. `key` is dotted.
 fn relocate(key: &str, value: &mut Value, folder: &Path) {
     match value {
-        Value::Table(table) => table.iter_mut().for_each(|(name, value)| relocate(&format!("{key}.{}", plain_key(name)), value, folder)),
+        Value::Table(table) => {
+            table.iter_mut().for_each(|(name, value)| relocate(&format!("{key}.{}", plain_key(name)), value, folder))
+        }
         Value::Array(values) => values.iter_mut().for_each(|value| relocate(key, value, folder)),
         Value::String(name) if PATHS.iter().any(|(section, leaf)| key.ends_with(&format!("{section}.{leaf}"))) => {
             let path = folder.join(&name);
@@ -112,7 +123,7 @@ impl Source {
         let (section, key) =
             key.split_once('.').with_context(|| format!("`{key}` names no section; write it as engine.{key}"))?;
         self.insert(section, key.trim().trim_matches(['"', '\'']), value);
-Ok(())
+        Ok(())
     }
 
     /// Applies `--set KEY=VALUE` options. A trace set here takes the place of the scenario's synthetic workload.
@@ -129,8 +140,10 @@ Ok(())
                 self.section("workload").retain(|key, _| !replaced(key));
             }
             // A key that is set is no longer swept.
-if let Some(Value::Table(sweep)) = self.0.get_mut("sweep") { sweep.remove(&plain_key(key)); }
-settings.push((key, text.trim().parse().unwrap_or_else(|_| text.into())));
+            if let Some(Value::Table(sweep)) = self.0.get_mut("sweep") {
+                sweep.remove(&plain_key(key));
+            }
+            settings.push((key, text.trim().parse().unwrap_or_else(|_| text.into())));
         }
         settings.into_iter().try_for_each(|(key, value)| self.set(key, value))
     }

@@ -9,8 +9,15 @@ use crate::scenario::{Source, check_key, plain_key};
 
 pub(super) const MOST_POINTS: usize = 100_000;
 /// Keys whose one value may be a list. In a listed point, a list for any other key is an axis.
-const LISTS: [&str; 7] =
-    ["input_len", "output_len", "priorities", "images_per_prompt", "frames_per_prompt", "image_size", "synthetic_acceptance_rates"];
+const LISTS: [&str; 7] = [
+    "input_len",
+    "output_len",
+    "priorities",
+    "images_per_prompt",
+    "frames_per_prompt",
+    "image_size",
+    "synthetic_acceptance_rates",
+];
 
 /// Dotted keys, and what a point sets them to.
 pub(super) type Settings = Table;
@@ -51,7 +58,11 @@ fn dotted(table: Table) -> Table {
         Value::Table(inner) => inner.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect(),
         value => vec![(name, value)],
     });
-    entries.map(|(key, value)| (if key.contains("policy.") || key.contains("router.") { key } else { plain_key(&key) }, value)).collect()
+    entries
+        .map(|(key, value)| {
+            (if key.contains("policy.") || key.contains("router.") { key } else { plain_key(&key) }, value)
+        })
+        .collect()
 }
 
 /// Each of `points` with each value of `key`.
@@ -59,7 +70,8 @@ fn cross(points: Vec<Settings>, key: &str, values: &[Value]) -> Result<Vec<Setti
     check_key(key).context("[sweep]")?;
     ensure!(!values.is_empty(), "[sweep] lists no value for `{key}`; add one, or remove the key");
     ensure!(points.len() * values.len() <= MOST_POINTS, "the sweep has over {MOST_POINTS} points; list fewer values");
-    let with = |point: &Settings, value: &Value| point.clone().into_iter().chain([(key.into(), value.clone())]).collect();
+    let with =
+        |point: &Settings, value: &Value| point.clone().into_iter().chain([(key.into(), value.clone())]).collect();
     Ok(points.iter().flat_map(|point| values.iter().map(|value| with(point, value))).collect())
 }
 
@@ -77,14 +89,21 @@ fn rising_load(base: &mut Source) -> Result<Vec<Settings>> {
     }
     ["request_rate", "num_prompts"].into_iter().for_each(|key| base.remove("workload", key));
     base.default_to("workload", "prompts_per_client", 8);
-    cross(vec![Settings::new()], "workload.max_concurrency", &Vec::from_iter((0..9).map(|power| Value::from(1 << power))))
+    cross(
+        vec![Settings::new()],
+        "workload.max_concurrency",
+        &Vec::from_iter((0..9).map(|power| Value::from(1 << power))),
+    )
 }
 
 impl Grid {
     pub(super) fn take_from(base: &mut Source) -> Result<Self> {
-        let Value::Table(table) = base.0.remove("sweep").unwrap_or(Table::new().into()) else { bail!("[sweep] is no table") };
+        let Value::Table(table) = base.0.remove("sweep").unwrap_or(Table::new().into()) else {
+            bail!("[sweep] is no table")
+        };
         let (axes, options): (Table, Table) = dotted(table).into_iter().partition(|(key, _)| key.contains('.'));
-        let mut grid: Self = strict("sweep", options).context("a key to sweep needs its section, as in \"engine.max_num_seqs\"")?;
+        let mut grid: Self =
+            strict("sweep", options).context("a key to sweep needs its section, as in \"engine.max_num_seqs\"")?;
         ensure!((1..=1000).contains(&grid.seeds), "sweep.seeds must be from 1 to 1000");
         ensure!(grid.attainment > 0.0 && grid.attainment <= 1.0, "sweep.attainment must be above 0 and at most 1");
         ensure!(grid.gpus.is_none_or(|gpus| (1..=4096).contains(&gpus)), "sweep.gpus must be from 1 to 4096");

@@ -26,7 +26,10 @@ fn several(count: u32) -> Option<u32> {
 
 fn vllm(words: &mut Words, Side { engine, role, .. }: &Side) {
     let drafts = engine.num_speculative_tokens;
-    let graphs = format!(r#"{{"cudagraph_mode":"{}"}}"#, serde_json::json!(engine.cudagraph_mode).as_str().unwrap_or_default().to_uppercase());
+    let graphs = format!(
+        r#"{{"cudagraph_mode":"{}"}}"#,
+        serde_json::json!(engine.cudagraph_mode).as_str().unwrap_or_default().to_uppercase()
+    );
     words
         .option("tensor-parallel-size", Some(engine.tensor_parallel_size))
         .option("data-parallel-size", several(engine.data_parallel_size))
@@ -46,13 +49,22 @@ fn vllm(words: &mut Words, Side { engine, role, .. }: &Side) {
         .switch("language-model-only", engine.language_model_only)
         .option("max-cudagraph-capture-size", engine.max_cudagraph_capture_size)
         .option("compilation-config", (engine.cudagraph_mode != GraphMode::FullAndPiecewise).then_some(graphs))
-        .option("speculative-config", (drafts > 0).then(|| format!(r#"{{"method":"mtp","num_speculative_tokens":{drafts}}}"#)))
-        .option("kv-transfer-config", (*role != Role::Combined).then_some(r#"{"kv_connector":"NixlConnector","kv_role":"kv_both"}"#));
+        .option(
+            "speculative-config",
+            (drafts > 0).then(|| format!(r#"{{"method":"mtp","num_speculative_tokens":{drafts}}}"#)),
+        )
+        .option(
+            "kv-transfer-config",
+            (*role != Role::Combined).then_some(r#"{"kv_connector":"NixlConnector","kv_role":"kv_both"}"#),
+        );
 }
 
 fn sglang(words: &mut Words, side @ Side { engine, role, policy, .. }: &Side) {
     // SGLang's tensor-parallel size counts the data-parallel ranks too.
-    let (gpus, drafts) = (engine.tensor_parallel_size * engine.data_parallel_size, Some(engine.num_speculative_tokens).filter(|&k| k > 0));
+    let (gpus, drafts) = (
+        engine.tensor_parallel_size * engine.data_parallel_size,
+        Some(engine.num_speculative_tokens).filter(|&k| k > 0),
+    );
     words
         .option("tp-size", Some(gpus))
         .option("dp-size", several(engine.data_parallel_size))
@@ -81,7 +93,11 @@ pub(super) fn launch_commands(scenario: &Scenario) -> Vec<String> {
     let line = |side: &Side| {
         let (engine, mut words) = (&side.engine, Words::default());
         let is_sglang = engine.preset == Preset::Sglang;
-        if is_sglang { sglang(&mut words, side) } else { vllm(&mut words, side) }
+        if is_sglang {
+            sglang(&mut words, side)
+        } else {
+            vllm(&mut words, side)
+        }
         words.option("kv-cache-dtype", engine.kv_cache_dtype.filter(|dtype| dtype.size() < Dtype::Bf16.size()));
         words.option("stream-interval", several(engine.stream_interval));
         let program = if is_sglang { "python -m sglang.launch_server --model-path" } else { "vllm serve" };

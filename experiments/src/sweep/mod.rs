@@ -42,7 +42,10 @@ impl<'a> Sweep<'a> {
         let mut scenarios = sweep.grid.points.iter().map(|settings| sweep.scenario(settings));
         let first = scenarios.next().expect("a sweep has a point");
         let scenario = first.or_else(|error| scenarios.find_map(Result::ok).ok_or(error))?;
-        scenario.load_workload().map(drop).or_else(|error| if sweep.grid.varies("workload.") { Ok(()) } else { Err(error) })?;
+        scenario
+            .load_workload()
+            .map(drop)
+            .or_else(|error| if sweep.grid.varies("workload.") { Ok(()) } else { Err(error) })?;
         ensure!(
             sweep.grid.dial().is_none() || scenario.slo != Default::default(),
             "the most load is that which meets the SLO, and there is none; set slo.ttft_ms or slo.tpot_ms"
@@ -59,12 +62,14 @@ impl<'a> Sweep<'a> {
     /// Evaluates the points whose place in the list `is_mine`.
     pub(crate) fn run(&self, is_mine: impl Fn(usize) -> bool) -> Result<Findings> {
         let all = self.grid.gpus.map_or_else(|| Ok(self.grid.points.clone()), |gpus| self.candidates(gpus))?;
-        let mine: Vec<Settings> = all.into_iter().enumerate().filter(|&(index, _)| is_mine(index)).map(|(_, each)| each).collect();
+        let mine: Vec<Settings> =
+            all.into_iter().enumerate().filter(|&(index, _)| is_mine(index)).map(|(_, each)| each).collect();
         let bar = progress_bar(mine.len() as u64, "points");
         if self.grid.gpus.is_some() && !self.grid.exhaustive {
             return Ok(self.search(mine, &bar));
         }
-        let points = mine.into_par_iter().with_max_len(1).map(|settings| self.evaluate(settings, None)).inspect(|_| bar.inc(1));
+        let points =
+            mine.into_par_iter().with_max_len(1).map(|settings| self.evaluate(settings, None)).inspect(|_| bar.inc(1));
         Ok(Findings { points: points.collect(), pruned: Vec::new() })
     }
 }

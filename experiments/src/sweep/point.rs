@@ -45,7 +45,9 @@ fn student(degrees: usize) -> f64 {
 impl Simulated {
     fn over_seeds(runs: &[Value]) -> Self {
         let (mut summary, mut ci95, count) = (runs[0].clone(), Map::new(), runs.len() as f64);
-        for (key, value) in summary.as_object_mut().into_iter().flatten().filter(|(_, value)| value.is_number() && count > 1.0) {
+        for (key, value) in
+            summary.as_object_mut().into_iter().flatten().filter(|(_, value)| value.is_number() && count > 1.0)
+        {
             let mean = runs.iter().map(|run| figure(run, key)).sum::<f64>() / count;
             let variance = runs.iter().map(|run| (figure(run, key) - mean).powi(2)).sum::<f64>() / (count - 1.0);
             ci95.insert(key.clone(), json!(student(runs.len() - 1) * (variance / count).sqrt()));
@@ -67,7 +69,9 @@ impl Dial {
         let mut turned = workload.clone();
         let settings = &mut turned.settings;
         match (self, workload.trace_rate()) {
-            (Self::Users, Some(_)) => (settings.max_concurrency, settings.rate_multiplier) = (Some(load as u32), Some(f64::MAX)),
+            (Self::Users, Some(_)) => {
+                (settings.max_concurrency, settings.rate_multiplier) = (Some(load as u32), Some(f64::MAX))
+            }
             (Self::Users, None) => (settings.max_concurrency, settings.request_rate) = (Some(load as u32), None),
             (Self::Rate, Some(own)) => (settings.max_concurrency, settings.rate_multiplier) = (None, Some(load / own)),
             (Self::Rate, None) => {
@@ -91,7 +95,8 @@ impl Sweep<'_> {
                 None => self.simulate(&deployment, &workload),
             }
         };
-        let result = catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(|_| Err(anyhow!("the simulation panicked")));
+        let result =
+            catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(|_| Err(anyhow!("the simulation panicked")));
         Point { result: result.map_err(|error| format!("{error:#}")), settings }
     }
 
@@ -101,15 +106,25 @@ impl Sweep<'_> {
             workload.settings.seed = workload.settings.seed.wrapping_add(nth.into()) & i64::MAX as u64;
             let scenario = &mut deployment.scenario;
             scenario.workload = workload.settings.clone();
-            let inputs = || Ok((scenario.to_toml()?, format!("{:?}", (&scenario.spec, &scenario.profile)), workload.fingerprint()));
+            let inputs = || {
+                Ok((scenario.to_toml()?, format!("{:?}", (&scenario.spec, &scenario.profile)), workload.fingerprint()))
+            };
             let name = self.store.name(inputs)?;
-            self.store.get_or(name, || Ok(deployment.simulate(&workload, self.plugins, &mut deployment.collector())?.to_json()))
+            self.store.get_or(name, || {
+                Ok(deployment.simulate(&workload, self.plugins, &mut deployment.collector())?.to_json())
+            })
         };
         Ok(Simulated::over_seeds(&(0..self.grid.seeds).map(with_seed).collect::<Result<Vec<_>>>()?))
     }
 
     /// Doubles or halves the load until the SLO changes sides, and then bisects.
-    fn most_load(&self, deployment: &Deployment, workload: &Workload, dial: Dial, to_beat: Option<f64>) -> Result<Simulated> {
+    fn most_load(
+        &self,
+        deployment: &Deployment,
+        workload: &Workload,
+        dial: Dial,
+        to_beat: Option<f64>,
+    ) -> Result<Simulated> {
         let rung = |load: f64| load.log(RUNG).round() as i32;
         let at = |rung: i32| self.simulate(deployment, &dial.turn(workload, dial.load(rung)));
         let meets = |run: &Simulated| run.attainment.is_some_and(|share| share >= self.grid.attainment);
@@ -124,11 +139,18 @@ impl Sweep<'_> {
                 held = Some((next, run));
             } else if next == least {
                 let [ttft, tpot] = ["median_ttft_ms", "median_tpot_ms"].map(|key| figure(&run.summary, key));
-                bail!("it misses the SLO at any load: alone, a request has a TTFT of {ttft:.0} ms and a TPOT of {tpot:.1} ms");
+                bail!(
+                    "it misses the SLO at any load: alone, a request has a TTFT of {ttft:.0} ms and a TPOT of {tpot:.1} ms"
+                );
             } else {
                 broken = Some(next);
             }
-            let untried = |low: i32, high: i32| Vec::from_iter((low + 1..high).filter(|&rung| dial.load(low) < dial.load(rung) && dial.load(rung) < dial.load(high)));
+            let untried = |low: i32, high: i32| {
+                Vec::from_iter(
+                    (low + 1..high)
+                        .filter(|&rung| dial.load(low) < dial.load(rung) && dial.load(rung) < dial.load(high)),
+                )
+            };
             next = match (&held, broken) {
                 (Some((low, _)), Some(high)) => match untried(*low, high) {
                     rungs if rungs.is_empty() => break,

@@ -14,7 +14,16 @@ use crate::report::{Chart, FORMAT, OutDir, Page, Report, Style, inert, table};
 const SHOWN: usize = 12;
 /// Keys that move a point along a curve, where any other key makes a new curve.
 const LOADS: [&str; 4] = ["max_concurrency", "request_rate", "rate_multiplier", "num_prompts"];
-const FIGURES: [&str; 8] = ["num_gpus", "completed", "failed", "request_throughput", "request_goodput", "output_throughput", "mean_ttft_ms", "mean_tpot_ms"];
+const FIGURES: [&str; 8] = [
+    "num_gpus",
+    "completed",
+    "failed",
+    "request_throughput",
+    "request_goodput",
+    "output_throughput",
+    "mean_ttft_ms",
+    "mean_tpot_ms",
+];
 
 fn text_of(value: &toml::Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), String::from)
@@ -24,7 +33,10 @@ impl Simulated {
     /// Output tokens per second and user, and all tokens per second and GPU.
     fn place(&self) -> (f64, f64) {
         let figure = |key| figure(&self.summary, key);
-        (Some(1e3 / figure("mean_tpot_ms")).filter(|rate| rate.is_finite()).unwrap_or(0.0), figure("total_token_throughput") / figure("num_gpus"))
+        (
+            Some(1e3 / figure("mean_tpot_ms")).filter(|rate| rate.is_finite()).unwrap_or(0.0),
+            figure("total_token_throughput") / figure("num_gpus"),
+        )
     }
 
     /// The most load first, then the most goodput, or with no SLO throughput, per GPU.
@@ -45,9 +57,15 @@ struct Row<'a> {
 
 impl Sweep<'_> {
     fn labels(&self, settings: &Settings, varying: &[&String]) -> Vec<(String, String)> {
-        let is_layout = |key: &str| ["parallel", "replicas", "num_speculative_tokens"].iter().any(|word| key.contains(word));
-        let topology = varying.iter().any(|key| is_layout(key)).then(|| self.scenario(settings).map(|scenario| scenario.topology()));
-        let label = |key: &&String| (key.split_once('.').unwrap_or_default().1.into(), settings.get(*key).map(text_of).unwrap_or_default());
+        let is_layout =
+            |key: &str| ["parallel", "replicas", "num_speculative_tokens"].iter().any(|word| key.contains(word));
+        let topology = varying
+            .iter()
+            .any(|key| is_layout(key))
+            .then(|| self.scenario(settings).map(|scenario| scenario.topology()));
+        let label = |key: &&String| {
+            (key.split_once('.').unwrap_or_default().1.into(), settings.get(*key).map(text_of).unwrap_or_default())
+        };
         let rest = varying.iter().filter(|key| !is_layout(key)).map(label);
         topology.map(|text| ("topology".into(), text.unwrap_or_default())).into_iter().chain(rest).collect()
     }
@@ -55,18 +73,27 @@ impl Sweep<'_> {
     /// With `out`, it also writes the files.
     pub(crate) fn report(&self, Findings { points, pruned }: &Findings, out: Option<&OutDir>) -> Result<Report> {
         let mut keys: Vec<&String> = Vec::new();
-        points.iter().flat_map(|point| point.settings.keys()).for_each(|key| keys.extend((!keys.contains(&key)).then_some(key)));
-        let varies = |key: &&String| points.len() == 1 || points.iter().any(|point| point.settings.get(*key) != points[0].settings.get(*key));
+        points
+            .iter()
+            .flat_map(|point| point.settings.keys())
+            .for_each(|key| keys.extend((!keys.contains(&key)).then_some(key)));
+        let varies = |key: &&String| {
+            points.len() == 1 || points.iter().any(|point| point.settings.get(*key) != points[0].settings.get(*key))
+        };
         let varying: Vec<&String> = keys.iter().copied().filter(varies).collect();
-        let simulated = points.iter().enumerate().filter_map(|(index, point)| Some((index, point.result.as_ref().ok()?)));
-        let row = |(index, run)| Row { index, run, labels: self.labels(&points[index].settings, &varying), pareto: false };
+        let simulated =
+            points.iter().enumerate().filter_map(|(index, point)| Some((index, point.result.as_ref().ok()?)));
+        let row =
+            |(index, run)| Row { index, run, labels: self.labels(&points[index].settings, &varying), pareto: false };
         let mut rows: Vec<Row> = simulated.map(row).collect();
         mark_front(&mut rows, self.grid.dial().is_some());
 
         let mut listed: Vec<Value> = points.iter().map(point_json).collect();
         rows.iter().for_each(|row| listed[row.index]["pareto"] = row.pareto.into());
-        let by_merit = |a: &&Row, b: &&Row| b.run.merit().partial_cmp(&a.run.merit()).unwrap_or(std::cmp::Ordering::Equal);
-        let mut shown: Vec<&Row> = rows.iter().filter(|row| row.run.max_load.is_some() == self.grid.dial().is_some()).collect();
+        let by_merit =
+            |a: &&Row, b: &&Row| b.run.merit().partial_cmp(&a.run.merit()).unwrap_or(std::cmp::Ordering::Equal);
+        let mut shown: Vec<&Row> =
+            rows.iter().filter(|row| row.run.max_load.is_some() == self.grid.dial().is_some()).collect();
         let winner = shown.iter().copied().filter(|row| figure(&row.run.summary, "completed") > 0.0).min_by(by_merit);
         if self.grid.gpus.is_some() {
             shown.sort_by(by_merit);
@@ -75,27 +102,43 @@ impl Sweep<'_> {
         let mut lines = Vec::from_iter((!shown.is_empty()).then(|| self.table(&shown)));
         if self.grid.gpus.is_some() {
             let (simulated, pruned) = (rows.len(), pruned.len());
-            lines.push(format!("{simulated} candidates were simulated, and {pruned} more cannot reach the best one's load."));
+            lines.push(format!(
+                "{simulated} candidates were simulated, and {pruned} more cannot reach the best one's load."
+            ));
         }
         for (nth, point) in points.iter().filter(|point| point.result.is_err()).enumerate().take(SHOWN + 1) {
-            let (label, reason) = (joined(&self.labels(&point.settings, &varying)), point.result.as_ref().err().cloned().unwrap_or_default());
-            let rest = format!("{} more are infeasible; --json lists them.", (points.len() - rows.len()).saturating_sub(SHOWN));
+            let (label, reason) = (
+                joined(&self.labels(&point.settings, &varying)),
+                point.result.as_ref().err().cloned().unwrap_or_default(),
+            );
+            let rest = format!(
+                "{} more are infeasible; --json lists them.",
+                (points.len() - rows.len()).saturating_sub(SHOWN)
+            );
             lines.push(if nth < SHOWN { format!("Infeasible, {label}: {reason}") } else { rest });
         }
-        let mut json = json!({"format": FORMAT, "kind": "simulated", "points": listed, "pruned": pruned, "winner": null});
+        let mut json =
+            json!({"format": FORMAT, "kind": "simulated", "points": listed, "pruned": pruned, "winner": null});
         let mut title = "Simulated sweep".to_owned();
         if let Some(winner) = winner {
             let (settings, scenario) = (&points[winner.index].settings, self.scenario(&points[winner.index].settings)?);
             let commands = launch_commands(&scenario);
             title += &format!(": {} on {}", scenario.model.name, scenario.profile.device.name);
-            let measure = if self.grid.dial().is_some() { "load within the SLO" } else if winner.run.attainment.is_some() { "goodput per GPU" } else { "throughput per GPU" };
+            let measure = if self.grid.dial().is_some() {
+                "load within the SLO"
+            } else if winner.run.attainment.is_some() {
+                "goodput per GPU"
+            } else {
+                "throughput per GPU"
+            };
             lines.push(format!("The most {measure}: {}\n  {}", joined(&winner.labels), commands.join("\n  ")));
             json["winner"] = json!({"index": winner.index, "settings": settings, "commands": commands});
         }
         let text = lines.join("\n");
         if let Some(out) = out {
             out.write("points.csv", |file| write_csv(points, &keys, &json, file))?;
-            Page { title: &title, text: &text, scenario: toml::to_string(&self.base.0)?, plots: plots(&rows)? }.write(out)?;
+            Page { title: &title, text: &text, scenario: toml::to_string(&self.base.0)?, plots: plots(&rows)? }
+                .write(out)?;
             out.json("sweep.json", &json)?;
         }
         Ok(Report::new(json, format!("{title}\n{text}")))
@@ -104,11 +147,15 @@ impl Sweep<'_> {
     fn table(&self, rows: &[&Row]) -> String {
         let load = self.grid.dial().map(|dial| if dial == Dial::Users { "most users" } else { "most req/s" });
         let names = rows[0].labels.iter().map(|(key, _)| key.as_str());
-        let header: Vec<&str> = names.chain(load).chain(["req/s", "tok/s/GPU", "tok/s/user", "TTFT ms", "TPOT ms", "in SLO", "front"]).collect();
+        let header: Vec<&str> = names
+            .chain(load)
+            .chain(["req/s", "tok/s/GPU", "tok/s/user", "TTFT ms", "TPOT ms", "in SLO", "front"])
+            .collect();
         let cells = |row: &&Row| {
             let (run, (per_user, per_gpu)) = (row.run, row.run.place());
             let number = |key: &str| {
-                let interval = run.ci95.get(key).and_then(Value::as_f64).map_or(String::new(), |half| format!(" ± {half:.2}"));
+                let interval =
+                    run.ci95.get(key).and_then(Value::as_f64).map_or(String::new(), |half| format!(" ± {half:.2}"));
                 format!("{:.2}{interval}", figure(&run.summary, key))
             };
             let figures = [
@@ -128,13 +175,16 @@ impl Sweep<'_> {
 }
 
 fn joined(labels: &[(String, String)]) -> String {
-    let label = |(key, value): &(String, String)| if key == "topology" || key == "policy" { value.clone() } else { format!("{key} {value}") };
+    let label = |(key, value): &(String, String)| {
+        if key == "topology" || key == "policy" { value.clone() } else { format!("{key} {value}") }
+    };
     labels.iter().map(label).collect::<Vec<_>>().join(", ")
 }
 
 /// A point is on the front if no other is at least as good on both axes and better on one.
 fn mark_front(rows: &mut [Row], within_slo: bool) {
-    let eligible = |row: &&mut Row| figure(&row.run.summary, "completed") > 0.0 && (!within_slo || row.run.max_load.is_some());
+    let eligible =
+        |row: &&mut Row| figure(&row.run.summary, "completed") > 0.0 && (!within_slo || row.run.max_load.is_some());
     let mut rows: Vec<&mut Row> = rows.iter_mut().filter(eligible).collect();
     rows.sort_by(|a, b| b.run.place().partial_cmp(&a.run.place()).unwrap_or(std::cmp::Ordering::Equal));
     let mut last = (f64::NAN, -1.0);
@@ -160,12 +210,19 @@ fn point_json(Point { settings, result }: &Point) -> Value {
 }
 
 fn write_csv(points: &[Point], keys: &[&String], json: &Value, file: &mut dyn std::io::Write) -> Result<()> {
-    let (mut csv, own) = (csv::Writer::from_writer(file), ["pareto", "max_load", "tokens_per_s_per_gpu", "tokens_per_s_per_user", "infeasible"]);
+    let (mut csv, own) = (
+        csv::Writer::from_writer(file),
+        ["pareto", "max_load", "tokens_per_s_per_gpu", "tokens_per_s_per_user", "infeasible"],
+    );
     csv.write_record(keys.iter().map(|key| key.as_str()).chain(FIGURES).chain(own).map(inert))?;
     for (index, point) in points.iter().enumerate() {
-        let (entry, settings) = (&json["points"][index], keys.iter().map(|key| point.settings.get(*key).map(text_of).unwrap_or_default()));
-        let cell = |value: &Value| if value.is_null() { String::new() } else { value.as_str().map_or_else(|| value.to_string(), String::from) };
-        let figures = FIGURES.iter().map(|key| &entry["summary"][key]).chain(own.iter().map(|key| &entry[key])).map(cell);
+        let (entry, settings) =
+            (&json["points"][index], keys.iter().map(|key| point.settings.get(*key).map(text_of).unwrap_or_default()));
+        let cell = |value: &Value| {
+            if value.is_null() { String::new() } else { value.as_str().map_or_else(|| value.to_string(), String::from) }
+        };
+        let figures =
+            FIGURES.iter().map(|key| &entry["summary"][key]).chain(own.iter().map(|key| &entry[key])).map(cell);
         csv.write_record(settings.chain(figures).map(|text| inert(&text)))?;
     }
     Ok(csv.flush()?)
@@ -181,10 +238,15 @@ fn plots(rows: &[Row]) -> Result<Vec<(String, String)>> {
         }
         groups
     };
-    let choices = [groups(&|key| !LOADS.contains(&key)), groups(&|key| key == "policy" || key == "topology"), groups(&|key| key == "policy")];
+    let choices = [
+        groups(&|key| !LOADS.contains(&key)),
+        groups(&|key| key == "policy" || key == "topology"),
+        groups(&|key| key == "policy"),
+    ];
     let groups = choices.into_iter().find(|groups| groups.len() <= 8).unwrap_or_else(|| groups(&|_| false));
 
-    let mut front = Chart::new("Throughput against interactivity", "output tokens/s per user", "input and output tokens/s per GPU");
+    let mut front =
+        Chart::new("Throughput against interactivity", "output tokens/s per user", "input and output tokens/s per GPU");
     let mut goodput = Chart::new("Goodput against load", "load", "requests/s within the SLO");
     let mut has_loads = false;
     for (name, rows) in &groups {

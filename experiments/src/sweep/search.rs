@@ -49,7 +49,9 @@ fn ceiling(deployment: &Deployment, placed: &Placed, lengths @ [input, output]: 
     let (engine, mut pricer) = (&placed.side.engine, deployment.pricer(placed));
     let budget = engine.max_num_batched_tokens;
     let mut prefill = StepShape::default();
-    (0..budget).step_by(input.max(1) as usize).for_each(|done| prefill.push(Chunk { start: 0, tokens: input.clamp(1, budget - done) }, 1));
+    (0..budget)
+        .step_by(input.max(1) as usize)
+        .for_each(|done| prefill.push(Chunk { start: 0, tokens: input.clamp(1, budget - done) }, 1));
     let per_prompt = pricer.price(&prefill).device.secs() * f64::from(input) / f64::from(budget);
 
     let (rows, length) = (1 + engine.num_speculative_tokens, 1.0 + acceptance_rates(engine).iter().sum::<f64>());
@@ -57,7 +59,8 @@ fn ceiling(deployment: &Deployment, placed: &Placed, lengths @ [input, output]: 
         let mut shape = StepShape::default();
         (0..requests).for_each(|_| shape.push(Chunk { start: input, tokens: rows }, rows));
         let step = pricer.step_time(&shape);
-        let allowed = deployment.scenario.slo.tpot_ms.is_none_or(|tpot| requests == 1 || step.millis() <= SLACK * tpot * length);
+        let allowed =
+            deployment.scenario.slo.tpot_ms.is_none_or(|tpot| requests == 1 || step.millis() <= SLACK * tpot * length);
         allowed.then(|| step.secs() * f64::from(output.saturating_sub(1)) / length / f64::from(requests))
     };
     let seats = placed.fit(lengths).0.requests.max(1);
@@ -83,26 +86,44 @@ impl Sweep<'_> {
             };
             let (spec, budget) = (&scenario.spec, gpus / scenario.engine().pipeline_parallel_size.max(1));
             let powers = || (0..).map(|power| 1 << power).take_while(|&size| size <= budget.clamp(1, LARGEST_REPLICA));
-            let shapes = powers().flat_map(|tp| powers().flat_map(move |dp| [false, true].map(|ep| Layout { tp, dp, ep })));
-            let sensible = |layout: &Layout| if layout.ep { spec.moe.is_some() && layout.gpus() > 1 } else { layout.dp == 1 };
-            let layouts: Vec<Layout> = shapes.filter(|layout| powers().any(|size| size == layout.gpus())).filter(sensible).collect();
+            let shapes =
+                powers().flat_map(|tp| powers().flat_map(move |dp| [false, true].map(|ep| Layout { tp, dp, ep })));
+            let sensible =
+                |layout: &Layout| if layout.ep { spec.moe.is_some() && layout.gpus() > 1 } else { layout.dp == 1 };
+            let layouts: Vec<Layout> =
+                shapes.filter(|layout| powers().any(|size| size == layout.gpus())).filter(sensible).collect();
             for drafts in DRAFTS.into_iter().filter(|&drafts| drafts == 0 || spec.mtp_layers > 0) {
                 let with = |own: &mut dyn Iterator<Item = (String, Value)>| -> Settings {
                     own.chain([("engine.num_speculative_tokens".into(), drafts.into())]).chain(point.clone()).collect()
                 };
-                let combined: Vec<Settings> = layouts.iter().map(|layout| with(&mut layout.settings("engine", budget))).collect();
+                let combined: Vec<Settings> =
+                    layouts.iter().map(|layout| with(&mut layout.settings("engine", budget))).collect();
                 // A layout that does not fit is listed once, and not in every pair.
                 let fits = |settings| self.scenario(settings).and_then(|scenario| scenario.deploy()).is_ok();
-                let fitting: Vec<Layout> = layouts.iter().zip(&combined).filter(|(_, settings)| fits(settings)).map(|(layout, _)| *layout).collect();
+                let fitting: Vec<Layout> = layouts
+                    .iter()
+                    .zip(&combined)
+                    .filter(|(_, settings)| fits(settings))
+                    .map(|(layout, _)| *layout)
+                    .collect();
                 all.extend(combined);
-                for (prefill, decode) in fitting.iter().flat_map(|prefill| fitting.iter().map(move |decode| (prefill, decode))) {
+                for (prefill, decode) in
+                    fitting.iter().flat_map(|prefill| fitting.iter().map(move |decode| (prefill, decode)))
+                {
                     let unit = prefill.gpus().max(decode.gpus());
-                    for share in (unit..=budget - unit).step_by((unit * (budget / unit).div_ceil(MOST_SPLITS)).max(1) as usize) {
-                        all.push(with(&mut prefill.settings("prefill", share).chain(decode.settings("decode", budget - share))));
+                    for share in
+                        (unit..=budget - unit).step_by((unit * (budget / unit).div_ceil(MOST_SPLITS)).max(1) as usize)
+                    {
+                        all.push(with(
+                            &mut prefill.settings("prefill", share).chain(decode.settings("decode", budget - share)),
+                        ));
                     }
                 }
             }
-            ensure!(all.len() <= MOST_POINTS, "the search has over {MOST_POINTS} candidates; sweep fewer values beside it");
+            ensure!(
+                all.len() <= MOST_POINTS,
+                "the search has over {MOST_POINTS} candidates; sweep fewer values beside it"
+            );
         }
         let mut seen = std::collections::HashSet::new();
         all.retain(|settings| seen.insert(sorted_text(settings)));
@@ -118,22 +139,30 @@ impl Sweep<'_> {
             return Ok(f64::MAX);
         }
         let lengths = scenario.load_workload()?.mean_lengths();
-        let ceilings = deployment.sides.iter().map(|placed| ceiling(&deployment, placed, lengths, self.grid.attainment));
+        let ceilings =
+            deployment.sides.iter().map(|placed| ceiling(&deployment, placed, lengths, self.grid.attainment));
         Ok(ceilings.fold(f64::MAX, f64::min))
     }
 
     /// Branch and bound: the most promising go first, and those whose bound is below the best so far are passed over.
     pub(super) fn search(&self, candidates: Vec<Settings>, bar: &ProgressBar) -> Findings {
         // What cannot be bounded is evaluated, which says what is wrong with it.
-        let bounded = |(index, settings): (usize, Settings)| (self.bound(&settings).unwrap_or(f64::INFINITY), index, settings);
+        let bounded =
+            |(index, settings): (usize, Settings)| (self.bound(&settings).unwrap_or(f64::INFINITY), index, settings);
         let mut queue: Vec<_> = candidates.into_par_iter().enumerate().map(bounded).collect();
         queue.sort_by(|a, b| b.0.total_cmp(&a.0));
         let (mut points, mut pruned, mut best) = (Vec::<(usize, Point)>::new(), Vec::new(), None::<f64>);
         for round in queue.chunks(ROUND) {
-            let (hopeful, hopeless): (Vec<_>, Vec<_>) = round.iter().cloned().partition(|each| best.is_none_or(|best| each.0 >= best));
+            let (hopeful, hopeless): (Vec<_>, Vec<_>) =
+                round.iter().cloned().partition(|each| best.is_none_or(|best| each.0 >= best));
             pruned.extend(hopeless.into_iter().map(|(_, _, settings)| settings));
-            let evaluated: Vec<_> = hopeful.into_par_iter().map(|(_, index, settings)| (index, self.evaluate(settings, best))).collect();
-            best = evaluated.iter().filter_map(|(_, point)| point.result.as_ref().ok()?.max_load).chain(best).reduce(f64::max);
+            let evaluated: Vec<_> =
+                hopeful.into_par_iter().map(|(_, index, settings)| (index, self.evaluate(settings, best))).collect();
+            best = evaluated
+                .iter()
+                .filter_map(|(_, point)| point.result.as_ref().ok()?.max_load)
+                .chain(best)
+                .reduce(f64::max);
             points.extend(evaluated);
             bar.inc(round.len() as u64);
         }

@@ -33,7 +33,9 @@ impl Store {
 
     /// What is kept under `name`, or else what `compute` gives, which is then kept.
     pub(super) fn get_or(&self, name: Option<u64>, compute: impl FnOnce() -> Result<Value>) -> Result<Value> {
-        let Some((folder, file)) = self.folder.as_ref().zip(name.map(|name| format!("{name:016x}.json"))) else { return compute() };
+        let Some((folder, file)) = self.folder.as_ref().zip(name.map(|name| format!("{name:016x}.json"))) else {
+            return compute();
+        };
         let kept = std::fs::read(folder.0.join(&file)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         kept.map_or_else(|| compute().and_then(|summary| folder.json(&file, &summary).map(|_| summary)), Ok)
     }

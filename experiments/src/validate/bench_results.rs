@@ -19,21 +19,32 @@ fn files(folder: &Path, ending: &str) -> Result<Vec<PathBuf>> {
 }
 
 pub(super) fn read(path: &Path, scenario: Option<&str>) -> Result<Vec<Measurement>> {
-    let (folder, results) = if path.is_dir() { (path.into(), files(path, "json")?) } else { (std::path::absolute(path)?.with_file_name(""), vec![path.into()]) };
+    let (folder, results) = if path.is_dir() {
+        (path.into(), files(path, "json")?)
+    } else {
+        (std::path::absolute(path)?.with_file_name(""), vec![path.into()])
+    };
     let mut candidates = files(&folder, "toml")?;
     candidates.retain(|path| !path.ends_with("profile.toml"));
     let base = match (scenario, &candidates[..]) {
         (Some(name), _) => Source::load(name)?,
         (None, [only]) => Source::load(&only.to_string_lossy())?,
-        _ => bail!("{} needs one scenario file that says how the server was set up; add it, or name it with --scenario", folder.display()),
+        _ => bail!(
+            "{} needs one scenario file that says how the server was set up; add it, or name it with --scenario",
+            folder.display()
+        ),
     };
     let mut rows = Vec::new();
     for path in results {
         let (text, name) = (read_text(&path, DATA_MIB)?, path.file_name().unwrap_or_default().to_string_lossy());
         // With --append-result a file holds several runs.
-        let runs = serde_json::Deserializer::from_str(&text).into_iter().collect::<Result<Vec<Value>, _>>().with_context(|| path.display().to_string())?;
+        let runs = serde_json::Deserializer::from_str(&text)
+            .into_iter()
+            .collect::<Result<Vec<Value>, _>>()
+            .with_context(|| path.display().to_string())?;
         for (nth, run) in (1..).zip(&runs).filter(|(_, run)| run.get("completed").is_some()) {
-            let figure = |key: &'static str| run[key].as_f64().filter(|&value| value > 0.0).map(|value| Figure { key, value });
+            let figure =
+                |key: &'static str| run[key].as_f64().filter(|&value| value > 0.0).map(|value| Figure { key, value });
             rows.push(Measurement {
                 id: if runs.len() > 1 { format!("{name}#{nth}") } else { name.to_string() }.into(),
                 source: with_workload(base.clone(), run),
@@ -42,7 +53,11 @@ pub(super) fn read(path: &Path, scenario: Option<&str>) -> Result<Vec<Measuremen
             });
         }
     }
-    ensure!(!rows.is_empty(), "{} has no benchmark results; save some with `vllm bench serve --save-result`", path.display());
+    ensure!(
+        !rows.is_empty(),
+        "{} has no benchmark results; save some with `vllm bench serve --save-result`",
+        path.display()
+    );
     Ok(rows)
 }
 

@@ -21,8 +21,11 @@ const RENAMED: [(&str, &str); 10] = [
     ("enable_mixed_chunk", "policy.enable_mixed_chunk"),
 ];
 /// SGLang's switches, each with the value that it gives a key.
-const SWITCHES: [(&str, &str, bool); 3] =
-    [("disable_radix_cache", "enable_prefix_caching", false), ("disable_overlap_schedule", "async_scheduling", false), ("disable_cuda_graph", "enforce_eager", true)];
+const SWITCHES: [(&str, &str, bool); 3] = [
+    ("disable_radix_cache", "enable_prefix_caching", false),
+    ("disable_overlap_schedule", "async_scheduling", false),
+    ("disable_cuda_graph", "enforce_eager", true),
+];
 
 /// Sets what `flags` stand for, and returns those that stand for nothing.
 pub(super) fn apply(flags: &str, source: &mut Source) -> Result<Vec<String>> {
@@ -32,7 +35,10 @@ pub(super) fn apply(flags: &str, source: &mut Source) -> Result<Vec<String>> {
     while let Some(word) = words.next() {
         let (flag, attached) = word.split_once('=').map_or((word.as_str(), None), |(flag, value)| (flag, Some(value)));
         let text = attached.or_else(|| words.next_if(|next| !next.starts_with("--")).map(String::as_str));
-        let (name, value) = (plain_key(flag.trim_start_matches('-')), text.map_or(true.into(), |text| text.parse().unwrap_or_else(|_| Value::from(text))));
+        let (name, value) = (
+            plain_key(flag.trim_start_matches('-')),
+            text.map_or(true.into(), |text| text.parse().unwrap_or_else(|_| Value::from(text))),
+        );
         let drafts = || serde_json::from_str::<serde_json::Value>(text?).ok()?["num_speculative_tokens"].as_i64();
         if let Some((_, key)) = RENAMED.iter().find(|(flag, _)| *flag == name) {
             source.set(key, value)?;
@@ -51,7 +57,8 @@ pub(super) fn apply(flags: &str, source: &mut Source) -> Result<Vec<String>> {
         }
     }
     if let Some(requests) = graph_requests {
-        let rows = 1 + source.get("engine", "num_speculative_tokens").and_then(Value::as_integer).unwrap_or(0).clamp(0, 64);
+        let rows =
+            1 + source.get("engine", "num_speculative_tokens").and_then(Value::as_integer).unwrap_or(0).clamp(0, 64);
         // SGLang captures that very size, where twinfer's sizes go in steps of at most 16.
         source.insert("engine", "max_cudagraph_capture_size", (requests.clamp(0, 1 << 16) * rows + 15).into());
     }

@@ -42,6 +42,7 @@ pub(crate) struct Measurement {
 }
 
 /// A measurement that the simulator can play.
+#[derive(Clone)]
 pub(crate) struct Case {
     deployment: Deployment,
     workload: Workload,
@@ -54,11 +55,15 @@ pub(crate) struct Case {
 pub(crate) fn read(path: Option<&Path>, scenario: Option<&str>, settings: &[String]) -> Result<Vec<Measurement>> {
     let mut rows = match path {
         None => table::read(include_str!("h100.csv")),
-        Some(path) if path.is_dir() || path.extension().is_some_and(|ending| ending == "json") => bench_results::read(path, scenario),
+        Some(path) if path.is_dir() || path.extension().is_some_and(|ending| ending == "json") => {
+            bench_results::read(path, scenario)
+        }
         Some(path) => table::read(&read_text(path, DATA_MIB)?).with_context(|| path.display().to_string()),
     }?;
     Source::default().apply(settings)?;
-    settings.iter().try_for_each(|setting| crate::scenario::check_key(&crate::scenario::plain_key(setting.split('=').next().unwrap_or_default())))?;
+    settings.iter().try_for_each(|setting| {
+        crate::scenario::check_key(&crate::scenario::plain_key(setting.split('=').next().unwrap_or_default()))
+    })?;
     rows.iter_mut().filter_map(|row| row.source.as_mut().ok()).try_for_each(|source| source.apply(settings))?;
     Ok(rows)
 }
@@ -86,7 +91,13 @@ impl Case {
     /// What a cross-validation leaves out together.
     fn deployment_name(&self) -> String {
         let scenario = &self.deployment.scenario;
-        format!("{} on {}, {}, TP{}", self.model(), scenario.profile.device.name, self.engine(), scenario.engine().tensor_parallel_size)
+        format!(
+            "{} on {}, {}, TP{}",
+            self.model(),
+            scenario.profile.device.name,
+            self.engine(),
+            scenario.engine().tensor_parallel_size
+        )
     }
 
     /// Its summary, under its profile's overheads or else `host`.

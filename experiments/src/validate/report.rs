@@ -49,7 +49,9 @@ fn plots(rows: &[Predicted]) -> Result<Vec<(String, String)>> {
         let mut chart = Chart::new(title, &format!("measured, {unit}"), &format!("predicted, {unit}"));
         (chart.logarithmic, chart.legend) = (true, SeriesLabelPosition::UpperLeft);
         let mut by_model = BTreeMap::<String, Vec<(f64, f64)>>::new();
-        for (case, (figure, ratio)) in rows.iter().filter_map(|(_, case, ratios)| Some((case, case.figures[metric].zip(ratios[metric])?))) {
+        for (case, (figure, ratio)) in
+            rows.iter().filter_map(|(_, case, ratios)| Some((case, case.figures[metric].zip(ratios[metric])?)))
+        {
             by_model.entry(case.model()).or_default().push((figure.value, figure.value * ratio));
         }
         let ends = [f64::min, f64::max].map(|pick| by_model.values().flatten().map(|point| point.0).reduce(pick));
@@ -64,7 +66,12 @@ fn id_text(row: &Measurement) -> String {
     row.id.as_str().map_or_else(|| row.id.to_string(), String::from)
 }
 
-pub(crate) fn report(title: &str, rows: &[Measurement], predictions: &Predictions, out: Option<&OutDir>) -> Result<Report> {
+pub(crate) fn report(
+    title: &str,
+    rows: &[Measurement],
+    predictions: &Predictions,
+    out: Option<&OutDir>,
+) -> Result<Report> {
     let (mut listed, mut predicted, mut notes) = (Vec::new(), Vec::<Predicted>::new(), Vec::new());
     for (row, prediction) in rows.iter().zip(predictions) {
         match prediction {
@@ -74,7 +81,8 @@ pub(crate) fn report(title: &str, rows: &[Measurement], predictions: &Prediction
             }
             Ok((case, summary)) => {
                 let ratios = case.ratios(summary);
-                let measured: Map<String, Value> = row.figures.iter().flatten().map(|figure| (figure.key.into(), figure.value.into())).collect();
+                let measured: Map<String, Value> =
+                    row.figures.iter().flatten().map(|figure| (figure.key.into(), figure.value.into())).collect();
                 let errors = by_metric(|metric| json!(ratios[metric].map(|ratio| ratio - 1.0)));
                 listed.push(json!({"id": row.id, "deployment": case.deployment_name(), "predicted": summary, "measured": measured, "errors": errors, "unmodelled_flags": row.unmodelled}));
                 predicted.push((row, case, ratios));
@@ -82,11 +90,16 @@ pub(crate) fn report(title: &str, rows: &[Measurement], predictions: &Prediction
         }
     }
     let unmodelled: BTreeSet<&str> = rows.iter().flat_map(|row| &row.unmodelled).map(String::as_str).collect();
-    notes.extend((!unmodelled.is_empty()).then(|| format!("Flags with no effect in the simulator: {}", Vec::from_iter(unmodelled).join(" "))));
+    notes.extend(
+        (!unmodelled.is_empty())
+            .then(|| format!("Flags with no effect in the simulator: {}", Vec::from_iter(unmodelled).join(" "))),
+    );
 
     let groups = groups(&predicted);
     let group_row = |(name, rows): &(String, Vec<&Predicted>)| {
-        let cell = |metric| errors(rows, metric).map_or(String::new(), |(_, stats)| format!("{:.1} ({:.0})", stats.median, stats.p90));
+        let cell = |metric| {
+            errors(rows, metric).map_or(String::new(), |(_, stats)| format!("{:.1} ({:.0})", stats.median, stats.p90))
+        };
         [name.clone(), rows.len().to_string()].into_iter().chain((0..3).map(cell)).collect()
     };
     let group_json = |(name, rows): &(String, Vec<&Predicted>)| {
@@ -105,7 +118,8 @@ pub(crate) fn report(title: &str, rows: &[Measurement], predictions: &Prediction
         table(&["Worst rows", "", "TTFT", "TPOT", "throughput"], 2, worst.iter().take(WORST).map(worst_row)),
     ];
     let text = [&tables[..], &notes].concat().join("\n");
-    let json = json!({"format": FORMAT, "groups": groups.iter().map(group_json).collect::<Map<_, _>>(), "rows": listed});
+    let json =
+        json!({"format": FORMAT, "groups": groups.iter().map(group_json).collect::<Map<_, _>>(), "rows": listed});
     if let Some(out) = out {
         Page { title, text: &text, scenario: String::new(), plots: plots(&predicted)? }.write(out)?;
         out.json("validation.json", &json)?;

@@ -10,6 +10,8 @@ use crate::scenario::Source;
 /// The first release of vLLM that schedules asynchronously by default, and the first that `vllm` stands for.
 const VLLM_ASYNC: [u32; 2] = [0, 14];
 const VLLM_CURRENT: [u32; 2] = [0, 31];
+/// NVIDIA's runs of earlier releases of SGLang show prefills that were not mixed with decodes.
+const SGLANG_GENERATED: [u32; 3] = [0, 5, 6];
 
 struct Cells<'a>(&'a Sheet<'a>, &'a Row<'a>);
 
@@ -45,7 +47,8 @@ pub(super) fn read(text: &str) -> Result<Vec<Measurement>> {
         let (cells, mut unmodelled) = (Cells(&sheet, row), Vec::new());
         count += 1;
         let id = cells.text("id")?;
-        let id = if id.is_empty() { count.into() } else { id.parse::<u64>().map_or_else(|_| Value::from(id), Value::from) };
+        let id =
+            if id.is_empty() { count.into() } else { id.parse::<u64>().map_or_else(|_| Value::from(id), Value::from) };
         // A cell that cannot be read is an error in the file, where a run that cannot be simulated is only skipped.
         let numbers = Numbers::read(&cells)?;
         let source = source(&cells, &numbers, &mut unmodelled);
@@ -64,7 +67,10 @@ fn figures(cells: &Cells) -> Result<[Option<Figure>; 3]> {
     Ok([
         first(&[("ttft_mean_ms", "mean_ttft_ms")])?,
         first(&[("tpot_mean_ms", "mean_tpot_ms"), ("tpot_p50_ms", "median_tpot_ms")])?.or(per_user),
-        first(&[("total_tok_s_per_gpu", "total_token_throughput_per_gpu"), ("output_tok_s_per_gpu", "output_throughput_per_gpu")])?,
+        first(&[
+            ("total_tok_s_per_gpu", "total_token_throughput_per_gpu"),
+            ("output_tok_s_per_gpu", "output_throughput_per_gpu"),
+        ])?,
     ])
 }
 
@@ -106,7 +112,10 @@ impl Numbers {
 
 fn source(cells: &Cells, numbers: &Numbers, unmodelled: &mut Vec<String>) -> Result<Source> {
     let mut source = Source::default();
-    ensure!(numbers.concurrency.is_some() || numbers.request_rate.is_some(), "it states no concurrency and no request_rate");
+    ensure!(
+        numbers.concurrency.is_some() || numbers.request_rate.is_some(),
+        "it states no concurrency and no request_rate"
+    );
     let is_split = cells.word("mode")?.starts_with("disagg");
     for &(key, count) in numbers.settings.iter().filter(|(key, _)| is_split || key.starts_with(['e', 'w'])) {
         count.map(|count| source.set(key, count.into())).transpose()?;
@@ -117,17 +126,33 @@ fn source(cells: &Cells, numbers: &Numbers, unmodelled: &mut Vec<String>) -> Res
     topology(numbers, is_split, &mut source);
     let context = workload(numbers, &mut source)?;
     source.insert("engine", "max_model_len", context.into());
-    let flags = cells.text("flags")?.replace("<concurrency>", &numbers.concurrency.unwrap_or(512).to_string());
-    *unmodelled = flags::apply(&flags.replace("<isl+osl+20>", &context.to_string()), &mut source)?;
+    let stated = Some(cells.text("flags")?.to_owned()).filter(|flags| !flags.is_empty());
+let flags = stated.map_or_else(|| generated_flags(cells, numbers), Ok)?.replace("<concurrency>", &numbers.concurrency.unwrap_or(512).to_string());
+*unmodelled = flags::apply(&flags.replace("<isl+osl+20>", &context.to_string()), &mut source)?;
     Ok(source)
 }
 
+/// The leading numbers of the engine's version.
+fn version(cells: &Cells) -> Result<Vec<u32>> {
+Ok(cells.word("engine_version")?.trim_start_matches('v').split('.').map_while(|part| part.parse().ok()).collect())
+}
+
+/// NVIDIA's runs state no flags. These are what its launcher sets (aiconfigurator 0.12.0, `generator/rule_plugin`).
+fn generated_flags(cells: &Cells, numbers: &Numbers) -> Result<String> {
+    let budget = [numbers.lengths[0], numbers.concurrency].into_iter().flatten().fold(1500, u32::saturating_add);
+    Ok(match (cells.word("source")?.contains("nvidia"), cells.word("engine")?.as_str()) {
+        (true, "vllm") => format!("--max-num-batched-tokens {budget}"),
+        (true, _) if version(cells)?[..] >= SGLANG_GENERATED[..] => format!("--enable-mixed-chunk --chunked-prefill-size {budget}"),
+        _ => String::new(),
+    })
+}
+
 fn engine(cells: &Cells, source: &mut Source) -> Result<()> {
-    let version: Vec<u32> = cells.word("engine_version")?.trim_start_matches('v').split('.').map_while(|part| part.parse().ok()).take(2).collect();
-    let is_before = |release: [u32; 2]| version.len() == 2 && version[..] < release[..];
+let version = version(cells)?;
+let is_before = |release: [u32; 2]| version.len() >= 2 && version[..] < release[..];
     let preset = match cells.word("engine")?.as_str() {
         "sglang" => "sglang",
-        "vllm" if version.len() == 2 && !is_before(VLLM_CURRENT) => "vllm",
+        "vllm" if version.len() >= 2 && !is_before(VLLM_CURRENT) => "vllm",
         "vllm" => "vllm-0.26",
         other => bail!("the engine `{other}` is not modelled; there are vllm and sglang"),
     };
@@ -144,7 +169,9 @@ fn engine(cells: &Cells, source: &mut Source) -> Result<()> {
     }
     let speculation = cells.word("spec_decode")?;
     if !["", "none"].contains(&speculation.as_str()) {
-        let drafts = speculation.strip_prefix("mtp").with_context(|| format!("the speculation `{speculation}` is not modelled"))?;
+        let drafts = speculation
+            .strip_prefix("mtp")
+            .with_context(|| format!("the speculation `{speculation}` is not modelled"))?;
         source.insert("engine", "num_speculative_tokens", drafts.parse::<u32>().unwrap_or(3).into());
     }
     Ok(())
@@ -152,7 +179,9 @@ fn engine(cells: &Cells, source: &mut Source) -> Result<()> {
 
 fn topology(Numbers { gpus: [gpus, experts], .. }: &Numbers, is_split: bool, source: &mut Source) {
     let size = |key: &str| source.get("engine", key).and_then(toml::Value::as_integer).unwrap_or(1).max(1);
-    let replica = size("tensor_parallel_size").saturating_mul(size("data_parallel_size")).saturating_mul(size("pipeline_parallel_size"));
+    let replica = size("tensor_parallel_size")
+        .saturating_mul(size("data_parallel_size"))
+        .saturating_mul(size("pipeline_parallel_size"));
     if is_split {
         source.default_to("decode", "replicas", 1);
         source.default_to("prefill", "data_parallel_size", 1);

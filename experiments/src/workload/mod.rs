@@ -84,7 +84,8 @@ impl Workload {
     /// Changes when the trace does.
     pub(crate) fn fingerprint(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
-        for Draft { due, input_len, output_len, priority, prefix, .. } in self.trace.iter().flat_map(|rows| rows.iter()) {
+        for Draft { due, input_len, output_len, priority, prefix, .. } in self.trace.iter().flat_map(|rows| rows.iter())
+        {
             (due.to_bits(), input_len, output_len, priority, prefix).hash(&mut hasher);
         }
         hasher.finish()

@@ -18,6 +18,8 @@ pub struct StepPrice {
     pub launch: Nanos,
     /// Device time.
     pub device: Nanos,
+/// For how long after its start the tokens of the step before are held back.
+pub(crate) holding: Nanos,
 }
 
 /// Some layers, with the sums that depend only on a count or two.
@@ -49,11 +51,12 @@ impl Stack {
             let expert = kernels.total(|add| shard.shared_expert_operations(most, add));
             let mut visible = expert * kernels.host.shared_expert_factor;
             visible.calls = expert.calls;
-            visible + kernels.total(|add| {
-                shard.token_operations(most, add);
-                shard.expert_operations(most, all, add);
-                self.is_drafter.then(|| shard.joining_operations(most, add));
-            })
+            visible
+                + kernels.total(|add| {
+                    shard.token_operations(most, add);
+                    shard.expert_operations(most, all, add);
+                    self.is_drafter.then(|| shard.joining_operations(most, add));
+                })
         });
         let own = shapes.iter().filter(|shape| shape.sequences() > 0).map(|shape| {
             let samples = if self.is_drafter { shape.sampling } else { shape.samples };
@@ -175,10 +178,11 @@ impl Pricer {
             spent = spent + drafting.all_as(Part::Drafting);
         }
         let host = &self.kernels.host;
-        let price = StepPrice {
+        let holding = if launch.0 == Launch::Eager { host.holding_share.min(1.0) } else { 0.0 };
+let price = StepPrice {
             host: Nanos::from_micros(host.step_micros + host.sequence_micros * f64::from(sequences)),
             launch: Nanos::from_micros(launches),
-            device: Nanos::from_micros(spent.micros),
+            device: Nanos::from_micros(spent.micros),holding: Nanos::from_micros(holding * launches.max(spent.micros)),
         };
         (price, spent)
     }
@@ -198,7 +202,7 @@ impl Pricer {
 
 impl StepCost for Pricer {
     fn step_time(&mut self, shape: &StepShape) -> Nanos {
-        let StepPrice { host, launch, device } = self.price(shape);
+        let StepPrice { host, launch, device, .. } = self.price(shape);
         if self.overlapped { device.max(host + launch) } else { host + device.max(launch) }
     }
 }
