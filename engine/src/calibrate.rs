@@ -8,6 +8,7 @@ use twinfer_model::Op;
 use twinfer_model::backend::{Call, Segment};
 use twinfer_scheduler::StateLayout;
 
+use crate::runner::Input;
 use crate::{Result, Runner};
 
 /// A series of growing steps ends with the first that takes longer than this.
@@ -60,13 +61,12 @@ impl Runner {
     /// Runs steps of many shapes, over and over for about `budget`.
     pub fn calibrate(&mut self, budget: Duration) -> Result<Calibration> {
         let started = Instant::now();
-        self.commit_pool()?;
         let mut samples = BTreeMap::<Op, Vec<f64>>::new();
         for _ in (0..MOST_ROUNDS).take_while(|&round| round == 0 || started.elapsed() < budget) {
             for (shapes, attention_only) in series() {
                 for shape in shapes {
                     let Some(segments) = self.segments(shape) else { break };
-                    let mut calls = self.prepare(&segments)?;
+                    let mut calls = self.own_calls(&segments)?;
                     calls.retain(|call| !attention_only || matches!(call, Call::Attend(_)));
                     if self.time_by_op(calls, &mut samples)?
                         > if attention_only { LONGEST_ATTENTION } else { LONGEST_STEP }
@@ -78,6 +78,13 @@ impl Runner {
         }
         let timings = samples.into_iter().map(|(op, samples)| (op, median(samples).max(0.01))).collect();
         Ok(Calibration { timings, ..self.overheads()? })
+    }
+
+    /// There are no other ranks to sum with.
+    fn own_calls(&mut self, segments: &[Segment]) -> Result<Vec<Call>> {
+        let mut calls = self.prepare(Input::of_text(segments.iter().cloned()))?;
+        calls.retain(|call| !matches!(call, Call::AllReduce(_)));
+        Ok(calls)
     }
 
     /// Times the calls of each operation together, which gives its share, and then all in their true order.
@@ -104,7 +111,7 @@ impl Runner {
         let (mut gaps, mut launches) = (Vec::new(), Vec::new());
         for _ in 0..MOST_ROUNDS {
             let start = Instant::now();
-            let calls = self.prepare(&segments)?;
+            let calls = self.own_calls(&segments)?;
             self.best(1)?;
             gaps.push(start.elapsed().as_secs_f64() * 1e6);
             if self.backend.info().gpu_memory.is_some() {

@@ -1,141 +1,104 @@
-//! The step loop: plan, run, complete.
+//! The step loop: plan, run, complete. Schedulers stay on the caller's thread, and ranks run on their own.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Instant;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::time::{Duration, Instant};
 
-use rand::SeedableRng;
-use rand_pcg::Pcg64Mcg;
-use rustc_hash::FxHashMap;
-use twinfer_model::backend::Segment;
+use rustc_hash::{FxHashMap, FxHashSet};
 use twinfer_scheduler::{
-    BlockHash, BlockId, Load, Nanos, NewRequest, Observer, Outcome, Plan, RequestId, Sampled, Scheduler, Sequence,
-    StepCost, StepRecord, StepShape,
+    Batch, BlockHash, Cluster, Event, Load, Nanos, Observer, RequestId, StepRecord, StepShape, TransferRecord,
 };
 
-use crate::{Result, Runner, Sampling};
+use crate::rank::{Answer, Entry, Step};
+use crate::transfer::{Cache, Place};
+use crate::worker::{Job, Reply, Threads};
+use crate::{EngineError, GraphReport, Result, Submission, Token, Worker};
 
-/// A request for the engine.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Submission {
-    /// Its name, which is used once.
-    pub id: RequestId,
-    /// When the client sent it, on the engine's clock.
-    pub arrival: Nanos,
-    /// Its token ids.
-    pub prompt: Vec<u32>,
-    /// The most tokens that it may generate.
-    pub max_tokens: u32,
-    /// Smaller is more urgent.
-    pub priority: i32,
-    /// How it picks tokens.
-    pub sampling: Sampling,
-    /// Tokens that end it.
-    pub stop_tokens: Vec<u32>,
-    /// Ends it after this many tokens as a stop token would, unknown to the scheduler.
-    pub stop_after: Option<u32>,
-    /// Whether each [`Token`] comes with its logits.
-    pub wants_logits: bool,
-}
+/// Makes [`Engine::advance`] return, from any thread.
+#[derive(Clone)]
+pub struct Waker(Sender<Reply>);
 
-impl Submission {
-    /// A greedy request that runs to `max_tokens`.
-    pub fn new(id: RequestId, arrival: Nanos, prompt: Vec<u32>, max_tokens: u32) -> Self {
-        let sampling = Sampling::default();
-        Self {
-            id,
-            arrival,
-            prompt,
-            max_tokens,
-            priority: 0,
-            sampling,
-            stop_tokens: Vec::new(),
-            stop_after: None,
-            wants_logits: false,
-        }
+impl Waker {
+    /// If the engine is not waiting, its next wait ends at once.
+    pub fn wake(&self) {
+        let _ = self.0.send(Reply::Woken);
     }
 }
 
-/// A generated token.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Token {
-    /// Whose it is.
-    pub request: RequestId,
-    /// Its id in the vocabulary.
-    pub id: u32,
-    /// The logits that it was picked from, if they were asked for.
-    pub logits: Option<Vec<f32>>,
+/// A worker, and what has been asked of it.
+struct Lane {
+    threads: Threads,
+    /// The steps that have been planned and have not come back.
+    in_flight: VecDeque<(StepShape, Load)>,
+    /// When its scheduler should next be asked for a step.
+    due: Option<Nanos>,
+    /// The images that its ranks keep encoded.
+    encoded: FxHashSet<BlockHash>,
 }
 
-/// What a call of [`Engine::step`] came to.
-#[derive(Debug)]
-pub enum Progress {
-    /// A step ran, and gave these tokens.
-    Ran(Vec<Token>),
-    /// There is nothing to run until a request arrives or the time comes, if one is named.
-    Idle(Option<Nanos>),
+/// A cache on its way.
+struct Transfer {
+    start: Nanos,
+    receiver: usize,
+    tokens: std::ops::Range<u32>,
+    /// The sender's ranks that have yet to give their part.
+    missing: usize,
+    cache: Cache,
+    bytes: u64,
 }
 
-struct Live {
-    /// Its `prompt` grows by each token.
-    request: Submission,
-    generated: u32,
-    rng: Pcg64Mcg,
-    /// The hash of its last full block.
-    hash: BlockHash,
-}
-
-/// A batch, copied out of the scheduler. Its tokens are filled in once the step before it has given them.
-struct Planned {
-    requests: Vec<RequestId>,
-    segments: Vec<Segment>,
-    shape: StepShape,
-    load: Load,
-}
-
-/// Serves requests with a scheduler and a runner.
+/// Serves requests with a cluster's schedulers and a worker for each.
 pub struct Engine {
-    scheduler: Scheduler,
-    pub(crate) runner: Runner,
-    cost: Box<dyn StepCost + Send>,
+    cluster: Cluster,
+    lanes: Vec<Lane>,
+    replies: Receiver<Reply>,
+    waker: Waker,
     pub(crate) started: Instant,
-    live: FxHashMap<RequestId, Live>,
-    /// The step that was planned while the last one ran.
-    next: Option<Planned>,
-}
-
-fn segment(sequence: Sequence) -> Segment {
-    let (chunk, numbers) =
-        (sequence.chunk(), |blocks: &[BlockId]| blocks.iter().map(|block| block.0).collect::<Vec<_>>());
-    let (tokens, blocks) = (vec![0; chunk.tokens as usize], numbers(sequence.kv_blocks()));
-    let mut segment = Segment { start: chunk.start, tokens, samples: sequence.samples(), blocks, ..Segment::default() };
-    if let Some(states) = sequence.states() {
-        segment.read = numbers(states.read.unwrap_or_default());
-        segment.saves = states
-            .snapshot
-            .into_iter()
-            .chain([(chunk.tokens, states.write)])
-            .map(|(after, to)| (after, numbers(to)))
-            .collect();
-    }
-    segment
-}
-
-impl Live {
-    /// Chains the hash over the block that ends at `end`.
-    fn hash_block(&mut self, end: usize, block_size: usize) -> BlockHash {
-        self.hash =
-            self.request.prompt[end - block_size..end].iter().fold(self.hash, |hash, &token| hash.then(token.into()));
-        self.hash
-    }
+    requests: FxHashMap<RequestId, Arc<Submission>>,
+    transfers: FxHashMap<RequestId, Transfer>,
+    pub(crate) model: twinfer_model::ModelSpec,
+    graphs: GraphReport,
 }
 
 impl Engine {
-    /// `scheduler` has the configuration of the runner's memory plan. Policies consult `cost`. The clock starts now.
-    pub fn new(scheduler: Scheduler, runner: Runner, cost: Box<dyn StepCost + Send>) -> Self {
-        assert_eq!(scheduler.config(), &runner.config, "the scheduler hands out the runner's blocks");
-        Self { scheduler, runner, cost, started: Instant::now(), live: FxHashMap::default(), next: None }
+    /// Each worker has the memory plan of the cluster's scheduler of that number. The clock starts now.
+    pub fn new(cluster: Cluster, workers: Vec<Worker>) -> Result<Self> {
+        assert_eq!(cluster.workers(), workers.len(), "each scheduler has a worker");
+        let (last, (sender, replies)) = (&workers[workers.len() - 1].ranks[0], channel());
+        let (mut model, graphs, precision) = (last.shard.model.clone(), last.report, last.shard.precision);
+        if workers.iter().any(|worker| worker.ranks[0].shard.precision != precision) {
+            return Err(EngineError::Unsupported(
+                "prefill and decode workers whose caches have different formats".into(),
+            ));
+        }
+        model.vision.take_if(|_| workers.iter().any(|worker| worker.ranks[0].tower.is_none()));
+        let lane = |(index, worker): (usize, Worker)| {
+            assert_eq!(
+                cluster.scheduler(index).config(),
+                &worker.ranks[0].config,
+                "a scheduler hands out its worker's blocks"
+            );
+            Lane {
+                threads: Threads::start(index, worker, &sender),
+                in_flight: VecDeque::new(),
+                due: None,
+                encoded: FxHashSet::default(),
+            }
+        };
+        let lanes = workers.into_iter().enumerate().map(lane).collect();
+        let (requests, transfers) = Default::default();
+        Ok(Self {
+            cluster,
+            lanes,
+            replies,
+            waker: Waker(sender),
+            started: Instant::now(),
+            requests,
+            transfers,
+            model,
+            graphs,
+        })
     }
 
     /// The time on its clock.
@@ -143,129 +106,179 @@ impl Engine {
         self.started.elapsed().into()
     }
 
-    /// Its scheduler, to record or audit.
-    pub fn scheduler(&mut self) -> &mut Scheduler {
-        &mut self.scheduler
+    /// Its schedulers, to record or audit.
+    pub fn cluster(&mut self) -> &mut Cluster {
+        &mut self.cluster
     }
 
-    /// Its runner.
-    pub fn runner(&self) -> &Runner {
-        &self.runner
+    /// The graphs of one rank of the last worker, and the replays of all workers.
+    pub fn graphs(&self) -> GraphReport {
+        self.graphs
     }
 
-    /// Queues a request. One that cannot be served ends at once with the reason, which the next step reports.
+    /// What interrupts its waits.
+    pub fn waker(&self) -> Waker {
+        self.waker.clone()
+    }
+
+    /// Whether every request has been reported as ended, and every step has come back.
+    pub fn is_idle(&self) -> bool {
+        self.requests.is_empty() && self.lanes.iter().all(|lane| lane.in_flight.is_empty())
+    }
+
+    /// Queues a request. One that cannot be served ends with the reason, which [`Engine::advance`] reports.
+    ///
+    /// # Panics
+    /// If a request of that name has not yet been reported as ended.
     pub fn submit(&mut self, request: Submission) {
-        let (id, vocab, size) = (request.id, self.runner.shard.model.vocab, self.runner.config.block_size as usize);
-        let stray = request.prompt.iter().find(|&&token| token as usize >= vocab);
-        let problem =
-            stray.map(|token| format!("the token id {token} is outside the vocabulary, which ends at {}", vocab - 1));
-        let problem = problem.or(request.sampling.problem().map(String::from));
-        let mut new = NewRequest::new(
-            id,
-            request.arrival,
-            request.prompt.len().try_into().unwrap_or(u32::MAX),
-            request.max_tokens,
-        );
-        new.priority = request.priority;
-        let mut live = Live {
-            rng: Pcg64Mcg::seed_from_u64(request.sampling.seed),
-            generated: 0,
-            hash: BlockHash::default(),
-            request,
-        };
-        new.hashes = Some(Arc::new(
-            (size..=live.request.prompt.len()).step_by(size).map(|end| live.hash_block(end, size)).collect(),
-        ));
-        assert!(self.live.insert(id, live).is_none(), "a request's name is used once");
-        self.scheduler.add(new);
-        if let Some(problem) = problem {
-            self.scheduler.fail(self.now(), id, problem);
+        let is_blind = self.model.vision.is_none() && !request.pictures.is_empty();
+        let problem = request.problem(self.model.vocab).or(is_blind.then(|| "no vision tower is loaded".into()));
+        let (now, request) = (self.now(), Arc::new(request));
+        assert!(self.requests.insert(request.id, request.clone()).is_none(), "a request's name is used once");
+        self.cluster.add(now, request.describe(), |size| request.block_hashes(size));
+        if problem.is_some() {
+            self.cluster.abort(now, request.id, problem.as_deref());
         }
     }
 
-    /// Ends a request whose client gave up.
-    pub fn cancel(&mut self, id: RequestId) {
-        self.scheduler.cancel(self.now(), id);
+    /// Ends a request: as cancelled, or as failed if there is a `reason`.
+    pub fn abort(&mut self, id: RequestId, reason: Option<&str>) {
+        self.cluster.abort(self.now(), id, reason);
     }
 
-    /// Runs one step, if there is one, and tells `observer` of it and of the requests that have ended.
-    pub fn step(&mut self, observer: &mut dyn Observer) -> Result<Progress> {
-        let start = self.now();
-        let progress = match self.next.take().map_or_else(|| self.plan().map(|step| self.with_tokens(step)), Ok) {
-            Ok(step) => Progress::Ran(self.run(step, start, observer)?),
-            Err(until) => Progress::Idle(until),
-        };
-        for record in self.scheduler.take_ended() {
-            self.live.remove(&record.id);
-            observer.ended(&record);
+    /// Keeps the workers busy until a step has ended, a request has ended, the time is `until`, or it is woken. It
+    /// returns the step's tokens, whose requests `observer` may already have seen end.
+    pub fn advance(&mut self, until: Option<Nanos>, observer: &mut dyn Observer) -> Result<Vec<Token>> {
+        let open = self.requests.len();
+        self.feed(observer);
+        let due = self.lanes.iter().filter_map(|lane| lane.due).chain(until).min();
+        let wait = due.map_or(Duration::MAX, |due| Duration::from_nanos((due - self.now()).0));
+        let mut tokens = Vec::new();
+        match self.replies.recv_timeout(if self.requests.len() < open { Duration::ZERO } else { wait }) {
+            Ok(Reply::Stepped { worker, times, answer }) => tokens = self.complete(worker, times, answer, observer),
+            Ok(Reply::Exported(id, part)) => self.exported(id, part),
+            Ok(Reply::Imported(id)) => self.imported(id, observer),
+            Ok(Reply::Failed(error)) => {
+                self.lanes.iter_mut().for_each(|lane| lane.threads.abandon());
+                return Err(error);
+            }
+            Ok(Reply::Woken) | Err(_) => {}
         }
-        Ok(progress)
+        self.settle(observer);
+        Ok(tokens)
     }
 
-    /// The next step, or else the time until which to idle.
-    fn plan(&mut self) -> std::result::Result<Planned, Option<Nanos>> {
-        let batch = match self.scheduler.plan(self.started.elapsed().into(), &mut *self.cost) {
-            Plan::Run(batch) => batch,
-            Plan::Idle(until) => return Err(until),
-        };
-        let (requests, segments) = batch.sequences().map(|sequence| (sequence.id(), segment(sequence))).unzip();
-        let mut step = Planned { requests, segments, shape: StepShape::default(), load: batch.load() };
-        batch.shape_into(&mut step.shape);
-        Ok(step)
-    }
-
-    fn with_tokens(&self, mut step: Planned) -> Planned {
-        for (id, Segment { start, tokens, .. }) in step.requests.iter().zip(&mut step.segments) {
-            let known = &self.live[id].request.prompt[*start as usize..][..tokens.len()];
-            tokens.copy_from_slice(known);
+    /// Plans until each worker has a step to run and, if it schedules ahead, another to follow it.
+    fn feed(&mut self, observer: &mut dyn Observer) {
+        loop {
+            self.settle(observer);
+            let now = self.now();
+            let Some(worker) = self.lanes.iter_mut().position(|lane| lane.due.take_if(|due| *due <= now).is_some())
+            else {
+                return;
+            };
+            if self.lanes[worker].in_flight.len() <= self.cluster.scheduler(worker).config().async_scheduling.into() {
+                self.plan(now, worker);
+            }
         }
-        step
     }
 
-    fn run(
+    fn plan(&mut self, now: Nanos, worker: usize) {
+        let lane = &mut self.lanes[worker];
+        let copy = |batch: Batch| {
+            let mut shape = StepShape::default();
+            batch.shape_into(&mut shape);
+            lane.in_flight.push_back((shape, batch.load()));
+            for sequence in batch.sequences() {
+                let images = self.requests[&sequence.id()].pictures.iter().map(|picture| picture.image);
+                lane.encoded.extend(images.filter(|image| image.overlaps(sequence.chunk())).map(|image| image.hash));
+            }
+            batch.sequences().map(Entry::new).collect()
+        };
+        lane.due = match self.cluster.plan(now, worker, &mut *lane.threads.cost, copy) {
+            Ok(entries) => {
+                let evicted =
+                    lane.encoded.extract_if(|&hash| !self.cluster.scheduler(worker).is_encoded(hash)).collect();
+                lane.threads.send(Job::Step(Step { entries, evicted }));
+                Some(now)
+            }
+            Err(until) => until,
+        };
+    }
+
+    fn complete(
         &mut self,
-        Planned { requests, segments, shape, load }: Planned,
-        start: Nanos,
+        worker: usize,
+        times: [Instant; 2],
+        answer: Answer,
         observer: &mut dyn Observer,
-    ) -> Result<Vec<Token>> {
-        let mut ordered: Vec<(usize, Segment)> = segments.into_iter().enumerate().collect();
-        ordered.sort_by_key(|(_, segment)| !segment.is_decode());
-        let sampling: Vec<usize> =
-            ordered.iter().filter(|(_, segment)| segment.samples > 0).map(|&(index, _)| index).collect();
-        self.runner.launch(ordered.into_iter().map(|(_, segment)| segment).collect())?;
-        let next = self.scheduler.config().async_scheduling.then(|| self.plan().ok()).flatten();
+    ) -> Vec<Token> {
+        let (now, [start, end]) = (self.now(), times.map(|time| Nanos::from(time - self.started)));
+        let (shape, load) = self.lanes[worker].in_flight.pop_front().expect("the step was planned");
+        observer.step(&StepRecord::new(worker, start, end, &shape, load));
+        (self.lanes[worker].due, self.graphs.replays) = (Some(now), self.graphs.replays + u64::from(answer.replayed));
+        let mut tokens = answer.tokens;
+        self.cluster.complete(now, worker, &answer.outcome, |emitted| {
+            observer.tokens(emitted);
+            // Tokens past a request's end do not count.
+            let mut counted =
+                emitted.iter().flat_map(|each| std::iter::repeat_n(each.id, each.tokens as usize)).peekable();
+            tokens.retain(|token| counted.next_if_eq(&token.request).is_some());
+        });
+        tokens
+    }
 
-        let (mut outcome, mut tokens) = (Outcome::default(), Vec::new());
-        outcome.sampled.resize(requests.len(), Sampled::default());
-        for (row, (&index, best)) in sampling.iter().zip(self.runner.best(sampling.len())?).enumerate() {
-            // A request that has ended since its step was planned has no use for the token.
-            let Some(live) = self.live.get_mut(&requests[index]) else { continue };
-            let Submission { id: request, sampling, wants_logits, .. } = live.request;
-            let logits = (wants_logits || !sampling.is_greedy()).then(|| self.runner.logits(row)).transpose()?;
-            let id = logits
-                .as_ref()
-                .filter(|_| !sampling.is_greedy())
-                .map_or(best, |logits| sampling.draw(logits, best, &mut live.rng));
-            live.request.prompt.push(id);
-            live.generated += 1;
-            let (known, size) = (live.request.prompt.len(), self.runner.config.block_size as usize);
-            outcome.hashes.extend(known.is_multiple_of(size).then(|| (request, live.hash_block(known, size))));
-            let stop = live.request.stop_tokens.contains(&id) || live.request.stop_after == Some(live.generated);
-            outcome.sampled[index] = Sampled { tokens: 1, stop };
-            tokens.push((index, Token { request, id, logits: logits.filter(|_| wants_logits) }));
+    fn settle(&mut self, observer: &mut dyn Observer) {
+        while let Some(event) = self.cluster.next_event() {
+            match event {
+                Event::Added(worker, id) => {
+                    self.lanes[worker].threads.send(Job::Add(self.requests[&id].clone()));
+                    self.lanes[worker].due = Some(Nanos::ZERO);
+                }
+                Event::Freed(worker) => self.lanes[worker].due = Some(Nanos::ZERO),
+                Event::Left(worker, id) => self.lanes[worker].threads.send(Job::Leave(id)),
+                Event::Transfer { id, between, tokens } => self.export(id, between, tokens),
+                Event::Ended(record) => {
+                    self.requests.remove(&record.id);
+                    self.transfers.remove(&record.id);
+                    observer.ended(&record);
+                }
+            }
         }
-        self.next = next.map(|step| self.with_tokens(step));
+    }
 
-        let end = self.now();
-        observer.step(&StepRecord::new(0, start, end, &shape, load));
-        let emitted = self.scheduler.complete(end, &outcome);
-        observer.tokens(emitted);
-        tokens.sort_by_key(|&(index, _)| index);
-        let mut emitted = emitted.iter().peekable();
-        Ok(tokens
-            .into_iter()
-            .map(|(_, token)| token)
-            .filter(|token| emitted.next_if(|each| each.id == token.request).is_some())
-            .collect())
+    /// A rank does its jobs in order, so blocks that are held now keep their content until this job has run.
+    fn export(&mut self, id: RequestId, between @ [sender, receiver]: [usize; 2], tokens: u32) {
+        let [Some(from), Some(to)] = between.map(|worker| self.cluster.scheduler(worker).held(id)) else { return };
+        let (tokens, threads) = (to.cached_tokens.min(tokens)..tokens, &self.lanes[sender].threads);
+        threads.send(Job::Export(id, Place::new(from, tokens.clone())));
+        self.transfers.insert(
+            id,
+            Transfer {
+                start: self.now(),
+                receiver,
+                tokens,
+                missing: threads.ranks(),
+                cache: Cache::default(),
+                bytes: 0,
+            },
+        );
+    }
+
+    fn exported(&mut self, id: RequestId, part: Cache) {
+        let Some(transfer) = self.transfers.get_mut(&id) else { return };
+        transfer.cache.extend(part);
+        transfer.missing -= 1;
+        if let Some(held) = self.cluster.scheduler(transfer.receiver).held(id).filter(|_| transfer.missing == 0) {
+            transfer.bytes = transfer.cache.values().map(|bytes| bytes.len() as u64).sum();
+            let job = Job::Import(id, Place::new(held, transfer.tokens.clone()), std::mem::take(&mut transfer.cache));
+            self.lanes[transfer.receiver].threads.send(job);
+        }
+    }
+
+    fn imported(&mut self, id: RequestId, observer: &mut dyn Observer) {
+        let (now, Some(Transfer { start, bytes, .. })) = (self.now(), self.transfers.remove(&id)) else { return };
+        observer.transfer(&TransferRecord::new(now - start, [now - start; 2], bytes));
+        self.cluster.transferred(now, id);
     }
 }

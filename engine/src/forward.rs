@@ -3,8 +3,9 @@
 use twinfer_model::backend::*;
 use twinfer_model::{Dtype, Shard};
 
-use crate::pool::{LayerCache, Pool};
-use crate::weights::{Dense, MixerWeights, MlpWeights, Weights};
+use crate::Runner;
+use crate::pool::LayerCache;
+use crate::weights::{Dense, Drafter, LayerWeights, MixerWeights, MlpWeights};
 
 /// The buffers that every step reuses. They never move, so captured steps stay valid.
 pub(crate) struct Activations {
@@ -12,18 +13,32 @@ pub(crate) struct Activations {
     residual: View,
     normed: View,
     /// What the last half of a layer adds to the residual.
-    change: View,
+    pub(crate) change: View,
+    /// This rank's term of that sum. On a lone rank it is the sum itself.
+    term: View,
+    /// The MTP head's two inputs, side by side.
+    joined: View,
     /// The outputs of a half-layer's first projection, and of the two stages after it.
     stages: [Buffer; 3],
     /// Router logits and GDN gates, in float32.
     gates: Buffer,
     pub(crate) angles: View,
     pub(crate) logits: View,
+    /// Zeros, but for this rank's words. On a lone rank it is `logits` itself.
+    own_logits: View,
+    /// The rows from which the MTP head drafts.
+    pub(crate) drafted: Column,
     pub(crate) best: Buffer,
 }
 
 impl Activations {
-    pub(crate) fn new(backend: &mut dyn Backend, shard: &Shard, rows: usize, samples: usize) -> Result<Self> {
+    pub(crate) fn new(
+        backend: &mut dyn Backend,
+        shard: &Shard,
+        rows: usize,
+        samples: usize,
+        drafts: bool,
+    ) -> Result<Self> {
         let (dtype, hidden, heads) = (backend.info().activations, shard.model.hidden, shard.attention.heads);
         let mut view = |dtype: Dtype, rows: usize, width: usize| {
             Ok(View::new(backend.alloc(rows * width * dtype.width())?, dtype, width))
@@ -33,11 +48,15 @@ impl Activations {
         let (experts, mlp) =
             shard.moe.map_or((0, shard.mlp_width), |moe| (moe.experts, shard.mlp_width.max(moe.shared_width)));
         let queries = heads.query * heads.dim;
+        let (change, logits) = (view(dtype, rows, hidden)?, view(Dtype::F32, samples, shard.model.vocab)?);
+        let is_alone = shard.ranks == 1;
         Ok(Self {
             dtype,
             residual: view(Dtype::F32, rows, hidden)?,
             normed: view(dtype, rows, hidden)?,
-            change: view(dtype, rows, hidden)?,
+            change,
+            term: if is_alone { change } else { view(dtype, rows, hidden)? },
+            joined: view(dtype, rows * usize::from(drafts), 2 * hidden)?,
             stages: [
                 view(dtype, rows, shard.attention.projected().max(channels + values).max(2 * mlp))?.buffer,
                 view(dtype, rows, queries.max(channels).max(mlp))?.buffer,
@@ -45,7 +64,9 @@ impl Activations {
             ],
             gates: view(Dtype::F32, rows, gates.max(experts))?.buffer,
             angles: view(Dtype::F32, rows, shard.attention.rotary.dims)?,
-            logits: view(Dtype::F32, samples, shard.vocab)?,
+            logits,
+            own_logits: if is_alone { logits } else { view(Dtype::F32, samples, logits.width)? },
+            drafted: Column { buffer: view(Dtype::F32, samples, 1)?.buffer, offset: 0, stride: 1 },
             best: view(Dtype::F32, samples, 1)?.buffer,
         })
     }
@@ -55,7 +76,17 @@ impl Activations {
     }
 }
 
-struct Pass<'a> {
+/// Where the MTP head finds the hidden states that go with its tokens.
+#[derive(Clone, Copy)]
+pub(crate) enum Hidden {
+    /// The trunk's step has just left them, row for row.
+    Trunk,
+    /// Its own last pass has left them, for the rows that it drafted from.
+    Head,
+}
+
+pub(crate) struct Pass<'a> {
+    runner: &'a Runner,
     shard: &'a Shard,
     buffers: &'a Activations,
     step: &'a StepParts,
@@ -63,37 +94,86 @@ struct Pass<'a> {
     calls: Vec<Call>,
 }
 
-pub(crate) fn forward(
-    shard: &Shard,
-    weights: &Weights,
-    pool: &Pool,
-    buffers: &Activations,
-    step: &StepParts,
-) -> Vec<Call> {
-    let (rows, tables) = (step.all.rows().len(), step.all.tables);
-    let embed = Call::Embed(Embed { table: weights.embedding, tokens: tables.tokens(), out: buffers.change, rows });
-    let mut pass = Pass { shard, buffers, step, rows, calls: vec![embed] };
-    for (index, (layer, &cache)) in weights.layers.iter().zip(&pool.layers).enumerate() {
-        pass.norm(layer.mixer_norm, index == 0);
-        pass.mixer(&layer.mixer, cache);
-        pass.norm(layer.mlp_norm, false);
-        pass.mlp(&layer.mlp);
+impl<'a> Pass<'a> {
+    pub(crate) fn new(runner: &'a Runner, step: &'a StepParts) -> Self {
+        Self {
+            runner,
+            shard: &runner.shard,
+            buffers: &runner.buffers,
+            step,
+            rows: step.all.rows().len(),
+            calls: Vec::new(),
+        }
     }
-    pass.norm(weights.norm, false);
-    if step.samples > 0 {
-        let (rows, &Activations { normed, change, logits, best, .. }) = (step.samples, buffers);
-        pass.calls.extend([
-            Call::Select(Select { x: normed, indices: tables.selected(), out: change, rows }),
-            Call::Gemm(Gemm { x: change, weights: weights.head, out: logits, rows }),
-            Call::Argmax(Argmax { logits, out: best, rows }),
-        ]);
-    }
-    pass.calls
-}
 
-impl Pass<'_> {
-    fn norm(&mut self, weight: Buffer, first: bool) {
-        let (&Activations { change: x, residual, normed: out, .. }, eps) = (self.buffers, self.shard.model.norm_eps);
+    /// The calls of the trunk. Before the first norm, the embeddings are in `change`.
+    pub(crate) fn trunk(mut self) -> Vec<Call> {
+        let Runner { weights, pool, .. } = self.runner;
+        self.embed();
+        for (index, (layer, &cache)) in weights.layers.iter().zip(&pool.layers).enumerate() {
+            self.layer(layer, cache, index == 0);
+        }
+        let step = self.step;
+        self.head(weights.norm, step.all.tables.selected(), step.samples)
+    }
+
+    /// The calls of the MTP head, with logits for `samples` rows.
+    pub(crate) fn drafter(mut self, weights: &Drafter, hidden: Hidden, samples: usize) -> Vec<Call> {
+        let (&Activations { normed, change, joined, term, drafted, .. }, runner) = (self.buffers, self.runner);
+        let (states, width) =
+            (if matches!(hidden, Hidden::Trunk) { normed } else { change }, weights.join.shape.columns);
+        self.norm_into(states, weights.hidden_norm, true, joined.columns(change.width, change.width));
+        self.embed();
+        self.norm_into(change, weights.embedding_norm, true, joined.columns(0, change.width));
+        self.gemm(joined.columns(runner.rank * width, width), weights.join, term);
+        self.sum(term, change, self.rows);
+        self.layer(&weights.layer, runner.pool.layers[runner.weights.layers.len()], true);
+        self.head(weights.norm, drafted, samples)
+    }
+
+    fn sum(&mut self, x: View, out: View, rows: usize) {
+        let ranks = self.shard.ranks;
+        self.calls.extend((ranks > 1).then_some(Call::AllReduce(AllReduce { x, out, rows, ranks })));
+    }
+
+    fn embed(&mut self) {
+        let (&Activations { term: out, change, .. }, rows) = (self.buffers, self.rows);
+        self.calls.push(Call::Embed(Embed {
+            table: self.runner.weights.embedding,
+            tokens: self.step.all.tables.tokens(),
+            out,
+            rows,
+        }));
+        self.sum(out, change, rows);
+    }
+
+    fn layer(&mut self, weights: &LayerWeights, cache: LayerCache, first: bool) {
+        let &Activations { term, change, normed, .. } = self.buffers;
+        self.norm_into(change, weights.mixer_norm, first, normed);
+        self.mixer(&weights.mixer, cache);
+        self.sum(term, change, self.rows);
+        self.norm_into(change, weights.mlp_norm, false, normed);
+        self.mlp(&weights.mlp);
+        self.sum(term, change, self.rows);
+    }
+
+    /// It leaves every row's hidden state in `normed`, and those of the `rows` selected ones in `change`.
+    fn head(mut self, norm: Buffer, indices: Column, rows: usize) -> Vec<Call> {
+        let (&Activations { normed, change, logits, own_logits, best, .. }, weights) =
+            (self.buffers, self.runner.weights.head);
+        self.norm_into(change, norm, false, normed);
+        if rows > 0 {
+            let out = own_logits.columns(self.shard.words_of(self.runner.rank).start, weights.shape.rows);
+            self.calls.push(Call::Select(Select { x: normed, indices, out: change, rows }));
+            self.calls.push(Call::Gemm(Gemm { x: change, weights, out, rows }));
+            self.sum(own_logits, logits, rows);
+            self.calls.push(Call::Argmax(Argmax { logits, out: best, rows }));
+        }
+        self.calls
+    }
+
+    fn norm_into(&mut self, x: View, weight: Buffer, first: bool, out: View) {
+        let (residual, eps) = (self.buffers.residual, self.shard.model.norm_eps);
         self.calls.push(Call::Norm(Norm { x, residual, first, weight, eps, out, rows: self.rows }));
     }
 
@@ -142,7 +222,7 @@ impl Pass<'_> {
                 if self.shard.attention.gated {
                     out = self.gate(Gating::Sigmoid, out, x.columns(width, width), queries);
                 }
-                self.gemm(out, output, buffers.change);
+                self.gemm(out, output, buffers.term);
             }
             (&MixerWeights::Gdn { input, gates, conv, decay, norm, output }, LayerCache::Gdn(states)) => {
                 let (projected, gates, channels, values) =
@@ -158,7 +238,7 @@ impl Pass<'_> {
                 self.each_phase(|phase, part| Call::Delta(Delta { phase, x, gates, decay, states, out, part }));
                 let (gate, dim) = (projected.columns(channels, values), states.gdn.value_dim);
                 self.calls.push(Call::GatedNorm(GatedNorm { x: out, gate, weight: norm, dim, eps, out: gated, rows }));
-                self.gemm(gated, output, buffers.change);
+                self.gemm(gated, output, buffers.term);
             }
             _ => unreachable!("weights and caches follow the same list of layers"),
         }
@@ -172,7 +252,7 @@ impl Pass<'_> {
     }
 
     fn mlp(&mut self, weights: &MlpWeights) {
-        let &Activations { normed: x, change: out, .. } = self.buffers;
+        let &Activations { normed: x, term: out, .. } = self.buffers;
         match (weights, self.shard.moe) {
             (&MlpWeights::Moe { router, experts: Dense { gate_up, down }, shared }, Some(moe)) => {
                 let (logits, top_k, renormalize) = (self.project_gates(router), moe.top_k, moe.renormalize);
@@ -181,6 +261,7 @@ impl Pass<'_> {
                     logits,
                     top_k,
                     renormalize,
+                    first_expert: self.shard.experts_of(self.runner.rank).0.start,
                     gate_up,
                     down,
                     out,

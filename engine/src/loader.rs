@@ -20,18 +20,21 @@ pub enum Source<'a> {
     Random,
 }
 
-/// Some rows of a tensor, whose leading dimensions count as one.
+/// Some rows of a tensor, which is taken as rows of `width` numbers.
 pub(crate) struct Piece {
     pub(crate) name: String,
     pub(crate) shape: Vec<usize>,
     pub(crate) rows: Range<usize>,
+    pub(crate) width: usize,
 }
 
 pub(crate) struct Loader<'a> {
     pub(crate) source: Source<'a>,
     pub(crate) backend: &'a mut dyn Backend,
     /// Told the size of each matrix once it is loaded.
-    pub(crate) progress: &'a mut dyn FnMut(Bytes),
+    pub(crate) progress: &'a dyn Fn(Bytes),
+    /// As the memory plan counts.
+    pub(crate) loaded: Bytes,
     pub(crate) seed: u64,
 }
 
@@ -59,6 +62,7 @@ impl Loader<'_> {
     }
 
     pub(crate) fn upload(&mut self, values: &[f32]) -> Result<Buffer> {
+        self.loaded = self.loaded + WeightFormat::Bf16.size(1, values.len());
         Ok(self.backend.upload(bytemuck::cast_slice(values))?)
     }
 
@@ -77,7 +81,9 @@ impl Loader<'_> {
             Source::Checkpoint(checkpoint) => self.stored(checkpoint, pieces, columns, shape)?,
             Source::Random => self.random(shape, format)?,
         };
-        (self.progress)(matrix.shape.size());
+        let size = matrix.shape.format().size(stack * rows, shape.columns);
+        self.loaded = self.loaded + size;
+        (self.progress)(size);
         Ok(matrix)
     }
 
@@ -134,7 +140,7 @@ impl Loader<'_> {
             }
         }
 
-        let (width, whole) = (shape.dtype().width(), pieces[0].shape[pieces[0].shape.len() - 1]);
+        let (width, whole) = (shape.dtype().width(), pieces[0].width);
         let bytes = |piece: &Piece| {
             &tensors[&piece.name].bytes()[piece.rows.start * whole * width..piece.rows.end * whole * width]
         };

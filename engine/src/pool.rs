@@ -16,6 +16,7 @@ pub(crate) enum LayerCache {
 /// A block is one page in each of the pool's buffers. It holds the KV of every attention layer, or under vLLM's layout
 /// the states of one group of GDN layers.
 pub(crate) struct Pool {
+    /// Those of the trunk, and then that of the MTP head if it drafts.
     pub(crate) layers: Vec<LayerCache>,
     /// Each buffer, with its size.
     pub(crate) buffers: Vec<(Buffer, usize)>,
@@ -32,8 +33,10 @@ impl Pool {
             .collect::<std::result::Result<Vec<_>, _>>()?;
 
         let mut layers = Vec::new();
-        for (index, layer) in shard.model.layers.iter().enumerate() {
-            let nth = shard.model.layers[..index].iter().filter(|other| other.mixer == layer.mixer).count();
+        let mut all = shard.model.layers.clone();
+        all.extend(shard.drafter().model.layers.into_iter().filter(|_| config.num_speculative_tokens > 0));
+        for (index, layer) in all.iter().enumerate() {
+            let nth = all[..index].iter().filter(|other| other.mixer == layer.mixer).count();
             let Some(gdn) = shard.gdn.filter(|_| layer.mixer == Mixer::Gdn) else {
                 let (heads, block_size) = (shard.attention.heads, config.block_size as usize);
                 layers.push(LayerCache::Attention(KvCache {

@@ -7,7 +7,8 @@ use twinfer_model::{RopeScaling, Rotary};
 use crate::{EngineError, Result};
 
 pub(crate) struct Rope {
-    frequencies: Vec<f32>,
+    /// Each pair's frequency, and whether it turns with time, rows or columns.
+    pairs: Vec<(f32, usize)>,
 }
 
 impl Rope {
@@ -23,15 +24,16 @@ impl Rope {
                 other => Err(EngineError::Unsupported(format!("the rotary scaling {other:?}"))),
             }
         };
-        Ok(Self { frequencies: (0..rotary.dims / 2).map(frequency).collect::<Result<_>>()? })
+        let axis = |pair: usize| if pair < 3 * rotary.sections[pair % 3] { pair % 3 } else { 0 };
+        Ok(Self { pairs: (0..rotary.dims / 2).map(|pair| Ok((frequency(pair)?, axis(pair)))).collect::<Result<_>>()? })
     }
 
     /// For each position, the cosines and then the sines. The product is in float32, as it was in training.
-    pub(crate) fn angles(&self, positions: impl Iterator<Item = u32>) -> Vec<f32> {
+    pub(crate) fn angles(&self, positions: &[[u32; 3]]) -> Vec<f32> {
         let mut angles = Vec::new();
         for position in positions {
             for function in [f32::cos, f32::sin] {
-                angles.extend(self.frequencies.iter().map(|frequency| function(position as f32 * frequency)));
+                angles.extend(self.pairs.iter().map(|&(frequency, axis)| function(position[axis] as f32 * frequency)));
             }
         }
         angles

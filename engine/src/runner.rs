@@ -1,13 +1,16 @@
-use twinfer_model::backend::{Backend, BackendInfo, Call, Graph, Segment, StepParts, Tables};
+//! One rank's model, pool and graphs.
+
+use twinfer_model::backend::{Backend, Call, Graph, Segment, StepParts, Tables};
 use twinfer_model::{Bytes, MemoryPlan, Shard};
 use twinfer_scheduler::Config;
 
-use crate::forward::{Activations, forward};
+use crate::forward::{Activations, Hidden, Pass};
 use crate::loader::{Loader, Source};
 use crate::pool::Pool;
 use crate::rope::Rope;
+use crate::vision::Tower;
 use crate::weights::Weights;
-use crate::{EngineError, Result};
+use crate::{EngineError, Picture, Result};
 
 /// What capturing the decode steps came to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,111 +26,178 @@ pub struct GraphReport {
     pub replays: u64,
 }
 
-/// A model on a backend, with its pool.
+/// What a pass takes from the host.
+#[derive(Default)]
+pub(crate) struct Input {
+    /// Decodes come first.
+    pub(crate) segments: Vec<Segment>,
+    /// The time, row and column of each row.
+    pub(crate) positions: Vec<[u32; 3]>,
+    /// Runs of rows whose embeddings come from pictures: the first row, and the bytes.
+    pub(crate) embeddings: Vec<(usize, Vec<u8>)>,
+}
+
+impl Input {
+    pub(crate) fn of_text(segments: impl IntoIterator<Item = Segment>) -> Self {
+        let mut input = Self::default();
+        segments.into_iter().for_each(|segment| input.push_text(segment));
+        input
+    }
+
+    fn push_text(&mut self, segment: Segment) {
+        self.positions.extend((segment.start..).take(segment.tokens.len()).map(|place| [place; 3]));
+        self.segments.push(segment);
+    }
+}
+
+/// One rank's share of a model on a backend, with its pool.
 pub struct Runner {
     pub(crate) backend: Box<dyn Backend>,
     pub(crate) shard: Shard,
+    pub(crate) rank: usize,
     pub(crate) config: Config,
-    pool: Pool,
-    weights: Weights,
-    buffers: Activations,
+    pub(crate) pool: Pool,
+    pub(crate) weights: Weights,
+    pub(crate) tower: Option<Tower>,
+    pub(crate) loaded: Bytes,
+    pub(crate) buffers: Activations,
+    pub(crate) report: GraphReport,
     tables: Tables,
     rope: Rope,
     /// Decode steps by their number of sequences, the smallest first.
     graphs: Vec<(usize, Graph)>,
-    report: GraphReport,
-}
-
-/// Fills a captured step. Block 0 belongs to nobody, and it has no state.
-fn padding() -> Segment {
-    Segment { tokens: vec![0], samples: 1, blocks: vec![0], ..Segment::default() }
 }
 
 impl Runner {
-    /// Loads the weights, telling `progress` the size of each matrix, and allocates what `plan` lays out. If the
-    /// backend has graphs, it captures a decode step at each of the plan's sizes.
-    pub fn new(
+    /// The first rank by itself, with no graphs: to [calibrate](Runner::calibrate), or to run a model that is not split.
+    pub fn new(backend: Box<dyn Backend>, shard: &Shard, plan: &MemoryPlan, source: Source) -> Result<Self> {
+        Self::load(backend, 0, shard, plan, source, &|_| ())
+    }
+
+    pub(crate) fn load(
         mut backend: Box<dyn Backend>,
+        rank: usize,
         shard: &Shard,
         plan: &MemoryPlan,
         source: Source,
-        progress: &mut dyn FnMut(Bytes),
+        progress: &dyn Fn(Bytes),
     ) -> Result<Self> {
         let (config, rope) = (&plan.scheduler, Rope::new(&shard.attention.rotary)?);
-        let sizes = if backend.info().captures { plan.graphs.full_sizes() } else { &[] };
-        let sequences =
-            config.max_num_seqs.min(config.max_num_batched_tokens).max(sizes.last().copied().unwrap_or(0)) as usize;
-        let blocks = config.max_model_len.div_ceil(config.block_size).min(config.num_blocks) as usize;
-        let rows =
-            (config.max_num_batched_tokens as usize).min(sequences * config.max_model_len as usize).max(sequences);
+        let (each, largest) =
+            (1 + config.num_speculative_tokens, plan.graphs.full_sizes().last().copied().unwrap_or(0));
+        let sequences = config.max_num_seqs.min(config.max_num_batched_tokens).max(largest / each) as usize;
+        let blocks =
+            (config.max_model_len + 2 * each).div_ceil(config.block_size).min(config.num_blocks + each) as usize;
+        let samples = sequences * each as usize;
+        let rows = (config.max_num_batched_tokens as usize).min(sequences * config.max_model_len as usize).max(samples);
+
+        let mut loader = Loader { source, backend: &mut *backend, progress, loaded: Bytes(0), seed: 0 };
+        let weights = Weights::load(&mut loader, shard, rank, each > 1)?;
+        let tower = shard.model.vision.filter(|_| plan.budget.weights.vision > Bytes(0));
         let mut runner = Self {
-            weights: Weights::load(Loader { source, backend: &mut *backend, progress, seed: 0 }, shard, 0)?,
+            tower: tower.map(|tower| Tower::load(&mut loader, shard, rank, tower)).transpose()?,
+            loaded: loader.loaded,
             pool: Pool::new(&mut *backend, shard, plan)?,
-            buffers: Activations::new(&mut *backend, shard, rows, sequences)?,
+            buffers: Activations::new(&mut *backend, shard, rows, samples, each > 1)?,
             tables: Tables::new(&mut *backend, config.state.groups() as usize, [rows, sequences, sequences * blocks])?,
-            report: GraphReport { count: sizes.len(), reserved: plan.budget.graphs_reserved, ..GraphReport::default() },
+            report: GraphReport { reserved: plan.budget.graphs_reserved, ..GraphReport::default() },
             graphs: Vec::new(),
             shard: shard.clone(),
             config: config.clone(),
+            weights,
+            rank,
             backend,
             rope,
         };
-        runner.capture(sizes)?;
+        let is_cpu = runner.backend.info().gpu_memory.is_none();
+        // A CPU's page faults then come now, and not in a timed step.
+        for &(buffer, bytes) in runner.pool.buffers.iter().filter(|_| is_cpu) {
+            runner.backend.write(buffer, &vec![0; bytes])?;
+        }
         Ok(runner)
     }
 
-    fn capture(&mut self, sizes: &[u32]) -> Result<()> {
+    /// Captures a decode step at each of the plan's sizes, if the backend has graphs.
+    pub(crate) fn captured(mut self, plan: &MemoryPlan) -> Result<Self> {
+        let sizes = if self.backend.info().captures { plan.graphs.full_sizes() } else { &[] };
         let free = self.backend.free_memory();
         // The largest goes first, so that the others fit in the scratch memory that it makes the backend take.
         for &size in sizes.iter().rev() {
-            let calls = self.prepare(&vec![padding(); size as usize])?;
-            self.graphs.insert(0, (size as usize, self.backend.capture(&calls)?));
+            let sequences = (size / (1 + self.config.num_speculative_tokens)) as usize;
+            let calls = self.prepare(Input::of_text(vec![self.padding(); sequences]))?;
+            // NCCL connects its ranks on first use, which it cannot do within a capture.
+            let sums = calls.iter().filter(|call| matches!(call, Call::AllReduce(_)));
+            self.backend.run(&Vec::from_iter(sums.rev().take(2).copied()))?;
+            self.graphs.insert(0, (sequences, self.backend.capture(&calls)?));
         }
+        self.report.count = sizes.len();
         self.report.used = free.zip(self.backend.free_memory()).map(|(before, after)| before - after);
-        Ok(())
+        Ok(self)
     }
 
-    /// Overwrites the pool, so that a CPU's page faults come now and not in a timed step. No request may be running.
-    pub(crate) fn commit_pool(&mut self) -> Result<()> {
-        let fresh = if self.backend.info().gpu_memory.is_none() { &self.pool.buffers[..] } else { &[] };
-        Ok(fresh.iter().try_for_each(|&(buffer, bytes)| self.backend.write(buffer, &vec![0; bytes]))?)
+    /// Fills a captured step. Block 0 belongs to nobody, and it has no state.
+    fn padding(&self) -> Segment {
+        let samples = 1 + self.config.num_speculative_tokens;
+        let blocks = vec![0; samples.div_ceil(self.config.block_size) as usize];
+        Segment { tokens: vec![0; samples as usize], samples, blocks, ..Segment::default() }
     }
 
-    /// What it runs on.
-    pub fn backend(&self) -> BackendInfo {
-        self.backend.info()
-    }
-
-    /// Its graphs.
-    pub fn graphs(&self) -> GraphReport {
-        self.report
-    }
-
-    fn write(&mut self, segments: &[Segment]) -> Result<StepParts> {
-        let positions = segments.iter().flat_map(|segment| segment.start..segment.start + segment.tokens.len() as u32);
-        self.backend.write(self.buffers.angles.buffer, bytemuck::cast_slice(&self.rope.angles(positions)))?;
-        Ok(self.tables.write(&mut *self.backend, segments)?)
+    /// Tokens are counted from this rank's first word, so those of earlier ranks wrap around and lie past its last.
+    fn write(&mut self, Input { mut segments, positions, .. }: Input) -> Result<StepParts> {
+        let first = self.shard.words_of(self.rank).start as u32;
+        segments
+            .iter_mut()
+            .flat_map(|segment| &mut segment.tokens)
+            .for_each(|token| *token = token.wrapping_sub(first));
+        self.backend.write(self.buffers.angles.buffer, bytemuck::cast_slice(&self.rope.angles(&positions)))?;
+        Ok(self.tables.write(&mut *self.backend, &segments)?)
     }
 
     /// Writes a step's inputs, and returns its calls.
-    pub(crate) fn prepare(&mut self, segments: &[Segment]) -> Result<Vec<Call>> {
-        let step = self.write(segments)?;
-        Ok(forward(&self.shard, &self.weights, &self.pool, &self.buffers, &step))
+    pub(crate) fn prepare(&mut self, input: Input) -> Result<Vec<Call>> {
+        let step = self.write(input)?;
+        Ok(Pass::new(self, &step).trunk())
     }
 
-    /// Starts a step, whose decodes come first.
-    pub(crate) fn launch(&mut self, mut segments: Vec<Segment>) -> Result<()> {
-        let fitting = self.graphs.iter().find(|&&(size, _)| size >= segments.len());
-        if let Some(&(size, graph)) =
-            fitting.filter(|_| segments.iter().all(|segment| segment.tokens.len() == 1 && segment.samples == 1))
-        {
-            segments.resize(size, padding());
-            self.write(&segments)?;
-            self.report.replays += 1;
-            return Ok(self.backend.replay(graph)?);
+    /// Starts a step, and says whether a graph runs it.
+    pub(crate) fn launch(&mut self, mut input: Input) -> Result<bool> {
+        let (padding, embeddings) = (self.padding(), std::mem::take(&mut input.embeddings));
+        let is_like =
+            |segment: &Segment| (segment.tokens.len(), segment.samples) == (padding.tokens.len(), padding.samples);
+        let fitting = self.graphs.iter().find(|&&(size, _)| size >= input.segments.len());
+        if let Some(&(size, graph)) = fitting.filter(|_| embeddings.is_empty() && input.segments.iter().all(is_like)) {
+            (input.segments.len()..size).for_each(|_| input.push_text(padding.clone()));
+            self.write(input)?;
+            self.backend.replay(graph)?;
+            return Ok(true);
         }
-        let calls = self.prepare(&segments)?;
-        Ok(self.backend.run(&calls)?)
+        let (calls, change) = (self.prepare(input)?, self.buffers.change);
+        let first_norm = calls.iter().position(|call| matches!(call, Call::Norm(_))).filter(|_| !embeddings.is_empty());
+        let (embedding, rest) = calls.split_at(first_norm.unwrap_or(0));
+        if !embedding.is_empty() {
+            self.backend.run(embedding)?;
+        }
+        for (row, bytes) in embeddings {
+            self.backend.write_at(change.buffer, change.row(row).start * change.dtype.width(), &bytes)?;
+        }
+        self.backend.run(rest)?;
+        Ok(false)
+    }
+
+    /// Runs a pass of the MTP head, and returns the best token of each `selected` row.
+    pub(crate) fn draft(&mut self, input: Input, hidden: Hidden, selected: &[u32]) -> Result<Vec<u32>> {
+        let step = self.write(input)?;
+        self.backend.write(self.buffers.drafted.buffer, bytemuck::cast_slice(selected))?;
+        let weights = self.weights.drafter.as_ref().expect("a runner that drafts has the head");
+        self.backend.run(&Pass::new(self, &step).drafter(weights, hidden, selected.len()))?;
+        self.best(selected.len())
+    }
+
+    /// A picture's embeddings, in the format of activations.
+    pub(crate) fn encode(&mut self, picture: &Picture) -> Result<Vec<u8>> {
+        let rows =
+            self.tower.as_ref().expect("pictures are refused without a tower").encode(&mut *self.backend, picture)?;
+        Ok(self.buffers.change.dtype.encode(&Vec::from_iter(rows)))
     }
 
     /// The best token after each position of `tokens`, from one prefill that overwrites the pool's first blocks. It
@@ -143,11 +213,15 @@ impl Runner {
         {
             return Err(EngineError::Unsupported("these tokens in one step with logits for each".into()));
         }
-        let mut step =
-            self.write(&[Segment { tokens: tokens.into(), samples: count, blocks, ..Segment::default() }])?;
+        let mut step = self.write(Input::of_text([Segment {
+            tokens: tokens.into(),
+            samples: count,
+            blocks,
+            ..Segment::default()
+        }]))?;
         // With logits for every row it has the form of a decode with drafts.
         std::mem::swap(&mut step.decodes, &mut step.prefills);
-        self.backend.run(&forward(&self.shard, &self.weights, &self.pool, &self.buffers, &step))?;
+        self.backend.run(&Pass::new(self, &step).trunk())?;
         self.best(tokens.len())
     }
 
@@ -159,7 +233,7 @@ impl Runner {
     }
 
     pub(crate) fn logits(&mut self, sample: usize) -> Result<Vec<f32>> {
-        let (view, mut logits) = (self.buffers.logits, vec![0.0; self.shard.vocab]);
+        let (view, mut logits) = (self.buffers.logits, vec![0.0; self.shard.model.vocab]);
         self.backend.read(view.buffer, 4 * view.row(sample).start, bytemuck::cast_slice_mut(&mut logits))?;
         Ok(logits)
     }

@@ -13,6 +13,17 @@ pub(crate) struct Weights {
     pub(crate) head: Matrix,
     pub(crate) norm: Buffer,
     pub(crate) layers: Vec<LayerWeights>,
+    pub(crate) drafter: Option<Drafter>,
+}
+
+/// The MTP head.
+pub(crate) struct Drafter {
+    pub(crate) embedding_norm: Buffer,
+    pub(crate) hidden_norm: Buffer,
+    /// This rank's columns of the projection from both.
+    pub(crate) join: Matrix,
+    pub(crate) layer: LayerWeights,
+    pub(crate) norm: Buffer,
 }
 
 pub(crate) struct LayerWeights {
@@ -45,14 +56,14 @@ pub(crate) enum MlpWeights {
     },
 }
 
-struct Reader<'a> {
-    loader: Loader<'a>,
+struct Reader<'a, 'b> {
+    loader: &'a mut Loader<'b>,
     shard: &'a Shard,
     rank: usize,
 }
 
 fn piece(name: &str, shape: [usize; 2], rows: Range<usize>) -> Piece {
-    Piece { name: format!("{name}.weight"), shape: shape.into(), rows }
+    Piece { name: format!("{name}.weight"), shape: shape.into(), rows, width: shape[1] }
 }
 
 fn span(start: usize, len: usize) -> Range<usize> {
@@ -60,11 +71,14 @@ fn span(start: usize, len: usize) -> Range<usize> {
 }
 
 impl Weights {
-    pub(crate) fn load<'a>(loader: Loader<'a>, shard: &'a Shard, rank: usize) -> Result<Self> {
+    pub(crate) fn load(loader: &mut Loader, shard: &Shard, rank: usize, drafts: bool) -> Result<Self> {
         let nested = "model.language_model";
         let prefix = if loader.contains(&format!("{nested}.norm.weight")) { nested } else { "model" };
         let (model, mut reader) = (&shard.model, Reader { loader, shard, rank });
-        let words = rank * shard.vocab..model.vocab.min((rank + 1) * shard.vocab);
+        let words = shard.words_of(rank);
+        if words.is_empty() {
+            return Err(EngineError::Unsupported(format!("{} words on {} ranks", model.vocab, shard.ranks)));
+        }
         // The largest matrices go first, while there is room for their mapped copies.
         let mut table =
             |name: &str| reader.rows(&[piece(name, [model.vocab, model.hidden], words.clone())], WeightFormat::Bf16);
@@ -79,11 +93,24 @@ impl Weights {
             .enumerate()
             .map(|(index, layer)| reader.layer(&format!("{prefix}.layers.{index}"), layer.mixer, layer.mlp));
         let layers = layers.collect::<Result<_>>()?;
-        Ok(Self { embedding, head, norm: reader.norm(&[format!("{prefix}.norm")], model.hidden)?, layers })
+        let norm = reader.norm(&[format!("{prefix}.norm")], model.hidden)?;
+        Ok(Self { embedding, head, norm, layers, drafter: drafts.then(|| reader.drafter()).transpose()? })
     }
 }
 
-impl Reader<'_> {
+impl Reader<'_, '_> {
+    fn drafter(&mut self) -> Result<Drafter> {
+        let (hidden, layer) = (self.shard.model.hidden, self.shard.drafter().model.layers[0]);
+        let mut norm = |name: &str| self.norm(&[format!("mtp.{name}")], hidden);
+        Ok(Drafter {
+            embedding_norm: norm("pre_fc_norm_embedding")?,
+            hidden_norm: norm("pre_fc_norm_hidden")?,
+            norm: norm("norm")?,
+            join: self.back("mtp.fc", 2 * hidden / self.shard.ranks, WeightFormat::Bf16)?,
+            layer: self.layer("mtp.layers.0", layer.mixer, layer.mlp)?,
+        })
+    }
+
     /// This rank's `len` of something that the ranks split evenly.
     fn own(&self, len: usize) -> Range<usize> {
         span(self.rank * len, len)
@@ -125,7 +152,7 @@ impl Reader<'_> {
             mlp_norm: self.norm(&[format!("{name}.post_attention_layernorm")], shard.model.hidden)?,
             mlp: match shard.moe.filter(|_| mlp == Mlp::Moe) {
                 Some(moe) => self.moe(&mlp_name, moe)?,
-                None => MlpWeights::Dense(self.mlps(&[mlp_name], shard.mlp_width, shard.model.formats.mlp)?),
+                None => MlpWeights::Dense(self.mlp(mlp_name, shard.mlp_width, shard.model.formats.mlp)?),
             },
         })
     }
@@ -153,7 +180,7 @@ impl Reader<'_> {
         };
         let mut pieces: Vec<Piece> =
             (0..parts).flat_map(|part| self.own(own.heads.query).map(move |head| query(part, head))).collect();
-        let kv_rows = span(self.rank * whole.kv / self.shard.ranks * dim, own.heads.kv * dim);
+        let kv_rows = span(self.shard.kv_heads_of(self.rank).start * dim, own.heads.kv * dim);
         pieces.extend(
             ["k", "v"]
                 .map(|kind| piece(&format!("{name}.{kind}_proj"), [whole.kv * dim, model.hidden], kv_rows.clone())),
@@ -216,43 +243,52 @@ impl Reader<'_> {
         })
     }
 
-    /// A stack of gated MLPs that are stored one by one.
-    fn mlps(&mut self, names: &[String], width: usize, format: WeightFormat) -> Result<Dense> {
-        let (hidden, whole) = (self.shard.model.hidden, width * self.shard.ranks);
+    fn mlp(&mut self, name: String, width: usize, format: WeightFormat) -> Result<Dense> {
+        self.mlps(&[name], self.own(width), width * self.shard.ranks, format)
+    }
+
+    /// A slice of each of some gated MLPs that are `whole` wide, and stored one by one.
+    fn mlps(&mut self, names: &[String], slice: Range<usize>, whole: usize, format: WeightFormat) -> Result<Dense> {
+        let hidden = self.shard.model.hidden;
         self.refuse_bias(&format!("{}.up_proj", names[0]))?;
         let both =
-            |name| ["gate", "up"].map(|kind| piece(&format!("{name}.{kind}_proj"), [whole, hidden], self.own(width)));
+            |name| ["gate", "up"].map(|kind| piece(&format!("{name}.{kind}_proj"), [whole, hidden], slice.clone()));
         let down = |name| piece(&format!("{name}.down_proj"), [hidden, whole], 0..hidden);
         let (gate_up, down): (Vec<Piece>, Vec<Piece>) =
             (names.iter().flat_map(both).collect(), names.iter().map(down).collect());
-        self.stack(&gate_up, &down, width, format)
+        self.stack(&gate_up, &down, slice, format)
     }
 
-    fn stack(&mut self, gate_up: &[Piece], down: &[Piece], width: usize, format: WeightFormat) -> Result<Dense> {
+    fn stack(&mut self, gate_up: &[Piece], down: &[Piece], slice: Range<usize>, format: WeightFormat) -> Result<Dense> {
         Ok(Dense {
             gate_up: self.loader.matrix(gate_up, 0..self.shard.model.hidden, down.len(), format)?,
-            down: self.loader.matrix(down, self.own(width), down.len(), format)?,
+            down: self.loader.matrix(down, slice, down.len(), format)?,
         })
     }
 
     fn moe(&mut self, name: &str, Moe { experts: count, width, shared_width, .. }: Moe) -> Result<MlpWeights> {
-        let (hidden, formats, whole) = (self.shard.model.hidden, self.shard.model.formats, width * self.shard.ranks);
+        let (model, (own, slice)) = (&self.shard.model, self.shard.experts_of(self.rank));
+        let (hidden, formats, whole) = (model.hidden, model.formats, model.moe.map_or(0, |moe| moe.width));
+        let slice = span(slice * width, width);
         let stacked = |leaf: &str, shape: [usize; 3], rows| Piece {
             name: format!("{name}.experts.{leaf}"),
             shape: shape.into(),
             rows,
+            width: shape[2],
         };
         let experts = if self.loader.contains(&format!("{name}.experts.gate_up_proj")) {
             let half = |half: usize| {
-                stacked("gate_up_proj", [count, 2 * whole, hidden], span(half * whole + self.rank * width, width))
+                stacked("gate_up_proj", [count, 2 * whole, hidden], span(half * whole + slice.start, width))
             };
             let down = |expert: usize| stacked("down_proj", [count, hidden, whole], span(expert * hidden, hidden));
-            let (gate_up, down) = (Vec::from_iter((0..2 * count).map(half)), Vec::from_iter((0..count).map(down)));
-            self.stack(&gate_up, &down, width, formats.experts)?
+            let (gate_up, down) =
+                (Vec::from_iter((2 * own.start..2 * own.end).map(half)), Vec::from_iter(own.map(down)));
+            self.stack(&gate_up, &down, slice, formats.experts)?
         } else {
             self.mlps(
-                &Vec::from_iter((0..count).map(|expert| format!("{name}.experts.{expert}"))),
-                width,
+                &Vec::from_iter(own.map(|expert| format!("{name}.experts.{expert}"))),
+                slice,
+                whole,
                 formats.experts,
             )?
         };
@@ -260,7 +296,7 @@ impl Reader<'_> {
         if shared_width > 0 {
             let gate =
                 self.rows(&[piece(&format!("{name}.shared_expert_gate"), [1, hidden], 0..1)], WeightFormat::Bf16)?;
-            shared = Some((self.mlps(&[format!("{name}.shared_expert")], shared_width, formats.shared_expert)?, gate));
+            shared = Some((self.mlp(format!("{name}.shared_expert"), shared_width, formats.shared_expert)?, gate));
         }
         let router = self.rows(&[piece(&format!("{name}.gate"), [count, hidden], 0..count)], WeightFormat::Bf16)?;
         Ok(MlpWeights::Moe { router, experts, shared })

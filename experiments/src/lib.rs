@@ -21,10 +21,12 @@
 mod app;
 mod commands;
 mod input;
+mod load;
 mod real;
 mod registry;
 mod report;
 mod scenario;
+mod server;
 mod sweep;
 mod validate;
 mod workload;

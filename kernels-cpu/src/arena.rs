@@ -36,8 +36,8 @@ impl Arena {
         bytemuck::cast_slice_mut(self.buffers[buffer.0].as_mut().expect(APART))
     }
 
-    pub(crate) fn write(&mut self, buffer: Buffer, bytes: &[u8]) {
-        self.get_mut(buffer)[..bytes.len()].copy_from_slice(bytes);
+    pub(crate) fn write(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) {
+        self.get_mut(buffer)[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 
     pub(crate) fn read(&self, buffer: Buffer, offset: usize, bytes: &mut [u8]) {

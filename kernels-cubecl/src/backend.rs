@@ -62,7 +62,7 @@ impl<R: Runtime> Backend for Cube<R> {
 
     fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
         let memory = self.empty(bytes.div_ceil(4))?;
-        self.copy(None, &memory);
+        self.copy(None, &memory, 0);
         self.buffers.push(memory);
         Ok(Buffer(self.buffers.len() - 1))
     }
@@ -83,8 +83,8 @@ impl<R: Runtime> Backend for Cube<R> {
     }
 
     /// It writes whole words, the last padded with zeros.
-    fn write(&mut self, buffer: Buffer, bytes: &[u8]) -> Result<()> {
-        self.filled(bytes.into()).map(|staged| self.copy(Some(&staged), &self.buffers[buffer.0]))
+    fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.filled(bytes.into()).map(|staged| self.copy(Some(&staged), &self.buffers[buffer.0], offset / 4))
     }
 
     fn read(&mut self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {

@@ -78,8 +78,8 @@ impl<R: Runtime> Cube<R> {
         )
     }
 
-    /// Overwrites the start of `to`, or with no source clears it.
-    pub(crate) fn copy(&self, from: Option<&Memory>, to: &Memory) {
+    /// Overwrites `to` from word `first` on, or with no source clears it.
+    pub(crate) fn copy(&self, from: Option<&Memory>, to: &Memory, first: usize) {
         let (count, cubes) = (from.unwrap_or(to).words, from.unwrap_or(to).words.div_ceil(256));
         let grid = [cubes.min(1024), cubes.div_ceil(1024), 1];
         launch!(
@@ -87,7 +87,7 @@ impl<R: Runtime> Cube<R> {
             pointwise::copy::Copy<R>,
             grid,
             256,
-            [Words = array(from.unwrap_or(to)), Words = array(to), usize = count],
+            [Words = array(from.unwrap_or(to)), Words = array(to), usize = first, usize = count],
             from.is_none()
         );
     }
@@ -95,15 +95,22 @@ impl<R: Runtime> Cube<R> {
     pub(crate) fn launch(&self, call: &Call) -> Result<()> {
         match *call {
             Call::Embed(backend::Embed { table, tokens, out, rows }) => {
-                let place = [0, out.width.next_multiple_of(DEPTH) / 2];
+                let place = [0, out.width.next_multiple_of(DEPTH) / 2, table.shape.rows];
                 self.gather(array(&self.matrices[table.id][0]), place, Dtype::Bf16, tokens, out, rows);
             }
             Call::Select(backend::Select { x, indices, out, rows }) => {
-                self.gather(self.array(x.buffer), [x.offset, x.stride], Dtype::F32, indices, out, rows);
+                self.gather(
+                    self.array(x.buffer),
+                    [x.offset, x.stride, u32::MAX as usize],
+                    Dtype::F32,
+                    indices,
+                    out,
+                    rows,
+                );
             }
             Call::Norm(backend::Norm { x, residual, first, weight, eps, out, rows }) => launch!(
                 self,
-                pointwise::norm::Norm<R>,
+                pointwise::add_norm::AddNorm<R>,
                 [rows, 1, 1],
                 128,
                 [
@@ -187,6 +194,7 @@ impl<R: Runtime> Cube<R> {
             Call::Attend(call) => self.attend(call)?,
             Call::Delta(call) => self.delta(call)?,
             Call::Experts(call) => self.experts(call)?,
+            Call::AllReduce(_) => return Err(BackendError::alone()),
         }
         Ok(())
     }
@@ -194,7 +202,7 @@ impl<R: Runtime> Cube<R> {
     fn gather(
         &self,
         words: ArrayArg<R>,
-        [first, pitch]: [usize; 2],
+        [first, pitch, count]: [usize; 3],
         dtype: Dtype,
         indices: Column,
         out: View,
@@ -209,6 +217,7 @@ impl<R: Runtime> Cube<R> {
                 Words = words,
                 usize = first,
                 usize = pitch,
+                usize = count,
                 Words = self.array(indices.buffer),
                 usize = indices.offset,
                 usize = indices.stride,
@@ -253,9 +262,12 @@ impl<R: Runtime> Cube<R> {
         );
     }
 
-    fn experts(&self, Experts { x, logits, top_k, renormalize, gate_up, down, out, rows }: Experts) -> Result<()> {
+    fn experts(
+        &self,
+        Experts { x, logits, top_k, renormalize, first_expert, gate_up, down, out, rows }: Experts,
+    ) -> Result<()> {
         let (count, width, choices) = (down.shape.stack, down.shape.columns, rows * top_k);
-        let product = self.product(down, choices / count, true);
+        let product = self.product(down, choices / logits.width, true);
         // Each expert that is chosen has at most one tile that is not full.
         let most_tiles = choices.min(choices / product.tokens + count);
         let (experts, weights, order, tiles) =
@@ -266,7 +278,15 @@ impl<R: Runtime> Cube<R> {
             routing::route::Route<R>,
             [rows, 1, 1],
             64,
-            [Rows = self.rows(logits), usize = count, usize = top_k, Words = array(&experts), Floats = array(&weights)],
+            [
+                Rows = self.rows(logits),
+                usize = logits.width,
+                usize = top_k,
+                usize = first_expert,
+                usize = count,
+                Words = array(&experts),
+                Floats = array(&weights)
+            ],
             renormalize
         );
         launch!(

@@ -1,13 +1,18 @@
 //! The kernels, really executed, and compiled for an H100.
 
 use std::collections::BTreeSet;
+use std::sync::Mutex;
 
 use twinfer_kernels_cpu::Reference;
 use twinfer_kernels_cpu::conformance::{Case, compare, suite};
 
+/// CubeCL has one client for the process, and a fault in it reaches whoever flushes next.
+static DEVICE: Mutex<()> = Mutex::new(());
+
 #[test]
 #[ignore = "needs a Vulkan device, such as lavapipe"]
 fn every_case_passes() {
+    let _alone = DEVICE.lock();
     let failure = |case: &Case| {
         let actual = case.run(&mut *twinfer_kernels_cubecl::open(case.mode).unwrap());
         let verdict = actual.map(|actual| compare(case, &actual, &case.run(&mut Reference::default()).unwrap()));
@@ -21,6 +26,7 @@ fn every_case_passes() {
 #[test]
 #[ignore = "needs a Vulkan device, NVRTC, and CUDA's headers under CUDA_PATH"]
 fn every_kernel_compiles_for_an_h100_without_spills() {
+    let _alone = DEVICE.lock();
     let include = format!("--include-path={}/include", std::env::var("CUDA_PATH").unwrap());
     let sources =
         |case: &Case| twinfer_kernels_cubecl::cuda_sources(case.mode, |backend| case.prepare(backend)).unwrap();

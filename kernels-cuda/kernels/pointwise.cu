@@ -4,11 +4,11 @@
 
 DEVICE int own_column() { return (blockIdx.y * blockDim.x + threadIdx.x) * VECTOR; }
 
-// Embedding and selection.
-KERNEL(gather, 128)(View x, const int* indices, int stride, View out) {
+// Embedding and selection. An index past the `count` rows gives zeros.
+KERNEL(gather, 128)(View x, int count, const u32* indices, int stride, View out) {
     if (own_column() >= out.width) return;
-    float values[VECTOR];
-    get(x, indices[blockIdx.x * stride], own_column(), values);
+    float values[VECTOR] = {};
+    if (indices[blockIdx.x * stride] < count) get(x, indices[blockIdx.x * stride], own_column(), values);
     put(out, blockIdx.x, own_column(), values);
 }
 
@@ -28,13 +28,14 @@ KERNEL(gate, 128)(int gating, View x, View gates, View out) {
 }
 
 // Adds up the `parts` rows of `x` that belong to each row, under `weights` if there are any: the splits of a GEMM,
-// or a token's experts.
+// or a token's experts. A row of weight 0 may never have been written.
 KERNEL(combine, 128)(View x, const float* weights, int parts, View out) {
     if (own_column() >= out.width) return;
     float sum[VECTOR] = {}, values[VECTOR];
     for (int part = blockIdx.x * parts; part < (blockIdx.x + 1) * parts; part++) {
-        get(x, part, own_column(), values);
         const float weight = weights ? weights[part] : 1;
+        if (weight == 0) continue;
+        get(x, part, own_column(), values);
         UNROLL for (int i = 0; i < VECTOR; i++) sum[i] += weight * values[i];
     }
     put(out, blockIdx.x, own_column(), sum);

@@ -2,8 +2,9 @@
 // token * top_k + rank.
 #include "gemm.cuh"
 
-// A warp has a token. It finds each expert as the best that comes after the one before, so nothing is marked.
-KERNEL(route, 128)(View logits, int rows, int top_k, int renormalize, int* experts, float* weights) {
+// A warp has a token. It finds each expert as the best that comes after the one before, so nothing is marked. Experts
+// are numbered from `first`, and a choice outside the `held` ones is -1, with weight 0.
+KERNEL(route, 128)(View logits, int rows, int top_k, int renormalize, int first, int held, int* experts, float* weights) {
     const int row = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
     if (row >= rows) return;
     Best last = {-MINUS_INFINITY, -1};
@@ -19,7 +20,8 @@ KERNEL(route, 128)(View logits, int rows, int top_k, int renormalize, int* exper
         largest = rank == 0 ? last.value : largest;
         const float weight = __expf(last.value - largest);
         total += weight;
-        if (lane == rank % 32) experts[row * top_k + rank] = last.index, weights[row * top_k + rank] = weight;
+        const bool is_held = last.index >= first && last.index < first + held;
+        if (lane == rank % 32) experts[row * top_k + rank] = is_held ? last.index - first : -1, weights[row * top_k + rank] = is_held ? weight : 0;
     }
     if (!renormalize) {
         float own = 0;
@@ -46,7 +48,9 @@ KERNEL(group, 1024)(const int* experts, int choices, int expert_count, int tile_
     for (int expert = threadIdx.x; expert < expert_count; expert += blockDim.x) places[expert] = 0;
     for (int tile = threadIdx.x; tile < most_tiles; tile += blockDim.x) tiles[tile] = {0, 0, 0};
     __syncthreads();
-    for (int choice = threadIdx.x; choice < choices; choice += blockDim.x) atomicAdd(&places[experts[choice]], 1);
+    for (int choice = threadIdx.x; choice < choices; choice += blockDim.x) {
+        if (experts[choice] >= 0) atomicAdd(&places[experts[choice]], 1);
+    }
     __syncthreads();
     if (threadIdx.x < 32) {
         const int run = ceil_div(expert_count, 32), first = threadIdx.x * run, end = min(first + run, expert_count);
@@ -60,5 +64,7 @@ KERNEL(group, 1024)(const int* experts, int choices, int expert_count, int tile_
         }
     }
     __syncthreads();
-    for (int choice = threadIdx.x; choice < choices; choice += blockDim.x) order[atomicAdd(&places[experts[choice]], 1)] = choice;
+    for (int choice = threadIdx.x; choice < choices; choice += blockDim.x) {
+        if (experts[choice] >= 0) order[atomicAdd(&places[experts[choice]], 1)] = choice;
+    }
 }

@@ -1,11 +1,12 @@
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::time::Duration;
 
-use twinfer_model::backend::{Backend, BackendInfo, Buffer, Call, Graph, HostMatrix, Matrix, Result};
+use twinfer_model::backend::{Backend, BackendInfo, Breaker, Buffer, Call, Graph, HostMatrix, Matrix, Result};
 use twinfer_model::{Bytes, Dtype};
 
 use crate::arguments::Address;
-use crate::device::{Device, Launch, Properties};
+use crate::device::{Device, Properties, Work};
 use crate::emulator::Emulated;
 use crate::gpu::Gpu;
 use crate::launches::Launcher;
@@ -25,9 +26,19 @@ pub struct Cuda {
 }
 
 impl Cuda {
-    /// The first GPU that CUDA shows.
-    pub fn gpu(mode: Dtype) -> Result<Self> {
-        Ok(Self::on(Box::new(Gpu::open()?), mode))
+    /// One of the GPUs that CUDA shows, counted from 0.
+    pub fn gpu(mode: Dtype, ordinal: usize) -> Result<Self> {
+        Ok(Self::on(Box::new(Gpu::open(ordinal)?), mode))
+    }
+
+    /// Some GPUs as the ranks of a group, whose all-reduces go through NCCL.
+    pub fn ranks(mode: Dtype, ordinals: Range<usize>) -> Result<Vec<Self>> {
+        Ok(Gpu::group(ordinals)?.into_iter().map(|gpu| Self::on(Box::new(gpu), mode)).collect())
+    }
+
+    /// How many GPUs CUDA shows.
+    pub fn count() -> Result<usize> {
+        Gpu::count()
     }
 
     /// An emulated H100.
@@ -48,13 +59,13 @@ impl Cuda {
 
     /// The modules that these calls would launch.
     pub fn modules(&mut self, calls: &[Call]) -> Result<BTreeSet<Module>> {
-        Ok(self.launches(calls)?.into_iter().map(|launch| launch.module).collect())
+        Ok(self.launches(calls)?.iter().filter_map(Work::module).cloned().collect())
     }
 
-    fn launches(&mut self, calls: &[Call]) -> Result<Vec<Launch>> {
+    fn launches(&mut self, calls: &[Call]) -> Result<Vec<Work>> {
         let mut launcher = Launcher::new(self);
         calls.iter().try_for_each(|call| launcher.add(call))?;
-        Ok(launcher.launches)
+        Ok(launcher.work)
     }
 
     fn range(&self, buffer: Buffer, offset: usize, length: usize) -> Address {
@@ -85,8 +96,8 @@ impl Backend for Cuda {
         Ok(Matrix { id: self.matrices.len() - 1, shape: matrix.shape })
     }
 
-    fn write(&mut self, buffer: Buffer, bytes: &[u8]) -> Result<()> {
-        self.device.write(self.range(buffer, 0, bytes.len()), bytes)
+    fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.device.write(self.range(buffer, offset, bytes.len()), bytes)
     }
 
     fn read(&mut self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
@@ -110,6 +121,10 @@ impl Backend for Cuda {
 
     fn replay(&mut self, graph: Graph) -> Result<()> {
         self.device.replay(graph.0)
+    }
+
+    fn breaker(&self) -> Option<Breaker> {
+        self.device.breaker()
     }
 
     fn free_memory(&mut self) -> Option<Bytes> {

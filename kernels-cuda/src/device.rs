@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use twinfer_model::Bytes;
-use twinfer_model::backend::Result;
+use twinfer_model::backend::{Breaker, Result};
+use twinfer_model::{Bytes, Dtype};
 
 use crate::Module;
 use crate::arguments::{Address, Argument};
@@ -14,6 +14,28 @@ pub(crate) struct Launch {
     pub(crate) grid: [usize; 3],
     pub(crate) threads: usize,
     pub(crate) arguments: Vec<Argument>,
+}
+
+/// An all-reduce.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sum {
+    pub(crate) from: Address,
+    pub(crate) to: Address,
+    pub(crate) count: usize,
+    pub(crate) dtype: Dtype,
+}
+
+/// What goes on a stream.
+#[derive(Clone, Debug)]
+pub(crate) enum Work {
+    Kernel(Launch),
+    Sum(Sum),
+}
+
+impl Work {
+    pub(crate) fn module(&self) -> Option<&Module> {
+        if let Self::Kernel(launch) = self { Some(&launch.module) } else { None }
+    }
 }
 
 /// What launches are shaped by.
@@ -35,10 +57,13 @@ pub(crate) trait Device: Send {
     /// The range lies within an allocation, as it does for `read`.
     fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
     fn read(&mut self, from: Address, bytes: &mut [u8]) -> Result<()>;
-    fn launch(&mut self, launches: &[Launch]) -> Result<()>;
+    fn launch(&mut self, work: &[Work]) -> Result<()>;
     /// Freezes the launches, with their geometry and arguments, and returns the graph's number.
-    fn capture(&mut self, launches: Vec<Launch>) -> Result<usize>;
+    fn capture(&mut self, work: Vec<Work>) -> Result<usize>;
     fn replay(&mut self, graph: usize) -> Result<()>;
-    fn time(&mut self, launches: &[Launch]) -> Result<Duration>;
+    fn time(&mut self, work: &[Work]) -> Result<Duration>;
     fn free_memory(&mut self) -> Option<Bytes>;
+    fn breaker(&self) -> Option<Breaker> {
+        None
+    }
 }

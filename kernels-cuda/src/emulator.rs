@@ -15,7 +15,7 @@ use twinfer_model::backend::{BackendError, Result};
 
 use crate::Module;
 use crate::arguments::Address;
-use crate::device::{Device, Launch, Properties};
+use crate::device::{Device, Launch, Properties, Work};
 use crate::sources::cached;
 
 /// How kernels are emulated.
@@ -51,7 +51,7 @@ pub(crate) struct Emulated {
     settings: Emulator,
     allocations: Vec<(Address, Layout)>,
     libraries: HashMap<Module, Loaded>,
-    graphs: Vec<Arc<[Launch]>>,
+    graphs: Vec<Arc<[Work]>>,
 }
 
 fn unavailable(cause: impl std::fmt::Display) -> BackendError {
@@ -172,12 +172,15 @@ impl Device for Emulated {
         Ok(())
     }
 
-    fn launch(&mut self, launches: &[Launch]) -> Result<()> {
-        launches.iter().try_for_each(|launch| self.run(launch))
+    fn launch(&mut self, work: &[Work]) -> Result<()> {
+        work.iter().try_for_each(|each| match each {
+            Work::Kernel(launch) => self.run(launch),
+            Work::Sum(_) => Err(BackendError::alone()),
+        })
     }
 
-    fn capture(&mut self, launches: Vec<Launch>) -> Result<usize> {
-        self.graphs.push(launches.into());
+    fn capture(&mut self, work: Vec<Work>) -> Result<usize> {
+        self.graphs.push(work.into());
         Ok(self.graphs.len() - 1)
     }
 
@@ -185,10 +188,10 @@ impl Device for Emulated {
         self.launch(&self.graphs[graph].clone())
     }
 
-    fn time(&mut self, launches: &[Launch]) -> Result<Duration> {
-        launches.iter().try_for_each(|launch| self.library(&launch.module).map(drop))?;
+    fn time(&mut self, work: &[Work]) -> Result<Duration> {
+        work.iter().filter_map(Work::module).try_for_each(|module| self.library(module).map(drop))?;
         let start = Instant::now();
-        self.launch(launches).map(|()| start.elapsed())
+        self.launch(work).map(|()| start.elapsed())
     }
 
     fn free_memory(&mut self) -> Option<Bytes> {

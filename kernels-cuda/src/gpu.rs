@@ -1,6 +1,7 @@
 //! The device that is a GPU, through the CUDA driver.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,14 +9,17 @@ use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUfunction_at
 use cudarc::driver::{CudaContext, CudaFunction, CudaGraph, CudaStream, DriverError, result};
 use cudarc::nvrtc::Ptx;
 use twinfer_model::Bytes;
-use twinfer_model::backend::{BackendError, Result};
+use twinfer_model::backend::{BackendError, Breaker, Collective, Result};
 
 use crate::Module;
 use crate::arguments::Address;
-use crate::device::{Device, Launch, Properties};
+use crate::device::{Device, Properties, Work};
+use crate::nccl::Nccl;
 
 pub(crate) struct Gpu {
     graphs: Vec<CudaGraph>,
+    /// NCCL does not let go of a communicator while a graph uses it, so this is dropped after them.
+    nccl: Option<Nccl>,
     functions: HashMap<Module, Vec<(&'static str, CudaFunction)>>,
     allocations: Vec<Address>,
     properties: Properties,
@@ -31,18 +35,39 @@ fn fault(error: DriverError) -> BackendError {
     BackendError::Device(format!("CUDA: {error}"))
 }
 
+fn unavailable(cause: String) -> BackendError {
+    BackendError::Unavailable(format!(
+        "the backend `cuda` needs an NVIDIA GPU, but {cause}; without one, use `cuda-emulated`"
+    ))
+}
+
 impl Gpu {
-    pub(crate) fn open() -> Result<Self> {
-        let unavailable = |cause: String| {
-            BackendError::Unavailable(format!(
-                "the backend `cuda` needs an NVIDIA GPU, but {cause}; without one, use `cuda-emulated`"
-            ))
-        };
+    pub(crate) fn count() -> Result<usize> {
         // SAFETY: it only tries to load the library.
         if !unsafe { sys::is_culib_present() } {
             return Err(unavailable("its driver (libcuda) is not installed".into()));
         }
-        let context = CudaContext::new(0).map_err(|error| unavailable(format!("the driver says {error}")))?;
+        CudaContext::device_count()
+            .map(|count| count as usize)
+            .map_err(|error| unavailable(format!("the driver says {error}")))
+    }
+
+    pub(crate) fn group(ordinals: Range<usize>) -> Result<Vec<Self>> {
+        let mut gpus = ordinals.map(Self::open).collect::<Result<Vec<_>>>()?;
+        let ends = Nccl::connect(gpus.iter().map(|gpu| gpu.stream.clone()).collect())?;
+        gpus.iter_mut().zip(ends).for_each(|(gpu, nccl)| gpu.nccl = Some(nccl));
+        Ok(gpus)
+    }
+
+    pub(crate) fn open(ordinal: usize) -> Result<Self> {
+        let count = Self::count()?;
+        if ordinal >= count {
+            return Err(BackendError::Unavailable(format!(
+                "the run needs at least {} GPUs, and CUDA shows {count}",
+                ordinal + 1
+            )));
+        }
+        let context = CudaContext::new(ordinal).map_err(|error| unavailable(format!("the driver says {error}")))?;
         let (major, minor) = context.compute_capability().map_err(fault)?;
         if major < 8 {
             return Err(unavailable(format!("of compute capability 8.0 or later, and this one has {major}.{minor}")));
@@ -58,6 +83,7 @@ impl Gpu {
             (context.new_stream().map_err(fault)?, format!("sm_{major}{minor}{}", if major == 9 { "a" } else { "" }));
         Ok(Self {
             graphs: Vec::new(),
+            nccl: None,
             functions: HashMap::new(),
             allocations: Vec::new(),
             properties,
@@ -68,9 +94,9 @@ impl Gpu {
     }
 
     /// Loads the modules, which may not happen during a capture.
-    fn prepare(&mut self, launches: &[Launch]) -> Result<()> {
+    fn prepare(&mut self, work: &[Work]) -> Result<()> {
         self.context.bind_to_thread().map_err(fault)?;
-        for Launch { module, .. } in launches {
+        for module in work.iter().filter_map(Work::module) {
             if self.functions.contains_key(module) {
                 continue;
             }
@@ -92,7 +118,11 @@ impl Gpu {
         Ok(())
     }
 
-    fn enqueue(&self, launch: &Launch) -> Result<()> {
+    fn enqueue(&self, work: &Work) -> Result<()> {
+        let launch = match work {
+            Work::Kernel(launch) => launch,
+            &Work::Sum(mut sum) => return self.nccl.as_ref().ok_or_else(BackendError::alone)?.all_reduce(&mut sum),
+        };
         let (_, function) = self.functions[&launch.module]
             .iter()
             .find(|(name, _)| *name == launch.kernel)
@@ -117,10 +147,10 @@ impl Gpu {
         })
     }
 
-    fn record(&mut self, launches: &[Launch]) -> Result<CudaGraph> {
-        self.prepare(launches)?;
+    fn record(&mut self, work: &[Work]) -> Result<CudaGraph> {
+        self.prepare(work)?;
         self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).map_err(fault)?;
-        let enqueued = launches.iter().try_for_each(|launch| self.enqueue(launch));
+        let enqueued = work.iter().try_for_each(|each| self.enqueue(each));
         let ended = self.stream.end_capture(sys::CUgraphInstantiate_flags_enum(0)).map_err(fault);
         let graph =
             enqueued.and(ended)?.ok_or_else(|| BackendError::Device("CUDA: the capture gave no graph".into()))?;
@@ -157,16 +187,18 @@ impl Device for Gpu {
         // SAFETY: the range lies within an allocation, and the copy has ended when this returns.
         unsafe { result::memcpy_dtoh_async(bytes, from.0, self.stream.cu_stream()) }
             .and(self.stream.synchronize())
-            .map_err(fault)
+            .map_err(fault)?;
+        // An aborted collective ends without an error, and leaves anything in its output.
+        self.nccl.as_ref().map_or(Ok(()), Nccl::check)
     }
 
-    fn launch(&mut self, launches: &[Launch]) -> Result<()> {
-        self.prepare(launches)?;
-        launches.iter().try_for_each(|launch| self.enqueue(launch))
+    fn launch(&mut self, work: &[Work]) -> Result<()> {
+        self.prepare(work)?;
+        work.iter().try_for_each(|each| self.enqueue(each))
     }
 
-    fn capture(&mut self, launches: Vec<Launch>) -> Result<usize> {
-        let graph = self.record(&launches)?;
+    fn capture(&mut self, work: Vec<Work>) -> Result<usize> {
+        let graph = self.record(&work)?;
         self.graphs.push(graph);
         Ok(self.graphs.len() - 1)
     }
@@ -176,11 +208,15 @@ impl Device for Gpu {
     }
 
     /// As a graph, so that the host's launches do not count. A first replay keeps the device busy meanwhile.
-    fn time(&mut self, launches: &[Launch]) -> Result<Duration> {
-        let graph = self.record(launches)?;
+    fn time(&mut self, work: &[Work]) -> Result<Duration> {
+        let graph = self.record(work)?;
         let replay = || graph.launch().and_then(|()| self.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)));
         let millis = replay().and_then(|start| start.elapsed_ms(&replay()?)).map_err(fault)?;
         Ok(Duration::from_secs_f32(millis / 1e3))
+    }
+
+    fn breaker(&self) -> Option<Breaker> {
+        self.nccl.as_ref().map(Nccl::breaker)
     }
 
     fn free_memory(&mut self) -> Option<Bytes> {

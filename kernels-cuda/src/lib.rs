@@ -8,6 +8,7 @@ mod device;
 mod emulator;
 mod gpu;
 mod launches;
+mod nccl;
 mod nvrtc;
 mod sources;
 

@@ -83,7 +83,7 @@ impl ModelSpec {
             // Qwen3-Next ships a head that its config does not mention.
             mtp_layers: (keys.get::<u8>("mtp_num_hidden_layers")?)
                 .map_or(usize::from(architecture == Architecture::Qwen3Next), usize::from),
-            vision: top.value("vision_config").map(|tower| vision(&Keys(vec![tower]))).transpose()?,
+            vision: top.value("vision_config").map(|tower| vision(&Keys(vec![tower]), &top)).transpose()?,
             formats: WeightFormats::resolve(
                 top.value("quantization_config"),
                 quantization,
@@ -155,12 +155,13 @@ fn attention(keys: &Keys, architecture: Architecture, hidden: usize) -> Result<A
         },
         Some(other) => RopeScaling::Other(other.into()),
     };
+    let sections = rope.get::<[u16; 3]>("mrope_section")?.unwrap_or([11, 11, 10]).map(usize::from);
     let theta = rope.get("rope_theta")?.unwrap_or(10_000.0);
     Ok(Attention {
         heads: Heads { query, kv, dim },
         gated: keys.get("attn_output_gate")?.unwrap_or(hybrid),
         qk_norm: architecture != Architecture::Llama,
-        rotary: Rotary { dims: (dim as f64 * share) as usize / 2 * 2, theta, scaling },
+        rotary: Rotary { dims: (dim as f64 * share) as usize / 2 * 2, theta, scaling, sections },
     })
 }
 
@@ -193,7 +194,8 @@ fn moe(keys: &Keys, architecture: Architecture) -> Result<Option<Moe>, ModelErro
     }))
 }
 
-fn vision(keys: &Keys) -> Result<Vision, ModelError> {
+fn vision(keys: &Keys, top: &Keys) -> Result<Vision, ModelError> {
+    let token = |name: &str, published: u32| top.get(&format!("{name}_token_id")).map(|id| id.unwrap_or(published));
     Ok(Vision {
         depth: keys.size("depth", MOST_LAYERS)?,
         hidden: keys.size("hidden_size", MOST_WIDTH)?,
@@ -202,5 +204,8 @@ fn vision(keys: &Keys) -> Result<Vision, ModelError> {
         patch: keys.size_or("patch_size", Some(16), 256)?,
         merge: keys.size_or("spatial_merge_size", Some(2), 16)?,
         frames: keys.size_or("temporal_patch_size", Some(2), 16)?,
+        table_side: keys.size_or("num_position_embeddings", Some(48 * 48), MOST_WIDTH)?.isqrt(),
+        placeholders: [token("image", 248_056)?, token("video", 248_057)?],
+        markers: [token("vision_start", 248_053)?, token("vision_end", 248_054)?],
     })
 }

@@ -167,6 +167,28 @@ impl Shard {
         start(set)..start(set + 1)
     }
 
+    /// A rank's experts, and which slice of each it has.
+    pub fn experts_of(&self, rank: usize) -> (Range<usize>, usize) {
+        let slices = self.ranks * self.data_ranks / self.expert_sets;
+        (self.experts_in_set(rank / slices), rank % slices)
+    }
+
+    /// A rank's rows of the embedding and the head. The last rank may have fewer.
+    pub fn words_of(&self, rank: usize) -> Range<usize> {
+        self.model.vocab.min(rank * self.vocab)..self.model.vocab.min((rank + 1) * self.vocab)
+    }
+
+    /// A rank's KV heads.
+    pub fn kv_heads_of(&self, rank: usize) -> Range<usize> {
+        let first = rank * self.model.attention.heads.kv / self.ranks;
+        first..first + self.attention.heads.kv
+    }
+
+    /// A rank's outputs of a matrix of the vision tower.
+    pub fn tower_rows_of(&self, rank: usize, rows: usize) -> Range<usize> {
+        rank * rows / self.ranks..(rank + 1) * rows / self.ranks
+    }
+
     /// Layers that have a KV cache; the MTP head is one, if it drafts.
     pub fn cached_layers(&self, drafts: u32) -> usize {
         self.model.mixers(Mixer::Attention) + self.model.mtp_layers * usize::from(drafts > 0 && self.is_last)

@@ -92,6 +92,8 @@ pub struct Rotary {
     pub theta: f64,
     /// Their stretching.
     pub scaling: RopeScaling,
+    /// The pairs that turn with an image's time, rows and columns.
+    pub sections: [usize; 3],
 }
 
 /// The attention layers.
@@ -181,6 +183,12 @@ pub struct Vision {
     pub merge: usize,
     /// Frames in a patch.
     pub frames: usize,
+    /// The side of its square table of positions.
+    pub table_side: usize,
+    /// The tokens that stand for a part of an image, and of a video.
+    pub placeholders: [u32; 2],
+    /// The tokens before and after an image.
+    pub markers: [u32; 2],
 }
 
 /// The shape of a model.

@@ -1,6 +1,6 @@
 //! The record stream that both twins write and every report reads.
 
-use crate::{Nanos, RequestId, StepShape};
+use crate::{Nanos, NewRequest, RequestId, StepShape};
 
 /// Why a request was not served.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -81,6 +81,25 @@ pub struct RequestRecord {
     pub ending: Ending,
 }
 
+impl RequestRecord {
+    /// A request as a client saw it, with no tokens yet.
+    pub fn new(request: &NewRequest, end: Nanos, ending: Ending) -> Self {
+        let &NewRequest { id, arrival, prompt_len, priority, .. } = request;
+        Self {
+            id,
+            arrival,
+            first_token: None,
+            end,
+            prompt_len,
+            output_len: 0,
+            cached_tokens: 0,
+            preemptions: 0,
+            priority,
+            ending,
+        }
+    }
+}
+
 /// Tokens that a step gave one request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -91,6 +110,13 @@ pub struct Emitted {
     pub tokens: u32,
     /// The time since its previous tokens; `None` for its first.
     pub gap: Option<Nanos>,
+}
+
+impl Emitted {
+    /// Tokens as a client saw them.
+    pub fn new(id: RequestId, tokens: u32, gap: Option<Nanos>) -> Self {
+        Self { id, tokens, gap }
+    }
 }
 
 /// How full a scheduler is.

@@ -117,11 +117,6 @@ impl Scheduler {
         self.end(now, id, Ending::Cancelled);
     }
 
-    /// Ends a request that the driver cannot serve.
-    pub fn fail(&mut self, now: Nanos, id: RequestId, reason: String) {
-        self.end(now, id, Ending::Refused(crate::Refusal::Other(reason)));
-    }
-
     pub(crate) fn end(&mut self, now: Nanos, id: RequestId, ending: Ending) {
         self.note(|| Call::Cancel { now, id });
         if let Some(slot) = self.books.slot(id) {

@@ -131,7 +131,9 @@ impl Group {
             if stage == 0 {
                 (start, self.host_free) = (busy_from.max(now + price.host), now + price.host + price.launch);
                 end = self.host_free.max(start + price.device);
-if let Some((before, _)) = self.in_flight.back_mut().filter(|_| side.stages == 1) { *before = (busy_from + price.holding).min(end).max(*before); }
+                if let Some((before, _)) = self.in_flight.back_mut().filter(|_| side.stages == 1) {
+                    *before = (busy_from + price.holding).min(end).max(*before);
+                }
             } else {
                 end = busy_from + price.device.max(price.launch);
             }

@@ -26,9 +26,9 @@ pub struct Host {
     /// Tokenising, which requests queue for.
     pub prompt_token_micros: f64,
     /// The share of a step outside a graph during which the host, busy launching it, holds back the tokens of the step
-/// before. Above 1 it counts as 1.
-pub holding_share: f64,
-/// Multiplies time spent on arithmetic: under sustained load the clock drops.
+    /// before. Above 1 it counts as 1.
+    pub holding_share: f64,
+    /// Multiplies time spent on arithmetic: under sustained load the clock drops.
     pub compute_factor: f64,
     /// Multiplies time spent streaming weights: a step finds the caches cold, but its kernels' ends overlap.
     pub memory_factor: f64,
@@ -57,7 +57,8 @@ impl Default for Host {
             gap_micros: 0.0,
             gap_sequence_micros: 0.0,
             request_micros: 0.0,
-            prompt_token_micros: 0.0,holding_share: 0.0,
+            prompt_token_micros: 0.0,
+            holding_share: 0.0,
             compute_factor: 1.0,
             memory_factor: 1.0,
             routing_factor: 1.0,
@@ -82,7 +83,8 @@ impl Host {
             gap_micros: 200.0,
             gap_sequence_micros: 2.0,
             request_micros: 5000.0,
-            prompt_token_micros: 2.0,holding_share: 0.4,
+            prompt_token_micros: 2.0,
+            holding_share: 0.4,
             ..Self::default()
         }
     }

@@ -44,10 +44,17 @@ pub(super) fn run(args: &CompareArgs, plugins: &Plugins) -> Result<Report> {
         real.scenario.profile = Arc::new(crate::real::calibrate(args.scenario.source("smollm2-cpu")?, plugins)?);
     }
     let mut measured = Measured::new(real, plugins, true)?;
-    let mut run = Collector::default();
+    // How often drafts are right is a property of the weights, which only the real run can tell.
+    for engine in measured.deployment.sides.iter_mut().map(|placed| &mut placed.side.engine) {
+        if engine.num_speculative_tokens > 0 && engine.synthetic_acceptance_rates.is_none() {
+            engine.synthetic_acceptance_length =
+                engine.synthetic_acceptance_length.or(measured.summary.acceptance_length);
+        }
+    }
+    let mut run = measured.deployment.collector();
     let mut simulated = measured.deployment.simulate(&measured.workload, plugins, &mut run)?.to_json();
     simulated["kind"] = "simulated".into();
-    let saved = measured.saved.as_ref().expect("the run was recorded");
+    let saved = &measured.saved;
     let difference = saved.replay(args.replay_policy.as_deref(), plugins)?;
 
     let pair = |key: &str| simulated[key].as_f64().zip(measured.json[key].as_f64());
@@ -61,7 +68,7 @@ pub(super) fn run(args: &CompareArgs, plugins: &Plugins) -> Result<Report> {
     let text = format!(
         "Measured: {}\nSimulated with the profile of: {}\n{}\n{}\n{}",
         measured.heading,
-        measured.scenario.profile.device.name,
+        measured.deployment.scenario.profile.device.name,
         table(&["", "simulated", "measured", "error"], 1, SHOWN.map(row)),
         saved.describe(difference.as_ref()),
         if out.is_some() { "compare.svg plots the two." } else { "Add --out DIR for a plot." }
@@ -75,7 +82,7 @@ pub(super) fn run(args: &CompareArgs, plugins: &Plugins) -> Result<Report> {
     });
     if let Some(out) = out {
         measured.write(&out)?;
-        out.text("profile.toml", &measured.scenario.profile.to_toml())?;
+        out.text("profile.toml", &measured.deployment.scenario.profile.to_toml())?;
         out.text("compare.svg", &plot(&run, &measured.run)?)?;
         out.json("compare.json", &json)?;
     }

@@ -1,14 +1,17 @@
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, bail, ensure};
 use clap::{ArgGroup, Args};
-use serde_json::json;
-use twinfer_engine::{Progress, Submission};
+use serde_json::{Map, Value, json};
+use twinfer_engine::Submission;
 use twinfer_model::Preset;
-use twinfer_scheduler::{Ending, RequestId};
+use twinfer_scheduler::{Ending, Nanos, RequestId};
 
-use crate::real::{Real, Text};
+use super::EngineArgs;
+use crate::real::{Media, Preprocessor, Real, Text};
 use crate::registry::Plugins;
-use crate::report::{Collector, Report, progress_bar};
-use crate::scenario::Source;
+use crate::report::{Report, progress_bar};
+use crate::scenario::{Scenario, Source};
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("input").required(true).args(["prompt", "token_ids"]))]
@@ -25,6 +28,9 @@ pub(crate) struct GenerateArgs {
     /// The prompt as token ids
     #[arg(long, value_delimiter = ',', value_name = "1,2,3", value_parser = |id: &str| id.trim().parse::<u32>())]
     token_ids: Vec<u32>,
+    /// An image in PNG, JPEG or WebP, for the prompt's next placeholder or to go before it; repeat it for more
+    #[arg(long, value_name = "FILE")]
+    image: Vec<PathBuf>,
     /// The most tokens to generate
     #[arg(long, default_value_t = 128, value_parser = clap::value_parser!(u32).range(1..))]
     max_tokens: u32,
@@ -46,36 +52,33 @@ pub(crate) struct GenerateArgs {
     /// Add the logits at the prompt's last position to the JSON
     #[arg(long)]
     logits: bool,
-    /// The same as --set engine.backend=NAME [default: cpu]
-    #[arg(long, value_name = "NAME")]
-    backend: Option<String>,
-    /// bfloat16 or float32
-    #[arg(long)]
-    dtype: Option<String>,
-    /// Override a key, as in engine.kv_cache_dtype=fp8
-    #[arg(long, value_name = "KEY=VALUE")]
-    set: Vec<String>,
+    #[command(flatten)]
+    engine: EngineArgs,
 }
 
 impl GenerateArgs {
-    fn source(&self) -> Result<Source> {
-        let mut source = Source::default();
-        source.insert("model", "name", self.model.clone().into());
-        for (key, value) in [("backend", &self.backend), ("dtype", &self.dtype)] {
-            value.iter().for_each(|value| _ = source.insert("engine", key, value.clone().into()));
+    fn prompt(&self, text: &Text) -> Result<Vec<u32>> {
+        let Some(prompt) = &self.prompt else { return Ok(self.token_ids.clone()) };
+        if !self.chat {
+            return text.encode(prompt);
         }
-        source.apply(&self.set).map(|()| source)
+        let parts =
+            self.image.iter().map(|_| json!({"type": "image"})).chain([json!({"type": "text", "text": prompt})]);
+        let content = if self.image.is_empty() { json!(prompt) } else { Value::from_iter(parts) };
+        text.encode_chat(&json!([{"role": "user", "content": content}]), &Map::new())
     }
 
-    fn submission(&self, text: &Text, stop_tokens: &[u32]) -> Result<Submission> {
-        let prompt = match &self.prompt {
-            Some(prompt) if self.chat => text.encode_chat(&json!([{"role": "user", "content": prompt}]))?,
-            Some(prompt) => text.encode(prompt)?,
-            None => self.token_ids.clone(),
-        };
-        let mut request = Submission::new(RequestId(0), twinfer_scheduler::Nanos::ZERO, prompt, self.max_tokens);
+    fn submission(&self, text: &Text, scenario: &Scenario) -> Result<Submission> {
+        let mut request = Submission::new(RequestId(0), Nanos::ZERO, self.prompt(text)?, self.max_tokens);
+        if !self.image.is_empty() {
+            let read = |path| crate::input::read_bytes(path, crate::input::IMAGE_MIB).map(Media::Image);
+            let media: Vec<Media> = self.image.iter().map(PathBuf::as_path).map(read).collect::<Result<_>>()?;
+            let tower = scenario.spec.vision.context("--image: the model has no vision tower")?;
+            (request.prompt, request.pictures) =
+                Preprocessor::new(tower, scenario.engine(), text).place(&request.prompt, &media, text)?;
+        }
         request.stop_tokens =
-            text.stop_tokens().chain(stop_tokens.iter().copied()).filter(|_| !self.ignore_eos).collect();
+            text.stop_tokens().chain(scenario.spec.eos_tokens.iter().copied()).filter(|_| !self.ignore_eos).collect();
         request.wants_logits = self.logits;
         let sampling = &mut request.sampling;
         (sampling.temperature, sampling.top_k, sampling.top_p, sampling.seed) =
@@ -90,42 +93,48 @@ fn size_for(real: &mut Real, tokens: u32) -> Result<()> {
     let [context, blocks, bytes, seats] =
         ["max_model_len", "num_gpu_blocks_override", "kv_cache_memory_bytes", "max_num_seqs"]
             .map(|key| real.is_given("engine", key));
-    let (engine, spec) = (&mut real.scenario.sides[0].engine, &real.scenario.spec);
-    if !context {
-        engine.max_model_len = tokens.min(spec.max_positions);
-    }
-    if !seats {
-        engine.max_num_seqs = 1;
+    let longest = real.scenario.spec.max_positions;
+    for engine in real.scenario.engines() {
+        if !context {
+            engine.max_model_len = tokens.min(longest);
+        }
+        if !seats {
+            engine.max_num_seqs = 1;
+        }
+        if !blocks && !bytes {
+            let slots = (engine.preset == Preset::Sglang).then_some(5 + engine.num_speculative_tokens);
+            (engine.max_mamba_cache_size, engine.num_gpu_blocks_override) =
+                (engine.max_mamba_cache_size.or(slots), Some(u32::MAX));
+        }
     }
     if !blocks && !bytes {
-        engine.max_mamba_cache_size = engine.max_mamba_cache_size.or((engine.preset == Preset::Sglang).then_some(5));
-        engine.num_gpu_blocks_override = Some(u32::MAX);
-        let needed = real.scenario.deploy()?.last().plan.worst_case_blocks();
-        real.scenario.sides[0].engine.num_gpu_blocks_override = Some(needed as u32 + 1);
+        for (placed, engine) in real.scenario.deploy()?.sides.iter().zip(real.scenario.engines()) {
+            engine.num_gpu_blocks_override = Some(placed.plan.worst_case_blocks() as u32 + 1);
+        }
     }
     Ok(())
 }
 
 pub(super) fn run(args: &GenerateArgs, plugins: &Plugins) -> Result<Report> {
-    let mut real = Real::new(args.source()?, plugins)?;
+    let mut source = Source::default();
+    source.insert("model", "name", args.model.clone().into());
+    let mut real = Real::new(args.engine.apply(source)?, plugins)?;
+    real.load_tower(!args.image.is_empty());
     let text = real.checkpoint()?.map(|folder| Text::open(&folder)).transpose()?.unwrap_or_default();
-    let mut request = args.submission(&text, &real.scenario.spec.eos_tokens)?;
+    let mut request = args.submission(&text, &real.scenario)?;
     let prompt = request.prompt.clone();
     size_for(&mut real, u32::try_from(prompt.len())?.saturating_add(args.max_tokens).max(2))?;
-    let mut engine = real.start(plugins)?.engine;
+    let started = real.start(plugins)?;
+    let (mut engine, mut run) = (started.engine, started.deployment.collector());
     request.arrival = engine.now();
     engine.submit(request);
 
-    let (mut run, mut tokens, mut logits) = (Collector::default(), Vec::new(), None);
-    let bar = progress_bar(args.max_tokens.into(), "tokens");
-    while run.requests.is_empty() {
-        let Progress::Ran(generated) = engine.step(&mut run)? else { continue };
-        for token in generated {
-            logits = logits.or(token.logits);
-            tokens.push(token.id);
-            bar.inc(1);
-        }
+    let (mut generated, bar) = (Vec::new(), progress_bar(args.max_tokens.into(), "tokens"));
+    while !engine.is_idle() {
+        generated.extend(engine.advance(None, &mut run)?);
+        bar.set_position(generated.len() as u64);
     }
+    let tokens: Vec<u32> = generated.iter().map(|token| token.id).collect();
     let finish_reason = match &run.requests.first().context("the request was lost")?.ending {
         Ending::Refused(reason) => bail!("the request cannot be served: {reason}"),
         Ending::Stop => "stop",
@@ -134,8 +143,11 @@ pub(super) fn run(args: &GenerateArgs, plugins: &Plugins) -> Result<Report> {
     let decoded = text.decode(&tokens[..tokens.len() - usize::from(finish_reason == "stop")])?;
     let mut json =
         json!({"token_ids": tokens, "text": decoded, "finish_reason": finish_reason, "prompt_token_ids": prompt});
-    if let Some(logits) = logits {
-        json["prompt_logits"] = logits.into();
+    if let Some(first) = generated.first().filter(|_| args.logits) {
+        (json["prompt_logits"], json["mtp_logits"]) = (json!(first.logits), json!(first.draft_logits));
+    }
+    if let Some(length) = run.acceptance_length(&started.deployment) {
+        json["spec_decode_acceptance_length"] = length.into();
     }
     Ok(Report::new(json, decoded.unwrap_or_else(|| tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(","))))
 }

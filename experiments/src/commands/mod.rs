@@ -1,5 +1,6 @@
 //! The command line. Each command has a file.
 
+mod bench;
 mod calibrate;
 mod compare;
 mod generate;
@@ -7,6 +8,7 @@ mod kernels;
 mod plan;
 mod replay;
 mod run;
+mod serve;
 mod simulate;
 mod sweep;
 mod validate;
@@ -56,6 +58,10 @@ pub(crate) enum Command {
     Compare(compare::CompareArgs),
     /// Generate from one prompt on the real engine
     Generate(generate::GenerateArgs),
+    /// Serve OpenAI's API from the real engine, or from the simulator in real time
+    Serve(serve::ServeArgs),
+    /// Send a scenario's workload to any OpenAI-compatible server
+    Bench(bench::BenchArgs),
     /// Check and time the backends' kernels
     #[command(subcommand)]
     Kernels(kernels::KernelsCommand),
@@ -75,6 +81,8 @@ impl Command {
             Self::Run(args) => run::run(args, plugins),
             Self::Compare(args) => compare::run(args, plugins),
             Self::Generate(args) => generate::run(args, plugins),
+            Self::Serve(args) => serve::run(args, plugins),
+            Self::Bench(args) => bench::run(args, plugins),
             Self::Kernels(command) => command.run(),
             Self::Replay(args) => replay::run(args, plugins),
             Self::Calibrate(args) => calibrate::run(args, plugins),
@@ -111,5 +119,27 @@ impl ScenarioArgs {
 
     fn out_dir(&self) -> Result<Option<OutDir>> {
         self.out.as_deref().map(OutDir::create).transpose()
+    }
+}
+
+#[derive(Args)]
+struct EngineArgs {
+    /// reference, cpu, cuda, cuda-emulated or cubecl [default: cpu]
+    #[arg(long, value_name = "NAME")]
+    backend: Option<String>,
+    /// bfloat16 or float32
+    #[arg(long)]
+    dtype: Option<String>,
+    /// Override a key, as in engine.kv_cache_dtype=fp8
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
+}
+
+impl EngineArgs {
+    fn apply(&self, mut source: Source) -> Result<Source> {
+        for (key, value) in [("backend", &self.backend), ("dtype", &self.dtype)] {
+            value.iter().for_each(|value| _ = source.insert("engine", key, value.clone().into()));
+        }
+        source.apply(&self.set).map(|()| source)
     }
 }

@@ -1,6 +1,6 @@
 use anyhow::Result;
 use serde_json::{Value, json};
-use twinfer_model::{Bytes, MemoryPlan};
+use twinfer_model::{Bytes, MemoryPlan, Weights};
 use twinfer_scheduler::StateLayout;
 
 use super::ScenarioArgs;
@@ -28,32 +28,34 @@ pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
     Ok(Report::new(json, text.join("\n")))
 }
 
-fn to_json(placed @ Placed { plan, .. }: &Placed, lengths: [u32; 2]) -> Value {
+fn to_json(placed @ Placed { side, shard, plan }: &Placed, lengths: [u32; 2]) -> Value {
     let (budget, config, (fit, _)) = (&plan.budget, &plan.scheduler, placed.fit(lengths));
+    let of_rank = |rank| Weights::of_rank(shard, &side.engine, rank).total();
     json!({
-    "format": FORMAT,
-    "total_gib": budget.total.gib(),
-           "weights_gib": budget.weights.total().gib(),
-           "weights_bytes": budget.weights.total(),
-       "offloaded_gib": budget.weights.offloaded.gib(),
-       "context_gib": budget.context.gib(),
-           "non_torch_gib": budget.non_torch.gib(),
-           "activations_gib": budget.activations.gib(),
-           "graphs": plan.graphs.count(),
-           "graphs_reserved_gib": budget.graphs_reserved.gib(),
-           "graphs_used_gib": budget.graphs_used.gib(),
-           "kv_cache_gib": budget.cache.gib(),
-           "state_pool_gib": plan.state_pool.gib(),
-           "state_bytes": plan.state_bytes,
-           "state_padding_percent": 100.0 * plan.state_padding,
-           "block_size": config.block_size,
-           "block_bytes": plan.block_bytes,
-           "num_blocks": config.num_blocks,
-           "kv_cache_tokens": plan.kv_cache_tokens(),
-           "max_concurrency": plan.max_concurrency(),
-           "requests_that_fit": fit.requests,
-           "limit": fit.limit,
-       })
+        "format": FORMAT,
+        "total_gib": budget.total.gib(),
+        "weights_gib": budget.weights.total().gib(),
+        "weights_bytes": budget.weights.total(),
+        "weights_bytes_by_rank": (side.engine.pipeline_parallel_size == 1).then(|| Vec::from_iter((0..shard.ranks).map(of_rank))),
+        "offloaded_gib": budget.weights.offloaded.gib(),
+        "context_gib": budget.context.gib(),
+        "non_torch_gib": budget.non_torch.gib(),
+        "activations_gib": budget.activations.gib(),
+        "graphs": plan.graphs.count(),
+        "graphs_reserved_gib": budget.graphs_reserved.gib(),
+        "graphs_used_gib": budget.graphs_used.gib(),
+        "kv_cache_gib": budget.cache.gib(),
+        "state_pool_gib": plan.state_pool.gib(),
+        "state_bytes": plan.state_bytes,
+        "state_padding_percent": 100.0 * plan.state_padding,
+        "block_size": config.block_size,
+        "block_bytes": plan.block_bytes,
+        "num_blocks": config.num_blocks,
+        "kv_cache_tokens": plan.kv_cache_tokens(),
+        "max_concurrency": plan.max_concurrency(),
+        "requests_that_fit": fit.requests,
+        "limit": fit.limit,
+    })
 }
 
 fn budget_table(plan: &MemoryPlan) -> String {

@@ -63,7 +63,7 @@ pub(super) fn run(args: &ReplayArgs, plugins: &Plugins) -> Result<Report> {
     let text = read_text(&args.file, DATA_MIB)?;
     let replay = || {
         let json: Value = serde_json::from_str(&text)?;
-        if json.get("recording").is_some() {
+        if json.get("workers").is_some() {
             return SavedRun::from_json(json)?.report(args.policy.as_deref(), plugins);
         }
         let mut file: File = typed("", json)?;

@@ -1,16 +1,16 @@
 use anyhow::Result;
 use serde_json::{Value, json};
+use twinfer_scheduler::Scheduler;
 
 use super::ScenarioArgs;
 use crate::real::{Real, SavedRun, Started};
 use crate::registry::Plugins;
 use crate::report::{Collector, OutDir, Report, Summary};
-use crate::scenario::{Deployment, Scenario};
+use crate::scenario::Deployment;
 use crate::workload::Workload;
 
 /// A finished real run.
 pub(super) struct Measured {
-    pub(super) scenario: Scenario,
     pub(super) deployment: Deployment,
     pub(super) workload: Workload,
     pub(super) run: Collector,
@@ -18,22 +18,22 @@ pub(super) struct Measured {
     pub(super) json: Value,
     /// What ran where, and any note on graphs.
     pub(super) heading: String,
-    pub(super) saved: Option<SavedRun>,
+    pub(super) saved: SavedRun,
 }
 
 impl Measured {
     /// With `keep`, the scheduler's calls and the timeline are kept too.
-    pub(super) fn new(real: Real, plugins: &Plugins, keep: bool) -> Result<Self> {
+    pub(super) fn new(mut real: Real, plugins: &Plugins, keep: bool) -> Result<Self> {
         let (workload, device) = (real.scenario.load_workload()?, real.info.device.clone());
-        let Started { scenario, deployment, mut engine, random_weights } = real.start(plugins)?;
-        let mut run = Collector::default().with_progress(workload.len()).with_timeline(keep);
-        if keep {
-            engine.scheduler().start_recording();
-        }
+        real.load_tower(workload.has_pictures());
+        let Started { deployment, mut engine, loaded, random_weights } = real.start(plugins)?;
+        let mut run = deployment.collector().with_progress(workload.len()).with_timeline(keep);
+        engine.cluster().schedulers().filter(|_| keep).for_each(Scheduler::start_recording);
         engine.play(&mut workload.clients(), &mut run)?;
 
-        let (summary, graphs) = (Summary::of(&deployment, &workload, &run), engine.runner().graphs());
-        let mut json = summary.to_json();
+        let (summary, graphs) = (Summary::of(&deployment, &workload, &run), engine.graphs());
+        let (mut json, scenario) = (summary.to_json(), &deployment.scenario);
+        json["loaded_bytes"] = json!(loaded);
         (json["kind"], json["device"], json["random_weights"]) =
             ("measured".into(), json!(device), random_weights.into());
         let mut heading =
@@ -48,8 +48,8 @@ impl Measured {
                 summary.steps
             );
         }
-        let saved = engine.scheduler().take_recording().map(|recording| SavedRun::new(&scenario, recording));
-        Ok(Self { scenario, deployment, workload, run, summary, json, heading, saved })
+        let saved = SavedRun::new(&deployment, engine.cluster().schedulers().filter_map(Scheduler::take_recording));
+        Ok(Self { deployment, workload, run, summary, json, heading, saved })
     }
 
     pub(super) fn write(&mut self, out: &OutDir) -> Result<()> {

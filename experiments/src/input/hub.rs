@@ -82,7 +82,13 @@ pub(crate) fn checkpoint(id: &str) -> Result<PathBuf> {
     let folder = config(id)?.with_file_name("");
     let index = "model.safetensors.index.json";
     if !folder.join("tokenizer.json").exists() {
-        for file in ["generation_config.json", "chat_template.jinja", "tokenizer_config.json", "tokenizer.json"] {
+        for file in [
+            "generation_config.json",
+            "preprocessor_config.json",
+            "chat_template.jinja",
+            "tokenizer_config.json",
+            "tokenizer.json",
+        ] {
             fetch(id, file)?;
         }
     }

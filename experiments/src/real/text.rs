@@ -6,10 +6,12 @@ use anyhow::{Context, Result, anyhow};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tokenizers::Tokenizer;
 
 use crate::input::{SETTINGS_MIB, read_text};
+
+const PLAIN_TEMPLATE: &str = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}";
 
 /// A checkpoint may lack any of it.
 #[derive(Default)]
@@ -18,7 +20,19 @@ pub(crate) struct Text {
     template: Option<String>,
     /// `tokenizer_config.json` and `generation_config.json`.
     settings: Value,
-    generation: Value,
+    pub(crate) generation: Value,
+    /// `preprocessor_config.json`.
+    pub(super) images: Value,
+    /// Whether, with no tokenizer, text is taken for a token to every four bytes.
+    pub(crate) guesses: bool,
+}
+
+/// Where the decoding of one request's tokens stands. A token's text can depend on its neighbours.
+#[derive(Default)]
+pub(crate) struct Decoding {
+    ids: Vec<u32>,
+    prefix: String,
+    prefix_index: usize,
 }
 
 impl Text {
@@ -39,6 +53,8 @@ impl Text {
             tokenizer,
             template: read("chat_template.jinja")?.or(listed),
             generation: json("generation_config.json")?,
+            images: json("preprocessor_config.json")?,
+            guesses: false,
             settings,
         })
     }
@@ -60,7 +76,11 @@ impl Text {
     }
 
     /// A raw prompt gets the tokenizer's special tokens; a template has written its own.
-    fn tokenize(&self, text: &str, raw: bool) -> Result<Vec<u32>> {
+    pub(super) fn tokenize(&self, text: &str, raw: bool) -> Result<Vec<u32>> {
+        if self.guesses && self.tokenizer.is_none() {
+            let guess = |bytes: &[u8]| bytes.iter().fold(0, |id, &byte| (id * 31 + u32::from(byte)) % 251);
+            return Ok(text.as_bytes().chunks(4).map(guess).collect());
+        }
         let tokenizer =
             self.tokenizer.as_ref().context("the model has no tokenizer.json; give token ids instead of text")?;
         Ok(tokenizer
@@ -74,9 +94,10 @@ impl Text {
         self.tokenize(text, true)
     }
 
-    /// Renders `messages` as transformers does, up to where the assistant speaks.
-    pub(crate) fn encode_chat(&self, messages: &Value) -> Result<Vec<u32>> {
-        let template = self.template.as_ref().context("the model has no chat template; give a raw prompt")?;
+    /// Renders `messages` as transformers does, up to where the assistant speaks. The template also sees `variables`.
+    pub(crate) fn encode_chat(&self, messages: &Value, variables: &Map<String, Value>) -> Result<Vec<u32>> {
+        let template = self.template.as_deref().or(self.guesses.then_some(PLAIN_TEMPLATE));
+        let template = template.context("the model has no chat template; give a raw prompt")?;
         let mut jinja = Environment::new();
         jinja.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
@@ -84,8 +105,23 @@ impl Text {
             Err::<(), _>(Error::new(ErrorKind::InvalidOperation, text))
         });
         let [bos, eos] = ["bos_token", "eos_token"].map(|key| self.special(key).unwrap_or_default());
-        let context = json!({"messages": messages, "add_generation_prompt": true, "bos_token": bos, "eos_token": eos});
+        let mut context = json!({"add_generation_prompt": true, "bos_token": bos, "eos_token": eos});
+        variables.iter().for_each(|(name, value)| context[name] = value.clone());
+        context["messages"] = messages.clone();
         self.tokenize(&jinja.render_str(template, Serde(context)).context("the chat template")?, false)
+    }
+
+    /// The text that `token` adds, which is empty until a character is whole. With no tokenizer it is the id.
+    pub(crate) fn decode_next(&self, token: u32, Decoding { ids, prefix, prefix_index }: &mut Decoding) -> String {
+        let Some(tokenizer) = &self.tokenizer else { return format!(" {token}") };
+        let text = tokenizers::step_decode_stream(tokenizer, vec![token], true, ids, prefix, prefix_index);
+        text.ok().flatten().unwrap_or_default()
+    }
+
+    /// What is left when the tokens end within a character.
+    pub(crate) fn decode_rest(&self, Decoding { ids, prefix, .. }: &Decoding) -> String {
+        let text = self.decode(ids).ok().flatten().unwrap_or_default();
+        text.strip_prefix(prefix).unwrap_or_default().into()
     }
 
     /// `None` without a tokenizer.

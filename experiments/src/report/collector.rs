@@ -4,6 +4,7 @@ use twinfer_scheduler::{Emitted, Nanos, Observer, RequestId, RequestRecord, Step
 
 use super::stats::Gaps;
 use super::timeline::Timeline;
+use crate::scenario::Deployment;
 
 /// Keeps what reports need from the record stream of either twin.
 #[derive(Default)]
@@ -18,7 +19,7 @@ pub(crate) struct Collector {
     pub(super) workers: Vec<WorkerTotals>,
     pub(super) transfers: TransferTotals,
     /// Decode steps of single requests, and the tokens that they gave.
-    pub(super) decoded: [u64; 2],
+    decoded: [u64; 2],
     stream_interval: u32,
     /// For each request, the tokens that its client has yet to be sent, and the time since it was last sent any.
     unsent: FxHashMap<RequestId, (u32, Nanos)>,
@@ -49,6 +50,12 @@ impl Collector {
     /// Shows progress towards this many requests.
     pub(crate) fn with_progress(self, requests: u64) -> Self {
         Self { progress: Some(super::progress_bar(requests, "requests")).filter(|bar| !bar.is_hidden()), ..self }
+    }
+
+    /// The mean tokens that a decode step gave a request, if there were drafts.
+    pub(crate) fn acceptance_length(&self, deployment: &Deployment) -> Option<f64> {
+        let [steps, tokens] = self.decoded;
+        (deployment.scenario.engine().num_speculative_tokens > 0 && steps > 0).then(|| tokens as f64 / steps as f64)
     }
 
     /// Keeps the steps too, if `wanted`.

@@ -47,6 +47,11 @@ impl OutDir {
         self.text("resolved-scenario.toml", &scenario.to_toml()?)
     }
 
+    pub(crate) fn requests(&self, run: &mut Collector) -> Result<PathBuf> {
+        run.requests.sort_unstable_by_key(|request| request.id);
+        self.write("requests.csv", |out| write_requests(run, out))
+    }
+
     /// The scenario, the summary, a row per request, the timeline, the plots and the page.
     pub(crate) fn run(
         &self,
@@ -59,8 +64,7 @@ impl OutDir {
         let (title, text) = report.text.split_once('\n').unwrap_or_default();
         Page { title, text, scenario: deployment.scenario.to_toml()?, plots: plots::of_run(deployment, run, summary)? }
             .write(self)?;
-        run.requests.sort_unstable_by_key(|request| request.id);
-        self.write("requests.csv", |out| write_requests(run, out))?;
+        self.requests(run)?;
         if let Some(steps) = &run.timeline {
             let most = timeline::MOST_STEPS;
             warn((run.steps > most as u64).then(|| format!("the timeline has only the first {most} steps")));

@@ -122,11 +122,10 @@ impl Summary {
 
     /// With what is known of the deployment that ran it.
     pub(crate) fn of(deployment: &Deployment, workload: &Workload, run: &Collector) -> Self {
-        let (scenario, [steps, tokens]) = (&deployment.scenario, run.decoded);
+        let scenario = &deployment.scenario;
         let summary = Self::new(run, &scenario.slo, scenario.num_gpus());
         Self {
-            acceptance_length: (scenario.engine().num_speculative_tokens > 0 && steps > 0)
-                .then(|| tokens as f64 / steps as f64),
+            acceptance_length: run.acceptance_length(deployment),
             roles: roles::roles(deployment, workload.mean_lengths(), run, summary.duration),
             transfers: roles::transfers(deployment, run, summary.duration),
             ..summary
@@ -158,11 +157,11 @@ impl Summary {
             "request_throughput": self.per_second(self.completed),
             "request_goodput": self.good.map(|good| self.per_second(good)),
             "slo_attainment": self.good.map(|good| good as f64 / (self.completed + self.failed()).max(1) as f64),
-        "output_throughput": self.per_second(self.output_tokens),
+            "output_throughput": self.per_second(self.output_tokens),
             "total_token_throughput": self.per_second(self.input_tokens + self.output_tokens),
             "output_throughput_per_gpu": self.per_second(self.output_tokens) / f64::from(self.num_gpus),
-        "total_token_throughput_per_gpu": self.per_second(self.input_tokens + self.output_tokens) / f64::from(self.num_gpus),
-        "num_gpus": self.num_gpus,
+            "total_token_throughput_per_gpu": self.per_second(self.input_tokens + self.output_tokens) / f64::from(self.num_gpus),
+            "num_gpus": self.num_gpus,
             "preemptions": self.preemptions,
             "prefix_hit_rate": self.prefix_hit_rate,
             "peak_running": self.peak_running,

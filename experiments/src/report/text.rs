@@ -51,14 +51,14 @@ impl Summary {
                 rates.into_iter().flatten(),
             ),
             table(&["Latency, ms", "mean", "median", "std", "p90", "p99"], 1, latencies),
-            format!(
-                "At the peak {} requests ran and {:.0}% of the pool was held. Preemptions: {}. Prefix hits: {:.1}% of prompt tokens.",
-                self.peak_running,
-                100.0 * self.peak_pool_use,
-                self.preemptions,
-                100.0 * self.prefix_hit_rate
-            ),
         ];
+        lines.extend((self.steps > 0).then(|| format!(
+            "At the peak {} requests ran and {:.0}% of the pool was held. Preemptions: {}. Prefix hits: {:.1}% of prompt tokens.",
+            self.peak_running,
+            100.0 * self.peak_pool_use,
+            self.preemptions,
+            100.0 * self.prefix_hit_rate
+        )));
         lines.extend(
             self.acceptance_length.map(|length| format!("With drafts, a decode step gave {length:.2} tokens.")),
         );

@@ -193,6 +193,10 @@ impl Scenario {
         &self.sides[self.sides.len() - 1].engine
     }
 
+    pub(crate) fn engines(&mut self) -> impl Iterator<Item = &mut EngineSettings> {
+        self.sides.iter_mut().map(|side| &mut side.engine)
+    }
+
     pub(crate) fn load_workload(&self) -> Result<Workload> {
         Workload::new(&self.workload, self.spec.vision, self.engine().max_pixels)
     }

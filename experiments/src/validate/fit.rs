@@ -64,10 +64,14 @@ impl<'a> Fit<'a> {
         let mut fit = Self { cases, from_scratch, names, gpus, parts, lines: Vec::new(), around: BTreeMap::new() };
         let bar = progress_bar((ROUNDS * fit.cases.len()) as u64, "rows fitted");
         for round in 0..ROUNDS {
-let old = |case: usize| fit.lines.iter().filter(|line| line.case == case && round % 2 == 1).collect::<Vec<_>>();
-let lines = (0..fit.cases.len()).into_par_iter().with_max_len(1).map(|case| fit.linearize(case, &old(case), plugins));
-fit.lines = lines.inspect(|_| bar.inc(1)).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
-fit.around = fit.parts.clone();
+            let old =
+                |case: usize| fit.lines.iter().filter(|line| line.case == case && round % 2 == 1).collect::<Vec<_>>();
+            let lines = (0..fit.cases.len())
+                .into_par_iter()
+                .with_max_len(1)
+                .map(|case| fit.linearize(case, &old(case), plugins));
+            fit.lines = lines.inspect(|_| bar.inc(1)).collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+            fit.around = fit.parts.clone();
             fit.parts = fit.around.keys().map(|&engine| (engine, fit.solve(engine, |_| true))).collect();
         }
         Ok(fit)
@@ -90,21 +94,24 @@ fit.around = fit.parts.clone();
     }
 
     /// The lines of a case, with the slopes of the `old` ones if there are any.
-fn linearize(&self, index: usize, old: &[&Line], plugins: &Plugins) -> Result<Vec<Line>> {
-let (case, mut brief) = (self.cases[index], self.cases[index].clone());
-let spec = &case.deployment.scenario.spec;
-let errors = |case: &Case, nudged: Option<usize>| {
-    let summary = case.predict(Some(self.host(case, &self.parts[case.engine()], nudged)), plugins)?;
-    anyhow::Ok(case.ratios(&summary).map(|ratio| ratio.filter(|&ratio| ratio > 0.0).map(f64::ln)))
-};
-let whole = errors(case, None)?;
-if !old.is_empty() {
-    return Ok(old.iter().map(|&line| Line { error: whole[line.metric].unwrap_or(0.0), ..line.clone() }).collect());
-}
-let clients = case.workload.settings.max_concurrency.map_or(u64::MAX, |clients| BRIEF * u64::from(clients));
-brief.workload.settings.num_prompts = Some(case.workload.len().min(clients));
-let base = errors(&brief, None)?;
-let matters = |name: &str| match name {
+    fn linearize(&self, index: usize, old: &[&Line], plugins: &Plugins) -> Result<Vec<Line>> {
+        let (case, mut brief) = (self.cases[index], self.cases[index].clone());
+        let spec = &case.deployment.scenario.spec;
+        let errors = |case: &Case, nudged: Option<usize>| {
+            let summary = case.predict(Some(self.host(case, &self.parts[case.engine()], nudged)), plugins)?;
+            anyhow::Ok(case.ratios(&summary).map(|ratio| ratio.filter(|&ratio| ratio > 0.0).map(f64::ln)))
+        };
+        let whole = errors(case, None)?;
+        if !old.is_empty() {
+            return Ok(old
+                .iter()
+                .map(|&line| Line { error: whole[line.metric].unwrap_or(0.0), ..line.clone() })
+                .collect());
+        }
+        let clients = case.workload.settings.max_concurrency.map_or(u64::MAX, |clients| BRIEF * u64::from(clients));
+        brief.workload.settings.num_prompts = Some(case.workload.len().min(clients));
+        let base = errors(&brief, None)?;
+        let matters = |name: &str| match name {
             "gdn_prefill_micros" => spec.gdn.is_some(),
             "routing_factor" | "shared_expert_factor" => spec.moe.is_some(),
             _ => name != "graph_micros",

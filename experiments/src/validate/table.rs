@@ -127,14 +127,16 @@ fn source(cells: &Cells, numbers: &Numbers, unmodelled: &mut Vec<String>) -> Res
     let context = workload(numbers, &mut source)?;
     source.insert("engine", "max_model_len", context.into());
     let stated = Some(cells.text("flags")?.to_owned()).filter(|flags| !flags.is_empty());
-let flags = stated.map_or_else(|| generated_flags(cells, numbers), Ok)?.replace("<concurrency>", &numbers.concurrency.unwrap_or(512).to_string());
-*unmodelled = flags::apply(&flags.replace("<isl+osl+20>", &context.to_string()), &mut source)?;
+    let flags = stated
+        .map_or_else(|| generated_flags(cells, numbers), Ok)?
+        .replace("<concurrency>", &numbers.concurrency.unwrap_or(512).to_string());
+    *unmodelled = flags::apply(&flags.replace("<isl+osl+20>", &context.to_string()), &mut source)?;
     Ok(source)
 }
 
 /// The leading numbers of the engine's version.
 fn version(cells: &Cells) -> Result<Vec<u32>> {
-Ok(cells.word("engine_version")?.trim_start_matches('v').split('.').map_while(|part| part.parse().ok()).collect())
+    Ok(cells.word("engine_version")?.trim_start_matches('v').split('.').map_while(|part| part.parse().ok()).collect())
 }
 
 /// NVIDIA's runs state no flags. These are what its launcher sets (aiconfigurator 0.12.0, `generator/rule_plugin`).
@@ -142,14 +144,16 @@ fn generated_flags(cells: &Cells, numbers: &Numbers) -> Result<String> {
     let budget = [numbers.lengths[0], numbers.concurrency].into_iter().flatten().fold(1500, u32::saturating_add);
     Ok(match (cells.word("source")?.contains("nvidia"), cells.word("engine")?.as_str()) {
         (true, "vllm") => format!("--max-num-batched-tokens {budget}"),
-        (true, _) if version(cells)?[..] >= SGLANG_GENERATED[..] => format!("--enable-mixed-chunk --chunked-prefill-size {budget}"),
+        (true, _) if version(cells)?[..] >= SGLANG_GENERATED[..] => {
+            format!("--enable-mixed-chunk --chunked-prefill-size {budget}")
+        }
         _ => String::new(),
     })
 }
 
 fn engine(cells: &Cells, source: &mut Source) -> Result<()> {
-let version = version(cells)?;
-let is_before = |release: [u32; 2]| version.len() >= 2 && version[..] < release[..];
+    let version = version(cells)?;
+    let is_before = |release: [u32; 2]| version.len() >= 2 && version[..] < release[..];
     let preset = match cells.word("engine")?.as_str() {
         "sglang" => "sglang",
         "vllm" if version.len() >= 2 && !is_before(VLLM_CURRENT) => "vllm",

@@ -17,7 +17,7 @@ use twinfer_model::Vision;
 use twinfer_scheduler::{Image, SharedPrefix};
 
 /// The least pixels of an image, as the published checkpoints have it.
-const LEAST_PIXELS: u32 = 1 << 16;
+pub(crate) const LEAST_PIXELS: u32 = 1 << 16;
 
 /// A request before it is sent.
 #[derive(Clone, Debug, PartialEq)]
@@ -74,6 +74,10 @@ impl Workload {
 
     pub(crate) fn len(&self) -> u64 {
         self.trace.iter().map(|rows| rows.len() as u64).chain(self.settings.count()).min().unwrap_or(0)
+    }
+
+    pub(crate) fn has_pictures(&self) -> bool {
+        self.pictures.is_some()
     }
 
     /// The mean requests per second of the trace, if there is one.

@@ -37,6 +37,9 @@ fn a_device_that_is_not_there_is_a_clear_error() {
 fn assert_matches_the_checkpoints(backend: &str) {
     let options = format!("--backend {backend}");
     assert_generates(&checkpoint("moe-fp8"), &options, [0, 4, 5]);
+    let split = set("engine.tensor_parallel_size=2 engine.enable_expert_parallel=true engine.num_speculative_tokens=2");
+    assert_generates(&checkpoint("moe-fp8"), &format!("{options} {split}"), [1]);
+    super::workers::assert_sees_the_image(&options);
     ["dense", "moe"].iter().for_each(|name| {
         assert_generates(reference(&format!("reference/checkpoints/{name}")).to_str().unwrap(), &options, [4])
     });
@@ -81,8 +84,7 @@ fn assert_picks_smollm2s_tokens(backend: Box<dyn twinfer_model::backend::Backend
     let plan = MemoryPlan::new(&shard, &settings, &twinfer_sim::Profile::built_in("h100").unwrap().memory).unwrap();
     let weights = Checkpoint::open(config.parent().unwrap(), Default::default()).unwrap();
     let mut runner =
-        twinfer_engine::Runner::new(backend, &shard, &plan, twinfer_engine::Source::Checkpoint(&weights), &mut |_| ())
-            .unwrap();
+        twinfer_engine::Runner::new(backend, &shard, &plan, twinfer_engine::Source::Checkpoint(&weights)).unwrap();
     for case in expected["cases"].as_array().unwrap() {
         let [prompt, greedy] =
             ["input_ids", "greedy"].map(|key| serde_json::from_value::<Vec<u32>>(case[key].clone()).unwrap());

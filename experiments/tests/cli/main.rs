@@ -6,8 +6,10 @@ mod kernels;
 mod plan;
 mod real;
 mod replay;
+mod serve;
 mod simulate;
 mod traces;
+mod workers;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

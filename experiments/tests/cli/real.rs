@@ -16,12 +16,17 @@ pub(crate) fn assert_generates(folder: &str, options: &str, cases: impl IntoIter
         let answer =
             json(&format!("generate --model {folder} --token-ids {} {flags} {options}", joined(&case["input_ids"])));
         assert_eq!(answer["token_ids"], case["greedy"], "{folder} {options}");
-        let [got, wanted] = [&answer["prompt_logits"], &case["logits"]].map(|logits| logits.as_array().unwrap());
-        assert!(
-            got.len() == wanted.len() && got.iter().zip(wanted).all(|(a, b)| (number(a) - number(b)).abs() < 1e-3),
-            "{folder} {options}"
-        );
+        assert_logits(&answer["prompt_logits"], &case["logits"]);
+        if options.contains("num_speculative_tokens") {
+            assert_logits(&answer["mtp_logits"], &case["mtp_logits"]);
+        }
     }
+}
+
+#[track_caller]
+pub(crate) fn assert_logits(got: &Value, wanted: &Value) {
+    let [got, wanted] = [got, wanted].map(|logits| logits.as_array().unwrap());
+    assert!(got.len() == wanted.len() && got.iter().zip(wanted).all(|(a, b)| (number(a) - number(b)).abs() < 1e-3));
 }
 
 /// A small hybrid under pressure, whose prompts differ in length and priority.
@@ -95,7 +100,15 @@ fn every_policy_makes_the_same_decisions_on_both_twins() {
         }
     }
     let app = twinfer::App::new().policy::<Aging>("aging");
-    for policy in ["fcfs", "priority", "sglang", "shortest-prompt", "aging --set policy.nanos_per_token=100000"] {
+    for policy in [
+        "fcfs",
+        "priority",
+        "sglang",
+        "shortest-prompt",
+        "delayed-prefill",
+        "slo-aware --set slo.ttft_ms=50 --set slo.tpot_ms=5",
+        "aging --set policy.nanos_per_token=100000",
+    ] {
         let line = format!("compare {} --set workload.max_concurrency=16 --set engine.policy={policy}", busy());
         let report = app.call(line.split_whitespace()).unwrap();
         assert_eq!(

@@ -30,12 +30,14 @@ pub(super) enum Fixture {
         float_out: bool,
     },
     /// `shape` is that of the down projections. With `skewed`, every token picks expert 1 and none the last two.
+    /// Other ranks have `others` experts before these, and as many after them.
     Experts {
         rows: usize,
         shape: MatrixShape,
         top_k: usize,
         renormalize: bool,
         skewed: bool,
+        others: usize,
     },
     Rotary {
         paging: Paging,
@@ -91,7 +93,7 @@ impl Fixture {
             },
             Op::Experts { tokens, hidden, width, experts, top_k, weights, .. } => {
                 let shape = MatrixShape { stack: experts, rows: hidden, columns: width, block: block(weights) };
-                Self::Experts { rows: tokens as usize, shape, top_k, renormalize: true, skewed: false }
+                Self::Experts { rows: tokens as usize, shape, top_k, renormalize: true, skewed: false, others: 0 }
             }
             Op::AttentionDecode { heads, cache, batch } => attend(heads, cache, Phase::Decode, batch),
             Op::AttentionPrefill { heads, cache, batch } => attend(heads, cache, Phase::Prefill, batch),
@@ -146,18 +148,26 @@ impl Fixture {
                     rig.output("out", if float_out { Dtype::F32 } else { rig.storage }, [rows, shape.rows], &[])?;
                 Call::Gemm(Gemm { x: rig.input(rows, shape.columns, 1.0)?, weights: rig.matrix(shape)?, out, rows })
             }
-            Self::Experts { rows, shape, top_k, renormalize, skewed } => {
-                let mut logits = rig.values(rows * shape.stack, 2.0);
-                for row in logits.chunks_mut(shape.stack).filter(|_| skewed) {
+            Self::Experts { rows, shape, top_k, renormalize, skewed, others: first_expert } => {
+                let all = shape.stack + 2 * first_expert;
+                let mut logits = rig.values(rows * all, 2.0);
+                for row in logits.chunks_mut(all).filter(|_| skewed) {
                     (row[1], row[shape.stack - 2], row[shape.stack - 1]) = (2.5, -9.0, -9.0);
                 }
                 let gate_up = rig.matrix(MatrixShape { rows: 2 * shape.columns, columns: shape.rows, ..shape })?;
-                let (x, logits, out) = (
-                    rig.input(rows, shape.rows, 2.0)?,
-                    rig.floats(&logits, shape.stack)?,
-                    rig.result(rows, shape.rows)?,
-                );
-                Call::Experts(Experts { x, logits, top_k, renormalize, gate_up, down: rig.matrix(shape)?, out, rows })
+                let (x, logits, out) =
+                    (rig.input(rows, shape.rows, 2.0)?, rig.floats(&logits, all)?, rig.result(rows, shape.rows)?);
+                Call::Experts(Experts {
+                    x,
+                    logits,
+                    top_k,
+                    renormalize,
+                    first_expert,
+                    gate_up,
+                    down: rig.matrix(shape)?,
+                    out,
+                    rows,
+                })
             }
             Self::Rotary { paging, rotated, hybrid, ref chunks } => {
                 let (Heads { query, kv, dim }, (cache, part)) =
@@ -205,7 +215,8 @@ fn pointwise(rig: &mut Rig, kind: Pointwise, rows: usize, width: usize) -> Resul
         (rig.input(rows, width, 2.0)?, rig.input(rows, width, 6.0)?, rig.values(rows * width, 2.0));
     Ok(match kind {
         Pointwise::Embed => {
-            let table = rig.matrix(MatrixShape { stack: 1, rows, columns: width, block: None })?;
+            // The last token is another rank's.
+            let table = rig.matrix(MatrixShape { stack: 1, rows: rows.max(2) - 1, columns: width, block: None })?;
             Call::Embed(Embed { table, tokens: indices, out: rig.result(rows, width)?, rows })
         }
         Pointwise::Norm => {
@@ -363,10 +374,15 @@ impl fmt::Display for Fixture {
             Self::Gemm { rows, shape, .. } => {
                 write!(f, "{rows} x {} x {}, {}", shape.rows, shape.columns, format(shape))
             }
-            Self::Experts { rows, shape, top_k, skewed, .. } => {
+            Self::Experts { rows, shape, top_k, skewed, others, .. } => {
+                let elsewhere = if *others > 0 { format!(" and {} on other ranks", 2 * others) } else { String::new() };
                 let (skew, MatrixShape { stack, rows: hidden, columns, .. }) =
                     (if *skewed { ", skewed" } else { "" }, shape);
-                write!(f, "{rows} tokens, top {top_k} of {stack}{skew}, {hidden} x {columns}, {}", format(shape))
+                write!(
+                    f,
+                    "{rows} tokens, top {top_k} of {stack}{elsewhere}{skew}, {hidden} x {columns}, {}",
+                    format(shape)
+                )
             }
             Self::Rotary { paging, chunks, .. } | Self::Attend { paging, chunks, .. } => {
                 let Paging { heads: Heads { query, kv, dim }, dtype, block_size } = paging;

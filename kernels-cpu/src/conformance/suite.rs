@@ -86,10 +86,19 @@ fn experts() -> Vec<Fixture> {
         (250, 5, 2, 192, 160, Some([32, 128]), true),
         (63, 9, 4, 128, 48, None, true),
         (7, 4, 1, 36, 12, None, false),
+        (20, 3, 4, 128, 64, None, false),
+        (1, 1, 1, 128, 64, None, false),
     ];
     let moe = |(rows, stack, top_k, hidden, columns, block, skewed): (_, usize, _, _, _, _, _)| {
         let shape = MatrixShape { stack, rows: hidden, columns, block };
-        Fixture::Experts { rows, shape, top_k, renormalize: stack % 2 == 0, skewed }
+        Fixture::Experts {
+            rows,
+            shape,
+            top_k,
+            renormalize: stack % 2 == 0,
+            skewed,
+            others: if stack < 4 { 5 } else { 0 },
+        }
     };
     cases.map(moe).into()
 }

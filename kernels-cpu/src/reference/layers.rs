@@ -8,7 +8,8 @@ use super::{Reference, rms_normalized, sigmoid, silu, softmax};
 impl Reference {
     pub(super) fn embed(&mut self, Embed { table, tokens, out, rows }: Embed) {
         for row in 0..rows {
-            self.set_row(out, row, &self.weights(table, self.arena.index(tokens, row), 1));
+            let token = Some(self.arena.index(tokens, row)).filter(|&token| token < table.shape.rows);
+            self.set_row(out, row, &token.map_or(Array2::zeros((1, out.width)), |token| self.weights(table, token, 1)));
         }
     }
 
@@ -43,8 +44,9 @@ impl Reference {
         self.set_rows(out, result.view());
     }
 
-    pub(super) fn experts(&mut self, Experts { x, logits, top_k, renormalize, gate_up, down, out, rows }: Experts) {
-        let (hidden, width, experts) = (down.shape.rows, down.shape.columns, down.shape.stack);
+    pub(super) fn experts(&mut self, call: Experts) {
+        let Experts { x, logits, top_k, renormalize, first_expert, gate_up, down, out, rows } = call;
+        let (hidden, width, experts) = (down.shape.rows, down.shape.columns, logits.width);
         let mut routed = vec![Vec::new(); experts];
         for row in 0..rows {
             let logits = self.row(logits, row);
@@ -55,7 +57,9 @@ impl Reference {
             chosen.iter().for_each(|&expert| routed[expert].push((row, probability[expert] / total)));
         }
         let mut sum = Array2::zeros((rows, hidden));
-        for (expert, routed) in routed.iter().enumerate().filter(|(_, routed)| !routed.is_empty()) {
+        for (expert, routed) in
+            routed[first_expert..][..down.shape.stack].iter().enumerate().filter(|(_, routed)| !routed.is_empty())
+        {
             let inputs = self.rows(x, routed.iter().map(|&(row, _)| row));
             let both = inputs.dot(&self.weights(gate_up, expert * 2 * width, 2 * width).t());
             let activated = both.slice(s![.., ..width]).mapv(silu) * both.slice(s![.., width..]);

@@ -6,7 +6,7 @@ mod layers;
 
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2};
 use twinfer_model::Dtype;
-use twinfer_model::backend::{Backend, BackendInfo, Buffer, Call, HostMatrix, Matrix, Result, View};
+use twinfer_model::backend::{Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Result, View};
 
 use crate::arena::Arena;
 
@@ -101,8 +101,8 @@ impl Backend for Reference {
         Ok(Matrix { id: self.matrices.len() - 1, shape: matrix.shape })
     }
 
-    fn write(&mut self, buffer: Buffer, bytes: &[u8]) -> Result<()> {
-        self.arena.write(buffer, bytes);
+    fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.arena.write(buffer, offset, bytes);
         Ok(())
     }
 
@@ -126,6 +126,7 @@ impl Backend for Reference {
                 Call::Experts(call) => self.experts(call),
                 Call::Select(call) => self.select(call),
                 Call::Argmax(call) => self.argmax(call),
+                Call::AllReduce(_) => return Err(BackendError::alone()),
             }
         }
         Ok(())

@@ -21,16 +21,17 @@ fn route(logits: &[f32], top_k: usize, renormalize: bool) -> Vec<(usize, f32)> {
 
 impl Kernels {
     pub(super) fn experts(&self, arena: &mut Arena, call: &Experts) {
-        let &Experts { x, logits, top_k, renormalize, gate_up, down, out, rows } = call;
+        let &Experts { x, logits, top_k, renormalize, first_expert, gate_up, down, out, rows } = call;
         let (hidden, width) = (down.shape.rows, down.shape.columns);
         let routes = |row| route(&arena.get(logits.buffer)[logits.row(row)], top_k, renormalize);
         let choices: Vec<(usize, f32)> = (0..rows).into_par_iter().with_min_len(16).flat_map_iter(routes).collect();
-        let mut order = Vec::from_iter(0..choices.len());
+        let is_held = |choice: &usize| choices[*choice].0.wrapping_sub(first_expert) < down.shape.stack;
+        let mut order = Vec::from_iter((0..choices.len()).filter(is_held));
         order.sort_by_key(|&choice| choices[choice].0);
-        let (mut groups, mut place) = (Vec::<Group>::new(), vec![0; order.len()]);
+        let (mut groups, mut place) = (Vec::<Group>::new(), vec![0; choices.len()]);
         for run in order.chunk_by(|&a, &b| choices[a].0 == choices[b].0) {
             let first = groups.last().map_or(0, |(rows, _)| rows.end);
-            groups.push((first..first + run.len(), choices[run[0]].0));
+            groups.push((first..first + run.len(), choices[run[0]].0 - first_expert));
         }
         order.iter().enumerate().for_each(|(at, &choice)| place[choice] = at);
 
@@ -51,7 +52,7 @@ impl Kernels {
 
         self.each_row(arena, out, rows, |_, row, out| {
             out.fill(0.0);
-            for choice in row * top_k..(row + 1) * top_k {
+            for choice in (row * top_k..(row + 1) * top_k).filter(is_held) {
                 vectorized!(
                     self.isa,
                     for (out, value) in out.iter_mut().zip(&outputs[place[choice] * hidden..]) {

@@ -40,20 +40,29 @@ struct Kernels {
 impl Cpu {
     /// A backend on every core, or on `RAYON_NUM_THREADS`, with the best instructions that the CPU has.
     pub fn new(mode: Dtype) -> Result<Self> {
-        Self::with_isa(mode, Isa::available()[0])
+        Self::one_of(1, mode)
     }
 
-    /// The same with chosen instructions.
+    /// One of `count` backends that share the cores out.
+    pub fn one_of(count: usize, mode: Dtype) -> Result<Self> {
+        Self::build(mode, Isa::available()[0], rayon::current_num_threads() / count.max(1))
+    }
+
+    /// A backend with chosen instructions.
     pub fn with_isa(mode: Dtype, isa: Isa) -> Result<Self> {
-        let threads =
-            rayon::ThreadPoolBuilder::new().build().map_err(|error| BackendError::Unavailable(error.to_string()))?;
+        Self::build(mode, isa, rayon::current_num_threads())
+    }
+
+    fn build(mode: Dtype, isa: Isa, threads: usize) -> Result<Self> {
+        let threads = rayon::ThreadPoolBuilder::new().num_threads(threads.max(1)).build();
+        let threads = threads.map_err(|error| BackendError::Unavailable(error.to_string()))?;
         let kernels = Kernels { isa, narrow: mode != Dtype::F32 && isa.has_bf16(), matrices: Vec::new() };
         Ok(Self { arena: Arena::default(), kernels, threads })
     }
 }
 
 impl Kernels {
-    fn run(&self, arena: &mut Arena, call: &Call) {
+    fn run(&self, arena: &mut Arena, call: &Call) -> Result<()> {
         match call {
             Call::Embed(call) => self.embed(arena, call),
             Call::Norm(call) => self.norm(arena, call),
@@ -67,7 +76,9 @@ impl Kernels {
             Call::Experts(call) => self.experts(arena, call),
             Call::Select(call) => self.select(arena, call),
             Call::Argmax(call) => self.argmax(arena, call),
+            Call::AllReduce(_) => return Err(BackendError::alone()),
         }
+        Ok(())
     }
 }
 
@@ -88,8 +99,8 @@ impl Backend for Cpu {
         Ok(Matrix { id: self.kernels.matrices.len() - 1, shape: matrix.shape })
     }
 
-    fn write(&mut self, buffer: Buffer, bytes: &[u8]) -> Result<()> {
-        self.arena.write(buffer, bytes);
+    fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.arena.write(buffer, offset, bytes);
         Ok(())
     }
 
@@ -106,7 +117,7 @@ impl Backend for Cpu {
         // Entering the pool once for the whole step keeps its threads awake between kernels.
         self.threads.install(|| {
             let start = Instant::now();
-            calls.iter().for_each(|call| self.kernels.run(&mut self.arena, call));
+            calls.iter().try_for_each(|call| self.kernels.run(&mut self.arena, call))?;
             Ok(start.elapsed())
         })
     }

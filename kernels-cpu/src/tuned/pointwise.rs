@@ -29,8 +29,9 @@ impl Kernels {
     }
 
     pub(super) fn embed(&self, arena: &mut Arena, &Embed { table, tokens, out, rows }: &Embed) {
-        self.each_row(arena, out, rows, |arena, row, out| {
-            self.matrices[table.id].row_into(arena.index(tokens, row), out)
+        self.each_row(arena, out, rows, |arena, row, out| match arena.index(tokens, row) {
+            token if token < table.shape.rows => self.matrices[table.id].row_into(token, out),
+            _ => out.fill(0.0),
         });
     }
 

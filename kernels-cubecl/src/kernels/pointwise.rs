@@ -7,12 +7,12 @@ use twinfer_model::backend::Gating;
 
 use super::common::*;
 
-/// Copies `count` words, or zeros them if `clear`.
+/// Copies `count` words to word `first` on, or zeros them if `clear`.
 #[cube(launch)]
-pub fn copy(from: &Array<u32>, to: &mut Array<u32>, count: usize, #[comptime] clear: bool) {
+pub fn copy(from: &Array<u32>, to: &mut Array<u32>, first: usize, count: usize, #[comptime] clear: bool) {
     let index = (CUBE_POS_Y * CUBE_COUNT_X * CUBE_DIM + ABSOLUTE_POS_X) as usize;
     if index < count {
-        to[index] = if comptime!(clear) { 0u32.runtime() } else { from[index] };
+        to[first + index] = if comptime!(clear) { 0u32.runtime() } else { from[index] };
     }
 }
 
@@ -21,12 +21,14 @@ fn column() -> usize {
     (CUBE_POS_Y * CUBE_DIM + UNIT_POS) as usize
 }
 
-/// Embedding and selection: rows of `pitch` words from word `first` on, picked by every `stride`-th index.
+/// Embedding and selection: rows of `pitch` words from word `first` on, picked by every `stride`-th index. One
+/// past the `count` rows gives zeros.
 #[cube(launch)]
 pub fn gather(
     words: &Array<u32>,
     first: usize,
     pitch: usize,
+    count: usize,
     indices: &Array<u32>,
     offset: usize,
     stride: usize,
@@ -36,7 +38,12 @@ pub fn gather(
 ) {
     let row = CUBE_POS_X as usize;
     if column() < width {
-        out.set(row, column(), load(words, first + indices[offset + row * stride] as usize * pitch, column(), dtype));
+        let index = indices[offset + row * stride] as usize;
+        let mut value = 0.0f32;
+        if index < count {
+            value = load(words, first + index * pitch, column(), dtype);
+        }
+        out.set(row, column(), value);
     }
 }
 
@@ -56,14 +63,16 @@ pub fn gate(x: &Rows, gates: &Rows, out: &mut Rows, width: usize, #[comptime] ga
     }
 }
 
-/// The weighted sum of each token's `parts` rows.
+/// The weighted sum of each token's `parts` rows. A row of weight 0 may never have been written.
 #[cube(launch)]
 pub fn combine(x: &Rows, weights: &Array<f32>, parts: usize, out: &mut Rows, width: usize) {
     let row = CUBE_POS_X as usize;
     if column() < width {
         let mut sum = 0.0f32;
         for part in row * parts..(row + 1) * parts {
-            sum += weights[part] * x.get(part, column());
+            if weights[part] != 0.0 {
+                sum += weights[part] * x.get(part, column());
+            }
         }
         out.set(row, column(), sum);
     }
@@ -71,7 +80,7 @@ pub fn combine(x: &Rows, weights: &Array<f32>, parts: usize, out: &mut Rows, wid
 
 /// A cube has a row.
 #[cube(launch)]
-pub fn norm(
+pub fn add_norm(
     x: &Rows,
     residual: &mut Rows,
     weight: &Array<f32>,

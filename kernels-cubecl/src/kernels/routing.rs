@@ -5,12 +5,15 @@ use cubecl::prelude::*;
 
 use super::common::*;
 
-/// A cube has a token. It finds each expert as the best that comes after the one before.
+/// A cube has a token. It finds each expert as the best that comes after the one before. Experts are numbered from
+/// `first`, and a choice outside the `held` ones is `held`, with weight 0.
 #[cube(launch)]
 pub fn route(
     logits: &Rows,
     count: usize,
     top_k: usize,
+    first: usize,
+    held: usize,
     experts: &mut Array<u32>,
     weights: &mut Array<f32>,
     #[comptime] renormalize: bool,
@@ -35,8 +38,9 @@ pub fn route(
         largest = select(rank == 0, last, largest);
         total += (last - largest).exp();
         if UNIT_POS == 0 {
-            experts[row * top_k + rank] = last_expert as u32;
-            weights[row * top_k + rank] = (last - largest).exp();
+            let is_held = last_expert >= first && last_expert < first + held;
+            experts[row * top_k + rank] = select(is_held, last_expert - first, held) as u32;
+            weights[row * top_k + rank] = select(is_held, (last - largest).exp(), 0.0f32);
         }
     }
     if comptime!(!renormalize) {
@@ -70,7 +74,9 @@ pub fn group(
     }
     sync_cube();
     for choice in range_stepped(UNIT_POS as usize, choices, CUBE_DIM as usize) {
-        places[experts[choice] as usize].fetch_add(1u32);
+        if (experts[choice] as usize) < count {
+            places[experts[choice] as usize].fetch_add(1u32);
+        }
     }
     sync_cube();
     if UNIT_POS == 0 {
@@ -93,7 +99,9 @@ pub fn group(
     }
     sync_cube();
     for choice in range_stepped(UNIT_POS as usize, choices, CUBE_DIM as usize) {
-        let place = places[experts[choice] as usize].fetch_add(1u32);
-        order[place as usize] = choice as u32;
+        if (experts[choice] as usize) < count {
+            let place = places[experts[choice] as usize].fetch_add(1u32);
+            order[place as usize] = choice as u32;
+        }
     }
 }

@@ -98,12 +98,12 @@ impl Launcher<'_> {
 
     pub(super) fn experts(
         &mut self,
-        Experts { x, logits, top_k, renormalize, gate_up, down, out, rows }: Experts,
+        Experts { x, logits, top_k, renormalize, first_expert, gate_up, down, out, rows }: Experts,
     ) -> Result<()> {
         let ([x, logits, out], choices) = ([x, logits, out].map(|view| self.rows(view)), rows * top_k);
         let (count, width, number) = (down.shape.stack, down.shape.columns, x.dtype.width());
         let suits = suits_tensor_cores(x, gate_up) && suits_tensor_cores(Rows::dense(Address(0), x.dtype, width), down);
-        let tiling = suits.then(|| Tiling::of(choices / count));
+        let tiling = suits.then(|| Tiling::of(choices / logits.width));
         let tile_rows = tiling.map_or(PLAIN.0, Tiling::tokens);
         // Each expert that is chosen has at most one tile that is not full.
         let most_tiles = choices.min(choices / tile_rows + count);
@@ -124,7 +124,7 @@ impl Launcher<'_> {
             "route",
             [rows.div_ceil(4), 1, 1],
             128,
-            &arguments![logits, rows, top_k, renormalize, experts, weights],
+            &arguments![logits, rows, top_k, renormalize, first_expert, count, experts, weights],
         );
         let threads = choices.next_multiple_of(128).min(1024);
         self.launch(

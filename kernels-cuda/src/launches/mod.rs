@@ -5,15 +5,15 @@ mod gdn;
 mod gemm;
 mod pointwise;
 
-use twinfer_model::backend::{Buffer, Call, Part, Result, View};
+use twinfer_model::backend::{AllReduce, Buffer, Call, Part, Result, View};
 
 use crate::arguments::{Address, Argument, Rows, arguments};
-use crate::device::Launch;
+use crate::device::{Launch, Sum, Work};
 use crate::{Cuda, Module};
 
 pub(crate) struct Launcher<'a> {
     cuda: &'a mut Cuda,
-    pub(crate) launches: Vec<Launch>,
+    pub(crate) work: Vec<Work>,
 }
 
 fn module(file: &'static str, macros: &[(&'static str, usize)], shared_bytes: usize) -> Module {
@@ -22,7 +22,7 @@ fn module(file: &'static str, macros: &[(&'static str, usize)], shared_bytes: us
 
 impl<'a> Launcher<'a> {
     pub(crate) fn new(cuda: &'a mut Cuda) -> Self {
-        Self { cuda, launches: Vec::new() }
+        Self { cuda, work: Vec::new() }
     }
 
     pub(crate) fn add(&mut self, call: &Call) -> Result<()> {
@@ -39,6 +39,10 @@ impl<'a> Launcher<'a> {
             Call::Attend(call) => self.attend(call)?,
             Call::Delta(call) => self.delta(call)?,
             Call::Experts(call) => self.experts(call)?,
+            Call::AllReduce(AllReduce { x, out, rows, .. }) => {
+                let (from, to) = (self.rows(x).start, self.rows(out).start);
+                self.work.push(Work::Sum(Sum { from, to, count: rows * x.width, dtype: x.dtype }));
+            }
         }
         Ok(())
     }
@@ -51,7 +55,7 @@ impl<'a> Launcher<'a> {
         threads: usize,
         arguments: &[Argument],
     ) {
-        self.launches.push(Launch { module, kernel, grid, threads, arguments: arguments.into() });
+        self.work.push(Work::Kernel(Launch { module, kernel, grid, threads, arguments: arguments.into() }));
     }
 
     fn address(&self, buffer: Buffer) -> Address {

@@ -17,23 +17,29 @@ fn threads_for(width: usize, vector: usize, most: usize) -> usize {
 }
 
 impl Launcher<'_> {
-    fn gather(&mut self, x: Rows, indices: Column, out: Rows, rows: usize) {
+    fn gather(&mut self, x: Rows, count: usize, indices: Column, out: Rows, rows: usize) {
         let ((module, vector), first) = (pointwise(&[x, out]), self.address(indices.buffer).plus(4 * indices.offset));
         self.launch(
             module,
             "gather",
             [rows, out.width.div_ceil(128 * vector), 1],
             128,
-            &arguments![x, first, indices.stride, out],
+            &arguments![x, count, first, indices.stride, out],
         );
     }
 
     pub(super) fn embed(&mut self, Embed { table, tokens, out, rows }: Embed) {
-        self.gather(Rows::dense(self.cuda.matrices[table.id][0], Dtype::Bf16, out.width), tokens, self.rows(out), rows);
+        self.gather(
+            Rows::dense(self.cuda.matrices[table.id][0], Dtype::Bf16, out.width),
+            table.shape.rows,
+            tokens,
+            self.rows(out),
+            rows,
+        );
     }
 
     pub(super) fn select(&mut self, Select { x, indices, out, rows }: Select) {
-        self.gather(self.rows(x), indices, self.rows(out), rows);
+        self.gather(self.rows(x), i32::MAX as usize, indices, self.rows(out), rows);
     }
 
     pub(super) fn gate(&mut self, Gate { gating, x, gate, out, rows }: Gate) {

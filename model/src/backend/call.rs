@@ -2,7 +2,7 @@
 #![expect(missing_docs, reason = "each call's comment covers its fields")]
 
 use super::{Buffer, Column, Matrix, Part, View};
-use crate::{Dtype, Gdn, Heads, Op, Pointwise};
+use crate::{Bytes, Dtype, Gdn, Heads, Op, Pointwise};
 
 /// One attention layer's keys and values. A page holds, for each KV head, `block_size` keys and then as many values.
 /// Beyond a request's context it holds anything, NaN included.
@@ -48,7 +48,8 @@ impl States {
     }
 }
 
-/// `out[r] = table[tokens[r]]`. The table is bfloat16.
+/// `out[r] = table[tokens[r]]`, or zeros for a token past the table's end, which another rank has. The table is
+/// bfloat16.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Embed {
     pub table: Matrix,
@@ -179,13 +180,15 @@ pub struct Gate {
 
 /// Each row goes to the `top_k` experts with the largest float32 `logits`, the lower index winning a tie. Their
 /// weights are the softmax over all experts, or over the chosen ones if `renormalize`. `out` is the weighted sum of
-/// `down(silu(gate x) up x)`. `gate_up` has each expert's gate rows and then its up rows.
+/// `down(silu(gate x) up x)`. `gate_up` has each expert's gate rows and then its up rows. The stacks hold the experts
+/// from `first_expert` on, and one that they lack adds nothing.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Experts {
     pub x: View,
     pub logits: View,
     pub top_k: usize,
     pub renormalize: bool,
+    pub first_expert: usize,
     pub gate_up: Matrix,
     pub down: Matrix,
     pub out: View,
@@ -209,6 +212,22 @@ pub struct Argmax {
     pub rows: usize,
 }
 
+/// `out` is the sum of `x` over all ranks, and the same on each. Rows follow each other without gaps.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AllReduce {
+    pub x: View,
+    pub out: View,
+    pub rows: usize,
+    pub ranks: usize,
+}
+
+impl AllReduce {
+    /// The bytes that it sums.
+    pub fn bytes(&self) -> usize {
+        self.rows * self.x.width * self.x.dtype.width()
+    }
+}
+
 /// One operation on a backend's buffers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Call {
@@ -224,6 +243,7 @@ pub enum Call {
     Experts(Experts),
     Select(Select),
     Argmax(Argmax),
+    AllReduce(AllReduce),
 }
 
 impl Call {
@@ -245,10 +265,12 @@ impl Call {
             Self::Gemm(Gemm { weights: Matrix { shape, .. }, rows, .. }) => {
                 Op::Gemm { m: rows as u32, n: shape.rows, k: shape.columns, weights: shape.format() }
             }
-            Self::Experts(Experts { down: Matrix { shape, .. }, top_k, rows, .. }) => {
-                let (hidden, width, experts) = (shape.rows, shape.columns, shape.stack);
-                Op::Experts { tokens: rows as u32, hidden, width, experts, sets: 1, top_k, weights: shape.format() }
+            Self::Experts(Experts { down: Matrix { shape, .. }, logits, top_k, rows, .. }) => {
+                let (hidden, width, experts) = (shape.rows, shape.columns, logits.width);
+                let sets = experts.div_ceil(shape.stack);
+                Op::Experts { tokens: rows as u32, hidden, width, experts, sets, top_k, weights: shape.format() }
             }
+            Self::AllReduce(call) => Op::AllReduce { bytes: Bytes(call.bytes() as u64), ranks: call.ranks },
             Self::Attend(Attend {
                 phase,
                 cache: KvCache { heads, dtype: cache, .. },

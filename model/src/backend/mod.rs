@@ -5,15 +5,17 @@
 //! replayed.
 
 mod call;
+mod collective;
 mod tables;
 mod tensor;
 
 use std::time::{Duration, Instant};
 
 pub use call::{
-    Argmax, Attend, Call, Conv, Delta, Embed, Experts, Gate, GatedNorm, Gating, Gemm, KvCache, Norm, Phase, Rotary,
-    Select, States,
+    AllReduce, Argmax, Attend, Call, Conv, Delta, Embed, Experts, Gate, GatedNorm, Gating, Gemm, KvCache, Norm, Phase,
+    Rotary, Select, States,
 };
+pub use collective::{Breaker, Collective};
 pub use tables::{GDN_CHUNK, Part, Segment, SequenceEntry, StepParts, TableWords, Tables};
 pub use tensor::{Buffer, Column, HostMatrix, Matrix, MatrixShape, View};
 
@@ -40,6 +42,16 @@ pub enum BackendError {
     /// The device reported a fault.
     #[error("{0}")]
     Device(String),
+    /// A collective cannot finish.
+    #[error("another rank has failed")]
+    Abandoned,
+}
+
+impl BackendError {
+    /// The answer to an [`AllReduce`] of a backend that has no [`Collective`].
+    pub fn alone() -> Self {
+        Self::Unsupported("it is not connected to other ranks".into())
+    }
 }
 
 /// The result of a backend's method.
@@ -82,8 +94,8 @@ pub trait Backend: Send {
     /// Copies weights to the device, in whatever layout its kernels want.
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix>;
 
-    /// Overwrites the start of a buffer.
-    fn write(&mut self, buffer: Buffer, bytes: &[u8]) -> Result<()>;
+    /// Overwrites a buffer from `offset` on, which is a multiple of 4.
+    fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
 
     /// Waits for all work, and copies from a buffer.
     fn read(&mut self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()>;
@@ -110,6 +122,16 @@ pub trait Backend: Send {
     /// The device's free memory, if it can tell.
     fn free_memory(&mut self) -> Option<Bytes> {
         None
+    }
+
+    /// What aborts its [`Collective`], if it has one.
+    fn breaker(&self) -> Option<Breaker> {
+        None
+    }
+
+    /// Overwrites the start of a buffer.
+    fn write(&mut self, buffer: Buffer, bytes: &[u8]) -> Result<()> {
+        self.write_at(buffer, 0, bytes)
     }
 
     /// A buffer with this content.

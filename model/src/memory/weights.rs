@@ -24,22 +24,32 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// Counts them from the shapes.
+    /// Counts those of the first rank, which has the most experts and words.
     pub fn new(shard: &Shard, settings: &EngineSettings) -> Self {
+        Self::of_rank(shard, settings, 0)
+    }
+
+    /// Counts one rank's from the shapes. Norms and other small tensors count 2 bytes to a number, as they are stored,
+    /// and of the vision tower only the matrices count.
+    pub fn of_rank(shard: &Shard, settings: &EngineSettings, rank: usize) -> Self {
         let (model, hidden) = (&shard.model, shard.model.hidden);
         let only = |held: bool, bytes: Bytes| if held { bytes } else { Bytes(0) };
         let tables =
             usize::from(shard.is_first) + usize::from(shard.is_last && !(shard.is_first && model.tied_embeddings));
         let mlp_kind = if shard.moe.is_some() { Mlp::Moe } else { Mlp::Dense };
-        let mtp_layer = mixer(shard, Mixer::Attention) + mlp(shard, mlp_kind) + experts(shard) + Bf16.size(2, hidden);
+        let mtp_layer =
+            mixer(shard, Mixer::Attention) + mlp(shard, mlp_kind) + experts(shard, rank) + Bf16.size(2, hidden);
         let mtp = mtp_layer * model.mtp_layers + Bf16.size((2 * hidden).div_ceil(shard.ranks) + 3, hidden);
-        let tower = model.vision.map_or(Bytes(0), |tower| vision(tower, hidden).scale(1.0 / shard.ranks as f64));
+        let tower = model.vision.map_or(Bytes(0), |tower| vision(tower, shard, rank));
         let mut weights = Self {
-            embeddings: Bf16.size(tables * shard.vocab + 2 * model.layers.len() + usize::from(shard.is_last), hidden),
+            embeddings: Bf16.size(
+                tables * shard.words_of(rank).len() + 2 * model.layers.len() + usize::from(shard.is_last),
+                hidden,
+            ),
             attention: mixer(shard, Mixer::Attention) * model.mixers(Mixer::Attention),
             gdn: mixer(shard, Mixer::Gdn) * model.mixers(Mixer::Gdn),
             mlp: model.layers.iter().map(|layer: &Layer| mlp(shard, layer.mlp)).sum(),
-            experts: experts(shard) * model.mlps(Mlp::Moe),
+            experts: experts(shard, rank) * model.mlps(Mlp::Moe),
             mtp: only(shard.is_last && settings.num_speculative_tokens > 0, mtp),
             vision: only(shard.is_first && !settings.language_model_only, tower),
             offloaded: Bytes(0),
@@ -88,15 +98,19 @@ fn mlp(shard: &Shard, mlp: Mlp) -> Bytes {
     }
 }
 
-fn experts(shard: &Shard) -> Bytes {
+fn experts(shard: &Shard, rank: usize) -> Bytes {
     shard.moe.map_or(Bytes(0), |moe| {
-        shard.model.formats.experts.size(3 * moe.width, shard.model.hidden) * shard.experts_in_set(0).len()
+        shard.model.formats.experts.size(3 * moe.width, shard.model.hidden) * shard.experts_of(rank).0.len()
     })
 }
 
-fn vision(tower: Vision, text_hidden: usize) -> Bytes {
-    let merged = tower.hidden * tower.merge * tower.merge;
-    Bf16.size(4 * tower.hidden + 2 * tower.mlp_width, tower.hidden) * tower.depth
-        + Bf16.size(3 * tower.frames * tower.patch * tower.patch, tower.hidden)
-        + Bf16.size(merged + text_hidden, merged)
+fn vision(Vision { hidden, mlp_width, depth, frames, patch, merge, .. }: Vision, shard: &Shard, rank: usize) -> Bytes {
+    let (matrix, merged) =
+        (|rows, columns| Bf16.size(shard.tower_rows_of(rank, rows).len(), columns), hidden * merge * merge);
+    let block =
+        matrix(3 * hidden, hidden) + matrix(hidden, hidden) + matrix(mlp_width, hidden) + matrix(hidden, mlp_width);
+    block * depth
+        + matrix(hidden, 3 * frames * patch * patch)
+        + matrix(merged, merged)
+        + matrix(shard.model.hidden, merged)
 }

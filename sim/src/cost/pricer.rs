@@ -18,8 +18,8 @@ pub struct StepPrice {
     pub launch: Nanos,
     /// Device time.
     pub device: Nanos,
-/// For how long after its start the tokens of the step before are held back.
-pub(crate) holding: Nanos,
+    /// For how long after its start the tokens of the step before are held back.
+    pub(crate) holding: Nanos,
 }
 
 /// Some layers, with the sums that depend only on a count or two.
@@ -179,10 +179,11 @@ impl Pricer {
         }
         let host = &self.kernels.host;
         let holding = if launch.0 == Launch::Eager { host.holding_share.min(1.0) } else { 0.0 };
-let price = StepPrice {
+        let price = StepPrice {
             host: Nanos::from_micros(host.step_micros + host.sequence_micros * f64::from(sequences)),
             launch: Nanos::from_micros(launches),
-            device: Nanos::from_micros(spent.micros),holding: Nanos::from_micros(holding * launches.max(spent.micros)),
+            device: Nanos::from_micros(spent.micros),
+            holding: Nanos::from_micros(holding * launches.max(spent.micros)),
         };
         (price, spent)
     }

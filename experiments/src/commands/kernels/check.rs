@@ -13,16 +13,16 @@ use crate::real::open_backend;
 use crate::report::{Report, progress_bar, table};
 
 #[derive(Serialize)]
-struct Row {
-    op: &'static str,
-    shape: String,
-    backend: String,
-    against: String,
-    error: f32,
-    tolerance: f32,
-    passed: bool,
-    reason: &'static str,
-    worst: String,
+pub(super) struct Row {
+    pub(super) op: &'static str,
+    pub(super) shape: String,
+    pub(super) backend: String,
+    pub(super) against: String,
+    pub(super) error: f32,
+    pub(super) tolerance: f32,
+    pub(super) passed: bool,
+    pub(super) reason: &'static str,
+    pub(super) worst: String,
 }
 
 /// Each backend against the reference and against those before it, and the emulator also with its threads reversed.
@@ -65,15 +65,19 @@ fn check(case: &Case, backends: &[String]) -> Result<Vec<Row>> {
 pub(super) fn run(selection: &Selection) -> Result<Report> {
     let (backends, out) = (selection.backends()?, selection.out_dir()?);
     let cases: Vec<Case> = suite().into_iter().filter(|case| case.op().contains(&selection.op)).collect();
-    ensure!(!cases.is_empty(), selection.nothing_selected());
+    let sums = super::all_reduce::OP.contains(&selection.op);
+    ensure!(sums || !cases.is_empty(), selection.nothing_selected());
     let bar = progress_bar(cases.len() as u64, "cases");
     // A few cases at a time, since most of a first run goes to compilers.
     let few = |cases: &[Case]| {
         cases.iter().map(|case| check(case, &backends).inspect(|_| bar.inc(1))).collect::<Result<Vec<_>>>()
     };
     let lanes = if backends.iter().any(|name| name == "cuda-emulated") { 4 } else { 1 };
-    let rows = cases.par_chunks(cases.len().div_ceil(lanes)).map(few).collect::<Result<Vec<_>>>()?;
-    let rows: Vec<Row> = rows.into_iter().flatten().flatten().collect();
+    let rows = cases.par_chunks(cases.len().div_ceil(lanes).max(1)).map(few).collect::<Result<Vec<_>>>()?;
+    let mut rows: Vec<Row> = rows.into_iter().flatten().flatten().collect();
+    for name in backends.iter().filter(|_| sums) {
+        rows.extend(super::all_reduce::check(name)?);
+    }
 
     let mut groups = BTreeMap::<_, Vec<&Row>>::new();
     rows.iter().for_each(|row| groups.entry([row.op, &row.backend, &row.against]).or_default().push(row));

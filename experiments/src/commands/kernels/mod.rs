@@ -1,5 +1,6 @@
 //! Tools for kernel developers.
 
+mod all_reduce;
 mod bench;
 mod check;
 
