@@ -11,7 +11,7 @@ from PIL import Image
 from transformers import Qwen2VLImageProcessorPil
 
 PATCH, MERGE, FRAMES = 16, 2, 2
-SHAPES = {"small": (30, 50, 3), "large": (101, 173, 3), "transparent": (70, 81, 4)}
+SHAPES = {"small": (30, 50, 3), "large": (101, 173, 3), "transparent": (60, 81, 4), "reordered": (70, 81, 3)}
 
 
 def main() -> None:

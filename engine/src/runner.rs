@@ -127,7 +127,7 @@ impl Runner {
             let calls = self.prepare(Input::of_text(vec![self.padding(); sequences]))?;
             // NCCL connects its ranks on first use, which it cannot do within a capture.
             let sums = calls.iter().filter(|call| matches!(call, Call::AllReduce(_)));
-            self.backend.run(&Vec::from_iter(sums.rev().take(2).copied()))?;
+            sums.rev().take(2).try_for_each(|&sum| self.backend.run(&[sum]))?;
             self.graphs.insert(0, (sequences, self.backend.capture(&calls)?));
         }
         self.report.count = sizes.len();

@@ -28,8 +28,8 @@ impl Backend for Faulty {
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
         self.0.load(matrix)
     }
-    fn write(&mut self, buffer: Buffer, bytes: &[u8]) -> Result<()> {
-        self.0.write(buffer, bytes)
+    fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.0.write_at(buffer, offset, bytes)
     }
     fn read(&mut self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.0.read(buffer, offset, bytes)

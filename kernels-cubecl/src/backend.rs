@@ -1,3 +1,6 @@
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use cubecl::prelude::*;
@@ -5,6 +8,7 @@ use cubecl::server::Handle;
 use twinfer_model::Bytes;
 use twinfer_model::backend::{Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Result};
 
+use crate::Tuning;
 use crate::kernels::gemm::DEPTH;
 
 /// Words on the device.
@@ -24,7 +28,10 @@ pub(crate) struct Cube<R: Runtime> {
     /// Each matrix's numbers and scales.
     pub(crate) matrices: Vec<[Memory; 2]>,
     /// If present, kernels are not run, and their CUDA source is noted here.
-    pub(crate) sources: Option<std::sync::Mutex<Vec<Result<String>>>>,
+    pub(crate) sources: Option<Mutex<Vec<Result<String>>>>,
+    pub(crate) tuning: Tuning,
+    pub(crate) tuning_folder: PathBuf,
+    pub(crate) chosen: Mutex<HashMap<u64, usize>>,
 }
 
 pub(crate) fn fault(error: impl std::fmt::Display) -> BackendError {
@@ -33,7 +40,19 @@ pub(crate) fn fault(error: impl std::fmt::Display) -> BackendError {
 
 impl<R: Runtime> Cube<R> {
     pub(crate) fn new(client: ComputeClient<R>, info: BackendInfo, tensor_cores: bool) -> Self {
-        Self { client, info, tensor_cores, buffers: Vec::new(), matrices: Vec::new(), sources: None }
+        let (tuning_folder, (buffers, matrices, chosen)) =
+            (dirs::cache_dir().unwrap_or_else(|| ".cache".into()).join("twinfer/tuning"), Default::default());
+        Self {
+            client,
+            info,
+            tensor_cores,
+            buffers,
+            matrices,
+            sources: None,
+            tuning: Tuning::Timed,
+            tuning_folder,
+            chosen,
+        }
     }
 
     /// CubeCL panics on a request that no page can hold, and indexes words with 32 bits.

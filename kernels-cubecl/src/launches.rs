@@ -1,5 +1,7 @@
 //! From calls to kernel launches.
 
+use std::hash::Hash;
+
 use cubecl::prelude::*;
 use twinfer_model::backend::{
     self, Attend, BackendError, Buffer, Call, Column, Delta, Experts, KvCache, Matrix, Part, Phase, Result, States,
@@ -10,7 +12,7 @@ use twinfer_model::{Dtype, Heads};
 use crate::backend::{Cube, Memory};
 use crate::kernels::attention::{self, KEYS, Paging, QUERIES};
 use crate::kernels::common::{Rows, RowsLaunch, Step, StepLaunch, per_word};
-use crate::kernels::gdn::{self, CHUNK, Inputs, InputsLaunch, Layout, RUN};
+use crate::kernels::gdn::{self, CHUNK, Inputs, InputsLaunch, Layout, Pass, RUN, Segments, SegmentsLaunch};
 use crate::kernels::gemm::{self, DEPTH, Product, ROWS, Tokens, TokensLaunch, Weights, WeightsLaunch};
 use crate::kernels::{pointwise, routing};
 
@@ -152,10 +154,8 @@ impl<R: Runtime> Cube<R> {
                 256,
                 [Rows = self.rows(logits), Words = self.array(out), usize = logits.width]
             ),
-            Call::Gemm(backend::Gemm { x, weights, out, rows }) => {
-                let (unused, product) = (&self.matrices[weights.id][1], self.product(weights, rows, false));
-                let tokens = TokensLaunch::new(array(unused), array(unused), rows, 1);
-                self.multiply(self.rows(x), (tokens, rows.div_ceil(product.tokens)), weights, self.rows(out), product);
+            Call::Gemm(call @ backend::Gemm { weights, rows, .. }) => {
+                self.with_best_tiles((weights.shape, rows.next_power_of_two()), rows, |tokens| self.gemm(call, tokens))?
             }
             Call::Rotary(call @ backend::Rotary { x, norms, eps, angles, out, cache, part }) => launch!(
                 self,
@@ -193,7 +193,10 @@ impl<R: Runtime> Cube<R> {
             ),
             Call::Attend(call) => self.attend(call)?,
             Call::Delta(call) => self.delta(call)?,
-            Call::Experts(call) => self.experts(call)?,
+            Call::Experts(call @ Experts { down, rows, top_k, logits, .. }) => {
+                let key = (down.shape, rows.next_power_of_two(), top_k);
+                self.with_best_tiles(key, rows * top_k / logits.width, |tokens| self.experts(call, tokens))?
+            }
             Call::AllReduce(_) => return Err(BackendError::alone()),
         }
         Ok(())
@@ -228,9 +231,12 @@ impl<R: Runtime> Cube<R> {
         );
     }
 
-    /// For about this many tokens to a matrix.
+    /// Runs a product with about `tokens` to a matrix. `run` is told the tokens in a tile.
+    fn with_best_tiles(&self, key: impl Hash, tokens: usize, run: impl Fn(usize) -> Result<()>) -> Result<()> {
+        run(self.tuned(key, [8, 16, 32], if tokens > 8 { 32 } else { 8 }, &run)?)
+    }
+
     fn product(&self, weights: Matrix, tokens: usize, grouped: bool) -> Product {
-        let tokens = if tokens > 8 { 32 } else { 8 };
         Product {
             dtype: weights.shape.dtype(),
             tokens,
@@ -238,6 +244,19 @@ impl<R: Runtime> Cube<R> {
             gated: false,
             grouped,
         }
+    }
+
+    fn gemm(&self, backend::Gemm { x, weights, out, rows }: backend::Gemm, tile: usize) -> Result<()> {
+        let unused = &self.matrices[weights.id][1];
+        let tokens = TokensLaunch::new(array(unused), array(unused), rows, 1);
+        self.multiply(
+            self.rows(x),
+            (tokens, rows.div_ceil(tile)),
+            weights,
+            self.rows(out),
+            self.product(weights, tile, false),
+        );
+        Ok(())
     }
 
     fn multiply(
@@ -265,9 +284,10 @@ impl<R: Runtime> Cube<R> {
     fn experts(
         &self,
         Experts { x, logits, top_k, renormalize, first_expert, gate_up, down, out, rows }: Experts,
+        tile: usize,
     ) -> Result<()> {
         let (count, width, choices) = (down.shape.stack, down.shape.columns, rows * top_k);
-        let product = self.product(down, choices / logits.width, true);
+        let product = self.product(down, tile, true);
         // Each expert that is chosen has at most one tile that is not full.
         let most_tiles = choices.min(choices / product.tokens + count);
         let (experts, weights, order, tiles) =
@@ -369,31 +389,72 @@ impl<R: Runtime> Cube<R> {
         Ok(())
     }
 
-    fn delta(&self, Delta { phase, x, gates, decay, states, out, part }: Delta) -> Result<()> {
-        let (layout, inputs) =
-            (layout(states, states.dtype, 0)?, InputsLaunch::new(self.rows(x), self.rows(gates), self.array(decay)));
-        let (pages, step, out) = (self.array(states.buffer), self.step(part, states.group), self.rows(out));
-        let grid = |rows: usize| [part.sequences().len(), states.gdn.value_heads, states.gdn.value_dim.div_ceil(rows)];
+    fn delta(&self, call @ Delta { phase, x, gates, decay, states, out, part }: Delta) -> Result<()> {
+        let (gdn, sequences, longest) = (states.gdn, part.sequences().len(), part.batch.longest_chunk as usize);
         // Wider keys would not leave a chunk in 32 KiB.
-        if phase == Phase::Prefill && states.gdn.key_dim <= 128 {
-            launch!(
-                self,
-                gdn::prefill::Prefill<R>,
-                grid(CHUNK),
-                CHUNK * CHUNK,
-                [Inputs = inputs, Words = pages, Step = step, Rows = out],
-                layout
-            );
-        } else {
+        if phase == Phase::Decode || gdn.key_dim > 128 {
+            let inputs = InputsLaunch::new(self.rows(x), self.rows(gates), self.array(decay));
             launch!(
                 self,
                 gdn::decode::Decode<R>,
-                grid(8),
+                [sequences, gdn.value_heads, gdn.value_dim.div_ceil(8)],
                 64,
-                [Inputs = inputs, Words = pages, Step = step, Rows = out],
+                [
+                    Inputs = inputs,
+                    Words = self.array(states.buffer),
+                    Step = self.step(part, states.group),
+                    Rows = self.rows(out)
+                ],
+                layout(states, states.dtype, 0)?
+            );
+            return Ok(());
+        }
+        // Many sequences fill a device as they are.
+        let may_cut = sequences * gdn.value_heads <= 64
+            && longest > 4 * CHUNK
+            && (gdn.key_dim | gdn.value_dim).is_multiple_of(CHUNK);
+        let key = (gdn, sequences, longest.next_power_of_two());
+        let count = if may_cut { self.tuned(key, [1, 4, 16], 1, |count| self.scan(call, count, false))? } else { 1 };
+        self.scan(call, count, true)
+    }
+
+    /// A prefill in `count` segments.
+    fn scan(&self, Delta { x, gates, decay, states, out, part, .. }: Delta, count: usize, saves: bool) -> Result<()> {
+        let (gdn, sequences, layout) = (states.gdn, part.sequences().len(), layout(states, states.dtype, 0)?);
+        let (span, rows) =
+            ((part.batch.longest_chunk as usize).div_ceil(count).next_multiple_of(CHUNK), gdn.value_dim + gdn.key_dim);
+        let numbers =
+            self.empty(if count > 1 { sequences * gdn.value_heads * count * rows * gdn.key_dim } else { 1 })?;
+        let segments = |saves: bool| SegmentsLaunch::new(array(&numbers), count, span, saves.into());
+        let pass = |pass: Pass, cubes: usize| {
+            launch!(
+                self,
+                gdn::prefill::Prefill<R>,
+                [sequences, gdn.value_heads, cubes],
+                CHUNK * CHUNK,
+                [
+                    Inputs = InputsLaunch::new(self.rows(x), self.rows(gates), self.array(decay)),
+                    Words = self.array(states.buffer),
+                    Step = self.step(part, states.group),
+                    Segments = segments(saves && pass != Pass::Summarize),
+                    Rows = self.rows(out)
+                ],
+                layout,
+                pass
+            )
+        };
+        if count > 1 {
+            pass(Pass::Summarize, (count - 1) * rows / CHUNK);
+            launch!(
+                self,
+                gdn::join::Join<R>,
+                [sequences, gdn.value_heads, gdn.value_dim],
+                gdn.key_dim,
+                [Words = self.array(states.buffer), Step = self.step(part, states.group), Segments = segments(false)],
                 layout
             );
         }
+        pass(if count > 1 { Pass::Segment } else { Pass::Whole }, count * gdn.value_dim.div_ceil(CHUNK));
         Ok(())
     }
 }

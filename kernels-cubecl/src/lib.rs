@@ -7,5 +7,7 @@ mod backend;
 mod kernels;
 mod launches;
 mod open;
+mod tuning;
 
-pub use open::{cuda_sources, open};
+pub use open::{cuda_sources, open, open_on_vulkan};
+pub use tuning::Tuning;

@@ -1,5 +1,6 @@
 //! Finding a device. CubeCL panics where there is none, so each runtime's own library is asked first.
 
+use std::path::Path;
 use std::sync::LazyLock;
 
 use cubecl::Compiler;
@@ -11,6 +12,7 @@ use cubecl::wgpu::{Vulkan, WgpuDevice, WgpuRuntime};
 use twinfer_model::backend::{Backend, BackendError, BackendInfo, Call, Result};
 use twinfer_model::{Bytes, Dtype};
 
+use crate::Tuning;
 use crate::backend::{Cube, fault};
 
 /// Earlier versions of Mesa's lavapipe end a loop after about 65,000 iterations, and say nothing.
@@ -71,7 +73,14 @@ fn on_vulkan(mode: Dtype) -> Result<Cube<WgpuRuntime>> {
         )));
     }
     let name = format!("{}, CubeCL on Vulkan{}", adapter.name, if software { " on the CPU" } else { "" });
-    on(WgpuRuntime::client(&WgpuDevice::DefaultDevice), BackendInfo::new(name, Dtype::F32), mode)
+    let cube = on(WgpuRuntime::client(&WgpuDevice::DefaultDevice), BackendInfo::new(name, Dtype::F32), mode)?;
+    // A software device is there to check results, and timing would make that several times slower.
+    Ok(Cube { tuning: if software { Tuning::Usual } else { Tuning::Timed }, ..cube })
+}
+
+/// CubeCL on the system's Vulkan device, with this `tuning`. Timed choices are kept in `folder`.
+pub fn open_on_vulkan(mode: Dtype, tuning: Tuning, folder: &Path) -> Result<Box<dyn Backend>> {
+    Ok(Box::new(Cube { tuning, tuning_folder: folder.into(), ..on_vulkan(mode)? }))
 }
 
 fn is_old_mesa(driver: &str) -> bool {
@@ -87,7 +96,10 @@ pub fn cuda_sources(mode: Dtype, prepare: impl FnOnce(&mut dyn Backend) -> Resul
     let mut cube = on_vulkan(mode)?;
     let call = prepare(&mut cube)?;
     (cube.tensor_cores, cube.sources) = (mode != Dtype::F32, Some(Default::default()));
-    cube.launch(&call)?;
+    for index in 0..3 {
+        cube.tuning = Tuning::Fixed(index);
+        cube.launch(&call)?;
+    }
     cube.sources.into_iter().flat_map(|noted| noted.into_inner().expect("no holder panics")).collect()
 }
 

@@ -1,26 +1,55 @@
 //! The kernels, really executed, and compiled for an H100.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Mutex;
 
-use twinfer_kernels_cpu::Reference;
 use twinfer_kernels_cpu::conformance::{Case, compare, suite};
+use twinfer_kernels_cubecl::{Tuning, open_on_vulkan};
+use twinfer_model::Dtype;
 
 /// CubeCL has one client for the process, and a fault in it reaches whoever flushes next.
 static DEVICE: Mutex<()> = Mutex::new(());
 
-#[test]
-#[ignore = "needs a Vulkan device, such as lavapipe"]
-fn every_case_passes() {
+fn assert_pass(cases: impl IntoIterator<Item = Case>, tuning: Tuning, folder: &Path) {
     let _alone = DEVICE.lock();
-    let failure = |case: &Case| {
-        let actual = case.run(&mut *twinfer_kernels_cubecl::open(case.mode).unwrap());
-        let verdict = actual.map(|actual| compare(case, &actual, &case.run(&mut Reference::default()).unwrap()));
+    let failure = |case: Case| {
+        let actual = case.run(&mut *open_on_vulkan(case.mode, tuning, folder).unwrap());
+        let verdict = actual.map(|actual| compare(&case, &actual, &case.expected().unwrap()));
         (!verdict.as_ref().is_ok_and(|verdict| verdict.passed()))
             .then(|| format!("{} {}: {verdict:?}\n", case.op(), case.shape()))
     };
-    let failures: String = suite().iter().filter_map(failure).collect();
-    assert!(failures.is_empty(), "{failures}");
+    let failures: String = cases.into_iter().filter_map(failure).collect();
+    assert!(failures.is_empty(), "{tuning:?}: {failures}");
+}
+
+fn tunable() -> impl Iterator<Item = Case> {
+    suite().into_iter().filter(|case| case.mode == Dtype::F32 && ["gemm", "moe", "gdn_prefill"].contains(&case.op()))
+}
+
+#[test]
+#[ignore = "needs a Vulkan device, such as lavapipe"]
+fn every_case_passes_at_every_size() {
+    assert_pass(suite(), Tuning::Usual, Path::new(""));
+    (0..3).for_each(|index| assert_pass(tunable(), Tuning::Fixed(index), Path::new("")));
+}
+
+#[test]
+#[ignore = "needs a Vulkan device, such as lavapipe"]
+fn timing_leaves_results_alone_and_happens_once() {
+    let folder = tempfile::tempdir().unwrap();
+    let written = [(); 2].map(|()| {
+        let cases = tunable().filter(|case| ["x 320", "heads of 32/16"].iter().any(|size| case.shape().contains(size)));
+        assert_pass(cases, Tuning::Timed, folder.path());
+        BTreeSet::from_iter(
+            folder
+                .path()
+                .read_dir()
+                .unwrap()
+                .map(|file| file.map(|file| (file.path(), file.metadata().unwrap().modified().unwrap())).unwrap()),
+        )
+    });
+    assert!(written[0].len() == 2 && written[0] == written[1]);
 }
 
 #[test]

@@ -7,11 +7,10 @@
 // DECODE: a block has 16 queries of one row (blockIdx.x) and a split of its context (blockIdx.z). Each warp takes a
 // quarter of every tile and writes a partial result, which `merge` joins. Splits are cut on the device, so a captured
 // launch serves any context.
-#include "common.cuh"
+#include "softmax.cuh"
 
 const int QUERIES = DECODE ? 16 : 64, OWN_KEYS = DECODE ? KEYS / 4 : KEYS;
 const int VECTOR_BYTES = DIM * width_of(CACHE), PITCH = VECTOR_BYTES + 16;
-const float NO_SCORE = -1e30f;
 
 struct Shared {
     u8 queries[QUERIES][2 * DIM + 16];
@@ -72,7 +71,8 @@ KERNEL(attention, 128)(View queries, Pages cache, Tables tables, int group, View
 
     const int own_query = (DECODE ? 0 : 16 * warp) + g, own_key = DECODE ? OWN_KEYS * warp : 0;
     const int last_seen[2] = {min(start + (first_query + own_query) / group, context - 1), min(start + (first_query + own_query + 8) / group, context - 1)};
-    float mixed[DIM / 8][4] = {}, largest[2] = {NO_SCORE, NO_SCORE}, total[2] = {};
+    float mixed[DIM / 8][4] = {};
+    Softmax running;
     for (int tile = begin; tile < end; tile++) {
         wait_copies<0>();
         __syncthreads();
@@ -91,23 +91,7 @@ KERNEL(attention, 128)(View queries, Pages cache, Tables tables, int group, View
         }
 
         u32 weights[OWN_KEYS / 16][4];
-        UNROLL for (int half = 0; half < 2; half++) {
-            float raised = largest[half];
-            UNROLL for (int i = 0; i < OWN_KEYS / 4; i++) {
-                float& score = scores[i / 2][2 * half + i % 2];
-                score = tile * KEYS + own_key + i / 2 * 8 + 2 * t + i % 2 <= last_seen[half] ? score * rsqrtf(DIM) : MINUS_INFINITY;
-                raised = fmaxf(raised, score);
-            }
-            raised = lanes_max<4>(raised);
-            const float rescale = __expf(largest[half] - raised);
-            largest[half] = raised, total[half] *= rescale;
-            UNROLL for (int j = 0; j < DIM / 8; j++) mixed[j][2 * half] *= rescale, mixed[j][2 * half + 1] *= rescale;
-            UNROLL for (int n = 0; n < OWN_KEYS / 8; n++) {
-                const u32 pair = pack_bf16(__expf(scores[n][2 * half] - raised), __expf(scores[n][2 * half + 1] - raised));
-                weights[n / 2][n % 2 * 2 + half] = pair;
-                total[half] += low_bf16(pair) + high_bf16(pair);
-            }
-        }
+        running.add<OWN_KEYS>((float*)scores, tile * KEYS + own_key, last_seen, (float*)mixed, weights);
 
         UNROLL for (int k = 0; k < OWN_KEYS / 16; k++) {
             UNROLL for (int column = 0; column < DIM; column += 64) {
@@ -120,11 +104,11 @@ KERNEL(attention, 128)(View queries, Pages cache, Tables tables, int group, View
     }
 
     UNROLL for (int half = 0; half < 2; half++) {
-        const float weight = lanes_sum<4>(total[half]), factor = DECODE ? 1 : 1 / weight;
+        const float weight = lanes_sum<4>(running.total[half]), factor = DECODE ? 1 : 1 / weight;
         const int query = first_query + own_query + 8 * half, own_head = head * group + query % group;
         if (query >= query_count) continue;
         const int part = ((blockIdx.x / tiles_per_row * gridDim.y * group + own_head) * gridDim.z + blockIdx.z) * 4 + warp;
-        if (DECODE && t == 0) softmax[2 * part] = largest[half], softmax[2 * part + 1] = weight;
+        if (DECODE && t == 0) softmax[2 * part] = running.largest[half], softmax[2 * part + 1] = weight;
         UNROLL for (int run = 0; run < DIM / 32; run++) {
             const int column = run / 2 * 64 + 16 * t + run % 2 * 8;
             float values[8];

@@ -162,6 +162,15 @@ DEVICE Best warp_best(Best best) {
     return best;
 }
 
+// Sixteen FP8 numbers as eight pairs of bfloat16.
+template <int DTYPE> DEVICE void widen_pairs(Words<4> numbers, u32 (&pairs)[8]) {
+    UNROLL for (int i = 0; i < 4; i++) {
+        const u32 word = numbers.word[i];
+        pairs[2 * i] = widen_fp8((word << 8 & 0xff00) | (word << 16 & 0xff000000), DTYPE);
+        pairs[2 * i + 1] = widen_fp8((word >> 8 & 0xff00) | (word & 0xff000000), DTYPE);
+    }
+}
+
 // A lane's share of 64 numbers along the depth of a product: numbers 16t to 16t + 15, as eight pairs of bfloat16.
 // The order along the depth is free as long as both factors use the same, so step s of four takes pairs 2s and
 // 2s + 1, and a lane reads whole 16-byte words with no ldmatrix.
@@ -172,11 +181,7 @@ template <int DTYPE> DEVICE void read_pairs(const u8* numbers, u32 (&pairs)[8]) 
         const Words<4> second = read_words<4>(own + 16);
         UNROLL for (int i = 0; i < 4; i++) pairs[i] = first.word[i], pairs[4 + i] = second.word[i];
     } else {
-        UNROLL for (int i = 0; i < 4; i++) {
-            const u32 word = first.word[i];
-            pairs[2 * i] = widen_fp8((word << 8 & 0xff00) | (word << 16 & 0xff000000), DTYPE);
-            pairs[2 * i + 1] = widen_fp8((word >> 8 & 0xff00) | (word & 0xff000000), DTYPE);
-        }
+        widen_pairs<DTYPE>(first, pairs);
     }
 }
 

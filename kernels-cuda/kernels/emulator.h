@@ -11,8 +11,9 @@
 
 #define DEVICE static inline
 #define DEVICE_METHOD inline
-#define KERNEL(name, threads) enum { name##_threads = threads }; static void name
+#define KERNEL(name, threads, ...) enum { name##_threads = threads }; static void name
 #define UNROLL
+#define ROLLED
 
 // Saves the callee-saved registers on this stack, stores it in `from`, and resumes the stack `to`.
 extern "C" void switch_stack(void** from, void* to) asm("twinfer_switch_stack");
@@ -51,6 +52,9 @@ struct Thread {
     void* operands;
     int group, copies;
     Copy copy[128];
+    // Whether copies have landed that wgmma may not see yet, and whether its registers have been handed over.
+    bool unpublished, handed_over;
+    int products;
 };
 
 const size_t STACK = 64 << 10;
@@ -80,6 +84,7 @@ static void join(Collective collective, void* operands) {
 
 static void start_thread() {
     entry(arguments);
+    if (current->products) fail("a wgmma is never waited for");
     park(Thread::DONE);
 }
 
@@ -106,7 +111,8 @@ static void run_block(Thread* threads, u8* stacks, int count, bool reversed) {
         void** top = (void**)(stacks + (index + 1) * STACK - index % 64 * 64);
         top[-2] = (void*)start_thread;
         Thread& thread = threads[index];
-        thread.stack = top - 8, thread.state = Thread::READY, thread.index = {index, 0, 0}, thread.group = thread.copies = 0;
+        thread.stack = top - 8, thread.state = Thread::READY, thread.index = {index, 0, 0}, thread.group = thread.copies = thread.products = 0;
+        thread.unpublished = thread.handed_over = false;
     }
     for (int line = -1; line != 0 && !fault;) {
         for (int warp = 0; warp < count; warp += 32) run_warp(threads + (reversed ? count - 32 - warp : warp), reversed);
@@ -148,7 +154,7 @@ template <auto FUNCTION, class... Parameter> static const char* launch(void (*)(
 
     static Thread threads[1024];
     static u8* stacks = (u8*)mmap(0, 1024 * STACK, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (stacks == MAP_FAILED || posix_memalign((void**)&shared, 128, launch.shared_bytes)) return "the host is out of memory";
+    if (stacks == MAP_FAILED || posix_memalign((void**)&shared, 1024, launch.shared_bytes)) return "the host is out of memory";
     entry = [](void** values) { Indices<__integer_pack(sizeof...(Parameter))...>::call(FUNCTION, values); };
     arguments = launch.arguments, fault = nullptr, gridDim = grid, blockDim = {launch.threads, 1, 1};
     const long blocks = (long)grid.x * grid.y * grid.z;
@@ -246,6 +252,7 @@ template <int PENDING> DEVICE void wait_copies() {
         else if (copy.from) memcpy(copy.to, copy.from, 16);
         else memset(copy.to, 0, 16);
     }
+    thread.unpublished |= kept < thread.copies;
     thread.copies = kept;
 }
 

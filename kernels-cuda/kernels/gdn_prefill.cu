@@ -3,9 +3,12 @@
 // a chunk's corrections are D = U - W S^T, its outputs (e^g Q) S^T + tril(e^(g_t - g_s) q_t.k_s) D, and the next state
 // e^(g_last) S + D^T (e^(g_last - g) K).
 //
-// `gdn_prepare` works out all that does not depend on S, for every chunk at once. `gdn_scan` then walks through a
-// sequence's chunks with 16 rows of the state, so that even eight heads make 64 blocks. Factors are bfloat16 on tensor
-// cores if NARROW, and else float32; the state itself stays in float32 registers.
+// `gdn_prepare` works out all that does not depend on S, for every chunk at once. `gdn_scan` then walks through the
+// chunks. So that eight heads fill a GPU, a long sequence is cut into segments of `span` chunks. A segment turns S into
+// S M + N, so a first scan finds N from a state of zeros, and M from the identity with U = 0; `gdn_join` chains those
+// into each segment's first state, and a second scan gives the outputs. Nothing is dropped, however slow the decay.
+//
+// Factors are bfloat16 on tensor cores if NARROW, and else float32; the state itself stays in float32 registers.
 #include "gdn.cuh"
 
 #if NARROW
@@ -20,9 +23,9 @@ DEVICE float widen(Factor factor) { return factor; }
 
 const int CHUNK = 64, PAD = 8, WARPS = 8, THREADS = 32 * WARPS;
 
-// What the scan copies into shared memory for each chunk.
+// What the scan copies into shared memory for each chunk. Only outputs need the last two.
 struct alignas(16) Factors {
-    Factor w[CHUNK][KEY_DIM + PAD], queries[CHUNK][KEY_DIM + PAD], keys[KEY_DIM][CHUNK + PAD], mix[CHUNK][CHUNK + PAD];
+    Factor w[CHUNK][KEY_DIM + PAD], keys[KEY_DIM][CHUNK + PAD], queries[CHUNK][KEY_DIM + PAD], mix[CHUNK][CHUNK + PAD];
 };
 
 struct alignas(16) Prepared {
@@ -60,7 +63,7 @@ struct alignas(16) PrepareShared {
 
 // A block has one chunk (blockIdx.x) of one head (blockIdx.y) of one sequence (blockIdx.z). Tokens past the end are
 // zeros that neither write nor decay.
-KERNEL(gdn_prepare, THREADS)(DeltaInputs inputs, Tables tables, Prepared* scratch) {
+KERNEL(gdn_prepare, THREADS, 2)(DeltaInputs inputs, Tables tables, Prepared* scratch) {
     auto& memory = shared<PrepareShared>();
     const Sequence sequence = sequence_at(tables, tables.first_sequence + blockIdx.z);
     const int first = sequence.first_row + blockIdx.x * CHUNK, count = min(CHUNK, sequence.first_row + sequence.rows - first);
@@ -143,65 +146,124 @@ KERNEL(gdn_prepare, THREADS)(DeltaInputs inputs, Tables tables, Prepared* scratc
     }
 }
 
-const int STAGES = NARROW ? 2 : 1, STATE_TILES = ceil_div(KEY_DIM, 8 * WARPS);
+const int STAGES = NARROW ? 2 : 1;
 
-struct ScanShared {
-    Factors stages[STAGES];
-    Factor state[16][KEY_DIM + PAD], corrections[16][CHUNK + PAD];
-};
+// A warp's c += a b^T, for 16 rows of a that are in registers as sums are.
+template <int TILES, int PITCH> DEVICE void add_products(float (&c)[TILES][4], const float (&a)[(PITCH - PAD) / 8][4], const Factor (*b)[PITCH]) {
+#if NARROW
+    UNROLL for (int k = 0; k < PITCH - PAD; k += 16) {
+        const float *early = a[k / 8], *late = a[k / 8 + 1];
+        const u32 left[4] = {pack_bf16(early[0], early[1]), pack_bf16(early[2], early[3]), pack_bf16(late[0], late[1]), pack_bf16(late[2], late[3])};
+        UNROLL for (int tile = 0; tile < TILES; tile++) {
+            const Factor* right = &b[8 * tile + tile_row(0)][k + tile_column(0)];
+            mma(c[tile], left, read_words<1>(right).word[0], read_words<1>(right + 8).word[0]);
+        }
+    }
+#else
+    UNROLL for (int k = 0; k < PITCH - PAD; k += 8) {
+        ROLLED for (int within = 0; within < 8; within++) {
+            const auto left = [&](int half) { return __shfl_sync(WHOLE_WARP, within % 2 ? a[k / 8][2 * half + 1] : a[k / 8][2 * half], tile_row(0) * 4 + within / 2); };
+            const float rows[2] = {left(0), left(1)};
+            UNROLL for (int i = 0; i < 4 * TILES; i++) c[i / 4][i % 4] += rows[i / 2 % 2] * b[i / 4 * 8 + tile_column(i)][k + within];
+        }
+    }
+#endif
+}
 
-// A block has 16 rows of the state (blockIdx.x) of one head (blockIdx.y) of one sequence (blockIdx.z). A warp has eight
-// tokens of each chunk, and every eighth tile of the state.
-KERNEL(gdn_scan, THREADS)(const Prepared* scratch, Pages states, Tables tables, View out) {
-    auto& memory = shared<ScanShared>();
-    const int index = tables.first_sequence + blockIdx.z, head = blockIdx.y, top = 16 * blockIdx.x, warp = threadIdx.x / 32;
+// For a segment: N and then M of the one before it. The join puts its own first state in place of N.
+typedef float Summary[VALUE_DIM + KEY_DIM][KEY_DIM];
+
+// Only sequences of several segments have summaries, and those have at most twice as many as whole segments.
+DEVICE Summary& summary_of(Summary* summaries, Sequence sequence, int span, int segment) {
+    return summaries[(2 * sequence.first_chunk / span + segment) * gridDim.y + blockIdx.y];
+}
+
+// A block has 128 rows of one segment (both from blockIdx.x) of one head (blockIdx.y) of one sequence (blockIdx.z). A warp
+// has 16 of the rows, which depend on no others.
+template <bool SUMMARIZE> DEVICE void scan(const Prepared* scratch, Summary* summaries, int span, Pages states, Tables tables, View out) {
+    auto& stages = shared<Factors[STAGES]>();
+    const int ROWS = VALUE_DIM + (SUMMARIZE ? KEY_DIM : 0), BLOCKS = ceil_div(ROWS, 16 * WARPS);
+    const int index = tables.first_sequence + blockIdx.z, head = blockIdx.y, segment = blockIdx.x / BLOCKS;
     const Sequence sequence = sequence_at(tables, index);
-    const int chunks = ceil_div(sequence.rows, CHUNK), from = state_block(tables, index);
+    const int chunks = ceil_div(sequence.rows, CHUNK), begin = segment * span, end = min(begin + span, chunks);
+    if (SUMMARIZE ? end >= chunks : begin >= chunks) return;
+    const int top = 16 * (blockIdx.x % BLOCKS * WARPS + threadIdx.x / 32), from = state_block(tables, index);
     const auto prepared = [&](int chunk) -> const Prepared& { return scratch[(u64)(sequence.first_chunk + chunk) * gridDim.y + head]; };
     const auto fetch = [&](int chunk) {
-        for (int offset = 16 * threadIdx.x; offset < sizeof(Factors) && chunk < chunks; offset += 16 * THREADS) {
-            copy_async((u8*)&memory.stages[chunk % STAGES] + offset, (const u8*)&prepared(chunk).factors + offset, true);
+        const int size = SUMMARIZE ? sizeof(Factors::w) + sizeof(Factors::keys) : sizeof(Factors);
+        for (int offset = 16 * threadIdx.x; offset < size && chunk < end; offset += 16 * THREADS) {
+            copy_async((u8*)&stages[chunk % STAGES] + offset, (const u8*)&prepared(chunk).factors + offset, true);
         }
         commit_copies();
     };
-    float state[STATE_TILES][4];
-    // Visits the thread's share of the state, as (number, value, key).
+    float state[KEY_DIM / 8][4];
+    // Visits the thread's share of the state, as (number, row, key).
     const auto each_number = [&](auto visit) {
-        UNROLL for (int tile = 0; tile < STATE_TILES; tile++) {
-            UNROLL for (int i = 0; i < 4; i++) {
-                if (8 * (tile * WARPS + warp) < KEY_DIM) visit(state[tile][i], tile_row(i), 8 * (tile * WARPS + warp) + tile_column(i));
-            }
-        }
+        UNROLL for (int i = 0; i < KEY_DIM / 2; i++) visit(state[i / 4][i % 4], top + tile_row(i % 4), i / 4 * 8 + tile_column(i));
     };
-    fetch(0);
-    each_number([&](float& number, int value, int key) { number = from ? read(state_at(states, from, head, top + value, key), states.dtype) : 0; });
+    fetch(begin);
+    if (SUMMARIZE || top >= ROWS || (chunks <= span && !from)) each_number([&](float& number, int row, int key) { number = row == VALUE_DIM + key; });
+    else if (chunks > span) each_number([&](float& number, int row, int key) { number = summary_of(summaries, sequence, span, segment)[row][key]; });
+    else each_number([&](float& number, int row, int key) { number = read(state_at(states, from, head, row, key), states.dtype); });
 
-    for (int chunk = 0; chunk < chunks; chunk++) {
-        const int first = sequence.first_row + chunk * CHUNK, count = min(CHUNK, sequence.rows - chunk * CHUNK);
-        const float kept = prepared(chunk).kept;
-        float u[4], recalled[4] = {}, outputs[4] = {};
-        UNROLL for (int i = 0; i < 4; i++) u[i] = prepared(chunk).u[top + tile_row(i)][8 * warp + tile_column(i)];
-        each_number([&](float& number, int value, int key) { memory.state[value][key] = narrow(number), number *= kept; });
+    for (int chunk = begin; chunk < end; chunk++) {
+        if (STAGES == 1 && chunk > begin) __syncthreads(), fetch(chunk);
         wait_copies<0>();
         __syncthreads();
         if (STAGES > 1) fetch(chunk + 1);
-        const Factors& factors = memory.stages[chunk % STAGES];
-        add_product(recalled, memory.state, factors.w + 8 * warp);
-        add_product(outputs, memory.state, factors.queries + 8 * warp);
-        UNROLL for (int i = 0; i < 4; i++) memory.corrections[tile_row(i)][8 * warp + tile_column(i)] = narrow(u[i] - recalled[i]);
-        __syncthreads();
+        if (top >= ROWS) continue;
+        const Factors& factors = stages[chunk % STAGES];
+        const int first = sequence.first_row + chunk * CHUNK, count = min(CHUNK, sequence.rows - chunk * CHUNK);
 
-        add_product(outputs, memory.corrections, factors.mix + 8 * warp);
-        UNROLL for (int i = 0; i < 4; i++) {
-            const int token = 8 * warp + tile_column(i);
-            if (token < count) put(out, first + token, head * VALUE_DIM + top + tile_row(i), outputs[i]);
+        float corrections[CHUNK / 8][4] = {};
+        add_products(corrections, state, factors.w);
+        UNROLL for (int i = 0; i < CHUNK / 2; i++) {
+            float& correction = corrections[i / 4][i % 4];
+            correction = (top < VALUE_DIM ? prepared(chunk).u[top + tile_row(i % 4)][i / 4 * 8 + tile_column(i)] : 0) - correction;
         }
-        UNROLL for (int tile = 0; tile < STATE_TILES; tile++) {
-            if (8 * (tile * WARPS + warp) < KEY_DIM) add_product(state[tile], memory.corrections, factors.keys + 8 * (tile * WARPS + warp));
+        if (!SUMMARIZE) {
+            float outputs[CHUNK / 8][4] = {};
+            add_products(outputs, state, factors.queries);
+            add_products(outputs, corrections, factors.mix);
+            UNROLL for (int i = 0; i < CHUNK / 2; i++) {
+                const int token = i / 4 * 8 + tile_column(i);
+                if (token < count) put(out, first + token, head * VALUE_DIM + top + tile_row(i % 4), outputs[i / 4][i % 4]);
+            }
         }
-        if (const int to = save_block(tables, first + count - 1)) {
-            each_number([&](float& number, int value, int key) { write(state_at(states, to, head, top + value, key), states.dtype, number); });
+        const float kept = prepared(chunk).kept;
+        each_number([&](float& number, int, int) { number *= kept; });
+        add_products(state, corrections, factors.keys);
+        if (const int to = SUMMARIZE ? 0 : save_block(tables, first + count - 1)) {
+            each_number([&](float& number, int row, int key) { write(state_at(states, to, head, row, key), states.dtype, number); });
         }
-        if (STAGES == 1) __syncthreads(), fetch(chunk + 1);
     }
+    if (SUMMARIZE && top < ROWS) each_number([&](float& number, int row, int key) { summary_of(summaries, sequence, span, segment + 1)[row][key] = number; });
+}
+
+KERNEL(gdn_summarize, THREADS)(const Prepared* scratch, Summary* summaries, int span, Tables tables) { scan<true>(scratch, summaries, span, {}, tables, {}); }
+
+// A block has eight rows of the state (blockIdx.x), and a thread one key. The first state is copied too, since the
+// last segment may overwrite it while the first is still reading.
+KERNEL(gdn_join, THREADS)(Summary* summaries, int span, Pages states, Tables tables) {
+    auto& state = shared<float[8][KEY_DIM]>();
+    const int index = tables.first_sequence + blockIdx.z, top = 8 * blockIdx.x, key = threadIdx.x, from = state_block(tables, index);
+    const Sequence sequence = sequence_at(tables, index);
+    const int segments = ceil_div(sequence.rows, span * CHUNK);
+    for (int segment = 0; segment < segments && segments > 1; segment++) {
+        Summary& summary = summary_of(summaries, sequence, span, segment);
+        float next[8];
+        UNROLL for (int r = 0; r < 8; r++) {
+            next[r] = key >= KEY_DIM ? 0 : segment ? summary[top + r][key] : from ? read(state_at(states, from, blockIdx.y, top + r, key), states.dtype) : 0;
+        }
+        for (int k = 0; k < KEY_DIM && segment > 0 && key < KEY_DIM; k++) {
+            UNROLL for (int r = 0; r < 8; r++) next[r] += state[r][k] * summary[VALUE_DIM + k][key];
+        }
+        __syncthreads();
+        UNROLL for (int r = 0; r < 8 && key < KEY_DIM; r++) summary[top + r][key] = state[r][key] = next[r];
+        __syncthreads();
+    }
+}
+
+KERNEL(gdn_scan, THREADS)(const Prepared* scratch, Summary* summaries, int span, Pages states, Tables tables, View out) {
+    scan<false>(scratch, summaries, span, states, tables, out);
 }

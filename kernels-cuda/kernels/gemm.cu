@@ -47,7 +47,7 @@ template <int COUNT, int BYTES> struct Copier {
 
 KERNEL(gemm, THREADS)(View x, Tokens tokens, Weights weights, View out) {
     auto& memory = shared<Shared>();
-    const Tile tile = own_tile(tokens, TOKENS);
+    const Tile tile = tile_at(tokens, blockIdx.x, TOKENS);
     if (tile.count == 0) return;
     const int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, row_bytes = x.width * width_of(WEIGHT);
     const int first_row = warp % WARPS_M * TILES_M * 16, first_token = warp / WARPS_M * TILES_N * 8;

@@ -1,4 +1,4 @@
-// What the two GEMM kernels share. Both serve dense products and grouped ones, in which each tile of tokens has its
+// What the GEMM kernels share. All serve dense products and grouped ones, in which each tile of tokens has its
 // own expert.
 #pragma once
 
@@ -28,9 +28,8 @@ struct Tokens {
     int rows, fan_out;
 };
 
-DEVICE Tile own_tile(Tokens tokens, int tile_rows) {
-    const int first = blockIdx.x * tile_rows;
-    return tokens.tiles ? tokens.tiles[blockIdx.x] : Tile{0, first, min(tile_rows, tokens.rows - first)};
+DEVICE Tile tile_at(Tokens tokens, int index, int tile_rows) {
+    return tokens.tiles ? tokens.tiles[index] : Tile{0, index * tile_rows, min(tile_rows, tokens.rows - index * tile_rows)};
 }
 
 DEVICE int output_row(Tokens tokens, int place) { return tokens.order ? tokens.order[place] : place; }

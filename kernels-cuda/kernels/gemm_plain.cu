@@ -7,7 +7,7 @@ const int TOKENS = 8, DEPTH = 64;
 
 KERNEL(gemm_plain, 64)(View x, Tokens tokens, Weights weights, int gated, View out) {
     auto& inputs = shared<float[DEPTH][TOKENS]>();
-    const Tile tile = own_tile(tokens, TOKENS);
+    const Tile tile = tile_at(tokens, blockIdx.x, TOKENS);
     if (tile.count == 0) return;
     const int column = blockIdx.y * 64 + threadIdx.x, dtype = weights.scales ? E4M3 : BF16;
     float sums[2][TOKENS] = {};

@@ -1,5 +1,5 @@
-// Everything that a kernel asks of the hardware. This is the only file with inline PTX, and the only one that differs
-// between a GPU and the emulator.
+// Everything that a kernel asks of the hardware. Only this file and wgmma.cuh have inline PTX, and only they
+// differ between a GPU and the emulator.
 #pragma once
 
 typedef unsigned char u8;
@@ -13,11 +13,13 @@ typedef unsigned long long u64;
 
 #define DEVICE __device__ __forceinline__
 #define DEVICE_METHOD __device__ __forceinline__
-#define KERNEL(name, threads) extern "C" __global__ void __launch_bounds__(threads) name
+// After the name come the most threads, and perhaps the blocks that should fit on a multiprocessor.
+#define KERNEL(name, ...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 
 DEVICE u8* shared_bytes() {
-    extern __shared__ __align__(128) u8 bytes[];
+    extern __shared__ __align__(1024) u8 bytes[];
     return bytes;
 }
 

@@ -1,16 +1,18 @@
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
-use twinfer_model::backend::{Backend, BackendInfo, Breaker, Buffer, Call, Graph, HostMatrix, Matrix, Result};
-use twinfer_model::{Bytes, Dtype};
+use twinfer_model::backend::{
+    Backend, BackendError, BackendInfo, Breaker, Buffer, Call, Graph, HostMatrix, Matrix, Result,
+};
+use twinfer_model::{Bytes, Dtype, Op};
 
 use crate::arguments::Address;
 use crate::device::{Device, Properties, Work};
 use crate::emulator::Emulated;
 use crate::gpu::Gpu;
 use crate::launches::Launcher;
-use crate::{Emulator, Module};
+use crate::{Emulator, Module, Wgmma};
 
 /// The CUDA kernels on a device. Activations are bfloat16 in the fast mode.
 pub struct Cuda {
@@ -23,6 +25,9 @@ pub struct Cuda {
     pub(crate) matrices: Vec<[Address; 2]>,
     /// Memory for what one call's kernels hand each other. Outgrown ones stay, since graphs may use them.
     pub(crate) scratch: (Address, usize),
+    pub(crate) wgmma: Wgmma,
+    /// Whether each has been passed.
+    pub(crate) trials: BTreeMap<Op, bool>,
 }
 
 impl Cuda {
@@ -54,6 +59,8 @@ impl Cuda {
             buffers: Vec::new(),
             matrices: Vec::new(),
             scratch: Default::default(),
+            wgmma: Wgmma::default(),
+            trials: BTreeMap::new(),
         }
     }
 
@@ -65,7 +72,11 @@ impl Cuda {
     fn launches(&mut self, calls: &[Call]) -> Result<Vec<Work>> {
         let mut launcher = Launcher::new(self);
         calls.iter().try_for_each(|call| launcher.add(call))?;
-        Ok(launcher.work)
+        let work = launcher.work;
+        if self.wgmma == Wgmma::Only && !work.iter().filter_map(Work::module).any(Module::has_wgmma) {
+            return Err(BackendError::Unsupported("no wgmma kernel suits this call".into()));
+        }
+        Ok(work)
     }
 
     fn range(&self, buffer: Buffer, offset: usize, length: usize) -> Address {

@@ -45,6 +45,7 @@ pub(crate) struct Properties {
     pub(crate) multiprocessors: usize,
     /// The most shared memory of one block.
     pub(crate) shared_bytes: usize,
+    pub(crate) has_wgmma: bool,
     /// `None` for the emulator.
     pub(crate) memory: Option<Bytes>,
 }

@@ -144,6 +144,7 @@ impl Device for Emulated {
             name: "CUDA emulator on the CPU".into(),
             multiprocessors: 132,
             shared_bytes: 227 << 10,
+            has_wgmma: true,
             memory: None,
         }
     }

@@ -77,6 +77,7 @@ impl Gpu {
             name: context.name().map_err(fault)?,
             multiprocessors: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            has_wgmma: major == 9,
             memory: Some(Bytes(context.total_mem().map_err(fault)? as u64)),
         };
         let (stream, architecture) =

@@ -11,8 +11,10 @@ mod launches;
 mod nccl;
 mod nvrtc;
 mod sources;
+mod trials;
 
 pub use backend::Cuda;
 pub use emulator::Emulator;
 pub use nvrtc::{Compiled, compile_for};
 pub use sources::Module;
+pub use trials::Wgmma;

@@ -12,18 +12,23 @@ macro_rules! embed {
 const FILES: &[(&str, &str)] = &embed![
     "attention.cu",
     "attention_plain.cu",
+    "attention_wgmma.cu",
     "common.cuh",
     "conv.cu",
     "emulator.h",
+    "emulator_wgmma.h",
     "gdn.cuh",
     "gdn_decode.cu",
     "gdn_prefill.cu",
     "gemm.cu",
     "gemm.cuh",
     "gemm_plain.cu",
+    "gemm_wgmma.cu",
     "pointwise.cu",
     "prims.cuh",
-    "routing.cu"
+    "routing.cu",
+    "softmax.cuh",
+    "wgmma.cuh"
 ];
 
 /// A source file, specialised by macros.
@@ -51,8 +56,13 @@ impl Module {
         let fixed = [("SHARED_BYTES", self.shared_bytes)].into_iter().chain(emulated.then_some(("EMULATED", 1)));
         let mut text: String =
             self.macros.iter().copied().chain(fixed).map(|(name, value)| format!("#define {name} {value}\n")).collect();
-        include(self.file, &mut Vec::from_iter((!emulated).then_some("emulator.h")), &mut text);
+        include(self.file, &mut if emulated { Vec::new() } else { vec!["emulator.h", "emulator_wgmma.h"] }, &mut text);
         edit.map_or(text.clone(), |(from, to)| text.replace(from, to))
+    }
+
+    /// Whether it needs Hopper.
+    pub fn has_wgmma(&self) -> bool {
+        self.file.contains("wgmma")
     }
 
     /// The kernels that it defines.

@@ -3,9 +3,8 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use twinfer_kernels_cpu::Reference;
-use twinfer_kernels_cpu::conformance::{Case, compare, suite};
-use twinfer_kernels_cuda::{Cuda, Emulator};
+use twinfer_kernels_cpu::conformance::{self, Case, compare, wgmma_suite};
+use twinfer_kernels_cuda::{Cuda, Emulator, Module, Wgmma};
 use twinfer_model::Dtype;
 
 fn emulator(reversed: bool, sanitize: bool, edit: Option<(&'static str, &'static str)>) -> Emulator {
@@ -14,10 +13,19 @@ fn emulator(reversed: bool, sanitize: bool, edit: Option<(&'static str, &'static
     emulator
 }
 
+fn suite() -> Vec<Case> {
+    [conformance::suite(), wgmma_suite()].concat()
+}
+
+fn open(case: &Case, emulator: Emulator) -> Cuda {
+    Cuda::emulated(case.mode, emulator)
+        .unwrap()
+        .with_wgmma(if case.is_wgmma() { Wgmma::Only } else { Wgmma::Never })
+        .unwrap()
+}
+
 fn failure(case: &Case, emulator: Emulator) -> Option<String> {
-    let verdict = case
-        .run(&mut Cuda::emulated(case.mode, emulator).unwrap())
-        .map(|actual| compare(case, &actual, &case.run(&mut Reference::default()).unwrap()));
+    let verdict = case.run(&mut open(case, emulator)).map(|actual| compare(case, &actual, &case.expected().unwrap()));
     (!verdict.as_ref().is_ok_and(|verdict| verdict.passed()))
         .then(|| format!("{} {}: {verdict:?}", case.op(), case.shape()))
 }
@@ -62,12 +70,15 @@ fn planted_faults_are_caught() {
             "misaligned",
         ),
         ("attention_prefill", "<= last_seen[half]", "<= last_seen[half] + 1", "against"),
-        (
-            "gdn_prefill",
-            "narrow(u[i] - recalled[i]);\n        __syncthreads();",
-            "narrow(u[i] - recalled[i]);",
-            "against",
-        ),
+        ("gdn_prefill", "next[r] += state[r][k] * summary[VALUE_DIM + k][key]", "", "against"),
+        ("gemm_wgmma", "commit_products(), wait_products(), pin(partial);", "commit_products();", "wgmma"),
+        ("gemm_wgmma", "commit_products(), wait_products(), pin(partial);", "wait_products();", "not committed"),
+        ("gemm_wgmma", "pin(partial), begin_products();", "", "no fence"),
+        ("gemm_wgmma", "publish_shared();", "", "proxy fence"),
+        ("gemm_wgmma", "(piece ^ row % 8)", "piece", "against"),
+        ("moe_wgmma", "factors[i / 32]", "factors[0]", "against"),
+        ("attention_prefill_wgmma", "commit_products(), wait_products(), pin(scores);", "commit_products();", "wgmma"),
+        ("attention_prefill_wgmma", "publish_shared();\n        __syncthreads();", "publish_shared();", "is NaN"),
     ];
     for (op, from, to, symptom) in faults {
         let case = suite().into_iter().find(|case| case.op() == op && case.mode == Dtype::Bf16).unwrap();
@@ -110,19 +121,56 @@ fn no_kernel_leaves_its_buffers() {
 }
 
 #[test]
-#[ignore = "needs NVRTC"]
-fn every_kernel_compiles_for_an_h100_without_spills() {
+#[ignore = "needs g++"]
+fn a_wgmma_kernel_that_fails_its_trial_gives_way_to_the_portable_one() {
+    for (edit, is_used) in [(None, true), (Some(("(piece ^ row % 8)", "piece")), false)] {
+        let mut cuda = Cuda::emulated(Dtype::Bf16, emulator(false, false, edit)).unwrap();
+        for case in wgmma_suite() {
+            let call = case.prepare(&mut cuda).unwrap();
+            assert_eq!(cuda.modules(&[call]).unwrap().iter().any(Module::has_wgmma), is_used, "{}", case.shape());
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs g++, CUDA's headers under CUDA_PATH, and CuTe's under CUTLASS_PATH"]
+fn the_emulators_wgmma_layouts_are_cutes() {
+    let (folder, root) = (tempfile::tempdir().unwrap(), env!("CARGO_MANIFEST_DIR"));
+    let includes = ["CUDA_PATH", "CUTLASS_PATH"].map(|name| format!("-I{}/include", std::env::var(name).unwrap()));
+    let mut compiler = Command::new("g++");
+    compiler
+        .args(["-std=c++20", "-w", &format!("{root}/tests/cute_layouts.cpp")])
+        .args(&includes)
+        .arg(format!("{}/cccl", includes[0]));
+    assert!(compiler.current_dir(&folder).status().unwrap().success());
+    assert!(Command::new(folder.path().join("a.out")).output().unwrap().status.success());
+}
+
+#[test]
+#[ignore = "needs NVRTC and cuobjdump"]
+fn every_kernel_compiles_for_an_h100_without_spills_and_to_the_instructions_meant() {
     let mut modules = BTreeSet::new();
     for case in suite() {
-        let mut cuda = Cuda::emulated(case.mode, Emulator::default()).unwrap();
+        let mut cuda = open(&case, Emulator::default());
         let call = case.prepare(&mut cuda).unwrap();
         modules.extend(cuda.modules(&[call]).unwrap());
     }
     assert!(modules.len() > 30);
-    let spilling = |module: &twinfer_kernels_cuda::Module| {
+    let (file, mut faults) = (tempfile::NamedTempFile::new().unwrap(), String::new());
+    for module in modules {
         let compiled = module.compile("sm_90a").unwrap_or_else(|error| panic!("{module}: {error}"));
         assert!(compiled.log.contains("spill stores"), "the assembler reports nothing on {module}");
-        compiled.spills().then(|| format!("{module}\n{}", compiled.log))
-    };
-    assert_eq!(modules.iter().filter_map(spilling).collect::<String>(), "");
+        if compiled.spills() || compiled.log.contains("serialized") {
+            faults += &format!("{module}\n{}", compiled.log);
+        }
+        if module.has_wgmma() {
+            std::fs::write(&file, compiled.cubin).unwrap();
+            let sass =
+                String::from_utf8(Command::new("cuobjdump").arg("-sass").arg(file.path()).output().unwrap().stdout)
+                    .unwrap();
+            let product = if module.to_string().starts_with("gemm") { "QGMMA" } else { "HGMMA" };
+            assert!(sass.contains(product) && sass.contains("LDGSTS.E.BYPASS.128"), "{module}");
+        }
+    }
+    assert!(faults.is_empty(), "{faults}");
 }

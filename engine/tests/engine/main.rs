@@ -165,7 +165,7 @@ fn states_that_share_the_pool_with_kv_are_saved_and_resumed_from() {
 #[test]
 fn tokens_stay_the_same_after_preemption() {
     for (name, blocks, caching) in
-        [("moe-fp8", 17, true), ("moe-fp8", 19, false), ("llama", 17, true), ("llama", 17, false)]
+        [("moe-fp8", 17, true), ("moe-fp8", 19, false), ("llama", 20, true), ("llama", 20, false)]
     {
         let tweak = |settings: &mut EngineSettings| {
             (settings.num_gpu_blocks_override, settings.enable_prefix_caching, settings.block_size) =

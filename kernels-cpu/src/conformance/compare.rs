@@ -40,6 +40,9 @@ fn tolerance(case: &Case, stored: Option<Dtype>) -> (f32, &'static str) {
         None => (0.0, "an index is exact"),
         Some(Dtype::E5m2) => (1.0 / 4.0, "a value at a tie may round to either e5m2 neighbour"),
         Some(Dtype::E4m3) => (1.0 / 8.0, "a value at a tie may round to either e4m3 neighbour"),
+        _ if case.op() == "moe_wgmma" => {
+            (1.0 / 8.0, "between the two products, a value at a tie may round to either e4m3 neighbour")
+        }
         _ if fast && case.fixture.rounds_inside() => (
             1.0 / 32.0,
             "terms are rounded to bfloat16 between products: a few roundings of 1/256 each, at the worst of many elements",
@@ -81,4 +84,18 @@ pub fn compare(case: &Case, actual: &[Output], expected: &[Output]) -> Verdict {
     };
     let share = |verdict: &Verdict| verdict.error / verdict.tolerance.max(f32::MIN_POSITIVE);
     actual.iter().zip(expected).map(verdict).max_by(|a, b| share(a).total_cmp(&share(b))).expect("a call has an output")
+}
+
+/// The largest root mean square of a row's differences, over that of the row. It suits results that are rounded
+/// differently throughout, and is infinite where only one has poison or NaN.
+pub fn worst_row_error(actual: &[Output], expected: &[Output]) -> f32 {
+    let row = |(actual, expected): (&[f32], &[f32])| {
+        let pairs = actual.iter().zip(expected).filter(|(got, wanted)| !(got.is_nan() && wanted.is_nan()));
+        let (error, size) = pairs.fold((0.0, f32::MIN_POSITIVE), |(error, size), (got, wanted)| {
+            (error + (got - wanted).powi(2), size + wanted * wanted)
+        });
+        Some((error / size).sqrt()).filter(|error| !error.is_nan()).unwrap_or(f32::INFINITY)
+    };
+    let rows = actual.iter().zip(expected).flat_map(|(a, b)| a.values.chunks(a.width).zip(b.values.chunks(b.width)));
+    rows.map(row).fold(0.0, f32::max)
 }

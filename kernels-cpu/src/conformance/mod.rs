@@ -6,10 +6,10 @@ mod fixtures;
 mod rig;
 mod suite;
 
-pub use compare::{Output, Verdict, compare};
+pub use compare::{Output, Verdict, compare, worst_row_error};
 use fixtures::Fixture;
 use rig::Rig;
-pub use suite::{benchmarks, suite};
+pub use suite::{benchmarks, suite, wgmma_suite};
 use twinfer_model::backend::{Backend, Call, Result};
 use twinfer_model::{Dtype, Op};
 
@@ -19,17 +19,33 @@ pub struct Case {
     fixture: Fixture,
     /// Float32, or bfloat16 for the fast mode. Inputs are rounded to it, so that every backend gets the same.
     pub mode: Dtype,
+    wgmma: bool,
 }
 
 impl Case {
     /// A case of the size of `op`, to time it by. `None` for a collective.
     pub fn of(op: Op, mode: Dtype) -> Option<Self> {
-        Fixture::of(op).map(|fixture| Self { fixture, mode })
+        Fixture::of(op).map(|fixture| Self { fixture, mode, wgmma: false })
     }
 
     /// The operation's name.
     pub fn op(&self) -> &'static str {
-        self.fixture.name()
+        match (self.wgmma, &self.fixture) {
+            (false, fixture) => fixture.name(),
+            (true, Fixture::Gemm { .. }) => "gemm_wgmma",
+            (true, Fixture::Experts { .. }) => "moe_wgmma",
+            (true, _) => "attention_prefill_wgmma",
+        }
+    }
+
+    /// Whether it is from [`wgmma_suite`].
+    pub fn is_wgmma(&self) -> bool {
+        self.wgmma
+    }
+
+    /// What the reference makes of it.
+    pub fn expected(&self) -> Result<Vec<Output>> {
+        self.run(&mut crate::Reference::rounding(self.wgmma))
     }
 
     /// Its sizes and formats, in words.

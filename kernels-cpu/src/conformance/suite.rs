@@ -10,8 +10,36 @@ const FP8: Option<[usize; 2]> = Some([128; 2]);
 /// Every case, in both modes. The first shape of each operation is one GPU's share of Qwen3.5-397B at TP8.
 pub fn suite() -> Vec<Case> {
     let fixtures = [pointwise(), gemms(), experts(), attention(), gdn()].concat();
-    let in_mode = |mode| fixtures.iter().map(move |fixture| Case { fixture: fixture.clone(), mode });
+    let in_mode = |mode| fixtures.iter().map(move |fixture| Case { fixture: fixture.clone(), mode, wgmma: false });
     in_mode(Dtype::F32).chain(in_mode(Dtype::Bf16)).collect()
+}
+
+/// The cases for Hopper's own kernels, whose products with FP8 weights round the activations to FP8 too.
+pub fn wgmma_suite() -> Vec<Case> {
+    let gemm = |(rows, n, columns, float_out)| Fixture::Gemm {
+        rows,
+        shape: MatrixShape { stack: 1, rows: n, columns, block: FP8 },
+        float_out,
+    };
+    // The third of each kind has more tiles than an H100 has multiprocessors.
+    let gemms = [(65, 256, 4096, false), (300, 200, 640, true), (600, 5760, 128, false)].map(gemm);
+    let moe = |(rows, stack, top_k, hidden, width, others)| {
+        let shape = MatrixShape { stack, rows: hidden, columns: width, block: FP8 };
+        Fixture::Experts { rows, shape, top_k, renormalize: true, skewed: others == 0, others }
+    };
+    let experts = [(40, 12, 10, 1024, 128, 0), (600, 2, 2, 256, 256, 1), (500, 40, 3, 512, 128, 0)].map(moe);
+    let attend = |(query, kv, dim, dtype, block_size)| {
+        let paging = Paging { heads: Heads { query, kv, dim }, dtype, block_size };
+        Fixture::Attend { paging, phase: Phase::Prefill, chunks: vec![(0, 63), (0, 64), (70, 65), (1100, 2)] }
+    };
+    let attention = [
+        (4, 1, 256, Dtype::E4m3, 1088),
+        (9, 3, 64, Dtype::Bf16, 16),
+        (5, 1, 128, Dtype::E5m2, 48),
+        (2, 1, 256, Dtype::Bf16, 16),
+    ];
+    let fixtures = gemms.into_iter().chain(experts).chain(attention.map(attend));
+    fixtures.map(|fixture| Case { fixture, mode: Dtype::Bf16, wgmma: true }).collect()
 }
 
 /// The operations to time, each with a short name: one GPU's share of Qwen3.5-397B at TP8 if `full`, and else the
@@ -87,7 +115,7 @@ fn experts() -> Vec<Fixture> {
         (63, 9, 4, 128, 48, None, true),
         (7, 4, 1, 36, 12, None, false),
         (20, 3, 4, 128, 64, None, false),
-        (1, 1, 1, 128, 64, None, false),
+        (24, 1, 1, 128, 64, None, false),
     ];
     let moe = |(rows, stack, top_k, hidden, columns, block, skewed): (_, usize, _, _, _, _, _)| {
         let shape = MatrixShape { stack, rows: hidden, columns, block };
@@ -143,8 +171,12 @@ fn gdn() -> Vec<Fixture> {
     let all = |(key_heads, value_heads, key_dim, value_dim, dtype, decay)| {
         let gdn = Gdn { key_heads, value_heads, key_dim, value_dim, conv_kernel: if key_dim == 24 { 3 } else { 4 } };
         let decodes = vec![(5, 1), (9, 1), (0, 1), (7, 4), (3, 2)];
-        let prefills =
-            if value_heads == 8 { vec![(0, 63), (64, 65)] } else { vec![(0, 63), (3, 64), (0, 65), (64, 150), (9, 2)] };
+        // Long prompts are cut into segments, and slow decay carries an error in one through all that follow.
+        let prefills = match value_heads {
+            8 => vec![(0, 63), (64, 130)],
+            _ if decay < 0.01 => vec![(5, 450), (0, 64), (0, 300)],
+            _ => vec![(0, 63), (3, 64), (0, 65), (64, 150), (9, 2)],
+        };
         [(Phase::Decode, decodes), (Phase::Prefill, prefills)].into_iter().flat_map(move |(phase, chunks)| {
             [Fixture::Conv { gdn, phase, chunks: chunks.clone() }, Fixture::Delta { gdn, dtype, phase, chunks, decay }]
         })

@@ -22,7 +22,7 @@ impl Reference {
     }
 
     pub(super) fn gemm(&mut self, Gemm { x, weights, out, rows }: Gemm) {
-        let product = self.rows(x, 0..rows).dot(&self.weights(weights, 0, weights.shape.rows).t());
+        let product = self.factor(self.rows(x, 0..rows)).dot(&self.weights(weights, 0, weights.shape.rows).t());
         self.set_rows(out, product.view());
     }
 
@@ -60,10 +60,10 @@ impl Reference {
         for (expert, routed) in
             routed[first_expert..][..down.shape.stack].iter().enumerate().filter(|(_, routed)| !routed.is_empty())
         {
-            let inputs = self.rows(x, routed.iter().map(|&(row, _)| row));
+            let inputs = self.factor(self.rows(x, routed.iter().map(|&(row, _)| row)));
             let both = inputs.dot(&self.weights(gate_up, expert * 2 * width, 2 * width).t());
             let activated = both.slice(s![.., ..width]).mapv(silu) * both.slice(s![.., width..]);
-            let outputs = activated.dot(&self.weights(down, expert * hidden, hidden).t());
+            let outputs = self.factor(activated).dot(&self.weights(down, expert * hidden, hidden).t());
             for (&(row, weight), output) in routed.iter().zip(outputs.rows()) {
                 sum.row_mut(row).scaled_add(weight, &output);
             }

@@ -17,6 +17,8 @@ pub struct Reference {
     arena: Arena,
     /// Each matrix's numbers and scales, as they were loaded.
     matrices: Vec<(Vec<u8>, Vec<f32>)>,
+    /// Whether the inputs of products are rounded to FP8.
+    rounds: bool,
 }
 
 fn sigmoid(x: f32) -> f32 {
@@ -38,6 +40,23 @@ fn softmax(x: ArrayView1<f32>) -> Array1<f32> {
 }
 
 impl Reference {
+    pub(crate) fn rounding(rounds: bool) -> Self {
+        Self { rounds, ..Self::default() }
+    }
+
+    /// The input of a product. Rounded, each 128 numbers of a row share the power of two that puts the largest of
+    /// them in [128, 256).
+    fn factor(&self, mut x: Array2<f32>) -> Array2<f32> {
+        for mut group in x.exact_chunks_mut((1, 128)).into_iter().filter(|_| self.rounds) {
+            let round = |dtype: Dtype, value: f32| dtype.decode(&dtype.encode(&[value]))[0];
+            group.mapv_inplace(|value| round(Dtype::Bf16, value));
+            let largest = group.fold(1e-30, |largest: f32, value| largest.max(value.abs()));
+            let scale = (largest.log2().floor() - 7.0).exp2();
+            group.mapv_inplace(|value| round(Dtype::E4m3, value / scale) * scale);
+        }
+        x
+    }
+
     /// `count` numbers from byte `at` of a buffer.
     fn numbers(&self, buffer: Buffer, dtype: Dtype, at: usize, count: usize) -> Array1<f32> {
         dtype.decode(&self.arena.get(buffer)[at..][..count * dtype.width()]).into()

@@ -207,11 +207,78 @@ pub fn decode(inputs: &Inputs, pages: &mut Array<u32>, step: &Step, out: &mut Ro
     }
 }
 
-/// The delta rule over chunks. A cube of 16 x 16 units keeps 16 rows of the state (`CUBE_POS_Z`) of one head
-/// (`CUBE_POS_Y`) of one sequence (`CUBE_POS_X`) in shared memory. Unit (t, u) has token t, and both token u and row u.
-/// Only a chunk's corrections depend on each other, through a triangular system.
+/// A long sequence may be cut into segments, each of which turns a state S into S M + N.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    /// It is not cut.
+    Whole,
+    /// Finds N from a state of zeros, and M from the identity with no values.
+    Summarize,
+    /// Gives the outputs, from the states that [`join`] has found.
+    Segment,
+}
+
+/// Each head of each sequence has `count` segments of `span` tokens. A segment's numbers are N and then M of the one
+/// before it, until its own first state takes the place of N.
+#[derive(CubeLaunch, CubeType)]
+pub struct Segments {
+    pub numbers: Array<f32>,
+    pub count: usize,
+    pub span: usize,
+    /// 0 while the kernel is only being timed, and must leave the states alone.
+    pub saves: usize,
+}
+
+#[cube]
+impl Segments {
+    fn row_at(&self, segment: usize, row: usize, #[comptime] gdn: Gdn) -> usize {
+        let own = (CUBE_POS_X * CUBE_COUNT_Y + CUBE_POS_Y) as usize * self.count + segment;
+        (own * comptime!(gdn.value_dim + gdn.key_dim) + row) * gdn.key_dim
+    }
+}
+
+/// Chains the segments for one row of the state (`CUBE_POS_Z`), with a unit to each key.
 #[cube(launch)]
-pub fn prefill(inputs: &Inputs, pages: &mut Array<u32>, step: &Step, out: &mut Rows, #[comptime] layout: Layout) {
+pub fn join(pages: &Array<u32>, step: &Step, segments: &mut Segments, #[comptime] layout: Layout) {
+    let gdn = comptime!(layout.gdn);
+    let mut state = SharedMemory::<f32>::new(gdn.key_dim);
+    let sequence = step.first_sequence + CUBE_POS_X as usize;
+    let row = CUBE_POS_Z as usize;
+    let key = UNIT_POS as usize;
+    let mut number = 0.0f32;
+    if step.state_of(sequence) > 0 {
+        let place = (CUBE_POS_Y as usize * gdn.value_dim + row) * gdn.key_dim + key;
+        number = load(pages, page(step.state_of(sequence), layout), place, layout.dtype);
+    }
+    for segment in 0..(step.count_of(sequence) + segments.span - 1) / segments.span {
+        let own = segments.row_at(segment, row, gdn) + key;
+        if segment > 0 {
+            number = segments.numbers[own];
+            for k in 0..gdn.key_dim {
+                number += state[k] * segments.numbers[segments.row_at(segment, gdn.value_dim + k, gdn) + key];
+            }
+        }
+        sync_cube();
+        state[key] = number;
+        segments.numbers[own] = number;
+        sync_cube();
+    }
+}
+
+/// The delta rule over chunks. A cube of 16 x 16 units keeps 16 rows of the state, for one segment (both from
+/// `CUBE_POS_Z`) of one head (`CUBE_POS_Y`) of one sequence (`CUBE_POS_X`), in shared memory. Unit (t, u) has token t,
+/// and both token u and row u. Only a chunk's corrections depend on each other, through a triangular system.
+#[cube(launch)]
+pub fn prefill(
+    inputs: &Inputs,
+    pages: &mut Array<u32>,
+    step: &Step,
+    segments: &mut Segments,
+    out: &mut Rows,
+    #[comptime] layout: Layout,
+    #[comptime] pass: Pass,
+) {
+    let summarizes = comptime!(pass == Pass::Summarize);
     let gdn = comptime!(layout.gdn);
     let pitch = comptime!(gdn.key_dim + 1);
     let mut queries = SharedMemory::<f32>::new(comptime!(CHUNK * pitch));
@@ -226,17 +293,26 @@ pub fn prefill(inputs: &Inputs, pages: &mut Array<u32>, step: &Step, out: &mut R
     let sequence = step.first_sequence + CUBE_POS_X as usize;
     let t = UNIT_POS as usize / CHUNK;
     let u = UNIT_POS as usize % CHUNK;
-    let top = CUBE_POS_Z as usize * CHUNK;
+    let cubes = comptime!((gdn.value_dim + if summarizes { gdn.key_dim } else { 0 }).div_ceil(CHUNK));
+    let top = CUBE_POS_Z as usize % cubes * CHUNK;
+    let segment = CUBE_POS_Z as usize / cubes;
+    if (segment + comptime!(usize::from(summarizes))) * segments.span >= step.count_of(sequence) {
+        terminate!();
+    }
     let stored = (CUBE_POS_Y as usize * gdn.value_dim + top + t) * gdn.key_dim;
     for i in range_stepped(u, gdn.key_dim, CHUNK) {
         let mut number = 0.0f32;
-        if step.state_of(sequence) > 0 && top + t < gdn.value_dim {
+        if summarizes {
+            number = select(top + t == gdn.value_dim + i, 1.0, 0.0);
+        } else if comptime!(pass == Pass::Segment) {
+            number = segments.numbers[segments.row_at(segment, top + t, gdn) + i];
+        } else if step.state_of(sequence) > 0 && top + t < gdn.value_dim {
             number = load(pages, page(step.state_of(sequence), layout), stored + i, layout.dtype);
         }
         state[t * pitch + i] = number;
     }
-    let end = step.row_of(sequence) + step.count_of(sequence);
-    for first in range_stepped(step.row_of(sequence), end, CHUNK) {
+    let end = step.row_of(sequence) + step.count_of(sequence).min((segment + 1) * segments.span);
+    for first in range_stepped(step.row_of(sequence) + segment * segments.span, end, CHUNK) {
         // Tokens past the end repeat the last, and neither write nor decay.
         let row = (first + t).min(end - 1);
         let beta = select(first + t < end, inputs.beta(row), 0.0);
@@ -278,8 +354,8 @@ pub fn prefill(inputs: &Inputs, pages: &mut Array<u32>, step: &Step, out: &mut R
         let between = select(u <= t, (decays[t] - decays[u]).min(0.0).exp(), 0.0);
         coupling[t * CHUNK + u] = beta * between * key_key;
         mix[t * CHUNK + u] = between * query_key;
-        corrections[t * CHUNK + u] =
-            beta * (inputs.value(row, (top + u).min(gdn.value_dim - 1), gdn) - decays[t].exp() * recalled);
+        let value = select(top < gdn.value_dim, inputs.value(row, (top + u).min(gdn.value_dim - 1), gdn), 0.0);
+        corrections[t * CHUNK + u] = beta * (value - decays[t].exp() * recalled);
         output *= decays[t].exp();
         sync_cube();
         if t == 0 {
@@ -300,10 +376,10 @@ pub fn prefill(inputs: &Inputs, pages: &mut Array<u32>, step: &Step, out: &mut R
             output += mix[t * CHUNK + token] * corrections[token * CHUNK + u];
             weights[token] = corrections[token * CHUNK + t] * (decays[CHUNK - 1] - decays[token]).exp();
         }
-        if first + t < end && top + u < gdn.value_dim {
+        if comptime!(!summarizes) && first + t < end && top + u < gdn.value_dim {
             out.set(row, CUBE_POS_Y as usize * gdn.value_dim + top + u, output);
         }
-        let to = step.save_at(end.min(first + CHUNK) - 1);
+        let to = segments.saves * step.save_at(end.min(first + CHUNK) - 1);
         for i in range_stepped(2 * u, gdn.key_dim, comptime!(2 * CHUNK)) {
             let mut low = state[t * pitch + i] * decays[CHUNK - 1].exp();
             let mut high = state[t * pitch + i + 1] * decays[CHUNK - 1].exp();
@@ -319,5 +395,11 @@ pub fn prefill(inputs: &Inputs, pages: &mut Array<u32>, step: &Step, out: &mut R
             }
         }
         sync_cube();
+    }
+    if summarizes {
+        for i in range_stepped(u, gdn.key_dim, CHUNK) {
+            let place = segments.row_at(segment + 1, top + t, gdn) + i;
+            segments.numbers[place] = state[t * pitch + i];
+        }
     }
 }

@@ -15,7 +15,7 @@ pub const DEPTH: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Product {
     pub dtype: Dtype,
-    /// Tokens in a tile: 8, or 32, which tensor cores need.
+    /// Tokens in a tile: 8, 16, or 32, which tensor cores need.
     pub tokens: usize,
     pub tensor_cores: bool,
     /// Whether the weights hold gate rows and then up rows, and the output is `silu(gate) * up`.

@@ -9,7 +9,7 @@ const MOST_DIM: usize = 512;
 const MOST_SPLITS: usize = 32;
 
 impl Launcher<'_> {
-    pub(super) fn attend(&mut self, Attend { phase, queries, cache, out, part }: Attend) -> Result<()> {
+    pub(super) fn attend(&mut self, Attend { phase, queries, cache, out, part }: Attend, wgmma: bool) -> Result<()> {
         let (Heads { query, kv, dim }, decode, rows) = (cache.heads, phase == Phase::Decode, part.rows().len());
         let (queries, out, tables, group) = (self.rows(queries), self.rows(out), self.tables(part, 0), query / kv);
         let pages = pages(self.address(cache.buffer), cache.page_bytes, cache.dtype, cache.block_size);
@@ -56,6 +56,12 @@ impl Launcher<'_> {
                 dim,
                 &arguments![partials, softmax, parts, part.first_row, out],
             );
+        } else if wgmma {
+            let widen = cache.dtype != Dtype::Bf16;
+            let macros = [("DIM", dim), ("CACHE", code(cache.dtype)), ("WIDEN", widen.into())];
+            let module = module("attention_wgmma.cu", &macros, 128 * dim * (6 + usize::from(widen)));
+            let grid = [(part.batch.longest_chunk as usize * group).div_ceil(128), kv, part.sequences().len()];
+            self.launch(module, "attention_wgmma", grid, 256, &arguments![queries, pages, tables, group, out]);
         } else {
             let grid =
                 [(part.batch.longest_chunk as usize * group).div_ceil(block_queries), kv, part.sequences().len()];

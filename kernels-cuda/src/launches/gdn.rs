@@ -11,7 +11,7 @@ fn chunked(Gdn { key_dim, value_dim, .. }: Gdn, mode: Dtype) -> (Module, usize) 
     let (key_row, chunk_row) = (factor * (key_dim + 8), factor * (GDN_CHUNK + 8));
     let factors = 2 * GDN_CHUNK * key_row + (key_dim + GDN_CHUNK) * chunk_row;
     let prepare = factors + value_dim * chunk_row + 4 * GDN_CHUNK * (GDN_CHUNK + 5);
-    let scan = factors * if narrow { 2 } else { 1 } + 16 * (key_row + chunk_row);
+    let scan = factors * if narrow { 2 } else { 1 };
     let prepared = factors + 4 * value_dim * GDN_CHUNK + 16;
     let macros =
         [("KEY_DIM", key_dim), ("VALUE_DIM", value_dim), ("NARROW", narrow.into()), ("PREPARED_BYTES", prepared)];
@@ -45,21 +45,38 @@ impl Launcher<'_> {
         let pages = pages(self.address(states.buffer), states.page_bytes, states.dtype, 0);
         let (prefill, prepared) = chunked(states.gdn, self.cuda.mode);
         if phase == Phase::Prefill && (key_dim | value_dim).is_multiple_of(16) && self.fits(&prefill) {
-            let [scratch] = self.scratch([(part.rows().len() / GDN_CHUNK + sequences) * value_heads * prepared])?;
-            let chunks = (part.batch.longest_chunk as usize).div_ceil(GDN_CHUNK);
-            self.launch(
-                prefill.clone(),
-                "gdn_prepare",
-                [chunks, value_heads, sequences],
-                256,
-                &arguments![inputs, tables, scratch],
-            );
-            self.launch(
-                prefill,
+            let (all_chunks, chunks) =
+                (part.rows().len() / GDN_CHUNK + sequences, (part.batch.longest_chunk as usize).div_ceil(GDN_CHUNK));
+            // About one segment to each multiprocessor.
+            let blocks = part.rows().len().div_ceil(GDN_CHUNK) * value_heads * value_dim.div_ceil(128);
+            let span = blocks.div_ceil(self.cuda.properties.multiprocessors).max(2);
+            let (segments, summary) = (chunks.div_ceil(span), 4 * (value_dim + key_dim) * key_dim);
+            let [scratch, summaries] = self.scratch(
+                [all_chunks * prepared, (2 * all_chunks / span + 1) * summary].map(|size| size * value_heads),
+            )?;
+            let mut launch = |kernel, blocks, threads, arguments: &[Argument]| {
+                self.launch(prefill.clone(), kernel, [blocks, value_heads, sequences], threads, arguments)
+            };
+            launch("gdn_prepare", chunks, 256, &arguments![inputs, tables, scratch]);
+            if segments > 1 {
+                launch(
+                    "gdn_summarize",
+                    (segments - 1) * (value_dim + key_dim).div_ceil(128),
+                    256,
+                    &arguments![scratch, summaries, span, tables],
+                );
+                launch(
+                    "gdn_join",
+                    value_dim / 8,
+                    key_dim.next_multiple_of(32),
+                    &arguments![summaries, span, pages, tables],
+                );
+            }
+            launch(
                 "gdn_scan",
-                [value_dim / 16, value_heads, sequences],
+                segments * value_dim.div_ceil(128),
                 256,
-                &arguments![scratch, pages, tables, out],
+                &arguments![scratch, summaries, span, pages, tables, out],
             );
         } else {
             let lanes = (key_dim / 8).next_power_of_two();

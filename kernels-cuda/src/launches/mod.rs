@@ -5,6 +5,7 @@ mod gdn;
 mod gemm;
 mod pointwise;
 
+pub(crate) use gemm::waves;
 use twinfer_model::backend::{AllReduce, Buffer, Call, Part, Result, View};
 
 use crate::arguments::{Address, Argument, Rows, arguments};
@@ -26,6 +27,7 @@ impl<'a> Launcher<'a> {
     }
 
     pub(crate) fn add(&mut self, call: &Call) -> Result<()> {
+        let wgmma = self.cuda.allows_wgmma(call);
         match *call {
             Call::Embed(call) => self.embed(call),
             Call::Norm(call) => self.norm(call),
@@ -35,10 +37,10 @@ impl<'a> Launcher<'a> {
             Call::Gate(call) => self.gate(call),
             Call::Select(call) => self.select(call),
             Call::Argmax(call) => self.argmax(call),
-            Call::Gemm(call) => self.gemm(call)?,
-            Call::Attend(call) => self.attend(call)?,
+            Call::Gemm(call) => self.gemm(call, wgmma)?,
+            Call::Attend(call) => self.attend(call, wgmma)?,
             Call::Delta(call) => self.delta(call)?,
-            Call::Experts(call) => self.experts(call)?,
+            Call::Experts(call) => self.experts(call, wgmma)?,
             Call::AllReduce(AllReduce { x, out, rows, .. }) => {
                 let (from, to) = (self.rows(x).start, self.rows(out).start);
                 self.work.push(Work::Sum(Sum { from, to, count: rows * x.width, dtype: x.dtype }));

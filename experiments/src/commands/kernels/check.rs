@@ -4,9 +4,9 @@ use anyhow::{Result, ensure};
 use rayon::prelude::*;
 use serde::Serialize;
 use serde_json::json;
-use twinfer_kernels_cpu::Reference;
-use twinfer_kernels_cpu::conformance::{Case, compare, suite};
-use twinfer_kernels_cuda::{Cuda, Emulator};
+use twinfer_kernels_cpu::conformance::{Case, compare, suite, wgmma_suite};
+use twinfer_kernels_cuda::{Cuda, Emulator, Wgmma};
+use twinfer_model::Dtype;
 
 use super::Selection;
 use crate::real::open_backend;
@@ -25,16 +25,29 @@ pub(super) struct Row {
     pub(super) worst: String,
 }
 
+fn has_wgmma(backend: &str) -> bool {
+    backend == "cuda-emulated"
+        || backend == "cuda" && Cuda::gpu(Dtype::Bf16, 0).and_then(|gpu| gpu.with_wgmma(Wgmma::Only)).is_ok()
+}
+
 /// Each backend against the reference and against those before it, and the emulator also with its threads reversed.
 fn check(case: &Case, backends: &[String]) -> Result<Vec<Row>> {
-    let (mut rows, mut results) = (Vec::new(), vec![("reference", case.run(&mut Reference::default())?)]);
-    for name in backends {
-        let mut runs = vec![(case.shape(), case.run(&mut *open_backend(name, case.mode)?))];
-        if name == "cuda-emulated" {
-            let mut emulator = Emulator::default();
-            emulator.reversed = true;
-            runs.insert(0, (case.shape() + ", threads reversed", case.run(&mut Cuda::emulated(case.mode, emulator)?)));
-        }
+    let (mut rows, mut results) = (Vec::new(), vec![("reference", case.expected()?)]);
+    let wgmma = if case.is_wgmma() { Wgmma::Only } else { Wgmma::Never };
+    for name in backends.iter().filter(|name| !case.is_wgmma() || has_wgmma(name)) {
+        let on = |cuda: Cuda| case.run(&mut cuda.with_wgmma(wgmma)?);
+        let mut runs = match name.as_str() {
+            "cuda" => vec![(case.shape(), on(Cuda::gpu(case.mode, 0)?))],
+            "cuda-emulated" => {
+                let mut reversed = Emulator::default();
+                reversed.reversed = true;
+                vec![
+                    (case.shape() + ", threads reversed", on(Cuda::emulated(case.mode, reversed)?)),
+                    (case.shape(), on(Cuda::emulated(case.mode, Emulator::default())?)),
+                ]
+            }
+            _ => vec![(case.shape(), case.run(&mut *open_backend(name, case.mode)?))],
+        };
         for ((shape, actual), (against, expected)) in
             runs.iter().flat_map(|run| results.iter().map(move |result| (run, result)))
         {
@@ -64,7 +77,8 @@ fn check(case: &Case, backends: &[String]) -> Result<Vec<Row>> {
 
 pub(super) fn run(selection: &Selection) -> Result<Report> {
     let (backends, out) = (selection.backends()?, selection.out_dir()?);
-    let cases: Vec<Case> = suite().into_iter().filter(|case| case.op().contains(&selection.op)).collect();
+    let hopper = wgmma_suite().into_iter().filter(|_| backends.iter().any(|name| has_wgmma(name)));
+    let cases: Vec<Case> = suite().into_iter().chain(hopper).filter(|case| case.op().contains(&selection.op)).collect();
     let sums = super::all_reduce::OP.contains(&selection.op);
     ensure!(sums || !cases.is_empty(), selection.nothing_selected());
     let bar = progress_bar(cases.len() as u64, "cases");
