@@ -4,6 +4,7 @@ mod bench;
 mod calibrate;
 mod compare;
 mod generate;
+mod init;
 mod kernels;
 mod plan;
 mod replay;
@@ -16,20 +17,25 @@ mod validate;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
 
 use crate::real::Real;
 use crate::registry::Plugins;
 use crate::report::{OutDir, Report, warn};
 use crate::scenario::{Scenario, Source};
 
-const EXAMPLES: &str = "Examples:
-  twinfer simulate                                    Qwen3.5-397B on 8 x H100
-  twinfer simulate --set workload.trace=trace.csv     the same, from recorded traffic
-  twinfer simulate my.toml --out results              with a row per request and a timeline
-  twinfer plan --set engine.preset=sglang             where each GiB goes
-  twinfer compare                                     the simulator beside the real engine, on this CPU
-  twinfer generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt Hello";
+macro_rules! examples {
+    ($($line:literal),*) => { concat!("Examples:" $(, "\n  twinfer ", $line)*) };
+}
+
+const EXAMPLES: &str = examples!(
+    "simulate                  Qwen3.5-397B on 8 x H100",
+    "init my.toml              a scenario of your own, to edit",
+    "plan my.toml              where each GiB goes",
+    "sweep my.toml --out out   throughput against latency, with plots",
+    "compare                   the simulator beside the real engine, on this CPU",
+    "sweep --help              each command has examples of its own"
+);
 
 /// Simulate LLM serving on a scheduler that also drives a real engine.
 #[derive(Parser)]
@@ -44,36 +50,64 @@ pub(crate) struct Cli {
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
+    /// Write a commented scenario to start from
+    Init {
+        /// It must not exist yet
+        #[arg(default_value = "scenario.toml")]
+        file: PathBuf,
+    },
     /// Show the memory budget of one GPU, and the limit that binds
+    #[command(after_help = examples!("plan --set engine.preset=sglang", "plan qwen38-gb300 --json"))]
     Plan(ScenarioArgs),
     /// Simulate a scenario
+    #[command(after_help = examples!("simulate --set workload.trace=trace.csv", "simulate my.toml --set engine.policy=priority --out results"))]
     Simulate(ScenarioArgs),
     /// Simulate a grid of settings, find the most load within the SLO, or search for the best deployment
+    #[command(after_help = examples!("sweep qwen38-gb300 --out front", "sweep my.toml --max-load users", "sweep my.toml --gpus 16 --slurm 8 --out search"))]
     Sweep(sweep::SweepArgs),
     /// Predict measured runs, and report the error
+    #[command(after_help = examples!("validate", "validate measured.csv --cross-validate --out errors"))]
     Validate(validate::ValidateArgs),
     /// Run a scenario on the real engine
+    #[command(after_help = examples!("run --set model.name=qwen3.5-0.8b --set workload.num_prompts=8"))]
     Run(ScenarioArgs),
     /// Run a scenario on both twins, side by side
+    #[command(after_help = examples!("compare --set engine.policy=shortest-prompt --out both"))]
     Compare(compare::CompareArgs),
     /// Generate from one prompt on the real engine
+    #[command(after_help = examples!("generate --model HuggingFaceTB/SmolLM2-135M-Instruct --chat --prompt Hello"))]
     Generate(generate::GenerateArgs),
     /// Serve OpenAI's API from the real engine, or from the simulator in real time
+    #[command(after_help = examples!("serve --model HuggingFaceTB/SmolLM2-135M-Instruct", "serve qwen35-h100 --simulated --record trace.csv"))]
     Serve(serve::ServeArgs),
     /// Send a scenario's workload to any OpenAI-compatible server
+    #[command(after_help = examples!("bench my.toml --url http://127.0.0.1:8000 --out measured"))]
     Bench(bench::BenchArgs),
     /// Check and time the backends' kernels
-    #[command(subcommand)]
+    #[command(subcommand, after_help = examples!("kernels check --backend cuda-emulated --op wgmma", "kernels bench --op gdn"))]
     Kernels(kernels::KernelsCommand),
     /// Feed a recording to the scheduler, and show the first step that differs
+    #[command(after_help = examples!("replay results/recording.json --policy priority"))]
     Replay(replay::ReplayArgs),
     /// Write a hardware profile, from a backend's kernel times, from published tables or from measured serving
+    #[command(after_help = examples!("calibrate my.toml --set engine.backend=cuda --out mine", "calibrate --measured measured.csv --out fitted"))]
     Calibrate(calibrate::CalibrateArgs),
+    /// Print a shell's completion script
+    #[command(after_help = examples!("completions bash > ~/.local/share/bash-completion/completions/twinfer"))]
+    Completions { shell: clap_complete::Shell },
 }
 
 impl Command {
     pub(crate) fn run(&self, plugins: &Plugins) -> Result<Report> {
         match self {
+            Self::Init { file } => init::run(file),
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(*shell, &mut Cli::command(), "twinfer", &mut script);
+                String::from_utf8(script)
+                    .map(|text| Report::new(serde_json::json!({"script": text}), text))
+                    .map_err(Into::into)
+            }
             Self::Plan(args) => plan::run(args, plugins),
             Self::Simulate(args) => simulate::run(args, plugins),
             Self::Sweep(args) => sweep::run(args, plugins),

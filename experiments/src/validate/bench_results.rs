@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::{Figure, Measurement};
 use crate::input::{DATA_MIB, read_text};
+use crate::report::FORMAT;
 use crate::scenario::Source;
 
 fn files(folder: &Path, ending: &str) -> Result<Vec<PathBuf>> {
@@ -43,6 +44,11 @@ pub(super) fn read(path: &Path, scenario: Option<&str>) -> Result<Vec<Measuremen
             .collect::<Result<Vec<Value>, _>>()
             .with_context(|| path.display().to_string())?;
         for (nth, run) in (1..).zip(&runs).filter(|(_, run)| run.get("completed").is_some()) {
+            let format = run["format"].as_u64().unwrap_or(0);
+            ensure!(
+                format <= FORMAT.into(),
+                "{name} has format {format}, and this release reads format {FORMAT}; upgrade twinfer"
+            );
             let figure =
                 |key: &'static str| run[key].as_f64().filter(|&value| value > 0.0).map(|value| Figure { key, value });
             rows.push(Measurement {

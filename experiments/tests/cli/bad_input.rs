@@ -1,3 +1,6 @@
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
 use super::*;
 
 #[test]
@@ -41,13 +44,15 @@ fn letter_case_and_hyphens_in_a_scenario_do_not_matter() {
 #[test]
 fn no_number_in_any_key_panics_or_hangs() {
     let engine = serde_aux::serde_introspection::serde_introspect::<twinfer_model::EngineSettings>();
-    let workload =
-        "input_len max_tokens request_rate burstiness rate_multiplier max_concurrency prefix_len num_prefixes seed";
+    let workload = "input_len max_tokens request_rate burstiness rate_multiplier max_concurrency prefix_len num_prefixes seed \
+         images_per_prompt frames_per_prompt image_size num_distinct_images prompts_per_client";
+    let others = "slo.ttft_ms slo.tpot_ms policy.schedule_conservativeness hardware.linked_gpus hardware.link_gb_per_s \
+                  hardware.network_gb_per_s hardware.pcie_gb_per_s hardware.transfer_gb_per_s hardware.transfer_latency_ms";
     let keys = engine
         .iter()
         .map(|key| format!("engine.{key}"))
         .chain(workload.split(' ').map(|key| format!("workload.{key}")));
-    for key in keys.chain(["slo.ttft_ms".into()]) {
+    for key in keys.chain(others.split(' ').map(String::from)) {
         for value in ["0", "1", "-1", "nan", "inf", "1e-300", "1e300", "4294967295", "9223372036854775807"] {
             for preset in ["vllm", "sglang"] {
                 let settings =
@@ -58,5 +63,93 @@ fn no_number_in_any_key_panics_or_hangs() {
                 }
             }
         }
+    }
+}
+
+#[test]
+fn what_is_past_a_limit_is_refused_at_once_in_little_memory() {
+    let folder = TempDir::new().unwrap();
+    let huge = folder.path().join("huge.csv");
+    std::fs::File::create(&huge).unwrap().set_len(3 << 30).unwrap();
+    let axes = ["max_num_seqs", "max_model_len", "block_size"]
+        .map(|key| format!("engine.{key} = {:?}\n", Vec::from_iter(1..1000)));
+    for (line, words) in [
+        (format!("simulate --set workload.trace={}", huge.display()), "2048 MiB"),
+        ("simulate /dev/zero".into(), "16 MiB"),
+        (
+            format!("simulate {}", write(&folder, "a.toml", format!("[model]\nname = {}", "[".repeat(100_000)))),
+            "recurs",
+        ),
+        (format!("plan --set model.name={}", write(&folder, "config.json", r#"{"a":"#.repeat(100_000))), "recursion"),
+        ("simulate --set workload.num_prompts=60000000".into(), "50000000"),
+        ("simulate --set workload.input_len=100000000".into(), "input_len"),
+        ("simulate --set engine.replicas=20000".into(), "131072"),
+        (
+            format!(
+                "sweep {}",
+                write(&folder, "b.toml", format!("[model]\nname = 'qwen3-8b'\n[sweep]\n{}", axes.concat()))
+            ),
+            "100000 points",
+        ),
+    ] {
+        let capped = format!("ulimit -d 500000 -t 10; exec {} {line}", env!("CARGO_BIN_EXE_twinfer"));
+        let output = Command::new("bash").args(["-c", &capped]).output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(
+            output.status.code() == Some(2) && stderr.contains(words) && stderr.len() < 2000,
+            "{line}: {stderr:.500}"
+        );
+    }
+}
+
+#[test]
+fn a_closed_pipe_is_no_error() {
+    let (_, writer) = std::io::pipe().unwrap();
+    assert!(command("plan").stdout(writer).status().unwrap().success());
+}
+
+/// A file's name, a good one, and the command that reads it.
+const READERS: [(&str, &str, &str); 7] = [
+    (
+        "a.csv",
+        "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,374,44\n2023-11-16 18:15:50,396,9\n",
+        "plan --set workload.trace=",
+    ),
+    (
+        "a.jsonl",
+        r#"{"timestamp": 0, "input_length": 700, "output_length": 5, "hash_ids": [0, 1]}"#,
+        "plan --set workload.trace=",
+    ),
+    (
+        "b.csv",
+        "model,gpu,engine,tp,isl,osl,concurrency,tpot_mean_ms,flags\nqwen3-8b,h100,vllm,1,9,9,2,7.5,--max-num-seqs 4",
+        "validate ",
+    ),
+    ("a.toml", include_str!("../../scenarios/qwen38-gb300.toml"), "plan "),
+    (
+        "config.json",
+        include_str!("../../../engine/tests/checkpoints/moe-fp8/config.json"),
+        "plan smollm2-cpu --set model.name=",
+    ),
+    ("profile.toml", include_str!("../format-1/profile.toml"), "simulate smollm2-cpu --set hardware.gpu="),
+    ("recording.json", include_str!("../format-1/recording.json"), "replay "),
+];
+
+proptest! {
+    #![proptest_config(Config { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    /// Each edit lands on a digit, where it is most likely to leave a file that parses.
+    #[test]
+    fn no_damage_to_a_file_makes_its_reader_panic(
+        (name, good, line) in prop::sample::select(&READERS[..]),
+        edits in prop::collection::vec((any::<prop::sample::Index>(), 0..3usize, "|0|1|-1|99|1e99|4294967295|[,;\"\n é.]"), 1..4),
+    ) {
+        let (folder, mut bytes) = (TempDir::new().unwrap(), good.as_bytes().to_vec());
+        for (place, removed, text) in edits {
+            let at = *place.get(&Vec::from_iter((0..bytes.len()).filter(|&at| bytes[at].is_ascii_digit())));
+            bytes.splice(at..bytes.len().min(at + removed), text.bytes());
+        }
+        let answer = twinfer::App::new().call(format!("{line}{}", write(&folder, name, bytes)).split_whitespace());
+        prop_assert!(answer.map_or_else(|error| !error.to_string().is_empty(), |json| json.is_object()));
     }
 }

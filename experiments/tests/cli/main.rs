@@ -2,13 +2,18 @@
 
 mod bad_input;
 mod clusters;
+mod formats;
 mod kernels;
+mod manual;
 mod plan;
 mod real;
 mod replay;
 mod serve;
 mod simulate;
+mod slurm;
+mod sweep;
 mod traces;
+mod validate;
 mod workers;
 
 use std::path::{Path, PathBuf};
@@ -36,9 +41,27 @@ fn assert_near(value: &Value, expected: f64, share: f64) {
     assert!((number(value) - expected).abs() <= share * expected.abs(), "{value} is not within {share} of {expected}");
 }
 
+fn command(line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_twinfer"));
+    command.args(line.split_whitespace());
+    command
+}
+
+/// Polls for up to two minutes.
+#[track_caller]
+fn wait_until(mut holds: impl FnMut() -> bool) {
+    for _ in 0..6000 {
+        if holds() {
+            return;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(20));
+    }
+    panic!("it never came about");
+}
+
 /// Runs the program, and returns its exit code, stdout and stderr.
 fn process(line: &str) -> (i32, String, String) {
-    let output = Command::new(env!("CARGO_BIN_EXE_twinfer")).args(line.split_whitespace()).output().unwrap();
+    let output = command(line).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
 }

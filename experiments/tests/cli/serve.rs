@@ -26,9 +26,12 @@ impl Drop for Server {
 
 impl Server {
     fn start(options: &str) -> Self {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_twinfer"));
-        command.args(format!("serve --port 0 {options}").split_whitespace()).env("TWINFER_API_KEY", KEY);
-        let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = command(&format!("serve --port 0 {options}"))
+            .env("TWINFER_API_KEY", KEY)
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
         let address = log.find_map(|line| line.unwrap().strip_prefix("Listening on http://").map(String::from));
         Self { child, address: address.expect("the server starts"), log }
@@ -65,9 +68,7 @@ impl Server {
     }
 
     fn wait_for(&self, name: &str, value: f64) {
-        let reached =
-            (0..3000).any(|_| self.metric(name) == value || (thread::sleep(Duration::from_millis(20)), false).1);
-        assert!(reached, "{name} stays at {}", self.metric(name));
+        wait_until(|| self.metric(name) == value);
     }
 
     fn resident_kib(&self) -> u64 {
@@ -220,8 +221,8 @@ fn bench_writes_results_that_validate_reads() {
         set("workload.num_prompts=6 workload.max_concurrency=3 workload.input_len=300 workload.output_len=10");
     let line = format!("bench llama8b-h100 --url {} {workload} --out {}", server.address, folder.path().display());
     assert_refused(&line, &["401", "OPENAI_API_KEY"]);
-    let mut bench = Command::new(env!("CARGO_BIN_EXE_twinfer"));
-    assert!(bench.args(line.split_whitespace()).env("OPENAI_API_KEY", KEY).output().unwrap().status.success());
+
+    assert!(command(&line).env("OPENAI_API_KEY", KEY).output().unwrap().status.success());
     let (measured, checked) =
         (read_json(folder.path().join("summary.json")), json(&format!("validate {}", folder.path().display())));
     for (key, expected) in [("completed", 6), ("total_input_tokens", 1800), ("total_output_tokens", 60)] {

@@ -51,7 +51,7 @@ pub struct Column {
 }
 
 /// The shape of a weight matrix, or of a stack of them, one per expert.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MatrixShape {
     /// Matrices.
     pub stack: usize,
