@@ -51,7 +51,8 @@ impl App {
         match printed {
             Ok(passed) => ExitCode::from(u8::from(!passed)),
             Err(error) => {
-                tell(format_args!("error: {error:#}"));
+                // An error may quote a line of a file, which can be megabytes long.
+                format!("error: {error:#}").lines().for_each(|line| tell(format_args!("{line:.1000}")));
                 ExitCode::from(2)
             }
         }

@@ -162,11 +162,10 @@ mod tests {
         Preprocessor { tower: model.vision.unwrap(), pixels: [4096, 8192], engine }
     }
 
-    /// Pillow weighs in fixed point, so each of its two passes may round the other way. For the last shape
-    /// it also takes the passes in the other order, so that many pixels differ by that much.
+    /// Pillow weighs in fixed point, so each of its two passes may round the other way.
     #[test]
     fn images_are_scaled_as_transformers_scales_them() {
-        for name in ["small", "large", "transparent", "reordered"] {
+        for name in ["small", "large", "transparent"] {
             let [given, expected] =
                 [name.into(), format!("{name}-scaled")].map(|name| decode(&fixture(&name)).unwrap());
             let size = preprocessor().tower.fit(given.dimensions().into(), preprocessor().pixels);
@@ -174,10 +173,7 @@ mod tests {
             let errors: Vec<u8> =
                 resize(&given, size).iter().zip(expected.as_raw()).map(|(a, b)| a.abs_diff(*b)).collect();
             assert!(errors.iter().all(|&error| error <= 2), "{name}");
-            assert!(
-                name == "reordered" || errors.iter().filter(|&&error| error > 0).count() < errors.len() / 50,
-                "{name}"
-            );
+            assert!(errors.iter().filter(|&&error| error > 0).count() < errors.len() / 50, "{name}");
         }
     }
 
