@@ -26,11 +26,11 @@ macro_rules! launch {
         let mut launcher = KernelLauncher::<R>::new(settings.clone());
         launcher.with_scope(|scope| scope.device_properties($cube.client.properties()));
         let kernel = <$kernel>::new(settings, $cube.client.clone(), $(<$kind as LaunchArg>::register($value, &mut launcher),)* $($constant),*);
-        let [x, y, z] = match &$cube.sources {
-            Some(noted) => { noted.lock().expect("no holder panics").push(crate::open::to_cuda(kernel.define())); [0; 3] }
-            None => $grid.map(|count: usize| count as u32),
-        };
-        launcher.launch(CubeCount::Static(x, y, z), kernel, &$cube.client);
+        let [x, y, z] = $grid.map(|count: usize| count as u32);
+        match &$cube.sources {
+            Some(noted) => noted.lock().expect("no holder panics").push(crate::open::to_cuda(kernel.define())),
+            None => launcher.launch(CubeCount::Static(x, y, z), kernel, &$cube.client),
+        }
     }};
 }
 

@@ -96,10 +96,14 @@ pub fn cuda_sources(mode: Dtype, prepare: impl FnOnce(&mut dyn Backend) -> Resul
     let mut cube = on_vulkan(mode)?;
     let call = prepare(&mut cube)?;
     (cube.tensor_cores, cube.sources) = (mode != Dtype::F32, Some(Default::default()));
-    for index in 0..3 {
-        cube.tuning = Tuning::Fixed(index);
-        cube.launch(&call)?;
-    }
+    let note = || {
+        (0..3).try_for_each(|index| {
+            cube.tuning = Tuning::Fixed(index);
+            cube.launch(&call)
+        })
+    };
+    // CubeCL gathers arguments in a thread's own storage, where those of a kernel that is never launched would stay.
+    std::thread::scope(|scope| scope.spawn(note).join()).map_err(|_| fault("a kernel cannot be generated"))??;
     cube.sources.into_iter().flat_map(|noted| noted.into_inner().expect("no holder panics")).collect()
 }
 

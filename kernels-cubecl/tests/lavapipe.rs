@@ -61,9 +61,10 @@ fn every_kernel_compiles_for_an_h100_without_spills() {
         |case: &Case| twinfer_kernels_cubecl::cuda_sources(case.mode, |backend| case.prepare(backend)).unwrap();
     let sources: BTreeSet<String> = suite().iter().flat_map(sources).collect();
     assert!(sources.len() > 30 && sources.iter().any(|source| source.contains("mma_sync")));
-    for source in sources {
+    let spilling = |source: &String| {
         let compiled =
-            twinfer_kernels_cuda::compile_for("sm_90a", &source, &[&include]).unwrap_or_else(|error| panic!("{error}"));
-        assert!(!compiled.spills(), "{}", compiled.log);
-    }
+            twinfer_kernels_cuda::compile_for("sm_90a", source, &[&include]).unwrap_or_else(|error| panic!("{error}"));
+        compiled.spills().then_some(compiled.log)
+    };
+    assert_eq!(sources.iter().filter_map(spilling).collect::<String>(), "");
 }

@@ -69,7 +69,7 @@ impl Cuda {
         Ok(self.launches(calls)?.iter().filter_map(Work::module).cloned().collect())
     }
 
-    fn launches(&mut self, calls: &[Call]) -> Result<Vec<Work>> {
+    pub(crate) fn launches(&mut self, calls: &[Call]) -> Result<Vec<Work>> {
         let mut launcher = Launcher::new(self);
         calls.iter().try_for_each(|call| launcher.add(call))?;
         let work = launcher.work;

@@ -10,11 +10,13 @@ mod gpu;
 mod launches;
 mod nccl;
 mod nvrtc;
+mod resources;
 mod sources;
 mod trials;
 
 pub use backend::Cuda;
 pub use emulator::Emulator;
 pub use nvrtc::{Compiled, compile_for};
+pub use resources::Resources;
 pub use sources::Module;
 pub use trials::Wgmma;

@@ -64,6 +64,14 @@ impl Device {
         Work::of(op, self).roofline()
     }
 
+    /// The bytes that `op` must move through memory, and its floating-point operations.
+    pub fn demands(&self, op: &Op) -> [f64; 2] {
+        let unit =
+            Self { memory_gb_per_s: 1e-3, bf16_tflops: 1e-6, fp8_tflops: None, fp4_tflops: None, ..self.clone() };
+        let work = Work::of(op, &unit);
+        [work.streaming + work.activations, work.compute]
+    }
+
     pub(crate) fn scaled_to(self, name: &str, timings: &[Timing]) -> Self {
         let plain = Self { name: name.into(), fp8_tflops: None, fp4_tflops: None, ..self };
         let best = |demand: fn(&Work) -> f64| {

@@ -33,6 +33,29 @@ fn a_device_that_is_not_there_is_a_clear_error() {
     }
 }
 
+#[test]
+#[ignore = "needs g++ and NVRTC"]
+fn a_long_gdn_prefill_of_eight_heads_has_a_block_for_nearly_every_multiprocessor() {
+    let case = json("kernels resources --op gdn_prefill")["cases"][0].take();
+    assert_eq!(number(&case["flops"]).round(), 6.0 * 8192.0 * 8.0 * 128.0 * 128.0);
+    assert!(
+        case["launches"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .all(|launch| number(&launch["blocks"]) >= 128.0 && number(&launch["occupancy"]) > 0.0)
+    );
+}
+
+#[test]
+#[ignore = "needs g++"]
+fn check_lists_the_wgmma_kernels_and_the_all_reduce_as_operations_of_their_own() {
+    for op in ["gemm_wgmma", "all_reduce"] {
+        let checked = json(&format!("kernels check --backend cuda-emulated --op {op}"));
+        assert!(checked["passed"] == true && checked["cases"][0]["op"] == op);
+    }
+}
+
 /// Prompts of 1, 65 and 200 tokens.
 fn assert_matches_the_checkpoints(backend: &str) {
     let options = format!("--backend {backend}");

@@ -136,18 +136,10 @@ fn multiply_plain(
         sync_cube();
         if token < tokens.count(product) {
             for k in 0..DEPTH {
-                let mut column = Array::<f32>::new(4usize);
                 #[unroll]
-                for r in 0..4usize {
-                    column[r] = factors[(row + 16 * r) * pitch + k];
-                }
-                #[unroll]
-                for t in 0..own {
-                    let input = inputs[(token + t) * pitch + k];
-                    #[unroll]
-                    for r in 0..4usize {
-                        sums[4 * t + r] += input * column[r];
-                    }
+                for index in 0..comptime!(4 * own) {
+                    sums[index] +=
+                        inputs[(token + index / 4) * pitch + k] * factors[(row + 16 * (index % 4)) * pitch + k];
                 }
             }
         }

@@ -51,7 +51,7 @@ pub(crate) struct Work {
     /// The head size or the number of ranks, where kernels differ by it; 1 for experts that are dealt out; else 0.
     pub(super) size: u32,
     /// Reading and writing activations.
-    pub(super) activations: f64,
+    pub(crate) activations: f64,
     /// Thousands of independent pieces that each cost a start.
     pub(super) items: f64,
     /// Thousands of elements along the axis that is not spread over the device.

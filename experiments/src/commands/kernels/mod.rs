@@ -3,6 +3,7 @@
 mod all_reduce;
 mod bench;
 mod check;
+mod resources;
 
 use std::path::PathBuf;
 
@@ -19,6 +20,12 @@ pub(crate) enum KernelsCommand {
     Check(Selection),
     /// Time operations, beside the roofline and published times
     Bench(bench::BenchArgs),
+    /// Show the CUDA kernels' work, roofline and occupancy on an H100; it needs NVRTC and no GPU
+    Resources {
+        /// Only the operations whose names contain this
+        #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+        op: String,
+    },
 }
 
 #[derive(Args)]
@@ -38,6 +45,7 @@ impl KernelsCommand {
     pub(crate) fn run(&self) -> Result<Report> {
         match self {
             Self::Check(selection) => check::run(selection),
+            Self::Resources { op } => resources::run(op),
             Self::Bench(args) => bench::run(args),
         }
     }
