@@ -6,8 +6,8 @@ use twinfer_model::{Dtype, Heads};
 use super::common::*;
 
 /// Queries in a cube of the attention kernel, and keys in a tile. It has a unit for each pair.
-pub const QUERIES: usize = 16;
-pub const KEYS: usize = 8;
+pub const QUERIES: usize = 8;
+pub const KEYS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Paging {
@@ -135,10 +135,10 @@ fn stage(
     sync_cube();
 }
 
-/// Flash attention. The queries that share a KV head (`CUBE_POS_Y`) are numbered token by token. Eight units share a
-/// query: each scores one key of a tile, and sums an eighth of the output.
+/// Flash attention. The queries that share a KV head (`CUBE_POS_Y`) are numbered token by token. Sixteen units share a
+/// query: each scores one key of a tile, and sums a sixteenth of the output.
 ///
-/// A prefill's cube has 16 queries (`CUBE_POS_X`) of one sequence (`CUBE_POS_Z`). A decode's has those of one row, and a
+/// A prefill's cube has eight queries (`CUBE_POS_X`) of one sequence (`CUBE_POS_Z`). A decode's has those of one row, and a
 /// split of its context (`CUBE_POS_Z`); its row of `out` is the sum, the largest score and the total weight.
 #[cube(launch)]
 pub fn attention(
@@ -195,10 +195,11 @@ pub fn attention(
     }
     let mut largest = f32::new(LOWEST);
     let mut total = 0.0f32;
+    let position = step.position_at(row);
     for index in begin..end {
         stage(cache, blocks, table, index * KEYS, context, 0usize, &mut tile, paging);
         let mut score = f32::new(LOWEST);
-        if exists && index * KEYS + lane <= step.position_at(row) {
+        if exists && index * KEYS + lane <= position {
             score = 0.0;
             for i in 0..dim {
                 score += own_queries[local * pitch + i] * tile[lane * pitch + i];
@@ -207,21 +208,30 @@ pub fn attention(
         scores[UNIT_POS as usize] = score;
         stage(cache, blocks, table, index * KEYS, context, 1usize, &mut tile, paging);
         if exists {
+            let mut raised = largest;
             for key in 0..KEYS {
+                raised = raised.max(scores[local * KEYS + key]);
+            }
+            let rescale = (largest - raised).max(-100.0).exp();
+            largest = raised;
+            total *= rescale;
+            #[unroll]
+            for i in 0..share {
+                mixed[i] *= rescale;
+            }
+            for key in 0..KEYS.runtime().min(context - index * KEYS) {
                 let next = scores[local * KEYS + key];
-                let raised = largest.max(next);
-                let rescale = (largest - raised).max(-100.0).exp();
                 let weight = select(next > LOWEST, (next - raised).max(-100.0).exp(), 0.0);
-                largest = raised;
-                total = total * rescale + weight;
+                total += weight;
                 #[unroll]
                 for i in 0..share {
-                    mixed[i] = mixed[i] * rescale + weight * tile[key * pitch + (i * KEYS + lane).min(dim - 1)];
+                    mixed[i] += weight * tile[key * pitch + (i * KEYS + lane).min(dim - 1)];
                 }
             }
         }
     }
 
+    let share_of_one = 1.0 / total;
     let part =
         ((row - step.first_row) * comptime!(paging.heads.query) + head) * CUBE_COUNT_Z as usize + CUBE_POS_Z as usize;
     #[unroll]
@@ -230,7 +240,7 @@ pub fn attention(
             if comptime!(decode) {
                 out.set(part, i * KEYS + lane, mixed[i]);
             } else {
-                out.set(row, head * dim + i * KEYS + lane, mixed[i] / total);
+                out.set(row, head * dim + i * KEYS + lane, mixed[i] * share_of_one);
             }
         }
     }
