@@ -83,13 +83,27 @@ impl Chart {
     /// The charts side by side, two to a row.
     pub(crate) fn svg(charts: &[Self]) -> Result<String> {
         let (mut svg, columns, rows) = (String::new(), charts.len().min(2), charts.len().div_ceil(2));
+        let height = SIZE.1 + charts.iter().map(Self::legend_below).max().unwrap_or(0);
         let root =
-            SVGBackend::with_string(&mut svg, (SIZE.0 * columns as u32, SIZE.1 * rows as u32)).into_drawing_area();
+            SVGBackend::with_string(&mut svg, (SIZE.0 * columns as u32, height * rows as u32)).into_drawing_area();
         root.fill(&WHITE)?;
         charts.iter().zip(root.split_evenly((rows, columns))).try_for_each(|(chart, area)| chart.draw(&area))?;
         root.present()?;
         drop(root);
         Ok(svg)
+    }
+
+    /// The height of the legend, if its names are so long that it would hide the points and must go below them.
+    fn legend_below(&self) -> u32 {
+        let is_wide = self.series.iter().any(|(name, ..)| name.len() > 24);
+        if is_wide { 20 * self.series.len() as u32 + 8 } else { 0 }
+    }
+
+    fn colours(&self) -> impl Iterator<Item = (RGBColor, u32)> {
+        let mut colours = COLOURS.into_iter().cycle();
+        self.series.iter().map(move |(_, style, _)| {
+            if *style == Style::Guide { (RGBColor(90, 90, 90), 1) } else { (colours.next().unwrap_or(BLACK), 2) }
+        })
     }
 
     fn range(&self, axis: fn(&(f64, f64)) -> f64) -> std::ops::Range<f64> {
@@ -100,7 +114,15 @@ impl Chart {
 
     fn draw(&self, area: &DrawingArea<SVGBackend, Shift>) -> Result<()> {
         let (x, y) = (self.range(|point| point.0), self.range(|point| point.1));
-        let mut builder = ChartBuilder::on(area);
+        let (area, below) = area.split_vertically(SIZE.1);
+        for (row, ((name, ..), (colour, width))) in
+            (0..).zip(self.series.iter().zip(self.colours())).filter(|_| self.legend_below() > 0)
+        {
+            let (y, half) = (20 * row + 8, 2 * width as i32 - 1);
+            below.draw(&Rectangle::new([(86, y - half), (100, y + half)], colour.filled()))?;
+            below.draw(&Text::new(name.as_str(), (108, y - 6), (FONT, 15)))?;
+        }
+        let mut builder = ChartBuilder::on(&area);
         builder
             .caption(&self.title, (FONT, 21))
             .margin(14)
@@ -122,10 +144,7 @@ impl Chart {
         mesh.max_light_lines(0).bold_line_style(BLACK.mix(0.1));
         mesh.x_labels(8).y_labels(8).x_label_formatter(&tick).y_label_formatter(&tick).draw()?;
 
-        let mut colours = COLOURS.into_iter().cycle();
-        for (name, style, points) in &self.series {
-            let (colour, width) =
-                if *style == Style::Guide { (RGBColor(90, 90, 90), 1) } else { (colours.next().unwrap_or(BLACK), 2) };
+        for ((name, style, points), (colour, width)) in self.series.iter().zip(self.colours()) {
             let drawn = match style {
                 Style::Dots => {
                     chart.draw_series(points.iter().map(|&point| Circle::new(point, 4, colour.mix(0.7).filled())))?
@@ -137,7 +156,7 @@ impl Chart {
                 .label(name)
                 .legend(move |(x, y)| Rectangle::new([(x, y - half), (x + 14, y + half)], colour.filled()));
         }
-        if self.series.len() > 1 {
+        if self.series.len() > 1 && self.legend_below() == 0 {
             let mut legend = chart.configure_series_labels();
             legend.position(self.legend.clone()).label_font((FONT, 15)).background_style(WHITE.mix(0.8)).draw()?;
         }

@@ -19,6 +19,7 @@ const BUILT_IN: &[(&str, &str)] = &built_in![
     "qwen35-h100-search",
     "slo-aware-wins",
     "slo-aware-loses",
+    "slo-aware-cpu",
     "llama8b-h100",
     "smollm2-cpu"
 ];
@@ -44,7 +45,7 @@ fn relocate(key: &str, value: &mut Value, folder: &Path) {
         Value::Array(values) => values.iter_mut().for_each(|value| relocate(key, value, folder)),
         Value::String(name) if PATHS.iter().any(|(section, leaf)| key.ends_with(&format!("{section}.{leaf}"))) => {
             let path = folder.join(&name);
-            if path.exists() || key.ends_with("trace") {
+            if !name.is_empty() && (path.exists() || key.ends_with("trace")) {
                 *name = path.to_string_lossy().into_owned();
             }
         }

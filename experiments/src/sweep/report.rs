@@ -243,7 +243,8 @@ fn plots(rows: &[Row]) -> Result<Vec<(String, String)>> {
         groups(&|key| key == "policy" || key == "topology"),
         groups(&|key| key == "policy"),
     ];
-    let groups = choices.into_iter().find(|groups| groups.len() <= 8).unwrap_or_else(|| groups(&|_| false));
+    let is_legible = |groups: &BTreeMap<String, _>| groups.len() <= 8 && groups.keys().all(|name| name.len() <= 70);
+    let groups = choices.into_iter().find(is_legible).unwrap_or_else(|| groups(&|_| false));
 
     let mut front =
         Chart::new("Throughput against interactivity", "output tokens/s per user", "input and output tokens/s per GPU");

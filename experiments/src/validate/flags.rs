@@ -29,7 +29,8 @@ const SWITCHES: [(&str, &str, bool); 3] = [
 
 /// Sets what `flags` stand for, and returns those that stand for nothing.
 pub(super) fn apply(flags: &str, source: &mut Source) -> Result<Vec<String>> {
-    let words = shlex::split(flags).context("its flags have a quote that is not closed")?;
+    let words =
+        shlex::split(&flags.replace(char::is_whitespace, " ")).context("its flags have a quote that is not closed")?;
     let (mut words, mut unmodelled, mut graph_requests) = (words.iter().peekable(), Vec::new(), None);
     let is_key = |name: &str| serde_introspect::<EngineSettings>().contains(&name);
     while let Some(word) = words.next() {

@@ -29,6 +29,7 @@ fn a_broken_scenario_file_is_named_with_its_line() {
     let folder = TempDir::new().unwrap();
     assert_refused(&format!("plan {}", write(&folder, "a.toml", "[model]\nname = llama")), &["a.toml", "line 2"]);
     assert_refused(&format!("plan {}", write(&folder, "b.toml", "")), &["names no model"]);
+    assert_refused(&format!("plan {}", write(&folder, "c.toml", "[model]\nname = ''")), &["model.name is empty"]);
 }
 
 #[test]

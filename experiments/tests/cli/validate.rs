@@ -39,6 +39,7 @@ fn a_table_as_a_european_spreadsheet_saves_it_gives_the_same_result() {
         .replace(".5;", ",5;")
         .replace(".25;", ",25;")
         .replace("isl", " ISL ")
+        .replace("seqs 4", "seqs\u{a0}4")
         .replace('\n', "\r\n");
     let text = format!("\u{feff}Our runs;;\r\n;;\r\n{saved}");
     assert_eq!(validate(Vec::from_iter(text.encode_utf16().flat_map(u16::to_le_bytes))), validate(TABLE));
