@@ -18,7 +18,7 @@ def check(twinfer: str, folder: Path, backend: str, eager: bool) -> bool:
     command = [twinfer, "generate", "--json", "--logits", "--ignore-eos", "--dtype=float32", f"--model={folder}"]
     command += [f"--backend={backend}", f"--set=engine.enforce_eager={json.dumps(eager)}"]
     command += [f"--max-tokens={len(case['greedy'])}", f"--token-ids={','.join(map(str, case['input_ids']))}"]
-    command += [f"--set=engine.tensor_parallel_size={os.environ.get('RANKS', 1)}"]
+    command += [f"--set=engine.tensor_parallel_size={os.environ.get('RANKS', '1')}"]
     answer = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     error: float = max(abs(ours - theirs) for ours, theirs in zip(answer["prompt_logits"], case["logits"], strict=True))
     same: bool = answer["token_ids"] == case["greedy"]

@@ -46,6 +46,7 @@ pub(crate) struct Dense {
     pub(crate) down: Matrix,
 }
 
+#[expect(clippy::large_enum_variant, reason = "there is one to a layer")]
 pub(crate) enum MlpWeights {
     Dense(Dense),
     /// `shared` is the shared expert and its gate.

@@ -123,7 +123,9 @@ impl Threads {
                 let (number, breaker, mut rank) = (runner.rank, runner.backend.breaker(), Rank::new(runner));
                 let tell = |reply| _ = replies.send(reply);
                 let done = breaking_on_failure(breaker, || {
-                    jobs.iter().try_for_each(|job| Ok(perform(worker, &mut rank, &job)?.into_iter().for_each(tell)))
+                    jobs.iter().try_for_each(|job| {
+                        perform(worker, &mut rank, &job).map(|reply| reply.into_iter().for_each(tell))
+                    })
                 });
                 if let Some(error) = done.err().filter(|error| !is_echo(error)) {
                     tell(Reply::Failed(EngineError::Rank { worker, rank: number, cause: error.to_string() }));

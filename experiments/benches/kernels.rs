@@ -11,7 +11,7 @@ type Open = fn() -> Result<Box<dyn Backend>>;
 
 const BACKENDS: &[(&str, Open)] = &[
     ("cpu", || Ok(Box::new(Cpu::new(Bf16)?))),
-    ("cuda", || Ok(Box::new(Cuda::gpu(Bf16)?))),
+    ("cuda", || Ok(Box::new(Cuda::gpu(Bf16, 0)?))),
     ("cuda-emulated", || Ok(Box::new(Cuda::emulated(Bf16, Emulator::default())?))),
     #[cfg(feature = "cubecl")]
     ("cubecl", || twinfer_kernels_cubecl::open(Bf16)),

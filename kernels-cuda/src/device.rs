@@ -13,6 +13,8 @@ pub(crate) struct Launch {
     pub(crate) kernel: &'static str,
     pub(crate) grid: [usize; 3],
     pub(crate) threads: usize,
+    /// At most that of its module.
+    pub(crate) shared_bytes: usize,
     pub(crate) arguments: Vec<Argument>,
 }
 

@@ -116,7 +116,7 @@ impl Emulated {
         let raw = RawLaunch {
             grid: launch.grid.map(|count| count as i32),
             threads: launch.threads as i32,
-            shared_bytes: launch.module.shared_bytes as i32,
+            shared_bytes: launch.shared_bytes as i32,
             reversed: self.settings.reversed.into(),
             argument_count: sizes.len() as i32,
             arguments: pointers.as_ptr(),

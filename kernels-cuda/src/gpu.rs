@@ -138,7 +138,7 @@ impl Gpu {
                 function.cu_function(),
                 grid,
                 block,
-                launch.module.shared_bytes as u32,
+                launch.shared_bytes as u32,
                 self.stream.cu_stream(),
                 &mut arguments,
             )

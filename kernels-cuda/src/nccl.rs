@@ -81,8 +81,8 @@ impl Collective<Sum> for Nccl {
         Arc::new(move || {
             group.is_broken.store(true, Ordering::SeqCst);
             for (rank, group) in std::iter::repeat_n(group.clone(), group.communicators.len()).enumerate() {
-                // SAFETY: the communicator has been taken, so nothing uses it again.
                 std::thread::spawn(move || {
+                    // SAFETY: the communicator has been taken, so nothing uses it again.
                     group.take(rank).map(|taken| unsafe { result::comm_abort(taken.0) }.is_ok())
                 });
             }

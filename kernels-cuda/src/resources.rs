@@ -34,19 +34,13 @@ impl Resources {
 impl Cuda {
     /// Each launch that `call` makes. It needs NVRTC.
     pub fn resources(&mut self, call: Call) -> Result<Vec<Resources>> {
-        let of = |Launch { module, kernel, grid, threads, .. }: Launch| {
+        let of = |Launch { module, kernel, grid, threads, shared_bytes, .. }: Launch| {
             let log = module.compile("sm_90a")?.log;
             let used =
                 log.split_once(&format!("entry function '{kernel}'")).and_then(|(_, rest)| rest.split_once("Used "));
             let registers = used.and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
             let registers = registers.ok_or_else(|| BackendError::Device(format!("NVRTC says nothing of {kernel}")))?;
-            Ok(Resources {
-                kernel,
-                blocks: grid.iter().product(),
-                threads,
-                registers,
-                shared_bytes: module.shared_bytes,
-            })
+            Ok(Resources { kernel, blocks: grid.iter().product(), threads, registers, shared_bytes })
         };
         let kernel = |work| if let Work::Kernel(launch) = work { Some(launch) } else { None };
         self.launches(&[call])?.into_iter().filter_map(kernel).map(of).collect()

@@ -36,7 +36,7 @@ const FILES: &[(&str, &str)] = &embed![
 pub struct Module {
     pub(crate) file: &'static str,
     pub(crate) macros: Vec<(&'static str, usize)>,
-    /// The dynamic shared memory of each of its kernels, which is the macro `SHARED_BYTES`.
+    /// The most dynamic shared memory of its kernels, which is the macro `SHARED_BYTES`.
     pub(crate) shared_bytes: usize,
 }
 

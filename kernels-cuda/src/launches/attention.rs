@@ -56,6 +56,7 @@ impl Launcher<'_> {
                 dim,
                 &arguments![partials, softmax, parts, part.first_row, out],
             );
+            self.sharing_only(0);
         } else if wgmma {
             let widen = cache.dtype != Dtype::Bf16;
             let macros = [("DIM", dim), ("CACHE", code(cache.dtype)), ("WIDEN", widen.into())];

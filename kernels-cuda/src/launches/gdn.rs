@@ -5,8 +5,9 @@ use super::{Launcher, module};
 use crate::Module;
 use crate::arguments::{Argument, Rows, arguments, pages};
 
-/// The module of the chunked kernels, and the scratch bytes of one chunk and head. The sizes are those of its structs.
-fn chunked(Gdn { key_dim, value_dim, .. }: Gdn, mode: Dtype) -> (Module, usize) {
+/// The module of the chunked kernels, the scratch bytes of one chunk and head, and the shared memory of
+/// `gdn_prepare`. The sizes are those of its structs.
+fn chunked(Gdn { key_dim, value_dim, .. }: Gdn, mode: Dtype) -> (Module, usize, usize) {
     let (narrow, factor) = (mode == Dtype::Bf16, mode.width());
     let (key_row, chunk_row) = (factor * (key_dim + 8), factor * (GDN_CHUNK + 8));
     let factors = 2 * GDN_CHUNK * key_row + (key_dim + GDN_CHUNK) * chunk_row;
@@ -15,7 +16,7 @@ fn chunked(Gdn { key_dim, value_dim, .. }: Gdn, mode: Dtype) -> (Module, usize) 
     let prepared = factors + 4 * value_dim * GDN_CHUNK + 16;
     let macros =
         [("KEY_DIM", key_dim), ("VALUE_DIM", value_dim), ("NARROW", narrow.into()), ("PREPARED_BYTES", prepared)];
-    (module("gdn_prefill.cu", &macros, prepare.max(scan)), prepared)
+    (module("gdn_prefill.cu", &macros, prepare.max(scan)), prepared, prepare)
 }
 
 impl Launcher<'_> {
@@ -43,7 +44,7 @@ impl Launcher<'_> {
             Argument::join(&arguments![self.rows(x), self.rows(gates), self.address(decay), key_heads, value_heads]);
         let (tables, out) = (self.tables(part, states.group), self.rows(out));
         let pages = pages(self.address(states.buffer), states.page_bytes, states.dtype, 0);
-        let (prefill, prepared) = chunked(states.gdn, self.cuda.mode);
+        let (prefill, prepared, preparing) = chunked(states.gdn, self.cuda.mode);
         if phase == Phase::Prefill && (key_dim | value_dim).is_multiple_of(16) && self.fits(&prefill) {
             let (all_chunks, chunks) =
                 (part.rows().len() / GDN_CHUNK + sequences, (part.batch.longest_chunk as usize).div_ceil(GDN_CHUNK));
@@ -54,30 +55,25 @@ impl Launcher<'_> {
             let [scratch, summaries] = self.scratch(
                 [all_chunks * prepared, (2 * all_chunks / span + 1) * summary].map(|size| size * value_heads),
             )?;
-            let mut launch = |kernel, blocks, threads, arguments: &[Argument]| {
-                self.launch(prefill.clone(), kernel, [blocks, value_heads, sequences], threads, arguments)
+            let mut launch = |kernel, [blocks, threads, shared]: [usize; 3], arguments: &[Argument]| {
+                self.launch(prefill.clone(), kernel, [blocks, value_heads, sequences], threads, arguments);
+                self.sharing_only(shared);
             };
-            launch("gdn_prepare", chunks, 256, &arguments![inputs, tables, scratch]);
+            let scan = |segments: usize, rows: usize| [segments * rows.div_ceil(128), 256, prefill.shared_bytes];
+            launch("gdn_prepare", [chunks, 256, preparing], &arguments![inputs, tables, scratch]);
             if segments > 1 {
                 launch(
                     "gdn_summarize",
-                    (segments - 1) * (value_dim + key_dim).div_ceil(128),
-                    256,
+                    scan(segments - 1, value_dim + key_dim),
                     &arguments![scratch, summaries, span, tables],
                 );
                 launch(
                     "gdn_join",
-                    value_dim / 8,
-                    key_dim.next_multiple_of(32),
+                    [value_dim / 8, key_dim.next_multiple_of(32), 32 * key_dim],
                     &arguments![summaries, span, pages, tables],
                 );
             }
-            launch(
-                "gdn_scan",
-                segments * value_dim.div_ceil(128),
-                256,
-                &arguments![scratch, summaries, span, pages, tables, out],
-            );
+            launch("gdn_scan", scan(segments, value_dim), &arguments![scratch, summaries, span, pages, tables, out]);
         } else {
             let lanes = (key_dim / 8).next_power_of_two();
             let module =

@@ -125,6 +125,7 @@ impl Launcher<'_> {
                     256,
                     &arguments![x, rows, rounded, scales],
                 );
+                self.sharing_only(0);
                 let blocks = self.cuda.properties.multiprocessors.min(tiles * shape.rows.div_ceil(128));
                 self.launch(
                     module,

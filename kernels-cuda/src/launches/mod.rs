@@ -57,7 +57,22 @@ impl<'a> Launcher<'a> {
         threads: usize,
         arguments: &[Argument],
     ) {
-        self.work.push(Work::Kernel(Launch { module, kernel, grid, threads, arguments: arguments.into() }));
+        let shared_bytes = module.shared_bytes;
+        self.work.push(Work::Kernel(Launch {
+            module,
+            kernel,
+            grid,
+            threads,
+            shared_bytes,
+            arguments: arguments.into(),
+        }));
+    }
+
+    /// The last launch needs less shared memory than its module's largest kernel, so more of its blocks fit.
+    fn sharing_only(&mut self, bytes: usize) {
+        if let Some(Work::Kernel(launch)) = self.work.last_mut() {
+            launch.shared_bytes = bytes;
+        }
     }
 
     fn address(&self, buffer: Buffer) -> Address {
