@@ -13,6 +13,7 @@ const BLOCK: usize = 128;
 
 /// Where weights come from.
 #[derive(Clone, Copy)]
+#[non_exhaustive]
 pub enum Source<'a> {
     /// A checkpoint.
     Checkpoint(&'a Checkpoint),

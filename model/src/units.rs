@@ -17,7 +17,7 @@ impl Bytes {
     }
 
     /// Negative values and NaN give zero.
-    pub fn from_mib(mib: f64) -> Self {
+    pub(crate) fn from_mib(mib: f64) -> Self {
         Self::from_gib(mib / 1024.0)
     }
 
