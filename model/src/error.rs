@@ -66,7 +66,8 @@ pub enum ModelError {
     /// vLLM's start-up check: one request of the full length must fit.
     #[error(
         "one request of max_model_len {max_model_len} needs {needed} blocks, and the pool has {usable}. \
-         Give the cache more memory, or lower engine.max_model_len (at most {longest} tokens fit)"
+         Give the cache more memory{}",
+        if *longest < 2 { String::new() } else { format!(", or lower engine.max_model_len (at most {longest} tokens fit)") }
     )]
     ContextDoesNotFit {
         /// The limit asked for.

@@ -161,7 +161,7 @@ impl Shard {
     }
 
     /// The experts in one set. Where they do not divide evenly the first sets have one more.
-    fn experts_in_set(&self, set: usize) -> Range<usize> {
+    pub(crate) fn experts_in_set(&self, set: usize) -> Range<usize> {
         let count = self.moe.map_or(0, |moe| moe.experts);
         let start = |set: usize| set * (count / self.expert_sets) + set.min(count % self.expert_sets);
         start(set)..start(set + 1)

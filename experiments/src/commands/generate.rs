@@ -69,11 +69,13 @@ impl GenerateArgs {
     }
 
     fn submission(&self, text: &Text, scenario: &Scenario) -> Result<Submission> {
+        let tower = scenario.tower().context("--image: the model has no vision tower, or language_model_only is set");
+        let tower = (!self.image.is_empty()).then_some(tower).transpose()?;
         let mut request = Submission::new(RequestId(0), Nanos::ZERO, self.prompt(text)?, self.max_tokens);
-        if !self.image.is_empty() {
+        if let Some(tower) = tower {
             let read = |path| crate::input::read_bytes(path, crate::input::IMAGE_MIB).map(Media::Image);
             let media: Vec<Media> = self.image.iter().map(PathBuf::as_path).map(read).collect::<Result<_>>()?;
-            let tower = scenario.spec.vision.context("--image: the model has no vision tower")?;
+
             (request.prompt, request.pictures) =
                 Preprocessor::new(tower, scenario.engine(), text).place(&request.prompt, &media, text)?;
         }

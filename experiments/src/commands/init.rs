@@ -11,6 +11,6 @@ pub(super) fn run(path: &Path) -> Result<Report> {
     let name = path.display();
     File::create_new(path)
         .and_then(|mut file| file.write_all(include_bytes!("init.toml")))
-        .with_context(|| format!("cannot make a new file {name}; give another name"))?;
+        .with_context(|| format!("cannot make a new file {name}"))?;
     Ok(Report::new(json!({"scenario": path}), format!("Wrote {name}. Edit it, and then: twinfer simulate {name}")))
 }

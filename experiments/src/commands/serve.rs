@@ -125,15 +125,15 @@ pub(super) fn run(args: &ServeArgs, plugins: &Plugins) -> Result<Report> {
 
     let (twin, deployment, text, title) =
         if args.simulated { simulated(&source, plugins) } else { real(source, plugins) }?;
-    let (Scenario { spec, sides, .. }, engine) = (&deployment.scenario, deployment.scenario.engine());
-    let tower = spec.vision.filter(|_| sides.iter().all(|side| !side.engine.language_model_only));
+    let (spec, engine) = (&deployment.scenario.spec, deployment.scenario.engine());
+
     let model = Model {
         names,
         vocab: spec.vocab,
         max_model_len: engine.max_model_len,
         drafts: engine.num_speculative_tokens,
         stop_tokens: text.stop_tokens().chain(spec.eos_tokens.iter().copied()).collect(),
-        preprocessor: tower.map(|tower| Preprocessor::new(tower, engine, &text)),
+        preprocessor: deployment.scenario.tower().map(|tower| Preprocessor::new(tower, engine, &text)),
         is_simulated: args.simulated,
         text,
     };

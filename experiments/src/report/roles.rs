@@ -109,7 +109,7 @@ pub(super) fn describe(roles: &[RoleReport], transfers: Option<&TransferReport>)
     }
     if let Some(report @ TransferReport { millis: Stats { mean, p99, .. }, mean_mib, utilization, .. }) = transfers {
         lines.push(format!(
-            "A transfer of {mean_mib:.0} MiB takes {mean:.1} ms (p99 {p99:.1}), and the links are {} busy. The bottleneck is {}.",
+            "A transfer of {mean_mib:.1} MiB takes {mean:.1} ms (p99 {p99:.1}), and the links are {} busy. The bottleneck is {}.",
             percent(*utilization),
             bottleneck(roles, report)
         ));

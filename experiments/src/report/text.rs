@@ -53,7 +53,7 @@ impl Summary {
             table(&["Latency, ms", "mean", "median", "std", "p90", "p99"], 1, latencies),
         ];
         lines.extend((self.steps > 0).then(|| format!(
-            "At the peak {} requests ran and {:.0}% of the pool was held. Preemptions: {}. Prefix hits: {:.1}% of prompt tokens.",
+            "Most requests running: {}. Most of the pool held: {:.0}%. Preemptions: {}. Prefix hits: {:.1}% of prompt tokens.",
             self.peak_running,
             100.0 * self.peak_pool_use,
             self.preemptions,

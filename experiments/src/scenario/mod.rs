@@ -17,7 +17,7 @@ use serde::Deserialize;
 use serde_aux::serde_introspection::serde_introspect;
 pub(crate) use source::{Source, plain_key};
 use toml::{Table, Value};
-use twinfer_model::{EngineSettings, ModelSpec, Preset};
+use twinfer_model::{EngineSettings, ModelSpec, Preset, Vision};
 use twinfer_scheduler::Role;
 use twinfer_sim::Profile;
 
@@ -195,6 +195,11 @@ impl Scenario {
 
     pub(crate) fn engines(&mut self) -> impl Iterator<Item = &mut EngineSettings> {
         self.sides.iter_mut().map(|side| &mut side.engine)
+    }
+
+    /// The vision tower, unless a side leaves it out.
+    pub(crate) fn tower(&self) -> Option<Vision> {
+        self.spec.vision.filter(|_| self.sides.iter().all(|side| !side.engine.language_model_only))
     }
 
     pub(crate) fn load_workload(&self) -> Result<Workload> {

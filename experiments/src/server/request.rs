@@ -67,10 +67,13 @@ fn is_neutral(name: &str, value: &Value) -> bool {
         "frequency_penalty" | "presence_penalty" | "min_p" | "min_tokens" | "top_logprobs" => {
             value.as_f64() == Some(0.0)
         }
-        "logprobs" | "echo" | "store" | "use_beam_search" | "include_stop_str_in_output" => *value == false,
+        "logprobs" | "parallel_tool_calls" | "echo" | "store" | "use_beam_search" | "include_stop_str_in_output" => {
+            *value == false
+        }
         "skip_special_tokens" | "add_generation_prompt" => *value == true,
         "logit_bias" => *value == json!({}),
         "tools" => *value == json!([]),
+        "suffix" => value == "",
         "tool_choice" => value == "none",
         "response_format" => *value == json!({"type": "text"}),
         _ => false,
@@ -133,11 +136,11 @@ impl Model {
             .filter(|list| !list.is_empty())
             .context("messages must be a list of at least one")?;
         list.iter_mut().try_for_each(|message| take_media(message, &mut media))?;
+        ensure!(media.is_empty() || self.preprocessor.is_some(), "this model takes no images");
         self.check_size(messages.to_string().len())?;
         let variables = typed("chat_template_kwargs", rest.remove("chat_template_kwargs").unwrap_or(json!({})))?;
         request.prompt = self.text.encode_chat(&messages, &variables)?;
-        if !media.is_empty() {
-            let preprocessor = self.preprocessor.as_ref().context("this model takes no images")?;
+        if let Some(preprocessor) = self.preprocessor.as_ref().filter(|_| !media.is_empty()) {
             (request.prompt, request.pictures) = preprocessor.place(&request.prompt, &media, &self.text)?;
         }
         Ok(())

@@ -72,6 +72,7 @@ fn what_cannot_be_generated_is_named() {
     assert_refused(&format!("generate --model {model} --token-ids 1,100"), &["token id 100", "ends at 99"]);
     assert_refused(&format!("generate --model {model} --prompt Hello"), &["tokenizer.json", "token ids"]);
     assert_refused(&format!("generate --model {model} --token-ids 1 --backend cpuu"), &["did you mean `cpu`"]);
+    assert_refused(&format!("generate --model {model} --chat --prompt Hello --image a.png"), &["no vision tower"]);
     assert_refused(
         &format!("generate --model {model} --token-ids 1 --set model.quantization=fp8"),
         &["model.quantization"],
