@@ -64,7 +64,7 @@ enum Cut {
 
 struct Live {
     client: UnboundedSender<Result<Piece, ApiError>>,
-    _seat: OwnedSemaphorePermit,
+    seat: OwnedSemaphorePermit,
     unsent: Piece,
     generated: usize,
     decoding: Decoding,
@@ -133,7 +133,7 @@ impl<'a> Driver<'a> {
         order: Order,
         received: Instant,
         client: UnboundedSender<Result<Piece, ApiError>>,
-        _seat: OwnedSemaphorePermit,
+        seat: OwnedSemaphorePermit,
     ) {
         let Order { mut submission, stop, timeout } = order;
         submission.arrival = self.twin.now() - received.elapsed().into();
@@ -142,7 +142,7 @@ impl<'a> Driver<'a> {
         let ((unsent, decoding), stop_tokens) = (Default::default(), submission.stop_tokens.clone());
         let live = Live {
             client,
-            _seat,
+            seat,
             unsent,
             generated: 0,
             decoding,
@@ -191,6 +191,8 @@ impl<'a> Driver<'a> {
         if live.cut.is_none() {
             live.unsent.text += &(live.stops.held + &self.model.text.decode_rest(&live.decoding));
         }
+        // First, or the client's next request could find the queue still full.
+        drop(live.seat);
         let _ =
             live.client.send(reason.map(|reason| Piece { end: Some((reason, record.cached_tokens)), ..live.unsent }));
     }

@@ -67,6 +67,7 @@ impl Server {
         lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
     }
 
+    #[track_caller]
     fn wait_for(&self, name: &str, value: f64) {
         wait_until(|| self.metric(name) == value);
     }
