@@ -79,8 +79,7 @@ impl GenerateArgs {
             (request.prompt, request.pictures) =
                 Preprocessor::new(tower, scenario.engine(), text).place(&request.prompt, &media, text)?;
         }
-        request.stop_tokens =
-            text.stop_tokens().chain(scenario.spec.eos_tokens.iter().copied()).filter(|_| !self.ignore_eos).collect();
+        request.stop_tokens = text.stop_tokens(&scenario.spec).filter(|_| !self.ignore_eos).collect();
         request.wants_logits = self.logits;
         let sampling = &mut request.sampling;
         (sampling.temperature, sampling.top_k, sampling.top_p, sampling.seed) =
@@ -122,7 +121,7 @@ pub(super) fn run(args: &GenerateArgs, plugins: &Plugins) -> Result<Report> {
     source.insert("model", "name", args.model.clone().into());
     let mut real = Real::new(args.engine.apply(source)?, plugins)?;
     real.load_tower(!args.image.is_empty());
-    let text = real.checkpoint()?.map(|folder| Text::open(&folder)).transpose()?.unwrap_or_default();
+    let text = real.text()?;
     let mut request = args.submission(&text, &real.scenario)?;
     let prompt = request.prompt.clone();
     size_for(&mut real, u32::try_from(prompt.len())?.saturating_add(args.max_tokens).max(2))?;

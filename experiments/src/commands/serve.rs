@@ -105,7 +105,7 @@ fn simulated(source: &Source, plugins: &Plugins) -> Result<Ready> {
 
 fn real(source: Source, plugins: &Plugins) -> Result<Ready> {
     let mut real = Real::new(source, plugins)?;
-    let text = real.checkpoint()?.map(|folder| Text::open(&folder)).transpose()?.unwrap_or_default();
+    let text = real.text()?;
     let (title, has_tower) = (real.scenario.title_on(&real.info.device), real.has_tower()?);
     real.load_tower(has_tower);
     let started = real.start(plugins)?;
@@ -132,7 +132,7 @@ pub(super) fn run(args: &ServeArgs, plugins: &Plugins) -> Result<Report> {
         vocab: spec.vocab,
         max_model_len: engine.max_model_len,
         drafts: engine.num_speculative_tokens,
-        stop_tokens: text.stop_tokens().chain(spec.eos_tokens.iter().copied()).collect(),
+        stop_tokens: text.stop_tokens(spec).collect(),
         preprocessor: deployment.scenario.tower().map(|tower| Preprocessor::new(tower, engine, &text)),
         is_simulated: args.simulated,
         text,

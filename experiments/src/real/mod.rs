@@ -139,7 +139,7 @@ impl Real {
     }
 
     /// The folder with the model's weights, downloaded if need be. `None` where there is only a config.
-    pub(crate) fn checkpoint(&mut self) -> Result<Option<PathBuf>> {
+    fn checkpoint(&mut self) -> Result<Option<PathBuf>> {
         let name = self.scenario.model.name.clone();
         let folder = match Path::new(&name) {
             path if path.is_dir() && Checkpoint::exists(path) => path.into(),
@@ -155,6 +155,11 @@ impl Real {
         Ok(Some(folder))
     }
 
+    /// The checkpoint's tokenizer and template; none where there is only a config.
+    pub(crate) fn text(&mut self) -> Result<Text> {
+        Ok(self.checkpoint()?.map(|folder| Text::open(&folder)).transpose()?.unwrap_or_default())
+    }
+
     /// Whether the weights include a vision tower. Random ones do, if the config has one.
     pub(crate) fn has_tower(&mut self) -> Result<bool> {
         let opened = self.checkpoint()?.map(|folder| Checkpoint::open(&folder, Reading::default())).transpose()?;
@@ -168,8 +173,8 @@ impl Real {
         let checkpoint = folder.map(|folder| Checkpoint::open(&folder, reading)).transpose()?;
         let source = checkpoint.as_ref().map_or(twinfer_engine::Source::Random, twinfer_engine::Source::Checkpoint);
 
-        let each = || deployment.sides.iter().flat_map(|placed| std::iter::repeat_n(placed, placed.workers()));
-        let size: Bytes = each().map(|placed| placed.plan.budget.weights.total() * placed.shard.ranks).sum();
+        let size: Bytes =
+            deployment.workers().map(|placed| placed.plan.budget.weights.total() * placed.shard.ranks).sum();
         let (bar, mut devices) = (progress_bar(size.0, "bytes of weights"), 0..0);
         let load = |placed @ Placed { side, shard, plan }: &Placed| {
             devices = devices.end..devices.end + shard.ranks;
@@ -183,7 +188,7 @@ impl Real {
                 bar.inc(size.0)
             })?)
         };
-        let workers: Vec<Worker> = each().map(load).collect::<Result<_>>()?;
+        let workers: Vec<Worker> = deployment.workers().map(load).collect::<Result<_>>()?;
         let loaded = workers.iter().map(Worker::loaded_bytes).collect();
         let engine = Engine::new(deployment.cluster(plugins)?, workers)?;
         Ok(Started { deployment, engine, loaded, random_weights: checkpoint.is_none() })

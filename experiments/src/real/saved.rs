@@ -35,13 +35,12 @@ pub(crate) struct Mismatch {
 impl SavedRun {
     /// `recordings` are in the order of the cluster's workers.
     pub(crate) fn new(deployment: &Deployment, recordings: impl Iterator<Item = Recording>) -> Self {
-        let each = deployment.sides.iter().flat_map(|placed| std::iter::repeat_n(placed, placed.workers()));
         let worker = |(Placed { side, .. }, recording): (&Placed, _)| Worker {
             policy: side.engine.policy.clone(),
             parameters: side.policy.clone(),
             recording,
         };
-        Self { format: FORMAT, workers: each.zip(recordings).map(worker).collect() }
+        Self { format: FORMAT, workers: deployment.workers().zip(recordings).map(worker).collect() }
     }
 
     pub(crate) fn from_json(json: Value) -> Result<Self> {

@@ -8,6 +8,7 @@ use minijinja::value::Serde;
 use minijinja::{Environment, Error, ErrorKind};
 use serde_json::{Map, Value, json};
 use tokenizers::Tokenizer;
+use twinfer_model::ModelSpec;
 
 use crate::input::{SETTINGS_MIB, read_text};
 
@@ -63,8 +64,8 @@ impl Text {
         self.settings[key].as_str().or(self.settings[key]["content"].as_str())
     }
 
-    /// Those that the config does not have to list.
-    pub(crate) fn stop_tokens(&self) -> impl Iterator<Item = u32> {
+    /// Those of `generation_config.json`, the tokenizer and the model's config.
+    pub(crate) fn stop_tokens(&self, model: &ModelSpec) -> impl Iterator<Item = u32> {
         let ids = &self.generation["eos_token_id"];
         let listed = ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice).iter().filter_map(Value::as_u64);
         let own = self
@@ -72,7 +73,7 @@ impl Text {
             .as_ref()
             .zip(self.special("eos_token"))
             .and_then(|(tokenizer, token)| tokenizer.token_to_id(token));
-        listed.map(|id| id as u32).chain(own)
+        listed.map(|id| id as u32).chain(own).chain(model.eos_tokens.iter().copied())
     }
 
     /// A raw prompt gets the tokenizer's special tokens; a template has written its own.

@@ -61,6 +61,11 @@ impl Deployment {
         &self.sides[self.sides.len() - 1]
     }
 
+    /// Each worker's side, in the order in which the cluster counts them.
+    pub(crate) fn workers(&self) -> impl Iterator<Item = &Placed> {
+        self.sides.iter().flat_map(|placed| std::iter::repeat_n(placed, placed.workers()))
+    }
+
     pub(crate) fn warnings(&self) -> impl Iterator<Item = &String> {
         self.sides.iter().flat_map(|placed| &placed.plan.warnings)
     }

@@ -34,7 +34,7 @@ fn has_wgmma(backend: &str) -> bool {
 fn check(case: &Case, backends: &[String]) -> Result<Vec<Row>> {
     let (mut rows, mut results) = (Vec::new(), vec![("reference", case.expected()?)]);
     let wgmma = if case.is_wgmma() { Wgmma::Only } else { Wgmma::Never };
-    for name in backends.iter().filter(|name| !case.is_wgmma() || has_wgmma(name)) {
+    for name in backends {
         let on = |cuda: Cuda| case.run(&mut cuda.with_wgmma(wgmma)?);
         let mut runs = match name.as_str() {
             "cuda" => vec![(case.shape(), on(Cuda::gpu(case.mode, 0)?))],
@@ -77,14 +77,16 @@ fn check(case: &Case, backends: &[String]) -> Result<Vec<Row>> {
 
 pub(super) fn run(selection: &Selection) -> Result<Report> {
     let (backends, out) = (selection.backends()?, selection.out_dir()?);
-    let hopper = wgmma_suite().into_iter().filter(|_| backends.iter().any(|name| has_wgmma(name)));
+    let with_wgmma: Vec<String> = backends.iter().filter(|name| has_wgmma(name)).cloned().collect();
+    let backends_for = |case: &Case| if case.is_wgmma() { &with_wgmma } else { &backends };
+    let hopper = wgmma_suite().into_iter().filter(|_| !with_wgmma.is_empty());
     let cases: Vec<Case> = suite().into_iter().chain(hopper).filter(|case| case.op().contains(&selection.op)).collect();
     let sums = super::all_reduce::OP.contains(&selection.op);
     ensure!(sums || !cases.is_empty(), selection.nothing_selected());
     let bar = progress_bar(cases.len() as u64, "cases");
     // A few cases at a time, since most of a first run goes to compilers.
     let few = |cases: &[Case]| {
-        cases.iter().map(|case| check(case, &backends).inspect(|_| bar.inc(1))).collect::<Result<Vec<_>>>()
+        cases.iter().map(|case| check(case, backends_for(case)).inspect(|_| bar.inc(1))).collect::<Result<Vec<_>>>()
     };
     let lanes = if backends.iter().any(|name| name == "cuda-emulated") { 4 } else { 1 };
     let rows = cases.par_chunks(cases.len().div_ceil(lanes).max(1)).map(few).collect::<Result<Vec<_>>>()?;

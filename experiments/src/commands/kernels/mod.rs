@@ -20,7 +20,7 @@ pub(crate) enum KernelsCommand {
     Check(Selection),
     /// Time operations, beside the roofline and published times
     Bench(bench::BenchArgs),
-    /// Show the CUDA kernels' work, roofline and occupancy on an H100; it needs NVRTC and no GPU
+    /// Show the CUDA kernels' work, roofline and occupancy on an H100; it needs NVRTC and g++, and no GPU
     Resources {
         /// Only the operations whose names contain this
         #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
