@@ -45,14 +45,61 @@ fn median(mut samples: Vec<f64>) -> f64 {
 fn series() -> Vec<(Vec<Shape>, bool)> {
     let powers = |from: u32| (from..18).map(|power| 1 << power);
     let mut series = vec![
-        (powers(0).map(|count| Shape { count, start: 32, tokens: 1 }).collect(), false),
-        (powers(2).map(|tokens| Shape { count: 1, start: 0, tokens }).collect(), false),
-        (powers(3).step_by(2).map(|tokens| Shape { count: 4, start: 0, tokens }).collect(), false),
+        (
+            powers(0)
+                .map(|count| Shape {
+                    count,
+                    start: 32,
+                    tokens: 1,
+                })
+                .collect(),
+            false,
+        ),
+        (
+            powers(2)
+                .map(|tokens| Shape {
+                    count: 1,
+                    start: 0,
+                    tokens,
+                })
+                .collect(),
+            false,
+        ),
+        (
+            powers(3)
+                .step_by(2)
+                .map(|tokens| Shape {
+                    count: 4,
+                    start: 0,
+                    tokens,
+                })
+                .collect(),
+            false,
+        ),
     ];
-    for (count, tokens) in
-        [(1, 1), (4, 1), (16, 1), (64, 1), (256, 1), (1, 32), (1, 128), (1, 512), (4, 128), (1, 2048)]
-    {
-        series.push(([0].into_iter().chain(powers(6)).map(|start| Shape { count, start, tokens }).collect(), true));
+    for (count, tokens) in [
+        (1, 1),
+        (4, 1),
+        (16, 1),
+        (64, 1),
+        (256, 1),
+        (1, 32),
+        (1, 128),
+        (1, 512),
+        (4, 128),
+        (1, 2048),
+    ] {
+        series.push((
+            [0].into_iter()
+                .chain(powers(6))
+                .map(|start| Shape {
+                    count,
+                    start,
+                    tokens,
+                })
+                .collect(),
+            true,
+        ));
     }
     series
 }
@@ -65,19 +112,31 @@ impl Runner {
         for _ in (0..MOST_ROUNDS).take_while(|&round| round == 0 || started.elapsed() < budget) {
             for (shapes, attention_only) in series() {
                 for shape in shapes {
-                    let Some(segments) = self.segments(shape) else { break };
+                    let Some(segments) = self.segments(shape) else {
+                        break;
+                    };
                     let mut calls = self.own_calls(&segments)?;
                     calls.retain(|call| !attention_only || matches!(call, Call::Attend(_)));
                     if self.time_by_op(calls, &mut samples)?
-                        > if attention_only { LONGEST_ATTENTION } else { LONGEST_STEP }
+                        > if attention_only {
+                            LONGEST_ATTENTION
+                        } else {
+                            LONGEST_STEP
+                        }
                     {
                         break;
                     }
                 }
             }
         }
-        let timings = samples.into_iter().map(|(op, samples)| (op, median(samples).max(0.01))).collect();
-        Ok(Calibration { timings, ..self.overheads()? })
+        let timings = samples
+            .into_iter()
+            .map(|(op, samples)| (op, median(samples).max(0.01)))
+            .collect();
+        Ok(Calibration {
+            timings,
+            ..self.overheads()?
+        })
     }
 
     /// There are no other ranks to sum with.
@@ -88,7 +147,11 @@ impl Runner {
     }
 
     /// Times the calls of each operation together, which gives its share, and then all in their true order.
-    fn time_by_op(&mut self, calls: Vec<Call>, samples: &mut BTreeMap<Op, Vec<f64>>) -> Result<Duration> {
+    fn time_by_op(
+        &mut self,
+        calls: Vec<Call>,
+        samples: &mut BTreeMap<Op, Vec<f64>>,
+    ) -> Result<Duration> {
         let mut groups = Vec::<(Op, Vec<Call>)>::new();
         for &call in &calls {
             match groups.iter_mut().find(|(op, _)| *op == call.op()) {
@@ -96,18 +159,33 @@ impl Runner {
                 None => groups.push((call.op(), vec![call])),
             }
         }
-        let apart =
-            groups.iter().map(|(_, calls)| self.backend.time(calls)).collect::<std::result::Result<Vec<_>, _>>()?;
-        let total = if groups.len() > 1 { self.backend.time(&calls)? } else { apart[0] };
+        let apart = groups
+            .iter()
+            .map(|(_, calls)| self.backend.time(calls))
+            .collect::<std::result::Result<Vec<_>, _>>()?;
+        let total = if groups.len() > 1 {
+            self.backend.time(&calls)?
+        } else {
+            apart[0]
+        };
         let scale = total.div_duration_f64(apart.iter().sum());
         for ((op, calls), time) in groups.iter().zip(apart) {
-            samples.entry(*op).or_default().push(scale * time.as_secs_f64() * 1e6 / calls.len() as f64);
+            samples
+                .entry(*op)
+                .or_default()
+                .push(scale * time.as_secs_f64() * 1e6 / calls.len() as f64);
         }
         Ok(total)
     }
 
     fn overheads(&mut self) -> Result<Calibration> {
-        let segments = self.segments(Shape { count: 1, start: 0, tokens: 1 }).expect("the pool holds one request");
+        let segments = self
+            .segments(Shape {
+                count: 1,
+                start: 0,
+                tokens: 1,
+            })
+            .expect("the pool holds one request");
         let (mut gaps, mut launches) = (Vec::new(), Vec::new());
         for _ in 0..MOST_ROUNDS {
             let start = Instant::now();
@@ -121,16 +199,35 @@ impl Runner {
                 self.best(1)?;
             }
         }
-        let launch_micros = if launches.is_empty() { 0.0 } else { median(launches) };
-        Ok(Calibration { timings: Vec::new(), gap_micros: median(gaps), launch_micros })
+        let launch_micros = if launches.is_empty() {
+            0.0
+        } else {
+            median(launches)
+        };
+        Ok(Calibration {
+            timings: Vec::new(),
+            gap_micros: median(gaps),
+            launch_micros,
+        })
     }
 
     /// `None` if the engine's limits do not allow the step.
-    fn segments(&self, Shape { count, start, tokens }: Shape) -> Option<Vec<Segment>> {
+    fn segments(
+        &self,
+        Shape {
+            count,
+            start,
+            tokens,
+        }: Shape,
+    ) -> Option<Vec<Segment>> {
         let (config, groups) = (&self.config, self.config.state.groups());
         let (blocks, slots) = (
             (start + tokens).div_ceil(config.block_size),
-            if let StateLayout::Separate { slots } = config.state { Some(slots) } else { None },
+            if let StateLayout::Separate { slots } = config.state {
+                Some(slots)
+            } else {
+                None
+            },
         );
         let each = blocks + if slots.is_some() { 0 } else { groups };
         let fits = count <= config.max_num_seqs
@@ -140,12 +237,26 @@ impl Runner {
             && slots.is_none_or(|slots| count < slots);
         let segment = |index: u32| {
             let first = 1 + index * each;
-            let state = if slots.is_some() { vec![1 + index] } else { (first + blocks..first + each).collect() };
-            let tokens: Vec<u32> =
-                (index * tokens..(index + 1) * tokens).map(|row| row % self.shard.vocab as u32).collect();
-            let (read, saves) =
-                (if start > 0 { state.clone() } else { Vec::new() }, vec![(tokens.len() as u32, state)]);
-            Segment { start, tokens, samples: 1, blocks: (first..first + blocks).collect(), read, saves }
+            let state = if slots.is_some() {
+                vec![1 + index]
+            } else {
+                (first + blocks..first + each).collect()
+            };
+            let tokens: Vec<u32> = (index * tokens..(index + 1) * tokens)
+                .map(|row| row % self.shard.vocab as u32)
+                .collect();
+            let (read, saves) = (
+                if start > 0 { state.clone() } else { Vec::new() },
+                vec![(tokens.len() as u32, state)],
+            );
+            Segment {
+                start,
+                tokens,
+                samples: 1,
+                blocks: (first..first + blocks).collect(),
+                read,
+                saves,
+            }
         };
         fits.then(|| (0..count).map(segment).collect())
     }

@@ -32,12 +32,21 @@ impl Collective<[f32]> for Threads {
             let mut terms = std::mem::take(&mut round.terms);
             terms.sort_unstable_by_key(|&(rank, _)| rank);
             round.sum = terms.remove(0).1;
-            terms.iter().for_each(|(_, term)| round.sum.iter_mut().zip(term).for_each(|(sum, term)| *sum += term));
+            terms.iter().for_each(|(_, term)| {
+                round
+                    .sum
+                    .iter_mut()
+                    .zip(term)
+                    .for_each(|(sum, term)| *sum += term)
+            });
             round.number += 1;
             ended.notify_all();
         }
         let round = ended.wait_while(round, |round| round.number == own && !round.is_broken);
-        let round = round.ok().filter(|round| round.number != own).ok_or(BackendError::Abandoned)?;
+        let round = round
+            .ok()
+            .filter(|round| round.number != own)
+            .ok_or(BackendError::Abandoned)?;
         numbers.copy_from_slice(&round.sum);
         Ok(())
     }
@@ -45,7 +54,11 @@ impl Collective<[f32]> for Threads {
     fn breaker(&self) -> Breaker {
         let meeting = self.meeting.clone();
         Arc::new(move || {
-            meeting.0.lock().iter_mut().for_each(|round| round.is_broken = true);
+            meeting
+                .0
+                .lock()
+                .iter_mut()
+                .for_each(|round| round.is_broken = true);
             meeting.1.notify_all();
         })
     }
@@ -63,8 +76,16 @@ pub fn connect(backends: Vec<Box<dyn Backend>>) -> Vec<Box<dyn Backend>> {
     let (meeting, ranks) = (Arc::default(), backends.len());
     let join = |(rank, inner): (usize, Box<dyn Backend>)| match inner.breaker() {
         None if ranks > 1 => {
-            let threads = Threads { meeting: Arc::clone(&meeting), rank, ranks };
-            Box::new(Connected { inner, threads, graphs: Vec::new() })
+            let threads = Threads {
+                meeting: Arc::clone(&meeting),
+                rank,
+                ranks,
+            };
+            Box::new(Connected {
+                inner,
+                threads,
+                graphs: Vec::new(),
+            })
         }
         _ => inner,
     };
@@ -72,15 +93,19 @@ pub fn connect(backends: Vec<Box<dyn Backend>>) -> Vec<Box<dyn Backend>> {
 }
 
 fn stretches(calls: &[Call]) -> impl Iterator<Item = (&[Call], Option<AllReduce>)> {
-    calls.split_inclusive(|call| matches!(call, Call::AllReduce(_))).map(|stretch| match stretch {
-        [before @ .., Call::AllReduce(sum)] => (before, Some(*sum)),
-        _ => (stretch, None),
-    })
+    calls
+        .split_inclusive(|call| matches!(call, Call::AllReduce(_)))
+        .map(|stretch| match stretch {
+            [before @ .., Call::AllReduce(sum)] => (before, Some(*sum)),
+            _ => (stretch, None),
+        })
 }
 
 impl Connected {
     fn sum(&mut self, call: Option<AllReduce>) -> Result<()> {
-        let Some(call @ AllReduce { x, out, .. }) = call else { return Ok(()) };
+        let Some(call @ AllReduce { x, out, .. }) = call else {
+            return Ok(());
+        };
         let mut bytes = vec![0; call.bytes()];
         self.inner.read(x.buffer, 0, &mut bytes)?;
         let mut numbers = x.dtype.decode(&bytes);
@@ -111,13 +136,21 @@ impl Backend for Connected {
     }
 
     fn run(&mut self, calls: &[Call]) -> Result<()> {
-        stretches(calls).try_for_each(|(calls, sum)| self.inner.run(calls).and_then(|()| self.sum(sum)))
+        stretches(calls)
+            .try_for_each(|(calls, sum)| self.inner.run(calls).and_then(|()| self.sum(sum)))
     }
 
     fn capture(&mut self, calls: &[Call]) -> Result<Graph> {
-        let capture =
-            |(calls, sum): (&[Call], _)| Ok(((!calls.is_empty()).then(|| self.inner.capture(calls)).transpose()?, sum));
-        self.graphs.push(stretches(calls).map(capture).collect::<Result<_>>()?);
+        let capture = |(calls, sum): (&[Call], _)| {
+            Ok((
+                (!calls.is_empty())
+                    .then(|| self.inner.capture(calls))
+                    .transpose()?,
+                sum,
+            ))
+        };
+        self.graphs
+            .push(stretches(calls).map(capture).collect::<Result<_>>()?);
         Ok(Graph(self.graphs.len() - 1))
     }
 

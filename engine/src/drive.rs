@@ -4,7 +4,8 @@ use std::time::Instant;
 
 use twinfer_model::Vision;
 use twinfer_scheduler::{
-    Arrival, Arrivals, BlockHash, Emitted, Image, Observer, RequestRecord, StepRecord, TransferRecord,
+    Arrival, Arrivals, BlockHash, Emitted, Image, Observer, RequestRecord, StepRecord,
+    TransferRecord,
 };
 
 use crate::{Engine, Picture, Result, Submission};
@@ -43,7 +44,11 @@ impl Engine {
         while both.0.next_time().is_some() || !self.is_idle() {
             while let Some(mut arrival) = both.0.take(self.now()) {
                 arrival.request.prompt_len = arrival.request.prompt_len.min(longest);
-                self.submit(Submission::made_up(&arrival, self.model.vocab, self.model.vision));
+                self.submit(Submission::made_up(
+                    &arrival,
+                    self.model.vocab,
+                    self.model.vision,
+                ));
             }
             self.advance(both.0.next_time(), &mut both)?;
         }
@@ -53,29 +58,61 @@ impl Engine {
 
 /// Noise that is as near square as its tokens allow, and the same wherever the image is.
 fn made_up_picture(tower: &Vision, image: &Image) -> Picture {
-    let down = (1..=image.tokens.isqrt()).rfind(|&down| image.tokens.is_multiple_of(down)).unwrap_or(1);
-    let size = [image.tokens / down, down].map(|tokens| tokens * (tower.patch * tower.merge) as u32);
-    let bytes =
-        (0..3 * u64::from(size[0]) * u64::from(size[1]) / 8 + 1).flat_map(|word| image.hash.then(word).0.to_le_bytes());
-    let frame: Vec<u8> = bytes.take(3 * size[0] as usize * size[1] as usize).collect();
-    let picture = Picture::new(tower, image.start, size, vec![frame; image.frames.max(1) as usize]);
-    if image.frames > 0 { picture.of_video() } else { picture }
+    let down = (1..=image.tokens.isqrt())
+        .rfind(|&down| image.tokens.is_multiple_of(down))
+        .unwrap_or(1);
+    let size =
+        [image.tokens / down, down].map(|tokens| tokens * (tower.patch * tower.merge) as u32);
+    let bytes = (0..3 * u64::from(size[0]) * u64::from(size[1]) / 8 + 1)
+        .flat_map(|word| image.hash.then(word).0.to_le_bytes());
+    let frame: Vec<u8> = bytes
+        .take(3 * size[0] as usize * size[1] as usize)
+        .collect();
+    let picture = Picture::new(
+        tower,
+        image.start,
+        size,
+        vec![frame; image.frames.max(1) as usize],
+    );
+    if image.frames > 0 {
+        picture.of_video()
+    } else {
+        picture
+    }
 }
 
 impl Submission {
     /// A workload's request, with made-up tokens that agree where it shares a prefix, and made-up pictures.
-    pub fn made_up(Arrival { request, output_len, prefix, .. }: &Arrival, vocab: usize, tower: Option<Vision>) -> Self {
+    pub fn made_up(
+        Arrival {
+            request,
+            output_len,
+            prefix,
+            ..
+        }: &Arrival,
+        vocab: usize,
+        tower: Option<Vision>,
+    ) -> Self {
         let token = |position: u32| {
             let piece = prefix.as_ref().and_then(|prefix| prefix.piece_at(position));
-            let stream = piece.map_or(BlockHash(1).then(request.id.0), |piece| BlockHash(2).then(piece));
+            let stream = piece.map_or(BlockHash(1).then(request.id.0), |piece| {
+                BlockHash(2).then(piece)
+            });
             (stream.then(position.into()).0 % vocab as u64) as u32
         };
         let images = request.images.iter().flat_map(|images| images.iter());
         Self {
             priority: request.priority,
             stop_after: Some(*output_len).filter(|&length| length < request.max_tokens),
-            pictures: images.filter_map(|image| Some(made_up_picture(tower.as_ref()?, image))).collect(),
-            ..Self::new(request.id, request.arrival, (0..request.prompt_len).map(token).collect(), request.max_tokens)
+            pictures: images
+                .filter_map(|image| Some(made_up_picture(tower.as_ref()?, image)))
+                .collect(),
+            ..Self::new(
+                request.id,
+                request.arrival,
+                (0..request.prompt_len).map(token).collect(),
+                request.max_tokens,
+            )
         }
     }
 }

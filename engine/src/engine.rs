@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use twinfer_scheduler::{
-    Batch, BlockHash, Cluster, Event, Load, Nanos, Observer, RequestId, StepRecord, StepShape, TransferRecord,
+    Batch, BlockHash, Cluster, Event, Load, Nanos, Observer, RequestId, StepRecord, StepShape,
+    TransferRecord,
 };
 
 use crate::rank::{Answer, Entry, Step};
@@ -64,15 +65,25 @@ pub struct Engine {
 impl Engine {
     /// Each worker has the memory plan of the cluster's scheduler of that number. The clock starts now.
     pub fn new(cluster: Cluster, workers: Vec<Worker>) -> Result<Self> {
-        assert_eq!(cluster.workers(), workers.len(), "each scheduler has a worker");
+        assert_eq!(
+            cluster.workers(),
+            workers.len(),
+            "each scheduler has a worker"
+        );
         let (last, (sender, replies)) = (&workers[workers.len() - 1].ranks[0], channel());
-        let (mut model, graphs, precision) = (last.shard.model.clone(), last.report, last.shard.precision);
-        if workers.iter().any(|worker| worker.ranks[0].shard.precision != precision) {
+        let (mut model, graphs, precision) =
+            (last.shard.model.clone(), last.report, last.shard.precision);
+        if workers
+            .iter()
+            .any(|worker| worker.ranks[0].shard.precision != precision)
+        {
             return Err(EngineError::Unsupported(
                 "prefill and decode workers whose caches have different formats".into(),
             ));
         }
-        model.vision.take_if(|_| workers.iter().any(|worker| worker.ranks[0].tower.is_none()));
+        model
+            .vision
+            .take_if(|_| workers.iter().any(|worker| worker.ranks[0].tower.is_none()));
         let lane = |(index, worker): (usize, Worker)| {
             assert_eq!(
                 cluster.scheduler(index).config(),
@@ -132,10 +143,16 @@ impl Engine {
     /// If a request of that name has not yet been reported as ended.
     pub fn submit(&mut self, request: Submission) {
         let is_blind = self.model.vision.is_none() && !request.pictures.is_empty();
-        let problem = request.problem(self.model.vocab).or(is_blind.then(|| "no vision tower is loaded".into()));
+        let problem = request
+            .problem(self.model.vocab)
+            .or(is_blind.then(|| "no vision tower is loaded".into()));
         let (now, request) = (self.now(), Arc::new(request));
-        assert!(self.requests.insert(request.id, request.clone()).is_none(), "a request's name is used once");
-        self.cluster.add(now, request.describe(), |size| request.block_hashes(size));
+        assert!(
+            self.requests.insert(request.id, request.clone()).is_none(),
+            "a request's name is used once"
+        );
+        self.cluster
+            .add(now, request.describe(), |size| request.block_hashes(size));
         if problem.is_some() {
             self.cluster.abort(now, request.id, problem.as_deref());
         }
@@ -148,18 +165,39 @@ impl Engine {
 
     /// Keeps the workers busy until a step has ended, a request has ended, the time is `until`, or it is woken. It
     /// returns the step's tokens, whose requests `observer` may already have seen end.
-    pub fn advance(&mut self, until: Option<Nanos>, observer: &mut dyn Observer) -> Result<Vec<Token>> {
+    pub fn advance(
+        &mut self,
+        until: Option<Nanos>,
+        observer: &mut dyn Observer,
+    ) -> Result<Vec<Token>> {
         let open = self.requests.len();
         self.feed(observer);
-        let due = self.lanes.iter().filter_map(|lane| lane.due).chain(until).min();
-        let wait = due.map_or(Duration::MAX, |due| Duration::from_nanos((due - self.now()).0));
+        let due = self
+            .lanes
+            .iter()
+            .filter_map(|lane| lane.due)
+            .chain(until)
+            .min();
+        let wait = due.map_or(Duration::MAX, |due| {
+            Duration::from_nanos((due - self.now()).0)
+        });
         let mut tokens = Vec::new();
-        match self.replies.recv_timeout(if self.requests.len() < open { Duration::ZERO } else { wait }) {
-            Ok(Reply::Stepped { worker, times, answer }) => tokens = self.complete(worker, times, answer, observer),
+        match self.replies.recv_timeout(if self.requests.len() < open {
+            Duration::ZERO
+        } else {
+            wait
+        }) {
+            Ok(Reply::Stepped {
+                worker,
+                times,
+                answer,
+            }) => tokens = self.complete(worker, times, answer, observer),
             Ok(Reply::Exported(id, part)) => self.exported(id, part),
             Ok(Reply::Imported(id)) => self.imported(id, observer),
             Ok(Reply::Failed(error)) => {
-                self.lanes.iter_mut().for_each(|lane| lane.threads.abandon());
+                self.lanes
+                    .iter_mut()
+                    .for_each(|lane| lane.threads.abandon());
                 return Err(error);
             }
             Ok(Reply::Woken) | Err(_) => {}
@@ -173,11 +211,21 @@ impl Engine {
         loop {
             self.settle(observer);
             let now = self.now();
-            let Some(worker) = self.lanes.iter_mut().position(|lane| lane.due.take_if(|due| *due <= now).is_some())
+            let Some(worker) = self
+                .lanes
+                .iter_mut()
+                .position(|lane| lane.due.take_if(|due| *due <= now).is_some())
             else {
                 return;
             };
-            if self.lanes[worker].in_flight.len() <= self.cluster.scheduler(worker).config().async_scheduling.into() {
+            if self.lanes[worker].in_flight.len()
+                <= self
+                    .cluster
+                    .scheduler(worker)
+                    .config()
+                    .async_scheduling
+                    .into()
+            {
                 self.plan(now, worker);
             }
         }
@@ -190,15 +238,27 @@ impl Engine {
             batch.shape_into(&mut shape);
             lane.in_flight.push_back((shape, batch.load()));
             for sequence in batch.sequences() {
-                let images = self.requests[&sequence.id()].pictures.iter().map(|picture| picture.image);
-                lane.encoded.extend(images.filter(|image| image.overlaps(sequence.chunk())).map(|image| image.hash));
+                let images = self.requests[&sequence.id()]
+                    .pictures
+                    .iter()
+                    .map(|picture| picture.image);
+                lane.encoded.extend(
+                    images
+                        .filter(|image| image.overlaps(sequence.chunk()))
+                        .map(|image| image.hash),
+                );
             }
             batch.sequences().map(Entry::new).collect()
         };
-        lane.due = match self.cluster.plan(now, worker, &mut *lane.threads.cost, copy) {
+        lane.due = match self
+            .cluster
+            .plan(now, worker, &mut *lane.threads.cost, copy)
+        {
             Ok(entries) => {
-                let evicted =
-                    lane.encoded.extract_if(|&hash| !self.cluster.scheduler(worker).is_encoded(hash)).collect();
+                let evicted = lane
+                    .encoded
+                    .extract_if(|&hash| !self.cluster.scheduler(worker).is_encoded(hash))
+                    .collect();
                 lane.threads.send(Job::Step(Step { entries, evicted }));
                 Some(now)
             }
@@ -213,18 +273,28 @@ impl Engine {
         answer: Answer,
         observer: &mut dyn Observer,
     ) -> Vec<Token> {
-        let (now, [start, end]) = (self.now(), times.map(|time| Nanos::from(time - self.started)));
-        let (shape, load) = self.lanes[worker].in_flight.pop_front().expect("the step was planned");
+        let (now, [start, end]) = (
+            self.now(),
+            times.map(|time| Nanos::from(time - self.started)),
+        );
+        let (shape, load) = self.lanes[worker]
+            .in_flight
+            .pop_front()
+            .expect("the step was planned");
         observer.step(&StepRecord::new(worker, start, end, &shape, load));
-        (self.lanes[worker].due, self.graphs.replays) = (Some(now), self.graphs.replays + u64::from(answer.replayed));
+        (self.lanes[worker].due, self.graphs.replays) =
+            (Some(now), self.graphs.replays + u64::from(answer.replayed));
         let mut tokens = answer.tokens;
-        self.cluster.complete(now, worker, &answer.outcome, |emitted| {
-            observer.tokens(emitted);
-            // Tokens past a request's end do not count.
-            let mut counted =
-                emitted.iter().flat_map(|each| std::iter::repeat_n(each.id, each.tokens as usize)).peekable();
-            tokens.retain(|token| counted.next_if_eq(&token.request).is_some());
-        });
+        self.cluster
+            .complete(now, worker, &answer.outcome, |emitted| {
+                observer.tokens(emitted);
+                // Tokens past a request's end do not count.
+                let mut counted = emitted
+                    .iter()
+                    .flat_map(|each| std::iter::repeat_n(each.id, each.tokens as usize))
+                    .peekable();
+                tokens.retain(|token| counted.next_if_eq(&token.request).is_some());
+            });
         tokens
     }
 
@@ -232,12 +302,18 @@ impl Engine {
         while let Some(event) = self.cluster.next_event() {
             match event {
                 Event::Added(worker, id) => {
-                    self.lanes[worker].threads.send(Job::Add(self.requests[&id].clone()));
+                    self.lanes[worker]
+                        .threads
+                        .send(Job::Add(self.requests[&id].clone()));
                     self.lanes[worker].due = Some(Nanos::ZERO);
                 }
                 Event::Freed(worker) => self.lanes[worker].due = Some(Nanos::ZERO),
                 Event::Left(worker, id) => self.lanes[worker].threads.send(Job::Leave(id)),
-                Event::Transfer { id, between, tokens } => self.export(id, between, tokens),
+                Event::Transfer {
+                    id,
+                    between,
+                    tokens,
+                } => self.export(id, between, tokens),
                 Event::Ended(record) => {
                     self.requests.remove(&record.id);
                     self.transfers.remove(&record.id);
@@ -249,8 +325,14 @@ impl Engine {
 
     /// A rank does its jobs in order, so blocks that are held now keep their content until this job has run.
     fn export(&mut self, id: RequestId, between @ [sender, receiver]: [usize; 2], tokens: u32) {
-        let [Some(from), Some(to)] = between.map(|worker| self.cluster.scheduler(worker).held(id)) else { return };
-        let (tokens, threads) = (to.cached_tokens.min(tokens)..tokens, &self.lanes[sender].threads);
+        let [Some(from), Some(to)] = between.map(|worker| self.cluster.scheduler(worker).held(id))
+        else {
+            return;
+        };
+        let (tokens, threads) = (
+            to.cached_tokens.min(tokens)..tokens,
+            &self.lanes[sender].threads,
+        );
         threads.send(Job::Export(id, Place::new(from, tokens.clone())));
         self.transfers.insert(
             id,
@@ -266,18 +348,36 @@ impl Engine {
     }
 
     fn exported(&mut self, id: RequestId, part: Cache) {
-        let Some(transfer) = self.transfers.get_mut(&id) else { return };
+        let Some(transfer) = self.transfers.get_mut(&id) else {
+            return;
+        };
         transfer.cache.extend(part);
         transfer.missing -= 1;
-        if let Some(held) = self.cluster.scheduler(transfer.receiver).held(id).filter(|_| transfer.missing == 0) {
-            transfer.bytes = transfer.cache.values().map(|bytes| bytes.len() as u64).sum();
-            let job = Job::Import(id, Place::new(held, transfer.tokens.clone()), std::mem::take(&mut transfer.cache));
+        if let Some(held) = self
+            .cluster
+            .scheduler(transfer.receiver)
+            .held(id)
+            .filter(|_| transfer.missing == 0)
+        {
+            transfer.bytes = transfer
+                .cache
+                .values()
+                .map(|bytes| bytes.len() as u64)
+                .sum();
+            let job = Job::Import(
+                id,
+                Place::new(held, transfer.tokens.clone()),
+                std::mem::take(&mut transfer.cache),
+            );
             self.lanes[transfer.receiver].threads.send(job);
         }
     }
 
     fn imported(&mut self, id: RequestId, observer: &mut dyn Observer) {
-        let (now, Some(Transfer { start, bytes, .. })) = (self.now(), self.transfers.remove(&id)) else { return };
+        let (now, Some(Transfer { start, bytes, .. })) = (self.now(), self.transfers.remove(&id))
+        else {
+            return;
+        };
         observer.transfer(&TransferRecord::new(now - start, [now - start; 2], bytes));
         self.cluster.transferred(now, id);
     }

@@ -77,7 +77,12 @@ impl Loader<'_> {
         format: WeightFormat,
     ) -> Result<Matrix> {
         let rows = pieces.iter().map(|piece| piece.rows.len()).sum::<usize>() / stack;
-        let shape = MatrixShape { stack, rows, columns: columns.len(), block: None };
+        let shape = MatrixShape {
+            stack,
+            rows,
+            columns: columns.len(),
+            block: None,
+        };
         let matrix = match self.source {
             Source::Checkpoint(checkpoint) => self.stored(checkpoint, pieces, columns, shape)?,
             Source::Random => self.random(shape, format)?,
@@ -92,11 +97,22 @@ impl Loader<'_> {
         shape.block = match format {
             WeightFormat::Bf16 => None,
             WeightFormat::Fp8Block => Some([BLOCK; 2]),
-            other => return Err(EngineError::Unsupported(format!("{other} weights; it runs bf16 and block FP8"))),
+            other => {
+                return Err(EngineError::Unsupported(format!(
+                    "{other} weights; it runs bf16 and block FP8"
+                )));
+            }
         };
         self.seed += 1;
-        let (gain, count) = ((3.0 / shape.columns as f32).sqrt(), shape.stack * shape.rows * shape.columns);
-        let data = shape.dtype().noise(count, if shape.block.is_some() { 256.0 } else { gain }, self.seed);
+        let (gain, count) = (
+            (3.0 / shape.columns as f32).sqrt(),
+            shape.stack * shape.rows * shape.columns,
+        );
+        let data = shape.dtype().noise(
+            count,
+            if shape.block.is_some() { 256.0 } else { gain },
+            self.seed,
+        );
         Ok(self.backend.load(&HostMatrix {
             shape,
             data: &data,
@@ -118,24 +134,45 @@ impl Loader<'_> {
             }
         }
         let dtype = tensors[&pieces[0].name].dtype;
-        if let Some(Piece { name, .. }) = pieces.iter().find(|piece| tensors[&piece.name].dtype != dtype) {
-            let problem = format!("is not stored as `{}` is, and the two are multiplied as one matrix", pieces[0].name);
-            return Err(CheckpointError::Tensor { name: name.clone(), problem }.into());
+        if let Some(Piece { name, .. }) = pieces
+            .iter()
+            .find(|piece| tensors[&piece.name].dtype != dtype)
+        {
+            let problem = format!(
+                "is not stored as `{}` is, and the two are multiplied as one matrix",
+                pieces[0].name
+            );
+            return Err(CheckpointError::Tensor {
+                name: name.clone(),
+                problem,
+            }
+            .into());
         }
         let mut scales = Vec::new();
         if dtype == StoredAs::Native(Dtype::E4m3) {
-            let heights = pieces[..pieces.len() - 1].iter().map(|piece| piece.rows.len());
+            let heights = pieces[..pieces.len() - 1]
+                .iter()
+                .map(|piece| piece.rows.len());
             let block = [
                 common_block(pieces.iter().map(|piece| piece.rows.start).chain(heights)),
                 common_block([columns.start].into_iter()),
             ];
             shape.block = Some(block);
             for piece in pieces {
-                let grid: Vec<usize> = piece.shape.iter().map(|size| size.div_ceil(BLOCK)).collect();
-                let stored = checkpoint.get(&format!("{}_scale_inv", piece.name), &grid)?.to_f32();
+                let grid: Vec<usize> = piece
+                    .shape
+                    .iter()
+                    .map(|size| size.div_ceil(BLOCK))
+                    .collect();
+                let stored = checkpoint
+                    .get(&format!("{}_scale_inv", piece.name), &grid)?
+                    .to_f32();
                 for row in piece.rows.clone().step_by(block[0]) {
                     scales.extend(
-                        columns.clone().step_by(block[1]).map(|column| stored[row / BLOCK * grid[1] + column / BLOCK]),
+                        columns
+                            .clone()
+                            .step_by(block[1])
+                            .map(|column| stored[row / BLOCK * grid[1] + column / BLOCK]),
                     );
                 }
             }
@@ -143,18 +180,27 @@ impl Loader<'_> {
 
         let (width, whole) = (shape.dtype().width(), pieces[0].width);
         let bytes = |piece: &Piece| {
-            &tensors[&piece.name].bytes()[piece.rows.start * whole * width..piece.rows.end * whole * width]
+            &tensors[&piece.name].bytes()
+                [piece.rows.start * whole * width..piece.rows.end * whole * width]
         };
         let mut joined = Vec::new();
         let data = if pieces.len() == 1 && columns.len() == whole {
             bytes(&pieces[0])
         } else {
             joined.reserve_exact(shape.stack * shape.rows * shape.columns * width);
-            let rows = pieces.iter().flat_map(|piece| bytes(piece).chunks(whole * width));
-            rows.for_each(|row| joined.extend_from_slice(&row[columns.start * width..columns.end * width]));
+            let rows = pieces
+                .iter()
+                .flat_map(|piece| bytes(piece).chunks(whole * width));
+            rows.for_each(|row| {
+                joined.extend_from_slice(&row[columns.start * width..columns.end * width])
+            });
             &joined
         };
-        Ok(self.backend.load(&HostMatrix { shape, data, scales: &scales })?)
+        Ok(self.backend.load(&HostMatrix {
+            shape,
+            data,
+            scales: &scales,
+        })?)
     }
 }
 
@@ -162,6 +208,10 @@ impl Loader<'_> {
 fn narrowed(tensor: Stored) -> Stored {
     match tensor.dtype {
         StoredAs::Native(Dtype::Bf16 | Dtype::E4m3) => tensor,
-        _ => Stored::new(Dtype::Bf16, &tensor.shape, Dtype::Bf16.encode(&tensor.to_f32())),
+        _ => Stored::new(
+            Dtype::Bf16,
+            &tensor.shape,
+            Dtype::Bf16.encode(&tensor.to_f32()),
+        ),
     }
 }

@@ -27,16 +27,30 @@ impl Pool {
         let (config, precision, width) = (&plan.scheduler, shard.precision, plan.layers_per_block);
         let page_bytes = plan.block_bytes.0 as usize / width;
         let mut buffers = Vec::new();
-        let mut alloc = |bytes: usize| backend.alloc(bytes).map(|buffer| buffers.push_mut((buffer, bytes)).0);
+        let mut alloc = |bytes: usize| {
+            backend
+                .alloc(bytes)
+                .map(|buffer| buffers.push_mut((buffer, bytes)).0)
+        };
         let shared = (0..width)
             .map(|_| alloc(page_bytes * config.num_blocks as usize))
             .collect::<std::result::Result<Vec<_>, _>>()?;
 
         let mut layers = Vec::new();
         let mut all = shard.model.layers.clone();
-        all.extend(shard.drafter().model.layers.into_iter().filter(|_| config.num_speculative_tokens > 0));
+        all.extend(
+            shard
+                .drafter()
+                .model
+                .layers
+                .into_iter()
+                .filter(|_| config.num_speculative_tokens > 0),
+        );
         for (index, layer) in all.iter().enumerate() {
-            let nth = all[..index].iter().filter(|other| other.mixer == layer.mixer).count();
+            let nth = all[..index]
+                .iter()
+                .filter(|other| other.mixer == layer.mixer)
+                .count();
             let Some(gdn) = shard.gdn.filter(|_| layer.mixer == Mixer::Gdn) else {
                 let (heads, block_size) = (shard.attention.heads, config.block_size as usize);
                 layers.push(LayerCache::Attention(KvCache {
@@ -56,7 +70,14 @@ impl Pool {
                 _ => (shared[nth % width], page_bytes, nth / width),
             };
             let (dtype, window_dtype) = (precision.state, precision.activations);
-            layers.push(LayerCache::Gdn(States { buffer, dtype, window_dtype, page_bytes, group, gdn }));
+            layers.push(LayerCache::Gdn(States {
+                buffer,
+                dtype,
+                window_dtype,
+                page_bytes,
+                group,
+                gdn,
+            }));
         }
         Ok(Self { layers, buffers })
     }

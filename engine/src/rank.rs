@@ -26,18 +26,35 @@ pub(crate) fn numbers(blocks: &[BlockId]) -> Vec<u32> {
 
 impl Entry {
     pub(crate) fn new(sequence: Sequence) -> Self {
-        let (Chunk { start, tokens }, samples, blocks) =
-            (sequence.chunk(), sequence.samples(), numbers(sequence.kv_blocks()));
-        let mut segment = Segment { start, tokens: vec![0; tokens as usize], samples, blocks, ..Segment::default() };
+        let (Chunk { start, tokens }, samples, blocks) = (
+            sequence.chunk(),
+            sequence.samples(),
+            numbers(sequence.kv_blocks()),
+        );
+        let mut segment = Segment {
+            start,
+            tokens: vec![0; tokens as usize],
+            samples,
+            blocks,
+            ..Segment::default()
+        };
         if let Some(states) = sequence.states() {
             // The state after each draft is saved too, and the next step reads that of the last one accepted.
             let certain = tokens - samples.saturating_sub(1);
             let drafts = (certain + 1..=tokens).zip(states.drafts.chunks(states.write.len()));
-            let saves = states.snapshot.into_iter().chain([(certain, states.write)]).chain(drafts);
+            let saves = states
+                .snapshot
+                .into_iter()
+                .chain([(certain, states.write)])
+                .chain(drafts);
             segment.saves = saves.map(|(after, to)| (after, numbers(to))).collect();
             segment.read = numbers(states.read.unwrap_or_default());
         }
-        Self { id: sequence.id(), is_admitted: sequence.is_admitted(), segment }
+        Self {
+            id: sequence.id(),
+            is_admitted: sequence.is_admitted(),
+            segment,
+        }
     }
 }
 
@@ -72,7 +89,15 @@ impl Live {
     }
 
     /// The scheduler plans as if all drafts in flight are accepted, so a sampling segment's start is found here.
-    fn fill(&mut self, Entry { is_admitted, segment, .. }: &Entry, role: Role) -> Segment {
+    fn fill(
+        &mut self,
+        Entry {
+            is_admitted,
+            segment,
+            ..
+        }: &Entry,
+        role: Role,
+    ) -> Segment {
         let mut segment = segment.clone();
         if *is_admitted {
             (self.drafts, self.state) = (Vec::new(), None);
@@ -85,8 +110,14 @@ impl Live {
             segment.start = (self.tokens.len() + drafts - segment.tokens.len()) as u32;
         }
         self.drafts.truncate(drafts);
-        let known = self.tokens[segment.start as usize..].iter().chain(&self.drafts);
-        segment.tokens.iter_mut().zip(known).for_each(|(place, &token)| *place = token);
+        let known = self.tokens[segment.start as usize..]
+            .iter()
+            .chain(&self.drafts);
+        segment
+            .tokens
+            .iter_mut()
+            .zip(known)
+            .for_each(|(place, &token)| *place = token);
         segment.read = self.state.take().unwrap_or(segment.read);
         segment
     }
@@ -108,15 +139,28 @@ struct Member {
 
 impl Rank {
     pub(crate) fn new(runner: Runner) -> Self {
-        Self { runner, live: FxHashMap::default(), encoded: FxHashMap::default() }
+        Self {
+            runner,
+            live: FxHashMap::default(),
+            encoded: FxHashMap::default(),
+        }
     }
 
     pub(crate) fn add(&mut self, request: Arc<Submission>) {
-        let (rng, hash) =
-            (Pcg64Mcg::seed_from_u64(request.sampling.seed), request.running_hashes().last().unwrap_or_default());
+        let (rng, hash) = (
+            Pcg64Mcg::seed_from_u64(request.sampling.seed),
+            request.running_hashes().last().unwrap_or_default(),
+        );
         self.live.insert(
             request.id,
-            Live { tokens: request.prompt.clone(), hash, rng, drafts: Vec::new(), state: None, request },
+            Live {
+                tokens: request.prompt.clone(),
+                hash,
+                rng,
+                drafts: Vec::new(),
+                state: None,
+                request,
+            },
         );
     }
 
@@ -125,15 +169,21 @@ impl Rank {
     }
 
     fn live(&mut self, id: RequestId) -> &mut Live {
-        self.live.get_mut(&id).expect("a request leaves after its last step")
+        self.live
+            .get_mut(&id)
+            .expect("a request leaves after its last step")
     }
 
     fn input(&self, members: &[Member]) -> Input {
         let mut input = Input::default();
         for Member { id, segment, .. } in members {
-            let (places, request) =
-                (segment.start..segment.start + segment.tokens.len() as u32, &self.live[id].request);
-            input.positions.extend(places.map(|place| request.position(place)));
+            let (places, request) = (
+                segment.start..segment.start + segment.tokens.len() as u32,
+                &self.live[id].request,
+            );
+            input
+                .positions
+                .extend(places.map(|place| request.position(place)));
             input.segments.push(segment.clone());
         }
         input
@@ -151,11 +201,24 @@ impl Rank {
 
         let mut input = self.input(&members);
         input.embeddings = self.embeddings(&members)?;
-        evicted.iter().for_each(|hash| _ = self.encoded.remove(hash));
-        let mut answer = Answer { replayed: self.runner.launch(input)?, ..Answer::default() };
-        let best = self.runner.best(members.iter().map(|member| member.segment.samples as usize).sum())?;
+        evicted
+            .iter()
+            .for_each(|hash| _ = self.encoded.remove(hash));
+        let mut answer = Answer {
+            replayed: self.runner.launch(input)?,
+            ..Answer::default()
+        };
+        let best = self.runner.best(
+            members
+                .iter()
+                .map(|member| member.segment.samples as usize)
+                .sum(),
+        )?;
 
-        answer.outcome.sampled.resize(members.len(), Sampled::default());
+        answer
+            .outcome
+            .sampled
+            .resize(members.len(), Sampled::default());
         let (mut tokens, mut row) = (vec![Vec::new(); members.len()], 0);
         for member in members.iter().filter(|member| member.segment.samples > 0) {
             tokens[member.index] = self.sample(member, row, &best, &mut answer.outcome)?;
@@ -172,17 +235,30 @@ impl Rank {
     fn embeddings(&mut self, members: &[Member]) -> Result<Vec<(usize, Vec<u8>)>> {
         let (mut runs, mut first_row) = (Vec::new(), 0);
         for Member { id, segment, .. } in members {
-            let chunk = Chunk { start: segment.start, tokens: segment.tokens.len() as u32 };
-            for picture in self.live[id].request.pictures.iter().filter(|picture| picture.image.overlaps(chunk)) {
+            let chunk = Chunk {
+                start: segment.start,
+                tokens: segment.tokens.len() as u32,
+            };
+            for picture in self.live[id]
+                .request
+                .pictures
+                .iter()
+                .filter(|picture| picture.image.overlaps(chunk))
+            {
                 let image = picture.image;
                 if !self.encoded.contains_key(&image.hash) {
-                    self.encoded.insert(image.hash, self.runner.encode(picture)?);
+                    self.encoded
+                        .insert(image.hash, self.runner.encode(picture)?);
                 }
                 let (bytes, from) = (&self.encoded[&image.hash], image.start.max(chunk.start));
                 let to = (image.start + image.tokens).min(chunk.start + chunk.tokens);
-                let [begin, end] =
-                    [from, to].map(|place| (place - image.start) as usize * (bytes.len() / image.tokens as usize));
-                runs.push(((first_row + from - chunk.start) as usize, bytes[begin..end].into()));
+                let [begin, end] = [from, to].map(|place| {
+                    (place - image.start) as usize * (bytes.len() / image.tokens as usize)
+                });
+                runs.push((
+                    (first_row + from - chunk.start) as usize,
+                    bytes[begin..end].into(),
+                ));
             }
             first_row += chunk.tokens;
         }
@@ -198,28 +274,56 @@ impl Rank {
         best: &[u32],
         outcome: &mut Outcome,
     ) -> Result<Vec<Token>> {
-        let (live, mut tokens) = (self.live.get_mut(id).expect("it is in the step"), Vec::new());
-        let Submission { sampling, wants_logits, stop_after, .. } = *live.request;
+        let (live, mut tokens) = (
+            self.live.get_mut(id).expect("it is in the step"),
+            Vec::new(),
+        );
+        let Submission {
+            sampling,
+            wants_logits,
+            stop_after,
+            ..
+        } = *live.request;
         let stop = loop {
             let row = first_row + tokens.len();
-            let logits = (wants_logits || !sampling.is_greedy()).then(|| self.runner.logits(row)).transpose()?;
+            let logits = (wants_logits || !sampling.is_greedy())
+                .then(|| self.runner.logits(row))
+                .transpose()?;
             let drawn = logits.as_ref().filter(|_| !sampling.is_greedy());
-            let token = drawn.map_or(best[row], |logits| sampling.draw(logits, best[row], &mut live.rng));
+            let token = drawn.map_or(best[row], |logits| {
+                sampling.draw(logits, best[row], &mut live.rng)
+            });
             live.tokens.push(token);
             live.hash = live.hash.then(token.into());
             outcome.hashes.extend(
-                live.tokens.len().is_multiple_of(self.runner.config.block_size as usize).then_some((*id, live.hash)),
+                live.tokens
+                    .len()
+                    .is_multiple_of(self.runner.config.block_size as usize)
+                    .then_some((*id, live.hash)),
             );
-            tokens.push(Token { request: *id, id: token, logits: logits.filter(|_| wants_logits), draft_logits: None });
-            let stop = live.request.stop_tokens.contains(&token) || stop_after == Some(live.generated() as u32);
+            tokens.push(Token {
+                request: *id,
+                id: token,
+                logits: logits.filter(|_| wants_logits),
+                draft_logits: None,
+            });
+            let stop = live.request.stop_tokens.contains(&token)
+                || stop_after == Some(live.generated() as u32);
             if stop || live.drafts.get(tokens.len() - 1) != Some(&token) {
                 break stop;
             }
         };
         let rejected = segment.samples as usize - tokens.len();
-        live.state =
-            segment.saves.iter().nth_back(rejected).filter(|_| tokens.len() > 1).map(|(_, blocks)| blocks.clone());
-        outcome.sampled[*index] = Sampled { tokens: tokens.len() as u8, stop };
+        live.state = segment
+            .saves
+            .iter()
+            .nth_back(rejected)
+            .filter(|_| tokens.len() > 1)
+            .map(|(_, blocks)| blocks.clone());
+        outcome.sampled[*index] = Sampled {
+            tokens: tokens.len() as u8,
+            stop,
+        };
         Ok(tokens)
     }
 
@@ -229,20 +333,33 @@ impl Rank {
         let (mut selected, mut first_row) = (Vec::new(), 0);
         for Member { id, segment, .. } in &mut members {
             let following = &self.live[id].tokens[segment.start as usize + 1..];
-            segment.tokens.iter_mut().zip(following).for_each(|(place, &token)| *place = token);
-            selected.extend((segment.samples > 0).then(|| (first_row + following.len() - 1) as u32));
+            segment
+                .tokens
+                .iter_mut()
+                .zip(following)
+                .for_each(|(place, &token)| *place = token);
+            selected
+                .extend((segment.samples > 0).then(|| (first_row + following.len() - 1) as u32));
             first_row += segment.tokens.len();
         }
-        let mut drafts = self.runner.draft(self.input(&members), Hidden::Trunk, &selected)?;
+        let mut drafts = self
+            .runner
+            .draft(self.input(&members), Hidden::Trunk, &selected)?;
         members.retain(|member| member.segment.samples > 0);
         for (row, Member { index, id, segment }) in members.iter_mut().enumerate() {
-            if let Some(last) = tokens[*index].last_mut().filter(|token| token.logits.is_some()) {
+            if let Some(last) = tokens[*index]
+                .last_mut()
+                .filter(|token| token.logits.is_some())
+            {
                 last.draft_logits = Some(self.runner.logits(row)?);
             }
             let live = self.live(*id);
             (live.drafts, segment.start) = (vec![drafts[row]], live.tokens.len() as u32 - 2);
         }
-        let (config, rows) = (self.runner.config.clone(), Vec::from_iter(0..members.len() as u32));
+        let (config, rows) = (
+            self.runner.config.clone(),
+            Vec::from_iter(0..members.len() as u32),
+        );
         for _ in (1..config.num_speculative_tokens).take_while(|_| !rows.is_empty()) {
             for (Member { segment, .. }, &draft) in members.iter_mut().zip(&drafts) {
                 *segment = Segment {
@@ -257,13 +374,21 @@ impl Rank {
                     (segment.start, segment.blocks) = (0, vec![0]);
                 }
             }
-            drafts = self.runner.draft(self.input(&members), Hidden::Head, &rows)?;
-            members.iter().zip(&drafts).for_each(|(member, &draft)| self.live(member.id).drafts.push(draft));
+            drafts = self
+                .runner
+                .draft(self.input(&members), Hidden::Head, &rows)?;
+            members
+                .iter()
+                .zip(&drafts)
+                .for_each(|(member, &draft)| self.live(member.id).drafts.push(draft));
         }
         for Member { id, .. } in members {
             let live = self.live(id);
             let predicted = live.request.prediction.iter().skip(live.generated());
-            live.drafts.iter_mut().zip(predicted).for_each(|(draft, &token)| *draft = token);
+            live.drafts
+                .iter_mut()
+                .zip(predicted)
+                .for_each(|(draft, &token)| *draft = token);
         }
         Ok(())
     }

@@ -33,7 +33,11 @@ impl Picture {
         );
         (size, &frames).hash(&mut hasher);
         let image = Image::new(BlockHash(hasher.finish()), start, tower.tokens(size));
-        Self { image, grid: size.map(|length| length / side), frames: frames.into() }
+        Self {
+            image,
+            grid: size.map(|length| length / side),
+            frames: frames.into(),
+        }
     }
 
     /// Makes it count towards the limit on frames, and not that on images.
@@ -114,34 +118,51 @@ pub struct Token {
 impl Submission {
     /// What a scheduler is told of it, but for the hashes.
     pub fn describe(&self) -> NewRequest {
-        let mut request =
-            NewRequest::new(self.id, self.arrival, self.prompt.len().try_into().unwrap_or(u32::MAX), self.max_tokens);
+        let mut request = NewRequest::new(
+            self.id,
+            self.arrival,
+            self.prompt.len().try_into().unwrap_or(u32::MAX),
+            self.max_tokens,
+        );
         request.priority = self.priority;
-        request.images =
-            (!self.pictures.is_empty()).then(|| Arc::new(self.pictures.iter().map(Picture::image).collect()));
+        request.images = (!self.pictures.is_empty())
+            .then(|| Arc::new(self.pictures.iter().map(Picture::image).collect()));
         request
     }
 
     /// The hash of the prompt up to each token. Placeholders look alike, so each picture's own hash goes in too.
     pub(crate) fn running_hashes(&self) -> impl Iterator<Item = BlockHash> {
         let mut images = self.pictures.iter().map(Picture::image).peekable();
-        (0..).zip(&self.prompt).scan(BlockHash::default(), move |hash, (place, &token)| {
-            let image = images.next_if(|image| image.start == place);
-            *hash = image.map_or(*hash, |image| hash.then(image.hash.0)).then(token.into());
-            Some(*hash)
-        })
+        (0..)
+            .zip(&self.prompt)
+            .scan(BlockHash::default(), move |hash, (place, &token)| {
+                let image = images.next_if(|image| image.start == place);
+                *hash = image
+                    .map_or(*hash, |image| hash.then(image.hash.0))
+                    .then(token.into());
+                Some(*hash)
+            })
     }
 
     /// A hash for each full block of the prompt.
     pub fn block_hashes(&self, block_size: u32) -> Vec<BlockHash> {
-        self.running_hashes().skip(block_size as usize - 1).step_by(block_size as usize).collect()
+        self.running_hashes()
+            .skip(block_size as usize - 1)
+            .step_by(block_size as usize)
+            .collect()
     }
 
     /// A token's time, row and column. A picture takes only as many positions as its longer side has tokens.
     pub(crate) fn position(&self, place: u32) -> [u32; 3] {
         let mut saved = 0;
-        for &Picture { image, grid: [across, down], .. } in
-            self.pictures.iter().take_while(|each| each.image.start <= place)
+        for &Picture {
+            image,
+            grid: [across, down],
+            ..
+        } in self
+            .pictures
+            .iter()
+            .take_while(|each| each.image.start <= place)
         {
             let (first, within) = (image.start - saved, place - image.start);
             if within < image.tokens {
@@ -154,13 +175,28 @@ impl Submission {
 
     /// Why a model with this vocabulary cannot serve it, if it cannot.
     pub fn problem(&self, vocab: usize) -> Option<String> {
-        let stray = self.prompt.iter().chain(&self.prediction).find(|&&token| token as usize >= vocab);
-        let end = self.pictures.iter().try_fold(0, |end, Picture { image, .. }| {
-            image.start.checked_add(image.tokens).filter(|_| image.start >= end)
-        });
+        let stray = self
+            .prompt
+            .iter()
+            .chain(&self.prediction)
+            .find(|&&token| token as usize >= vocab);
+        let end = self
+            .pictures
+            .iter()
+            .try_fold(0, |end, Picture { image, .. }| {
+                image
+                    .start
+                    .checked_add(image.tokens)
+                    .filter(|_| image.start >= end)
+            });
         let misplaced = end.is_none_or(|end| end as usize > self.prompt.len());
-        (stray.map(|token| format!("the token id {token} is outside the vocabulary, which ends at {}", vocab - 1)))
-            .or(misplaced.then(|| "the pictures overlap, or pass the end of the prompt".into()))
-            .or(self.sampling.problem().map(String::from))
+        (stray.map(|token| {
+            format!(
+                "the token id {token} is outside the vocabulary, which ends at {}",
+                vocab - 1
+            )
+        }))
+        .or(misplaced.then(|| "the pictures overlap, or pass the end of the prompt".into()))
+        .or(self.sampling.problem().map(String::from))
     }
 }

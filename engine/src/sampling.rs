@@ -16,7 +16,12 @@ pub struct Sampling {
 
 impl Default for Sampling {
     fn default() -> Self {
-        Self { temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0 }
+        Self {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            seed: 0,
+        }
     }
 }
 
@@ -35,9 +40,12 @@ impl Sampling {
 
     /// `best` is the token with the largest logit.
     pub(crate) fn draw(&self, logits: &[f32], best: u32, rng: &mut impl Rng) -> u32 {
-        let weight = |logit: &f32| f64::from(((logit - logits[best as usize]) / self.temperature).exp());
-        let mut kept: Vec<(u32, f64)> =
-            (0..).zip(logits.iter().map(weight)).filter(|&(_, weight)| weight > 0.0).collect();
+        let weight =
+            |logit: &f32| f64::from(((logit - logits[best as usize]) / self.temperature).exp());
+        let mut kept: Vec<(u32, f64)> = (0..)
+            .zip(logits.iter().map(weight))
+            .filter(|&(_, weight)| weight > 0.0)
+            .collect();
         let by_weight = |a: &(u32, f64), b: &(u32, f64)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
         let cut = (1..kept.len()).contains(&self.top_k);
         if cut {
@@ -58,7 +66,8 @@ impl Sampling {
             kept.sort_unstable_by(by_weight);
             kept.truncate(reaching(&kept, f64::from(self.top_p) * total(&kept)) + 1);
         }
-        kept.get(reaching(&kept, rng.random::<f64>() * total(&kept))).map_or(best, |&(token, _)| token)
+        kept.get(reaching(&kept, rng.random::<f64>() * total(&kept)))
+            .map_or(best, |&(token, _)| token)
     }
 }
 
@@ -73,7 +82,10 @@ mod tests {
         let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
         let cases = [
             ((1.0, 0, 1.0), [0.1, 0.4, 0.2, 0.3]),
-            ((0.5, 0, 1.0), [1.0 / 30.0, 16.0 / 30.0, 4.0 / 30.0, 9.0 / 30.0]),
+            (
+                (0.5, 0, 1.0),
+                [1.0 / 30.0, 16.0 / 30.0, 4.0 / 30.0, 9.0 / 30.0],
+            ),
             ((1.0, 2, 1.0), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
             ((1.0, 0, 0.75), [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
             ((1.0, 3, 0.75), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
@@ -81,7 +93,13 @@ mod tests {
         for ((temperature, top_k, top_p), expected) in cases {
             let (mut rng, mut shares) = (rand_pcg::Pcg64Mcg::seed_from_u64(1), [0.0f64; 4]);
             (0..20_000).for_each(|_| {
-                shares[Sampling { temperature, top_k, top_p, seed: 0 }.draw(&logits, 1, &mut rng) as usize] += 5e-5
+                shares[Sampling {
+                    temperature,
+                    top_k,
+                    top_p,
+                    seed: 0,
+                }
+                .draw(&logits, 1, &mut rng) as usize] += 5e-5
             });
             assert!(
                 shares

@@ -33,41 +33,85 @@ pub(crate) struct Place {
 
 impl Place {
     pub(crate) fn new(held: Held, tokens: Range<u32>) -> Self {
-        Self { kv: numbers(held.kv), state: numbers(held.state), tokens }
+        Self {
+            kv: numbers(held.kv),
+            state: numbers(held.state),
+            tokens,
+        }
     }
 }
 
 /// What one rank holds under a name: the offset and the length of each run of bytes.
 struct Piece(Name, Buffer, Vec<(usize, usize)>);
 
-fn attention_pieces(layer: usize, cache: KvCache, heads: Range<usize>, place: &Place) -> Vec<Piece> {
-    let ([first, end], size) = ([place.tokens.start, place.tokens.end].map(|token| token as usize), cache.block_size);
+fn attention_pieces(
+    layer: usize,
+    cache: KvCache,
+    heads: Range<usize>,
+    place: &Place,
+) -> Vec<Piece> {
+    let ([first, end], size) = (
+        [place.tokens.start, place.tokens.end].map(|token| token as usize),
+        cache.block_size,
+    );
     let piece = |(own, head): (usize, usize), kind, offset: usize| {
         let run = |block: usize| {
             let tokens = first.max(block * size)..end.min((block + 1) * size);
-            (cache.key_at(&place.kv, tokens.start, own) + offset, tokens.len() * cache.heads.dim * cache.dtype.width())
+            (
+                cache.key_at(&place.kv, tokens.start, own) + offset,
+                tokens.len() * cache.heads.dim * cache.dtype.width(),
+            )
         };
-        Piece((layer, kind, head), cache.buffer, (first / size..end.div_ceil(size)).map(run).collect())
+        Piece(
+            (layer, kind, head),
+            cache.buffer,
+            (first / size..end.div_ceil(size)).map(run).collect(),
+        )
     };
     heads
         .enumerate()
-        .flat_map(|head| [piece(head, Kind::Keys, 0), piece(head, Kind::Values, cache.value_offset())])
+        .flat_map(|head| {
+            [
+                piece(head, Kind::Keys, 0),
+                piece(head, Kind::Values, cache.value_offset()),
+            ]
+        })
         .collect()
 }
 
-fn gdn_pieces(layer: usize, states @ States { gdn, buffer, .. }: States, rank: usize, place: &Place) -> Vec<Piece> {
-    let (page, state) =
-        (place.state[states.group] as usize * states.page_bytes, states.window_offset() / gdn.value_heads);
+fn gdn_pieces(
+    layer: usize,
+    states @ States { gdn, buffer, .. }: States,
+    rank: usize,
+    place: &Place,
+) -> Vec<Piece> {
+    let (page, state) = (
+        place.state[states.group] as usize * states.page_bytes,
+        states.window_offset() / gdn.value_heads,
+    );
     let own_state = |own: usize| {
-        Piece((layer, Kind::State, rank * gdn.value_heads + own), buffer, vec![(page + own * state, state)])
+        Piece(
+            (layer, Kind::State, rank * gdn.value_heads + own),
+            buffer,
+            vec![(page + own * state, state)],
+        )
     };
     let mut pieces: Vec<Piece> = (0..gdn.value_heads).map(own_state).collect();
     let (mut at, width) = (page + states.window_offset(), states.window_dtype.width());
-    let parts = [(gdn.key_heads, gdn.key_dim), (gdn.key_heads, gdn.key_dim), (gdn.value_heads, gdn.value_dim)];
+    let parts = [
+        (gdn.key_heads, gdn.key_dim),
+        (gdn.key_heads, gdn.key_dim),
+        (gdn.value_heads, gdn.value_dim),
+    ];
     for (part, (heads, dim)) in parts.into_iter().enumerate() {
         for head in rank * heads..(rank + 1) * heads {
-            let runs = (0..gdn.conv_kernel - 1).map(|age| (at + age * gdn.channels() * width, dim * width));
-            pieces.push(Piece((layer, Kind::Window(part), head), buffer, runs.collect()));
+            let runs = (0..gdn.conv_kernel - 1)
+                .map(|age| (at + age * gdn.channels() * width, dim * width));
+            pieces.push(Piece(
+                (layer, Kind::Window(part), head),
+                buffer,
+                runs.collect(),
+            ));
             at += dim * width;
         }
     }
@@ -77,10 +121,17 @@ fn gdn_pieces(layer: usize, states @ States { gdn, buffer, .. }: States, rank: u
 impl Runner {
     fn pieces(&self, place: &Place) -> Vec<Piece> {
         let pieces = |(layer, cache): (usize, &LayerCache)| match *cache {
-            LayerCache::Attention(cache) => attention_pieces(layer, cache, self.shard.kv_heads_of(self.rank), place),
+            LayerCache::Attention(cache) => {
+                attention_pieces(layer, cache, self.shard.kv_heads_of(self.rank), place)
+            }
             LayerCache::Gdn(states) => gdn_pieces(layer, states, self.rank, place),
         };
-        self.pool.layers.iter().enumerate().flat_map(pieces).collect()
+        self.pool
+            .layers
+            .iter()
+            .enumerate()
+            .flat_map(pieces)
+            .collect()
     }
 
     pub(crate) fn export(&mut self, place: &Place) -> Result<Cache> {

@@ -23,7 +23,10 @@ pub struct Worker {
 /// Lets the other ranks go if this one fails or panics.
 fn breaking_on_failure<T>(breaker: Option<Breaker>, work: impl FnOnce() -> Result<T>) -> Result<T> {
     let done = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        let text = panic
+            .downcast_ref::<String>()
+            .map(String::as_str)
+            .or(panic.downcast_ref::<&str>().copied());
         Err(BackendError::Device(format!("it panicked: {}", text.unwrap_or_default())).into())
     });
     done.inspect_err(|_| breaker.iter().for_each(|breaker| breaker()))
@@ -54,12 +57,20 @@ impl Worker {
             })
         };
         let mut loaded: Vec<Result<Runner>> = thread::scope(|scope| {
-            let threads: Vec<_> =
-                (0..).zip(connect(backends)).map(|(rank, backend)| scope.spawn(move || load(rank, backend))).collect();
-            threads.into_iter().map(|thread| thread.join().expect("panics are caught")).collect()
+            let threads: Vec<_> = (0..)
+                .zip(connect(backends))
+                .map(|(rank, backend)| scope.spawn(move || load(rank, backend)))
+                .collect();
+            threads
+                .into_iter()
+                .map(|thread| thread.join().expect("panics are caught"))
+                .collect()
         });
         loaded.sort_by_key(|runner| runner.as_ref().is_err_and(is_echo));
-        Ok(Self { ranks: loaded.into_iter().collect::<Result<_>>()?, cost })
+        Ok(Self {
+            ranks: loaded.into_iter().collect::<Result<_>>()?,
+            cost,
+        })
     }
 
     /// The weights that each rank has loaded, counted as [`twinfer_model::Weights`] counts them.
@@ -79,7 +90,11 @@ pub(crate) enum Job {
 
 /// Every rank exports its part. Otherwise the first speaks for all.
 pub(crate) enum Reply {
-    Stepped { worker: usize, times: [Instant; 2], answer: Answer },
+    Stepped {
+        worker: usize,
+        times: [Instant; 2],
+        answer: Answer,
+    },
     Exported(RequestId, Cache),
     Imported(RequestId),
     Failed(EngineError),
@@ -106,35 +121,54 @@ fn perform(worker: usize, rank: &mut Rank, job: &Job) -> Result<Option<Reply>> {
         }
         Job::Step(step) => {
             let answer = rank.step(step)?;
-            speaks.then(|| Reply::Stepped { worker, times: [start, Instant::now()], answer })
+            speaks.then(|| Reply::Stepped {
+                worker,
+                times: [start, Instant::now()],
+                answer,
+            })
         }
         Job::Export(id, place) => Some(Reply::Exported(*id, rank.runner.export(place)?)),
-        Job::Import(id, place, cache) => {
-            rank.runner.import(place, cache).map(|()| speaks.then_some(Reply::Imported(*id)))?
-        }
+        Job::Import(id, place, cache) => rank
+            .runner
+            .import(place, cache)
+            .map(|()| speaks.then_some(Reply::Imported(*id)))?,
     })
 }
 
 impl Threads {
-    pub(crate) fn start(worker: usize, Worker { ranks, cost }: Worker, replies: &Sender<Reply>) -> Self {
+    pub(crate) fn start(
+        worker: usize,
+        Worker { ranks, cost }: Worker,
+        replies: &Sender<Reply>,
+    ) -> Self {
         let spawn = |runner: Runner| {
             let ((sender, jobs), replies) = (channel::<Arc<Job>>(), replies.clone());
             let handle = thread::spawn(move || {
-                let (number, breaker, mut rank) = (runner.rank, runner.backend.breaker(), Rank::new(runner));
+                let (number, breaker, mut rank) =
+                    (runner.rank, runner.backend.breaker(), Rank::new(runner));
                 let tell = |reply| _ = replies.send(reply);
                 let done = breaking_on_failure(breaker, || {
                     jobs.iter().try_for_each(|job| {
-                        perform(worker, &mut rank, &job).map(|reply| reply.into_iter().for_each(tell))
+                        perform(worker, &mut rank, &job)
+                            .map(|reply| reply.into_iter().for_each(tell))
                     })
                 });
                 if let Some(error) = done.err().filter(|error| !is_echo(error)) {
-                    tell(Reply::Failed(EngineError::Rank { worker, rank: number, cause: error.to_string() }));
+                    tell(Reply::Failed(EngineError::Rank {
+                        worker,
+                        rank: number,
+                        cause: error.to_string(),
+                    }));
                 }
             });
             (sender, handle)
         };
         let (jobs, handles) = ranks.into_iter().map(spawn).unzip();
-        Self { cost, jobs, handles }
+        Self {
+            cost,
+            jobs,
+            handles,
+        }
     }
 
     pub(crate) fn ranks(&self) -> usize {

@@ -12,7 +12,9 @@ type Open = fn() -> Result<Box<dyn Backend>>;
 const BACKENDS: &[(&str, Open)] = &[
     ("cpu", || Ok(Box::new(Cpu::new(Bf16)?))),
     ("cuda", || Ok(Box::new(Cuda::gpu(Bf16, 0)?))),
-    ("cuda-emulated", || Ok(Box::new(Cuda::emulated(Bf16, Emulator::default())?))),
+    ("cuda-emulated", || {
+        Ok(Box::new(Cuda::emulated(Bf16, Emulator::default())?))
+    }),
     #[cfg(feature = "cubecl")]
     ("cubecl", || twinfer_kernels_cubecl::open(Bf16)),
 ];
@@ -20,9 +22,14 @@ const BACKENDS: &[(&str, Open)] = &[
 fn main() {
     let mut criterion = Criterion::default().sample_size(10).configure_from_args();
     for &(name, open) in BACKENDS {
-        let Ok(is_gpu) = open().map(|backend| backend.info().gpu_memory.is_some()) else { continue };
-        let mut group =
-            criterion.benchmark_group(if is_gpu { name.into() } else { format!("{name} (not a GPU time)") });
+        let Ok(is_gpu) = open().map(|backend| backend.info().gpu_memory.is_some()) else {
+            continue;
+        };
+        let mut group = criterion.benchmark_group(if is_gpu {
+            name.into()
+        } else {
+            format!("{name} (not a GPU time)")
+        });
         for (label, op) in benchmarks(is_gpu) {
             let mut prepared = None;
             group.bench_function(label, |bencher| {

@@ -42,7 +42,11 @@ impl App {
     pub fn run(&self) -> ExitCode {
         let cli = Cli::parse();
         let printed = cli.command.run(&self.plugins).and_then(|report| {
-            let text = if cli.json { format!("{:#}", report.json) } else { report.text };
+            let text = if cli.json {
+                format!("{:#}", report.json)
+            } else {
+                report.text
+            };
             match writeln!(io::stdout(), "{}", text.trim_end()) {
                 Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
                 _ => Ok(report.passed),
@@ -52,15 +56,24 @@ impl App {
             Ok(passed) => ExitCode::from(u8::from(!passed)),
             Err(error) => {
                 // An error may quote a line of a file, which can be megabytes long.
-                format!("error: {error:#}").lines().for_each(|line| tell(format_args!("{line:.1000}")));
+                format!("error: {error:#}")
+                    .lines()
+                    .for_each(|line| tell(format_args!("{line:.1000}")));
                 ExitCode::from(2)
             }
         }
     }
 
     /// Runs a command, given without the program's name, and returns what `--json` would print.
-    pub fn call(&self, args: impl IntoIterator<Item = impl Into<OsString>>) -> Result<serde_json::Value> {
-        let cli = Cli::try_parse_from(["twinfer".into()].into_iter().chain(args.into_iter().map(Into::into)))?;
+    pub fn call(
+        &self,
+        args: impl IntoIterator<Item = impl Into<OsString>>,
+    ) -> Result<serde_json::Value> {
+        let cli = Cli::try_parse_from(
+            ["twinfer".into()]
+                .into_iter()
+                .chain(args.into_iter().map(Into::into)),
+        )?;
         Ok(cli.command.run(&self.plugins)?.json)
     }
 }

@@ -33,6 +33,6 @@ mod workload;
 
 pub use app::App;
 pub use twinfer_scheduler::{
-    Blocked, Chunk, Config, Load, Nanos, NewRequest, Policy, Rank, Request, RequestId, Router, Step, StepShape,
-    Workers, policy, router,
+    Blocked, Chunk, Config, Load, Nanos, NewRequest, Policy, Rank, Request, RequestId, Router,
+    Step, StepShape, Workers, policy, router,
 };

@@ -25,9 +25,16 @@ pub(crate) struct Catalogue<T: ?Sized> {
 
 impl<T: ?Sized> Catalogue<T> {
     pub(crate) fn find(&self, name: &str) -> Result<&Maker<T>> {
-        let unknown =
-            || anyhow!("engine.{0}: there is no {0} `{name}`; {1}", self.kind, choices(name, self.makers.keys()));
-        self.makers.get(&name.to_lowercase().replace('_', "-")).ok_or_else(unknown)
+        let unknown = || {
+            anyhow!(
+                "engine.{0}: there is no {0} `{name}`; {1}",
+                self.kind,
+                choices(name, self.makers.keys())
+            )
+        };
+        self.makers
+            .get(&name.to_lowercase().replace('_', "-"))
+            .ok_or_else(unknown)
     }
 
     pub(crate) fn make(&self, name: &str, parameters: &Table) -> Result<Box<T>> {
@@ -36,17 +43,23 @@ impl<T: ?Sized> Catalogue<T> {
 
     /// The parameters for each of the sides' `names`: each takes those that it has, and any that none has, to refuse.
     pub(crate) fn share_out(&self, names: &[&str], parameters: &Table) -> Result<Vec<Table>> {
-        let keys = names.iter().map(|name| Ok(self.find(name)?.keys)).collect::<Result<Vec<_>>>()?;
+        let keys = names
+            .iter()
+            .map(|name| Ok(self.find(name)?.keys))
+            .collect::<Result<Vec<_>>>()?;
         let share = |own: &&[&str]| {
             let mut table = parameters.clone();
-            table.retain(|key, _| own.contains(&key) || !keys.iter().any(|other| other.contains(&key)));
+            table.retain(|key, _| {
+                own.contains(&key) || !keys.iter().any(|other| other.contains(&key))
+            });
             table
         };
         Ok(keys.iter().map(share).collect())
     }
 
     fn add(&mut self, name: &str, maker: Maker<T>) {
-        self.makers.insert(name.to_lowercase().replace('_', "-"), maker);
+        self.makers
+            .insert(name.to_lowercase().replace('_', "-"), maker);
     }
 }
 
@@ -59,8 +72,14 @@ pub(crate) struct Plugins {
 impl Default for Plugins {
     fn default() -> Self {
         let mut plugins = Self {
-            policies: Catalogue { kind: "policy", makers: BTreeMap::new() },
-            routers: Catalogue { kind: "router", makers: BTreeMap::new() },
+            policies: Catalogue {
+                kind: "policy",
+                makers: BTreeMap::new(),
+            },
+            routers: Catalogue {
+                kind: "router",
+                makers: BTreeMap::new(),
+            },
         };
         plugins.add_policy::<policy::DelayedPrefill>("delayed-prefill");
         plugins.add_policy::<policy::Fcfs>("fcfs");
@@ -87,11 +106,23 @@ fn parameters<T: DeserializeOwned>(section: &str, table: &Table) -> Result<T> {
 impl Plugins {
     pub(crate) fn add_policy<P: Policy + DeserializeOwned + 'static>(&mut self, name: &str) {
         let keys = serde_introspect::<P>();
-        self.policies.add(name, Maker { make: |table| Ok(Box::new(parameters::<P>("policy", table)?)), keys });
+        self.policies.add(
+            name,
+            Maker {
+                make: |table| Ok(Box::new(parameters::<P>("policy", table)?)),
+                keys,
+            },
+        );
     }
 
     pub(crate) fn add_router<R: Router + DeserializeOwned + 'static>(&mut self, name: &str) {
         let keys = serde_introspect::<R>();
-        self.routers.add(name, Maker { make: |table| Ok(Box::new(parameters::<R>("router", table)?)), keys });
+        self.routers.add(
+            name,
+            Maker {
+                make: |table| Ok(Box::new(parameters::<R>("router", table)?)),
+                keys,
+            },
+        );
     }
 }

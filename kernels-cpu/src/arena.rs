@@ -4,8 +4,10 @@ use twinfer_model::backend::{BackendError, Buffer, Column, Result, TableWords, T
 
 /// Zeroed, aligned memory that the system hands over only as it is touched.
 pub(crate) fn pages(bytes: usize) -> Result<MmapMut> {
-    let failed =
-        |error: std::io::Error| BackendError::OutOfMemory { size: Bytes(bytes as u64), cause: error.to_string() };
+    let failed = |error: std::io::Error| BackendError::OutOfMemory {
+        size: Bytes(bytes as u64),
+        cause: error.to_string(),
+    };
     let memory = MmapMut::map_anon(bytes.max(1).next_multiple_of(4)).map_err(failed)?;
     // Only a hint. Where the kernel grants it, there are far fewer page faults and TLB misses.
     #[cfg(target_os = "linux")]
@@ -53,9 +55,16 @@ impl Arena {
     }
 
     /// Lends some buffers for writing, and the rest for reading.
-    pub(crate) fn writing<const N: usize>(&mut self, outputs: [Buffer; N], work: impl FnOnce(&Self, [&mut [u8]; N])) {
+    pub(crate) fn writing<const N: usize>(
+        &mut self,
+        outputs: [Buffer; N],
+        work: impl FnOnce(&Self, [&mut [u8]; N]),
+    ) {
         let mut lent = outputs.map(|buffer| self.buffers[buffer.0].take().expect(APART));
         work(self, lent.each_mut().map(|memory| &mut memory[..]));
-        outputs.into_iter().zip(lent).for_each(|(buffer, memory)| self.buffers[buffer.0] = Some(memory));
+        outputs
+            .into_iter()
+            .zip(lent)
+            .for_each(|(buffer, memory)| self.buffers[buffer.0] = Some(memory));
     }
 }

@@ -9,8 +9,19 @@ fn the_tuned_backend_conforms_with_every_instruction_set() {
     for case in suite() {
         let expected = case.run(&mut Reference::default()).unwrap();
         for isa in Isa::available() {
-            let verdict = compare(&case, &case.run(&mut Cpu::with_isa(case.mode, isa).unwrap()).unwrap(), &expected);
-            assert!(verdict.passed(), "{isa}: {} {}: {verdict:?}", case.op(), case.shape());
+            let verdict = compare(
+                &case,
+                &case
+                    .run(&mut Cpu::with_isa(case.mode, isa).unwrap())
+                    .unwrap(),
+                &expected,
+            );
+            assert!(
+                verdict.passed(),
+                "{isa}: {} {}: {verdict:?}",
+                case.op(),
+                case.shape()
+            );
         }
     }
 }
@@ -50,10 +61,20 @@ fn the_suite_notices_a_missed_row_a_wrong_constant_and_a_lost_expert() {
         Call::Delta(delta) => delta.part.batch.sequences -= 1,
         _ => {}
     };
-    for case in suite().iter().filter(|case| ["gemm", "gated_norm", "moe", "gdn_decode"].contains(&case.op())) {
-        let (actual, expected) =
-            (case.run(&mut Faulty(Reference::default(), fault)), case.run(&mut Reference::default()));
+    for case in suite()
+        .iter()
+        .filter(|case| ["gemm", "gated_norm", "moe", "gdn_decode"].contains(&case.op()))
+    {
+        let (actual, expected) = (
+            case.run(&mut Faulty(Reference::default(), fault)),
+            case.run(&mut Reference::default()),
+        );
         let verdict = compare(case, &actual.unwrap(), &expected.unwrap());
-        assert!(!verdict.passed() && verdict.worst.contains(" against "), "{} {}", case.op(), case.shape());
+        assert!(
+            !verdict.passed() && verdict.worst.contains(" against "),
+            "{} {}",
+            case.op(),
+            case.shape()
+        );
     }
 }

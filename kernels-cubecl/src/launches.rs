@@ -4,16 +4,20 @@ use std::hash::Hash;
 
 use cubecl::prelude::*;
 use twinfer_model::backend::{
-    self, Attend, BackendError, Buffer, Call, Column, Delta, Experts, KvCache, Matrix, Part, Phase, Result, States,
-    View,
+    self, Attend, BackendError, Buffer, Call, Column, Delta, Experts, KvCache, Matrix, Part, Phase,
+    Result, States, View,
 };
 use twinfer_model::{Dtype, Heads};
 
 use crate::backend::{Cube, Memory};
 use crate::kernels::attention::{self, KEYS, Paging, QUERIES};
 use crate::kernels::common::{Rows, RowsLaunch, Step, StepLaunch, per_word};
-use crate::kernels::gdn::{self, CHUNK, Inputs, InputsLaunch, Layout, Pass, RUN, Segments, SegmentsLaunch};
-use crate::kernels::gemm::{self, DEPTH, Product, ROWS, Tokens, TokensLaunch, Weights, WeightsLaunch};
+use crate::kernels::gdn::{
+    self, CHUNK, Inputs, InputsLaunch, Layout, Pass, RUN, Segments, SegmentsLaunch,
+};
+use crate::kernels::gemm::{
+    self, DEPTH, Product, ROWS, Tokens, TokensLaunch, Weights, WeightsLaunch,
+};
 use crate::kernels::{pointwise, routing};
 
 type Floats = Array<f32>;
@@ -35,7 +39,11 @@ macro_rules! launch {
 }
 
 fn require(holds: bool, what: &str) -> Result<()> {
-    if holds { Ok(()) } else { Err(BackendError::Unsupported(what.into())) }
+    if holds {
+        Ok(())
+    } else {
+        Err(BackendError::Unsupported(what.into()))
+    }
 }
 
 fn array<R: Runtime>(memory: &Memory) -> ArrayArg<R> {
@@ -47,17 +55,38 @@ fn dense<R: Runtime>(memory: &Memory, width: usize) -> RowsLaunch<R> {
     RowsLaunch::new(array(memory), 0, width)
 }
 
-fn paging(KvCache { heads, dtype, block_size, page_bytes, .. }: KvCache) -> Result<Paging> {
+fn paging(
+    KvCache {
+        heads,
+        dtype,
+        block_size,
+        page_bytes,
+        ..
+    }: KvCache,
+) -> Result<Paging> {
     require(
         heads.dim.is_multiple_of(per_word(dtype)) && heads.dim <= 256,
         "attention heads must be whole words, of at most 256 numbers",
     )?;
-    Ok(Paging { heads, dtype, block_size, page_words: page_bytes / 4 })
+    Ok(Paging {
+        heads,
+        dtype,
+        block_size,
+        page_words: page_bytes / 4,
+    })
 }
 
 fn layout(states: States, dtype: Dtype, first_byte: usize) -> Result<Layout> {
-    require((states.gdn.key_dim | states.gdn.value_dim).is_multiple_of(2), "GDN heads must have even sizes")?;
-    Ok(Layout { gdn: states.gdn, dtype, page_words: states.page_bytes / 4, first_word: first_byte / 4 })
+    require(
+        (states.gdn.key_dim | states.gdn.value_dim).is_multiple_of(2),
+        "GDN heads must have even sizes",
+    )?;
+    Ok(Layout {
+        gdn: states.gdn,
+        dtype,
+        page_words: states.page_bytes / 4,
+        first_word: first_byte / 4,
+    })
 }
 
 impl<R: Runtime> Cube<R> {
@@ -69,7 +98,16 @@ impl<R: Runtime> Cube<R> {
         RowsLaunch::new(self.array(view.buffer), view.offset, view.stride)
     }
 
-    fn step(&self, Part { tables, first_sequence, first_row, .. }: Part, group: usize) -> StepLaunch<R> {
+    fn step(
+        &self,
+        Part {
+            tables,
+            first_sequence,
+            first_row,
+            ..
+        }: Part,
+        group: usize,
+    ) -> StepLaunch<R> {
         StepLaunch::new(
             self.array(tables.rows),
             self.array(tables.sequences),
@@ -82,25 +120,50 @@ impl<R: Runtime> Cube<R> {
 
     /// Overwrites `to` from word `first` on, or with no source clears it.
     pub(crate) fn copy(&self, from: Option<&Memory>, to: &Memory, first: usize) {
-        let (count, cubes) = (from.unwrap_or(to).words, from.unwrap_or(to).words.div_ceil(256));
+        let (count, cubes) = (
+            from.unwrap_or(to).words,
+            from.unwrap_or(to).words.div_ceil(256),
+        );
         let grid = [cubes.min(1024), cubes.div_ceil(1024), 1];
         launch!(
             self,
             pointwise::copy::Copy<R>,
             grid,
             256,
-            [Words = array(from.unwrap_or(to)), Words = array(to), usize = first, usize = count],
+            [
+                Words = array(from.unwrap_or(to)),
+                Words = array(to),
+                usize = first,
+                usize = count
+            ],
             from.is_none()
         );
     }
 
     pub(crate) fn launch(&self, call: &Call) -> Result<()> {
         match *call {
-            Call::Embed(backend::Embed { table, tokens, out, rows }) => {
+            Call::Embed(backend::Embed {
+                table,
+                tokens,
+                out,
+                rows,
+            }) => {
                 let place = [0, out.width.next_multiple_of(DEPTH) / 2, table.shape.rows];
-                self.gather(array(&self.matrices[table.id][0]), place, Dtype::Bf16, tokens, out, rows);
+                self.gather(
+                    array(&self.matrices[table.id][0]),
+                    place,
+                    Dtype::Bf16,
+                    tokens,
+                    out,
+                    rows,
+                );
             }
-            Call::Select(backend::Select { x, indices, out, rows }) => {
+            Call::Select(backend::Select {
+                x,
+                indices,
+                out,
+                rows,
+            }) => {
                 self.gather(
                     self.array(x.buffer),
                     [x.offset, x.stride, u32::MAX as usize],
@@ -110,7 +173,15 @@ impl<R: Runtime> Cube<R> {
                     rows,
                 );
             }
-            Call::Norm(backend::Norm { x, residual, first, weight, eps, out, rows }) => launch!(
+            Call::Norm(backend::Norm {
+                x,
+                residual,
+                first,
+                weight,
+                eps,
+                out,
+                rows,
+            }) => launch!(
                 self,
                 pointwise::add_norm::AddNorm<R>,
                 [rows, 1, 1],
@@ -125,7 +196,15 @@ impl<R: Runtime> Cube<R> {
                 ],
                 first
             ),
-            Call::GatedNorm(backend::GatedNorm { x, gate, weight, dim, eps, out, rows }) => launch!(
+            Call::GatedNorm(backend::GatedNorm {
+                x,
+                gate,
+                weight,
+                dim,
+                eps,
+                out,
+                rows,
+            }) => launch!(
                 self,
                 pointwise::gated_norm::GatedNorm<R>,
                 [rows, x.width / dim, 1],
@@ -139,12 +218,23 @@ impl<R: Runtime> Cube<R> {
                     usize = dim
                 ]
             ),
-            Call::Gate(backend::Gate { gating, x, gate, out, rows }) => launch!(
+            Call::Gate(backend::Gate {
+                gating,
+                x,
+                gate,
+                out,
+                rows,
+            }) => launch!(
                 self,
                 pointwise::gate::Gate<R>,
                 [rows, out.width.div_ceil(128), 1],
                 128,
-                [Rows = self.rows(x), Rows = self.rows(gate), Rows = self.rows(out), usize = out.width],
+                [
+                    Rows = self.rows(x),
+                    Rows = self.rows(gate),
+                    Rows = self.rows(out),
+                    usize = out.width
+                ],
                 gating
             ),
             Call::Argmax(backend::Argmax { logits, out, rows }) => launch!(
@@ -152,12 +242,28 @@ impl<R: Runtime> Cube<R> {
                 pointwise::argmax::Argmax<R>,
                 [rows, 1, 1],
                 256,
-                [Rows = self.rows(logits), Words = self.array(out), usize = logits.width]
+                [
+                    Rows = self.rows(logits),
+                    Words = self.array(out),
+                    usize = logits.width
+                ]
             ),
             Call::Gemm(call @ backend::Gemm { weights, rows, .. }) => {
-                self.with_best_tiles((weights.shape, rows.next_power_of_two()), rows, |tokens| self.gemm(call, tokens))?
+                self.with_best_tiles((weights.shape, rows.next_power_of_two()), rows, |tokens| {
+                    self.gemm(call, tokens)
+                })?
             }
-            Call::Rotary(call @ backend::Rotary { x, norms, eps, angles, out, cache, part }) => launch!(
+            Call::Rotary(
+                call @ backend::Rotary {
+                    x,
+                    norms,
+                    eps,
+                    angles,
+                    out,
+                    cache,
+                    part,
+                },
+            ) => launch!(
                 self,
                 attention::rotary::Rotary<R>,
                 [part.rows().len(), cache.heads.query + 2 * cache.heads.kv, 1],
@@ -177,10 +283,20 @@ impl<R: Runtime> Cube<R> {
                 paging(cache)?,
                 norms.is_some()
             ),
-            Call::Conv(backend::Conv { x, weight, states, out, part }) => launch!(
+            Call::Conv(backend::Conv {
+                x,
+                weight,
+                states,
+                out,
+                part,
+            }) => launch!(
                 self,
                 gdn::conv::Conv<R>,
-                [part.sequences().len(), x.width.div_ceil(128), (part.batch.longest_chunk as usize).div_ceil(RUN)],
+                [
+                    part.sequences().len(),
+                    x.width.div_ceil(128),
+                    (part.batch.longest_chunk as usize).div_ceil(RUN)
+                ],
                 64,
                 [
                     Rows = self.rows(x),
@@ -193,9 +309,19 @@ impl<R: Runtime> Cube<R> {
             ),
             Call::Attend(call) => self.attend(call)?,
             Call::Delta(call) => self.delta(call)?,
-            Call::Experts(call @ Experts { down, rows, top_k, logits, .. }) => {
+            Call::Experts(
+                call @ Experts {
+                    down,
+                    rows,
+                    top_k,
+                    logits,
+                    ..
+                },
+            ) => {
                 let key = (down.shape, rows.next_power_of_two(), top_k);
-                self.with_best_tiles(key, rows * top_k / logits.width, |tokens| self.experts(call, tokens))?
+                self.with_best_tiles(key, rows * top_k / logits.width, |tokens| {
+                    self.experts(call, tokens)
+                })?
             }
             Call::AllReduce(_) => return Err(BackendError::alone()),
         }
@@ -232,7 +358,12 @@ impl<R: Runtime> Cube<R> {
     }
 
     /// Runs a product with about `tokens` to a matrix. `run` is told the tokens in a tile.
-    fn with_best_tiles(&self, key: impl Hash, tokens: usize, run: impl Fn(usize) -> Result<()>) -> Result<()> {
+    fn with_best_tiles(
+        &self,
+        key: impl Hash,
+        tokens: usize,
+        run: impl Fn(usize) -> Result<()>,
+    ) -> Result<()> {
         run(self.tuned(key, [8, 16, 32], if tokens > 8 { 32 } else { 8 }, &run)?)
     }
 
@@ -246,7 +377,16 @@ impl<R: Runtime> Cube<R> {
         }
     }
 
-    fn gemm(&self, backend::Gemm { x, weights, out, rows }: backend::Gemm, tile: usize) -> Result<()> {
+    fn gemm(
+        &self,
+        backend::Gemm {
+            x,
+            weights,
+            out,
+            rows,
+        }: backend::Gemm,
+        tile: usize,
+    ) -> Result<()> {
         let unused = &self.matrices[weights.id][1];
         let tokens = TokensLaunch::new(array(unused), array(unused), rows, 1);
         self.multiply(
@@ -267,32 +407,65 @@ impl<R: Runtime> Cube<R> {
         out: RowsLaunch<R>,
         product: Product,
     ) {
-        let ([words, scales], [block_rows, block_columns]) = (&self.matrices[id], shape.block.unwrap_or([1; 2]));
-        let weights =
-            WeightsLaunch::new(array(words), array(scales), shape.rows, shape.columns, block_rows, block_columns);
-        let (grid, width) = ([tiles, shape.rows.div_ceil(ROWS), 1], shape.rows / (1 + usize::from(product.gated)));
+        let ([words, scales], [block_rows, block_columns]) =
+            (&self.matrices[id], shape.block.unwrap_or([1; 2]));
+        let weights = WeightsLaunch::new(
+            array(words),
+            array(scales),
+            shape.rows,
+            shape.columns,
+            block_rows,
+            block_columns,
+        );
+        let (grid, width) = (
+            [tiles, shape.rows.div_ceil(ROWS), 1],
+            shape.rows / (1 + usize::from(product.gated)),
+        );
         launch!(
             self,
             gemm::gemm::Gemm<R>,
             grid,
             128,
-            [Rows = x, Tokens = tokens, Weights = weights, Rows = out, usize = width],
+            [
+                Rows = x,
+                Tokens = tokens,
+                Weights = weights,
+                Rows = out,
+                usize = width
+            ],
             product
         );
     }
 
     fn experts(
         &self,
-        Experts { x, logits, top_k, renormalize, first_expert, gate_up, down, out, rows }: Experts,
+        Experts {
+            x,
+            logits,
+            top_k,
+            renormalize,
+            first_expert,
+            gate_up,
+            down,
+            out,
+            rows,
+        }: Experts,
         tile: usize,
     ) -> Result<()> {
         let (count, width, choices) = (down.shape.stack, down.shape.columns, rows * top_k);
         let product = self.product(down, tile, true);
         // Each expert that is chosen has at most one tile that is not full.
         let most_tiles = choices.min(choices / product.tokens + count);
-        let (experts, weights, order, tiles) =
-            (self.empty(choices)?, self.empty(choices)?, self.empty(choices)?, self.empty(3 * most_tiles)?);
-        let (activated, outputs) = (self.empty(choices * width)?, self.empty(choices * out.width)?);
+        let (experts, weights, order, tiles) = (
+            self.empty(choices)?,
+            self.empty(choices)?,
+            self.empty(choices)?,
+            self.empty(3 * most_tiles)?,
+        );
+        let (activated, outputs) = (
+            self.empty(choices * width)?,
+            self.empty(choices * out.width)?,
+        );
         launch!(
             self,
             routing::route::Route<R>,
@@ -324,10 +497,31 @@ impl<R: Runtime> Cube<R> {
             ],
             count
         );
-        let tokens = |fan_out| (TokensLaunch::new(array(&tiles), array(&order), choices, fan_out), most_tiles);
-        let gated = Product { gated: true, dtype: gate_up.shape.dtype(), ..product };
-        self.multiply(self.rows(x), tokens(top_k), gate_up, dense(&activated, width), gated);
-        self.multiply(dense(&activated, width), tokens(1), down, dense(&outputs, out.width), product);
+        let tokens = |fan_out| {
+            (
+                TokensLaunch::new(array(&tiles), array(&order), choices, fan_out),
+                most_tiles,
+            )
+        };
+        let gated = Product {
+            gated: true,
+            dtype: gate_up.shape.dtype(),
+            ..product
+        };
+        self.multiply(
+            self.rows(x),
+            tokens(top_k),
+            gate_up,
+            dense(&activated, width),
+            gated,
+        );
+        self.multiply(
+            dense(&activated, width),
+            tokens(1),
+            down,
+            dense(&outputs, out.width),
+            product,
+        );
         launch!(
             self,
             pointwise::combine::Combine<R>,
@@ -344,8 +538,18 @@ impl<R: Runtime> Cube<R> {
         Ok(())
     }
 
-    fn attend(&self, Attend { phase, queries, cache, out, part }: Attend) -> Result<()> {
-        let (Heads { query, kv, dim }, paging, rows) = (cache.heads, paging(cache)?, part.rows().len());
+    fn attend(
+        &self,
+        Attend {
+            phase,
+            queries,
+            cache,
+            out,
+            part,
+        }: Attend,
+    ) -> Result<()> {
+        let (Heads { query, kv, dim }, paging, rows) =
+            (cache.heads, paging(cache)?, part.rows().len());
         let attend = |grid: [usize; 3], out| {
             launch!(
                 self,
@@ -365,14 +569,23 @@ impl<R: Runtime> Cube<R> {
         };
         if phase == Phase::Prefill {
             attend(
-                [(part.batch.longest_chunk as usize * query / kv).div_ceil(QUERIES), kv, part.sequences().len()],
+                [
+                    (part.batch.longest_chunk as usize * query / kv).div_ceil(QUERIES),
+                    kv,
+                    part.sequences().len(),
+                ],
                 self.rows(out),
             );
             return Ok(());
         }
-        let splits = (part.batch.longest_context as usize).div_ceil(128).min(1024usize.div_ceil(rows * kv));
+        let splits = (part.batch.longest_context as usize)
+            .div_ceil(128)
+            .min(1024usize.div_ceil(rows * kv));
         let partials = self.empty(rows * query * splits * (dim + 2))?;
-        attend([rows * (query / kv).div_ceil(QUERIES), kv, splits], dense(&partials, dim + 2));
+        attend(
+            [rows * (query / kv).div_ceil(QUERIES), kv, splits],
+            dense(&partials, dim + 2),
+        );
         launch!(
             self,
             attention::merge::Merge<R>,
@@ -389,8 +602,23 @@ impl<R: Runtime> Cube<R> {
         Ok(())
     }
 
-    fn delta(&self, call @ Delta { phase, x, gates, decay, states, out, part }: Delta) -> Result<()> {
-        let (gdn, sequences, longest) = (states.gdn, part.sequences().len(), part.batch.longest_chunk as usize);
+    fn delta(
+        &self,
+        call @ Delta {
+            phase,
+            x,
+            gates,
+            decay,
+            states,
+            out,
+            part,
+        }: Delta,
+    ) -> Result<()> {
+        let (gdn, sequences, longest) = (
+            states.gdn,
+            part.sequences().len(),
+            part.batch.longest_chunk as usize,
+        );
         // Wider keys would not leave a chunk in 32 KiB.
         if phase == Phase::Decode || gdn.key_dim > 128 {
             let inputs = InputsLaunch::new(self.rows(x), self.rows(gates), self.array(decay));
@@ -414,18 +642,47 @@ impl<R: Runtime> Cube<R> {
             && longest > 4 * CHUNK
             && (gdn.key_dim | gdn.value_dim).is_multiple_of(CHUNK);
         let key = (gdn, sequences, longest.next_power_of_two());
-        let count = if may_cut { self.tuned(key, [1, 4, 16], 1, |count| self.scan(call, count, false))? } else { 1 };
+        let count = if may_cut {
+            self.tuned(key, [1, 4, 16], 1, |count| self.scan(call, count, false))?
+        } else {
+            1
+        };
         self.scan(call, count, true)
     }
 
     /// A prefill in `count` segments.
-    fn scan(&self, Delta { x, gates, decay, states, out, part, .. }: Delta, count: usize, saves: bool) -> Result<()> {
-        let (gdn, sequences, layout) = (states.gdn, part.sequences().len(), layout(states, states.dtype, 0)?);
-        let (span, rows) =
-            ((part.batch.longest_chunk as usize).div_ceil(count).next_multiple_of(CHUNK), gdn.value_dim + gdn.key_dim);
-        let numbers =
-            self.empty(if count > 1 { sequences * gdn.value_heads * count * rows * gdn.key_dim } else { 1 })?;
-        let segments = |saves: bool| SegmentsLaunch::new(array(&numbers), count, span, saves.into());
+    fn scan(
+        &self,
+        Delta {
+            x,
+            gates,
+            decay,
+            states,
+            out,
+            part,
+            ..
+        }: Delta,
+        count: usize,
+        saves: bool,
+    ) -> Result<()> {
+        let (gdn, sequences, layout) = (
+            states.gdn,
+            part.sequences().len(),
+            layout(states, states.dtype, 0)?,
+        );
+        let (span, rows) = (
+            (part.batch.longest_chunk as usize)
+                .div_ceil(count)
+                .next_multiple_of(CHUNK),
+            gdn.value_dim + gdn.key_dim,
+        );
+        let numbers = self.empty(if count > 1 {
+            sequences * gdn.value_heads * count * rows * gdn.key_dim
+        } else {
+            1
+        })?;
+        let segments =
+            |saves: bool| SegmentsLaunch::new(array(&numbers), count, span, saves.into());
         let pass = |pass: Pass, cubes: usize| {
             launch!(
                 self,
@@ -450,11 +707,22 @@ impl<R: Runtime> Cube<R> {
                 gdn::join::Join<R>,
                 [sequences, gdn.value_heads, gdn.value_dim],
                 gdn.key_dim,
-                [Words = self.array(states.buffer), Step = self.step(part, states.group), Segments = segments(false)],
+                [
+                    Words = self.array(states.buffer),
+                    Step = self.step(part, states.group),
+                    Segments = segments(false)
+                ],
                 layout
             );
         }
-        pass(if count > 1 { Pass::Segment } else { Pass::Whole }, count * gdn.value_dim.div_ceil(CHUNK));
+        pass(
+            if count > 1 {
+                Pass::Segment
+            } else {
+                Pass::Whole
+            },
+            count * gdn.value_dim.div_ceil(CHUNK),
+        );
         Ok(())
     }
 }

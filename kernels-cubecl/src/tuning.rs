@@ -36,20 +36,33 @@ impl<R: Runtime> Cube<R> {
             Tuning::Fixed(index) => return Ok(sizes[index]),
         }
         let mut hasher = DefaultHasher::new();
-        (env!("CARGO_PKG_VERSION"), &self.info.device, self.tensor_cores, sizes, key).hash(&mut hasher);
+        (
+            env!("CARGO_PKG_VERSION"),
+            &self.info.device,
+            self.tensor_cores,
+            sizes,
+            key,
+        )
+            .hash(&mut hasher);
         let key = hasher.finish();
         if let Some(&size) = self.chosen.lock().expect("no holder panics").get(&key) {
             return Ok(size);
         }
         let file = self.tuning_folder.join(format!("{key:016x}"));
-        let kept =
-            fs::read_to_string(&file).ok().and_then(|text| text.parse().ok()).filter(|size| sizes.contains(size));
+        let kept = fs::read_to_string(&file)
+            .ok()
+            .and_then(|text| text.parse().ok())
+            .filter(|size| sizes.contains(size));
         let size = kept.map_or_else(|| self.fastest(sizes, run), Ok)?;
         if kept.is_none() {
             // If it cannot be kept, the next process times it again.
-            let _ = fs::create_dir_all(&self.tuning_folder).and_then(|()| fs::write(file, size.to_string()));
+            let _ = fs::create_dir_all(&self.tuning_folder)
+                .and_then(|()| fs::write(file, size.to_string()));
         }
-        self.chosen.lock().expect("no holder panics").insert(key, size);
+        self.chosen
+            .lock()
+            .expect("no holder panics")
+            .insert(key, size);
         Ok(size)
     }
 

@@ -24,7 +24,9 @@ fn assert_pass(cases: impl IntoIterator<Item = Case>, tuning: Tuning, folder: &P
 }
 
 fn tunable() -> impl Iterator<Item = Case> {
-    suite().into_iter().filter(|case| case.mode == Dtype::F32 && ["gemm", "moe", "gdn_prefill"].contains(&case.op()))
+    suite().into_iter().filter(|case| {
+        case.mode == Dtype::F32 && ["gemm", "moe", "gdn_prefill"].contains(&case.op())
+    })
 }
 
 #[test]
@@ -39,15 +41,16 @@ fn every_case_passes_at_every_size() {
 fn timing_leaves_results_alone_and_happens_once() {
     let folder = tempfile::tempdir().unwrap();
     let written = [(); 2].map(|()| {
-        let cases = tunable().filter(|case| ["x 320", "heads of 32/16"].iter().any(|size| case.shape().contains(size)));
+        let cases = tunable().filter(|case| {
+            ["x 320", "heads of 32/16"]
+                .iter()
+                .any(|size| case.shape().contains(size))
+        });
         assert_pass(cases, Tuning::Timed, folder.path());
-        BTreeSet::from_iter(
-            folder
-                .path()
-                .read_dir()
+        BTreeSet::from_iter(folder.path().read_dir().unwrap().map(|file| {
+            file.map(|file| (file.path(), file.metadata().unwrap().modified().unwrap()))
                 .unwrap()
-                .map(|file| file.map(|file| (file.path(), file.metadata().unwrap().modified().unwrap())).unwrap()),
-        )
+        }))
     });
     assert!(written[0].len() == 2 && written[0] == written[1]);
 }
@@ -58,16 +61,26 @@ fn timing_leaves_results_alone_and_happens_once() {
 #[ignore = "needs a Vulkan device, NVRTC, and CUDA's headers under CUDA_PATH"]
 fn every_kernel_compiles_for_an_h100_and_the_hot_ones_without_spills() {
     let _alone = DEVICE.lock();
-    let include = format!("--include-path={}/include", std::env::var("CUDA_PATH").unwrap());
-    let sources =
-        |case: &Case| twinfer_kernels_cubecl::cuda_sources(case.mode, |backend| case.prepare(backend)).unwrap();
-    let hot: BTreeSet<String> =
-        benchmarks(false).into_iter().flat_map(|(_, op)| sources(&Case::of(op, Dtype::Bf16).unwrap())).collect();
-    let all: BTreeSet<String> = suite().iter().flat_map(sources).chain(hot.clone()).collect();
+    let include = format!(
+        "--include-path={}/include",
+        std::env::var("CUDA_PATH").unwrap()
+    );
+    let sources = |case: &Case| {
+        twinfer_kernels_cubecl::cuda_sources(case.mode, |backend| case.prepare(backend)).unwrap()
+    };
+    let hot: BTreeSet<String> = benchmarks(false)
+        .into_iter()
+        .flat_map(|(_, op)| sources(&Case::of(op, Dtype::Bf16).unwrap()))
+        .collect();
+    let all: BTreeSet<String> = suite()
+        .iter()
+        .flat_map(sources)
+        .chain(hot.clone())
+        .collect();
     assert!(hot.len() > 20 && hot.iter().any(|source| source.contains("mma_sync")));
     let spilling = |source: &String| {
-        let compiled =
-            twinfer_kernels_cuda::compile_for("sm_90a", source, &[&include]).unwrap_or_else(|error| panic!("{error}"));
+        let compiled = twinfer_kernels_cuda::compile_for("sm_90a", source, &[&include])
+            .unwrap_or_else(|error| panic!("{error}"));
         (compiled.spills() && hot.contains(source)).then_some(compiled.log)
     };
     assert_eq!(all.iter().filter_map(spilling).collect::<String>(), "");

@@ -21,7 +21,10 @@ pub(crate) struct Argument {
 
 impl Argument {
     fn of(bytes: &[u8]) -> Self {
-        let mut argument = Self { size: bytes.len(), ..Self::default() };
+        let mut argument = Self {
+            size: bytes.len(),
+            ..Self::default()
+        };
         bytemuck::bytes_of_mut(&mut argument.words)[..bytes.len()].copy_from_slice(bytes);
         argument
     }
@@ -53,7 +56,11 @@ impl From<Address> for Argument {
 /// An `int`.
 impl From<usize> for Argument {
     fn from(value: usize) -> Self {
-        Self::of(&i32::try_from(value).expect("sizes fit in an int").to_le_bytes())
+        Self::of(
+            &i32::try_from(value)
+                .expect("sizes fit in an int")
+                .to_le_bytes(),
+        )
     }
 }
 
@@ -90,7 +97,12 @@ pub(crate) struct Rows {
 
 impl Rows {
     pub(crate) fn dense(start: Address, dtype: Dtype, width: usize) -> Self {
-        Self { start, stride: width, width, dtype }
+        Self {
+            start,
+            stride: width,
+            width,
+            dtype,
+        }
     }
 
     /// Whether every row is whole 16-byte words of eight numbers.
@@ -101,11 +113,27 @@ impl Rows {
 
 impl From<Rows> for Argument {
     fn from(rows: Rows) -> Self {
-        Self::join(&arguments![rows.start, rows.stride, rows.width, code(rows.dtype), 0usize])
+        Self::join(&arguments![
+            rows.start,
+            rows.stride,
+            rows.width,
+            code(rows.dtype),
+            0usize
+        ])
     }
 }
 
 /// A `Pages`.
-pub(crate) fn pages(start: Address, page_bytes: usize, dtype: Dtype, block_size: usize) -> Argument {
-    Argument::join(&arguments![start, Argument::of(&(page_bytes as u64).to_le_bytes()), code(dtype), block_size])
+pub(crate) fn pages(
+    start: Address,
+    page_bytes: usize,
+    dtype: Dtype,
+    block_size: usize,
+) -> Argument {
+    Argument::join(&arguments![
+        start,
+        Argument::of(&(page_bytes as u64).to_le_bytes()),
+        code(dtype),
+        block_size
+    ])
 }

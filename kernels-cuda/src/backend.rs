@@ -38,7 +38,10 @@ impl Cuda {
 
     /// Some GPUs as the ranks of a group, whose all-reduces go through NCCL.
     pub fn ranks(mode: Dtype, ordinals: Range<usize>) -> Result<Vec<Self>> {
-        Ok(Gpu::group(ordinals)?.into_iter().map(|gpu| Self::on(Box::new(gpu), mode)).collect())
+        Ok(Gpu::group(ordinals)?
+            .into_iter()
+            .map(|gpu| Self::on(Box::new(gpu), mode))
+            .collect())
     }
 
     /// How many GPUs CUDA shows.
@@ -66,15 +69,23 @@ impl Cuda {
 
     /// The modules that these calls would launch.
     pub fn modules(&mut self, calls: &[Call]) -> Result<BTreeSet<Module>> {
-        Ok(self.launches(calls)?.iter().filter_map(Work::module).cloned().collect())
+        Ok(self
+            .launches(calls)?
+            .iter()
+            .filter_map(Work::module)
+            .cloned()
+            .collect())
     }
 
     pub(crate) fn launches(&mut self, calls: &[Call]) -> Result<Vec<Work>> {
         let mut launcher = Launcher::new(self);
         calls.iter().try_for_each(|call| launcher.add(call))?;
         let work = launcher.work;
-        if self.wgmma == Wgmma::Only && !work.iter().filter_map(Work::module).any(Module::has_wgmma) {
-            return Err(BackendError::Unsupported("no wgmma kernel suits this call".into()));
+        if self.wgmma == Wgmma::Only && !work.iter().filter_map(Work::module).any(Module::has_wgmma)
+        {
+            return Err(BackendError::Unsupported(
+                "no wgmma kernel suits this call".into(),
+            ));
         }
         Ok(work)
     }
@@ -94,25 +105,38 @@ impl Backend for Cuda {
     }
 
     fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
-        self.buffers.push((self.device.alloc(bytes.max(1), 0)?, bytes));
+        self.buffers
+            .push((self.device.alloc(bytes.max(1), 0)?, bytes));
         Ok(Buffer(self.buffers.len() - 1))
     }
 
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
         let mut place = |bytes: &[u8]| {
-            if bytes.is_empty() { Ok(Address(0)) } else { self.upload(bytes).map(|buffer| self.buffers[buffer.0].0) }
+            if bytes.is_empty() {
+                Ok(Address(0))
+            } else {
+                self.upload(bytes).map(|buffer| self.buffers[buffer.0].0)
+            }
         };
-        let parts = [place(matrix.data)?, place(bytemuck::cast_slice(matrix.scales))?];
+        let parts = [
+            place(matrix.data)?,
+            place(bytemuck::cast_slice(matrix.scales))?,
+        ];
         self.matrices.push(parts);
-        Ok(Matrix { id: self.matrices.len() - 1, shape: matrix.shape })
+        Ok(Matrix {
+            id: self.matrices.len() - 1,
+            shape: matrix.shape,
+        })
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.device.write(self.range(buffer, offset, bytes.len()), bytes)
+        self.device
+            .write(self.range(buffer, offset, bytes.len()), bytes)
     }
 
     fn read(&mut self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        self.device.read(self.range(buffer, offset, bytes.len()), bytes)
+        self.device
+            .read(self.range(buffer, offset, bytes.len()), bytes)
     }
 
     fn run(&mut self, calls: &[Call]) -> Result<()> {

@@ -36,7 +36,11 @@ pub(crate) enum Work {
 
 impl Work {
     pub(crate) fn module(&self) -> Option<&Module> {
-        if let Self::Kernel(launch) = self { Some(&launch.module) } else { None }
+        if let Self::Kernel(launch) = self {
+            Some(&launch.module)
+        } else {
+            None
+        }
     }
 }
 

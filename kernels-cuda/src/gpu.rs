@@ -5,7 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUevent_flags, CUfunction_attribute, CUstreamCaptureMode};
+use cudarc::driver::sys::{
+    self, CUdevice_attribute, CUevent_flags, CUfunction_attribute, CUstreamCaptureMode,
+};
 use cudarc::driver::{CudaContext, CudaFunction, CudaGraph, CudaStream, DriverError, result};
 use cudarc::nvrtc::Ptx;
 use twinfer_model::Bytes;
@@ -55,7 +57,9 @@ impl Gpu {
     pub(crate) fn group(ordinals: Range<usize>) -> Result<Vec<Self>> {
         let mut gpus = ordinals.map(Self::open).collect::<Result<Vec<_>>>()?;
         let ends = Nccl::connect(gpus.iter().map(|gpu| gpu.stream.clone()).collect())?;
-        gpus.iter_mut().zip(ends).for_each(|(gpu, nccl)| gpu.nccl = Some(nccl));
+        gpus.iter_mut()
+            .zip(ends)
+            .for_each(|(gpu, nccl)| gpu.nccl = Some(nccl));
         Ok(gpus)
     }
 
@@ -67,21 +71,35 @@ impl Gpu {
                 ordinal + 1
             )));
         }
-        let context = CudaContext::new(ordinal).map_err(|error| unavailable(format!("the driver says {error}")))?;
+        let context = CudaContext::new(ordinal)
+            .map_err(|error| unavailable(format!("the driver says {error}")))?;
         let (major, minor) = context.compute_capability().map_err(fault)?;
         if major < 8 {
-            return Err(unavailable(format!("of compute capability 8.0 or later, and this one has {major}.{minor}")));
+            return Err(unavailable(format!(
+                "of compute capability 8.0 or later, and this one has {major}.{minor}"
+            )));
         }
-        let attribute = |which| context.attribute(which).map(|value| value as usize).map_err(fault);
+        let attribute = |which| {
+            context
+                .attribute(which)
+                .map(|value| value as usize)
+                .map_err(fault)
+        };
         let properties = Properties {
             name: context.name().map_err(fault)?,
-            multiprocessors: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-            shared_bytes: attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            multiprocessors: attribute(
+                CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+            )?,
+            shared_bytes: attribute(
+                CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
+            )?,
             has_wgmma: major == 9,
             memory: Some(Bytes(context.total_mem().map_err(fault)? as u64)),
         };
-        let (stream, architecture) =
-            (context.new_stream().map_err(fault)?, format!("sm_{major}{minor}{}", if major == 9 { "a" } else { "" }));
+        let (stream, architecture) = (
+            context.new_stream().map_err(fault)?,
+            format!("sm_{major}{minor}{}", if major == 9 { "a" } else { "" }),
+        );
         Ok(Self {
             graphs: Vec::new(),
             nccl: None,
@@ -101,8 +119,10 @@ impl Gpu {
             if self.functions.contains_key(module) {
                 continue;
             }
-            let loaded =
-                self.context.load_module(Ptx::from_binary(module.cubin(&self.architecture)?)).map_err(fault)?;
+            let loaded = self
+                .context
+                .load_module(Ptx::from_binary(module.cubin(&self.architecture)?))
+                .map_err(fault)?;
             let function = |name: &'static str| {
                 let function = loaded.load_function(name)?;
                 function.set_attribute(
@@ -113,7 +133,11 @@ impl Gpu {
             };
             self.functions.insert(
                 module.clone(),
-                module.kernels().map(function).collect::<std::result::Result<_, _>>().map_err(fault)?,
+                module
+                    .kernels()
+                    .map(function)
+                    .collect::<std::result::Result<_, _>>()
+                    .map_err(fault)?,
             );
         }
         Ok(())
@@ -122,15 +146,27 @@ impl Gpu {
     fn enqueue(&self, work: &Work) -> Result<()> {
         let launch = match work {
             Work::Kernel(launch) => launch,
-            &Work::Sum(mut sum) => return self.nccl.as_ref().ok_or_else(BackendError::alone)?.all_reduce(&mut sum),
+            &Work::Sum(mut sum) => {
+                return self
+                    .nccl
+                    .as_ref()
+                    .ok_or_else(BackendError::alone)?
+                    .all_reduce(&mut sum);
+            }
         };
         let (_, function) = self.functions[&launch.module]
             .iter()
             .find(|(name, _)| *name == launch.kernel)
             .expect("the module has the kernel");
-        let mut arguments: Vec<_> =
-            launch.arguments.iter().map(|argument| argument.words.as_ptr().cast_mut().cast()).collect();
-        let (grid, block) = (launch.grid.map(|count| count as u32).into(), (launch.threads as u32, 1, 1));
+        let mut arguments: Vec<_> = launch
+            .arguments
+            .iter()
+            .map(|argument| argument.words.as_ptr().cast_mut().cast())
+            .collect();
+        let (grid, block) = (
+            launch.grid.map(|count| count as u32).into(),
+            (launch.threads as u32, 1, 1),
+        );
         // SAFETY: the arguments have the kernel's layout, which the emulator checks for the same launches, and the
         // driver copies them before it returns.
         let launched = unsafe {
@@ -144,18 +180,30 @@ impl Gpu {
             )
         };
         launched.map_err(|error| {
-            BackendError::Device(format!("CUDA: the kernel {} of {}: {error}", launch.kernel, launch.module))
+            BackendError::Device(format!(
+                "CUDA: the kernel {} of {}: {error}",
+                launch.kernel, launch.module
+            ))
         })
     }
 
     fn record(&mut self, work: &[Work]) -> Result<CudaGraph> {
         self.prepare(work)?;
-        self.stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL).map_err(fault)?;
+        self.stream
+            .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+            .map_err(fault)?;
         let enqueued = work.iter().try_for_each(|each| self.enqueue(each));
-        let ended = self.stream.end_capture(sys::CUgraphInstantiate_flags_enum(0)).map_err(fault);
-        let graph =
-            enqueued.and(ended)?.ok_or_else(|| BackendError::Device("CUDA: the capture gave no graph".into()))?;
-        graph.upload().and_then(|()| self.stream.synchronize()).map_err(fault)?;
+        let ended = self
+            .stream
+            .end_capture(sys::CUgraphInstantiate_flags_enum(0))
+            .map_err(fault);
+        let graph = enqueued
+            .and(ended)?
+            .ok_or_else(|| BackendError::Device("CUDA: the capture gave no graph".into()))?;
+        graph
+            .upload()
+            .and_then(|()| self.stream.synchronize())
+            .map_err(fault)?;
         Ok(graph)
     }
 }
@@ -167,13 +215,16 @@ impl Device for Gpu {
 
     fn alloc(&mut self, bytes: usize, fill: u8) -> Result<Address> {
         self.context.bind_to_thread().map_err(fault)?;
-        let exhausted =
-            |error: DriverError| BackendError::OutOfMemory { size: Bytes(bytes as u64), cause: error.to_string() };
+        let exhausted = |error: DriverError| BackendError::OutOfMemory {
+            size: Bytes(bytes as u64),
+            cause: error.to_string(),
+        };
         // SAFETY: the memory is filled before anything reads it.
         let start = unsafe { result::malloc_sync(bytes) }.map_err(exhausted)?;
         self.allocations.push(Address(start));
         // SAFETY: it has just been allocated with this size.
-        unsafe { result::memset_d8_async(start, fill, bytes, self.stream.cu_stream()) }.map_err(fault)?;
+        unsafe { result::memset_d8_async(start, fill, bytes, self.stream.cu_stream()) }
+            .map_err(fault)?;
         Ok(Address(start))
     }
 
@@ -211,8 +262,15 @@ impl Device for Gpu {
     /// As a graph, so that the host's launches do not count. A first replay keeps the device busy meanwhile.
     fn time(&mut self, work: &[Work]) -> Result<Duration> {
         let graph = self.record(work)?;
-        let replay = || graph.launch().and_then(|()| self.stream.record_event(Some(CUevent_flags::CU_EVENT_DEFAULT)));
-        let millis = replay().and_then(|start| start.elapsed_ms(&replay()?)).map_err(fault)?;
+        let replay = || {
+            graph.launch().and_then(|()| {
+                self.stream
+                    .record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))
+            })
+        };
+        let millis = replay()
+            .and_then(|start| start.elapsed_ms(&replay()?))
+            .map_err(fault)?;
         Ok(Duration::from_secs_f32(millis / 1e3))
     }
 
@@ -221,7 +279,10 @@ impl Device for Gpu {
     }
 
     fn free_memory(&mut self) -> Option<Bytes> {
-        self.context.mem_get_info().ok().map(|(free, _)| Bytes(free as u64))
+        self.context
+            .mem_get_info()
+            .ok()
+            .map(|(free, _)| Bytes(free as u64))
     }
 }
 
@@ -229,7 +290,9 @@ impl Drop for Gpu {
     fn drop(&mut self) {
         if self.stream.synchronize().is_ok() {
             // SAFETY: no kernel is running, and nothing refers to the memory any more.
-            self.allocations.iter().for_each(|start| _ = unsafe { result::free_sync(start.0) });
+            self.allocations
+                .iter()
+                .for_each(|start| _ = unsafe { result::free_sync(start.0) });
         }
     }
 }

@@ -1,6 +1,9 @@
 //! Hand-written CUDA kernels as a [`Backend`](twinfer_model::backend::Backend). The same sources and the same launches
 //! run on a GPU, compiled by NVRTC, or on the CPU, compiled by g++ against an [`Emulator`].
-#![allow(unsafe_code, reason = "the driver, NVRTC and the emulator are C interfaces")]
+#![allow(
+    unsafe_code,
+    reason = "the driver, NVRTC and the emulator are C interfaces"
+)]
 
 mod arguments;
 mod backend;

@@ -29,7 +29,10 @@ pub(crate) struct Nccl {
 }
 
 fn fault(error: result::NcclError) -> BackendError {
-    BackendError::Device(format!("NCCL: {:?}; set NCCL_DEBUG=WARN to see why", error.0))
+    BackendError::Device(format!(
+        "NCCL: {:?}; set NCCL_DEBUG=WARN to see why",
+        error.0
+    ))
 }
 
 impl Group {
@@ -46,31 +49,77 @@ impl Nccl {
             let advice = "libnccl.so was not found; install NCCL 2, and link its libnccl.so.2 under that name in a folder on LD_LIBRARY_PATH";
             return Err(BackendError::Unavailable(advice.into()));
         }
-        let devices: Vec<i32> = streams.iter().map(|stream| stream.context().ordinal() as i32).collect();
+        let devices: Vec<i32> = streams
+            .iter()
+            .map(|stream| stream.context().ordinal() as i32)
+            .collect();
         let mut raw = vec![std::ptr::null_mut(); devices.len()];
         // SAFETY: both arrays have one entry for each device.
-        unsafe { result::comm_init_all(raw.as_mut_ptr(), devices.len() as i32, devices.as_ptr()) }.map_err(fault)?;
-        let communicators = raw.into_iter().map(|each| Mutex::new(Some(Communicator(each)))).collect();
-        let group = Arc::new(Group { communicators, is_broken: false.into() });
-        Ok(streams.into_iter().enumerate().map(|(rank, stream)| Self { group: group.clone(), rank, stream }).collect())
+        unsafe { result::comm_init_all(raw.as_mut_ptr(), devices.len() as i32, devices.as_ptr()) }
+            .map_err(fault)?;
+        let communicators = raw
+            .into_iter()
+            .map(|each| Mutex::new(Some(Communicator(each))))
+            .collect();
+        let group = Arc::new(Group {
+            communicators,
+            is_broken: false.into(),
+        });
+        Ok(streams
+            .into_iter()
+            .enumerate()
+            .map(|(rank, stream)| Self {
+                group: group.clone(),
+                rank,
+                stream,
+            })
+            .collect())
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        if self.group.is_broken.load(Ordering::SeqCst) { Err(BackendError::Abandoned) } else { Ok(()) }
+        if self.group.is_broken.load(Ordering::SeqCst) {
+            Err(BackendError::Abandoned)
+        } else {
+            Ok(())
+        }
     }
 }
 
 impl Collective<Sum> for Nccl {
     /// Puts it on the stream, or into the graph that the stream is capturing.
-    fn all_reduce(&self, &mut Sum { from, to, count, dtype }: &mut Sum) -> Result<()> {
+    fn all_reduce(
+        &self,
+        &mut Sum {
+            from,
+            to,
+            count,
+            dtype,
+        }: &mut Sum,
+    ) -> Result<()> {
         self.check()?;
-        let held = self.group.communicators[self.rank].lock().map_err(|_| BackendError::Abandoned)?;
-        let (communicator, stream) = (held.as_ref().ok_or(BackendError::Abandoned)?.0, self.stream.cu_stream().cast());
-        let dtype =
-            if dtype == Dtype::F32 { sys::ncclDataType_t::ncclFloat32 } else { sys::ncclDataType_t::ncclBfloat16 };
+        let held = self.group.communicators[self.rank]
+            .lock()
+            .map_err(|_| BackendError::Abandoned)?;
+        let (communicator, stream) = (
+            held.as_ref().ok_or(BackendError::Abandoned)?.0,
+            self.stream.cu_stream().cast(),
+        );
+        let dtype = if dtype == Dtype::F32 {
+            sys::ncclDataType_t::ncclFloat32
+        } else {
+            sys::ncclDataType_t::ncclBfloat16
+        };
         // SAFETY: both ranges lie in buffers of the communicator's device, as does the stream, and the lock is held.
         let sum = unsafe {
-            result::all_reduce(from.0 as _, to.0 as _, count, dtype, sys::ncclRedOp_t::ncclSum, communicator, stream)
+            result::all_reduce(
+                from.0 as _,
+                to.0 as _,
+                count,
+                dtype,
+                sys::ncclRedOp_t::ncclSum,
+                communicator,
+                stream,
+            )
         };
         sum.map(drop).map_err(fault)
     }
@@ -80,10 +129,14 @@ impl Collective<Sum> for Nccl {
         let group = self.group.clone();
         Arc::new(move || {
             group.is_broken.store(true, Ordering::SeqCst);
-            for (rank, group) in std::iter::repeat_n(group.clone(), group.communicators.len()).enumerate() {
+            for (rank, group) in
+                std::iter::repeat_n(group.clone(), group.communicators.len()).enumerate()
+            {
                 std::thread::spawn(move || {
                     // SAFETY: the communicator has been taken, so nothing uses it again.
-                    group.take(rank).map(|taken| unsafe { result::comm_abort(taken.0) }.is_ok())
+                    group
+                        .take(rank)
+                        .map(|taken| unsafe { result::comm_abort(taken.0) }.is_ok())
                 });
             }
         })

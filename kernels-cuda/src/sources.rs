@@ -43,7 +43,9 @@ pub struct Module {
 impl fmt::Display for Module {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(self.file)?;
-        self.macros.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+        self.macros
+            .iter()
+            .try_for_each(|(name, value)| write!(f, " {name}={value}"))
     }
 }
 
@@ -53,10 +55,25 @@ pub(crate) type Edit = Option<(&'static str, &'static str)>;
 impl Module {
     /// One text, with each header in the place where it is first included.
     pub(crate) fn source(&self, emulated: bool, edit: Edit) -> String {
-        let fixed = [("SHARED_BYTES", self.shared_bytes)].into_iter().chain(emulated.then_some(("EMULATED", 1)));
-        let mut text: String =
-            self.macros.iter().copied().chain(fixed).map(|(name, value)| format!("#define {name} {value}\n")).collect();
-        include(self.file, &mut if emulated { Vec::new() } else { vec!["emulator.h", "emulator_wgmma.h"] }, &mut text);
+        let fixed = [("SHARED_BYTES", self.shared_bytes)]
+            .into_iter()
+            .chain(emulated.then_some(("EMULATED", 1)));
+        let mut text: String = self
+            .macros
+            .iter()
+            .copied()
+            .chain(fixed)
+            .map(|(name, value)| format!("#define {name} {value}\n"))
+            .collect();
+        include(
+            self.file,
+            &mut if emulated {
+                Vec::new()
+            } else {
+                vec!["emulator.h", "emulator_wgmma.h"]
+            },
+            &mut text,
+        );
         edit.map_or(text.clone(), |(from, to)| text.replace(from, to))
     }
 
@@ -67,12 +84,18 @@ impl Module {
 
     /// The kernels that it defines.
     pub(crate) fn kernels(&self) -> impl Iterator<Item = &'static str> {
-        content(self.file).lines().filter_map(|line| line.strip_prefix("KERNEL(")?.split(',').next())
+        content(self.file)
+            .lines()
+            .filter_map(|line| line.strip_prefix("KERNEL(")?.split(',').next())
     }
 }
 
 fn content(name: &str) -> &'static str {
-    FILES.iter().find(|&&(file, _)| file == name).expect("every source is embedded").1
+    FILES
+        .iter()
+        .find(|&&(file, _)| file == name)
+        .expect("every source is embedded")
+        .1
 }
 
 fn include(name: &'static str, seen: &mut Vec<&'static str>, text: &mut String) {
@@ -93,8 +116,14 @@ fn include(name: &'static str, seen: &mut Vec<&'static str>, text: &mut String) 
 }
 
 /// The file that `build` makes from `key`, kept in the user's cache folder. It appears whole or not at all.
-pub(crate) fn cached(key: impl Hash, extension: &str, build: impl FnOnce(&Path) -> Result<()>) -> Result<PathBuf> {
-    let folder = dirs::cache_dir().unwrap_or_else(|| ".cache".into()).join("twinfer/kernels");
+pub(crate) fn cached(
+    key: impl Hash,
+    extension: &str,
+    build: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let folder = dirs::cache_dir()
+        .unwrap_or_else(|| ".cache".into())
+        .join("twinfer/kernels");
     let mut hasher = DefaultHasher::new();
     key.hash(&mut hasher);
     let path = folder.join(format!("{:016x}.{extension}", hasher.finish()));
@@ -110,7 +139,9 @@ pub(crate) fn cached(key: impl Hash, extension: &str, build: impl FnOnce(&Path) 
             .map_err(failed)?
             .into_temp_path();
         build(&partial)?;
-        partial.persist(&path).map_err(|error| failed(error.error))?;
+        partial
+            .persist(&path)
+            .map_err(|error| failed(error.error))?;
     }
     Ok(path)
 }

@@ -30,23 +30,35 @@ pub enum Wgmma {
 fn trial_of(call: &Call) -> Option<Op> {
     let weights = WeightFormat::Fp8Block;
     match *call {
-        Call::Gemm(call) => {
-            waves(call.rows, &[call.weights]).map(|waves| Op::Gemm { m: 150 * waves as u32, n: 256, k: 768, weights })
-        }
-        Call::Experts(call) => {
-            waves(call.rows * call.top_k / call.logits.width, &[call.gate_up, call.down]).map(|waves| Op::Experts {
-                tokens: 200 * waves as u32,
-                hidden: 256,
-                width: 128,
-                experts: 3,
-                sets: 1,
-                top_k: 2,
-                weights,
-            })
-        }
+        Call::Gemm(call) => waves(call.rows, &[call.weights]).map(|waves| Op::Gemm {
+            m: 150 * waves as u32,
+            n: 256,
+            k: 768,
+            weights,
+        }),
+        Call::Experts(call) => waves(
+            call.rows * call.top_k / call.logits.width,
+            &[call.gate_up, call.down],
+        )
+        .map(|waves| Op::Experts {
+            tokens: 200 * waves as u32,
+            hidden: 256,
+            width: 128,
+            experts: 3,
+            sets: 1,
+            top_k: 2,
+            weights,
+        }),
         Call::Attend(call) if call.phase == Phase::Prefill => {
-            let batch = Ragged::of([Chunk { start: 150, tokens: 40 }]);
-            Some(Op::AttentionPrefill { heads: call.cache.heads, cache: call.cache.dtype, batch })
+            let batch = Ragged::of([Chunk {
+                start: 150,
+                tokens: 40,
+            }]);
+            Some(Op::AttentionPrefill {
+                heads: call.cache.heads,
+                cache: call.cache.dtype,
+                batch,
+            })
         }
         _ => None,
     }
@@ -56,15 +68,21 @@ impl Cuda {
     /// With this rule for `wgmma`.
     pub fn with_wgmma(self, wgmma: Wgmma) -> Result<Self> {
         if wgmma == Wgmma::Only && !self.properties.has_wgmma {
-            return Err(BackendError::Unavailable(format!("{} has no wgmma", self.properties.name)));
+            return Err(BackendError::Unavailable(format!(
+                "{} has no wgmma",
+                self.properties.name
+            )));
         }
         Ok(Self { wgmma, ..self })
     }
 
     /// Whether `call` may use `wgmma`, if its layout allows.
     pub(crate) fn allows_wgmma(&mut self, call: &Call) -> bool {
-        let is_possible = self.wgmma != Wgmma::Never && self.properties.has_wgmma && self.mode == Dtype::Bf16;
-        let Some(op) = trial_of(call).filter(|_| is_possible) else { return false };
+        let is_possible =
+            self.wgmma != Wgmma::Never && self.properties.has_wgmma && self.mode == Dtype::Bf16;
+        let Some(op) = trial_of(call).filter(|_| is_possible) else {
+            return false;
+        };
         if self.wgmma == Wgmma::Tried && !self.trials.contains_key(&op) {
             let passed = self.try_out(op);
             self.trials.insert(op, passed);
@@ -80,7 +98,10 @@ impl Cuda {
         });
         let fault = match actual.and_then(|actual| Ok(worst_row_error(&actual, &expected?))) {
             Ok(..=MOST_ERROR) => return true,
-            Ok(error) => format!("a row differs from the portable kernel's by {:.0}%", 100.0 * error),
+            Ok(error) => format!(
+                "a row differs from the portable kernel's by {:.0}%",
+                100.0 * error
+            ),
             Err(error) => error.to_string(),
         };
         let (name, device) = (case.op(), self.info().device);

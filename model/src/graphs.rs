@@ -27,16 +27,30 @@ impl Graphs {
         let tokens_per_decode = 1 + settings.num_speculative_tokens;
         let all_decoding = settings.max_num_seqs.saturating_mul(tokens_per_decode);
         let usual = match settings.preset {
-            Preset::Sglang => {
-                all_decoding.min(tokens_per_decode * if settings.tensor_parallel_size < 4 { 256 } else { 512 })
-            }
+            Preset::Sglang => all_decoding.min(
+                tokens_per_decode
+                    * if settings.tensor_parallel_size < 4 {
+                        256
+                    } else {
+                        512
+                    },
+            ),
             _ => all_decoding.saturating_mul(2).min(512),
         };
-        let largest = settings.max_cudagraph_capture_size.unwrap_or(usual).min(settings.max_num_batched_tokens);
-        let grid = [1, 2, 4].into_iter().chain((8..256).step_by(8)).chain((256..).step_by(16));
+        let largest = settings
+            .max_cudagraph_capture_size
+            .unwrap_or(usual)
+            .min(settings.max_num_batched_tokens);
+        let grid = [1, 2, 4]
+            .into_iter()
+            .chain((8..256).step_by(8))
+            .chain((256..).step_by(16));
         let sizes: Vec<u32> = grid.take_while(|&size| size <= largest).collect();
 
-        let mut full: Vec<u32> = sizes.iter().map(|size| size.next_multiple_of(tokens_per_decode)).collect();
+        let mut full: Vec<u32> = sizes
+            .iter()
+            .map(|size| size.next_multiple_of(tokens_per_decode))
+            .collect();
         full.dedup();
         // The first size that holds every request is the last one needed.
         full.truncate(full.partition_point(|&size| size < all_decoding) + 1);
@@ -47,7 +61,11 @@ impl Graphs {
             GraphMode::Piecewise => (Vec::new(), sizes),
             GraphMode::None => Default::default(),
         };
-        Self { full, piecewise, tokens_per_decode }
+        Self {
+            full,
+            piecewise,
+            tokens_per_decode,
+        }
     }
 
     /// How many graphs there are, a piecewise set counting as one.
@@ -65,13 +83,19 @@ impl Graphs {
     #[inline]
     pub fn launch(&self, shapes: &[StepShape]) -> (Launch, u32) {
         let tokens = shapes.iter().map(StepShape::tokens).fold(1, u32::max);
-        let padded = |sizes: &[u32]| sizes.get(sizes.partition_point(|&size| size < tokens)).copied();
-        let uniform = shapes
-            .iter()
-            .all(|shape| shape.prefills.is_empty() && shape.decode_tokens == shape.decodes * self.tokens_per_decode);
+        let padded = |sizes: &[u32]| {
+            sizes
+                .get(sizes.partition_point(|&size| size < tokens))
+                .copied()
+        };
+        let uniform = shapes.iter().all(|shape| {
+            shape.prefills.is_empty()
+                && shape.decode_tokens == shape.decodes * self.tokens_per_decode
+        });
         match padded(&self.full).filter(|_| uniform) {
             Some(size) => (Launch::Full, size),
-            None => padded(&self.piecewise).map_or((Launch::Eager, tokens), |size| (Launch::Piecewise, size)),
+            None => padded(&self.piecewise)
+                .map_or((Launch::Eager, tokens), |size| (Launch::Piecewise, size)),
         }
     }
 }

@@ -24,5 +24,8 @@ pub use ops::{Op, Pointwise, Ragged, touched_share};
 pub use quantization::{Quantization, WeightFormat, WeightFormats};
 pub use settings::{EngineSettings, GraphMode, Preset};
 pub use shard::{Precision, Shard};
-pub use spec::{Architecture, Attention, Gdn, Heads, Layer, Mixer, Mlp, ModelSpec, Moe, RopeScaling, Rotary, Vision};
+pub use spec::{
+    Architecture, Attention, Gdn, Heads, Layer, Mixer, Mlp, ModelSpec, Moe, RopeScaling, Rotary,
+    Vision,
+};
 pub use units::{Bytes, Dtype};

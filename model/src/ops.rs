@@ -64,14 +64,17 @@ impl Ragged {
 
     /// These chunks.
     pub fn of(chunks: impl IntoIterator<Item = Chunk>) -> Self {
-        chunks.into_iter().fold(Self::default(), |sum, Chunk { start, tokens }| Self {
-            sequences: sum.sequences + 1,
-            tokens: sum.tokens + tokens,
-            longest_chunk: sum.longest_chunk.max(tokens),
-            context: sum.context + u64::from(start + tokens),
-            longest_context: sum.longest_context.max(start + tokens),
-            pairs: sum.pairs + u64::from(tokens) * (2 * u64::from(start) + u64::from(tokens) + 1) / 2,
-        })
+        chunks
+            .into_iter()
+            .fold(Self::default(), |sum, Chunk { start, tokens }| Self {
+                sequences: sum.sequences + 1,
+                tokens: sum.tokens + tokens,
+                longest_chunk: sum.longest_chunk.max(tokens),
+                context: sum.context + u64::from(start + tokens),
+                longest_context: sum.longest_context.max(start + tokens),
+                pairs: sum.pairs
+                    + u64::from(tokens) * (2 * u64::from(start) + u64::from(tokens) + 1) / 2,
+            })
     }
 }
 
@@ -81,7 +84,12 @@ impl Ragged {
 #[expect(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Op {
     /// `[m, k]` activations times the transpose of `[n, k]` weights.
-    Gemm { m: u32, n: usize, k: usize, weights: WeightFormat },
+    Gemm {
+        m: u32,
+        n: usize,
+        k: usize,
+        weights: WeightFormat,
+    },
     /// From router logits to the weighted sum of each token's `top_k` of `experts` gated MLPs of inner `width`.
     /// The experts are dealt into `sets`, and the GPU with the busiest set counts.
     Experts {
@@ -94,17 +102,44 @@ pub enum Op {
         weights: WeightFormat,
     },
     /// Attention over a paged cache for requests with a token or a few each.
-    AttentionDecode { heads: Heads, cache: Dtype, batch: Ragged },
+    AttentionDecode {
+        heads: Heads,
+        cache: Dtype,
+        batch: Ragged,
+    },
     /// Causal attention over a paged cache for chunks of prompts.
-    AttentionPrefill { heads: Heads, cache: Dtype, batch: Ragged },
+    AttentionPrefill {
+        heads: Heads,
+        cache: Dtype,
+        batch: Ragged,
+    },
     /// GDN's causal convolution.
-    Conv { channels: usize, sequences: u32, tokens: u32 },
+    Conv {
+        channels: usize,
+        sequences: u32,
+        tokens: u32,
+    },
     /// The delta rule, token by token.
-    GdnDecode { gdn: Gdn, state: Dtype, sequences: u32, tokens: u32 },
+    GdnDecode {
+        gdn: Gdn,
+        state: Dtype,
+        sequences: u32,
+        tokens: u32,
+    },
     /// The delta rule over chunks of prompts, the `longest` of which bounds the time from below.
-    GdnPrefill { gdn: Gdn, state: Dtype, sequences: u32, tokens: u32, longest: u32 },
+    GdnPrefill {
+        gdn: Gdn,
+        state: Dtype,
+        sequences: u32,
+        tokens: u32,
+        longest: u32,
+    },
     /// A pass over `rows` of `width` numbers.
-    Pointwise { kind: Pointwise, rows: u32, width: usize },
+    Pointwise {
+        kind: Pointwise,
+        rows: u32,
+        width: usize,
+    },
     /// A sum of `bytes` over `ranks` GPUs.
     AllReduce { bytes: Bytes, ranks: usize },
     /// A gather over `ranks` GPUs, which ends with `bytes` on each.
@@ -128,7 +163,11 @@ impl Shard {
         let mut emit = |op, calls| ops.push((op, calls));
         self.token_operations(shape.tokens(), &mut emit);
         self.shared_expert_operations(shape.tokens(), &mut emit);
-        self.expert_operations(shape.tokens(), shape.tokens() * self.data_ranks as u32, &mut emit);
+        self.expert_operations(
+            shape.tokens(),
+            shape.tokens() * self.data_ranks as u32,
+            &mut emit,
+        );
         self.gdn_operations(shape, &mut emit);
         self.attention_operations(shape, self.model.mixers(Mixer::Attention), &mut emit);
         self.head_operations(shape.samples, &mut emit);
@@ -138,23 +177,66 @@ impl Shard {
     /// The operations that depend only on how many tokens there are.
     pub fn token_operations(&self, tokens: u32, emit: &mut impl FnMut(Op, usize)) {
         let (model, hidden, formats) = (&self.model, self.model.hidden, self.model.formats);
-        let gemm = |n, k, weights| Op::Gemm { m: tokens, n, k, weights };
-        let pointwise = |kind, width| Op::Pointwise { kind, rows: tokens, width };
+        let gemm = |n, k, weights| Op::Gemm {
+            m: tokens,
+            n,
+            k,
+            weights,
+        };
+        let pointwise = |kind, width| Op::Pointwise {
+            kind,
+            rows: tokens,
+            width,
+        };
 
-        let mut each = |ops: &[Op], calls: usize| ops.iter().filter(|_| calls > 0).for_each(|&op| emit(op, calls));
-        let (halves, dealt_layers) = (2 * model.layers.len(), model.mlps(Mlp::Moe) * usize::from(self.deals_tokens()));
+        let mut each = |ops: &[Op], calls: usize| {
+            ops.iter()
+                .filter(|_| calls > 0)
+                .for_each(|&op| emit(op, calls))
+        };
+        let (halves, dealt_layers) = (
+            2 * model.layers.len(),
+            model.mlps(Mlp::Moe) * usize::from(self.deals_tokens()),
+        );
         each(&[pointwise(Pointwise::Embed, hidden)], self.is_first.into());
-        each(&[pointwise(Pointwise::Norm, hidden)], halves + usize::from(self.is_last));
+        each(
+            &[pointwise(Pointwise::Norm, hidden)],
+            halves + usize::from(self.is_last),
+        );
         if self.ranks > 1 {
             let bytes = self.precision.activations.size() * tokens as usize * hidden;
-            each(&[Op::AllReduce { bytes, ranks: self.ranks }], halves + usize::from(self.is_first) - dealt_layers);
-            each(&[Op::AllGather { bytes, ranks: self.ranks }], dealt_layers);
+            each(
+                &[Op::AllReduce {
+                    bytes,
+                    ranks: self.ranks,
+                }],
+                halves + usize::from(self.is_first) - dealt_layers,
+            );
+            each(
+                &[Op::AllGather {
+                    bytes,
+                    ranks: self.ranks,
+                }],
+                dealt_layers,
+            );
         }
 
         let (attention, layers) = (&self.attention, model.mixers(Mixer::Attention));
-        let (projected, attended) = (attention.projected(), attention.heads.query * attention.heads.dim);
-        each(&[gemm(projected, hidden, formats.attention), pointwise(Pointwise::Rotary, projected)], layers);
-        each(&[pointwise(Pointwise::OutputGate, attended)], layers * usize::from(attention.gated));
+        let (projected, attended) = (
+            attention.projected(),
+            attention.heads.query * attention.heads.dim,
+        );
+        each(
+            &[
+                gemm(projected, hidden, formats.attention),
+                pointwise(Pointwise::Rotary, projected),
+            ],
+            layers,
+        );
+        each(
+            &[pointwise(Pointwise::OutputGate, attended)],
+            layers * usize::from(attention.gated),
+        );
         each(&[gemm(hidden, attended, formats.attention)], layers);
         if let Some(gdn) = self.gdn {
             let ops = [
@@ -166,31 +248,77 @@ impl Shard {
             each(&ops, model.mixers(Mixer::Gdn));
         }
 
-        each(&self.mlp(tokens, self.mlp_width, formats.mlp), model.mlps(Mlp::Dense));
+        each(
+            &self.mlp(tokens, self.mlp_width, formats.mlp),
+            model.mlps(Mlp::Dense),
+        );
         if let Some(moe) = self.moe {
-            let router =
-                Op::Gemm { m: self.expert_rows(tokens), n: moe.experts, k: hidden, weights: WeightFormat::Bf16 };
+            let router = Op::Gemm {
+                m: self.expert_rows(tokens),
+                n: moe.experts,
+                k: hidden,
+                weights: WeightFormat::Bf16,
+            };
             each(&[router], model.mlps(Mlp::Moe));
         } else if self.offloaded > 0.0 {
-            let bytes = formats.mlp.size(3 * self.mlp_width, hidden).scale(self.offloaded);
+            let bytes = formats
+                .mlp
+                .size(3 * self.mlp_width, hidden)
+                .scale(self.offloaded);
             each(&[Op::HostRead { bytes }], model.layers.len());
         }
     }
 
     /// The shared expert and its gate.
     pub fn shared_expert_operations(&self, tokens: u32, emit: &mut impl FnMut(Op, usize)) {
-        let (hidden, layers, rows) = (self.model.hidden, self.model.mlps(Mlp::Moe), self.expert_rows(tokens));
-        let Some(moe) = self.moe.filter(|moe| moe.shared_width > 0 && layers > 0) else { return };
-        let gate = Op::Gemm { m: rows, n: 1, k: hidden, weights: WeightFormat::Bf16 };
-        let add = Op::Pointwise { kind: Pointwise::SharedAdd, rows, width: hidden };
+        let (hidden, layers, rows) = (
+            self.model.hidden,
+            self.model.mlps(Mlp::Moe),
+            self.expert_rows(tokens),
+        );
+        let Some(moe) = self.moe.filter(|moe| moe.shared_width > 0 && layers > 0) else {
+            return;
+        };
+        let gate = Op::Gemm {
+            m: rows,
+            n: 1,
+            k: hidden,
+            weights: WeightFormat::Bf16,
+        };
+        let add = Op::Pointwise {
+            kind: Pointwise::SharedAdd,
+            rows,
+            width: hidden,
+        };
         let expert = self.mlp(rows, moe.shared_width, self.model.formats.shared_expert);
-        expert.into_iter().chain([gate, add]).for_each(|op| emit(op, layers));
+        expert
+            .into_iter()
+            .chain([gate, add])
+            .for_each(|op| emit(op, layers));
     }
 
     fn mlp(&self, m: u32, width: usize, weights: WeightFormat) -> [Op; 3] {
         let hidden = self.model.hidden;
-        let activation = Op::Pointwise { kind: Pointwise::Swiglu, rows: m, width };
-        [Op::Gemm { m, n: 2 * width, k: hidden, weights }, activation, Op::Gemm { m, n: hidden, k: width, weights }]
+        let activation = Op::Pointwise {
+            kind: Pointwise::Swiglu,
+            rows: m,
+            width,
+        };
+        [
+            Op::Gemm {
+                m,
+                n: 2 * width,
+                k: hidden,
+                weights,
+            },
+            activation,
+            Op::Gemm {
+                m,
+                n: hidden,
+                k: width,
+                weights,
+            },
+        ]
     }
 
     /// Whether tokens travel to their experts. The ranks of a group then take a part of them each.
@@ -199,30 +327,75 @@ impl Shard {
     }
 
     fn expert_rows(&self, tokens: u32) -> u32 {
-        if self.deals_tokens() { tokens.div_ceil(self.ranks as u32) } else { tokens }
+        if self.deals_tokens() {
+            tokens.div_ceil(self.ranks as u32)
+        } else {
+            tokens
+        }
     }
 
     /// The routed experts, when the busiest data-parallel rank has `most` tokens and all together have `tokens`.
     pub fn expert_operations(&self, most: u32, tokens: u32, emit: &mut impl FnMut(Op, usize)) {
-        let (hidden, weights, layers) = (self.model.hidden, self.model.formats.experts, self.model.mlps(Mlp::Moe));
-        let Some(Moe { width, experts, top_k, .. }) = self.moe.filter(|_| layers > 0) else { return };
+        let (hidden, weights, layers) = (
+            self.model.hidden,
+            self.model.formats.experts,
+            self.model.mlps(Mlp::Moe),
+        );
+        let Some(Moe {
+            width,
+            experts,
+            top_k,
+            ..
+        }) = self.moe.filter(|_| layers > 0)
+        else {
+            return;
+        };
         let (sets, gpus) = (self.expert_sets, self.ranks * self.data_ranks);
-        emit(Op::Experts { tokens, hidden, width, experts, sets, top_k, weights }, layers);
+        emit(
+            Op::Experts {
+                tokens,
+                hidden,
+                width,
+                experts,
+                sets,
+                top_k,
+                weights,
+            },
+            layers,
+        );
         let numbers = |rows: u32| Bytes(1) * rows as usize * hidden;
         if self.deals_tokens() {
             // A token goes once to each GPU that has any of its experts.
             let copies = gpus as f64 * (1.0 - (1.0 - 1.0 / sets as f64).powi(top_k as i32));
             for size in [weights.bytes_per_input(), 2.0] {
-                emit(Op::AllToAll { bytes: numbers(self.expert_rows(most)).scale(copies * size), ranks: gpus }, layers);
+                emit(
+                    Op::AllToAll {
+                        bytes: numbers(self.expert_rows(most)).scale(copies * size),
+                        ranks: gpus,
+                    },
+                    layers,
+                );
             }
         } else if self.data_ranks > 1 {
             // A gather before, and after it a reduce-scatter, which takes as long.
-            emit(Op::AllGather { bytes: numbers(tokens) * 2, ranks: self.data_ranks }, 2 * layers);
+            emit(
+                Op::AllGather {
+                    bytes: numbers(tokens) * 2,
+                    ranks: self.data_ranks,
+                },
+                2 * layers,
+            );
         }
         if self.offloaded > 0.0 {
-            let read =
-                self.offloaded * touched_share(tokens.into(), experts, top_k) * self.experts_in_set(0).len() as f64;
-            emit(Op::HostRead { bytes: weights.size(3 * width, hidden).scale(read) }, layers);
+            let read = self.offloaded
+                * touched_share(tokens.into(), experts, top_k)
+                * self.experts_in_set(0).len() as f64;
+            emit(
+                Op::HostRead {
+                    bytes: weights.size(3 * width, hidden).scale(read),
+                },
+                layers,
+            );
         }
     }
 
@@ -230,33 +403,88 @@ impl Shard {
     /// embedding to the hidden state before it.
     pub fn joining_operations(&self, tokens: u32, emit: &mut impl FnMut(Op, usize)) {
         let (hidden, ranks) = (self.model.hidden, self.ranks);
-        emit(Op::Pointwise { kind: Pointwise::Norm, rows: tokens, width: hidden }, 2);
-        emit(Op::Gemm { m: tokens, n: hidden, k: 2 * hidden / ranks, weights: WeightFormat::Bf16 }, 1);
+        emit(
+            Op::Pointwise {
+                kind: Pointwise::Norm,
+                rows: tokens,
+                width: hidden,
+            },
+            2,
+        );
+        emit(
+            Op::Gemm {
+                m: tokens,
+                n: hidden,
+                k: 2 * hidden / ranks,
+                weights: WeightFormat::Bf16,
+            },
+            1,
+        );
         if ranks > 1 {
-            emit(Op::AllReduce { bytes: self.precision.activations.size() * tokens as usize * hidden, ranks }, 1);
+            emit(
+                Op::AllReduce {
+                    bytes: self.precision.activations.size() * tokens as usize * hidden,
+                    ranks,
+                },
+                1,
+            );
         }
     }
 
     /// The vision tower on images of so many tokens each.
     pub fn encoder_operations(&self, images: &[u32], emit: &mut impl FnMut(Op, usize)) {
-        let Some(tower) = self.model.vision.filter(|_| self.is_first && !images.is_empty()) else { return };
+        let Some(tower) = self
+            .model
+            .vision
+            .filter(|_| self.is_first && !images.is_empty())
+        else {
+            return;
+        };
         let (ranks, hidden, merged) = (self.ranks, tower.hidden, tower.merge * tower.merge);
         let tokens: u32 = images.iter().sum();
         let patches = tokens.saturating_mul(merged as u32);
-        let gemm = |m, n: usize, k: usize| Op::Gemm { m, n: n.max(1), k: k.max(1), weights: WeightFormat::Bf16 };
-        let pointwise = |kind, width| Op::Pointwise { kind, rows: patches, width };
-        emit(gemm(patches, hidden, 3 * tower.frames * tower.patch * tower.patch), 1);
+        let gemm = |m, n: usize, k: usize| Op::Gemm {
+            m,
+            n: n.max(1),
+            k: k.max(1),
+            weights: WeightFormat::Bf16,
+        };
+        let pointwise = |kind, width| Op::Pointwise {
+            kind,
+            rows: patches,
+            width,
+        };
+        emit(
+            gemm(
+                patches,
+                hidden,
+                3 * tower.frames * tower.patch * tower.patch,
+            ),
+            1,
+        );
         // Every patch sees every other of its image.
-        let mut batch =
-            Ragged::of(images.iter().map(|&tokens| Chunk { start: 0, tokens: tokens.saturating_mul(merged as u32) }));
+        let mut batch = Ragged::of(images.iter().map(|&tokens| Chunk {
+            start: 0,
+            tokens: tokens.saturating_mul(merged as u32),
+        }));
         batch.pairs *= 2;
         let own_heads = tower.heads.div_ceil(ranks);
-        let (heads, width) =
-            (Heads { query: own_heads, kv: own_heads, dim: hidden / tower.heads }, tower.mlp_width / ranks);
+        let (heads, width) = (
+            Heads {
+                query: own_heads,
+                kv: own_heads,
+                dim: hidden / tower.heads,
+            },
+            tower.mlp_width / ranks,
+        );
         let block = [
             gemm(patches, 3 * hidden / ranks, hidden),
             pointwise(Pointwise::Rotary, 3 * hidden / ranks),
-            Op::AttentionPrefill { heads, cache: Dtype::Bf16, batch },
+            Op::AttentionPrefill {
+                heads,
+                cache: Dtype::Bf16,
+                batch,
+            },
             gemm(patches, hidden, hidden / ranks),
             gemm(patches, width, hidden),
             pointwise(Pointwise::Swiglu, width),
@@ -265,7 +493,13 @@ impl Shard {
         block.into_iter().for_each(|op| emit(op, tower.depth));
         emit(pointwise(Pointwise::Norm, hidden), 2 * tower.depth + 1);
         if ranks > 1 {
-            emit(Op::AllReduce { bytes: Bytes(2) * patches as usize * hidden, ranks }, 2 * tower.depth);
+            emit(
+                Op::AllReduce {
+                    bytes: Bytes(2) * patches as usize * hidden,
+                    ranks,
+                },
+                2 * tower.depth,
+            );
         }
         emit(gemm(tokens, merged * hidden / ranks, merged * hidden), 1);
         emit(gemm(tokens, self.model.hidden, merged * hidden / ranks), 1);
@@ -278,24 +512,72 @@ impl Shard {
         if layers == 0 {
             return;
         }
-        emit(Op::Conv { channels: gdn.channels(), sequences: shape.sequences(), tokens: shape.tokens() }, layers);
+        emit(
+            Op::Conv {
+                channels: gdn.channels(),
+                sequences: shape.sequences(),
+                tokens: shape.tokens(),
+            },
+            layers,
+        );
         if shape.decodes > 0 {
-            emit(Op::GdnDecode { gdn, state, sequences: shape.decodes, tokens: shape.decode_tokens }, layers);
+            emit(
+                Op::GdnDecode {
+                    gdn,
+                    state,
+                    sequences: shape.decodes,
+                    tokens: shape.decode_tokens,
+                },
+                layers,
+            );
         }
         if !shape.prefills.is_empty() {
-            let Ragged { sequences, tokens, longest_chunk, .. } = Ragged::of(shape.prefills.iter().copied());
-            emit(Op::GdnPrefill { gdn, state, sequences, tokens, longest: longest_chunk }, layers);
+            let Ragged {
+                sequences,
+                tokens,
+                longest_chunk,
+                ..
+            } = Ragged::of(shape.prefills.iter().copied());
+            emit(
+                Op::GdnPrefill {
+                    gdn,
+                    state,
+                    sequences,
+                    tokens,
+                    longest: longest_chunk,
+                },
+                layers,
+            );
         }
     }
 
     /// Attention over each request's own context, in `layers` layers.
-    pub fn attention_operations(&self, shape: &StepShape, layers: usize, emit: &mut impl FnMut(Op, usize)) {
+    pub fn attention_operations(
+        &self,
+        shape: &StepShape,
+        layers: usize,
+        emit: &mut impl FnMut(Op, usize),
+    ) {
         let (heads, cache) = (self.attention.heads, self.precision.kv);
         if shape.decodes > 0 {
-            emit(Op::AttentionDecode { heads, cache, batch: Ragged::decodes(shape) }, layers);
+            emit(
+                Op::AttentionDecode {
+                    heads,
+                    cache,
+                    batch: Ragged::decodes(shape),
+                },
+                layers,
+            );
         }
         if !shape.prefills.is_empty() {
-            emit(Op::AttentionPrefill { heads, cache, batch: Ragged::of(shape.prefills.iter().copied()) }, layers);
+            emit(
+                Op::AttentionPrefill {
+                    heads,
+                    cache,
+                    batch: Ragged::of(shape.prefills.iter().copied()),
+                },
+                layers,
+            );
         }
     }
 
@@ -305,12 +587,40 @@ impl Shard {
             return;
         }
         let (hidden, vocab) = (self.model.hidden, self.model.vocab);
-        emit(Op::Pointwise { kind: Pointwise::Select, rows: samples, width: hidden }, 1);
-        emit(Op::Gemm { m: samples, n: self.vocab, k: hidden, weights: WeightFormat::Bf16 }, 1);
+        emit(
+            Op::Pointwise {
+                kind: Pointwise::Select,
+                rows: samples,
+                width: hidden,
+            },
+            1,
+        );
+        emit(
+            Op::Gemm {
+                m: samples,
+                n: self.vocab,
+                k: hidden,
+                weights: WeightFormat::Bf16,
+            },
+            1,
+        );
         if self.ranks > 1 {
             let bytes = self.precision.activations.size() * samples as usize * vocab;
-            emit(Op::AllGather { bytes, ranks: self.ranks }, 1);
+            emit(
+                Op::AllGather {
+                    bytes,
+                    ranks: self.ranks,
+                },
+                1,
+            );
         }
-        emit(Op::Pointwise { kind: Pointwise::Argmax, rows: samples, width: vocab }, 1);
+        emit(
+            Op::Pointwise {
+                kind: Pointwise::Argmax,
+                rows: samples,
+                width: vocab,
+            },
+            1,
+        );
     }
 }

@@ -39,7 +39,11 @@ impl WeightFormat {
 
     /// Bytes per activation that is multiplied by such weights.
     pub(crate) fn bytes_per_input(self) -> f64 {
-        if self == Self::Int4 { 2.0 } else { self.bytes_per_weight() }
+        if self == Self::Int4 {
+            2.0
+        } else {
+            self.bytes_per_weight()
+        }
     }
 
     /// The size of a matrix.
@@ -90,7 +94,13 @@ pub enum Quantization {
 
 impl WeightFormats {
     fn all(format: WeightFormat) -> Self {
-        Self { attention: format, gdn: format, mlp: format, experts: format, shared_expert: format }
+        Self {
+            attention: format,
+            gdn: format,
+            mlp: format,
+            experts: format,
+            shared_expert: format,
+        }
     }
 
     /// `config` is the `quantization_config` of a `config.json`. It is followed unless `asked` is of another kind.
@@ -100,9 +110,15 @@ impl WeightFormats {
         architecture: Architecture,
         has_experts: bool,
     ) -> Result<Self, ModelError> {
-        let stated = config.map(|config| stated_format(config).map(|format| (config, format))).transpose();
+        let stated = config
+            .map(|config| stated_format(config).map(|format| (config, format)))
+            .transpose();
         let Some(asked) = asked else {
-            return Ok(stated?.map_or(Self::all(WeightFormat::Bf16), |(config, format)| Self::stated(config, format)));
+            return Ok(
+                stated?.map_or(Self::all(WeightFormat::Bf16), |(config, format)| {
+                    Self::stated(config, format)
+                }),
+            );
         };
         let (format, experts_only) = match asked {
             Quantization::Bf16 => return Ok(Self::all(WeightFormat::Bf16)),
@@ -113,26 +129,46 @@ impl WeightFormats {
         };
         Ok(match stated {
             Ok(Some((config, stated)))
-                if stated == format || [stated, format].iter().all(|format| format.bytes_per_weight() >= 1.0) =>
+                if stated == format
+                    || [stated, format]
+                        .iter()
+                        .all(|format| format.bytes_per_weight() >= 1.0) =>
             {
                 Self::stated(config, stated)
             }
-            _ if experts_only && has_experts => Self { experts: format, ..Self::all(WeightFormat::Bf16) },
+            _ if experts_only && has_experts => Self {
+                experts: format,
+                ..Self::all(WeightFormat::Bf16)
+            },
             _ => Self::all(format),
         })
     }
 
     /// A kind of projection stays in 16 bits if the config exempts it, or its whole module, in the text trunk.
     fn stated(config: &Value, format: WeightFormat) -> Self {
-        let lists = ["modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules"];
-        let exempt: Vec<&str> = (lists.iter().filter_map(|key| config[key].as_array()).flatten())
-            .filter_map(Value::as_str)
-            .filter(|name| !name.contains("mtp") && !name.contains("visual"))
-            .map(|name| name.trim_end_matches(['*', '.', '$']))
-            .collect();
+        let lists = [
+            "modules_to_not_convert",
+            "ignored_layers",
+            "ignore",
+            "exclude_modules",
+        ];
+        let exempt: Vec<&str> = (lists
+            .iter()
+            .filter_map(|key| config[key].as_array())
+            .flatten())
+        .filter_map(Value::as_str)
+        .filter(|name| !name.contains("mtp") && !name.contains("visual"))
+        .map(|name| name.trim_end_matches(['*', '.', '$']))
+        .collect();
         let unless = |endings: &[&str]| {
-            let is_exempt = exempt.iter().any(|name| endings.iter().any(|ending| name.ends_with(ending)));
-            if is_exempt { WeightFormat::Bf16 } else { format }
+            let is_exempt = exempt
+                .iter()
+                .any(|name| endings.iter().any(|ending| name.ends_with(ending)));
+            if is_exempt {
+                WeightFormat::Bf16
+            } else {
+                format
+            }
         };
         Self {
             attention: unless(&["self_attn", "self_attn.q_proj"]),
@@ -145,15 +181,23 @@ impl WeightFormats {
 }
 
 fn stated_format(config: &Value) -> Result<WeightFormat, ModelError> {
-    let method = config["quant_method"].as_str().unwrap_or("an unnamed method");
+    let method = config["quant_method"]
+        .as_str()
+        .unwrap_or("an unnamed method");
     let algorithm = config["quant_algo"].as_str().unwrap_or_default();
     let group = &config["config_groups"]["group_0"]["weights"];
-    let float_bits = group["num_bits"].as_u64().filter(|_| group["type"] == "float");
+    let float_bits = group["num_bits"]
+        .as_u64()
+        .filter(|_| group["type"] == "float");
     if algorithm == "NVFP4" || float_bits == Some(4) {
         Ok(WeightFormat::Nvfp4)
     } else if method == "fp8" || algorithm == "FP8" || float_bits == Some(8) {
         let in_blocks = config["weight_block_size"].is_array() || group["strategy"] == "block";
-        Ok(if in_blocks { WeightFormat::Fp8Block } else { WeightFormat::Fp8 })
+        Ok(if in_blocks {
+            WeightFormat::Fp8Block
+        } else {
+            WeightFormat::Fp8
+        })
     } else {
         Err(ModelError::Config(format!(
             "quantization_config uses {method}, which is not modelled; set model.quantization to bf16, fp8, nvfp4 or int4"

@@ -26,7 +26,11 @@ pub enum Preset {
 impl Preset {
     /// The engine's name without a version, as profiles use it.
     pub fn engine(self) -> &'static str {
-        if self == Self::Sglang { "sglang" } else { "vllm" }
+        if self == Self::Sglang {
+            "sglang"
+        } else {
+            "vllm"
+        }
     }
 }
 
@@ -160,7 +164,11 @@ pub struct EngineSettings {
 
 fn auto<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Dtype>, D::Error> {
     let name = String::deserialize(deserializer)?.to_lowercase();
-    if name == "auto" { Ok(None) } else { Dtype::deserialize(name.into_deserializer()).map(Some) }
+    if name == "auto" {
+        Ok(None)
+    } else {
+        Dtype::deserialize(name.into_deserializer()).map(Some)
+    }
 }
 
 impl EngineSettings {
@@ -198,7 +206,11 @@ impl EngineSettings {
             kv_cache_memory_bytes: None,
             num_gpu_blocks_override: None,
             // SGLang pages single tokens. Larger pages cost a few tokens per request and simulate far faster.
-            block_size: if preset == Preset::Vllm || (sglang && hybrid) { 64 } else { 16 },
+            block_size: if preset == Preset::Vllm || (sglang && hybrid) {
+                64
+            } else {
+                16
+            },
             mamba_full_memory_ratio: 0.9,
             max_mamba_cache_size: None,
             max_model_len: model.max_positions,
@@ -221,7 +233,11 @@ impl EngineSettings {
             stream_interval: 1,
             scheduler_recv_interval: 1,
             enforce_eager: false,
-            cudagraph_mode: if sglang { GraphMode::FullDecodeOnly } else { GraphMode::FullAndPiecewise },
+            cudagraph_mode: if sglang {
+                GraphMode::FullDecodeOnly
+            } else {
+                GraphMode::FullAndPiecewise
+            },
             max_cudagraph_capture_size: None,
             cudagraph_reserved_gib: None,
             cudagraph_used_gib: None,
@@ -230,7 +246,9 @@ impl EngineSettings {
 
     /// The GPUs of one replica.
     pub fn gpus_per_replica(&self) -> u32 {
-        self.tensor_parallel_size.saturating_mul(self.data_parallel_size).saturating_mul(self.pipeline_parallel_size)
+        self.tensor_parallel_size
+            .saturating_mul(self.data_parallel_size)
+            .saturating_mul(self.pipeline_parallel_size)
     }
 
     /// The GPUs of all replicas.
@@ -252,9 +270,13 @@ impl EngineSettings {
         config.async_scheduling = self.async_scheduling && self.pipeline_parallel_size == 1;
         config.scheduler_recv_interval = self.scheduler_recv_interval;
         config.encoder_batch_size = self.encoder_batch_size.unwrap_or(u32::MAX);
-        config.encoder_cache_size =
-            self.encoder_cache_size.unwrap_or(self.max_num_batched_tokens.max(self.max_pixels >> 10));
-        [config.limit_images_per_prompt, config.limit_frames_per_prompt] = if self.language_model_only {
+        config.encoder_cache_size = self
+            .encoder_cache_size
+            .unwrap_or(self.max_num_batched_tokens.max(self.max_pixels >> 10));
+        [
+            config.limit_images_per_prompt,
+            config.limit_frames_per_prompt,
+        ] = if self.language_model_only {
             [0; 2]
         } else {
             [self.limit_images_per_prompt, self.limit_frames_per_prompt]
@@ -266,7 +288,13 @@ impl EngineSettings {
 
     pub(crate) fn validate(&self, model: &ModelSpec) -> Result<(), ModelError> {
         self.scheduler_config().validate()?;
-        let rule = |holds: bool, text: &str| if holds { Ok(()) } else { Err(ModelError::Setting(text.into())) };
+        let rule = |holds: bool, text: &str| {
+            if holds {
+                Ok(())
+            } else {
+                Err(ModelError::Setting(text.into()))
+            }
+        };
         let share = |value: Option<f64>| value.is_none_or(|share| share > 0.0 && share <= 1.0);
         let size = |value: Option<f64>| value.is_none_or(|gib| (0.0..1e6).contains(&gib));
         let wide = |dtype: Option<Dtype>| dtype.is_none_or(|dtype| dtype.size() > Bytes(1));
@@ -275,7 +303,10 @@ impl EngineSettings {
             ("tensor_parallel_size", self.tensor_parallel_size),
             ("data_parallel_size", self.data_parallel_size),
             ("pipeline_parallel_size", self.pipeline_parallel_size),
-            ("expert_parallel_size", self.expert_parallel_size.unwrap_or(1)),
+            (
+                "expert_parallel_size",
+                self.expert_parallel_size.unwrap_or(1),
+            ),
             ("stream_interval", self.stream_interval),
             ("max_pixels", self.max_pixels),
         ] {
@@ -283,18 +314,29 @@ impl EngineSettings {
         }
         rule(
             self.gpus() <= MOST_GPUS,
-            &format!("replicas and the parallel sizes multiply to over {MOST_GPUS} GPUs; lower them"),
+            &format!(
+                "replicas and the parallel sizes multiply to over {MOST_GPUS} GPUs; lower them"
+            ),
         )?;
         let layers = model.layers.len();
         rule(
             self.pipeline_parallel_size as usize <= layers,
             &format!("pipeline_parallel_size must be at most the model's {layers} layers"),
         )?;
-        rule(self.cpu_offload_gb >= 0.0, "cpu_offload_gb must be 0 or more")?;
-        let (drafts, rates) = (self.num_speculative_tokens, self.synthetic_acceptance_rates.as_ref());
+        rule(
+            self.cpu_offload_gb >= 0.0,
+            "cpu_offload_gb must be 0 or more",
+        )?;
+        let (drafts, rates) = (
+            self.num_speculative_tokens,
+            self.synthetic_acceptance_rates.as_ref(),
+        );
         rule(
             rates.is_none_or(|rates| {
-                rates.len() >= drafts as usize && [&[1.0][..], rates, &[0.0]].concat().is_sorted_by(|a, b| a >= b)
+                rates.len() >= drafts as usize
+                    && [&[1.0][..], rates, &[0.0]]
+                        .concat()
+                        .is_sorted_by(|a, b| a >= b)
             }),
             "synthetic_acceptance_rates must have a rate for each draft, falling from at most 1 to at least 0",
         )?;
@@ -304,16 +346,40 @@ impl EngineSettings {
             }),
             "synthetic_acceptance_length must be from 1 to num_speculative_tokens + 1, and cannot go with the rates",
         )?;
-        rule(share(self.gpu_memory_utilization), "gpu_memory_utilization must be above 0 and at most 1")?;
-        rule(share(self.mem_fraction_static), "mem_fraction_static must be above 0 and at most 1")?;
-        rule(size(self.cudagraph_reserved_gib), "cudagraph_reserved_gib must be 0 or more, and below a million")?;
-        rule(size(self.cudagraph_used_gib), "cudagraph_used_gib must be 0 or more, and below a million")?;
-        rule(wide(self.dtype), "dtype must be bfloat16 or float32; for FP8 weights set model.quantization")?;
-        rule(wide(self.mamba_ssm_cache_dtype), "mamba_ssm_cache_dtype must be bfloat16 or float32")?;
+        rule(
+            share(self.gpu_memory_utilization),
+            "gpu_memory_utilization must be above 0 and at most 1",
+        )?;
+        rule(
+            share(self.mem_fraction_static),
+            "mem_fraction_static must be above 0 and at most 1",
+        )?;
+        rule(
+            size(self.cudagraph_reserved_gib),
+            "cudagraph_reserved_gib must be 0 or more, and below a million",
+        )?;
+        rule(
+            size(self.cudagraph_used_gib),
+            "cudagraph_used_gib must be 0 or more, and below a million",
+        )?;
+        rule(
+            wide(self.dtype),
+            "dtype must be bfloat16 or float32; for FP8 weights set model.quantization",
+        )?;
+        rule(
+            wide(self.mamba_ssm_cache_dtype),
+            "mamba_ssm_cache_dtype must be bfloat16 or float32",
+        )?;
         let ratio = self.mamba_full_memory_ratio;
-        rule(ratio > 0.0 && ratio.is_finite(), "mamba_full_memory_ratio must be above 0")?;
+        rule(
+            ratio > 0.0 && ratio.is_finite(),
+            "mamba_full_memory_ratio must be above 0",
+        )?;
         let capture = self.max_cudagraph_capture_size.unwrap_or(0);
-        rule(capture <= 1 << 17, "max_cudagraph_capture_size must be at most 131072")?;
+        rule(
+            capture <= 1 << 17,
+            "max_cudagraph_capture_size must be at most 131072",
+        )?;
         rule(
             self.num_speculative_tokens == 0 || model.mtp_layers > 0,
             "num_speculative_tokens needs a model with an MTP head; set it to 0",

@@ -1,7 +1,8 @@
 use std::ops::Range;
 
 use crate::{
-    Attention, Bytes, Dtype, EngineSettings, Gdn, Heads, Layer, Mixer, Mlp, ModelError, ModelSpec, Moe, Weights,
+    Attention, Bytes, Dtype, EngineSettings, Gdn, Heads, Layer, Mixer, Mlp, ModelError, ModelSpec,
+    Moe, Weights,
 };
 
 /// The number formats of a run.
@@ -57,32 +58,49 @@ fn indivisible(model: &ModelSpec, ranks: usize) -> Option<(usize, &'static str)>
         (if copied_evenly { 0 } else { heads.kv }, "KV heads"),
         (model.gdn.map_or(0, |gdn| gdn.key_heads), "GDN key heads"),
         (model.mlp_width, "MLP columns"),
-        (model.moe.map_or(0, |moe| moe.shared_width), "columns of the shared expert"),
+        (
+            model.moe.map_or(0, |moe| moe.shared_width),
+            "columns of the shared expert",
+        ),
     ];
-    parts.into_iter().find(|(count, _)| !count.is_multiple_of(ranks))
+    parts
+        .into_iter()
+        .find(|(count, _)| !count.is_multiple_of(ranks))
 }
 
 /// Into how many sets the experts are dealt, and into how many slices each is cut, over `gpus`.
-fn split_experts(model: &ModelSpec, settings: &EngineSettings, gpus: usize) -> Result<(usize, usize), ModelError> {
-    let asked =
-        settings.expert_parallel_size.map(|sets| sets as usize).or(settings.enable_expert_parallel.then_some(gpus));
+fn split_experts(
+    model: &ModelSpec,
+    settings: &EngineSettings,
+    gpus: usize,
+) -> Result<(usize, usize), ModelError> {
+    let asked = settings
+        .expert_parallel_size
+        .map(|sets| sets as usize)
+        .or(settings.enable_expert_parallel.then_some(gpus));
     let refuse = |text: String| Err(ModelError::Setting(text));
     match (model.moe, asked.unwrap_or(1)) {
         (None, 1) if !settings.enable_expert_parallel => Ok((1, 1)),
-        (None, _) => refuse("enable_expert_parallel needs a model with experts; turn it off".into()),
+        (None, _) => {
+            refuse("enable_expert_parallel needs a model with experts; turn it off".into())
+        }
         (_, sets) if !gpus.is_multiple_of(sets) => refuse(format!(
             "expert_parallel_size {sets} must divide tensor_parallel_size x data_parallel_size, which is {gpus}"
         )),
-        (Some(Moe { experts, .. }), sets) if sets > experts => {
-            refuse(format!("enable_expert_parallel cannot deal {experts} experts out to {sets} GPUs; use fewer"))
+        (Some(Moe { experts, .. }), sets) if sets > experts => refuse(format!(
+            "enable_expert_parallel cannot deal {experts} experts out to {sets} GPUs; use fewer"
+        )),
+        (Some(Moe { width, .. }), sets) if !width.is_multiple_of(gpus / sets) => {
+            Err(ModelError::Indivisible {
+                key: "without enable_expert_parallel, tensor_parallel_size x data_parallel_size",
+                ranks: gpus / sets,
+                count: width,
+                what: "columns of an expert",
+                allowed: (1..=64)
+                    .filter(|&slices| width.is_multiple_of(slices))
+                    .collect(),
+            })
         }
-        (Some(Moe { width, .. }), sets) if !width.is_multiple_of(gpus / sets) => Err(ModelError::Indivisible {
-            key: "without enable_expert_parallel, tensor_parallel_size x data_parallel_size",
-            ranks: gpus / sets,
-            count: width,
-            what: "columns of an expert",
-            allowed: (1..=64).filter(|&slices| width.is_multiple_of(slices)).collect(),
-        }),
         (_, sets) => Ok((sets, gpus / sets)),
     }
 }
@@ -91,29 +109,61 @@ impl Shard {
     /// Splits a model as `settings` ask.
     pub fn new(model: &ModelSpec, settings: &EngineSettings) -> Result<Self, ModelError> {
         settings.validate(model)?;
-        let (ranks, heads) = (settings.tensor_parallel_size as usize, model.attention.heads);
+        let (ranks, heads) = (
+            settings.tensor_parallel_size as usize,
+            model.attention.heads,
+        );
         if let Some((count, what)) = indivisible(model, ranks) {
-            let allowed = (1..=heads.query).filter(|&ranks| indivisible(model, ranks).is_none()).collect();
-            return Err(ModelError::Indivisible { key: "tensor_parallel_size", ranks, count, what, allowed });
+            let allowed = (1..=heads.query)
+                .filter(|&ranks| indivisible(model, ranks).is_none())
+                .collect();
+            return Err(ModelError::Indivisible {
+                key: "tensor_parallel_size",
+                ranks,
+                count,
+                what,
+                allowed,
+            });
         }
-        let data_ranks = if model.moe.is_some() { settings.data_parallel_size as usize } else { 1 };
+        let data_ranks = if model.moe.is_some() {
+            settings.data_parallel_size as usize
+        } else {
+            1
+        };
         let (expert_sets, slices) = split_experts(model, settings, ranks * data_ranks)?;
         // Tokens are dealt out for the all-to-all, and the shared expert takes them where they are.
-        let shared_slices = if data_ranks > 1 && expert_sets > 1 { 1 } else { ranks };
+        let shared_slices = if data_ranks > 1 && expert_sets > 1 {
+            1
+        } else {
+            ranks
+        };
         let activations = settings.dtype.unwrap_or(Dtype::Bf16);
         let precision = Precision {
             activations,
             kv: settings.kv_cache_dtype.unwrap_or(activations),
-            state: settings.mamba_ssm_cache_dtype.or(model.state_dtype).unwrap_or(activations),
+            state: settings
+                .mamba_ssm_cache_dtype
+                .or(model.state_dtype)
+                .unwrap_or(activations),
         };
-        let heads = Heads { query: heads.query / ranks, kv: (heads.kv / ranks).max(1), dim: heads.dim };
-        let split_gdn =
-            |gdn: Gdn| Gdn { key_heads: gdn.key_heads / ranks, value_heads: gdn.value_heads / ranks, ..gdn };
+        let heads = Heads {
+            query: heads.query / ranks,
+            kv: (heads.kv / ranks).max(1),
+            dim: heads.dim,
+        };
+        let split_gdn = |gdn: Gdn| Gdn {
+            key_heads: gdn.key_heads / ranks,
+            value_heads: gdn.value_heads / ranks,
+            ..gdn
+        };
         let mut shard = Self {
             model: model.clone(),
             ranks,
             precision,
-            attention: Attention { heads, ..model.attention.clone() },
+            attention: Attention {
+                heads,
+                ..model.attention.clone()
+            },
             gdn: model.gdn.map(split_gdn),
             mlp_width: model.mlp_width / ranks,
             moe: model.moe.map(|moe| Moe {
@@ -128,7 +178,8 @@ impl Shard {
             is_first: true,
             is_last: true,
         };
-        let movable = Weights::new(&shard, settings).movable().gib() / f64::from(settings.pipeline_parallel_size);
+        let movable = Weights::new(&shard, settings).movable().gib()
+            / f64::from(settings.pipeline_parallel_size);
         shard.offloaded = (settings.cpu_offload_gb / movable).min(1.0);
         Ok(shard)
     }
@@ -138,16 +189,28 @@ impl Shard {
         let (count, mut rest) = (count as usize, &self.model.layers[..]);
         let (each, extra) = (rest.len() / count, rest.len() % count);
         let stage = |index: usize| {
-            let layers =
-                rest.split_off(..each + usize::from((1..=extra).contains(&(count - 1 - index)))).unwrap_or_default();
-            Self { is_first: index == 0, is_last: index + 1 == count, ..self.with_layers(layers.into()) }
+            let layers = rest
+                .split_off(..each + usize::from((1..=extra).contains(&(count - 1 - index))))
+                .unwrap_or_default();
+            Self {
+                is_first: index == 0,
+                is_last: index + 1 == count,
+                ..self.with_layers(layers.into())
+            }
         };
         (0..count).map(stage).collect()
     }
 
     /// The MTP head, as a model of its own.
     pub fn drafter(&self) -> Self {
-        let layer = Layer { mixer: Mixer::Attention, mlp: if self.moe.is_some() { Mlp::Moe } else { Mlp::Dense } };
+        let layer = Layer {
+            mixer: Mixer::Attention,
+            mlp: if self.moe.is_some() {
+                Mlp::Moe
+            } else {
+                Mlp::Dense
+            },
+        };
         Self {
             is_first: true,
             is_last: true,
@@ -157,13 +220,20 @@ impl Shard {
     }
 
     fn with_layers(&self, layers: Vec<Layer>) -> Self {
-        Self { model: ModelSpec { layers, ..self.model.clone() }, ..self.clone() }
+        Self {
+            model: ModelSpec {
+                layers,
+                ..self.model.clone()
+            },
+            ..self.clone()
+        }
     }
 
     /// The experts in one set. Where they do not divide evenly the first sets have one more.
     pub(crate) fn experts_in_set(&self, set: usize) -> Range<usize> {
         let count = self.moe.map_or(0, |moe| moe.experts);
-        let start = |set: usize| set * (count / self.expert_sets) + set.min(count % self.expert_sets);
+        let start =
+            |set: usize| set * (count / self.expert_sets) + set.min(count % self.expert_sets);
         start(set)..start(set + 1)
     }
 
@@ -191,7 +261,8 @@ impl Shard {
 
     /// Layers that have a KV cache; the MTP head is one, if it drafts.
     pub fn cached_layers(&self, drafts: u32) -> usize {
-        self.model.mixers(Mixer::Attention) + self.model.mtp_layers * usize::from(drafts > 0 && self.is_last)
+        self.model.mixers(Mixer::Attention)
+            + self.model.mtp_layers * usize::from(drafts > 0 && self.is_last)
     }
 
     /// One token's keys and values in one attention layer.
@@ -203,7 +274,8 @@ impl Shard {
     pub fn state_bytes(&self, drafts: u32) -> Bytes {
         self.gdn.map_or(Bytes(0), |gdn| {
             let window = gdn.conv_kernel - 1 + drafts as usize;
-            self.precision.activations.size() * gdn.channels() * window + self.precision.state.size() * gdn.state_len()
+            self.precision.activations.size() * gdn.channels() * window
+                + self.precision.state.size() * gdn.state_len()
         })
     }
 }

@@ -232,7 +232,10 @@ pub struct ModelSpec {
 impl ModelSpec {
     /// Layers with this mixer.
     pub fn mixers(&self, mixer: Mixer) -> usize {
-        self.layers.iter().filter(|layer| layer.mixer == mixer).count()
+        self.layers
+            .iter()
+            .filter(|layer| layer.mixer == mixer)
+            .count()
     }
 
     /// Layers with this kind of MLP.
@@ -249,8 +252,12 @@ impl Vision {
         let (size, area) = (size.map(f64::from), f64::from(size[0]) * f64::from(size[1]));
         let nearest = size.map(|length| (length / side).round_ties_even() * side);
         let fitted = match nearest[0] * nearest[1] {
-            rounded if rounded > most => size.map(|length| (length / (area / most).sqrt() / side).floor() * side),
-            rounded if rounded < least => size.map(|length| (length * (least / area).sqrt() / side).ceil() * side),
+            rounded if rounded > most => {
+                size.map(|length| (length / (area / most).sqrt() / side).floor() * side)
+            }
+            rounded if rounded < least => {
+                size.map(|length| (length * (least / area).sqrt() / side).ceil() * side)
+            }
             _ => nearest,
         };
         fitted.map(|length| length.max(side) as u32)
@@ -258,6 +265,8 @@ impl Vision {
 
     /// The tokens of an image that has been [fitted](Vision::fit).
     pub fn tokens(&self, size: [u32; 2]) -> u32 {
-        size.map(|length| length / (self.patch * self.merge) as u32).into_iter().fold(1, u32::saturating_mul)
+        size.map(|length| length / (self.patch * self.merge) as u32)
+            .into_iter()
+            .fold(1, u32::saturating_mul)
     }
 }

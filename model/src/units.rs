@@ -7,7 +7,9 @@ use serde::{Deserialize, Serialize};
 const GIB: f64 = (1u64 << 30) as f64;
 
 /// An amount of memory. Arithmetic saturates.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Bytes(pub u64);
 
 impl Bytes {
@@ -35,7 +37,11 @@ impl Bytes {
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if self.gib() >= 0.1 { write!(f, "{:.2} GiB", self.gib()) } else { write!(f, "{:.2} MiB", self.gib() * 1024.0) }
+        if self.gib() >= 0.1 {
+            write!(f, "{:.2} GiB", self.gib())
+        } else {
+            write!(f, "{:.2} MiB", self.gib() * 1024.0)
+        }
     }
 }
 
@@ -82,7 +88,13 @@ pub enum Dtype {
     #[serde(rename = "float32", alias = "fp32", alias = "f32", alias = "float")]
     F32,
     /// Sixteen bits. `float16` is accepted as a name, since it takes the same memory and time.
-    #[serde(rename = "bfloat16", alias = "bf16", alias = "float16", alias = "fp16", alias = "half")]
+    #[serde(
+        rename = "bfloat16",
+        alias = "bf16",
+        alias = "float16",
+        alias = "fp16",
+        alias = "half"
+    )]
     Bf16,
     /// FP8 with 4 exponent bits, which is what `fp8` means.
     #[serde(rename = "fp8_e4m3", alias = "fp8")]

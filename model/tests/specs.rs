@@ -2,7 +2,9 @@
 
 use serde_json::{Value, json};
 use twinfer_model::WeightFormat::{Bf16, Fp8, Fp8Block, Nvfp4};
-use twinfer_model::{Bytes, EngineSettings, Graphs, Launch, Mixer, ModelSpec, Op, Preset, Quantization, Shard};
+use twinfer_model::{
+    Bytes, EngineSettings, Graphs, Launch, Mixer, ModelSpec, Op, Preset, Quantization, Shard,
+};
 use twinfer_scheduler::{Chunk, StepShape};
 
 fn nested_config() -> Value {
@@ -26,16 +28,42 @@ fn settings(model: &ModelSpec, ranks: u32) -> EngineSettings {
 
 fn step(decodes: u32, prefill: u32) -> StepShape {
     let mut shape = StepShape::default();
-    (0..decodes).for_each(|_| shape.push(Chunk { start: 100, tokens: 1 }, 1));
-    (prefill > 0).then(|| shape.push(Chunk { start: 0, tokens: prefill }, 1));
+    (0..decodes).for_each(|_| {
+        shape.push(
+            Chunk {
+                start: 100,
+                tokens: 1,
+            },
+            1,
+        )
+    });
+    (prefill > 0).then(|| {
+        shape.push(
+            Chunk {
+                start: 0,
+                tokens: prefill,
+            },
+            1,
+        )
+    });
     shape
 }
 
 #[test]
 fn a_nested_config_with_no_intermediate_size_loads() {
     let model = read(&nested_config()).unwrap();
-    assert_eq!((model.mixers(Mixer::Attention), model.mixers(Mixer::Gdn)), (2, 6));
-    assert_eq!((model.attention.rotary.dims, model.attention.rotary.theta, model.eos_tokens), (8, 1e7, vec![7]));
+    assert_eq!(
+        (model.mixers(Mixer::Attention), model.mixers(Mixer::Gdn)),
+        (2, 6)
+    );
+    assert_eq!(
+        (
+            model.attention.rotary.dims,
+            model.attention.rotary.theta,
+            model.eos_tokens
+        ),
+        (8, 1e7, vec![7])
+    );
 }
 
 #[test]
@@ -52,7 +80,11 @@ fn a_broken_config_names_the_key() {
         config["text_config"][key] = value;
         assert!(read(&config).unwrap_err().contains(key), "{key}");
     }
-    assert!(read(&json!({"model_type": "gpt2"})).unwrap_err().contains("`gpt2` is not supported"));
+    assert!(
+        read(&json!({"model_type": "gpt2"}))
+            .unwrap_err()
+            .contains("`gpt2` is not supported")
+    );
 }
 
 #[test]
@@ -60,31 +92,72 @@ fn exempt_modules_stay_in_sixteen_bits() {
     let formats = |quantization: Value| {
         let mut config = nested_config();
         config["quantization_config"] = quantization;
-        read(&config).map(|model| model.formats).map(|f| [f.attention, f.gdn, f.shared_expert, f.experts])
+        read(&config)
+            .map(|model| model.formats)
+            .map(|f| [f.attention, f.gdn, f.shared_expert, f.experts])
     };
-    let gates = ["layers.0.mlp.gate", "layers.0.mlp.shared_expert_gate", "layers.0.linear_attn.in_proj_a"];
+    let gates = [
+        "layers.0.mlp.gate",
+        "layers.0.mlp.shared_expert_gate",
+        "layers.0.linear_attn.in_proj_a",
+    ];
     let block = json!({"quant_method": "fp8", "weight_block_size": [128, 128], "modules_to_not_convert": gates});
     assert_eq!(formats(block), Ok([Fp8Block; 4]));
-    let ignore = ["*.mlp.shared_expert.*", "layers.0.linear_attn*", "layers.3.self_attn*"];
-    assert_eq!(formats(json!({"quant_algo": "NVFP4", "ignore": ignore})), Ok([Bf16, Bf16, Bf16, Nvfp4]));
-    assert!(formats(json!({"quant_method": "awq"})).unwrap_err().contains("model.quantization"));
+    let ignore = [
+        "*.mlp.shared_expert.*",
+        "layers.0.linear_attn*",
+        "layers.3.self_attn*",
+    ];
+    assert_eq!(
+        formats(json!({"quant_algo": "NVFP4", "ignore": ignore})),
+        Ok([Bf16, Bf16, Bf16, Nvfp4])
+    );
+    assert!(
+        formats(json!({"quant_method": "awq"}))
+            .unwrap_err()
+            .contains("model.quantization")
+    );
 }
 
 #[test]
 fn a_preset_answers_to_its_hugging_face_ids() {
     let by_id = ModelSpec::preset("Qwen/Qwen3.5-397B-A17B-FP8", None);
-    assert_eq!(by_id, ModelSpec::preset("qwen3.5-397b-a17b", Some(Quantization::Fp8)));
-    assert_eq!(ModelSpec::preset("nvidia/Llama-3.1-70B-Instruct-FP8", None).unwrap().formats.mlp, Fp8);
+    assert_eq!(
+        by_id,
+        ModelSpec::preset("qwen3.5-397b-a17b", Some(Quantization::Fp8))
+    );
+    assert_eq!(
+        ModelSpec::preset("nvidia/Llama-3.1-70B-Instruct-FP8", None)
+            .unwrap()
+            .formats
+            .mlp,
+        Fp8
+    );
     assert_eq!(ModelSpec::preset("someone/qwen3-8b", None), None);
-    assert_eq!(ModelSpec::preset_names().filter_map(|name| ModelSpec::preset(name, None)).count(), 16);
+    assert_eq!(
+        ModelSpec::preset_names()
+            .filter_map(|name| ModelSpec::preset(name, None))
+            .count(),
+        16
+    );
 }
 
 #[test]
 fn kv_heads_are_copied_once_there_are_more_ranks_than_heads() {
     let model = ModelSpec::preset("qwen3.5-397b-a17b", None).unwrap();
-    let per_token = |ranks| Shard::new(&model, &settings(&model, ranks)).map(|shard| shard.kv_bytes_per_token().0);
-    assert_eq!([1, 2, 8].map(|ranks| per_token(ranks).unwrap()), [2048, 1024, 1024]);
-    assert!(per_token(3).unwrap_err().to_string().contains("32 attention heads; use one of [1, 2, 4, 8, 16]"));
+    let per_token = |ranks| {
+        Shard::new(&model, &settings(&model, ranks)).map(|shard| shard.kv_bytes_per_token().0)
+    };
+    assert_eq!(
+        [1, 2, 8].map(|ranks| per_token(ranks).unwrap()),
+        [2048, 1024, 1024]
+    );
+    assert!(
+        per_token(3)
+            .unwrap_err()
+            .to_string()
+            .contains("32 attention heads; use one of [1, 2, 4, 8, 16]")
+    );
 }
 
 #[test]
@@ -101,8 +174,26 @@ fn a_step_is_padded_to_the_next_captured_size() {
 #[test]
 fn a_mixed_step_is_one_pass() {
     let model = ModelSpec::preset("qwen3.5-397b-a17b", None).unwrap();
-    let ops = Shard::new(&model, &settings(&model, 8)).unwrap().operations(&step(3, 4096));
-    let experts: Vec<_> = ops.iter().filter(|(op, _)| matches!(op, Op::Experts { .. })).collect();
-    assert!(matches!(experts[..], [(Op::Experts { tokens: 4099, width: 128, .. }, 60)]));
-    assert!(ops.iter().all(|(op, _)| !matches!(op, Op::Gemm { m: 3 | 4096, .. })));
+    let ops = Shard::new(&model, &settings(&model, 8))
+        .unwrap()
+        .operations(&step(3, 4096));
+    let experts: Vec<_> = ops
+        .iter()
+        .filter(|(op, _)| matches!(op, Op::Experts { .. }))
+        .collect();
+    assert!(matches!(
+        experts[..],
+        [(
+            Op::Experts {
+                tokens: 4099,
+                width: 128,
+                ..
+            },
+            60
+        )]
+    ));
+    assert!(
+        ops.iter()
+            .all(|(op, _)| !matches!(op, Op::Gemm { m: 3 | 4096, .. }))
+    );
 }

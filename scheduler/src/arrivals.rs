@@ -14,7 +14,11 @@ impl SharedPrefix {
     /// The first `len` tokens of `pieces`, which hold `piece_len` tokens each.
     pub fn new(pieces: Arc<[u64]>, piece_len: u32, len: u32) -> Self {
         let covered = (pieces.len() as u64).saturating_mul(piece_len.into());
-        Self { pieces, piece_len, len: covered.min(len.into()) as u32 }
+        Self {
+            pieces,
+            piece_len,
+            len: covered.min(len.into()) as u32,
+        }
     }
 
     /// The piece that holds the token at `position`, or `None` past the shared part.
@@ -27,7 +31,9 @@ impl SharedPrefix {
         let (mut chain, mut chained) = (BlockHash::default(), 0);
         let hash = |block: u32| {
             let needed = ((block + 1) * block_size).div_ceil(self.piece_len) as usize;
-            chain = self.pieces[chained..needed].iter().fold(chain, |chain, &piece| chain.then(piece));
+            chain = self.pieces[chained..needed]
+                .iter()
+                .fold(chain, |chain, &piece| chain.then(piece));
             chained = needed;
             chain.then(block.into())
         };
@@ -50,7 +56,11 @@ pub struct Arrival {
 impl Arrival {
     /// A request that runs to its `max_tokens` and shares nothing.
     pub fn new(request: NewRequest) -> Self {
-        Self { output_len: request.max_tokens, request, prefix: None }
+        Self {
+            output_len: request.max_tokens,
+            request,
+            prefix: None,
+        }
     }
 }
 

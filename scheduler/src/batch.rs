@@ -16,12 +16,17 @@ pub(crate) struct Entry {
 }
 
 pub(crate) fn shape_of(books: &Books, entries: &[Entry], shape: &mut StepShape) {
-    let mut fresh = StepShape { prefills: std::mem::take(&mut shape.prefills), ..StepShape::default() };
+    let mut fresh = StepShape {
+        prefills: std::mem::take(&mut shape.prefills),
+        ..StepShape::default()
+    };
     fresh.prefills.clear();
     for entry in entries {
         fresh.push(entry.chunk, entry.samples.into());
     }
-    fresh.images.extend(books.encoder.planned.iter().map(|(_, image)| image.tokens));
+    fresh
+        .images
+        .extend(books.encoder.planned.iter().map(|(_, image)| image.tokens));
     *shape = fresh;
 }
 
@@ -36,7 +41,11 @@ impl<'a> Batch<'a> {
     /// The requests of the step, in the order in which an [`Outcome`] answers them.
     pub fn sequences(&self) -> impl ExactSizeIterator<Item = Sequence<'a>> + use<'a> {
         let books = self.books;
-        self.entries.iter().map(move |entry| Sequence { entry, request: books.request(entry.slot), books })
+        self.entries.iter().map(move |entry| Sequence {
+            entry,
+            request: books.request(entry.slot),
+            books,
+        })
     }
 
     /// Writes the step's shape over `shape`, whose allocation it reuses.
@@ -101,18 +110,30 @@ impl<'a> Sequence<'a> {
     /// so that the step keeps its graph.
     #[inline]
     pub fn drafts(&self) -> u32 {
-        let is_first = self.samples() > 1 && self.request.output_len == 0 && self.request.pending == self.samples();
-        if is_first { 0 } else { self.samples().saturating_sub(1) }
+        let is_first = self.samples() > 1
+            && self.request.output_len == 0
+            && self.request.pending == self.samples();
+        if is_first {
+            0
+        } else {
+            self.samples().saturating_sub(1)
+        }
     }
 
     /// Its attention blocks, in token order.
     pub fn kv_blocks(&self) -> &'a [BlockId] {
-        self.request.holding.as_ref().map_or(&[], |holding| holding.kv_blocks())
+        self.request
+            .holding
+            .as_ref()
+            .map_or(&[], |holding| holding.kv_blocks())
     }
 
     /// Its GDN states; `None` for a model that has none.
     pub fn states(&self) -> Option<StateAccess<'a>> {
-        self.request.holding.as_ref()?.state_access(&self.books.config, self.entry)
+        self.request
+            .holding
+            .as_ref()?
+            .state_access(&self.books.config, self.entry)
     }
 }
 
@@ -138,7 +159,13 @@ pub struct Outcome {
 impl Outcome {
     /// One token for each sequence that samples, and no stop.
     pub fn plain(batch: &Batch) -> Self {
-        let answer = |sequence: Sequence| Sampled { tokens: u8::from(sequence.samples() > 0), stop: false };
-        Self { sampled: batch.sequences().map(answer).collect(), hashes: Vec::new() }
+        let answer = |sequence: Sequence| Sampled {
+            tokens: u8::from(sequence.samples() > 0),
+            stop: false,
+        };
+        Self {
+            sampled: batch.sequences().map(answer).collect(),
+            hashes: Vec::new(),
+        }
     }
 }

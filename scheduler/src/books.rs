@@ -7,8 +7,8 @@ use crate::batch::Entry;
 use crate::encoder::Encoder;
 use crate::memory::Memory;
 use crate::{
-    BlockHash, Config, Emitted, Ending, Load, Nanos, NewRequest, Policy, Rank, Refusal, Request, RequestId,
-    RequestRecord, Role, Sampled,
+    BlockHash, Config, Emitted, Ending, Load, Nanos, NewRequest, Policy, Rank, Refusal, Request,
+    RequestId, RequestRecord, Role, Sampled,
 };
 
 /// Every request and where it stands. Requests live in slots, which the queue, the running list and the batches in
@@ -85,14 +85,23 @@ impl Books {
         let free_blocks = self.memory.free_blocks();
         let used_blocks = self.config.num_blocks - 1 - free_blocks;
         let waiting = (self.waiting.len() + self.inbox.len()) as u32 + self.pinned;
-        Load { running: self.running.len() as u32, waiting, used_blocks, free_blocks }
+        Load {
+            running: self.running.len() as u32,
+            waiting,
+            used_blocks,
+            free_blocks,
+        }
     }
 
     pub(crate) fn add(&mut self, new: NewRequest, policy: &(impl Policy + ?Sized)) {
         self.added += 1;
         let request = Request::new(new, self.added);
         if let Some(refusal) = self.refusal(&request) {
-            return self.ended.push(record(&request, request.arrival(), Ending::Refused(refusal)));
+            return self.ended.push(record(
+                &request,
+                request.arrival(),
+                Ending::Refused(refusal),
+            ));
         }
         let slot = self.vacant.pop().unwrap_or(self.requests.len() as u32);
         self.slots.insert(request.id(), slot);
@@ -117,15 +126,25 @@ impl Books {
 
     fn refusal(&self, request: &Request) -> Option<Refusal> {
         let (config, prompt_len) = (&self.config, request.prompt_len());
-        let stills = request.images().iter().filter(|image| image.frames == 0).count() as u64;
-        let frames: u64 = request.images().iter().map(|image| u64::from(image.frames)).sum();
+        let stills = request
+            .images()
+            .iter()
+            .filter(|image| image.frames == 0)
+            .count() as u64;
+        let frames: u64 = request
+            .images()
+            .iter()
+            .map(|image| u64::from(image.frames))
+            .sum();
         if prompt_len == 0 || request.max_tokens() == 0 {
             Some(Refusal::Empty)
         } else if self.slots.contains_key(&request.id()) {
             Some(Refusal::DuplicateId)
         } else if prompt_len >= config.max_model_len {
             Some(Refusal::TooLong)
-        } else if stills > config.limit_images_per_prompt.into() || frames > config.limit_frames_per_prompt.into() {
+        } else if stills > config.limit_images_per_prompt.into()
+            || frames > config.limit_frames_per_prompt.into()
+        {
             Some(Refusal::TooManyImages)
         } else if !self.memory.could_hold(prompt_len) {
             Some(Refusal::LargerThanPool)
@@ -156,7 +175,12 @@ impl Books {
     pub(crate) fn preempt(&mut self, slot: u32, policy: &(impl Policy + ?Sized)) {
         self.stop_running(slot, false);
         let request = &mut self.requests[slot as usize];
-        (request.computed, request.pending, request.pending_steps, request.decoding) = (0, 0, 0, false);
+        (
+            request.computed,
+            request.pending,
+            request.pending_steps,
+            request.decoding,
+        ) = (0, 0, 0, false);
         request.preemptions += 1;
         self.preempted.push(request.id());
         self.enqueue(slot, policy);
@@ -183,20 +207,33 @@ impl Books {
     }
 
     fn stop_running(&mut self, slot: u32, finished: bool) {
-        self.memory.release(&mut self.requests[slot as usize], finished);
+        self.memory
+            .release(&mut self.requests[slot as usize], finished);
         self.running.retain(|&other| other != slot);
     }
 
     /// Names the next block of a request. The driver has named every block before it.
     pub(crate) fn push_hash(&mut self, id: RequestId, hash: BlockHash) {
         if let Some(slot) = self.slot(id) {
-            Arc::make_mut(self.requests[slot as usize].new.hashes.get_or_insert_default()).push(hash);
+            Arc::make_mut(
+                self.requests[slot as usize]
+                    .new
+                    .hashes
+                    .get_or_insert_default(),
+            )
+            .push(hash);
         }
     }
 
     /// Applies a completed step to one of its requests.
     #[inline]
-    pub(crate) fn land(&mut self, entry: &Entry, sampled: Sampled, now: Nanos, emitted: &mut Vec<Emitted>) {
+    pub(crate) fn land(
+        &mut self,
+        entry: &Entry,
+        sampled: Sampled,
+        now: Nanos,
+        emitted: &mut Vec<Emitted>,
+    ) {
         let request = &mut self.requests[entry.slot as usize];
         request.in_flight -= entry.chunk.tokens;
         if request.ended {
@@ -211,9 +248,14 @@ impl Books {
         if self.config.role == Role::Prefill {
             return self.hold_for_transfer(entry.slot);
         }
-        let (planned, got) = (u32::from(entry.samples), u32::from(sampled.tokens.min(entry.samples)));
-        let (to_max_tokens, to_max_len) =
-            (request.max_tokens() - request.output_len, self.config.max_model_len - request.known());
+        let (planned, got) = (
+            u32::from(entry.samples),
+            u32::from(sampled.tokens.min(entry.samples)),
+        );
+        let (to_max_tokens, to_max_len) = (
+            request.max_tokens() - request.output_len,
+            self.config.max_model_len - request.known(),
+        );
         let tokens = got.min(to_max_tokens).min(to_max_len);
         if request.holding.is_some() {
             request.pending -= planned;
@@ -224,7 +266,11 @@ impl Books {
             return;
         }
         let gap = (request.output_len > 0).then(|| now - request.last_token);
-        emitted.push(Emitted { id: request.id(), tokens, gap });
+        emitted.push(Emitted {
+            id: request.id(),
+            tokens,
+            gap,
+        });
         if gap.is_none() {
             request.first_token = now;
         }

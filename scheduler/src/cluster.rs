@@ -3,8 +3,8 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 
 use crate::{
-    Batch, BlockHash, Emitted, Ending, Nanos, NewRequest, Outcome, Plan, Refusal, RequestId, RequestRecord, Router,
-    Scheduler, StepCost, Workers,
+    Batch, BlockHash, Emitted, Ending, Nanos, NewRequest, Outcome, Plan, Refusal, RequestId,
+    RequestRecord, Router, Scheduler, StepCost, Workers,
 };
 
 /// Which side of a split deployment a request goes to first.
@@ -69,13 +69,26 @@ impl Cluster {
     /// Workers that each serve requests whole. There is at least one, and all have the same block size.
     pub fn new(workers: Vec<Scheduler>, router: Box<dyn Router>) -> Self {
         let sides = vec![(Workers::new(workers), router)];
-        Self { sides, handoff: Handoff::PrefillFirst, trips: FxHashMap::default(), events: VecDeque::new() }
+        Self {
+            sides,
+            handoff: Handoff::PrefillFirst,
+            trips: FxHashMap::default(),
+            events: VecDeque::new(),
+        }
     }
 
     /// Prefill workers and decode workers, whose schedulers have those roles.
     pub fn split(sides: [(Vec<Scheduler>, Box<dyn Router>); 2], handoff: Handoff) -> Self {
-        let sides = sides.into_iter().map(|(workers, router)| (Workers::new(workers), router)).collect();
-        Self { sides, handoff, trips: FxHashMap::default(), events: VecDeque::new() }
+        let sides = sides
+            .into_iter()
+            .map(|(workers, router)| (Workers::new(workers), router))
+            .collect();
+        Self {
+            sides,
+            handoff,
+            trips: FxHashMap::default(),
+            events: VecDeque::new(),
+        }
     }
 
     /// How many workers there are.
@@ -86,7 +99,9 @@ impl Cluster {
     /// A worker's side, and its number there.
     #[inline]
     fn place(&self, worker: usize) -> (usize, usize) {
-        worker.checked_sub(self.sides[0].0.count()).map_or((0, worker), |index| (1, index))
+        worker
+            .checked_sub(self.sides[0].0.count())
+            .map_or((0, worker), |index| (1, index))
     }
 
     /// A worker's scheduler.
@@ -97,7 +112,9 @@ impl Cluster {
 
     /// Every scheduler, to start or take recordings.
     pub fn schedulers(&mut self) -> impl Iterator<Item = &mut Scheduler> {
-        self.sides.iter_mut().flat_map(|(workers, _)| &mut workers.schedulers)
+        self.sides
+            .iter_mut()
+            .flat_map(|(workers, _)| &mut workers.schedulers)
     }
 
     #[inline]
@@ -108,28 +125,64 @@ impl Cluster {
 
     /// Routes a request. `hashes` names its leading full blocks, given their size.
     pub fn add(&mut self, now: Nanos, request: NewRequest, hashes: impl Fn(u32) -> Vec<BlockHash>) {
-        let (id, tokens, last) = (request.id, request.prompt_len.saturating_sub(1), self.sides.len() - 1);
-        let prefill = (last > 0 && tokens > 0 && request.max_tokens > 0)
-            .then(|| self.route(0, NewRequest { prompt_len: tokens, max_tokens: 1, ..request.clone() }, &hashes));
+        let (id, tokens, last) = (
+            request.id,
+            request.prompt_len.saturating_sub(1),
+            self.sides.len() - 1,
+        );
+        let prefill = (last > 0 && tokens > 0 && request.max_tokens > 0).then(|| {
+            self.route(
+                0,
+                NewRequest {
+                    prompt_len: tokens,
+                    max_tokens: 1,
+                    ..request.clone()
+                },
+                &hashes,
+            )
+        });
         let mut decode = self.route(last, request, &hashes);
         let Some(mut prefill) = prefill else {
             self.send(&mut decode);
             return self.settle(now, decode.worker);
         };
-        let first = if self.handoff == Handoff::PrefillFirst { &mut prefill } else { &mut decode };
+        let first = if self.handoff == Handoff::PrefillFirst {
+            &mut prefill
+        } else {
+            &mut decode
+        };
         let worker = self.send(first);
-        self.trips.insert(id, Trip { legs: [prefill, decode], tokens, prefilled: None });
+        self.trips.insert(
+            id,
+            Trip {
+                legs: [prefill, decode],
+                tokens,
+                prefilled: None,
+            },
+        );
         self.settle(now, worker);
     }
 
-    fn route(&mut self, side: usize, mut request: NewRequest, hashes: &impl Fn(u32) -> Vec<BlockHash>) -> Leg {
+    fn route(
+        &mut self,
+        side: usize,
+        mut request: NewRequest,
+        hashes: &impl Fn(u32) -> Vec<BlockHash>,
+    ) -> Leg {
         let offset = side * self.sides[0].0.count();
         let (workers, router) = &mut self.sides[side];
         let config = workers.schedulers[0].config();
-        let hashes = config.enable_prefix_caching.then(|| hashes(config.block_size));
+        let hashes = config
+            .enable_prefix_caching
+            .then(|| hashes(config.block_size));
         request.hashes = hashes.filter(|hashes| !hashes.is_empty()).map(Into::into);
         let worker = offset + workers.choose(&mut **router, &request);
-        Leg { worker, unsent: Some(request), is_ready: false, is_over: false }
+        Leg {
+            worker,
+            unsent: Some(request),
+            is_ready: false,
+            is_over: false,
+        }
     }
 
     /// Takes the request of a leg that has not begun, which its worker then no longer expects.
@@ -149,12 +202,17 @@ impl Cluster {
 
     /// Ends a request wherever it is: as cancelled, or as failed if there is a `reason`. It asks every worker.
     pub fn abort(&mut self, now: Nanos, id: RequestId, reason: Option<&str>) {
-        let Some(worker) = (0..self.workers()).find(|&worker| self.scheduler(worker).knows(id)) else { return };
+        let Some(worker) = (0..self.workers()).find(|&worker| self.scheduler(worker).knows(id))
+        else {
+            return;
+        };
         self.end_on(
             now,
             worker,
             id,
-            reason.map_or(Ending::Cancelled, |text| Ending::Refused(Refusal::Other(text.into()))),
+            reason.map_or(Ending::Cancelled, |text| {
+                Ending::Refused(Refusal::Other(text.into()))
+            }),
         );
     }
 
@@ -183,14 +241,26 @@ impl Cluster {
 
     /// Applies the outcome of a worker's oldest batch, and shows `take` the tokens that go to clients.
     #[inline]
-    pub fn complete(&mut self, now: Nanos, worker: usize, outcome: &Outcome, take: impl FnOnce(&[Emitted])) {
+    pub fn complete(
+        &mut self,
+        now: Nanos,
+        worker: usize,
+        outcome: &Outcome,
+        take: impl FnOnce(&[Emitted]),
+    ) {
         take(self.scheduler_mut(worker).complete(now, outcome));
         self.settle(now, worker);
     }
 
     /// A transfer has ended. If its request has ended first, nothing happens.
     pub fn transferred(&mut self, now: Nanos, id: RequestId) {
-        for worker in self.trips.get(&id).map(|trip| trip.legs.each_ref().map(|leg| leg.worker)).into_iter().flatten() {
+        for worker in self
+            .trips
+            .get(&id)
+            .map(|trip| trip.legs.each_ref().map(|leg| leg.worker))
+            .into_iter()
+            .flatten()
+        {
             self.scheduler_mut(worker).transferred(now, id);
             self.events.push_back(Event::Freed(worker));
             self.settle(now, worker);
@@ -212,17 +282,27 @@ impl Cluster {
         if scheduler.has_news() {
             let ready: Vec<RequestId> = scheduler.take_ready().collect();
             let ended: Vec<RequestRecord> = scheduler.take_ended().collect();
-            ended.into_iter().for_each(|record| self.leg_ended(now, worker, record));
-            ready.into_iter().for_each(|id| self.leg_ready(now, side, id));
+            ended
+                .into_iter()
+                .for_each(|record| self.leg_ended(now, worker, record));
+            ready
+                .into_iter()
+                .for_each(|id| self.leg_ready(now, side, id));
         }
     }
 
     fn leg_ready(&mut self, now: Nanos, side: usize, id: RequestId) {
-        let Some(mut trip) = self.trips.remove(&id) else { return };
+        let Some(mut trip) = self.trips.remove(&id) else {
+            return;
+        };
         trip.legs[side].is_ready = true;
         if trip.legs.iter().all(|leg| leg.is_ready) {
             let between = trip.legs.each_ref().map(|leg| leg.worker);
-            self.events.push_back(Event::Transfer { id, between, tokens: trip.tokens });
+            self.events.push_back(Event::Transfer {
+                id,
+                between,
+                tokens: trip.tokens,
+            });
         }
         let other = self.send(&mut trip.legs[1 - side]);
         self.trips.insert(id, trip);
@@ -231,7 +311,9 @@ impl Cluster {
 
     fn leg_ended(&mut self, now: Nanos, worker: usize, mut record: RequestRecord) {
         self.events.push_back(Event::Left(worker, record.id));
-        let Some(mut trip) = self.trips.remove(&record.id) else { return self.events.push_back(Event::Ended(record)) };
+        let Some(mut trip) = self.trips.remove(&record.id) else {
+            return self.events.push_back(Event::Ended(record));
+        };
         let (id, side) = (record.id, self.place(worker).0);
         trip.legs[side].is_over = true;
         let other = &mut trip.legs[1 - side];
@@ -240,8 +322,10 @@ impl Cluster {
             self.sides[side].0.refresh(index);
             record.prompt_len = trip.tokens + 1;
             if let Some(prefilled) = trip.prefilled {
-                (record.cached_tokens, record.preemptions) =
-                    (prefilled.cached_tokens, record.preemptions + prefilled.preemptions);
+                (record.cached_tokens, record.preemptions) = (
+                    prefilled.cached_tokens,
+                    record.preemptions + prefilled.preemptions,
+                );
             }
             return self.events.push_back(Event::Ended(record));
         }

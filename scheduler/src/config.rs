@@ -126,16 +126,38 @@ impl Config {
     /// Names the first field that is out of range.
     pub fn validate(&self) -> Result<(), ConfigError> {
         let within = |key, value: u32, least: u32, most: u32| {
-            let error = || ConfigError { key, value: value.into(), allowed: format!("from {least} to {most}") };
-            (least..=most).contains(&value).then_some(()).ok_or_else(error)
+            let error = || ConfigError {
+                key,
+                value: value.into(),
+                allowed: format!("from {least} to {most}"),
+            };
+            (least..=most)
+                .contains(&value)
+                .then_some(())
+                .ok_or_else(error)
         };
         within("block_size", self.block_size, 1, Self::MAX_TOKENS)?;
         within("num_blocks", self.num_blocks, 2, u32::MAX - 1)?;
         within("max_model_len", self.max_model_len, 2, Self::MAX_TOKENS)?;
         within("max_num_seqs", self.max_num_seqs, 1, Self::MAX_TOKENS)?;
-        within("max_num_batched_tokens", self.max_num_batched_tokens, 1, Self::MAX_TOKENS)?;
-        within("num_speculative_tokens", self.num_speculative_tokens, 0, Self::MAX_DRAFTS)?;
-        within("scheduler_recv_interval", self.scheduler_recv_interval, 1, u32::MAX)?;
+        within(
+            "max_num_batched_tokens",
+            self.max_num_batched_tokens,
+            1,
+            Self::MAX_TOKENS,
+        )?;
+        within(
+            "num_speculative_tokens",
+            self.num_speculative_tokens,
+            0,
+            Self::MAX_DRAFTS,
+        )?;
+        within(
+            "scheduler_recv_interval",
+            self.scheduler_recv_interval,
+            1,
+            u32::MAX,
+        )?;
         within("encoder_batch_size", self.encoder_batch_size, 1, u32::MAX)?;
         match self.state {
             StateLayout::None => {}
@@ -144,7 +166,11 @@ impl Config {
         }
         if !(0.0..1.0).contains(&self.watermark) {
             let allowed = "at least 0 and below 1".into();
-            return Err(ConfigError { key: "watermark", value: self.watermark, allowed });
+            return Err(ConfigError {
+                key: "watermark",
+                value: self.watermark,
+                allowed,
+            });
         }
         Ok(())
     }

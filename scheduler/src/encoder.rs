@@ -24,12 +24,18 @@ pub struct Image {
 impl Image {
     /// A still image.
     pub fn new(hash: BlockHash, start: u32, tokens: u32) -> Self {
-        Self { hash, start, tokens, frames: 0 }
+        Self {
+            hash,
+            start,
+            tokens,
+            frames: 0,
+        }
     }
 
     /// Whether `chunk` computes any of its tokens.
     pub fn overlaps(&self, chunk: Chunk) -> bool {
-        self.start < chunk.start + chunk.tokens && chunk.start < self.start.saturating_add(self.tokens)
+        self.start < chunk.start + chunk.tokens
+            && chunk.start < self.start.saturating_add(self.tokens)
     }
 }
 
@@ -52,11 +58,22 @@ impl Encoder {
     /// The tokens of `chunk` before the first image that the step has no room to encode. A step has room for as many
     /// tokens as its budget, and always for one image.
     pub(crate) fn reach(&self, config: &Config, images: &[Image], chunk: Chunk) -> u32 {
-        let (mut count, mut tokens) =
-            (self.planned.len() as u32, self.planned.iter().map(|(_, image)| u64::from(image.tokens)).sum::<u64>());
-        for image in images.iter().filter(|image| image.overlaps(chunk) && !self.holds(image.hash)) {
+        let (mut count, mut tokens) = (
+            self.planned.len() as u32,
+            self.planned
+                .iter()
+                .map(|(_, image)| u64::from(image.tokens))
+                .sum::<u64>(),
+        );
+        for image in images
+            .iter()
+            .filter(|image| image.overlaps(chunk) && !self.holds(image.hash))
+        {
             (count, tokens) = (count + 1, tokens + u64::from(image.tokens));
-            if count > 1 && (count > config.encoder_batch_size || tokens > config.max_num_batched_tokens.into()) {
+            if count > 1
+                && (count > config.encoder_batch_size
+                    || tokens > config.max_num_batched_tokens.into())
+            {
                 return image.start.saturating_sub(chunk.start);
             }
         }
@@ -75,7 +92,11 @@ impl Encoder {
             self.by_use.insert(self.uses, image);
         }
         while self.tokens > config.encoder_cache_size.into()
-            && let Some(oldest) = self.by_use.values().next().filter(|_| self.by_use.len() > 1)
+            && let Some(oldest) = self
+                .by_use
+                .values()
+                .next()
+                .filter(|_| self.by_use.len() > 1)
         {
             self.forget(oldest.hash);
         }
@@ -83,12 +104,22 @@ impl Encoder {
 
     /// Takes back what was planned for a request that leaves the step.
     pub(crate) fn withdraw(&mut self, slot: u32) {
-        let withdrawn: Vec<_> = self.planned.extract_if(.., |planned| planned.0 == slot).collect();
-        withdrawn.into_iter().for_each(|(_, image)| _ = self.forget(image.hash));
+        let withdrawn: Vec<_> = self
+            .planned
+            .extract_if(.., |planned| planned.0 == slot)
+            .collect();
+        withdrawn
+            .into_iter()
+            .for_each(|(_, image)| _ = self.forget(image.hash));
     }
 
     fn forget(&mut self, hash: BlockHash) -> bool {
-        let image = self.last_used.remove(&hash).and_then(|used| self.by_use.remove(&used));
-        image.map(|image| self.tokens -= u64::from(image.tokens)).is_some()
+        let image = self
+            .last_used
+            .remove(&hash)
+            .and_then(|used| self.by_use.remove(&used));
+        image
+            .map(|image| self.tokens -= u64::from(image.tokens))
+            .is_some()
     }
 }

@@ -37,11 +37,17 @@ impl Books {
     pub(crate) fn held(&self, id: RequestId) -> Option<Held<'_>> {
         let request = Some(self.request(self.slot(id)?)).filter(|request| request.parked)?;
         let holding = request.holding.as_ref()?;
-        Some(Held { cached_tokens: request.cached_tokens, kv: holding.kv_blocks(), state: holding.live_state() })
+        Some(Held {
+            cached_tokens: request.cached_tokens,
+            kv: holding.kv_blocks(),
+            state: holding.live_state(),
+        })
     }
 
     pub(crate) fn transferred(&mut self, now: Nanos, id: RequestId) {
-        let Some(slot) = self.held(id).and(self.slot(id)) else { return };
+        let Some(slot) = self.held(id).and(self.slot(id)) else {
+            return;
+        };
         let request = &mut self.requests[slot as usize];
         if self.config.role == Role::Prefill {
             self.end(slot, now, Ending::Length);

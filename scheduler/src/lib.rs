@@ -32,7 +32,9 @@ pub use cost::{Chunk, StepCost, StepShape};
 pub use encoder::Image;
 pub use handoff::Held;
 pub use policy::{Policy, Rank};
-pub use record::{Emitted, Ending, Load, Observer, Refusal, RequestRecord, StepRecord, TransferRecord};
+pub use record::{
+    Emitted, Ending, Load, Observer, Refusal, RequestRecord, StepRecord, TransferRecord,
+};
 pub use recording::{Decision, Difference, Recording};
 pub use request::{NewRequest, Request, Role};
 pub use router::{Router, Workers};

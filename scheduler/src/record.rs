@@ -25,7 +25,9 @@ pub enum Refusal {
     #[error("the prompt is longer than max_num_batched_tokens, and chunked prefill is off")]
     OverBudget,
     /// It has too many images or frames.
-    #[error("the prompt has more images than limit_images_per_prompt, or more frames than limit_frames_per_prompt")]
+    #[error(
+        "the prompt has more images than limit_images_per_prompt, or more frames than limit_frames_per_prompt"
+    )]
     TooManyImages,
     /// The policy or the driver turned it away.
     #[error("{0}")]
@@ -84,7 +86,13 @@ pub struct RequestRecord {
 impl RequestRecord {
     /// A request as a client saw it, with no tokens yet.
     pub fn new(request: &NewRequest, end: Nanos, ending: Ending) -> Self {
-        let &NewRequest { id, arrival, prompt_len, priority, .. } = request;
+        let &NewRequest {
+            id,
+            arrival,
+            prompt_len,
+            priority,
+            ..
+        } = request;
         Self {
             id,
             arrival,
@@ -152,7 +160,13 @@ pub struct StepRecord<'a> {
 impl<'a> StepRecord<'a> {
     /// A step that ran from `start` to `end`.
     pub fn new(worker: usize, start: Nanos, end: Nanos, shape: &'a StepShape, load: Load) -> Self {
-        Self { worker, start, end, shape, load }
+        Self {
+            worker,
+            start,
+            end,
+            shape,
+            load,
+        }
     }
 }
 

@@ -2,7 +2,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::batch::Entry;
 use crate::books::Books;
-use crate::{Config, ConfigError, Nanos, NewRequest, Outcome, Policy, RequestId, Scheduler, StepShape};
+use crate::{
+    Config, ConfigError, Nanos, NewRequest, Outcome, Policy, RequestId, Scheduler, StepShape,
+};
 
 /// What one call of [`Scheduler::plan`] decided.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -24,8 +26,15 @@ impl Decision {
     pub(crate) fn new(books: &Books, entries: &[Entry], idle_until: Option<Nanos>) -> Self {
         let id = |entry: &Entry| books.request(entry.slot).id();
         Self {
-            scheduled: entries.iter().map(|entry| (id(entry), entry.chunk.tokens, entry.chunk.start)).collect(),
-            admitted: entries.iter().filter(|entry| entry.admitted).map(id).collect(),
+            scheduled: entries
+                .iter()
+                .map(|entry| (id(entry), entry.chunk.tokens, entry.chunk.start))
+                .collect(),
+            admitted: entries
+                .iter()
+                .filter(|entry| entry.admitted)
+                .map(id)
+                .collect(),
             preempted: books.preempted.clone(),
             free_blocks: books.memory.free_blocks(),
             idle_until,
@@ -37,10 +46,23 @@ impl Decision {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Call {
     Add(NewRequest),
-    Cancel { now: Nanos, id: RequestId },
-    Transferred { now: Nanos, id: RequestId },
-    Plan { now: Nanos, estimates: Vec<Nanos>, decision: Decision },
-    Complete { now: Nanos, outcome: Outcome },
+    Cancel {
+        now: Nanos,
+        id: RequestId,
+    },
+    Transferred {
+        now: Nanos,
+        id: RequestId,
+    },
+    Plan {
+        now: Nanos,
+        estimates: Vec<Nanos>,
+        decision: Decision,
+    },
+    Complete {
+        now: Nanos,
+        outcome: Outcome,
+    },
 }
 
 /// Every call that a scheduler received, with the cost model's answers and the decisions made.
@@ -65,7 +87,13 @@ pub struct Difference {
 impl Recording {
     /// The recorded decisions, in order.
     pub fn decisions(&self) -> impl Iterator<Item = &Decision> {
-        self.calls.iter().filter_map(|call| if let Call::Plan { decision, .. } = call { Some(decision) } else { None })
+        self.calls.iter().filter_map(|call| {
+            if let Call::Plan { decision, .. } = call {
+                Some(decision)
+            } else {
+                None
+            }
+        })
     }
 
     /// Makes the same calls on a new scheduler under `policy`. `None` means that every decision was the same.
@@ -84,13 +112,25 @@ impl Recording {
                         scheduler.complete(*now, outcome);
                     }
                 }
-                Call::Plan { now, estimates, decision: recorded } => {
+                Call::Plan {
+                    now,
+                    estimates,
+                    decision: recorded,
+                } => {
                     let mut answers = estimates.iter().copied();
-                    scheduler.plan(*now, &mut |_: &StepShape| answers.next().unwrap_or_default());
-                    if let Some(Call::Plan { decision: replayed, .. }) = scheduler.take_last_call()
+                    scheduler.plan(*now, &mut |_: &StepShape| {
+                        answers.next().unwrap_or_default()
+                    });
+                    if let Some(Call::Plan {
+                        decision: replayed, ..
+                    }) = scheduler.take_last_call()
                         && replayed != *recorded
                     {
-                        return Ok(Some(Difference { step, recorded: recorded.clone(), replayed }));
+                        return Ok(Some(Difference {
+                            step,
+                            recorded: recorded.clone(),
+                            replayed,
+                        }));
                     }
                     step += 1;
                 }

@@ -43,7 +43,15 @@ pub struct NewRequest {
 impl NewRequest {
     /// A request of priority 0 that shares nothing with others.
     pub fn new(id: RequestId, arrival: Nanos, prompt_len: u32, max_tokens: u32) -> Self {
-        Self { id, arrival, prompt_len, max_tokens, priority: 0, hashes: None, images: None }
+        Self {
+            id,
+            arrival,
+            prompt_len,
+            max_tokens,
+            priority: 0,
+            hashes: None,
+            images: None,
+        }
     }
 }
 
@@ -178,6 +186,7 @@ impl Request {
     }
 
     pub(crate) fn hash(&self, block: u32) -> BlockHash {
-        self.shared_hash(block).unwrap_or_else(|| BlockHash(!self.serial).then(block.into()))
+        self.shared_hash(block)
+            .unwrap_or_else(|| BlockHash(!self.serial).then(block.into()))
     }
 }

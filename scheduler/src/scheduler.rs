@@ -7,8 +7,8 @@ use crate::books::Books;
 use crate::policy::Fcfs;
 use crate::recording::{Call, Decision};
 use crate::{
-    Batch, BlockHash, BlockId, Config, ConfigError, Emitted, Ending, Held, Load, Nanos, NewRequest, Outcome, Policy,
-    Recording, RequestId, RequestRecord, Step, StepCost, StepShape,
+    Batch, BlockHash, BlockId, Config, ConfigError, Emitted, Ending, Held, Load, Nanos, NewRequest,
+    Outcome, Policy, Recording, RequestId, RequestRecord, Step, StepCost, StepShape,
 };
 
 /// After this many steps that preempt or idle with no token coming out, the scheduler takes over until one does.
@@ -64,7 +64,10 @@ struct Stall {
 
 impl Stall {
     fn is_too_long(&self, now: Nanos) -> bool {
-        self.setbacks >= MOST_SETBACKS || self.idle_since.is_some_and(|since| now >= since + LONGEST_IDLE)
+        self.setbacks >= MOST_SETBACKS
+            || self
+                .idle_since
+                .is_some_and(|since| now >= since + LONGEST_IDLE)
     }
 
     /// Notes a wish to idle, and returns the time that is granted. Being woken early by an arrival costs nothing.
@@ -159,11 +162,21 @@ impl Scheduler {
         let size = self.books.config.block_size;
         let writing = |entry: &Entry| {
             let blocks = self.books.request(entry.slot).holding.as_ref()?.kv_blocks();
-            blocks.get((entry.chunk.start / size) as usize..).filter(|_| entry.chunk.tokens > entry.samples.into())
+            blocks
+                .get((entry.chunk.start / size) as usize..)
+                .filter(|_| entry.chunk.tokens > entry.samples.into())
         };
-        let unwritten: FxHashSet<BlockId> =
-            self.in_flight.iter().flatten().filter_map(writing).flatten().copied().collect();
-        self.books.memory.peek(request, |block| unwritten.contains(&block))
+        let unwritten: FxHashSet<BlockId> = self
+            .in_flight
+            .iter()
+            .flatten()
+            .filter_map(writing)
+            .flatten()
+            .copied()
+            .collect();
+        self.books
+            .memory
+            .peek(request, |block| unwritten.contains(&block))
     }
 
     /// Plans a step. Earlier batches may still be in flight, and must run in the order in which they were planned.
@@ -173,24 +186,38 @@ impl Scheduler {
         let mut noted_cost = |shape: &StepShape| *estimates.push_mut(cost.step_time(shape));
         let wake_at = self.build(now, &mut entries, &mut noted_cost);
         if let Some(calls) = &mut self.calls {
-            calls.push(Call::Plan { now, estimates, decision: Decision::new(&self.books, &entries, wake_at) });
+            calls.push(Call::Plan {
+                now,
+                estimates,
+                decision: Decision::new(&self.books, &entries, wake_at),
+            });
         }
         if entries.is_empty() {
             self.spare = entries;
             return Plan::Idle(wake_at);
         }
-        Plan::Run(Batch { books: &self.books, entries: self.in_flight.push_back_mut(entries) })
+        Plan::Run(Batch {
+            books: &self.books,
+            entries: self.in_flight.push_back_mut(entries),
+        })
     }
 
     /// Fills `entries`, or returns the time until which to idle.
-    fn build(&mut self, now: Nanos, entries: &mut Vec<Entry>, cost: &mut dyn StepCost) -> Option<Nanos> {
+    fn build(
+        &mut self,
+        now: Nanos,
+        entries: &mut Vec<Entry>,
+        cost: &mut dyn StepCost,
+    ) -> Option<Nanos> {
         self.books.step = self.books.step.checked_add(1).unwrap_or(1);
         self.books.preempted.clear();
         if !self.books.has_work() {
             self.stall = Stall::default();
             return None;
         }
-        if self.unreceived >= self.books.config.scheduler_recv_interval || self.books.running.is_empty() {
+        if self.unreceived >= self.books.config.scheduler_recv_interval
+            || self.books.running.is_empty()
+        {
             self.unreceived = 0;
             self.books.open_inbox(&*self.policy);
         }
@@ -198,7 +225,10 @@ impl Scheduler {
         if !self.stall.is_too_long(now) {
             self.policy.plan(&mut step);
         }
-        self.stall.setbacks = self.stall.setbacks.saturating_add(u32::from(!step.preempted().is_empty()));
+        self.stall.setbacks = self
+            .stall
+            .setbacks
+            .saturating_add(u32::from(!step.preempted().is_empty()));
         if step.is_empty() {
             if let Some(until) = step.wake_at.filter(|&until| until > now) {
                 return Some(self.stall.idle(now, until));
@@ -208,8 +238,12 @@ impl Scheduler {
             }
         }
         if self.books.config.scheduler_recv_interval > 1 {
-            let prefills = entries.iter().any(|entry| entry.chunk.tokens > entry.samples.into());
-            self.unreceived = self.unreceived.saturating_add(if prefills { PREFILL_WEIGHT } else { 1 });
+            let prefills = entries
+                .iter()
+                .any(|entry| entry.chunk.tokens > entry.samples.into());
+            self.unreceived =
+                self.unreceived
+                    .saturating_add(if prefills { PREFILL_WEIGHT } else { 1 });
             if entries.is_empty() && self.books.running.is_empty() && !self.books.inbox.is_empty() {
                 return self.build(now, entries, cost);
             }
@@ -222,10 +256,20 @@ impl Scheduler {
     /// # Panics
     /// If no batch is in flight, or the outcome does not answer each of its sequences.
     pub fn complete(&mut self, now: Nanos, outcome: &Outcome) -> &[Emitted] {
-        self.note(|| Call::Complete { now, outcome: outcome.clone() });
+        self.note(|| Call::Complete {
+            now,
+            outcome: outcome.clone(),
+        });
         let mut entries = self.in_flight.pop_front().expect("a batch is in flight");
-        assert_eq!(entries.len(), outcome.sampled.len(), "an outcome answers each sequence of its batch");
-        outcome.hashes.iter().for_each(|&(id, hash)| self.books.push_hash(id, hash));
+        assert_eq!(
+            entries.len(),
+            outcome.sampled.len(),
+            "an outcome answers each sequence of its batch"
+        );
+        outcome
+            .hashes
+            .iter()
+            .for_each(|&(id, hash)| self.books.push_hash(id, hash));
         self.emitted.clear();
         for (entry, &sampled) in entries.iter().zip(&outcome.sampled) {
             self.books.land(entry, sampled, now, &mut self.emitted);
@@ -255,7 +299,10 @@ impl Scheduler {
 
     /// Ends the recording, if there is one, and returns it.
     pub fn take_recording(&mut self) -> Option<Recording> {
-        self.calls.take().map(|calls| Recording { config: self.books.config.clone(), calls })
+        self.calls.take().map(|calls| Recording {
+            config: self.books.config.clone(),
+            calls,
+        })
     }
 
     /// Checks that no block is leaked or owned twice. It takes time in proportion to the pool, so it is for tests.
@@ -268,7 +315,9 @@ impl Scheduler {
     }
 
     pub(crate) fn take_last_call(&mut self) -> Option<Call> {
-        self.calls.as_mut().and_then(|calls| calls.drain(..).next_back())
+        self.calls
+            .as_mut()
+            .and_then(|calls| calls.drain(..).next_back())
     }
 
     fn note(&mut self, call: impl FnOnce() -> Call) {

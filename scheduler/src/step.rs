@@ -2,7 +2,9 @@ use std::cell::RefCell;
 
 use crate::batch::{Entry, shape_of};
 use crate::books::Books;
-use crate::{Chunk, Config, Ending, Nanos, Policy, Refusal, Request, RequestId, StepCost, StepShape, chunk};
+use crate::{
+    Chunk, Config, Ending, Nanos, Policy, Refusal, Request, RequestId, StepCost, StepShape, chunk,
+};
 
 /// Why a move was not made. Nothing has changed for the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,9 +44,21 @@ impl<'a> Step<'a> {
         books.encoder.planned.clear();
         books.seat_arrived();
         let crowded = books.running.len() + books.waiting.len() > 1;
-        let cap = if crowded && books.config.enable_chunked_prefill { threshold(&books.config) } else { u32::MAX };
+        let cap = if crowded && books.config.enable_chunked_prefill {
+            threshold(&books.config)
+        } else {
+            u32::MAX
+        };
         let budget = books.config.max_num_batched_tokens;
-        Self { books, entries, cost: RefCell::new(cost), now, budget, cap, wake_at: None }
+        Self {
+            books,
+            entries,
+            cost: RefCell::new(cost),
+            now,
+            budget,
+            cap,
+            wake_at: None,
+        }
     }
 
     /// The time at which the step is planned.
@@ -69,12 +83,18 @@ impl<'a> Step<'a> {
 
     /// The running requests, in order of admission.
     pub fn running(&self) -> impl DoubleEndedIterator<Item = &Request> + ExactSizeIterator {
-        self.books.running.iter().map(|&slot| self.books.request(slot))
+        self.books
+            .running
+            .iter()
+            .map(|&slot| self.books.request(slot))
     }
 
     /// The queue, in order of rank.
     pub fn waiting(&self) -> impl DoubleEndedIterator<Item = &Request> + ExactSizeIterator {
-        self.books.waiting.values().map(|&slot| self.books.request(slot))
+        self.books
+            .waiting
+            .values()
+            .map(|&slot| self.books.request(slot))
     }
 
     /// The first request of the queue that has no output in flight.
@@ -113,7 +133,9 @@ impl<'a> Step<'a> {
     pub fn advance(&mut self, id: RequestId, limit: u32) -> Result<u32, Blocked> {
         let slot = self.books.movable(id).ok_or(Blocked::NotEligible)?;
         let chunk = self.next_chunk(slot, limit)?;
-        self.grow(slot, chunk).then_some(chunk.tokens).ok_or(Blocked::Memory)
+        self.grow(slot, chunk)
+            .then_some(chunk.tokens)
+            .ok_or(Blocked::Memory)
     }
 
     /// Starts a waiting request with a chunk of at most `limit` tokens, and returns how many it got. On a decode
@@ -128,10 +150,18 @@ impl<'a> Step<'a> {
             return Err(Blocked::Seats);
         }
         let watermark = (config.watermark * f64::from(config.num_blocks)) as u32;
-        let spare = if self.books.running.is_empty() { 0 } else { watermark };
+        let spare = if self.books.running.is_empty() {
+            0
+        } else {
+            watermark
+        };
         if self.books.receives(request) {
             let request = &mut self.books.requests[slot as usize];
-            request.cached_tokens = self.books.memory.reserve(request, spare).ok_or(Blocked::Memory)?;
+            request.cached_tokens = self
+                .books
+                .memory
+                .reserve(request, spare)
+                .ok_or(Blocked::Memory)?;
             self.books.waiting.remove(&request.place);
             self.books.hold_for_transfer(slot);
             return Ok(0);
@@ -144,21 +174,39 @@ impl<'a> Step<'a> {
         let chunk = self.cut(request, hit.tokens, wanted, limit, hit.junction)?;
 
         let request = &mut self.books.requests[slot as usize];
-        let new_states = self.books.memory.admit(request, hit, chunk, spare).ok_or(Blocked::Memory)?;
+        let new_states = self
+            .books
+            .memory
+            .admit(request, hit, chunk, spare)
+            .ok_or(Blocked::Memory)?;
         if request.preemptions == 0 {
             request.cached_tokens = chunk.start;
         }
         self.books.waiting.remove(&request.place);
         self.books.running.push(slot);
-        self.enter(Entry { slot, chunk, samples: 0, new_states, admitted: true });
+        self.enter(Entry {
+            slot,
+            chunk,
+            samples: 0,
+            new_states,
+            admitted: true,
+        });
         Ok(chunk.tokens)
     }
 
     /// Frees a running request's memory and returns it to the queue, where `policy` ranks it. It keeps its output,
     /// and computes everything again. Tokens that it had in this step go back to the budget.
-    pub fn preempt(&mut self, id: RequestId, policy: &(impl Policy + ?Sized)) -> Result<(), Blocked> {
+    pub fn preempt(
+        &mut self,
+        id: RequestId,
+        policy: &(impl Policy + ?Sized),
+    ) -> Result<(), Blocked> {
         let running = |&slot: &u32| self.books.request(slot).holding.is_some();
-        let slot = self.books.movable(id).filter(running).ok_or(Blocked::NotEligible)?;
+        let slot = self
+            .books
+            .movable(id)
+            .filter(running)
+            .ok_or(Blocked::NotEligible)?;
         self.withdraw(slot)?;
         self.books.preempt(slot, policy);
         Ok(())
@@ -168,7 +216,11 @@ impl<'a> Step<'a> {
     pub fn reject(&mut self, id: RequestId, reason: impl Into<String>) -> Result<(), Blocked> {
         let slot = self.books.movable(id).ok_or(Blocked::NotEligible)?;
         self.withdraw(slot)?;
-        self.books.end(slot, self.now, Ending::Refused(Refusal::Other(reason.into())));
+        self.books.end(
+            slot,
+            self.now,
+            Ending::Refused(Refusal::Other(reason.into())),
+        );
         Ok(())
     }
 
@@ -203,7 +255,9 @@ impl<'a> Step<'a> {
     /// Schedules something, or refuses what can never run. Nothing is in flight. While blocks are held for a transfer,
     /// their release is worth waiting for.
     pub(crate) fn force_progress(&mut self, policy: &(impl Policy + ?Sized)) {
-        while self.is_empty() && self.books.running.len() + self.books.waiting.len() + self.books.arrived.len() > 0 {
+        while self.is_empty()
+            && self.books.running.len() + self.books.waiting.len() + self.books.arrived.len() > 0
+        {
             self.books.memory.begin_step();
             self.books.seat_arrived();
             self.advance_running(policy);
@@ -215,16 +269,28 @@ impl<'a> Step<'a> {
                     Err(Blocked::Budget) => Refusal::OverBudget,
                     Err(_) => Refusal::OutgrewPool,
                 };
-                self.books.slot(id).into_iter().for_each(|slot| self.refuse(slot, refusal.clone()));
+                self.books
+                    .slot(id)
+                    .into_iter()
+                    .for_each(|slot| self.refuse(slot, refusal.clone()));
             }
         }
     }
 
     /// Preempts until `slot` gets its chunk or is preempted itself. `next` indexes the running list.
     #[cold]
-    fn evict_for(&mut self, slot: u32, chunk: Chunk, next: &mut usize, policy: &(impl Policy + ?Sized)) {
+    fn evict_for(
+        &mut self,
+        slot: u32,
+        chunk: Chunk,
+        next: &mut usize,
+        policy: &(impl Policy + ?Sized),
+    ) {
         loop {
-            if self.books.running.len() == 1 && self.books.pinned == 0 && self.books.request(slot).in_flight == 0 {
+            if self.books.running.len() == 1
+                && self.books.pinned == 0
+                && self.books.request(slot).in_flight == 0
+            {
                 *next = 0;
                 return self.refuse(slot, Refusal::OutgrewPool);
             }
@@ -251,35 +317,73 @@ impl<'a> Step<'a> {
         let (config, request) = (&self.books.config, self.books.request(slot));
         let holding = request.holding.as_deref().ok_or(Blocked::NotEligible)?;
         let must_land_first = request.pending_steps > 0
-            && (!config.async_scheduling || request.output_len + request.pending_steps >= request.max_tokens());
-        let drafts = if request.decoding { config.num_speculative_tokens } else { 0 };
+            && (!config.async_scheduling
+                || request.output_len + request.pending_steps >= request.max_tokens());
+        let drafts = if request.decoding {
+            config.num_speculative_tokens
+        } else {
+            0
+        };
         let end = (request.known() + request.pending + drafts).min(config.max_model_len - 1);
         if must_land_first || end <= request.computed || self.is_scheduled(request) {
             return Err(Blocked::NotEligible);
         }
-        self.cut(request, request.computed, end - request.computed, limit, holding.junction)
+        self.cut(
+            request,
+            request.computed,
+            end - request.computed,
+            limit,
+            holding.junction,
+        )
     }
 
     #[inline(always)]
-    fn cut(&self, request: &Request, start: u32, wanted: u32, limit: u32, junction: u32) -> Result<Chunk, Blocked> {
+    fn cut(
+        &self,
+        request: &Request,
+        start: u32,
+        wanted: u32,
+        limit: u32,
+        junction: u32,
+    ) -> Result<Chunk, Blocked> {
         let config = &self.books.config;
         let mut tokens = wanted.min(self.cap).min(self.budget).min(limit);
         if !request.decoding && tokens > 0 && config.saves_states() {
-            let most = config.max_num_batched_tokens.min(threshold(config)).min(limit);
+            let most = config
+                .max_num_batched_tokens
+                .min(threshold(config))
+                .min(limit);
             tokens = chunk::align(config, request, start, tokens, most, junction);
         }
         if !request.decoding && config.enable_chunked_prefill && request.new.images.is_some() {
-            tokens = self.books.encoder.reach(config, request.images(), Chunk { start, tokens });
+            tokens = self
+                .books
+                .encoder
+                .reach(config, request.images(), Chunk { start, tokens });
         }
-        if tokens == 0 { Err(Blocked::Budget) } else { Ok(Chunk { start, tokens }) }
+        if tokens == 0 {
+            Err(Blocked::Budget)
+        } else {
+            Ok(Chunk { start, tokens })
+        }
     }
 
     #[inline(always)]
     fn grow(&mut self, slot: u32, chunk: Chunk) -> bool {
-        let Some(new_states) = self.books.memory.grow(&mut self.books.requests[slot as usize], chunk) else {
+        let Some(new_states) = self
+            .books
+            .memory
+            .grow(&mut self.books.requests[slot as usize], chunk)
+        else {
             return false;
         };
-        self.enter(Entry { slot, chunk, samples: 0, new_states, admitted: false });
+        self.enter(Entry {
+            slot,
+            chunk,
+            samples: 0,
+            new_states,
+            admitted: false,
+        });
         true
     }
 
@@ -291,7 +395,12 @@ impl<'a> Step<'a> {
         request.in_flight += entry.chunk.tokens;
         request.planned_in = self.books.step;
         if !request.decoding && request.new.images.is_some() {
-            self.books.encoder.enter(&self.books.config, entry.slot, request.images(), entry.chunk);
+            self.books.encoder.enter(
+                &self.books.config,
+                entry.slot,
+                request.images(),
+                entry.chunk,
+            );
         }
         let samples = (request.computed + 1).saturating_sub(request.known() + request.pending);
         if samples > 0 {
@@ -311,8 +420,13 @@ impl<'a> Step<'a> {
     /// Takes a request that is about to lose its memory out of this step. That is refused once a later admission
     /// may rely on blocks that it was to write.
     fn withdraw(&mut self, slot: u32) -> Result<(), Blocked> {
-        let Some(index) = self.entries.iter().rposition(|entry| entry.slot == slot) else { return Ok(()) };
-        if self.entries[index + 1..].iter().any(|later| later.admitted && later.chunk.start > 0) {
+        let Some(index) = self.entries.iter().rposition(|entry| entry.slot == slot) else {
+            return Ok(());
+        };
+        if self.entries[index + 1..]
+            .iter()
+            .any(|later| later.admitted && later.chunk.start > 0)
+        {
             return Err(Blocked::NotEligible);
         }
         let Entry { chunk, .. } = self.entries.remove(index);
@@ -327,5 +441,9 @@ impl<'a> Step<'a> {
 }
 
 fn threshold(config: &Config) -> u32 {
-    if config.long_prefill_token_threshold == 0 { u32::MAX } else { config.long_prefill_token_threshold }
+    if config.long_prefill_token_threshold == 0 {
+        u32::MAX
+    } else {
+        config.long_prefill_token_threshold
+    }
 }

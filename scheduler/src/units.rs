@@ -4,7 +4,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 /// A duration, or a time since the run began. Arithmetic saturates.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
 pub struct Nanos(pub u64);
 
 impl Nanos {
@@ -98,6 +100,8 @@ impl BlockHash {
             z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
             z ^ (z >> 31)
         }
-        Self(mix(mix(self.0.wrapping_add(0x9e37_79b9_7f4a_7c15)).wrapping_add(value)))
+        Self(mix(
+            mix(self.0.wrapping_add(0x9e37_79b9_7f4a_7c15)).wrapping_add(value)
+        ))
     }
 }

@@ -4,7 +4,9 @@ mod common;
 
 use common::{Driver, STEP};
 use twinfer_scheduler::policy::{Fcfs, Priority, Sglang, ShortestPrompt};
-use twinfer_scheduler::{Config, Ending, Nanos, Policy, Refusal, Request, RequestId, StateLayout, Step};
+use twinfer_scheduler::{
+    Config, Ending, Nanos, Policy, Refusal, Request, RequestId, StateLayout, Step,
+};
 
 fn hybrid(block_size: u32, num_blocks: u32) -> Config {
     let mut config = Config::new(block_size, num_blocks, 4096);
@@ -18,7 +20,10 @@ fn hybrid(block_size: u32, num_blocks: u32) -> Config {
 fn a_prompt_larger_than_the_pool_is_refused_on_arrival() {
     let mut driver = Driver::new(Config::new(16, 50, 2048), Fcfs::default());
     driver.add(1002, 4);
-    assert_eq!(driver.record(0).ending, Ending::Refused(Refusal::LargerThanPool));
+    assert_eq!(
+        driver.record(0).ending,
+        Ending::Refused(Refusal::LargerThanPool)
+    );
     driver.add(10, 4);
     driver.finish();
     assert_eq!(driver.record(1).ending, Ending::Length);
@@ -32,8 +37,17 @@ fn a_prompt_that_does_not_fit_whole_waits() {
     let mut driver = Driver::new(config, Fcfs::default());
     (0..5).for_each(|_| driver.add(1440, 60));
     driver.finish();
-    assert!(driver.ended.iter().all(|record| record.preemptions == 0 && record.output_len == 60));
-    let first_chunk = driver.steps.iter().position(|step| step.iter().any(|&(id, _)| id == 4)).unwrap();
+    assert!(
+        driver
+            .ended
+            .iter()
+            .all(|record| record.preemptions == 0 && record.output_len == 60)
+    );
+    let first_chunk = driver
+        .steps
+        .iter()
+        .position(|step| step.iter().any(|&(id, _)| id == 4))
+        .unwrap();
     assert!(STEP * first_chunk as u32 >= driver.record(0).end);
 }
 
@@ -46,7 +60,12 @@ fn a_budget_smaller_than_a_block_still_makes_progress() {
     (0..3).for_each(|_| driver.add_sharing(1200, 1300, 3));
     driver.finish();
     assert!(driver.steps.iter().all(|step| !step.is_empty()));
-    assert!(driver.ended.iter().all(|record| record.ending == Ending::Length));
+    assert!(
+        driver
+            .ended
+            .iter()
+            .all(|record| record.ending == Ending::Length)
+    );
 }
 
 /// Dynamo issue 11016.
@@ -61,7 +80,12 @@ fn a_request_that_is_not_admitted_holds_nothing() {
     assert_eq!(driver.step(), [(0, 60)]);
     assert_eq!(driver.scheduler.load().used_blocks, 4 + 3);
     driver.finish();
-    assert!(driver.ended.iter().all(|record| record.ending == Ending::Length));
+    assert!(
+        driver
+            .ended
+            .iter()
+            .all(|record| record.ending == Ending::Length)
+    );
 }
 
 /// inference-sim issues 963 and 1057.
@@ -72,7 +96,12 @@ fn sustained_overload_ends_without_endless_eviction() {
     let mut driver = Driver::new(config, Fcfs::default());
     (0..200).for_each(|i| driver.add(40 + i % 50, 150));
     driver.finish();
-    let most = driver.ended.iter().map(|record| record.preemptions).max().unwrap();
+    let most = driver
+        .ended
+        .iter()
+        .map(|record| record.preemptions)
+        .max()
+        .unwrap();
     assert!((1..10).contains(&most), "{most}");
     assert!(driver.ended.iter().all(|record| record.output_len == 150));
 }
@@ -85,7 +114,10 @@ fn preemption_leaves_the_first_token_where_it_was() {
     driver.add(30, 50);
     driver.finish();
     let victim = driver.record(1);
-    assert_eq!((victim.preemptions, victim.first_token, victim.output_len), (1, Some(STEP), 50));
+    assert_eq!(
+        (victim.preemptions, victim.first_token, victim.output_len),
+        (1, Some(STEP), 50)
+    );
 }
 
 #[test]
@@ -93,7 +125,10 @@ fn a_lone_request_that_outgrows_the_pool_fails_with_the_reason() {
     let mut driver = Driver::new(Config::new(16, 4, 512), Fcfs::default());
     driver.add(30, 100);
     driver.finish();
-    assert_eq!((driver.record(0).output_len, &driver.record(0).ending), (19, &Ending::Refused(Refusal::OutgrewPool)));
+    assert_eq!(
+        (driver.record(0).output_len, &driver.record(0).ending),
+        (19, &Ending::Refused(Refusal::OutgrewPool))
+    );
 }
 
 #[test]
@@ -103,7 +138,10 @@ fn a_shared_prefix_of_a_hybrid_first_hits_on_the_third_request() {
         driver.add_sharing(200, 400, 2);
         driver.finish();
     }
-    assert_eq!([0, 1, 2].map(|id| driver.record(id).cached_tokens), [0, 0, 192]);
+    assert_eq!(
+        [0, 1, 2].map(|id| driver.record(id).cached_tokens),
+        [0, 0, 192]
+    );
 }
 
 #[test]
@@ -117,7 +155,10 @@ fn cancelling_frees_the_blocks_even_with_a_step_in_flight() {
     assert_eq!(driver.scheduler.load().used_blocks, 0);
     driver.add(10, 3);
     driver.finish();
-    assert_eq!((&driver.record(0).ending, driver.record(1).output_len), (&Ending::Cancelled, 3));
+    assert_eq!(
+        (&driver.record(0).ending, driver.record(1).output_len),
+        (&Ending::Cancelled, 3)
+    );
 }
 
 #[test]
@@ -142,7 +183,9 @@ fn a_waiting_request_never_evicts_a_running_one() {
 #[test]
 fn the_shortest_prompt_is_admitted_first() {
     let mut driver = Driver::new(Config::new(16, 100, 512), ShortestPrompt::default());
-    [30, 10, 20].into_iter().for_each(|prompt_len| driver.add(prompt_len, 2));
+    [30, 10, 20]
+        .into_iter()
+        .for_each(|prompt_len| driver.add(prompt_len, 2));
     assert_eq!(driver.step(), [(1, 10), (2, 20), (0, 30)]);
 }
 
@@ -168,7 +211,14 @@ fn sglang_trades_admissions_against_retractions() {
         (0..8).for_each(|_| driver.add(20, 300));
         driver.finish();
         let widest = driver.steps.iter().map(Vec::len).max().unwrap();
-        (widest, driver.ended.iter().map(|record| record.preemptions).sum::<u32>())
+        (
+            widest,
+            driver
+                .ended
+                .iter()
+                .map(|record| record.preemptions)
+                .sum::<u32>(),
+        )
     };
     let (bold, careful) = (run(0.0), run(2.0));
     assert_eq!((bold.0, careful), (8, (3, 0)));
@@ -204,7 +254,9 @@ fn no_policy_can_wedge_the_queue() {
         |step| step.idle_until(step.now() + Nanos(1)),
         |step| {
             let running: Vec<_> = step.running().map(Request::id).collect();
-            running.into_iter().for_each(|id| step.preempt(id, &Fcfs::default()).unwrap());
+            running
+                .into_iter()
+                .for_each(|id| step.preempt(id, &Fcfs::default()).unwrap());
             let head = step.head().unwrap().id();
             step.admit(head, 1).unwrap();
         },
@@ -214,13 +266,24 @@ fn no_policy_can_wedge_the_queue() {
         driver.add(40, 3);
         driver.add(40, 3);
         driver.finish();
-        assert!(driver.ended.iter().all(|record| record.ending == Ending::Length));
+        assert!(
+            driver
+                .ended
+                .iter()
+                .all(|record| record.ending == Ending::Length)
+        );
     }
 }
 
 #[test]
 fn a_policy_may_idle_until_a_time_of_its_choice() {
-    let hold = |step: &mut Step| if step.now() < STEP * 7 { step.idle_until(STEP * 7) } else { step.admit_waiting() };
+    let hold = |step: &mut Step| {
+        if step.now() < STEP * 7 {
+            step.idle_until(STEP * 7)
+        } else {
+            step.admit_waiting()
+        }
+    };
     let mut driver = Driver::new(Config::new(16, 100, 512), Planned(hold));
     driver.add(40, 1);
     driver.finish();
@@ -236,5 +299,12 @@ fn a_replay_is_identical_only_under_the_same_policy() {
     driver.finish();
     let recording = driver.scheduler.take_recording().unwrap();
     assert_eq!(recording.replay(Box::new(Fcfs::default())).unwrap(), None);
-    assert_eq!(recording.replay(Box::new(ShortestPrompt::default())).unwrap().unwrap().step, 0);
+    assert_eq!(
+        recording
+            .replay(Box::new(ShortestPrompt::default()))
+            .unwrap()
+            .unwrap()
+            .step,
+        0
+    );
 }

@@ -34,13 +34,25 @@ impl Rig {
     }
 
     fn split(decode: Scheduler, handoff: Handoff) -> Self {
-        let side = |scheduler| (vec![scheduler], Box::new(RoundRobin::default()) as Box<dyn Router>);
-        Self::new(Cluster::split([side(scheduler(Role::Prefill, 99, |_| ())), side(decode)], handoff))
+        let side = |scheduler| {
+            (
+                vec![scheduler],
+                Box::new(RoundRobin::default()) as Box<dyn Router>,
+            )
+        };
+        Self::new(Cluster::split(
+            [side(scheduler(Role::Prefill, 99, |_| ())), side(decode)],
+            handoff,
+        ))
     }
 
     fn add(&mut self, id: u64, prompt_len: u32, max_tokens: u32) {
         let hashes = |size| SharedPrefix::new([7].into(), 999, prompt_len).block_hashes(size);
-        self.cluster.add(Nanos::ZERO, NewRequest::new(RequestId(id), Nanos::ZERO, prompt_len, max_tokens), hashes);
+        self.cluster.add(
+            Nanos::ZERO,
+            NewRequest::new(RequestId(id), Nanos::ZERO, prompt_len, max_tokens),
+            hashes,
+        );
         self.settle();
     }
 
@@ -56,8 +68,12 @@ impl Rig {
     }
 
     fn plan(&mut self, worker: usize) {
-        let planned =
-            self.cluster.plan(Nanos::ZERO, worker, &mut |_: &StepShape| Nanos::ZERO, |batch| Outcome::plain(&batch));
+        let planned = self.cluster.plan(
+            Nanos::ZERO,
+            worker,
+            &mut |_: &StepShape| Nanos::ZERO,
+            |batch| Outcome::plain(&batch),
+        );
         self.in_flight[worker].extend(planned);
         self.settle();
     }
@@ -79,7 +95,9 @@ impl Rig {
     fn finish(&mut self) {
         for _ in 0..200 {
             self.step_all();
-            std::mem::take(&mut self.transfers).into_iter().for_each(|id| self.cluster.transferred(Nanos::ZERO, id));
+            std::mem::take(&mut self.transfers)
+                .into_iter()
+                .for_each(|id| self.cluster.transferred(Nanos::ZERO, id));
         }
         assert_eq!(self.used_blocks(), [0, 0]);
     }
@@ -95,7 +113,10 @@ fn both_sides_hold_blocks_during_a_transfer() {
         let mut rig = Rig::split(scheduler(Role::Decode, 99, |_| ()), handoff);
         rig.add(0, 64, 5);
         (0..9).for_each(|_| rig.step_all());
-        assert_eq!((rig.added[0].0, rig.transfers.len(), rig.used_blocks()), (first, 1, [4, 4]));
+        assert_eq!(
+            (rig.added[0].0, rig.transfers.len(), rig.used_blocks()),
+            (first, 1, [4, 4])
+        );
         rig.cluster.transferred(Nanos::ZERO, RequestId(0));
         assert_eq!(rig.used_blocks(), [0, 4]);
     }
@@ -104,14 +125,22 @@ fn both_sides_hold_blocks_during_a_transfer() {
 /// vLLM issue 57104.
 #[test]
 fn the_first_decode_step_is_reserved_before_the_transfer() {
-    let mut rig =
-        Rig::split(scheduler(Role::Decode, 7, |config| config.num_speculative_tokens = 3), Handoff::PrefillFirst);
+    let mut rig = Rig::split(
+        scheduler(Role::Decode, 7, |config| config.num_speculative_tokens = 3),
+        Handoff::PrefillFirst,
+    );
     rig.add(0, 64, 4);
     rig.add(1, 48, 4);
     rig.step_all();
-    assert_eq!((&rig.transfers[..], rig.used_blocks()[1]), (&[RequestId(0)][..], 5));
+    assert_eq!(
+        (&rig.transfers[..], rig.used_blocks()[1]),
+        (&[RequestId(0)][..], 5)
+    );
     rig.finish();
-    assert_eq!(Vec::from_iter(rig.ended.into_values()), [Ending::Length, Ending::Length]);
+    assert_eq!(
+        Vec::from_iter(rig.ended.into_values()),
+        [Ending::Length, Ending::Length]
+    );
 }
 
 /// vLLM issue 45388.
@@ -132,8 +161,15 @@ fn a_request_that_holds_transferred_blocks_goes_before_a_head_that_cannot_fit() 
 #[test]
 fn a_router_sees_blocks_only_once_their_step_has_ended() {
     for (ended, worker) in [(false, 1), (true, 0)] {
-        let workers = (0..2).map(|_| scheduler(Role::Combined, 99, |config| config.enable_prefix_caching = true));
-        let mut rig = Rig::new(Cluster::new(workers.collect(), Box::new(PrefixAware::default())));
+        let workers = (0..2).map(|_| {
+            scheduler(Role::Combined, 99, |config| {
+                config.enable_prefix_caching = true
+            })
+        });
+        let mut rig = Rig::new(Cluster::new(
+            workers.collect(),
+            Box::new(PrefixAware::default()),
+        ));
         rig.add(0, 100, 9);
         rig.plan(0);
         ended.then(|| rig.complete(0));

@@ -17,10 +17,13 @@ pub fn acceptance_rates(settings: &EngineSettings) -> Vec<f64> {
         };
         return rates((0..50).fold((0.0, 1.0), halve).1).collect();
     }
-    let mut rates = settings.synthetic_acceptance_rates.clone().unwrap_or_else(|| {
-        let lengths = [&[1.0][..], &MEASURED_LENGTHS].concat();
-        lengths.windows(2).map(|pair| pair[1] - pair[0]).collect()
-    });
+    let mut rates = settings
+        .synthetic_acceptance_rates
+        .clone()
+        .unwrap_or_else(|| {
+            let lengths = [&[1.0][..], &MEASURED_LENGTHS].concat();
+            lengths.windows(2).map(|pair| pair[1] - pair[0]).collect()
+        });
     // Beyond the measurements each rate falls as the last did.
     while let [.., before, last] = rates[..]
         && rates.len() < drafts
@@ -39,8 +42,14 @@ pub(crate) struct Acceptance {
 
 impl Acceptance {
     pub(crate) fn new(settings: &EngineSettings, seed: u64) -> Self {
-        let thresholds = acceptance_rates(settings).iter().map(|rate| (rate * u64::MAX as f64) as u64).collect();
-        Self { thresholds, state: BlockHash(seed) }
+        let thresholds = acceptance_rates(settings)
+            .iter()
+            .map(|rate| (rate * u64::MAX as f64) as u64)
+            .collect();
+        Self {
+            thresholds,
+            state: BlockHash(seed),
+        }
     }
 
     pub(crate) fn is_needed(&self) -> bool {
@@ -49,6 +58,7 @@ impl Acceptance {
 
     pub(crate) fn draw(&mut self, drafts: u32) -> u8 {
         self.state = self.state.then(0);
-        self.thresholds[..drafts as usize].partition_point(|&threshold| self.state.0 < threshold) as u8
+        self.thresholds[..drafts as usize].partition_point(|&threshold| self.state.0 < threshold)
+            as u8
     }
 }

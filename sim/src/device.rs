@@ -66,19 +66,36 @@ impl Device {
 
     /// The bytes that `op` must move through memory, and its floating-point operations.
     pub fn demands(&self, op: &Op) -> [f64; 2] {
-        let unit =
-            Self { memory_gb_per_s: 1e-3, bf16_tflops: 1e-6, fp8_tflops: None, fp4_tflops: None, ..self.clone() };
+        let unit = Self {
+            memory_gb_per_s: 1e-3,
+            bf16_tflops: 1e-6,
+            fp8_tflops: None,
+            fp4_tflops: None,
+            ..self.clone()
+        };
         let work = Work::of(op, &unit);
         [work.streaming + work.activations, work.compute]
     }
 
     pub(crate) fn scaled_to(self, name: &str, timings: &[Timing]) -> Self {
-        let plain = Self { name: name.into(), fp8_tflops: None, fp4_tflops: None, ..self };
+        let plain = Self {
+            name: name.into(),
+            fp8_tflops: None,
+            fp4_tflops: None,
+            ..self
+        };
         let best = |demand: fn(&Work) -> f64| {
-            timings.iter().map(|timing| demand(&Work::of(&timing.op, &plain)) / timing.micros).fold(1e-8, f64::max)
+            timings
+                .iter()
+                .map(|timing| demand(&Work::of(&timing.op, &plain)) / timing.micros)
+                .fold(1e-8, f64::max)
         };
         let (memory, compute) = (best(|work| work.streaming), best(|work| work.compute));
-        Self { memory_gb_per_s: plain.memory_gb_per_s * memory, bf16_tflops: plain.bf16_tflops * compute, ..plain }
+        Self {
+            memory_gb_per_s: plain.memory_gb_per_s * memory,
+            bf16_tflops: plain.bf16_tflops * compute,
+            ..plain
+        }
     }
 
     /// The first figure that cannot be right.
@@ -98,6 +115,9 @@ impl Device {
             ("bandwidth_share", self.bandwidth_share),
             ("compute_share", self.compute_share),
         ];
-        figures.into_iter().find(|(_, value)| !(1e-6..1e9).contains(value)).map(|(key, _)| key)
+        figures
+            .into_iter()
+            .find(|(_, value)| !(1e-6..1e9).contains(value))
+            .map(|(key, _)| key)
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
-use twinfer_scheduler::{Batch, Cluster, Load, Nanos, Observer, Outcome, RequestId, Sampled, StepRecord, StepShape};
+use twinfer_scheduler::{
+    Batch, Cluster, Load, Nanos, Observer, Outcome, RequestId, Sampled, StepRecord, StepShape,
+};
 
 use crate::Side;
 use crate::acceptance::Acceptance;
@@ -31,12 +33,21 @@ pub(crate) struct Group {
 /// Decides what a batch will give.
 #[inline]
 fn answer(batch: &Batch, acceptance: &mut Acceptance, stops: &mut Stops, outcome: &mut Outcome) {
-    let plain = |samples: u32| Sampled { tokens: u8::from(samples > 0), stop: false };
-    outcome.sampled.extend(batch.sequences().map(|sequence| plain(sequence.samples())));
+    let plain = |samples: u32| Sampled {
+        tokens: u8::from(samples > 0),
+        stop: false,
+    };
+    outcome
+        .sampled
+        .extend(batch.sequences().map(|sequence| plain(sequence.samples())));
     if !acceptance.is_needed() && stops.is_empty() {
         return;
     }
-    for (sequence, sampled) in batch.sequences().zip(&mut outcome.sampled).filter(|(_, sampled)| sampled.tokens > 0) {
+    for (sequence, sampled) in batch
+        .sequences()
+        .zip(&mut outcome.sampled)
+        .filter(|(_, sampled)| sampled.tokens > 0)
+    {
         sampled.tokens += acceptance.draw(sequence.drafts());
         if let Some(left) = stops.get_mut(&sequence.id()) {
             sampled.tokens = u32::from(sampled.tokens).min(*left).max(1) as u8;
@@ -64,7 +75,10 @@ impl Group {
 
     pub(crate) fn next_event(&self) -> Option<Nanos> {
         let plan_at = self.plan_at.filter(|_| self.in_flight.len() < self.depth);
-        plan_at.into_iter().chain(self.in_flight.front().map(|step| step.0)).min()
+        plan_at
+            .into_iter()
+            .chain(self.in_flight.front().map(|step| step.0))
+            .min()
     }
 
     /// Something has changed for one of its schedulers.
@@ -72,9 +86,18 @@ impl Group {
         self.plan_at = Some(self.host_free.max(now));
     }
 
-    pub(crate) fn complete(&mut self, now: Nanos, cluster: &mut Cluster, observer: &mut dyn Observer) {
-        let Some((_, outcomes)) = self.in_flight.pop_front_if(|(end, _)| *end <= now) else { return };
-        for (worker, outcome) in (self.first_worker..).zip(&outcomes).filter(|(_, outcome)| !outcome.sampled.is_empty())
+    pub(crate) fn complete(
+        &mut self,
+        now: Nanos,
+        cluster: &mut Cluster,
+        observer: &mut dyn Observer,
+    ) {
+        let Some((_, outcomes)) = self.in_flight.pop_front_if(|(end, _)| *end <= now) else {
+            return;
+        };
+        for (worker, outcome) in (self.first_worker..)
+            .zip(&outcomes)
+            .filter(|(_, outcome)| !outcome.sampled.is_empty())
         {
             cluster.complete(now, worker, outcome, |emitted| observer.tokens(emitted));
         }
@@ -101,7 +124,12 @@ impl Group {
             let planned = cluster.plan(now, self.first_worker + rank, &mut side.pricer, |batch| {
                 // A prefill worker's token is dropped, so it does not count towards a stop.
                 let mut none = Stops::default();
-                answer(&batch, &mut side.acceptance, if side.emits { stops } else { &mut none }, outcome);
+                answer(
+                    &batch,
+                    &mut side.acceptance,
+                    if side.emits { stops } else { &mut none },
+                    outcome,
+                );
                 batch.shape_into(shape);
                 self.loads[rank] = batch.load();
             });
@@ -117,8 +145,19 @@ impl Group {
         let (start, end) = self.run(now, side);
         self.plan_at = Some(self.host_free);
         self.in_flight.push_back((end, outcomes));
-        for (rank, shape) in self.shapes.iter().enumerate().filter(|(_, shape)| shape.sequences() > 0) {
-            observer.step(&StepRecord::new(self.first_worker + rank, start, end, shape, self.loads[rank]));
+        for (rank, shape) in self
+            .shapes
+            .iter()
+            .enumerate()
+            .filter(|(_, shape)| shape.sequences() > 0)
+        {
+            observer.step(&StepRecord::new(
+                self.first_worker + rank,
+                start,
+                end,
+                shape,
+                self.loads[rank],
+            ));
         }
     }
 
@@ -129,7 +168,10 @@ impl Group {
             let (price, mut spent) = side.pricer.price_stage(stage, &self.shapes);
             let busy_from = end.max(*free);
             if stage == 0 {
-                (start, self.host_free) = (busy_from.max(now + price.host), now + price.host + price.launch);
+                (start, self.host_free) = (
+                    busy_from.max(now + price.host),
+                    now + price.host + price.launch,
+                );
                 end = self.host_free.max(start + price.device);
                 if let Some((before, _)) = self.in_flight.back_mut().filter(|_| side.stages == 1) {
                     *before = (busy_from + price.holding).min(end).max(*before);

@@ -74,11 +74,16 @@ impl Profile {
     /// A built-in profile, by its name in any letter case, with or without `_sxm`.
     pub fn built_in(name: &str) -> Option<Self> {
         let name = name.to_lowercase();
-        static PARSED: [OnceLock<Profile>; BUILT_IN.len()] = [const { OnceLock::new() }; BUILT_IN.len()];
-        let index = BUILT_IN.iter().position(|&(known, _)| known == name.trim_end_matches("_sxm"))?;
+        static PARSED: [OnceLock<Profile>; BUILT_IN.len()] =
+            [const { OnceLock::new() }; BUILT_IN.len()];
+        let index = BUILT_IN
+            .iter()
+            .position(|&(known, _)| known == name.trim_end_matches("_sxm"))?;
         Some(
             PARSED[index]
-                .get_or_init(|| Self::from_toml(BUILT_IN[index].1).expect("the built-in profiles are valid"))
+                .get_or_init(|| {
+                    Self::from_toml(BUILT_IN[index].1).expect("the built-in profiles are valid")
+                })
                 .clone(),
         )
     }
@@ -88,7 +93,10 @@ impl Profile {
     pub fn from_toml(text: &str) -> Result<Self, ProfileError> {
         let mut table: toml::Table = text.parse()?;
         if let Some(like) = table.remove("like") {
-            let base = like.as_str().and_then(Self::built_in).ok_or_else(|| ProfileError::Like(like.to_string()))?;
+            let base = like
+                .as_str()
+                .and_then(Self::built_in)
+                .ok_or_else(|| ProfileError::Like(like.to_string()))?;
             let mut base = toml::Table::try_from(base).expect("a profile is a table");
             if !table.contains_key("laws") {
                 table.insert("borrowed_laws".into(), true.into());
@@ -96,7 +104,10 @@ impl Profile {
             overlay(&mut base, table);
             table = base;
         }
-        if let Some(format) = table.get("format").and_then(toml::Value::as_integer).filter(|&n| n != i64::from(FORMAT))
+        if let Some(format) = table
+            .get("format")
+            .and_then(toml::Value::as_integer)
+            .filter(|&n| n != i64::from(FORMAT))
         {
             return Err(ProfileError::Format(format));
         }
@@ -106,7 +117,8 @@ impl Profile {
 
     /// Names the first figure that is out of range.
     pub fn validate(&self) -> Result<(), ProfileError> {
-        self.broken_key().map_or(Ok(()), |key| Err(ProfileError::Range(key)))
+        self.broken_key()
+            .map_or(Ok(()), |key| Err(ProfileError::Range(key)))
     }
 
     /// The text that [`Profile::from_toml`] reads.
@@ -121,14 +133,23 @@ impl Profile {
         self.laws.extend(Law::fit(backend, &self.device, timings));
         (self.host, self.borrowed_laws) = ([(backend.into(), host)].into(), false);
         for table in ["laws", "host"] {
-            self.sources.insert(table.into(), format!("Timed by `twinfer calibrate` on the backend `{backend}`."));
+            self.sources.insert(
+                table.into(),
+                format!("Timed by `twinfer calibrate` on the backend `{backend}`."),
+            );
         }
         self
     }
 
     /// The same for a device with no datasheet: its peaks are the best that the timings show.
     #[must_use]
-    pub fn with_timings_alone(mut self, name: &str, backend: &str, timings: &[Timing], host: Host) -> Self {
+    pub fn with_timings_alone(
+        mut self,
+        name: &str,
+        backend: &str,
+        timings: &[Timing],
+        host: Host,
+    ) -> Self {
         self.device = self.device.scaled_to(name, timings);
         self.sources = [("device".into(), "The best rates among the timings.".into())].into();
         self.laws.clear();
@@ -137,18 +158,35 @@ impl Profile {
 
     /// The overheads of `engine`, or else those of the engine that the profile has.
     pub fn host(&self, engine: &str) -> Host {
-        self.host.get(engine).or(self.host.values().next_back()).cloned().unwrap_or_default()
+        self.host
+            .get(engine)
+            .or(self.host.values().next_back())
+            .cloned()
+            .unwrap_or_default()
     }
 
     fn broken_key(&self) -> Option<String> {
         fn negative(name: &str, table: impl Serialize) -> Option<String> {
-            let is_broken = |value: &toml::Value| value.as_float().is_some_and(|x| !(0.0..1e9).contains(&x));
+            let is_broken =
+                |value: &toml::Value| value.as_float().is_some_and(|x| !(0.0..1e9).contains(&x));
             let table = toml::Table::try_from(table).ok()?;
-            table.iter().find(|(_, value)| is_broken(value)).map(|(key, _)| format!("{name}.{key}"))
+            table
+                .iter()
+                .find(|(_, value)| is_broken(value))
+                .map(|(key, _)| format!("{name}.{key}"))
         }
         (self.device.broken_key().map(|key| format!("device.{key}")))
             .or_else(|| negative("memory", &self.memory))
-            .or_else(|| self.host.iter().find_map(|(engine, host)| negative(&format!("host.{engine}"), host)))
-            .or_else(|| self.laws.iter().position(|law| !law.is_sound()).map(|index| format!("laws[{index}]")))
+            .or_else(|| {
+                self.host
+                    .iter()
+                    .find_map(|(engine, host)| negative(&format!("host.{engine}"), host))
+            })
+            .or_else(|| {
+                self.laws
+                    .iter()
+                    .position(|law| !law.is_sound())
+                    .map(|index| format!("laws[{index}]"))
+            })
     }
 }

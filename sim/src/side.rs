@@ -27,7 +27,10 @@ pub struct Side {
 impl Side {
     /// `shard` as `settings` deploy it on the device of `profile`. `seed` decides which drafts are accepted.
     pub fn new(shard: &Shard, settings: &EngineSettings, profile: Arc<Profile>, seed: u64) -> Self {
-        let (stages, drafts) = (settings.pipeline_parallel_size as usize, settings.num_speculative_tokens);
+        let (stages, drafts) = (
+            settings.pipeline_parallel_size as usize,
+            settings.num_speculative_tokens,
+        );
         Self {
             pricer: Pricer::new(shard, settings, profile),
             acceptance: Acceptance::new(settings, seed),

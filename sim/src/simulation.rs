@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
 
-use twinfer_scheduler::{Arrival, Arrivals, Cluster, Event, Nanos, Observer, RequestId, TransferRecord};
+use twinfer_scheduler::{
+    Arrival, Arrivals, Cluster, Event, Nanos, Observer, RequestId, TransferRecord,
+};
 
 use crate::group::{Group, Stops};
 use crate::{Links, Side};
@@ -39,11 +41,19 @@ impl Simulation {
     pub fn new(cluster: Cluster, mut sides: Vec<Side>, links: Links) -> Self {
         sides[0].emits = sides.len() == 1;
         let (mut groups, mut group_of) = (Vec::new(), Vec::new());
-        for (index, side) in sides.iter().enumerate().flat_map(|side| std::iter::repeat_n(side, side.1.groups)) {
+        for (index, side) in sides
+            .iter()
+            .enumerate()
+            .flat_map(|side| std::iter::repeat_n(side, side.1.groups))
+        {
             groups.push(Group::new(index, side, group_of.len()));
             group_of.extend(std::iter::repeat_n(groups.len() - 1, side.ranks));
         }
-        assert_eq!(group_of.len(), cluster.workers(), "the sides have the cluster's workers");
+        assert_eq!(
+            group_of.len(),
+            cluster.workers(),
+            "the sides have the cluster's workers"
+        );
         Self {
             due: vec![None; groups.len()],
             cluster,
@@ -73,8 +83,12 @@ impl Simulation {
     /// Runs `arrivals` until every request has ended. While the tokenizers are busy, requests stay with their clients.
     pub fn play(&mut self, arrivals: &mut dyn Arrivals, observer: &mut dyn Observer) {
         loop {
-            let arriving = arrivals.next_time().map(|time| time.max(self.tokenizers_free));
-            let Some(now) = arriving.into_iter().chain(self.next_event()).min() else { return };
+            let arriving = arrivals
+                .next_time()
+                .map(|time| time.max(self.tokenizers_free));
+            let Some(now) = arriving.into_iter().chain(self.next_event()).min() else {
+                return;
+            };
             while self.tokenizers_free <= now
                 && let Some(arrival) = arrivals.take(now)
             {
@@ -89,14 +103,24 @@ impl Simulation {
     pub fn submit(&mut self, arrival: Arrival) {
         let (front, request) = (&self.sides[0], &arrival.request);
         let host = front.pricer.host();
-        let tokenizing = Nanos::from_micros(host.prompt_token_micros * f64::from(request.prompt_len));
+        let tokenizing =
+            Nanos::from_micros(host.prompt_token_micros * f64::from(request.prompt_len));
         let start = self.tokenizers_free.max(request.arrival);
         self.tokenizers_free = start + Nanos(tokenizing.0 / (front.groups * front.ranks) as u64);
-        self.send(start + tokenizing + Nanos::from_micros(host.request_micros), Message::Request(arrival));
+        self.send(
+            start + tokenizing + Nanos::from_micros(host.request_micros),
+            Message::Request(arrival),
+        );
     }
 
     /// Ends a request: as cancelled, or as failed if there is a `reason`.
-    pub fn abort(&mut self, now: Nanos, id: RequestId, reason: Option<&str>, observer: &mut dyn Observer) {
+    pub fn abort(
+        &mut self,
+        now: Nanos,
+        id: RequestId,
+        reason: Option<&str>,
+        observer: &mut dyn Observer,
+    ) {
         let is_it = |_: &_, message: &mut Message| matches!(message, Message::Request(sent) if sent.request.id == id);
         if let Some((_, message)) = self.messages.extract_if(.., is_it).next() {
             self.deliver(now, message, observer);
@@ -108,13 +132,20 @@ impl Simulation {
     /// When something next happens.
     pub fn next_event(&self) -> Option<Nanos> {
         let message = self.messages.first_key_value().map(|((time, _), _)| *time);
-        message.into_iter().chain(self.agenda.peek().map(|entry| entry.0.0)).min()
+        message
+            .into_iter()
+            .chain(self.agenda.peek().map(|entry| entry.0.0))
+            .min()
     }
 
     /// Lets everything happen that is due by `until`.
     pub fn advance(&mut self, until: Nanos, observer: &mut dyn Observer) {
         while let Some(now) = self.next_event().filter(|&time| time <= until) {
-            if let Some(message) = self.messages.first_entry().filter(|entry| entry.key().0 == now) {
+            if let Some(message) = self
+                .messages
+                .first_entry()
+                .filter(|entry| entry.key().0 == now)
+            {
                 let message = message.remove();
                 self.deliver(now, message, observer);
             } else if let Some(Reverse((_, index))) = self.agenda.pop()
@@ -122,7 +153,13 @@ impl Simulation {
             {
                 let group = &mut self.groups[index];
                 group.complete(now, &mut self.cluster, observer);
-                group.plan(now, &mut self.cluster, &mut self.sides[group.side], &mut self.stops, observer);
+                group.plan(
+                    now,
+                    &mut self.cluster,
+                    &mut self.sides[group.side],
+                    &mut self.stops,
+                    observer,
+                );
                 self.schedule(index);
             }
             self.settle(now, observer);
@@ -136,12 +173,19 @@ impl Simulation {
 
     fn deliver(&mut self, now: Nanos, message: Message, observer: &mut dyn Observer) {
         match message {
-            Message::Request(Arrival { request, output_len, prefix, .. }) => {
+            Message::Request(Arrival {
+                request,
+                output_len,
+                prefix,
+                ..
+            }) => {
                 if output_len < request.max_tokens {
                     self.stops.insert(request.id, output_len);
                 }
                 self.cluster.add(now, request, |size| {
-                    prefix.as_ref().map_or_else(Vec::new, |prefix| prefix.block_hashes(size))
+                    prefix
+                        .as_ref()
+                        .map_or_else(Vec::new, |prefix| prefix.block_hashes(size))
                 });
             }
             Message::Cache(id, record) => {
@@ -165,10 +209,20 @@ impl Simulation {
                     self.groups[self.group_of[worker]].wake(now);
                     self.schedule(self.group_of[worker]);
                 }
-                Event::Transfer { id, between, tokens } => {
-                    let cached = self.cluster.scheduler(between[1]).held(id).map_or(0, |held| held.cached_tokens);
-                    let (bytes, gpus) =
-                        (self.sides[1].cache_bytes(tokens - cached), [self.sides[0].gpus, self.sides[1].gpus]);
+                Event::Transfer {
+                    id,
+                    between,
+                    tokens,
+                } => {
+                    let cached = self
+                        .cluster
+                        .scheduler(between[1])
+                        .held(id)
+                        .map_or(0, |held| held.cached_tokens);
+                    let (bytes, gpus) = (
+                        self.sides[1].cache_bytes(tokens - cached),
+                        [self.sides[0].gpus, self.sides[1].gpus],
+                    );
                     let record = self.links.book(now, bytes, between, gpus);
                     self.send(now + record.time, Message::Cache(id, record));
                 }

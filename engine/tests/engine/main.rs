@@ -11,19 +11,24 @@ use std::sync::{Arc, Mutex};
 use serde_json::Value;
 use twinfer_engine::{Engine, EngineError, Source, Submission, Token, Worker};
 use twinfer_kernels_cpu::{Cpu, Reference};
-use twinfer_model::backend::{Backend, BackendInfo, Buffer, Call, Graph, HostMatrix, Matrix, Result};
+use twinfer_model::backend::{
+    Backend, BackendInfo, Buffer, Call, Graph, HostMatrix, Matrix, Result,
+};
 use twinfer_model::{
-    Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, MemoryPlan, ModelSpec, Op, Preset, Reading, Shard,
+    Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, MemoryPlan, ModelSpec, Op, Preset,
+    Reading, Shard,
 };
 use twinfer_scheduler::{
-    Cluster, Ending, Nanos, Observer, RequestId, RequestRecord, Scheduler, StepRecord, StepShape, policy::Fcfs,
-    router::RoundRobin,
+    Cluster, Ending, Nanos, Observer, RequestId, RequestRecord, Scheduler, StepRecord, StepShape,
+    policy::Fcfs, router::RoundRobin,
 };
 
 const STEPS: u32 = 24;
 
 fn committed(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/checkpoints").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("tests/checkpoints")
+        .join(name)
 }
 
 fn cpu() -> Box<dyn Backend> {
@@ -33,21 +38,51 @@ fn cpu() -> Box<dyn Backend> {
 type Open<'a> = &'a dyn Fn() -> Box<dyn Backend>;
 type Tweak<'a> = &'a dyn Fn(&mut EngineSettings);
 
-fn start(folder: &Path, open: Open, tweak: Tweak) -> std::result::Result<(Engine, Shard), EngineError> {
-    let model = ModelSpec::from_config(&std::fs::read_to_string(folder.join("config.json")).unwrap(), None).unwrap();
+fn start(
+    folder: &Path,
+    open: Open,
+    tweak: Tweak,
+) -> std::result::Result<(Engine, Shard), EngineError> {
+    let model = ModelSpec::from_config(
+        &std::fs::read_to_string(folder.join("config.json")).unwrap(),
+        None,
+    )
+    .unwrap();
     let mut settings = EngineSettings::defaults(Preset::Vllm, &model, Bytes(0));
-    (settings.dtype, settings.max_model_len, settings.kv_cache_memory_bytes) =
-        (Some(Dtype::F32), 256, Some(Bytes(64 << 20)));
+    (
+        settings.dtype,
+        settings.max_model_len,
+        settings.kv_cache_memory_bytes,
+    ) = (Some(Dtype::F32), 256, Some(Bytes(64 << 20)));
     (settings.max_num_seqs, settings.language_model_only) = (16, true);
     tweak(&mut settings);
-    let (shard, mut device) = (Shard::new(&model, &settings).unwrap(), DeviceMemory::default());
+    let (shard, mut device) = (
+        Shard::new(&model, &settings).unwrap(),
+        DeviceMemory::default(),
+    );
     device.total_gib = 1.0;
     let plan = MemoryPlan::new(&shard, &settings, &device).unwrap();
     let checkpoint = Checkpoint::open(folder, settings.safetensors_load_strategy)?;
-    let (backends, cost) = ((0..shard.ranks).map(|_| open()).collect(), Box::new(|_: &StepShape| Nanos::ZERO));
-    let worker = Worker::load(backends, &shard, &plan, Source::Checkpoint(&checkpoint), cost, &|_| ())?;
+    let (backends, cost) = (
+        (0..shard.ranks).map(|_| open()).collect(),
+        Box::new(|_: &StepShape| Nanos::ZERO),
+    );
+    let worker = Worker::load(
+        backends,
+        &shard,
+        &plan,
+        Source::Checkpoint(&checkpoint),
+        cost,
+        &|_| (),
+    )?;
     let scheduler = Scheduler::new(plan.scheduler, Box::new(Fcfs::default())).unwrap();
-    Ok((Engine::new(Cluster::new(vec![scheduler], Box::new(RoundRobin::default())), vec![worker])?, shard))
+    Ok((
+        Engine::new(
+            Cluster::new(vec![scheduler], Box::new(RoundRobin::default())),
+            vec![worker],
+        )?,
+        shard,
+    ))
 }
 
 #[derive(Default)]
@@ -69,13 +104,20 @@ impl Observer for Log {
 
 impl Log {
     fn serve(&mut self, engine: &mut Engine, requests: impl IntoIterator<Item = Submission>) {
-        requests.into_iter().for_each(|request| engine.submit(request));
+        requests
+            .into_iter()
+            .for_each(|request| engine.submit(request));
         while !engine.is_idle() {
             let tokens = engine.advance(None, self).unwrap();
-            tokens.into_iter().for_each(|token| self.tokens.entry(token.request.0).or_default().push(token));
+            tokens
+                .into_iter()
+                .for_each(|token| self.tokens.entry(token.request.0).or_default().push(token));
         }
         let scheduler = engine.cluster().scheduler(0);
-        assert_eq!((scheduler.audit(), scheduler.load().used_blocks), (Ok(()), 0));
+        assert_eq!(
+            (scheduler.audit(), scheduler.load().used_blocks),
+            (Ok(()), 0)
+        );
     }
 
     fn ids(&self, request: u64) -> Vec<u32> {
@@ -88,7 +130,8 @@ impl Log {
 }
 
 fn cases(folder: &Path) -> Vec<Value> {
-    serde_json::from_slice::<Value>(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap()["cases"]
+    serde_json::from_slice::<Value>(&std::fs::read(folder.join("expected.json")).unwrap()).unwrap()
+        ["cases"]
         .as_array()
         .unwrap()
         .clone()
@@ -106,13 +149,28 @@ fn request(id: u64, prompt: Vec<u32>) -> Submission {
 
 /// Sends every case `rounds` times, together or one by one, and holds each answer to the expected one.
 fn check(folder: &Path, open: Open, together: bool, rounds: usize, tweak: Tweak) -> Log {
-    let (mut engine, cases, mut log) = (start(folder, open, tweak).unwrap().0, cases(folder), Log::default());
-    let all: Vec<(u64, &Value)> = (0..).zip(cases.iter().cycle().take(rounds * cases.len())).collect();
+    let (mut engine, cases, mut log) = (
+        start(folder, open, tweak).unwrap().0,
+        cases(folder),
+        Log::default(),
+    );
+    let all: Vec<(u64, &Value)> = (0..)
+        .zip(cases.iter().cycle().take(rounds * cases.len()))
+        .collect();
     for batch in all.chunks(if together { cases.len() } else { 1 }) {
-        log.serve(&mut engine, batch.iter().map(|(id, case)| request(*id, ids(&case["input_ids"]))));
+        log.serve(
+            &mut engine,
+            batch
+                .iter()
+                .map(|(id, case)| request(*id, ids(&case["input_ids"]))),
+        );
     }
     for (id, case) in all {
-        assert_eq!(log.ids(id), ids(&case["greedy"]), "{folder:?}, request {id}");
+        assert_eq!(
+            log.ids(id),
+            ids(&case["greedy"]),
+            "{folder:?}, request {id}"
+        );
         for (step, key) in [(0, "logits"), (STEPS as usize - 1, "final_step_logits")] {
             assert_near(&log.tokens[&id][step].logits, &case[key]);
         }
@@ -124,19 +182,30 @@ fn check(folder: &Path, open: Open, together: bool, rounds: usize, tweak: Tweak)
 fn assert_near(got: &Option<Vec<f32>>, expected: &Value) {
     let (got, expected) = (got.as_ref().unwrap(), expected.as_array().unwrap());
     assert_eq!(got.len(), expected.len());
-    assert!(got.iter().zip(expected).all(|(&got, want)| (f64::from(got) - want.as_f64().unwrap()).abs() < 1e-3));
+    assert!(
+        got.iter()
+            .zip(expected)
+            .all(|(&got, want)| (f64::from(got) - want.as_f64().unwrap()).abs() < 1e-3)
+    );
 }
 
 fn check_every_way(folder: &Path) {
     check(folder, &|| Box::new(Reference::default()), true, 1, &|_| ());
-    check(folder, &cpu, false, 1, &|settings| settings.safetensors_load_strategy = Reading::Parallel);
+    check(folder, &cpu, false, 1, &|settings| {
+        settings.safetensors_load_strategy = Reading::Parallel
+    });
     for budget in [1, 7, 65] {
         check(folder, &cpu, true, 1, &|settings| {
             (settings.max_num_batched_tokens, settings.async_scheduling) = (budget, budget != 7)
         });
     }
-    let repeated = check(folder, &cpu, true, 2, &|settings| settings.preset = Preset::Sglang);
-    assert!(repeated.total(|request| request.cached_tokens) >= 192, "{folder:?}");
+    let repeated = check(folder, &cpu, true, 2, &|settings| {
+        settings.preset = Preset::Sglang
+    });
+    assert!(
+        repeated.total(|request| request.cached_tokens) >= 192,
+        "{folder:?}"
+    );
 }
 
 #[test]
@@ -150,29 +219,47 @@ fn every_architecture_matches_transformers_alone_batched_chunked_and_after_a_pre
 #[test]
 #[ignore = "needs TWINFER_REFERENCE_DIR"]
 fn the_other_qwen35_checkpoints_match_too() {
-    let root = PathBuf::from(std::env::var("TWINFER_REFERENCE_DIR").unwrap()).join("reference/checkpoints");
-    ["dense", "moe"].iter().for_each(|name| check_every_way(&root.join(name)));
+    let root = PathBuf::from(std::env::var("TWINFER_REFERENCE_DIR").unwrap())
+        .join("reference/checkpoints");
+    ["dense", "moe"]
+        .iter()
+        .for_each(|name| check_every_way(&root.join(name)));
 }
 
 #[test]
 fn states_that_share_the_pool_with_kv_are_saved_and_resumed_from() {
     for preset in [Preset::Vllm, Preset::Vllm026] {
-        let tweak = |settings: &mut EngineSettings| (settings.preset, settings.enable_prefix_caching) = (preset, true);
-        assert!(check(&committed("moe-fp8"), &cpu, false, 2, &tweak).total(|request| request.cached_tokens) >= 192);
+        let tweak = |settings: &mut EngineSettings| {
+            (settings.preset, settings.enable_prefix_caching) = (preset, true)
+        };
+        assert!(
+            check(&committed("moe-fp8"), &cpu, false, 2, &tweak)
+                .total(|request| request.cached_tokens)
+                >= 192
+        );
     }
 }
 
 #[test]
 fn tokens_stay_the_same_after_preemption() {
-    for (name, blocks, caching) in
-        [("moe-fp8", 17, true), ("moe-fp8", 19, false), ("llama", 20, true), ("llama", 20, false)]
-    {
+    for (name, blocks, caching) in [
+        ("moe-fp8", 17, true),
+        ("moe-fp8", 19, false),
+        ("llama", 20, true),
+        ("llama", 20, false),
+    ] {
         let tweak = |settings: &mut EngineSettings| {
-            (settings.num_gpu_blocks_override, settings.enable_prefix_caching, settings.block_size) =
-                (Some(blocks), caching, 16);
+            (
+                settings.num_gpu_blocks_override,
+                settings.enable_prefix_caching,
+                settings.block_size,
+            ) = (Some(blocks), caching, 16);
         };
         let log = check(&committed(name), &cpu, true, 2, &tweak);
-        assert!(log.total(|request| request.preemptions) > 0, "{name}, {blocks} blocks");
+        assert!(
+            log.total(|request| request.preemptions) > 0,
+            "{name}, {blocks} blocks"
+        );
     }
 }
 
@@ -202,7 +289,10 @@ impl Backend for Spy {
         self.inner.read(buffer, offset, bytes)
     }
     fn run(&mut self, calls: &[Call]) -> Result<()> {
-        self.steps.lock().unwrap().push(tally(calls.iter().map(|call| (call.op(), 1))));
+        self.steps
+            .lock()
+            .unwrap()
+            .push(tally(calls.iter().map(|call| (call.op(), 1))));
         self.inner.run(calls)
     }
     fn capture(&mut self, calls: &[Call]) -> Result<Graph> {
@@ -217,26 +307,42 @@ impl Backend for Spy {
 
 fn tally(ops: impl IntoIterator<Item = (Op, usize)>) -> BTreeMap<Op, usize> {
     let mut calls = BTreeMap::new();
-    ops.into_iter().for_each(|(op, count)| *calls.entry(op).or_default() += count);
+    ops.into_iter()
+        .for_each(|(op, count)| *calls.entry(op).or_default() += count);
     calls
 }
 
 #[test]
 fn the_operations_that_run_are_the_list_that_the_simulator_prices() {
     for folder in ["moe-fp8", "qwen3-next", "qwen3-moe", "llama"].map(committed) {
-        let (steps, tweak) = (Arc::default(), |settings: &mut EngineSettings| settings.max_num_batched_tokens = 80);
+        let (steps, tweak) = (Arc::default(), |settings: &mut EngineSettings| {
+            settings.max_num_batched_tokens = 80
+        });
         let log = check(
             &folder,
-            &|| Box::new(Spy { inner: cpu(), steps: Arc::clone(&steps), graphs: None }),
+            &|| {
+                Box::new(Spy {
+                    inner: cpu(),
+                    steps: Arc::clone(&steps),
+                    graphs: None,
+                })
+            },
             true,
             1,
             &tweak,
         );
         let shard = start(&folder, &cpu, &tweak).unwrap().1;
-        assert!(log.shapes.iter().any(|shape| shape.decodes > 0 && !shape.prefills.is_empty()));
+        assert!(
+            log.shapes
+                .iter()
+                .any(|shape| shape.decodes > 0 && !shape.prefills.is_empty())
+        );
         assert_eq!(
             *steps.lock().unwrap(),
-            log.shapes.iter().map(|shape| tally(shard.operations(shape))).collect::<Vec<_>>()
+            log.shapes
+                .iter()
+                .map(|shape| tally(shard.operations(shape)))
+                .collect::<Vec<_>>()
         );
     }
 }
@@ -244,7 +350,23 @@ fn the_operations_that_run_are_the_list_that_the_simulator_prices() {
 #[test]
 fn decode_steps_replay_padded_graphs_and_give_the_same_tokens() {
     let steps = Arc::default();
-    let spy = || Spy { inner: Box::new(Reference::default()), steps: Arc::clone(&steps), graphs: Some(Vec::new()) };
-    let log = check(&committed("qwen3-next"), &|| Box::new(spy()), true, 1, &|_| ());
-    assert_eq!(steps.lock().unwrap().len(), log.shapes.iter().filter(|shape| !shape.prefills.is_empty()).count());
+    let spy = || Spy {
+        inner: Box::new(Reference::default()),
+        steps: Arc::clone(&steps),
+        graphs: Some(Vec::new()),
+    };
+    let log = check(
+        &committed("qwen3-next"),
+        &|| Box::new(spy()),
+        true,
+        1,
+        &|_| (),
+    );
+    assert_eq!(
+        steps.lock().unwrap().len(),
+        log.shapes
+            .iter()
+            .filter(|shape| !shape.prefills.is_empty())
+            .count()
+    );
 }

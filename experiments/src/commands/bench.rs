@@ -28,23 +28,44 @@ pub(crate) struct BenchArgs {
 pub(super) fn run(args: &BenchArgs, plugins: &Plugins) -> Result<Report> {
     let scenario = Scenario::new(&args.scenario.source("smollm2-cpu")?, plugins)?;
     let (workload, out) = (scenario.load_workload()?, args.scenario.out_dir()?);
-    ensure!(!workload.has_pictures(), "bench sends token ids, which cannot carry images; remove them from [workload]");
-    let endpoint = Endpoint::new(&args.url, args.served_model_name.clone(), Duration::from_secs(args.timeout.into()))?;
+    ensure!(
+        !workload.has_pictures(),
+        "bench sends token ids, which cannot carry images; remove them from [workload]"
+    );
+    let endpoint = Endpoint::new(
+        &args.url,
+        args.served_model_name.clone(),
+        Duration::from_secs(args.timeout.into()),
+    )?;
     let mut run = Collector::default().with_progress(workload.len());
     endpoint.play(&workload, scenario.spec.vocab, &mut run)?;
 
     let summary = Summary::new(&run, &scenario.slo, scenario.num_gpus());
-    if let Some(reason) = summary.failures.keys().next().filter(|_| summary.completed == 0) {
+    if let Some(reason) = summary
+        .failures
+        .keys()
+        .next()
+        .filter(|_| summary.completed == 0)
+    {
         bail!("every request failed ({reason}); check that the scenario describes this server");
     }
     let mut json = summary.to_json();
     (json["kind"], json["model_id"]) = ("measured".into(), endpoint.model.clone().into());
     // A client cannot see these.
-    ["preemptions", "peak_running", "peak_pool_use", "steps"].iter().for_each(|key| json[key] = Value::Null);
+    ["preemptions", "peak_running", "peak_pool_use", "steps"]
+        .iter()
+        .for_each(|key| json[key] = Value::Null);
     if let Some(out) = out {
         out.scenario(&scenario)?;
         out.requests(&mut run)?;
         out.json("summary.json", &json)?;
     }
-    Ok(Report::new(json, format!("Measured through HTTP: {}\n{}", endpoint.model, summary.to_text())))
+    Ok(Report::new(
+        json,
+        format!(
+            "Measured through HTTP: {}\n{}",
+            endpoint.model,
+            summary.to_text()
+        ),
+    ))
 }

@@ -58,42 +58,79 @@ pub(crate) struct GenerateArgs {
 
 impl GenerateArgs {
     fn prompt(&self, text: &Text) -> Result<Vec<u32>> {
-        let Some(prompt) = &self.prompt else { return Ok(self.token_ids.clone()) };
+        let Some(prompt) = &self.prompt else {
+            return Ok(self.token_ids.clone());
+        };
         if !self.chat {
             return text.encode(prompt);
         }
-        let parts =
-            self.image.iter().map(|_| json!({"type": "image"})).chain([json!({"type": "text", "text": prompt})]);
-        let content = if self.image.is_empty() { json!(prompt) } else { Value::from_iter(parts) };
+        let parts = self
+            .image
+            .iter()
+            .map(|_| json!({"type": "image"}))
+            .chain([json!({"type": "text", "text": prompt})]);
+        let content = if self.image.is_empty() {
+            json!(prompt)
+        } else {
+            Value::from_iter(parts)
+        };
         text.encode_chat(&json!([{"role": "user", "content": content}]), &Map::new())
     }
 
     fn submission(&self, text: &Text, scenario: &Scenario) -> Result<Submission> {
-        let tower = scenario.tower().context("--image: the model has no vision tower, or language_model_only is set");
+        let tower = scenario
+            .tower()
+            .context("--image: the model has no vision tower, or language_model_only is set");
         let tower = (!self.image.is_empty()).then_some(tower).transpose()?;
-        let mut request = Submission::new(RequestId(0), Nanos::ZERO, self.prompt(text)?, self.max_tokens);
+        let mut request = Submission::new(
+            RequestId(0),
+            Nanos::ZERO,
+            self.prompt(text)?,
+            self.max_tokens,
+        );
         if let Some(tower) = tower {
-            let read = |path| crate::input::read_bytes(path, crate::input::IMAGE_MIB).map(Media::Image);
-            let media: Vec<Media> = self.image.iter().map(PathBuf::as_path).map(read).collect::<Result<_>>()?;
+            let read =
+                |path| crate::input::read_bytes(path, crate::input::IMAGE_MIB).map(Media::Image);
+            let media: Vec<Media> = self
+                .image
+                .iter()
+                .map(PathBuf::as_path)
+                .map(read)
+                .collect::<Result<_>>()?;
 
-            (request.prompt, request.pictures) =
-                Preprocessor::new(tower, scenario.engine(), text).place(&request.prompt, &media, text)?;
+            (request.prompt, request.pictures) = Preprocessor::new(tower, scenario.engine(), text)
+                .place(&request.prompt, &media, text)?;
         }
-        request.stop_tokens = text.stop_tokens(&scenario.spec).filter(|_| !self.ignore_eos).collect();
+        request.stop_tokens = text
+            .stop_tokens(&scenario.spec)
+            .filter(|_| !self.ignore_eos)
+            .collect();
         request.wants_logits = self.logits;
         let sampling = &mut request.sampling;
-        (sampling.temperature, sampling.top_k, sampling.top_p, sampling.seed) =
-            (self.temperature, self.top_k, self.top_p, self.seed);
-        ensure!(sampling.problem().is_none(), "{}", sampling.problem().unwrap_or_default());
+        (
+            sampling.temperature,
+            sampling.top_k,
+            sampling.top_p,
+            sampling.seed,
+        ) = (self.temperature, self.top_k, self.top_p, self.seed);
+        ensure!(
+            sampling.problem().is_none(),
+            "{}",
+            sampling.problem().unwrap_or_default()
+        );
         Ok(request)
     }
 }
 
 /// Gives the engine a context and a pool for one request of `tokens`, where the user has not set them.
 fn size_for(real: &mut Real, tokens: u32) -> Result<()> {
-    let [context, blocks, bytes, seats] =
-        ["max_model_len", "num_gpu_blocks_override", "kv_cache_memory_bytes", "max_num_seqs"]
-            .map(|key| real.is_given("engine", key));
+    let [context, blocks, bytes, seats] = [
+        "max_model_len",
+        "num_gpu_blocks_override",
+        "kv_cache_memory_bytes",
+        "max_num_seqs",
+    ]
+    .map(|key| real.is_given("engine", key));
     let longest = real.scenario.spec.max_positions;
     for engine in real.scenario.engines() {
         if !context {
@@ -103,13 +140,20 @@ fn size_for(real: &mut Real, tokens: u32) -> Result<()> {
             engine.max_num_seqs = 1;
         }
         if !blocks && !bytes {
-            let slots = (engine.preset == Preset::Sglang).then_some(5 + engine.num_speculative_tokens);
+            let slots =
+                (engine.preset == Preset::Sglang).then_some(5 + engine.num_speculative_tokens);
             (engine.max_mamba_cache_size, engine.num_gpu_blocks_override) =
                 (engine.max_mamba_cache_size.or(slots), Some(u32::MAX));
         }
     }
     if !blocks && !bytes {
-        for (placed, engine) in real.scenario.deploy()?.sides.iter().zip(real.scenario.engines()) {
+        for (placed, engine) in real
+            .scenario
+            .deploy()?
+            .sides
+            .iter()
+            .zip(real.scenario.engines())
+        {
             engine.num_gpu_blocks_override = Some(placed.plan.worst_case_blocks() as u32 + 1);
         }
     }
@@ -124,7 +168,12 @@ pub(super) fn run(args: &GenerateArgs, plugins: &Plugins) -> Result<Report> {
     let text = real.text()?;
     let mut request = args.submission(&text, &real.scenario)?;
     let prompt = request.prompt.clone();
-    size_for(&mut real, u32::try_from(prompt.len())?.saturating_add(args.max_tokens).max(2))?;
+    size_for(
+        &mut real,
+        u32::try_from(prompt.len())?
+            .saturating_add(args.max_tokens)
+            .max(2),
+    )?;
     let started = real.start(plugins)?;
     let (mut engine, mut run) = (started.engine, started.deployment.collector());
     request.arrival = engine.now();
@@ -142,13 +191,22 @@ pub(super) fn run(args: &GenerateArgs, plugins: &Plugins) -> Result<Report> {
         _ => "length",
     };
     let decoded = text.decode(&tokens[..tokens.len() - usize::from(finish_reason == "stop")])?;
-    let mut json =
-        json!({"token_ids": tokens, "text": decoded, "finish_reason": finish_reason, "prompt_token_ids": prompt});
+    let mut json = json!({"token_ids": tokens, "text": decoded, "finish_reason": finish_reason, "prompt_token_ids": prompt});
     if let Some(first) = generated.first().filter(|_| args.logits) {
-        (json["prompt_logits"], json["mtp_logits"]) = (json!(first.logits), json!(first.draft_logits));
+        (json["prompt_logits"], json["mtp_logits"]) =
+            (json!(first.logits), json!(first.draft_logits));
     }
     if let Some(length) = run.acceptance_length(&started.deployment) {
         json["spec_decode_acceptance_length"] = length.into();
     }
-    Ok(Report::new(json, decoded.unwrap_or_else(|| tokens.iter().map(u32::to_string).collect::<Vec<_>>().join(","))))
+    Ok(Report::new(
+        json,
+        decoded.unwrap_or_else(|| {
+            tokens
+                .iter()
+                .map(u32::to_string)
+                .collect::<Vec<_>>()
+                .join(",")
+        }),
+    ))
 }

@@ -12,5 +12,8 @@ pub(super) fn run(path: &Path) -> Result<Report> {
     File::create_new(path)
         .and_then(|mut file| file.write_all(include_bytes!("init.toml")))
         .with_context(|| format!("cannot make a new file {name}"))?;
-    Ok(Report::new(json!({"scenario": path}), format!("Wrote {name}. Edit it, and then: twinfer simulate {name}")))
+    Ok(Report::new(
+        json!({"scenario": path}),
+        format!("Wrote {name}. Edit it, and then: twinfer simulate {name}"),
+    ))
 }

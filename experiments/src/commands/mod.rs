@@ -144,7 +144,8 @@ impl ScenarioArgs {
     }
 
     fn load(&self, plugins: &Plugins) -> Result<Scenario> {
-        Scenario::new(&self.source("qwen35-h100")?, plugins).inspect(|scenario| warn(&scenario.warnings))
+        Scenario::new(&self.source("qwen35-h100")?, plugins)
+            .inspect(|scenario| warn(&scenario.warnings))
     }
 
     fn load_real(&self, plugins: &Plugins) -> Result<Real> {
@@ -172,7 +173,9 @@ struct EngineArgs {
 impl EngineArgs {
     fn apply(&self, mut source: Source) -> Result<Source> {
         for (key, value) in [("backend", &self.backend), ("dtype", &self.dtype)] {
-            value.iter().for_each(|value| _ = source.insert("engine", key, value.clone().into()));
+            value
+                .iter()
+                .for_each(|value| _ = source.insert("engine", key, value.clone().into()));
         }
         source.apply(&self.set).map(|()| source)
     }

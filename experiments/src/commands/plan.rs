@@ -19,7 +19,11 @@ pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
             json[side.section()] = to_json(placed, lengths);
             text.push(format!("\n[{}]", side.section()));
         }
-        text.extend([budget_table(plan), describe_pool(plan), describe_fit(fit, tokens)]);
+        text.extend([
+            budget_table(plan),
+            describe_pool(plan),
+            describe_fit(fit, tokens),
+        ]);
     }
     if let Some(out) = args.out_dir()? {
         out.scenario(&scenario)?;
@@ -61,9 +65,17 @@ fn to_json(placed @ Placed { side, shard, plan }: &Placed, lengths: [u32; 2]) ->
 fn budget_table(plan: &MemoryPlan) -> String {
     let budget = &plan.budget;
     let row = |(name, bytes): (&str, Bytes)| {
-        vec![name.into(), format!("{:.2}", bytes.gib()), format!("{:.1}%", 100.0 * bytes.gib() / budget.total.gib())]
+        vec![
+            name.into(),
+            format!("{:.2}", bytes.gib()),
+            format!("{:.1}%", 100.0 * bytes.gib() / budget.total.gib()),
+        ]
     };
-    let parts = table(&["One GPU", "GiB", "share"], 1, memory_parts(plan).chain([("Total", budget.total)]).map(row));
+    let parts = table(
+        &["One GPU", "GiB", "share"],
+        1,
+        memory_parts(plan).chain([("Total", budget.total)]).map(row),
+    );
     format!(
         "{parts}\n{} CUDA graphs take {}, and {} is reserved for them.",
         plan.graphs.count(),
@@ -81,7 +93,9 @@ fn describe_pool(plan: &MemoryPlan) -> String {
                 100.0 * plan.state_padding
             )
         }
-        StateLayout::Separate { slots } => format!(" There are {} slots of {state} for GDN state.", slots - 1),
+        StateLayout::Separate { slots } => {
+            format!(" There are {} slots of {state} for GDN state.", slots - 1)
+        }
         _ => String::new(),
     };
     format!(

@@ -26,9 +26,21 @@ impl Measured {
     pub(super) fn new(mut real: Real, plugins: &Plugins, keep: bool) -> Result<Self> {
         let (workload, device) = (real.scenario.load_workload()?, real.info.device.clone());
         real.load_tower(workload.has_pictures());
-        let Started { deployment, mut engine, loaded, random_weights } = real.start(plugins)?;
-        let mut run = deployment.collector().with_progress(workload.len()).with_timeline(keep);
-        engine.cluster().schedulers().filter(|_| keep).for_each(Scheduler::start_recording);
+        let Started {
+            deployment,
+            mut engine,
+            loaded,
+            random_weights,
+        } = real.start(plugins)?;
+        let mut run = deployment
+            .collector()
+            .with_progress(workload.len())
+            .with_timeline(keep);
+        engine
+            .cluster()
+            .schedulers()
+            .filter(|_| keep)
+            .for_each(Scheduler::start_recording);
         engine.play(&mut workload.clients(), &mut run)?;
 
         let (summary, graphs) = (Summary::of(&deployment, &workload, &run), engine.graphs());
@@ -36,30 +48,59 @@ impl Measured {
         json["loaded_bytes"] = json!(loaded);
         (json["kind"], json["device"], json["random_weights"]) =
             ("measured".into(), json!(device), random_weights.into());
-        let mut heading =
-            format!("{}{}", scenario.title_on(&device), if random_weights { "; random weights" } else { "" });
+        let mut heading = format!(
+            "{}{}",
+            scenario.title_on(&device),
+            if random_weights {
+                "; random weights"
+            } else {
+                ""
+            }
+        );
         if graphs.count > 0 {
             let (count, replays, reserved) = (graphs.count, graphs.replays, graphs.reserved);
-            json["graphs"] =
-                json!({"count": count, "replays": replays, "reserved_bytes": reserved, "used_bytes": graphs.used});
-            let used = graphs.used.map_or("memory that this device cannot measure".into(), |used| used.to_string());
+            json["graphs"] = json!({"count": count, "replays": replays, "reserved_bytes": reserved, "used_bytes": graphs.used});
+            let used = graphs
+                .used
+                .map_or("memory that this device cannot measure".into(), |used| {
+                    used.to_string()
+                });
             heading += &format!(
                 "\n{count} graphs took {used}, with {reserved} reserved, and ran {replays} of {} steps.",
                 summary.steps
             );
         }
-        let saved = SavedRun::new(&deployment, engine.cluster().schedulers().filter_map(Scheduler::take_recording));
-        Ok(Self { deployment, workload, run, summary, json, heading, saved })
+        let saved = SavedRun::new(
+            &deployment,
+            engine
+                .cluster()
+                .schedulers()
+                .filter_map(Scheduler::take_recording),
+        );
+        Ok(Self {
+            deployment,
+            workload,
+            run,
+            summary,
+            json,
+            heading,
+            saved,
+        })
     }
 
     pub(super) fn write(&mut self, out: &OutDir) -> Result<()> {
-        out.write("recording.json", |file| Ok(serde_json::to_writer(file, &self.saved)?))?;
+        out.write("recording.json", |file| {
+            Ok(serde_json::to_writer(file, &self.saved)?)
+        })?;
         let report = self.report();
         out.run(&self.deployment, &mut self.run, &self.summary, &report)
     }
 
     fn report(&self) -> Report {
-        Report::new(self.json.clone(), format!("Measured: {}\n{}", self.heading, self.summary.to_text()))
+        Report::new(
+            self.json.clone(),
+            format!("Measured: {}\n{}", self.heading, self.summary.to_text()),
+        )
     }
 }
 

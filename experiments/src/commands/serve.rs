@@ -30,7 +30,12 @@ pub(crate) struct ServeArgs {
     #[arg(long, default_value_t = 8000)]
     port: u16,
     /// The key that clients must send; VLLM_API_KEY is read too
-    #[arg(long, env = "TWINFER_API_KEY", hide_env_values = true, allow_hyphen_values = true)]
+    #[arg(
+        long,
+        env = "TWINFER_API_KEY",
+        hide_env_values = true,
+        allow_hyphen_values = true
+    )]
     api_key: Option<String>,
     /// The names that clients may ask for [default: the model's]
     #[arg(long, value_name = "NAME", num_args = 1..)]
@@ -77,10 +82,25 @@ struct Keys {
 
 impl ServeArgs {
     fn source(&self) -> Result<Source> {
-        let default = self.model.is_none().then_some(if self.simulated { "qwen35-h100" } else { "smollm2-cpu" });
-        let mut source = self.scenario.as_deref().or(default).map(Source::load).transpose()?.unwrap_or_default();
-        self.model.iter().for_each(|name| _ = source.insert("model", "name", name.clone().into()));
-        let off = self.keys.no_enable_prefix_caching.then(|| ("enable_prefix_caching".into(), false.into()));
+        let default = self.model.is_none().then_some(if self.simulated {
+            "qwen35-h100"
+        } else {
+            "smollm2-cpu"
+        });
+        let mut source = self
+            .scenario
+            .as_deref()
+            .or(default)
+            .map(Source::load)
+            .transpose()?
+            .unwrap_or_default();
+        self.model
+            .iter()
+            .for_each(|name| _ = source.insert("model", "name", name.clone().into()));
+        let off = self
+            .keys
+            .no_enable_prefix_caching
+            .then(|| ("enable_prefix_caching".into(), false.into()));
         for (key, value) in toml::Table::try_from(&self.keys)?.into_iter().chain(off) {
             source.insert("engine", &key, value);
         }
@@ -93,7 +113,10 @@ type Ready = (Box<dyn Twin>, Deployment, Text, String);
 
 fn simulated(source: &Source, plugins: &Plugins) -> Result<Ready> {
     let scenario = Scenario::new(source, plugins)?;
-    let (deployment, mut text) = (scenario.deploy()?, Text::open(Path::new(&scenario.model.name))?);
+    let (deployment, mut text) = (
+        scenario.deploy()?,
+        Text::open(Path::new(&scenario.model.name))?,
+    );
     text.guesses = true;
     Ok((
         Box::new(Simulated::new(deployment.simulation(plugins)?)),
@@ -113,18 +136,39 @@ fn real(source: Source, plugins: &Plugins) -> Result<Ready> {
 }
 
 pub(super) fn run(args: &ServeArgs, plugins: &Plugins) -> Result<Report> {
-    let (source, key) = (args.source()?, args.api_key.clone().or_else(|| std::env::var("VLLM_API_KEY").ok()));
-    ensure!(key.as_deref() != Some(""), "the API key is empty; give one, or leave it out");
-    let listener = TcpListener::bind((args.host.as_str(), args.port))
-        .with_context(|| format!("cannot listen on {}:{}; choose another --host or --port", args.host, args.port))?;
+    let (source, key) = (
+        args.source()?,
+        args.api_key
+            .clone()
+            .or_else(|| std::env::var("VLLM_API_KEY").ok()),
+    );
+    ensure!(
+        key.as_deref() != Some(""),
+        "the API key is empty; give one, or leave it out"
+    );
+    let listener = TcpListener::bind((args.host.as_str(), args.port)).with_context(|| {
+        format!(
+            "cannot listen on {}:{}; choose another --host or --port",
+            args.host, args.port
+        )
+    })?;
     let is_open = key.is_none() && !listener.local_addr()?.ip().is_loopback();
     warn(is_open.then_some("anyone who can reach this address may use the server; set --api-key"));
-    let given_name = source.get("model", "name").and_then(toml::Value::as_str).map(String::from);
-    let names =
-        if args.served_model_name.is_empty() { Vec::from_iter(given_name) } else { args.served_model_name.clone() };
+    let given_name = source
+        .get("model", "name")
+        .and_then(toml::Value::as_str)
+        .map(String::from);
+    let names = if args.served_model_name.is_empty() {
+        Vec::from_iter(given_name)
+    } else {
+        args.served_model_name.clone()
+    };
 
-    let (twin, deployment, text, title) =
-        if args.simulated { simulated(&source, plugins) } else { real(source, plugins) }?;
+    let (twin, deployment, text, title) = if args.simulated {
+        simulated(&source, plugins)
+    } else {
+        real(source, plugins)
+    }?;
     let (spec, engine) = (&deployment.scenario.spec, deployment.scenario.engine());
 
     let model = Model {
@@ -133,12 +177,31 @@ pub(super) fn run(args: &ServeArgs, plugins: &Plugins) -> Result<Report> {
         max_model_len: engine.max_model_len,
         drafts: engine.num_speculative_tokens,
         stop_tokens: text.stop_tokens(spec).collect(),
-        preprocessor: deployment.scenario.tower().map(|tower| Preprocessor::new(tower, engine, &text)),
+        preprocessor: deployment
+            .scenario
+            .tower()
+            .map(|tower| Preprocessor::new(tower, engine, &text)),
         is_simulated: args.simulated,
         text,
     };
-    let trace = args.record.as_deref().map(TraceWriter::create).transpose()?;
+    let trace = args
+        .record
+        .as_deref()
+        .map(TraceWriter::create)
+        .transpose()?;
     tell(title);
-    let requests = server::serve(listener, twin, model, Options { key, max_requests: args.max_requests, trace })?;
-    Ok(Report::new(json!({"requests": requests}), format!("Stopped after {requests} requests.")))
+    let requests = server::serve(
+        listener,
+        twin,
+        model,
+        Options {
+            key,
+            max_requests: args.max_requests,
+            trace,
+        },
+    )?;
+    Ok(Report::new(
+        json!({"requests": requests}),
+        format!("Stopped after {requests} requests."),
+    ))
 }

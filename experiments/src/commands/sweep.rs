@@ -33,16 +33,28 @@ pub(crate) struct SweepArgs {
     #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_PARTS as u64))]
     slurm: Option<usize>,
     /// An option for sbatch, as in --sbatch=--cpus-per-task=16
-    #[arg(long, value_name = "OPTION", requires = "slurm", allow_hyphen_values = true)]
+    #[arg(
+        long,
+        value_name = "OPTION",
+        requires = "slurm",
+        allow_hyphen_values = true
+    )]
     sbatch: Vec<String>,
 }
 
 pub(super) fn run(args: &SweepArgs, plugins: &Plugins) -> Result<Report> {
     let mut given = args.scenario.clone();
-    let flags = [("gpus", json!(args.gpus)), ("max_load", json!(args.max_load)), ("seeds", json!(args.seeds))];
-    given
-        .set
-        .extend(flags.iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| format!("sweep.{key}={value}")));
+    let flags = [
+        ("gpus", json!(args.gpus)),
+        ("max_load", json!(args.max_load)),
+        ("seeds", json!(args.seeds)),
+    ];
+    given.set.extend(
+        flags
+            .iter()
+            .filter(|(_, value)| !value.is_null())
+            .map(|(key, value)| format!("sweep.{key}={value}")),
+    );
     let (source, out) = (given.source("qwen35-h100")?, given.out_dir()?);
     let sweep = Sweep::new(source, plugins, out.as_ref())?;
     let folder = || out.as_ref().context("this needs --out DIR");
@@ -54,8 +66,11 @@ pub(super) fn run(args: &SweepArgs, plugins: &Plugins) -> Result<Report> {
             .iter()
             .map(|setting| format!("--set={setting}"))
             .chain([format!("--out={}", folder()?.0.display())]);
-        let arguments: Vec<String> =
-            ["sweep".into()].into_iter().chain(given.scenario.clone()).chain(options).collect();
+        let arguments: Vec<String> = ["sweep".into()]
+            .into_iter()
+            .chain(given.scenario.clone())
+            .chain(options)
+            .collect();
         sweep.run_on_slurm(count, &arguments, &args.sbatch, folder()?)?;
     } else if args.merge {
         sweep.check_parts(folder()?)?;

@@ -26,12 +26,23 @@ pub(crate) struct ValidateArgs {
 }
 
 pub(super) fn run(args: &ValidateArgs, plugins: &Plugins) -> Result<Report> {
-    let rows = validate::read(args.measured.as_deref(), args.scenario.as_deref(), &args.set)?;
+    let rows = validate::read(
+        args.measured.as_deref(),
+        args.scenario.as_deref(),
+        &args.set,
+    )?;
     let out = args.out.as_deref().map(OutDir::create).transpose()?;
     let title = match (args.cross_validate, &args.measured) {
         (true, _) => "Simulated against measured, each deployment left out of its own fit",
-        (false, None) => "Simulated against measured, on rows that are among those that the profile is fitted to",
+        (false, None) => {
+            "Simulated against measured, on rows that are among those that the profile is fitted to"
+        }
         (false, _) => "Simulated against measured",
     };
-    validate::report(title, &rows, &validate::predict(&rows, args.cross_validate, plugins)?, out.as_ref())
+    validate::report(
+        title,
+        &rows,
+        &validate::predict(&rows, args.cross_validate, plugins)?,
+        out.as_ref(),
+    )
 }

@@ -17,48 +17,74 @@ use crate::report::{OutDir, progress_bar};
 /// Whether `name` has the form `publisher/model`.
 pub(crate) fn is_id(name: &str) -> bool {
     let word = |part: &str| {
-        part.starts_with(char::is_alphanumeric) && part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+        part.starts_with(char::is_alphanumeric)
+            && part
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
     };
-    name.split_once('/').is_some_and(|(publisher, model)| word(publisher) && word(model) && !model.ends_with(".json"))
+    name.split_once('/').is_some_and(|(publisher, model)| {
+        word(publisher) && word(model) && !model.ends_with(".json")
+    })
 }
 
 /// `None` if the repository has no such file.
 fn fetch(id: &str, file: &str) -> Result<Option<PathBuf>> {
-    let failed = || format!("model.name: `{id}` is no folder here, and Hugging Face did not give its {file}");
-    Cache::from_env()
-        .model(id.into())
-        .get(file)
-        .map_or_else(|| download(id, file).with_context(failed), |path| Ok(Some(path)))
+    let failed = || {
+        format!("model.name: `{id}` is no folder here, and Hugging Face did not give its {file}")
+    };
+    Cache::from_env().model(id.into()).get(file).map_or_else(
+        || download(id, file).with_context(failed),
+        |path| Ok(Some(path)),
+    )
 }
 
 /// The client in hf-hub 0.5 wants a file's headers on a ranged GET, where mirrors send them only for HEAD.
 fn download(id: &str, file: &str) -> Result<Option<PathBuf>> {
     let endpoint = std::env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
     let (cache, url) = (Cache::from_env(), |revision: &str| {
-        format!("{}/{id}/resolve/{revision}/{file}", endpoint.trim_end_matches('/'))
+        format!(
+            "{}/{id}/resolve/{revision}/{file}",
+            endpoint.trim_end_matches('/')
+        )
     });
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).build();
-    let agent =
-        Agent::config_builder().tls_config(tls).timeout_connect(Some(Duration::from_secs(30))).build().new_agent();
+    let tls = TlsConfig::builder()
+        .root_certs(RootCerts::PlatformVerifier)
+        .build();
+    let agent = Agent::config_builder()
+        .tls_config(tls)
+        .timeout_connect(Some(Duration::from_secs(30)))
+        .build()
+        .new_agent();
     let token = std::env::var("HF_TOKEN").ok().or_else(|| cache.token());
     let signed = |request: RequestBuilder<WithoutBody>| {
-        token.iter().fold(request, |request, token| request.header("authorization", format!("Bearer {token}")))
+        token.iter().fold(request, |request, token| {
+            request.header("authorization", format!("Bearer {token}"))
+        })
     };
-    let head = match signed(agent.head(url("main"))).config().max_redirects(0).build().call() {
+    let head = match signed(agent.head(url("main")))
+        .config()
+        .max_redirects(0)
+        .build()
+        .call()
+    {
         Err(ureq::Error::StatusCode(404)) => return Ok(None),
         head => head?,
     };
     let repo = cache.model(id.into());
-    let commit =
-        head.headers().get("x-repo-commit").context("it names no commit; the model may have been renamed")?.to_str()?;
+    let commit = head
+        .headers()
+        .get("x-repo-commit")
+        .context("it names no commit; the model may have been renamed")?
+        .to_str()?;
     ensure!(
         commit.chars().all(|c| c.is_ascii_hexdigit()) && !file.contains(['/', '\\']),
         "it names a path outside the cache"
     );
     let mut body = signed(agent.get(url(commit))).call()?.into_body();
     let bar = progress_bar(body.content_length().unwrap_or(0), "bytes downloaded");
-    let path = OutDir::create(&repo.pointer_path(commit))?
-        .write(file, |out| Ok(io::copy(&mut bar.wrap_read(body.as_reader()), out).map(drop)?))?;
+    let path = OutDir::create(&repo.pointer_path(commit))?.write(file, |out| {
+        Ok(io::copy(&mut bar.wrap_read(body.as_reader()), out).map(drop)?)
+    })?;
     repo.create_ref(commit)?;
     Ok(Some(path))
 }
@@ -92,12 +118,20 @@ pub(crate) fn checkpoint(id: &str) -> Result<PathBuf> {
             fetch(id, file)?;
         }
     }
-    let shards = match if folder.join("model.safetensors").exists() { None } else { fetch(id, index)? } {
-        Some(path) => {
-            serde_json::from_slice::<Index>(&std::fs::read(path)?).context(index)?.weight_map.into_values().collect()
-        }
+    let shards = match if folder.join("model.safetensors").exists() {
+        None
+    } else {
+        fetch(id, index)?
+    } {
+        Some(path) => serde_json::from_slice::<Index>(&std::fs::read(path)?)
+            .context(index)?
+            .weight_map
+            .into_values()
+            .collect(),
         None => BTreeSet::from(["model.safetensors".to_owned()]),
     };
-    shards.iter().try_for_each(|shard| need(id, shard).map(drop))?;
+    shards
+        .iter()
+        .try_for_each(|shard| need(id, shard).map(drop))?;
     Ok(folder)
 }

@@ -38,12 +38,19 @@ const READERS: [(&str, Reader); 7] = [
 
 impl KernelTables {
     pub(crate) fn read(folder: &Path) -> Result<Self> {
-        let listing = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        let mut paths: Vec<_> = listing.with_context(|| format!("cannot read the folder {}", folder.display()))?;
+        let listing = folder
+            .read_dir()
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        let mut paths: Vec<_> =
+            listing.with_context(|| format!("cannot read the folder {}", folder.display()))?;
         paths.sort();
         let mut tables = Self::default();
         for path in paths {
-            let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+            let name = path
+                .file_name()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .to_lowercase();
             let reader = READERS.iter().find(|(start, _)| name.starts_with(start));
             let timings = match reader {
                 // These were timed with the host's launches, which a captured step does not have.
@@ -53,17 +60,34 @@ impl KernelTables {
                 None => continue,
             };
             let timings = timings.with_context(|| path.display().to_string())?;
-            let engine = name.split(['-', '.']).next().and_then(|stem| stem.rsplit('_').next()).unwrap_or_default();
-            let engine = if name.starts_with("deepep") { "deepep" } else { engine };
+            let engine = name
+                .split(['-', '.'])
+                .next()
+                .and_then(|stem| stem.rsplit('_').next())
+                .unwrap_or_default();
+            let engine = if name.starts_with("deepep") {
+                "deepep"
+            } else {
+                engine
+            };
             if !timings.is_empty() {
-                tables.by_engine.entry(engine.into()).or_default().extend(timings);
+                tables
+                    .by_engine
+                    .entry(engine.into())
+                    .or_default()
+                    .extend(timings);
                 tables.files.push(name);
             }
         }
         // Engines exchange tokens with DeepEP where it runs, and its times are the smoother.
         if tables.by_engine.contains_key("deepep") {
-            let others = tables.by_engine.iter_mut().filter(|(engine, _)| *engine != "deepep");
-            others.for_each(|(_, timings)| timings.retain(|timing| !matches!(timing.op, Op::AllToAll { .. })));
+            let others = tables
+                .by_engine
+                .iter_mut()
+                .filter(|(engine, _)| *engine != "deepep");
+            others.for_each(|(_, timings)| {
+                timings.retain(|timing| !matches!(timing.op, Op::AllToAll { .. }))
+            });
         }
         ensure!(
             !tables.files.is_empty(),
@@ -91,12 +115,24 @@ fn read_exchanges(path: &Path) -> Result<Vec<Timing>> {
     let sheet = Sheet::new(&text, &[&["dispatch_avg_t_us"]])?;
     let rows = sheet.rows(|row| {
         let cells = Cells(&sheet, row);
-        let numbers = Bytes(1) * cells.size("num_token")? * cells.size("num_topk")? * cells.size("hidden_size")?;
-        let timing =
-            |name: &str, bytes| Ok(Timing { op: Op::AllToAll { bytes, ranks: 2 }, micros: cells.micros(name, 1.0)? });
-        let both = [timing("dispatch_avg_t_us", numbers), timing("combine_avg_t_us", numbers * 2)];
+        let numbers = Bytes(1)
+            * cells.size("num_token")?
+            * cells.size("num_topk")?
+            * cells.size("hidden_size")?;
+        let timing = |name: &str, bytes| {
+            Ok(Timing {
+                op: Op::AllToAll { bytes, ranks: 2 },
+                micros: cells.micros(name, 1.0)?,
+            })
+        };
+        let both = [
+            timing("dispatch_avg_t_us", numbers),
+            timing("combine_avg_t_us", numbers * 2),
+        ];
         let within_node = cells.count("node_num")? == 1;
-        both.into_iter().filter(|_| within_node).collect::<Result<Vec<_>>>()
+        both.into_iter()
+            .filter(|_| within_node)
+            .collect::<Result<Vec<_>>>()
     })?;
     Ok(rows.concat())
 }
@@ -111,15 +147,23 @@ impl Cells<'_> {
         let micros = self.1.number(column)? * unit;
         ensure!(
             (1e-3..1e12).contains(&micros),
-            self.1.error(column, "is not a time above 0; correct or remove the row")
+            self.1
+                .error(column, "is not a time above 0; correct or remove the row")
         );
         Ok(micros)
     }
 
     fn within(&self, name: &str, most: u32) -> Result<u32> {
         let column = self.0.column(&[name])?;
-        let error = || self.1.error(column, &format!("must be from 1 to {most}; correct or remove the row"));
-        Some(self.1.integer(column)?).filter(|count| (1..=most).contains(count)).ok_or_else(error)
+        let error = || {
+            self.1.error(
+                column,
+                &format!("must be from 1 to {most}; correct or remove the row"),
+            )
+        };
+        Some(self.1.integer(column)?)
+            .filter(|count| (1..=most).contains(count))
+            .ok_or_else(error)
     }
 
     fn count(&self, name: &str) -> Result<u32> {
@@ -133,12 +177,18 @@ impl Cells<'_> {
     /// Requests, and the tokens of each.
     fn batch(&self, length: &str) -> Result<(u32, u32)> {
         let sequences = self.within("batch_size", 1 << 14)?;
-        Ok((sequences, self.within(length, Config::MAX_TOKENS.min(u32::MAX / 2 / sequences))?))
+        Ok((
+            sequences,
+            self.within(length, Config::MAX_TOKENS.min(u32::MAX / 2 / sequences))?,
+        ))
     }
 
     /// Message sizes count 16-bit numbers.
     fn message(&self) -> Result<(Bytes, usize)> {
-        Ok((Bytes(2) * self.within("message_size", u32::MAX)? as usize, self.size("num_gpus")?))
+        Ok((
+            Bytes(2) * self.within("message_size", u32::MAX)? as usize,
+            self.size("num_gpus")?,
+        ))
     }
 
     fn weights(&self, name: &str) -> Result<Option<WeightFormat>> {
@@ -157,41 +207,68 @@ impl Cells<'_> {
             kv: self.size("num_key_value_heads")?,
             dim: self.size("head_dim")?,
         };
-        Ok((heads, if self.word("kv_cache_dtype")?.starts_with("fp8") { Dtype::E4m3 } else { Dtype::Bf16 }))
+        Ok((
+            heads,
+            if self.word("kv_cache_dtype")?.starts_with("fp8") {
+                Dtype::E4m3
+            } else {
+                Dtype::Bf16
+            },
+        ))
     }
 }
 
 fn gemm(row: &Cells) -> Result<Option<Op>> {
     let (m, n, k) = (row.count("m")?, row.size("n")?, row.size("k")?);
-    Ok(row.weights("gemm_dtype")?.map(|weights| Op::Gemm { m, n, k, weights }))
+    Ok(row
+        .weights("gemm_dtype")?
+        .map(|weights| Op::Gemm { m, n, k, weights }))
 }
 
 fn experts(row: &Cells) -> Result<Option<Op>> {
-    let (tokens, hidden, experts) = (row.count("num_tokens")?, row.size("hidden_size")?, row.count("num_experts")?);
+    let (tokens, hidden, experts) = (
+        row.count("num_tokens")?,
+        row.size("hidden_size")?,
+        row.count("num_experts")?,
+    );
     let (top_k, experts) = (row.within("topk", experts)? as usize, experts as usize);
     let width = row.size("inter_size")?.div_ceil(row.size("moe_tp_size")?);
-    let (wanted, sets) = (row.word("distribution")? == ROUTING, row.size("moe_ep_size")?);
-    Ok(row.weights("moe_dtype")?.filter(|_| wanted).map(|weights| Op::Experts {
-        tokens,
-        hidden,
-        width,
-        experts,
-        sets,
-        top_k,
-        weights,
-    }))
+    let (wanted, sets) = (
+        row.word("distribution")? == ROUTING,
+        row.size("moe_ep_size")?,
+    );
+    Ok(row
+        .weights("moe_dtype")?
+        .filter(|_| wanted)
+        .map(|weights| Op::Experts {
+            tokens,
+            hidden,
+            width,
+            experts,
+            sets,
+            top_k,
+            weights,
+        }))
 }
 
 fn attention_prefill(row: &Cells) -> Result<Option<Op>> {
     let ((heads, cache), (sequences, tokens)) = (row.attention()?, row.batch("isl")?);
     let batch = Ragged::of((0..sequences).map(|_| Chunk { start: 0, tokens }));
-    Ok(Some(Op::AttentionPrefill { heads, cache, batch }))
+    Ok(Some(Op::AttentionPrefill {
+        heads,
+        cache,
+        batch,
+    }))
 }
 
 fn attention_decode(row: &Cells) -> Result<Option<Op>> {
     let ((heads, cache), (sequences, start)) = (row.attention()?, row.batch("step")?);
     let batch = Ragged::of((0..sequences).map(|_| Chunk { start, tokens: 1 }));
-    Ok(Some(Op::AttentionDecode { heads, cache, batch }))
+    Ok(Some(Op::AttentionDecode {
+        heads,
+        cache,
+        batch,
+    }))
 }
 
 /// The collectors keep the state in float32.
@@ -203,26 +280,50 @@ fn gdn(row: &Cells) -> Result<Option<Op>> {
         value_dim: row.size("head_v_dim")?,
         conv_kernel: row.size("d_conv")?,
     };
-    let (kernel, (sequences, longest), state) = (row.word("kernel")?, row.batch("seq_len")?, Dtype::F32);
+    let (kernel, (sequences, longest), state) =
+        (row.word("kernel")?, row.batch("seq_len")?, Dtype::F32);
     let tokens = sequences * longest;
     Ok(match kernel.as_str() {
-        "causal_conv1d_fn" | "causal_conv1d_update" => Some(Op::Conv { channels: gdn.channels(), sequences, tokens }),
-        "fused_recurrent_packed_decode" => Some(Op::GdnDecode { gdn, state, sequences, tokens }),
-        _ => kernel.starts_with("chunk_gdr").then_some(Op::GdnPrefill { gdn, state, sequences, tokens, longest }),
+        "causal_conv1d_fn" | "causal_conv1d_update" => Some(Op::Conv {
+            channels: gdn.channels(),
+            sequences,
+            tokens,
+        }),
+        "fused_recurrent_packed_decode" => Some(Op::GdnDecode {
+            gdn,
+            state,
+            sequences,
+            tokens,
+        }),
+        _ => kernel.starts_with("chunk_gdr").then_some(Op::GdnPrefill {
+            gdn,
+            state,
+            sequences,
+            tokens,
+            longest,
+        }),
     })
 }
 
 /// Rows timed outside a graph include the launch, which the engine's overheads cover.
 fn all_reduce(row: &Cells) -> Result<Option<Op>> {
     let (bytes, ranks) = row.message()?;
-    Ok(row.word("backend")?.ends_with("_graph").then_some(Op::AllReduce { bytes, ranks }))
+    Ok(row
+        .word("backend")?
+        .ends_with("_graph")
+        .then_some(Op::AllReduce { bytes, ranks }))
 }
 
 fn nccl(row: &Cells) -> Result<Option<Op>> {
     let (bytes, ranks) = row.message()?;
-    Ok(match (row.word("op_name")?.as_str(), row.word("nccl_dtype")?.as_str()) {
-        ("all_gather", "half") => Some(Op::AllGather { bytes, ranks }),
-        ("alltoall", "half") if ranks > 2 => Some(Op::AllToAll { bytes, ranks }),
-        _ => None,
-    })
+    Ok(
+        match (
+            row.word("op_name")?.as_str(),
+            row.word("nccl_dtype")?.as_str(),
+        ) {
+            ("all_gather", "half") => Some(Op::AllGather { bytes, ranks }),
+            ("alltoall", "half") if ranks > 2 => Some(Op::AllToAll { bytes, ranks }),
+            _ => None,
+        },
+    )
 }

@@ -24,7 +24,8 @@ pub(crate) const IMAGE_MIB: u64 = 64;
 pub(crate) fn read_bytes(path: &Path, most_mib: u64) -> Result<Vec<u8>> {
     let read = || {
         let (file, most, mut bytes) = (File::open(path)?, most_mib << 20, Vec::new());
-        let fits = file.metadata()?.len() <= most && file.take(most + 1).read_to_end(&mut bytes)? as u64 <= most;
+        let fits = file.metadata()?.len() <= most
+            && file.take(most + 1).read_to_end(&mut bytes)? as u64 <= most;
         ensure!(fits, "it is larger than the limit of {most_mib} MiB");
         Ok(bytes)
     };
@@ -33,5 +34,8 @@ pub(crate) fn read_bytes(path: &Path, most_mib: u64) -> Result<Vec<u8>> {
 
 /// The text of a file in UTF-8, or in UTF-16 with a byte order mark.
 pub(crate) fn read_text(path: &Path, most_mib: u64) -> Result<String> {
-    Ok(encoding_rs::UTF_8.decode(&read_bytes(path, most_mib)?).0.into_owned())
+    Ok(encoding_rs::UTF_8
+        .decode(&read_bytes(path, most_mib)?)
+        .0
+        .into_owned())
 }

@@ -8,7 +8,10 @@ const TITLE_LINES: usize = 100;
 
 /// A column's name without letter case, spaces or punctuation.
 pub(crate) fn plain_name(name: &str) -> String {
-    name.chars().filter(char::is_ascii_alphanumeric).map(|letter| letter.to_ascii_lowercase()).collect()
+    name.chars()
+        .filter(char::is_ascii_alphanumeric)
+        .map(|letter| letter.to_ascii_lowercase())
+        .collect()
 }
 
 /// A table under its header.
@@ -42,12 +45,24 @@ impl<'a> Sheet<'a> {
         for line in text.split_inclusive(['\n', '\r']).take(2 * TITLE_LINES) {
             offset += line.len();
             for delimiter in *b",;\t|" {
-                let cells = reader(line, delimiter).records().next().and_then(Result::ok).unwrap_or_default();
+                let cells = reader(line, delimiter)
+                    .records()
+                    .next()
+                    .and_then(Result::ok)
+                    .unwrap_or_default();
                 let names: Vec<String> = cells.iter().map(str::to_owned).collect();
                 let header_line = text[..offset].matches('\n').count() as u64;
-                let sheet = Self { names, body: &text[offset..], header_line, delimiter };
-                let missing: Vec<_> =
-                    needed.iter().copied().filter(|names| sheet.columns(names).next().is_none()).collect();
+                let sheet = Self {
+                    names,
+                    body: &text[offset..],
+                    header_line,
+                    delimiter,
+                };
+                let missing: Vec<_> = needed
+                    .iter()
+                    .copied()
+                    .filter(|names| sheet.columns(names).next().is_none())
+                    .collect();
                 if missing.is_empty() {
                     return Ok(sheet);
                 } else if missing.len() < nearest.len() {
@@ -55,25 +70,37 @@ impl<'a> Sheet<'a> {
                 }
             }
         }
-        let missing: Vec<String> = nearest.iter().map(|names| format!("`{}`", names.join("` or `"))).collect();
-        bail!("no header names the columns that are needed; add a column {}", missing.join(", and a column "))
+        let missing: Vec<String> = nearest
+            .iter()
+            .map(|names| format!("`{}`", names.join("` or `")))
+            .collect();
+        bail!(
+            "no header names the columns that are needed; add a column {}",
+            missing.join(", and a column ")
+        )
     }
 
     fn columns(&self, names: &[&str]) -> impl Iterator<Item = usize> {
         let names: Vec<String> = names.iter().map(|name| plain_name(name)).collect();
-        (0..self.names.len()).filter(move |&column| names.contains(&plain_name(&self.names[column])))
+        (0..self.names.len())
+            .filter(move |&column| names.contains(&plain_name(&self.names[column])))
     }
 
     /// The one column that has any of these names.
     pub(crate) fn find(&self, names: &[&str]) -> Result<Option<usize>> {
         match self.columns(names).collect::<Vec<_>>()[..] {
-            [a, b, ..] => bail!("the columns `{}` and `{}` mean the same; remove one", self.names[a], self.names[b]),
+            [a, b, ..] => bail!(
+                "the columns `{}` and `{}` mean the same; remove one",
+                self.names[a],
+                self.names[b]
+            ),
             ref found => Ok(found.first().copied()),
         }
     }
 
     pub(crate) fn column(&self, names: &[&str]) -> Result<usize> {
-        self.find(names)?.with_context(|| format!("there is no column `{}`; add it", names[0]))
+        self.find(names)?
+            .with_context(|| format!("there is no column `{}`; add it", names[0]))
     }
 
     pub(crate) fn name(&self, column: usize) -> &str {
@@ -82,12 +109,22 @@ impl<'a> Sheet<'a> {
 
     /// Reads each row that is not empty or the header over again.
     pub(crate) fn rows<T>(&self, mut read: impl FnMut(&Row) -> Result<T>) -> Result<Vec<T>> {
-        let (mut reader, mut cells, mut rows) = (reader(self.body, self.delimiter), StringRecord::new(), Vec::new());
+        let (mut reader, mut cells, mut rows) = (
+            reader(self.body, self.delimiter),
+            StringRecord::new(),
+            Vec::new(),
+        );
         let (mut line, mut counted) = (self.header_line + 1, 0);
         while reader.read_record(&mut cells)? {
-            let consumed = self.body[counted..reader.position().byte() as usize].trim_end_matches(['\r', '\n']);
-            (line, counted) = (line + consumed.matches('\n').count() as u64, counted + consumed.len());
-            if cells.iter().all(str::is_empty) || cells.iter().eq(self.names.iter().map(String::as_str)) {
+            let consumed = self.body[counted..reader.position().byte() as usize]
+                .trim_end_matches(['\r', '\n']);
+            (line, counted) = (
+                line + consumed.matches('\n').count() as u64,
+                counted + consumed.len(),
+            );
+            if cells.iter().all(str::is_empty)
+                || cells.iter().eq(self.names.iter().map(String::as_str))
+            {
                 continue;
             }
             ensure!(
@@ -97,7 +134,11 @@ impl<'a> Sheet<'a> {
                 self.names.len(),
                 char::from(self.delimiter)
             );
-            rows.push(read(&Row { sheet: self, cells: &cells, line })?);
+            rows.push(read(&Row {
+                sheet: self,
+                cells: &cells,
+                line,
+            })?);
         }
         Ok(rows)
     }
@@ -106,17 +147,28 @@ impl<'a> Sheet<'a> {
     /// it counts as decimal only where semicolons part the cells.
     pub(crate) fn parse_number(&self, text: &str) -> Result<f64, &'static str> {
         if may_group_thousands(text, ',') && self.delimiter != b';' {
-            return Err("has a comma that may group thousands or mark decimals; write it without one");
+            return Err(
+                "has a comma that may group thousands or mark decimals; write it without one",
+            );
         }
-        let number = text.parse().or_else(|_| text.replace(',', ".").parse::<f64>());
-        number.ok().filter(|number| number.is_finite()).ok_or("is not a number; correct or remove the row")
+        let number = text
+            .parse()
+            .or_else(|_| text.replace(',', ".").parse::<f64>());
+        number
+            .ok()
+            .filter(|number| number.is_finite())
+            .ok_or("is not a number; correct or remove the row")
     }
 }
 
 fn may_group_thousands(text: &str, mark: char) -> bool {
     let digits = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
     text.split_once(mark).is_some_and(|(head, tail)| {
-        (1..=3).contains(&head.len()) && !head.starts_with('0') && tail.len() == 3 && digits(head) && digits(tail)
+        (1..=3).contains(&head.len())
+            && !head.starts_with('0')
+            && tail.len() == 3
+            && digits(head)
+            && digits(tail)
     })
 }
 
@@ -131,19 +183,39 @@ impl Row<'_> {
     }
 
     pub(crate) fn error(&self, column: usize, problem: &str) -> anyhow::Error {
-        anyhow!("line {}: {} `{}` {problem}", self.line, self.sheet.name(column), self.text(column))
+        anyhow!(
+            "line {}: {} `{}` {problem}",
+            self.line,
+            self.sheet.name(column),
+            self.text(column)
+        )
     }
 
     pub(crate) fn number(&self, column: usize) -> Result<f64> {
-        self.sheet.parse_number(self.text(column)).map_err(|problem| self.error(column, problem))
+        self.sheet
+            .parse_number(self.text(column))
+            .map_err(|problem| self.error(column, problem))
     }
 
     pub(crate) fn integer<T: TryFrom<i64>>(&self, column: usize) -> Result<T> {
-        if [',', '.'].into_iter().any(|mark| may_group_thousands(self.text(column), mark)) {
-            return Err(self.error(column, "may have a thousands separator or decimals; write it with digits alone"));
+        if [',', '.']
+            .into_iter()
+            .any(|mark| may_group_thousands(self.text(column), mark))
+        {
+            return Err(self.error(
+                column,
+                "may have a thousands separator or decimals; write it with digits alone",
+            ));
         }
         let whole = Some(self.number(column)?).filter(|number| number.fract() == 0.0);
-        let error = || self.error(column, "is not a whole number in range; correct or remove the row");
-        whole.and_then(|number| T::try_from(number as i64).ok()).ok_or_else(error)
+        let error = || {
+            self.error(
+                column,
+                "is not a whole number in range; correct or remove the row",
+            )
+        };
+        whole
+            .and_then(|number| T::try_from(number as i64).ok())
+            .ok_or_else(error)
     }
 }

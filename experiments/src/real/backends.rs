@@ -22,7 +22,9 @@ pub(crate) fn open_backend(name: &str, mode: Dtype) -> Result<Box<dyn Backend>> 
         #[cfg(feature = "cubecl")]
         "cubecl" => twinfer_kernels_cubecl::open(mode)?,
         #[cfg(not(feature = "cubecl"))]
-        "cubecl" => bail!("this twinfer was built without the backend `cubecl`; build it with --features cubecl"),
+        "cubecl" => bail!(
+            "this twinfer was built without the backend `cubecl`; build it with --features cubecl"
+        ),
         _ => bail!("there is no backend `{name}`; {}", choices(name, BACKENDS)),
     })
 }
@@ -43,9 +45,13 @@ pub(crate) fn open_ranks(
         Box::new(backend)
     }
     match name {
-        "cuda" if devices.len() > 1 => Ok(Cuda::ranks(mode, devices)?.into_iter().map(boxed).collect()),
+        "cuda" if devices.len() > 1 => {
+            Ok(Cuda::ranks(mode, devices)?.into_iter().map(boxed).collect())
+        }
         "cuda" => Ok(vec![boxed(Cuda::gpu(mode, devices.start)?)]),
-        "cpu" => devices.map(|_| Ok(boxed(Cpu::one_of(total, mode)?))).collect(),
+        "cpu" => devices
+            .map(|_| Ok(boxed(Cpu::one_of(total, mode)?)))
+            .collect(),
         _ => devices.map(|_| open_backend(name, mode)).collect(),
     }
 }

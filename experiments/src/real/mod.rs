@@ -17,7 +17,9 @@ pub(crate) use saved::SavedRun;
 pub(crate) use text::{Decoding, Text};
 use twinfer_engine::{Engine, Worker};
 use twinfer_model::backend::BackendInfo;
-use twinfer_model::{Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, GraphMode, Mixer, ModelError, Reading};
+use twinfer_model::{
+    Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, GraphMode, Mixer, ModelError, Reading,
+};
 
 use crate::input::hub;
 use crate::registry::Plugins;
@@ -41,7 +43,11 @@ pub(crate) struct Real {
 fn host_memory() -> Bytes {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
-    Bytes(system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory))
+    Bytes(
+        system
+            .cgroup_limits()
+            .map_or(system.total_memory(), |limits| limits.total_memory),
+    )
 }
 
 fn mode(engine: &EngineSettings) -> Dtype {
@@ -54,11 +60,18 @@ fn check_supported(scenario: &Scenario) -> Result<()> {
         let engine = &side.engine;
         let lacking = [
             ("pipeline_parallel_size", engine.pipeline_parallel_size > 1),
-            ("data_parallel_size", engine.data_parallel_size > 1 && scenario.spec.moe.is_some()),
+            (
+                "data_parallel_size",
+                engine.data_parallel_size > 1 && scenario.spec.moe.is_some(),
+            ),
             ("cpu_offload_gb", engine.cpu_offload_gb > 0.0),
         ];
         for (key, is_asked) in lacking {
-            ensure!(!is_asked, "{}.{key} is only simulated for this model; remove it for a real run", side.section());
+            ensure!(
+                !is_asked,
+                "{}.{key} is only simulated for this model; remove it for a real run",
+                side.section()
+            );
         }
         ensure!(
             engine.backend == scenario.engine().backend,
@@ -79,38 +92,65 @@ impl Real {
         warn(&given.warnings);
         check_supported(&given)?;
         let backend = &given.engine().backend;
-        let (info, mut fitted) = (open_backend(backend, mode(given.engine()))?.info(), source.clone());
-        let sharing = if backends::has_own_devices(backend) { 1 } else { given.num_gpus().max(1) };
+        let (info, mut fitted) = (
+            open_backend(backend, mode(given.engine()))?.info(),
+            source.clone(),
+        );
+        let sharing = if backends::has_own_devices(backend) {
+            1
+        } else {
+            given.num_gpus().max(1)
+        };
         if info.gpu_memory.is_none() {
             // vLLM's defaults for a small device.
             fitted.default_to("engine", "max_num_batched_tokens", 2048);
             fitted.default_to("engine", "max_num_seqs", 256);
             let pool = MODEST_POOL.min(MODEST_LAYER * given.spec.mixers(Mixer::Attention));
-            fitted.default_to("engine", "kv_cache_memory_bytes", pool.0 as i64 / i64::from(sharing));
+            fitted.default_to(
+                "engine",
+                "kv_cache_memory_bytes",
+                pool.0 as i64 / i64::from(sharing),
+            );
         }
         let mut scenario = Scenario::new(&fitted, plugins)?;
         for engine in scenario.engines() {
-            let whole_graphs = matches!(engine.cudagraph_mode, GraphMode::FullAndPiecewise | GraphMode::FullDecodeOnly);
-            engine.cudagraph_mode =
-                if info.captures && whole_graphs { GraphMode::FullDecodeOnly } else { GraphMode::None };
+            let whole_graphs = matches!(
+                engine.cudagraph_mode,
+                GraphMode::FullAndPiecewise | GraphMode::FullDecodeOnly
+            );
+            engine.cudagraph_mode = if info.captures && whole_graphs {
+                GraphMode::FullDecodeOnly
+            } else {
+                GraphMode::None
+            };
         }
         let memory = &mut Arc::make_mut(&mut scenario.profile).memory;
         if info.gpu_memory.is_none() {
             *memory = DeviceMemory::default();
         }
         memory.total_gib = info.gpu_memory.unwrap_or_else(host_memory).gib() / f64::from(sharing);
-        Ok(Self { scenario, info, source })
+        Ok(Self {
+            scenario,
+            info,
+            source,
+        })
     }
 
     /// Whether the user has set a key; one of `engine` also counts as set on either side.
     pub(crate) fn is_given(&self, section: &str, key: &str) -> bool {
-        let sides = ["prefill", "decode"].into_iter().filter(|_| section == "engine");
-        sides.chain([section]).any(|section| self.source.get(section, key).is_some())
+        let sides = ["prefill", "decode"]
+            .into_iter()
+            .filter(|_| section == "engine");
+        sides
+            .chain([section])
+            .any(|section| self.source.get(section, key).is_some())
     }
 
     /// Leaves the vision tower out unless it is `wanted`.
     pub(crate) fn load_tower(&mut self, wanted: bool) {
-        self.scenario.engines().for_each(|engine| engine.language_model_only |= !wanted);
+        self.scenario
+            .engines()
+            .for_each(|engine| engine.language_model_only |= !wanted);
     }
 
     /// Plans the memory. Unless the user has set the context, it shrinks to what every pool holds.
@@ -119,9 +159,12 @@ impl Real {
             let (planned, context) = (self.scenario.deploy(), self.scenario.engine().max_model_len);
             match planned.as_ref().err().and_then(anyhow::Error::downcast_ref) {
                 Some(&ModelError::ContextDoesNotFit { longest, .. })
-                    if (2..context).contains(&(longest as u32)) && !self.is_given("engine", "max_model_len") =>
+                    if (2..context).contains(&(longest as u32))
+                        && !self.is_given("engine", "max_model_len") =>
                 {
-                    self.scenario.engines().for_each(|engine| engine.max_model_len = longest as u32)
+                    self.scenario
+                        .engines()
+                        .for_each(|engine| engine.max_model_len = longest as u32)
                 }
                 _ => break planned?,
             }
@@ -143,7 +186,9 @@ impl Real {
         let name = self.scenario.model.name.clone();
         let folder = match Path::new(&name) {
             path if path.is_dir() && Checkpoint::exists(path) => path.into(),
-            path if !path.exists() && hub::is_id(&name) => self.plan().and_then(|_| hub::checkpoint(&name))?,
+            path if !path.exists() && hub::is_id(&name) => {
+                self.plan().and_then(|_| hub::checkpoint(&name))?
+            }
             _ => return Ok(None),
         };
         let config = folder.join("config.json");
@@ -157,24 +202,46 @@ impl Real {
 
     /// The checkpoint's tokenizer and template; none where there is only a config.
     pub(crate) fn text(&mut self) -> Result<Text> {
-        Ok(self.checkpoint()?.map(|folder| Text::open(&folder)).transpose()?.unwrap_or_default())
+        Ok(self
+            .checkpoint()?
+            .map(|folder| Text::open(&folder))
+            .transpose()?
+            .unwrap_or_default())
     }
 
     /// Whether the weights include a vision tower. Random ones do, if the config has one.
     pub(crate) fn has_tower(&mut self) -> Result<bool> {
-        let opened = self.checkpoint()?.map(|folder| Checkpoint::open(&folder, Reading::default())).transpose()?;
+        let opened = self
+            .checkpoint()?
+            .map(|folder| Checkpoint::open(&folder, Reading::default()))
+            .transpose()?;
         Ok(opened.is_none_or(|checkpoint| checkpoint.contains("model.visual.pos_embed.weight")))
     }
 
     pub(crate) fn start(mut self, plugins: &Plugins) -> Result<Started> {
         let folder = self.checkpoint()?;
-        let (deployment, reading) = (self.plan()?, self.scenario.engine().safetensors_load_strategy);
-        warn(folder.is_none().then(|| format!("{} has no weights, so random ones are used", self.scenario.model.name)));
-        let checkpoint = folder.map(|folder| Checkpoint::open(&folder, reading)).transpose()?;
-        let source = checkpoint.as_ref().map_or(twinfer_engine::Source::Random, twinfer_engine::Source::Checkpoint);
+        let (deployment, reading) = (
+            self.plan()?,
+            self.scenario.engine().safetensors_load_strategy,
+        );
+        warn(folder.is_none().then(|| {
+            format!(
+                "{} has no weights, so random ones are used",
+                self.scenario.model.name
+            )
+        }));
+        let checkpoint = folder
+            .map(|folder| Checkpoint::open(&folder, reading))
+            .transpose()?;
+        let source = checkpoint.as_ref().map_or(
+            twinfer_engine::Source::Random,
+            twinfer_engine::Source::Checkpoint,
+        );
 
-        let size: Bytes =
-            deployment.workers().map(|placed| placed.plan.budget.weights.total() * placed.shard.ranks).sum();
+        let size: Bytes = deployment
+            .workers()
+            .map(|placed| placed.plan.budget.weights.total() * placed.shard.ranks)
+            .sum();
         let (bar, mut devices) = (progress_bar(size.0, "bytes of weights"), 0..0);
         let load = |placed @ Placed { side, shard, plan }: &Placed| {
             devices = devices.end..devices.end + shard.ranks;
@@ -184,14 +251,24 @@ impl Real {
                 devices.clone(),
                 self.scenario.num_gpus() as usize,
             )?;
-            Ok(Worker::load(backends, shard, plan, source, Box::new(deployment.pricer(placed)), &|size| {
-                bar.inc(size.0)
-            })?)
+            Ok(Worker::load(
+                backends,
+                shard,
+                plan,
+                source,
+                Box::new(deployment.pricer(placed)),
+                &|size| bar.inc(size.0),
+            )?)
         };
         let workers: Vec<Worker> = deployment.workers().map(load).collect::<Result<_>>()?;
         let loaded = workers.iter().map(Worker::loaded_bytes).collect();
         let engine = Engine::new(deployment.cluster(plugins)?, workers)?;
-        Ok(Started { deployment, engine, loaded, random_weights: checkpoint.is_none() })
+        Ok(Started {
+            deployment,
+            engine,
+            loaded,
+            random_weights: checkpoint.is_none(),
+        })
     }
 }
 

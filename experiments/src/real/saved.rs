@@ -34,13 +34,19 @@ pub(crate) struct Mismatch {
 
 impl SavedRun {
     /// `recordings` are in the order of the cluster's workers.
-    pub(crate) fn new(deployment: &Deployment, recordings: impl Iterator<Item = Recording>) -> Self {
+    pub(crate) fn new(
+        deployment: &Deployment,
+        recordings: impl Iterator<Item = Recording>,
+    ) -> Self {
         let worker = |(Placed { side, .. }, recording): (&Placed, _)| Worker {
             policy: side.engine.policy.clone(),
             parameters: side.policy.clone(),
             recording,
         };
-        Self { format: FORMAT, workers: deployment.workers().zip(recordings).map(worker).collect() }
+        Self {
+            format: FORMAT,
+            workers: deployment.workers().zip(recordings).map(worker).collect(),
+        }
     }
 
     pub(crate) fn from_json(json: Value) -> Result<Self> {
@@ -53,8 +59,20 @@ impl SavedRun {
     }
 
     /// Makes the same calls on new schedulers, under the recorded policies or `other`.
-    pub(crate) fn replay(&self, other: Option<&str>, plugins: &Plugins) -> Result<Option<Mismatch>> {
-        for (worker, Worker { policy, parameters, recording }) in self.workers.iter().enumerate() {
+    pub(crate) fn replay(
+        &self,
+        other: Option<&str>,
+        plugins: &Plugins,
+    ) -> Result<Option<Mismatch>> {
+        for (
+            worker,
+            Worker {
+                policy,
+                parameters,
+                recording,
+            },
+        ) in self.workers.iter().enumerate()
+        {
             let policy = match other.filter(|name| name != policy) {
                 Some(name) => plugins.policies.make(name, &toml::Table::new())?,
                 None => plugins.policies.make(policy, parameters)?,
@@ -67,10 +85,23 @@ impl SavedRun {
     }
 
     pub(crate) fn describe(&self, mismatch: Option<&Mismatch>) -> String {
-        let count: usize = self.workers.iter().map(|worker| worker.recording.decisions().count()).sum();
+        let count: usize = self
+            .workers
+            .iter()
+            .map(|worker| worker.recording.decisions().count())
+            .sum();
         match mismatch {
             None => format!("All {count} decisions of the real run are made again in the replay."),
-            Some(Mismatch { worker, difference: Difference { step, recorded, replayed, .. } }) => {
+            Some(Mismatch {
+                worker,
+                difference:
+                    Difference {
+                        step,
+                        recorded,
+                        replayed,
+                        ..
+                    },
+            }) => {
                 format!(
                     "Decision {step} of worker {worker} differs.\n  recorded: {}\n  replayed: {}",
                     json!(recorded),
@@ -90,9 +121,18 @@ impl SavedRun {
                 .take(difference.step)
                 .chain([&difference.replayed])
                 .collect(),
-            None => self.workers.iter().flat_map(|worker| worker.recording.decisions()).collect(),
+            None => self
+                .workers
+                .iter()
+                .flat_map(|worker| worker.recording.decisions())
+                .collect(),
         };
-        let json = json!({"matches": mismatch.is_none(), "first_difference": mismatch, "steps": steps});
-        Ok(Report { json, text: self.describe(mismatch.as_ref()), passed: mismatch.is_none() })
+        let json =
+            json!({"matches": mismatch.is_none(), "first_difference": mismatch, "steps": steps});
+        Ok(Report {
+            json,
+            text: self.describe(mismatch.as_ref()),
+            passed: mismatch.is_none(),
+        })
     }
 }

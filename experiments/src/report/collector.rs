@@ -1,6 +1,8 @@
 use indicatif::ProgressBar;
 use rustc_hash::FxHashMap;
-use twinfer_scheduler::{Emitted, Nanos, Observer, RequestId, RequestRecord, StepRecord, TransferRecord};
+use twinfer_scheduler::{
+    Emitted, Nanos, Observer, RequestId, RequestRecord, StepRecord, TransferRecord,
+};
 
 use super::stats::Gaps;
 use super::timeline::Timeline;
@@ -44,23 +46,34 @@ pub(super) struct TransferTotals {
 
 impl Collector {
     pub(crate) fn new(stream_interval: u32) -> Self {
-        Self { stream_interval, ..Self::default() }
+        Self {
+            stream_interval,
+            ..Self::default()
+        }
     }
 
     /// Shows progress towards this many requests.
     pub(crate) fn with_progress(self, requests: u64) -> Self {
-        Self { progress: Some(super::progress_bar(requests, "requests")).filter(|bar| !bar.is_hidden()), ..self }
+        Self {
+            progress: Some(super::progress_bar(requests, "requests"))
+                .filter(|bar| !bar.is_hidden()),
+            ..self
+        }
     }
 
     /// The mean tokens that a decode step gave a request, if there were drafts.
     pub(crate) fn acceptance_length(&self, deployment: &Deployment) -> Option<f64> {
         let [steps, tokens] = self.decoded;
-        (deployment.scenario.engine().num_speculative_tokens > 0 && steps > 0).then(|| tokens as f64 / steps as f64)
+        (deployment.scenario.engine().num_speculative_tokens > 0 && steps > 0)
+            .then(|| tokens as f64 / steps as f64)
     }
 
     /// Keeps the steps too, if `wanted`.
     pub(crate) fn with_timeline(self, wanted: bool) -> Self {
-        Self { timeline: wanted.then(Timeline::default), ..self }
+        Self {
+            timeline: wanted.then(Timeline::default),
+            ..self
+        }
     }
 }
 
@@ -69,15 +82,20 @@ impl Observer for Collector {
         let load = step.load;
         self.steps += 1;
         if self.workers.len() <= step.worker {
-            self.workers.resize(step.worker + 1, WorkerTotals::default());
+            self.workers
+                .resize(step.worker + 1, WorkerTotals::default());
         }
         let worker = &mut self.workers[step.worker];
-        let time = step.end - step.start.max(std::mem::replace(&mut worker.last_end, step.end));
+        let time = step.end
+            - step
+                .start
+                .max(std::mem::replace(&mut worker.last_end, step.end));
         worker.busy += time;
         worker.running += time.secs() * f64::from(load.running);
         self.peak_running = self.peak_running.max(load.running);
-        self.peak_pool_use =
-            self.peak_pool_use.max(f64::from(load.used_blocks) / f64::from(load.used_blocks + load.free_blocks));
+        self.peak_pool_use = self
+            .peak_pool_use
+            .max(f64::from(load.used_blocks) / f64::from(load.used_blocks + load.free_blocks));
         if let Some(timeline) = &mut self.timeline {
             timeline.push(step);
         }
@@ -85,8 +103,21 @@ impl Observer for Collector {
 
     fn tokens(&mut self, emitted: &[Emitted]) {
         for run in emitted.chunk_by(|a, b| (a.gap, a.tokens) == (b.gap, b.tokens)) {
-            let (Emitted { gap: Some(gap), tokens, .. }, count) = (run[0], run.len() as u64) else { continue };
-            self.decoded = [self.decoded[0] + count, self.decoded[1] + count * u64::from(tokens)];
+            let (
+                Emitted {
+                    gap: Some(gap),
+                    tokens,
+                    ..
+                },
+                count,
+            ) = (run[0], run.len() as u64)
+            else {
+                continue;
+            };
+            self.decoded = [
+                self.decoded[0] + count,
+                self.decoded[1] + count * u64::from(tokens),
+            ];
             if self.stream_interval <= 1 {
                 self.gaps.add(gap, count);
                 continue;
@@ -104,7 +135,10 @@ impl Observer for Collector {
     fn transfer(&mut self, transfer: &TransferRecord) {
         let totals = &mut self.transfers;
         totals.times.add(transfer.time, 1);
-        (totals.count, totals.bytes) = (totals.count + 1, totals.bytes.saturating_add(transfer.bytes));
+        (totals.count, totals.bytes) = (
+            totals.count + 1,
+            totals.bytes.saturating_add(transfer.bytes),
+        );
         totals.busy = [0, 1].map(|side| totals.busy[side] + transfer.busy[side]);
     }
 

@@ -16,16 +16,22 @@ pub(crate) struct OutDir(pub(crate) PathBuf);
 
 impl OutDir {
     pub(crate) fn create(path: &Path) -> Result<Self> {
-        fs::create_dir_all(path).with_context(|| format!("cannot create the folder {}", path.display()))?;
+        fs::create_dir_all(path)
+            .with_context(|| format!("cannot create the folder {}", path.display()))?;
         Ok(Self(path.into()))
     }
 
-    pub(crate) fn write(&self, name: &str, content: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<PathBuf> {
+    pub(crate) fn write(
+        &self,
+        name: &str,
+        content: impl FnOnce(&mut dyn Write) -> Result<()>,
+    ) -> Result<PathBuf> {
         let path = self.0.join(name);
         let write = || {
             // Made as any file is, so that it has the user's usual permissions.
-            let file =
-                tempfile::Builder::new().prefix(".partial").make_in(&self.0, |path| fs::File::create_new(path))?;
+            let file = tempfile::Builder::new()
+                .prefix(".partial")
+                .make_in(&self.0, |path| fs::File::create_new(path))?;
             let mut writer = BufWriter::new(file);
             content(&mut writer)?;
             anyhow::Ok(writer.into_inner()?.persist(&path)?)
@@ -62,12 +68,20 @@ impl OutDir {
     ) -> Result<()> {
         self.scenario(&deployment.scenario)?;
         let (title, text) = report.text.split_once('\n').unwrap_or_default();
-        Page { title, text, scenario: deployment.scenario.to_toml()?, plots: plots::of_run(deployment, run, summary)? }
-            .write(self)?;
+        Page {
+            title,
+            text,
+            scenario: deployment.scenario.to_toml()?,
+            plots: plots::of_run(deployment, run, summary)?,
+        }
+        .write(self)?;
         self.requests(run)?;
         if let Some(steps) = &run.timeline {
             let most = timeline::MOST_STEPS;
-            warn((run.steps > most as u64).then(|| format!("the timeline has only the first {most} steps")));
+            warn(
+                (run.steps > most as u64)
+                    .then(|| format!("the timeline has only the first {most} steps")),
+            );
             self.write("timeline.json", |out| steps.write(out))?;
         }
         self.json("summary.json", &report.json).map(drop)
@@ -80,15 +94,32 @@ fn write_requests(run: &Collector, out: &mut dyn Write) -> Result<()> {
     let header = "id arrival_s input_len output_len priority ttft_ms tpot_ms e2el_ms cached_tokens preemptions ending";
     csv.write_record(header.split(' '))?;
     for request in &run.requests {
-        let given = (request.id.0, request.arrival.secs(), request.prompt_len, request.output_len, request.priority);
+        let given = (
+            request.id.0,
+            request.arrival.secs(),
+            request.prompt_len,
+            request.output_len,
+            request.priority,
+        );
         let latencies = (ttft(request), tpot(request), e2el(request));
-        csv.serialize((given, latencies, request.cached_tokens, request.preemptions, ending(request)))?;
+        csv.serialize((
+            given,
+            latencies,
+            request.cached_tokens,
+            request.preemptions,
+            ending(request),
+        ))?;
     }
     Ok(csv.flush()?)
 }
 
 /// Text as a cell that no spreadsheet takes for a formula.
 pub(crate) fn inert(text: &str) -> String {
-    let is_formula = text.trim_start().starts_with(['=', '+', '-', '@']) && text.parse::<f64>().is_err();
-    if is_formula { format!("'{text}") } else { text.into() }
+    let is_formula =
+        text.trim_start().starts_with(['=', '+', '-', '@']) && text.parse::<f64>().is_err();
+    if is_formula {
+        format!("'{text}")
+    } else {
+        text.into()
+    }
 }

@@ -36,7 +36,11 @@ pub(crate) struct Report {
 
 impl Report {
     pub(crate) fn new(json: serde_json::Value, text: String) -> Self {
-        Self { json, text, passed: true }
+        Self {
+            json,
+            text,
+            passed: true,
+        }
     }
 }
 
@@ -46,12 +50,16 @@ pub(crate) fn tell(line: impl Display) {
 }
 
 pub(crate) fn warn(warnings: impl IntoIterator<Item = impl Display>) {
-    warnings.into_iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+    warnings
+        .into_iter()
+        .for_each(|warning| tell(format_args!("warning: {warning}")));
 }
 
 /// A bar on stderr, which shows only on a terminal and disappears when it is dropped.
 pub(crate) fn progress_bar(total: u64, unit: &str) -> indicatif::ProgressBar {
     let template = format!("{{wide_bar}} {{human_pos}}/{{human_len}} {unit}, {{eta}} left");
     let style = indicatif::ProgressStyle::with_template(&template).expect("the template is valid");
-    indicatif::ProgressBar::new(total).with_style(style).with_finish(indicatif::ProgressFinish::AndClear)
+    indicatif::ProgressBar::new(total)
+        .with_style(style)
+        .with_finish(indicatif::ProgressFinish::AndClear)
 }

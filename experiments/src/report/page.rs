@@ -20,9 +20,15 @@ pub(crate) struct Page<'a> {
 impl Page<'_> {
     /// Writes the page, and each plot as a file of its own too.
     pub(crate) fn write(&self, out: &OutDir) -> Result<()> {
-        self.plots.iter().try_for_each(|(name, svg)| out.text(&format!("{name}.svg"), svg).map(drop))?;
+        self.plots
+            .iter()
+            .try_for_each(|(name, svg)| out.text(&format!("{name}.svg"), svg).map(drop))?;
         // The template's name turns escaping on.
-        let html = Environment::new().render_named_str("page.html", include_str!("page.html"), Serde(self))?;
+        let html = Environment::new().render_named_str(
+            "page.html",
+            include_str!("page.html"),
+            Serde(self),
+        )?;
         out.text("report.html", &html).map(drop)
     }
 }

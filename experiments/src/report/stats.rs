@@ -15,7 +15,9 @@ pub(crate) struct Stats {
 impl Stats {
     pub(crate) fn of(values: impl Iterator<Item = f64>) -> Self {
         let mut values: Vec<f64> = values.collect();
-        let Some(last) = values.len().checked_sub(1) else { return Self::default() };
+        let Some(last) = values.len().checked_sub(1) else {
+            return Self::default();
+        };
         values.sort_unstable_by(f64::total_cmp);
         let percentile = |share: f64| {
             let at = share * last as f64;
@@ -23,12 +25,28 @@ impl Stats {
             below + (above - below) * at.fract()
         };
         let mean = values.iter().sum::<f64>() / values.len() as f64;
-        let variance = values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / values.len() as f64;
-        Self { mean, median: percentile(0.5), std: variance.sqrt(), p90: percentile(0.9), p99: percentile(0.99) }
+        let variance = values
+            .iter()
+            .map(|value| (value - mean).powi(2))
+            .sum::<f64>()
+            / values.len() as f64;
+        Self {
+            mean,
+            median: percentile(0.5),
+            std: variance.sqrt(),
+            p90: percentile(0.9),
+            p99: percentile(0.99),
+        }
     }
 
     pub(crate) fn named(self) -> [(&'static str, f64); 5] {
-        [("mean", self.mean), ("median", self.median), ("std", self.std), ("p90", self.p90), ("p99", self.p99)]
+        [
+            ("mean", self.mean),
+            ("median", self.median),
+            ("std", self.std),
+            ("p90", self.p90),
+            ("p99", self.p99),
+        ]
     }
 }
 
@@ -42,26 +60,42 @@ pub(crate) struct Gaps {
 
 impl Default for Gaps {
     fn default() -> Self {
-        Self { histogram: Histogram::new(3).expect("three digits are allowed"), sum: 0.0, squares: 0.0 }
+        Self {
+            histogram: Histogram::new(3).expect("three digits are allowed"),
+            sum: 0.0,
+            squares: 0.0,
+        }
     }
 }
 
 impl Gaps {
     pub(crate) fn add(&mut self, gap: Nanos, times: u64) {
-        self.histogram.record_n(gap.0.min(1 << 61), times).expect("the histogram grows as needed");
+        self.histogram
+            .record_n(gap.0.min(1 << 61), times)
+            .expect("the histogram grows as needed");
         self.sum += gap.millis() * times as f64;
         self.squares += gap.millis().powi(2) * times as f64;
     }
 
     pub(crate) fn percentile(&self, share: f64) -> f64 {
-        Nanos(self.histogram.median_equivalent(self.histogram.value_at_quantile(share))).millis()
+        Nanos(
+            self.histogram
+                .median_equivalent(self.histogram.value_at_quantile(share)),
+        )
+        .millis()
     }
 
     pub(crate) fn stats(&self) -> Stats {
         let count = self.histogram.len().max(1) as f64;
         let mean = self.sum / count;
         let std = (self.squares / count - mean * mean).max(0.0).sqrt();
-        Stats { mean, median: self.percentile(0.5), std, p90: self.percentile(0.9), p99: self.percentile(0.99) }
+        Stats {
+            mean,
+            median: self.percentile(0.5),
+            std,
+            p90: self.percentile(0.9),
+            p99: self.percentile(0.99),
+        }
     }
 }
 
@@ -72,7 +106,10 @@ mod tests {
     #[test]
     fn percentiles_interpolate_and_the_deviation_is_the_populations() {
         let stats = Stats::of([40.0, 10.0, 20.0, 30.0].into_iter());
-        assert_eq!((stats.mean, stats.median, stats.std), (25.0, 25.0, 125f64.sqrt()));
+        assert_eq!(
+            (stats.mean, stats.median, stats.std),
+            (25.0, 25.0, 125f64.sqrt())
+        );
         assert!((stats.p99 - 39.7).abs() < 1e-9);
     }
 
@@ -83,7 +120,10 @@ mod tests {
         gaps.add(Nanos::from_millis(90.0), 5);
         let exact = Stats::of([7.0; 95].into_iter().chain([90.0; 5]));
         for ((name, pooled), (_, exact)) in gaps.stats().named().into_iter().zip(exact.named()) {
-            assert!((pooled / exact - 1.0).abs() < 1e-3, "{name}: {pooled} against {exact}");
+            assert!(
+                (pooled / exact - 1.0).abs() < 1e-3,
+                "{name}: {pooled} against {exact}"
+            );
         }
     }
 }

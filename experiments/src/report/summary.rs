@@ -23,21 +23,35 @@ pub(crate) struct Slo {
 
 impl Slo {
     pub(crate) fn validate(&self) -> Result<()> {
-        for (key, bound) in [("ttft_ms", self.ttft_ms), ("tpot_ms", self.tpot_ms), ("e2el_ms", self.e2el_ms)] {
-            ensure!(bound.is_none_or(|ms| ms > 0.0), "slo.{key} must be above 0, or left out");
+        for (key, bound) in [
+            ("ttft_ms", self.ttft_ms),
+            ("tpot_ms", self.tpot_ms),
+            ("e2el_ms", self.e2el_ms),
+        ] {
+            ensure!(
+                bound.is_none_or(|ms| ms > 0.0),
+                "slo.{key} must be above 0, or left out"
+            );
         }
         Ok(())
     }
 
     fn is_met(&self, request: &RequestRecord) -> bool {
-        let checks =
-            [(self.ttft_ms, ttft(request)), (self.tpot_ms, tpot(request)), (self.e2el_ms, Some(e2el(request)))];
-        checks.into_iter().all(|(bound, ms)| bound.is_none_or(|bound| ms.unwrap_or(0.0) <= bound))
+        let checks = [
+            (self.ttft_ms, ttft(request)),
+            (self.tpot_ms, tpot(request)),
+            (self.e2el_ms, Some(e2el(request))),
+        ];
+        checks
+            .into_iter()
+            .all(|(bound, ms)| bound.is_none_or(|bound| ms.unwrap_or(0.0) <= bound))
     }
 }
 
 pub(crate) fn ttft(request: &RequestRecord) -> Option<f64> {
-    request.first_token.map(|first| (first - request.arrival).millis())
+    request
+        .first_token
+        .map(|first| (first - request.arrival).millis())
 }
 
 pub(crate) fn tpot(request: &RequestRecord) -> Option<f64> {
@@ -89,10 +103,20 @@ pub(crate) struct Summary {
 
 impl Summary {
     pub(crate) fn new(run: &Collector, slo: &Slo, num_gpus: u32) -> Self {
-        let done = || run.requests.iter().filter(|request| request.ending.is_success());
-        let total = |count: fn(&RequestRecord) -> u32| done().map(|request| u64::from(count(request))).sum::<u64>();
+        let done = || {
+            run.requests
+                .iter()
+                .filter(|request| request.ending.is_success())
+        };
+        let total = |count: fn(&RequestRecord) -> u32| {
+            done().map(|request| u64::from(count(request))).sum::<u64>()
+        };
         let mut failures = BTreeMap::new();
-        for request in run.requests.iter().filter(|request| !request.ending.is_success()) {
+        for request in run
+            .requests
+            .iter()
+            .filter(|request| !request.ending.is_success())
+        {
             *failures.entry(ending(request)).or_default() += 1;
         }
         let input_tokens = total(|request| request.prompt_len);
@@ -100,17 +124,29 @@ impl Summary {
             completed: total(|_| 1),
             failures,
             truncated: total(|request| (request.ending == Ending::ContextFull).into()),
-            duration: run.requests.iter().map(|request| request.end).max().unwrap_or(Nanos::ZERO).secs(),
+            duration: run
+                .requests
+                .iter()
+                .map(|request| request.end)
+                .max()
+                .unwrap_or(Nanos::ZERO)
+                .secs(),
             input_tokens,
             output_tokens: total(|request| request.output_len),
-            good: (*slo != Slo::default()).then(|| done().filter(|request| slo.is_met(request)).count() as u64),
+            good: (*slo != Slo::default())
+                .then(|| done().filter(|request| slo.is_met(request)).count() as u64),
             ttft: Stats::of(done().filter_map(ttft)),
             tpot: Stats::of(done().filter_map(tpot)),
             itl: run.gaps.stats(),
             e2el: Stats::of(done().map(e2el)),
             num_gpus,
-            preemptions: run.requests.iter().map(|request| u64::from(request.preemptions)).sum(),
-            prefix_hit_rate: total(|request| request.cached_tokens) as f64 / input_tokens.max(1) as f64,
+            preemptions: run
+                .requests
+                .iter()
+                .map(|request| u64::from(request.preemptions))
+                .sum(),
+            prefix_hit_rate: total(|request| request.cached_tokens) as f64
+                / input_tokens.max(1) as f64,
             peak_running: run.peak_running,
             peak_pool_use: run.peak_pool_use,
             steps: run.steps,
@@ -137,11 +173,20 @@ impl Summary {
     }
 
     pub(crate) fn per_second(&self, count: u64) -> f64 {
-        if count == 0 { 0.0 } else { count as f64 / self.duration }
+        if count == 0 {
+            0.0
+        } else {
+            count as f64 / self.duration
+        }
     }
 
     pub(crate) fn latencies(&self) -> [(&'static str, Stats); 4] {
-        [("ttft", self.ttft), ("tpot", self.tpot), ("itl", self.itl), ("e2el", self.e2el)]
+        [
+            ("ttft", self.ttft),
+            ("tpot", self.tpot),
+            ("itl", self.itl),
+            ("e2el", self.e2el),
+        ]
     }
 
     pub(crate) fn to_json(&self) -> Value {
@@ -169,7 +214,10 @@ impl Summary {
             "steps": self.steps,
         });
         for (metric, stats) in self.latencies() {
-            stats.named().into_iter().for_each(|(name, ms)| json[format!("{name}_{metric}_ms")] = ms.into());
+            stats
+                .named()
+                .into_iter()
+                .for_each(|(name, ms)| json[format!("{name}_{metric}_ms")] = ms.into());
         }
         if let Some(length) = self.acceptance_length {
             json["spec_decode_acceptance_length"] = length.into();
@@ -190,7 +238,8 @@ mod tests {
     /// Steps take 10 ms. The pool makes the second request give way after its first token (inference-sim issue 1095).
     #[test]
     fn a_preemption_leaves_ttft_alone_and_its_gap_counts_once() {
-        let mut scheduler = Scheduler::new(Config::new(4, 4, 64), Box::new(Fcfs::default())).unwrap();
+        let mut scheduler =
+            Scheduler::new(Config::new(4, 4, 64), Box::new(Fcfs::default())).unwrap();
         (0..2).for_each(|id| scheduler.add(NewRequest::new(RequestId(id), Nanos::ZERO, 4, 4)));
         let (mut run, mut now) = (Collector::default(), Nanos::ZERO);
         while let Plan::Run(batch) = scheduler.plan(now, &mut |_: &StepShape| Nanos::ZERO) {
@@ -199,8 +248,21 @@ mod tests {
             run.tokens(scheduler.complete(now, &outcome));
             scheduler.take_ended().for_each(|record| run.ended(&record));
         }
-        let summary = Summary::new(&run, &Slo { tpot_ms: Some(10.0), ..Slo::default() }, 1);
-        assert_eq!((summary.preemptions, summary.ttft.mean, summary.good), (1, 10.0, Some(1)));
-        assert_eq!((summary.itl.mean, summary.tpot.mean, summary.e2el.mean), (15.0, 15.0, 55.0));
+        let summary = Summary::new(
+            &run,
+            &Slo {
+                tpot_ms: Some(10.0),
+                ..Slo::default()
+            },
+            1,
+        );
+        assert_eq!(
+            (summary.preemptions, summary.ttft.mean, summary.good),
+            (1, 10.0, Some(1))
+        );
+        assert_eq!(
+            (summary.itl.mean, summary.tpot.mean, summary.e2el.mean),
+            (15.0, 15.0, 55.0)
+        );
     }
 }

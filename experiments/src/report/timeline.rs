@@ -26,27 +26,59 @@ pub(super) struct Timeline {
 }
 
 impl Timeline {
-    pub(super) fn push(&mut self, &StepRecord { worker, start, end, shape, load, .. }: &StepRecord) {
+    pub(super) fn push(
+        &mut self,
+        &StepRecord {
+            worker,
+            start,
+            end,
+            shape,
+            load,
+            ..
+        }: &StepRecord,
+    ) {
         if self.slices.len() < MOST_STEPS {
-            let (decodes, prefills, tokens) = (shape.decodes, shape.prefills.len() as u32, shape.tokens());
-            self.slices.push(Slice { worker, start, end, decodes, prefills, tokens, load });
+            let (decodes, prefills, tokens) =
+                (shape.decodes, shape.prefills.len() as u32, shape.tokens());
+            self.slices.push(Slice {
+                worker,
+                start,
+                end,
+                decodes,
+                prefills,
+                tokens,
+                load,
+            });
         }
     }
 
     pub(super) fn write(&self, out: &mut dyn Write) -> Result<()> {
         let (mut shown, mut separator) = (HashMap::new(), "");
         write!(out, "{{\"displayTimeUnit\":\"ms\",\"traceEvents\":[")?;
-        let mut event = |event: Value| writeln!(out, "{}{event}", std::mem::replace(&mut separator, ","));
+        let mut event =
+            |event: Value| writeln!(out, "{}{event}", std::mem::replace(&mut separator, ","));
         // Steps overlap in a pipeline, and then take a track each.
         let mut tracks = HashMap::<usize, Vec<Nanos>>::new();
-        for &Slice { worker, start, end, decodes, prefills, tokens, load } in &self.slices {
+        for &Slice {
+            worker,
+            start,
+            end,
+            decodes,
+            prefills,
+            tokens,
+            load,
+        } in &self.slices
+        {
             let ends = tracks.entry(worker).or_default();
             if ends.is_empty() {
                 event(
                     json!({"ph": "M", "name": "process_name", "pid": worker, "args": {"name": format!("worker {worker}")}}),
                 )?;
             }
-            let track = ends.iter().position(|&free| free <= start).unwrap_or(ends.len());
+            let track = ends
+                .iter()
+                .position(|&free| free <= start)
+                .unwrap_or(ends.len());
             ends.resize(ends.len().max(track + 1), end);
             ends[track] = end;
             let kind = match (decodes, prefills) {
@@ -54,9 +86,14 @@ impl Timeline {
                 (0, _) => "prefill",
                 _ => "mixed",
             };
-            let (ts, args) = (start.micros(), json!({"decodes": decodes, "prefills": prefills, "tokens": tokens}));
+            let (ts, args) = (
+                start.micros(),
+                json!({"decodes": decodes, "prefills": prefills, "tokens": tokens}),
+            );
             let dur = (end - start).micros();
-            event(json!({"ph": "X", "name": kind, "pid": worker, "tid": track, "ts": ts, "dur": dur, "args": args}))?;
+            event(
+                json!({"ph": "X", "name": kind, "pid": worker, "tid": track, "ts": ts, "dur": dur, "args": args}),
+            )?;
             if shown.insert(worker, load) != Some(load) {
                 let args = json!({"running": load.running, "waiting": load.waiting, "used blocks": load.used_blocks});
                 event(json!({"ph": "C", "name": "load", "pid": worker, "ts": ts, "args": args}))?;

@@ -32,8 +32,13 @@ pub(crate) fn load_profile(gpu: &str) -> Result<Profile> {
     match Profile::built_in(gpu) {
         Some(profile) if !path.is_file() => Ok(profile),
         _ if path.exists() => {
-            let file = if path.is_dir() { path.join("profile.toml") } else { path.into() };
-            Profile::from_toml(&read_text(&file, SETTINGS_MIB)?).with_context(|| file.display().to_string())
+            let file = if path.is_dir() {
+                path.join("profile.toml")
+            } else {
+                path.into()
+            };
+            Profile::from_toml(&read_text(&file, SETTINGS_MIB)?)
+                .with_context(|| file.display().to_string())
         }
         _ => bail!(
             "hardware.gpu: `{gpu}` is neither a file nor a built-in GPU; {}",
@@ -54,9 +59,13 @@ impl Hardware {
         device.network_gb_per_s = self.network_gb_per_s.unwrap_or(device.network_gb_per_s);
         device.pcie_gb_per_s = self.pcie_gb_per_s.unwrap_or(device.pcie_gb_per_s);
         profile.validate().context("[hardware]")?;
-        ensure!(self.transfer_gb_per_s.is_none_or(|rate| rate >= 1e-6), "hardware.transfer_gb_per_s must be above 0");
         ensure!(
-            self.transfer_latency_ms.is_none_or(|ms| (0.0..=1e6).contains(&ms)),
+            self.transfer_gb_per_s.is_none_or(|rate| rate >= 1e-6),
+            "hardware.transfer_gb_per_s must be above 0"
+        );
+        ensure!(
+            self.transfer_latency_ms
+                .is_none_or(|ms| (0.0..=1e6).contains(&ms)),
             "hardware.transfer_latency_ms must be from 0 to a million"
         );
         Ok(profile)
@@ -64,8 +73,17 @@ impl Hardware {
 
     /// Caches cross the fast link if it joins all the `gpus`, and else the network.
     pub(super) fn links(&self, device: &Device, gpus: u32) -> Links {
-        let usual = if gpus <= device.linked_gpus { device.link_gb_per_s } else { device.network_gb_per_s };
-        let latency = self.transfer_latency_ms.map_or(device.transfer_micros, |ms| 1e3 * ms);
-        Links::new(self.transfer_gb_per_s.unwrap_or(usual), Nanos::from_micros(latency))
+        let usual = if gpus <= device.linked_gpus {
+            device.link_gb_per_s
+        } else {
+            device.network_gb_per_s
+        };
+        let latency = self
+            .transfer_latency_ms
+            .map_or(device.transfer_micros, |ms| 1e3 * ms);
+        Links::new(
+            self.transfer_gb_per_s.unwrap_or(usual),
+            Nanos::from_micros(latency),
+        )
     }
 }

@@ -21,15 +21,23 @@ pub(crate) struct ModelChoice {
 }
 
 pub(crate) fn read_config(file: &Path, quantization: Option<Quantization>) -> Result<ModelSpec> {
-    ModelSpec::from_config(&read_text(file, SETTINGS_MIB)?, quantization).with_context(|| file.display().to_string())
+    ModelSpec::from_config(&read_text(file, SETTINGS_MIB)?, quantization)
+        .with_context(|| file.display().to_string())
 }
 
 impl ModelChoice {
     pub(super) fn load(&mut self) -> Result<ModelSpec> {
-        ensure!(!self.name.is_empty(), "model.name is empty; name a preset, a folder or a Hugging Face id");
+        ensure!(
+            !self.name.is_empty(),
+            "model.name is empty; name a preset, a folder or a Hugging Face id"
+        );
         let path = Path::new(&self.name);
         let file = if path.exists() {
-            let file = if path.is_dir() { path.join("config.json") } else { path.into() };
+            let file = if path.is_dir() {
+                path.join("config.json")
+            } else {
+                path.into()
+            };
             anchor(&mut self.name)?;
             file
         } else if let Some(spec) = ModelSpec::preset(&self.name, self.quantization) {
@@ -38,7 +46,10 @@ impl ModelChoice {
             hub::config(&self.name)?
         } else {
             let advice = choices(&self.name.to_lowercase(), ModelSpec::preset_names());
-            bail!("model.name: `{}` is not a file, a folder, a Hugging Face id or a preset; {advice}", self.name)
+            bail!(
+                "model.name: `{}` is not a file, a folder, a Hugging Face id or a preset; {advice}",
+                self.name
+            )
         };
         self.read(&file)
     }
@@ -48,8 +59,14 @@ impl ModelChoice {
         if self.name.contains('/') {
             return self.name.clone();
         }
-        let (name, suffix) =
-            (self.name.to_uppercase(), if self.quantization == Some(Quantization::Fp8) { "-FP8" } else { "" });
+        let (name, suffix) = (
+            self.name.to_uppercase(),
+            if self.quantization == Some(Quantization::Fp8) {
+                "-FP8"
+            } else {
+                ""
+            },
+        );
         let families = [
             ("QWEN", "Qwen/Qwen"),
             ("NEXT", "Next"),
@@ -57,8 +74,14 @@ impl ModelChoice {
             ("SMOLLM", "HuggingFaceTB/SmolLM"),
             ("INSTRUCT", "Instruct"),
         ];
-        let name = families.iter().fold(name, |name, (plain, published)| name.replace(plain, published));
-        if name.starts_with("Qwen") && !name.ends_with(suffix) { name + suffix } else { name }
+        let name = families.iter().fold(name, |name, (plain, published)| {
+            name.replace(plain, published)
+        });
+        if name.starts_with("Qwen") && !name.ends_with(suffix) {
+            name + suffix
+        } else {
+            name
+        }
     }
 
     /// A config, in the formats that this table asks for.

@@ -25,9 +25,19 @@ const BUILT_IN: &[(&str, &str)] = &built_in![
 ];
 
 /// Keys whose value may be a path, and so keeps its letter case.
-const PATHS: [(&str, &str); 3] = [("model", "name"), ("hardware", "gpu"), ("workload", "trace")];
+const PATHS: [(&str, &str); 3] = [
+    ("model", "name"),
+    ("hardware", "gpu"),
+    ("workload", "trace"),
+];
 /// Sections whose keys and values belong to the user's own code, or are read later.
-const VERBATIM: [&str; 5] = ["policy", "prefill_policy", "decode_policy", "router", "sweep"];
+const VERBATIM: [&str; 5] = [
+    "policy",
+    "prefill_policy",
+    "decode_policy",
+    "router",
+    "sweep",
+];
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Source(pub(crate) Table);
@@ -39,11 +49,17 @@ pub(crate) fn plain_key(key: &str) -> String {
 /// Puts `folder` before the paths in `value`, also those that a sweep lists. `key` is dotted.
 fn relocate(key: &str, value: &mut Value, folder: &Path) {
     match value {
-        Value::Table(table) => {
-            table.iter_mut().for_each(|(name, value)| relocate(&format!("{key}.{}", plain_key(name)), value, folder))
-        }
-        Value::Array(values) => values.iter_mut().for_each(|value| relocate(key, value, folder)),
-        Value::String(name) if PATHS.iter().any(|(section, leaf)| key.ends_with(&format!("{section}.{leaf}"))) => {
+        Value::Table(table) => table.iter_mut().for_each(|(name, value)| {
+            relocate(&format!("{key}.{}", plain_key(name)), value, folder)
+        }),
+        Value::Array(values) => values
+            .iter_mut()
+            .for_each(|value| relocate(key, value, folder)),
+        Value::String(name)
+            if PATHS
+                .iter()
+                .any(|(section, leaf)| key.ends_with(&format!("{section}.{leaf}"))) =>
+        {
             let path = folder.join(&name);
             if !name.is_empty() && (path.exists() || key.ends_with("trace")) {
                 *name = path.to_string_lossy().into_owned();
@@ -57,9 +73,14 @@ impl Source {
     /// A file, or else the built-in scenario of that name.
     pub(crate) fn load(name: &str) -> Result<Self> {
         let path = Path::new(name);
-        match BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
+        match BUILT_IN
+            .iter()
+            .find(|(known, _)| known.eq_ignore_ascii_case(name))
+        {
             Some((_, text)) if !path.is_file() => Self::parse(text, None),
-            _ if path.exists() => Self::parse(&read_text(path, SETTINGS_MIB)?, path.parent()).context(name.to_owned()),
+            _ if path.exists() => {
+                Self::parse(&read_text(path, SETTINGS_MIB)?, path.parent()).context(name.to_owned())
+            }
             _ => bail!(
                 "`{name}` is neither a file nor a built-in scenario; {}",
                 choices(name, BUILT_IN.iter().map(|(known, _)| known))
@@ -74,14 +95,23 @@ impl Source {
             let Value::Table(table) = value else {
                 bail!("`{section}` is outside every section; put it under one, such as [engine]")
             };
-            source.0.entry(plain_key(&section)).or_insert(Table::new().into());
+            source
+                .0
+                .entry(plain_key(&section))
+                .or_insert(Table::new().into());
             for (key, value) in table {
                 let twice = source.insert(&section, &key, value).is_some();
-                anyhow::ensure!(!twice, "{section}.{key} is given twice, in different spellings; remove one");
+                anyhow::ensure!(
+                    !twice,
+                    "{section}.{key} is given twice, in different spellings; remove one"
+                );
             }
         }
         if let Some(folder) = folder {
-            source.0.iter_mut().for_each(|(section, table)| relocate(section, table, folder));
+            source
+                .0
+                .iter_mut()
+                .for_each(|(section, table)| relocate(section, table, folder));
         }
         Ok(source)
     }
@@ -92,7 +122,9 @@ impl Source {
 
     fn section(&mut self, section: &str) -> &mut Table {
         let entry = self.0.entry(section).or_insert(Table::new().into());
-        entry.as_table_mut().expect("only tables are put at the top")
+        entry
+            .as_table_mut()
+            .expect("only tables are put at the top")
     }
 
     /// Sets a key, and returns what it held.
@@ -121,8 +153,9 @@ impl Source {
 
     /// Sets a dotted key.
     pub(crate) fn set(&mut self, key: &str, value: Value) -> Result<()> {
-        let (section, key) =
-            key.split_once('.').with_context(|| format!("`{key}` names no section; write it as engine.{key}"))?;
+        let (section, key) = key
+            .split_once('.')
+            .with_context(|| format!("`{key}` names no section; write it as engine.{key}"))?;
         self.insert(section, key.trim().trim_matches(['"', '\'']), value);
         Ok(())
     }
@@ -131,8 +164,9 @@ impl Source {
     pub(crate) fn apply(&mut self, options: &[String]) -> Result<()> {
         let mut settings = Vec::new();
         for option in options {
-            let (key, text) =
-                option.split_once('=').with_context(|| format!("--set {option}: write it as KEY=VALUE"))?;
+            let (key, text) = option
+                .split_once('=')
+                .with_context(|| format!("--set {option}: write it as KEY=VALUE"))?;
             if plain_key(key) == "workload.trace" && self.get("workload", "trace").is_none() {
                 let replaced = |key: &str| {
                     SYNTHETIC_KEYS.contains(&key)
@@ -146,6 +180,8 @@ impl Source {
             }
             settings.push((key, text.trim().parse().unwrap_or_else(|_| text.into())));
         }
-        settings.into_iter().try_for_each(|(key, value)| self.set(key, value))
+        settings
+            .into_iter()
+            .try_for_each(|(key, value)| self.set(key, value))
     }
 }

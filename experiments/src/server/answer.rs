@@ -52,12 +52,28 @@ pub(super) fn unix_time() -> u64 {
 }
 
 impl Answer {
-    pub(super) fn new(form: Form, pieces: UnboundedReceiver<Result<Piece, ApiError>>, shared: Arc<Shared>) -> Self {
-        Self { form, pieces, shared, created: unix_time(), generated: 0, is_over: false }
+    pub(super) fn new(
+        form: Form,
+        pieces: UnboundedReceiver<Result<Piece, ApiError>>,
+        shared: Arc<Shared>,
+    ) -> Self {
+        Self {
+            form,
+            pieces,
+            shared,
+            created: unix_time(),
+            generated: 0,
+            is_over: false,
+        }
     }
 
     async fn next(&mut self) -> Result<Piece, ApiError> {
-        let stopped = || Err(ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the engine has stopped"));
+        let stopped = || {
+            Err(ApiError::new(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the engine has stopped",
+            ))
+        };
         let piece = self.pieces.recv().await.unwrap_or_else(stopped);
         self.is_over = !matches!(piece, Ok(Piece { end: None, .. }));
         piece.inspect(|piece| self.generated += piece.ids.len())
@@ -65,17 +81,35 @@ impl Answer {
 
     fn usage(&self, piece: &Piece) -> Value {
         let (prompt, output) = (self.form.prompt_tokens, self.generated);
-        let details = piece.end.map(|(_, cached)| json!({"cached_tokens": cached}));
+        let details = piece
+            .end
+            .map(|(_, cached)| json!({"cached_tokens": cached}));
         json!({"prompt_tokens": prompt, "completion_tokens": output, "total_tokens": prompt + output, "prompt_tokens_details": details})
     }
 
     fn to_json(&self, piece: &Piece) -> Value {
-        let Form { id, ref model, is_chat, stream, .. } = self.form;
+        let Form {
+            id,
+            ref model,
+            is_chat,
+            stream,
+            ..
+        } = self.form;
         let mut choice = json!({"index": 0, "logprobs": null, "finish_reason": piece.end.map(|(reason, _)| reason)});
         let (prefix, object, key, content) = match (is_chat, stream) {
             (false, _) => ("cmpl", "text_completion", "text", json!(piece.text)),
-            (true, false) => ("chatcmpl", "chat.completion", "message", json!({"content": piece.text})),
-            (true, true) => ("chatcmpl", "chat.completion.chunk", "delta", json!({"content": piece.text})),
+            (true, false) => (
+                "chatcmpl",
+                "chat.completion",
+                "message",
+                json!({"content": piece.text}),
+            ),
+            (true, true) => (
+                "chatcmpl",
+                "chat.completion.chunk",
+                "delta",
+                json!({"content": piece.text}),
+            ),
         };
         choice[key] = content;
         if is_chat && self.generated == piece.ids.len() {
@@ -85,8 +119,7 @@ impl Answer {
             choice["token_ids"] = json!(piece.ids);
         }
         let id = format!("{prefix}-{}-{}", self.created, id.0);
-        let mut json =
-            json!({"id": id, "object": object, "created": self.created, "model": model, "choices": [choice]});
+        let mut json = json!({"id": id, "object": object, "created": self.created, "model": model, "choices": [choice]});
         if !stream || self.form.continuous_usage {
             json["usage"] = self.usage(piece);
         }
@@ -94,12 +127,20 @@ impl Answer {
     }
 
     fn events(&self, piece: Result<Piece, ApiError>) -> Vec<String> {
-        let mut events = vec![piece.as_ref().map_or_else(ApiError::to_json, |piece| self.to_json(piece))];
+        let mut events = vec![
+            piece
+                .as_ref()
+                .map_or_else(ApiError::to_json, |piece| self.to_json(piece)),
+        ];
         if let Some(piece) = piece.ok().filter(|_| self.is_over && self.form.final_usage) {
             events.push(events[0].clone());
             (events[1]["choices"], events[1]["usage"]) = (json!([]), self.usage(&piece));
         }
-        events.iter().map(Value::to_string).chain(self.is_over.then(|| "[DONE]".into())).collect()
+        events
+            .iter()
+            .map(Value::to_string)
+            .chain(self.is_over.then(|| "[DONE]".into()))
+            .collect()
     }
 
     /// It waits for the first piece, so that a request that is refused gets a status that says so.
@@ -108,11 +149,17 @@ impl Answer {
         if self.form.stream {
             let begun = stream::iter([self.events(Ok(first))]);
             let rest = stream::unfold(self, |mut answer| async {
-                let piece = if answer.is_over { return None } else { answer.next().await };
+                let piece = if answer.is_over {
+                    return None;
+                } else {
+                    answer.next().await
+                };
                 Some((answer.events(piece), answer))
             });
-            let events =
-                begun.chain(rest).flat_map(stream::iter).map(|data| Ok::<_, Infallible>(Event::default().data(data)));
+            let events = begun
+                .chain(rest)
+                .flat_map(stream::iter)
+                .map(|data| Ok::<_, Infallible>(Event::default().data(data)));
             return Ok(Sse::new(events).into_response());
         }
         while !self.is_over {

@@ -20,7 +20,16 @@ use crate::real::Decoding;
 use crate::report::warn;
 
 /// The simulator's output, a word to a token.
-const PLACEHOLDER: [&str; 8] = ["Simulated ", "output: ", "no ", "model ", "wrote ", "this ", "placeholder ", "text. "];
+const PLACEHOLDER: [&str; 8] = [
+    "Simulated ",
+    "output: ",
+    "no ",
+    "model ",
+    "wrote ",
+    "this ",
+    "placeholder ",
+    "text. ",
+];
 
 pub(super) enum Command {
     Start {
@@ -101,9 +110,23 @@ pub(super) struct Driver<'a> {
 }
 
 impl<'a> Driver<'a> {
-    pub(super) fn new(twin: Box<dyn Twin>, model: &'a Model, metrics: &'a Metrics, trace: Option<TraceWriter>) -> Self {
+    pub(super) fn new(
+        twin: Box<dyn Twin>,
+        model: &'a Model,
+        metrics: &'a Metrics,
+        trace: Option<TraceWriter>,
+    ) -> Self {
         let (live, deadlines, news) = Default::default();
-        Self { twin, model, metrics, trace, live, deadlines, news, ended: 0 }
+        Self {
+            twin,
+            model,
+            metrics,
+            trace,
+            live,
+            deadlines,
+            news,
+            ended: 0,
+        }
     }
 
     /// Returns how many requests have ended.
@@ -111,18 +134,36 @@ impl<'a> Driver<'a> {
         loop {
             for command in commands.try_iter() {
                 match command {
-                    Command::Start { order, received, client, seat } => self.start(*order, received, client, seat),
-                    Command::Cancel(id) if self.live.contains_key(&id) => self.twin.cancel(id, &mut self.news),
+                    Command::Start {
+                        order,
+                        received,
+                        client,
+                        seat,
+                    } => self.start(*order, received, client, seat),
+                    Command::Cancel(id) if self.live.contains_key(&id) => {
+                        self.twin.cancel(id, &mut self.news)
+                    }
                     Command::Cancel(_) => {}
                     Command::Quit => return Ok(self.ended),
                 }
             }
-            while let Some((_, id)) = self.deadlines.first().copied().filter(|&(time, _)| time <= self.twin.now()) {
+            while let Some((_, id)) = self
+                .deadlines
+                .first()
+                .copied()
+                .filter(|&(time, _)| time <= self.twin.now())
+            {
                 self.deadlines.pop_first();
-                self.live.get_mut(&id).into_iter().for_each(|live| live.cut = live.cut.or(Some(Cut::TimeOut)));
+                self.live
+                    .get_mut(&id)
+                    .into_iter()
+                    .for_each(|live| live.cut = live.cut.or(Some(Cut::TimeOut)));
                 self.twin.cancel(id, &mut self.news);
             }
-            let tokens = self.twin.advance(self.deadlines.first().map(|&(time, _)| time), &mut self.news)?;
+            let tokens = self.twin.advance(
+                self.deadlines.first().map(|&(time, _)| time),
+                &mut self.news,
+            )?;
             self.metrics.set_load(self.twin.cluster());
             self.pass_on(tokens);
         }
@@ -135,11 +176,17 @@ impl<'a> Driver<'a> {
         client: UnboundedSender<Result<Piece, ApiError>>,
         seat: OwnedSemaphorePermit,
     ) {
-        let Order { mut submission, stop, timeout } = order;
+        let Order {
+            mut submission,
+            stop,
+            timeout,
+        } = order;
         submission.arrival = self.twin.now() - received.elapsed().into();
         let deadline = timeout.map(|timeout| submission.arrival + timeout);
-        self.deadlines.extend(deadline.map(|time| (time, submission.id)));
-        let ((unsent, decoding), stop_tokens) = (Default::default(), submission.stop_tokens.clone());
+        self.deadlines
+            .extend(deadline.map(|time| (time, submission.id)));
+        let ((unsent, decoding), stop_tokens) =
+            (Default::default(), submission.stop_tokens.clone());
         let live = Live {
             client,
             seat,
@@ -156,18 +203,32 @@ impl<'a> Driver<'a> {
     }
 
     fn pass_on(&mut self, tokens: Vec<u32>) {
-        let (News { emitted, ended }, mut tokens) = (std::mem::take(&mut self.news), tokens.into_iter());
-        for each @ &Emitted { id, tokens: count, .. } in &emitted {
+        let (News { emitted, ended }, mut tokens) =
+            (std::mem::take(&mut self.news), tokens.into_iter());
+        for each @ &Emitted {
+            id, tokens: count, ..
+        } in &emitted
+        {
             self.metrics.emitted(each, self.model.drafts);
-            let live = self.live.get_mut(&id).expect("a request is live until it has ended");
-            tokens.by_ref().take(count as usize).for_each(|token| live.push(token, self.model));
+            let live = self
+                .live
+                .get_mut(&id)
+                .expect("a request is live until it has ended");
+            tokens
+                .by_ref()
+                .take(count as usize)
+                .for_each(|token| live.push(token, self.model));
             if live.cut == Some(Cut::StopString) {
                 self.twin.cancel(id, &mut self.news);
             }
         }
         ended.iter().for_each(|record| self.end(record));
         for Emitted { id, .. } in emitted {
-            if let Some(live) = self.live.get_mut(&id).filter(|live| !live.unsent.ids.is_empty()) {
+            if let Some(live) = self
+                .live
+                .get_mut(&id)
+                .filter(|live| !live.unsent.ids.is_empty())
+            {
                 let _ = live.client.send(Ok(std::mem::take(&mut live.unsent)));
             }
         }
@@ -175,16 +236,26 @@ impl<'a> Driver<'a> {
 
     fn end(&mut self, record: &RequestRecord) {
         let mut live = self.live.remove(&record.id).expect("a request ends once");
-        live.deadline.map(|time| self.deadlines.remove(&(time, record.id)));
+        live.deadline
+            .map(|time| self.deadlines.remove(&(time, record.id)));
         let reason = match (&record.ending, live.cut) {
             (_, Some(Cut::StopString)) | (Ending::Stop, None) => Ok("stop"),
             (Ending::Length | Ending::ContextFull, None) => Ok("length"),
             (Ending::Refused(refusal), _) => Err(ApiError::new(StatusCode::BAD_REQUEST, refusal)),
-            _ => Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, "the request has passed its time-out")),
+            _ => Err(ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "the request has passed its time-out",
+            )),
         };
-        self.metrics.ended(record, reason.as_ref().map_or("abort", |reason| reason));
+        self.metrics
+            .ended(record, reason.as_ref().map_or("abort", |reason| reason));
         self.ended += 1;
-        if let Some(Err(error)) = self.trace.as_mut().filter(|_| record.output_len > 0).map(|trace| trace.add(record)) {
+        if let Some(Err(error)) = self
+            .trace
+            .as_mut()
+            .filter(|_| record.output_len > 0)
+            .map(|trace| trace.add(record))
+        {
             warn([format!("--record has stopped: {error}")]);
             self.trace = None;
         }
@@ -193,7 +264,9 @@ impl<'a> Driver<'a> {
         }
         // First, or the client's next request could find the queue still full.
         drop(live.seat);
-        let _ =
-            live.client.send(reason.map(|reason| Piece { end: Some((reason, record.cached_tokens)), ..live.unsent }));
+        let _ = live.client.send(reason.map(|reason| Piece {
+            end: Some((reason, record.cached_tokens)),
+            ..live.unsent
+        }));
     }
 }

@@ -15,12 +15,19 @@ pub(super) struct ApiError {
 
 impl ApiError {
     pub(super) fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: format!("{message:#}"), param: None }
+        Self {
+            status,
+            message: format!("{message:#}"),
+            param: None,
+        }
     }
 
     /// A request with a bad value of `param`.
     pub(super) fn of(param: &str, message: impl Display) -> Self {
-        Self { param: Some(param.into()), ..Self::new(StatusCode::BAD_REQUEST, message) }
+        Self {
+            param: Some(param.into()),
+            ..Self::new(StatusCode::BAD_REQUEST, message)
+        }
     }
 
     pub(super) fn to_json(&self) -> Value {

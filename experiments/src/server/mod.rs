@@ -55,24 +55,40 @@ async fn either([first, second]: &mut [Signal; 2]) {
 
 /// Serves until SIGTERM or SIGINT and then until the running requests have ended, or a second signal comes. Returns
 /// how many requests there were.
-pub(crate) fn serve(listener: TcpListener, twin: Box<dyn Twin>, model: Model, options: Options) -> Result<u64> {
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).max_blocking_threads(8).enable_all().build()?;
-    let (_context, (sender, commands), address) = (runtime.enter(), mpsc::channel(), listener.local_addr()?);
-    let mut signals = [signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?];
+pub(crate) fn serve(
+    listener: TcpListener,
+    twin: Box<dyn Twin>,
+    model: Model,
+    options: Options,
+) -> Result<u64> {
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .max_blocking_threads(8)
+        .enable_all()
+        .build()?;
+    let (_context, (sender, commands), address) =
+        (runtime.enter(), mpsc::channel(), listener.local_addr()?);
+    let mut signals = [
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    ];
     let shared = Arc::new(Shared {
         metrics: Metrics::new(&model.names[0]),
-        mailbox: Mailbox { sender, wake: twin.waker() },
+        mailbox: Mailbox {
+            sender,
+            wake: twin.waker(),
+        },
         seats: Arc::new(Semaphore::new(options.max_requests as usize)),
         key: options.key,
         next_id: 0.into(),
         model,
     });
     listener.set_nonblocking(true)?;
-    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
+    let listener =
+        tokio::net::TcpListener::from_std(listener)?.tap_io(|stream| _ = stream.set_nodelay(true));
     let (own, closing) = (shared.clone(), Arc::new(Notify::new()));
-    let server =
-        axum::serve(listener, routes::router(own.clone())).with_graceful_shutdown(closing.clone().notified_owned());
+    let server = axum::serve(listener, routes::router(own.clone()))
+        .with_graceful_shutdown(closing.clone().notified_owned());
     let http = runtime.spawn(server.into_future());
     runtime.spawn(async move {
         either(&mut signals).await;

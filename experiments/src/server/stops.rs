@@ -8,7 +8,10 @@ pub(super) struct Stops {
 
 impl Stops {
     pub(super) fn new(strings: Vec<String>) -> Self {
-        Self { strings, held: String::new() }
+        Self {
+            strings,
+            held: String::new(),
+        }
     }
 
     /// Takes more text. Returns what can be sent, and whether a stop string follows it.
@@ -18,8 +21,16 @@ impl Stops {
             text.truncate(at);
             return (text, true);
         }
-        let begins_one = |&at: &usize| self.strings.iter().any(|stop| stop.starts_with(&text[at..]));
-        let safe = text.char_indices().map(|(at, _)| at).find(begins_one).unwrap_or(text.len());
+        let begins_one = |&at: &usize| {
+            self.strings
+                .iter()
+                .any(|stop| stop.starts_with(&text[at..]))
+        };
+        let safe = text
+            .char_indices()
+            .map(|(at, _)| at)
+            .find(begins_one)
+            .unwrap_or(text.len());
         self.held = text.split_off(safe);
         (text, false)
     }
@@ -35,7 +46,8 @@ mod tests {
         let sent = ["café", "a", "? E", "ND more"].map(|text| stops.push(text));
         assert_eq!(
             sent,
-            [("caf", false), ("", false), ("éa? ", false), ("", true)].map(|(text, stop)| (text.into(), stop))
+            [("caf", false), ("", false), ("éa? ", false), ("", true)]
+                .map(|(text, stop)| (text.into(), stop))
         );
     }
 }

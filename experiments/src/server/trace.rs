@@ -12,16 +12,28 @@ pub(crate) struct TraceWriter(File);
 
 impl TraceWriter {
     pub(crate) fn create(path: &Path) -> Result<Self> {
-        let mut file =
-            File::create_new(path).with_context(|| format!("--record: cannot make a new file {}", path.display()))?;
+        let mut file = File::create_new(path)
+            .with_context(|| format!("--record: cannot make a new file {}", path.display()))?;
         file.write_all(b"arrival_s,input_len,output_len,priority\n")?;
         Ok(Self(file))
     }
 
     pub(super) fn add(
         &mut self,
-        RequestRecord { arrival, prompt_len, output_len, priority, .. }: &RequestRecord,
+        RequestRecord {
+            arrival,
+            prompt_len,
+            output_len,
+            priority,
+            ..
+        }: &RequestRecord,
     ) -> Result<()> {
-        Ok(self.0.write_all(format!("{:.6},{prompt_len},{output_len},{priority}\n", arrival.secs()).as_bytes())?)
+        Ok(self.0.write_all(
+            format!(
+                "{:.6},{prompt_len},{output_len},{priority}\n",
+                arrival.secs()
+            )
+            .as_bytes(),
+        )?)
     }
 }

@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use twinfer_engine::{Engine, Submission};
-use twinfer_scheduler::{Arrival, Cluster, Emitted, Nanos, Observer, RequestId, RequestRecord, SharedPrefix};
+use twinfer_scheduler::{
+    Arrival, Cluster, Emitted, Nanos, Observer, RequestId, RequestRecord, SharedPrefix,
+};
 use twinfer_sim::Simulation;
 
 /// Tokens to a piece of a prompt that the simulator's prefix cache can tell apart.
@@ -57,7 +59,11 @@ impl Twin for Engine {
     }
 
     fn advance(&mut self, until: Option<Nanos>, news: &mut News) -> Result<Vec<u32>> {
-        Ok(self.advance(until, news)?.into_iter().map(|token| token.id).collect())
+        Ok(self
+            .advance(until, news)?
+            .into_iter()
+            .map(|token| token.id)
+            .collect())
     }
 
     fn waker(&self) -> Box<dyn Fn() + Send + Sync> {
@@ -80,7 +86,11 @@ pub(crate) struct Simulated {
 
 impl Simulated {
     pub(crate) fn new(simulation: Simulation) -> Self {
-        Self { simulation, started: Instant::now(), reached: Nanos::ZERO }
+        Self {
+            simulation,
+            started: Instant::now(),
+            reached: Nanos::ZERO,
+        }
     }
 }
 
@@ -91,9 +101,16 @@ impl Twin for Simulated {
 
     fn submit(&mut self, request: Submission) {
         let mut arrival = Arrival::new(request.describe());
-        let pieces = request.block_hashes(PIECE).iter().map(|hash| hash.0).collect();
+        let pieces = request
+            .block_hashes(PIECE)
+            .iter()
+            .map(|hash| hash.0)
+            .collect();
         arrival.prefix = Some(SharedPrefix::new(pieces, PIECE, arrival.request.prompt_len));
-        arrival.output_len = request.stop_after.unwrap_or(u32::MAX).min(request.max_tokens);
+        arrival.output_len = request
+            .stop_after
+            .unwrap_or(u32::MAX)
+            .min(request.max_tokens);
         arrival.request.arrival = request.arrival.max(self.reached);
         self.simulation.submit(arrival);
     }
@@ -110,7 +127,13 @@ impl Twin for Simulated {
         }
         self.reached = self.now();
         self.simulation.advance(self.reached, news);
-        Ok(vec![0; news.emitted.iter().map(|each| each.tokens as usize).sum()])
+        Ok(vec![
+            0;
+            news.emitted
+                .iter()
+                .map(|each| each.tokens as usize)
+                .sum()
+        ])
     }
 
     fn waker(&self) -> Box<dyn Fn() + Send + Sync> {

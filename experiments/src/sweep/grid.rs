@@ -48,19 +48,36 @@ pub(super) struct Grid {
 
 impl Default for Grid {
     fn default() -> Self {
-        Self { points: Vec::new(), seeds: 1, max_load: None, attainment: 0.9, gpus: None, exhaustive: false }
+        Self {
+            points: Vec::new(),
+            seeds: 1,
+            max_load: None,
+            attainment: 0.9,
+            gpus: None,
+            exhaustive: false,
+        }
     }
 }
 
 /// Keys with their sections, whether or not they were written in quotes.
 fn dotted(table: Table) -> Table {
     let entries = table.into_iter().flat_map(|(name, value)| match value {
-        Value::Table(inner) => inner.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect(),
+        Value::Table(inner) => inner
+            .into_iter()
+            .map(|(key, value)| (format!("{name}.{key}"), value))
+            .collect(),
         value => vec![(name, value)],
     });
     entries
         .map(|(key, value)| {
-            (if key.contains("policy.") || key.contains("router.") { key } else { plain_key(&key) }, value)
+            (
+                if key.contains("policy.") || key.contains("router.") {
+                    key
+                } else {
+                    plain_key(&key)
+                },
+                value,
+            )
         })
         .collect()
 }
@@ -68,26 +85,50 @@ fn dotted(table: Table) -> Table {
 /// Each of `points` with each value of `key`.
 fn cross(points: Vec<Settings>, key: &str, values: &[Value]) -> Result<Vec<Settings>> {
     check_key(key).context("[sweep]")?;
-    ensure!(!values.is_empty(), "[sweep] lists no value for `{key}`; add one, or remove the key");
-    ensure!(points.len() * values.len() <= MOST_POINTS, "the sweep has over {MOST_POINTS} points; list fewer values");
-    let with =
-        |point: &Settings, value: &Value| point.clone().into_iter().chain([(key.into(), value.clone())]).collect();
-    Ok(points.iter().flat_map(|point| values.iter().map(|value| with(point, value))).collect())
+    ensure!(
+        !values.is_empty(),
+        "[sweep] lists no value for `{key}`; add one, or remove the key"
+    );
+    ensure!(
+        points.len() * values.len() <= MOST_POINTS,
+        "the sweep has over {MOST_POINTS} points; list fewer values"
+    );
+    let with = |point: &Settings, value: &Value| {
+        point
+            .clone()
+            .into_iter()
+            .chain([(key.into(), value.clone())])
+            .collect()
+    };
+    Ok(points
+        .iter()
+        .flat_map(|point| values.iter().map(|value| with(point, value)))
+        .collect())
 }
 
 fn expand(point: Settings) -> Result<Vec<Settings>> {
-    dotted(point).iter().try_fold(vec![Settings::new()], |points, (key, value)| match value {
-        Value::Array(values) if !LISTS.iter().any(|list| key.ends_with(list)) => cross(points, key, values),
-        value => cross(points, key, std::slice::from_ref(value)),
-    })
+    dotted(point)
+        .iter()
+        .try_fold(vec![Settings::new()], |points, (key, value)| match value {
+            Value::Array(values) if !LISTS.iter().any(|list| key.ends_with(list)) => {
+                cross(points, key, values)
+            }
+            value => cross(points, key, std::slice::from_ref(value)),
+        })
 }
 
 /// With nothing to vary, the load is.
 fn rising_load(base: &mut Source) -> Result<Vec<Settings>> {
     if base.get("workload", "trace").is_some() {
-        return cross(vec![Settings::new()], "workload.rate_multiplier", &[0.25, 0.5, 1.0, 2.0, 4.0].map(Value::from));
+        return cross(
+            vec![Settings::new()],
+            "workload.rate_multiplier",
+            &[0.25, 0.5, 1.0, 2.0, 4.0].map(Value::from),
+        );
     }
-    ["request_rate", "num_prompts"].into_iter().for_each(|key| base.remove("workload", key));
+    ["request_rate", "num_prompts"]
+        .into_iter()
+        .for_each(|key| base.remove("workload", key));
     base.default_to("workload", "prompts_per_client", 8);
     cross(
         vec![Settings::new()],
@@ -101,28 +142,55 @@ impl Grid {
         let Value::Table(table) = base.0.remove("sweep").unwrap_or(Table::new().into()) else {
             bail!("[sweep] is no table")
         };
-        let (axes, options): (Table, Table) = dotted(table).into_iter().partition(|(key, _)| key.contains('.'));
-        let mut grid: Self =
-            strict("sweep", options).context("a key to sweep needs its section, as in \"engine.max_num_seqs\"")?;
-        ensure!((1..=1000).contains(&grid.seeds), "sweep.seeds must be from 1 to 1000");
-        ensure!(grid.attainment > 0.0 && grid.attainment <= 1.0, "sweep.attainment must be above 0 and at most 1");
-        ensure!(grid.gpus.is_none_or(|gpus| (1..=4096).contains(&gpus)), "sweep.gpus must be from 1 to 4096");
+        let (axes, options): (Table, Table) = dotted(table)
+            .into_iter()
+            .partition(|(key, _)| key.contains('.'));
+        let mut grid: Self = strict("sweep", options)
+            .context("a key to sweep needs its section, as in \"engine.max_num_seqs\"")?;
+        ensure!(
+            (1..=1000).contains(&grid.seeds),
+            "sweep.seeds must be from 1 to 1000"
+        );
+        ensure!(
+            grid.attainment > 0.0 && grid.attainment <= 1.0,
+            "sweep.attainment must be above 0 and at most 1"
+        );
+        ensure!(
+            grid.gpus.is_none_or(|gpus| (1..=4096).contains(&gpus)),
+            "sweep.gpus must be from 1 to 4096"
+        );
         let mut points = Vec::new();
         for point in std::mem::take(&mut grid.points) {
             points.extend(expand(point)?);
-            ensure!(points.len() <= MOST_POINTS, "the sweep has over {MOST_POINTS} points; list fewer");
+            ensure!(
+                points.len() <= MOST_POINTS,
+                "the sweep has over {MOST_POINTS} points; list fewer"
+            );
         }
         if grid.gpus.is_some() {
-            ["prefill", "decode"].into_iter().for_each(|section| _ = base.0.remove(section));
+            ["prefill", "decode"]
+                .into_iter()
+                .for_each(|section| _ = base.0.remove(section));
             let closed = base.get("workload", "max_concurrency").is_some();
-            grid.max_load.get_or_insert(if closed { Dial::Users } else { Dial::Rate });
+            grid.max_load
+                .get_or_insert(if closed { Dial::Users } else { Dial::Rate });
         }
         if points.is_empty() {
             let is_bare = axes.is_empty() && grid.max_load.is_none() && grid.seeds == 1;
-            points = if is_bare { rising_load(base)? } else { vec![Settings::new()] };
+            points = if is_bare {
+                rising_load(base)?
+            } else {
+                vec![Settings::new()]
+            };
         }
         grid.points = axes.iter().try_fold(points, |points, (key, value)| {
-            cross(points, key, value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice))
+            cross(
+                points,
+                key,
+                value
+                    .as_array()
+                    .map_or(std::slice::from_ref(value), Vec::as_slice),
+            )
         })?;
         Ok(grid)
     }
@@ -133,6 +201,9 @@ impl Grid {
 
     /// Whether any point sets a key that begins so.
     pub(super) fn varies(&self, start: &str) -> bool {
-        self.points.iter().flat_map(Settings::keys).any(|key| key.starts_with(start))
+        self.points
+            .iter()
+            .flat_map(Settings::keys)
+            .any(|key| key.starts_with(start))
     }
 }

@@ -39,29 +39,51 @@ pub(super) fn figure(summary: &Value, key: &str) -> f64 {
 /// The 97.5th percentile of Student's t. From five degrees of freedom the series is within 0.3%.
 fn student(degrees: usize) -> f64 {
     let series = |n: f64| 1.96 + 2.372 / n + 2.822 / n.powi(2) + 2.556 / n.powi(3);
-    [12.706, 4.303, 3.182, 2.776].get(degrees - 1).copied().unwrap_or_else(|| series(degrees as f64))
+    [12.706, 4.303, 3.182, 2.776]
+        .get(degrees - 1)
+        .copied()
+        .unwrap_or_else(|| series(degrees as f64))
 }
 
 impl Simulated {
     fn over_seeds(runs: &[Value]) -> Self {
         let (mut summary, mut ci95, count) = (runs[0].clone(), Map::new(), runs.len() as f64);
-        for (key, value) in
-            summary.as_object_mut().into_iter().flatten().filter(|(_, value)| value.is_number() && count > 1.0)
+        for (key, value) in summary
+            .as_object_mut()
+            .into_iter()
+            .flatten()
+            .filter(|(_, value)| value.is_number() && count > 1.0)
         {
             let mean = runs.iter().map(|run| figure(run, key)).sum::<f64>() / count;
-            let variance = runs.iter().map(|run| (figure(run, key) - mean).powi(2)).sum::<f64>() / (count - 1.0);
-            ci95.insert(key.clone(), json!(student(runs.len() - 1) * (variance / count).sqrt()));
+            let variance = runs
+                .iter()
+                .map(|run| (figure(run, key) - mean).powi(2))
+                .sum::<f64>()
+                / (count - 1.0);
+            ci95.insert(
+                key.clone(),
+                json!(student(runs.len() - 1) * (variance / count).sqrt()),
+            );
             if runs.iter().any(|run| run[key] != *value) {
                 *value = mean.into();
             }
         }
-        Self { attainment: summary["slo_attainment"].as_f64(), summary, ci95, max_load: None }
+        Self {
+            attainment: summary["slo_attainment"].as_f64(),
+            summary,
+            ci95,
+            max_load: None,
+        }
     }
 }
 
 impl Dial {
     fn load(self, rung: i32) -> f64 {
-        if self == Self::Users { RUNG.powi(rung).round() } else { RUNG.powi(rung) }
+        if self == Self::Users {
+            RUNG.powi(rung).round()
+        } else {
+            RUNG.powi(rung)
+        }
     }
 
     /// A trace keeps its pattern, and is played at this mean rate.
@@ -70,10 +92,15 @@ impl Dial {
         let settings = &mut turned.settings;
         match (self, workload.trace_rate()) {
             (Self::Users, Some(_)) => {
-                (settings.max_concurrency, settings.rate_multiplier) = (Some(load as u32), Some(f64::MAX))
+                (settings.max_concurrency, settings.rate_multiplier) =
+                    (Some(load as u32), Some(f64::MAX))
             }
-            (Self::Users, None) => (settings.max_concurrency, settings.request_rate) = (Some(load as u32), None),
-            (Self::Rate, Some(own)) => (settings.max_concurrency, settings.rate_multiplier) = (None, Some(load / own)),
+            (Self::Users, None) => {
+                (settings.max_concurrency, settings.request_rate) = (Some(load as u32), None)
+            }
+            (Self::Rate, Some(own)) => {
+                (settings.max_concurrency, settings.rate_multiplier) = (None, Some(load / own))
+            }
             (Self::Rate, None) => {
                 (settings.max_concurrency, settings.rate_multiplier) = (None, None);
                 (settings.num_prompts, settings.request_rate) = (Some(workload.len()), Some(load));
@@ -95,26 +122,40 @@ impl Sweep<'_> {
                 None => self.simulate(&deployment, &workload),
             }
         };
-        let result =
-            catch_unwind(AssertUnwindSafe(attempt)).unwrap_or_else(|_| Err(anyhow!("the simulation panicked")));
-        Point { result: result.map_err(|error| format!("{error:#}")), settings }
+        let result = catch_unwind(AssertUnwindSafe(attempt))
+            .unwrap_or_else(|_| Err(anyhow!("the simulation panicked")));
+        Point {
+            result: result.map_err(|error| format!("{error:#}")),
+            settings,
+        }
     }
 
     fn simulate(&self, deployment: &Deployment, workload: &Workload) -> Result<Simulated> {
         let with_seed = |nth: u32| {
             let (mut deployment, mut workload) = (deployment.clone(), workload.clone());
-            workload.settings.seed = workload.settings.seed.wrapping_add(nth.into()) & i64::MAX as u64;
+            workload.settings.seed =
+                workload.settings.seed.wrapping_add(nth.into()) & i64::MAX as u64;
             let scenario = &mut deployment.scenario;
             scenario.workload = workload.settings.clone();
             let inputs = || {
-                Ok((scenario.to_toml()?, format!("{:?}", (&scenario.spec, &scenario.profile)), workload.fingerprint()))
+                Ok((
+                    scenario.to_toml()?,
+                    format!("{:?}", (&scenario.spec, &scenario.profile)),
+                    workload.fingerprint(),
+                ))
             };
             let name = self.store.name(inputs)?;
             self.store.get_or(name, || {
-                Ok(deployment.simulate(&workload, self.plugins, &mut deployment.collector())?.to_json())
+                Ok(deployment
+                    .simulate(&workload, self.plugins, &mut deployment.collector())?
+                    .to_json())
             })
         };
-        Ok(Simulated::over_seeds(&(0..self.grid.seeds).map(with_seed).collect::<Result<Vec<_>>>()?))
+        Ok(Simulated::over_seeds(
+            &(0..self.grid.seeds)
+                .map(with_seed)
+                .collect::<Result<Vec<_>>>()?,
+        ))
     }
 
     /// Doubles or halves the load until the SLO changes sides, and then bisects.
@@ -127,18 +168,31 @@ impl Sweep<'_> {
     ) -> Result<Simulated> {
         let rung = |load: f64| load.log(RUNG).round() as i32;
         let at = |rung: i32| self.simulate(deployment, &dial.turn(workload, dial.load(rung)));
-        let meets = |run: &Simulated| run.attainment.is_some_and(|share| share >= self.grid.attainment);
-        if let Some(run) = to_beat.map(|load| at(rung(load) - 2)).transpose()?.filter(|run| !meets(run)) {
+        let meets = |run: &Simulated| {
+            run.attainment
+                .is_some_and(|share| share >= self.grid.attainment)
+        };
+        if let Some(run) = to_beat
+            .map(|load| at(rung(load) - 2))
+            .transpose()?
+            .filter(|run| !meets(run))
+        {
             return Ok(run);
         }
-        let [least, most] = if dial == Dial::Users { [1.0, MOST_USERS] } else { RATES }.map(rung);
+        let [least, most] = if dial == Dial::Users {
+            [1.0, MOST_USERS]
+        } else {
+            RATES
+        }
+        .map(rung);
         let (mut held, mut broken, mut next) = (None::<(i32, Simulated)>, None, rung(8.0));
         loop {
             let run = at(next)?;
             if meets(&run) {
                 held = Some((next, run));
             } else if next == least {
-                let [ttft, tpot] = ["median_ttft_ms", "median_tpot_ms"].map(|key| figure(&run.summary, key));
+                let [ttft, tpot] =
+                    ["median_ttft_ms", "median_tpot_ms"].map(|key| figure(&run.summary, key));
                 bail!(
                     "it misses the SLO at any load: alone, a request has a TTFT of {ttft:.0} ms and a TPOT of {tpot:.1} ms"
                 );
@@ -146,10 +200,9 @@ impl Sweep<'_> {
                 broken = Some(next);
             }
             let untried = |low: i32, high: i32| {
-                Vec::from_iter(
-                    (low + 1..high)
-                        .filter(|&rung| dial.load(low) < dial.load(rung) && dial.load(rung) < dial.load(high)),
-                )
+                Vec::from_iter((low + 1..high).filter(|&rung| {
+                    dial.load(low) < dial.load(rung) && dial.load(rung) < dial.load(high)
+                }))
             };
             next = match (&held, broken) {
                 (Some((low, _)), Some(high)) => match untried(*low, high) {
@@ -162,6 +215,9 @@ impl Sweep<'_> {
             };
         }
         let (rung, run) = held.expect("the loop ends only once a load has held");
-        Ok(Simulated { max_load: Some(dial.load(rung)), ..run })
+        Ok(Simulated {
+            max_load: Some(dial.load(rung)),
+            ..run
+        })
     }
 }

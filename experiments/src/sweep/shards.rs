@@ -26,20 +26,32 @@ impl FromStr for Part {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let numbers = text
-            .split_once('/')
-            .and_then(|(index, count)| Some((index.trim().parse::<usize>().ok()?, count.trim().parse().ok()?)));
-        let valid = numbers.filter(|&(index, count)| index <= count && (1..=MOST_PARTS).contains(&count));
+        let numbers = text.split_once('/').and_then(|(index, count)| {
+            Some((
+                index.trim().parse::<usize>().ok()?,
+                count.trim().parse().ok()?,
+            ))
+        });
+        let valid =
+            numbers.filter(|&(index, count)| index <= count && (1..=MOST_PARTS).contains(&count));
         valid
-            .map(|(index, count)| Self { index: index % count, count })
-            .ok_or(format!("write it as K/N, with K at most N and N at most {MOST_PARTS}"))
+            .map(|(index, count)| Self {
+                index: index % count,
+                count,
+            })
+            .ok_or(format!(
+                "write it as K/N, with K at most N and N at most {MOST_PARTS}"
+            ))
     }
 }
 
 impl Sweep<'_> {
     /// The folder for the receipts of this very sweep.
     fn receipts(&self, out: &OutDir) -> Result<OutDir> {
-        let name = self.store.name(|| Ok((self.base.0.to_string(), toml::to_string(&self.grid)?)))?.unwrap_or_default();
+        let name = self
+            .store
+            .name(|| Ok((self.base.0.to_string(), toml::to_string(&self.grid)?)))?
+            .unwrap_or_default();
         OutDir::create(&out.0.join(format!("shards/{name:016x}")))
     }
 
@@ -58,20 +70,30 @@ impl Sweep<'_> {
         let mut report = self.report(&self.run(|point| (point + 1) % count == index)?, None)?;
         receipts.json(&name, &json!({"format": FORMAT}))?;
         report.json["repeated"] = repeated.into();
-        report.text =
-            if repeated { "This shard had run before, and its results were kept." } else { "This shard is done." }
-                .into();
+        report.text = if repeated {
+            "This shard had run before, and its results were kept."
+        } else {
+            "This shard is done."
+        }
+        .into();
         Ok(report)
     }
 
     /// Fails unless every part of some division has run.
     pub(crate) fn check_parts(&self, out: &OutDir) -> Result<()> {
         let files = self.receipts(out)?.0.read_dir()?;
-        let counts: BTreeSet<usize> =
-            files.filter_map(|file| file.ok()?.path().extension()?.to_str()?.parse().ok()).collect();
-        let missing =
-            counts.into_iter().filter(|&count| count <= MOST_PARTS).map(|count| Ok((self.missing(out, count)?, count)));
-        match missing.collect::<Result<Vec<_>>>()?.into_iter().min_by_key(|(missing, _)| missing.len()) {
+        let counts: BTreeSet<usize> = files
+            .filter_map(|file| file.ok()?.path().extension()?.to_str()?.parse().ok())
+            .collect();
+        let missing = counts
+            .into_iter()
+            .filter(|&count| count <= MOST_PARTS)
+            .map(|count| Ok((self.missing(out, count)?, count)));
+        match missing
+            .collect::<Result<Vec<_>>>()?
+            .into_iter()
+            .min_by_key(|(missing, _)| missing.len())
+        {
             None => bail!(
                 "no shard of this sweep has run into {}; give the merge the same scenario, options and program",
                 out.0.display()
@@ -94,7 +116,10 @@ impl Sweep<'_> {
     ) -> Result<()> {
         let program = std::env::current_exe()?.to_string_lossy().into_owned();
         let line = shlex::try_join([&program].into_iter().chain(arguments).map(String::as_str))?;
-        let logs = std::path::absolute(&out.0)?.to_string_lossy().replace('%', "%%") + "/slurm-%A-%a.log";
+        let logs = std::path::absolute(&out.0)?
+            .to_string_lossy()
+            .replace('%', "%%")
+            + "/slurm-%A-%a.log";
         for attempt in 0.. {
             let missing = self.missing(out, count)?.join(",");
             if missing.is_empty() {
@@ -105,13 +130,27 @@ impl Sweep<'_> {
                 "shard {missing} of {count} failed {ATTEMPTS} times; see the slurm logs in {}",
                 out.0.display()
             );
-            tell(format_args!("Submitting shard {missing} of {count}, and waiting."));
+            tell(format_args!(
+                "Submitting shard {missing} of {count}, and waiting."
+            ));
             let mut command = Command::new("sbatch");
             command
-                .args(["--wait", "--parsable", "--job-name=twinfer-sweep", "--array", &missing, "--output", &logs])
+                .args([
+                    "--wait",
+                    "--parsable",
+                    "--job-name=twinfer-sweep",
+                    "--array",
+                    &missing,
+                    "--output",
+                    &logs,
+                ])
                 .args(sbatch);
-            command.arg("--wrap").arg(format!("exec {line} --shard \"$SLURM_ARRAY_TASK_ID\"/{count}"));
-            let output = command.output().context("cannot run sbatch; use --slurm on a host that can submit jobs")?;
+            command.arg("--wrap").arg(format!(
+                "exec {line} --shard \"$SLURM_ARRAY_TASK_ID\"/{count}"
+            ));
+            let output = command
+                .output()
+                .context("cannot run sbatch; use --slurm on a host that can submit jobs")?;
             ensure!(
                 !output.stdout.is_empty(),
                 "sbatch refused the job: {}",

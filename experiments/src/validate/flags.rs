@@ -17,7 +17,10 @@ const RENAMED: [(&str, &str); 10] = [
     ("page_size", "engine.block_size"),
     ("scheduling_policy", "engine.policy"),
     ("quantization", "model.quantization"),
-    ("schedule_conservativeness", "policy.schedule_conservativeness"),
+    (
+        "schedule_conservativeness",
+        "policy.schedule_conservativeness",
+    ),
     ("enable_mixed_chunk", "policy.enable_mixed_chunk"),
 ];
 /// SGLang's switches, each with the value that it gives a key.
@@ -29,18 +32,30 @@ const SWITCHES: [(&str, &str, bool); 3] = [
 
 /// Sets what `flags` stand for, and returns those that stand for nothing.
 pub(super) fn apply(flags: &str, source: &mut Source) -> Result<Vec<String>> {
-    let words =
-        shlex::split(&flags.replace(char::is_whitespace, " ")).context("its flags have a quote that is not closed")?;
-    let (mut words, mut unmodelled, mut graph_requests) = (words.iter().peekable(), Vec::new(), None);
+    let words = shlex::split(&flags.replace(char::is_whitespace, " "))
+        .context("its flags have a quote that is not closed")?;
+    let (mut words, mut unmodelled, mut graph_requests) =
+        (words.iter().peekable(), Vec::new(), None);
     let is_key = |name: &str| serde_introspect::<EngineSettings>().contains(&name);
     while let Some(word) = words.next() {
-        let (flag, attached) = word.split_once('=').map_or((word.as_str(), None), |(flag, value)| (flag, Some(value)));
-        let text = attached.or_else(|| words.next_if(|next| !next.starts_with("--")).map(String::as_str));
+        let (flag, attached) = word
+            .split_once('=')
+            .map_or((word.as_str(), None), |(flag, value)| (flag, Some(value)));
+        let text = attached.or_else(|| {
+            words
+                .next_if(|next| !next.starts_with("--"))
+                .map(String::as_str)
+        });
         let (name, value) = (
             plain_key(flag.trim_start_matches('-')),
-            text.map_or(true.into(), |text| text.parse().unwrap_or_else(|_| Value::from(text))),
+            text.map_or(true.into(), |text| {
+                text.parse().unwrap_or_else(|_| Value::from(text))
+            }),
         );
-        let drafts = || serde_json::from_str::<serde_json::Value>(text?).ok()?["num_speculative_tokens"].as_i64();
+        let drafts = || {
+            serde_json::from_str::<serde_json::Value>(text?).ok()?["num_speculative_tokens"]
+                .as_i64()
+        };
         if let Some((_, key)) = RENAMED.iter().find(|(flag, _)| *flag == name) {
             source.set(key, value)?;
         } else if let Some(&(_, key, value)) = SWITCHES.iter().find(|(flag, ..)| *flag == name) {
@@ -58,10 +73,17 @@ pub(super) fn apply(flags: &str, source: &mut Source) -> Result<Vec<String>> {
         }
     }
     if let Some(requests) = graph_requests {
-        let rows =
-            1 + source.get("engine", "num_speculative_tokens").and_then(Value::as_integer).unwrap_or(0).clamp(0, 64);
+        let rows = 1 + source
+            .get("engine", "num_speculative_tokens")
+            .and_then(Value::as_integer)
+            .unwrap_or(0)
+            .clamp(0, 64);
         // SGLang captures that very size, where twinfer's sizes go in steps of at most 16.
-        source.insert("engine", "max_cudagraph_capture_size", (requests.clamp(0, 1 << 16) * rows + 15).into());
+        source.insert(
+            "engine",
+            "max_cudagraph_capture_size",
+            (requests.clamp(0, 1 << 16) * rows + 15).into(),
+        );
     }
     Ok(unmodelled)
 }

@@ -29,30 +29,52 @@ impl Cells<'_> {
     }
 
     fn count(&self, name: &str) -> Result<Option<u32>> {
-        self.filled(name)?.map(|column| self.1.integer(column)).transpose()
+        self.filled(name)?
+            .map(|column| self.1.integer(column))
+            .transpose()
     }
 
     fn positive(&self, name: &str) -> Result<Option<f64>> {
-        let Some(column) = self.filled(name)? else { return Ok(None) };
+        let Some(column) = self.filled(name)? else {
+            return Ok(None);
+        };
         let number = self.1.number(column)?;
-        ensure!(number > 0.0, self.1.error(column, "is not above 0; correct it, or leave the cell empty"));
+        ensure!(
+            number > 0.0,
+            self.1.error(
+                column,
+                "is not above 0; correct it, or leave the cell empty"
+            )
+        );
         Ok(Some(number))
     }
 }
 
 pub(super) fn read(text: &str) -> Result<Vec<Measurement>> {
-    let sheet = Sheet::new(text, &[&["model"], &["gpu"], &["engine"], &["isl"], &["osl"]])?;
+    let sheet = Sheet::new(
+        text,
+        &[&["model"], &["gpu"], &["engine"], &["isl"], &["osl"]],
+    )?;
     let mut count = 0;
     let rows = sheet.rows(|row| {
         let (cells, mut unmodelled) = (Cells(&sheet, row), Vec::new());
         count += 1;
         let id = cells.text("id")?;
-        let id =
-            if id.is_empty() { count.into() } else { id.parse::<u64>().map_or_else(|_| Value::from(id), Value::from) };
+        let id = if id.is_empty() {
+            count.into()
+        } else {
+            id.parse::<u64>()
+                .map_or_else(|_| Value::from(id), Value::from)
+        };
         // A cell that cannot be read is an error in the file, where a run that cannot be simulated is only skipped.
         let numbers = Numbers::read(&cells)?;
         let source = source(&cells, &numbers, &mut unmodelled);
-        Ok(Measurement { id, figures: figures(&cells)?, source, unmodelled })
+        Ok(Measurement {
+            id,
+            figures: figures(&cells)?,
+            source,
+            unmodelled,
+        })
     })?;
     ensure!(!rows.is_empty(), "it has no rows; add one");
     Ok(rows)
@@ -60,13 +82,24 @@ pub(super) fn read(text: &str) -> Result<Vec<Measurement>> {
 
 fn figures(cells: &Cells) -> Result<[Option<Figure>; 3]> {
     let first = |columns: &[(&str, &'static str)]| {
-        let figures = columns.iter().map(|&(name, key)| Ok(cells.positive(name)?.map(|value| Figure { key, value })));
-        figures.collect::<Result<Vec<_>>>().map(|figures| figures.into_iter().flatten().next())
+        let figures = columns
+            .iter()
+            .map(|&(name, key)| Ok(cells.positive(name)?.map(|value| Figure { key, value })));
+        figures
+            .collect::<Result<Vec<_>>>()
+            .map(|figures| figures.into_iter().flatten().next())
     };
-    let per_user = cells.positive("tok_s_per_user")?.map(|rate| Figure { key: "median_tpot_ms", value: 1e3 / rate });
+    let per_user = cells.positive("tok_s_per_user")?.map(|rate| Figure {
+        key: "median_tpot_ms",
+        value: 1e3 / rate,
+    });
     Ok([
         first(&[("ttft_mean_ms", "mean_ttft_ms")])?,
-        first(&[("tpot_mean_ms", "mean_tpot_ms"), ("tpot_p50_ms", "median_tpot_ms")])?.or(per_user),
+        first(&[
+            ("tpot_mean_ms", "mean_tpot_ms"),
+            ("tpot_p50_ms", "median_tpot_ms"),
+        ])?
+        .or(per_user),
         first(&[
             ("total_tok_s_per_gpu", "total_token_throughput_per_gpu"),
             ("output_tok_s_per_gpu", "output_throughput_per_gpu"),
@@ -100,7 +133,10 @@ impl Numbers {
             ("prefill_pp", "prefill.pipeline_parallel_size"),
         ];
         Ok(Self {
-            settings: columns.into_iter().map(|(name, key)| Ok((key, cells.count(name)?))).collect::<Result<_>>()?,
+            settings: columns
+                .into_iter()
+                .map(|(name, key)| Ok((key, cells.count(name)?)))
+                .collect::<Result<_>>()?,
             lengths: [cells.count("isl")?, cells.count("osl")?],
             range_ratio: cells.positive("range_ratio")?,
             request_rate: cells.positive("request_rate")?,
@@ -117,8 +153,14 @@ fn source(cells: &Cells, numbers: &Numbers, unmodelled: &mut Vec<String>) -> Res
         "it states no concurrency and no request_rate"
     );
     let is_split = cells.word("mode")?.starts_with("disagg");
-    for &(key, count) in numbers.settings.iter().filter(|(key, _)| is_split || key.starts_with(['e', 'w'])) {
-        count.map(|count| source.set(key, count.into())).transpose()?;
+    for &(key, count) in numbers
+        .settings
+        .iter()
+        .filter(|(key, _)| is_split || key.starts_with(['e', 'w']))
+    {
+        count
+            .map(|count| source.set(key, count.into()))
+            .transpose()?;
     }
     source.insert("model", "name", cells.text("model")?.into());
     source.insert("hardware", "gpu", cells.text("gpu")?.into());
@@ -129,26 +171,45 @@ fn source(cells: &Cells, numbers: &Numbers, unmodelled: &mut Vec<String>) -> Res
     let stated = Some(cells.text("flags")?.to_owned()).filter(|flags| !flags.is_empty());
     let flags = stated
         .map_or_else(|| generated_flags(cells, numbers), Ok)?
-        .replace("<concurrency>", &numbers.concurrency.unwrap_or(512).to_string());
-    *unmodelled = flags::apply(&flags.replace("<isl+osl+20>", &context.to_string()), &mut source)?;
+        .replace(
+            "<concurrency>",
+            &numbers.concurrency.unwrap_or(512).to_string(),
+        );
+    *unmodelled = flags::apply(
+        &flags.replace("<isl+osl+20>", &context.to_string()),
+        &mut source,
+    )?;
     Ok(source)
 }
 
 /// The leading numbers of the engine's version.
 fn version(cells: &Cells) -> Result<Vec<u32>> {
-    Ok(cells.word("engine_version")?.trim_start_matches('v').split('.').map_while(|part| part.parse().ok()).collect())
+    Ok(cells
+        .word("engine_version")?
+        .trim_start_matches('v')
+        .split('.')
+        .map_while(|part| part.parse().ok())
+        .collect())
 }
 
 /// NVIDIA's runs state no flags. These are what its launcher sets (aiconfigurator 0.12.0, `generator/rule_plugin`).
 fn generated_flags(cells: &Cells, numbers: &Numbers) -> Result<String> {
-    let budget = [numbers.lengths[0], numbers.concurrency].into_iter().flatten().fold(1500, u32::saturating_add);
-    Ok(match (cells.word("source")?.contains("nvidia"), cells.word("engine")?.as_str()) {
-        (true, "vllm") => format!("--max-num-batched-tokens {budget}"),
-        (true, _) if version(cells)?[..] >= SGLANG_GENERATED[..] => {
-            format!("--enable-mixed-chunk --chunked-prefill-size {budget}")
-        }
-        _ => String::new(),
-    })
+    let budget = [numbers.lengths[0], numbers.concurrency]
+        .into_iter()
+        .flatten()
+        .fold(1500, u32::saturating_add);
+    Ok(
+        match (
+            cells.word("source")?.contains("nvidia"),
+            cells.word("engine")?.as_str(),
+        ) {
+            (true, "vllm") => format!("--max-num-batched-tokens {budget}"),
+            (true, _) if version(cells)?[..] >= SGLANG_GENERATED[..] => {
+                format!("--enable-mixed-chunk --chunked-prefill-size {budget}")
+            }
+            _ => String::new(),
+        },
+    )
 }
 
 fn engine(cells: &Cells, source: &mut Source) -> Result<()> {
@@ -161,7 +222,11 @@ fn engine(cells: &Cells, source: &mut Source) -> Result<()> {
         other => bail!("the engine `{other}` is not modelled; there are vllm and sglang"),
     };
     source.insert("engine", "preset", preset.into());
-    source.insert("engine", "async_scheduling", (preset == "sglang" || !is_before(VLLM_ASYNC)).into());
+    source.insert(
+        "engine",
+        "async_scheduling",
+        (preset == "sglang" || !is_before(VLLM_ASYNC)).into(),
+    );
     // Random prompts share nothing.
     source.insert("engine", "enable_prefix_caching", false.into());
     let precision = cells.word("precision")?;
@@ -176,13 +241,30 @@ fn engine(cells: &Cells, source: &mut Source) -> Result<()> {
         let drafts = speculation
             .strip_prefix("mtp")
             .with_context(|| format!("the speculation `{speculation}` is not modelled"))?;
-        source.insert("engine", "num_speculative_tokens", drafts.parse::<u32>().unwrap_or(3).into());
+        source.insert(
+            "engine",
+            "num_speculative_tokens",
+            drafts.parse::<u32>().unwrap_or(3).into(),
+        );
     }
     Ok(())
 }
 
-fn topology(Numbers { gpus: [gpus, experts], .. }: &Numbers, is_split: bool, source: &mut Source) {
-    let size = |key: &str| source.get("engine", key).and_then(toml::Value::as_integer).unwrap_or(1).max(1);
+fn topology(
+    Numbers {
+        gpus: [gpus, experts],
+        ..
+    }: &Numbers,
+    is_split: bool,
+    source: &mut Source,
+) {
+    let size = |key: &str| {
+        source
+            .get("engine", key)
+            .and_then(toml::Value::as_integer)
+            .unwrap_or(1)
+            .max(1)
+    };
     let replica = size("tensor_parallel_size")
         .saturating_mul(size("data_parallel_size"))
         .saturating_mul(size("pipeline_parallel_size"));
@@ -190,10 +272,18 @@ fn topology(Numbers { gpus: [gpus, experts], .. }: &Numbers, is_split: bool, sou
         source.default_to("decode", "replicas", 1);
         source.default_to("prefill", "data_parallel_size", 1);
     } else if let Some(gpus) = gpus {
-        source.insert("engine", "replicas", (i64::from(*gpus) / replica).max(1).into());
+        source.insert(
+            "engine",
+            "replicas",
+            (i64::from(*gpus) / replica).max(1).into(),
+        );
     }
     if let Some(sets @ 2..) = experts {
-        source.insert(if is_split { "decode" } else { "engine" }, "expert_parallel_size", (*sets).into());
+        source.insert(
+            if is_split { "decode" } else { "engine" },
+            "expert_parallel_size",
+            (*sets).into(),
+        );
     }
 }
 
@@ -207,6 +297,8 @@ fn workload(numbers: &Numbers, source: &mut Source) -> Result<u32> {
         context = context.saturating_add(length);
     }
     source.insert("workload", "prompts_per_client", 10.into());
-    numbers.request_rate.map(|rate| source.insert("workload", "request_rate", rate.into()));
+    numbers
+        .request_rate
+        .map(|rate| source.insert("workload", "request_rate", rate.into()));
     Ok(context)
 }

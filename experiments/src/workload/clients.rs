@@ -18,7 +18,10 @@ pub(crate) struct Clients {
 }
 
 impl Clients {
-    pub(super) fn new(drafts: Box<dyn Iterator<Item = Draft> + Send>, settings: &WorkloadSettings) -> Self {
+    pub(super) fn new(
+        drafts: Box<dyn Iterator<Item = Draft> + Send>,
+        settings: &WorkloadSettings,
+    ) -> Self {
         let mut clients = Self {
             drafts,
             next: None,
@@ -33,7 +36,10 @@ impl Clients {
     }
 
     fn advance(&mut self) -> Option<(Nanos, Draft)> {
-        let next = self.drafts.next().map(|draft| (Nanos::from_secs(draft.due / self.rate_multiplier), draft));
+        let next = self
+            .drafts
+            .next()
+            .map(|draft| (Nanos::from_secs(draft.due / self.rate_multiplier), draft));
         std::mem::replace(&mut self.next, next)
     }
 }
@@ -41,7 +47,11 @@ impl Clients {
 impl Arrivals for Clients {
     fn next_time(&self) -> Option<Nanos> {
         let due = self.next.as_ref()?.0;
-        if self.unused == Some(0) { self.freed.front().map(|&free| free.max(due)) } else { Some(due) }
+        if self.unused == Some(0) {
+            self.freed.front().map(|&free| free.max(due))
+        } else {
+            Some(due)
+        }
     }
 
     fn take(&mut self, now: Nanos) -> Option<Arrival> {
@@ -52,10 +62,21 @@ impl Arrivals for Clients {
             None => {}
         }
         let (_, draft) = self.advance()?;
-        let max_tokens = self.max_tokens.filter(|_| draft.output_len > 0).unwrap_or(draft.output_len);
-        let mut arrival = Arrival::new(NewRequest::new(RequestId(self.sent), time, draft.input_len, max_tokens));
-        (arrival.request.priority, arrival.request.images, arrival.prefix) =
-            (draft.priority, draft.images, draft.prefix);
+        let max_tokens = self
+            .max_tokens
+            .filter(|_| draft.output_len > 0)
+            .unwrap_or(draft.output_len);
+        let mut arrival = Arrival::new(NewRequest::new(
+            RequestId(self.sent),
+            time,
+            draft.input_len,
+            max_tokens,
+        ));
+        (
+            arrival.request.priority,
+            arrival.request.images,
+            arrival.prefix,
+        ) = (draft.priority, draft.images, draft.prefix);
         arrival.output_len = draft.output_len.min(max_tokens);
         self.sent += 1;
         Some(arrival)

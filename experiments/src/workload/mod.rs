@@ -42,7 +42,11 @@ pub(crate) struct Workload {
 
 impl Workload {
     /// `settings` are resolved. Their images go through `tower`, scaled to at most `max_pixels`.
-    pub(crate) fn new(settings: &WorkloadSettings, tower: Option<Vision>, max_pixels: u32) -> Result<Self> {
+    pub(crate) fn new(
+        settings: &WorkloadSettings,
+        tower: Option<Vision>,
+        max_pixels: u32,
+    ) -> Result<Self> {
         let has_images = [settings.images_per_prompt, settings.frames_per_prompt]
             .iter()
             .flatten()
@@ -56,10 +60,16 @@ impl Workload {
             tokens: tower.tokens(tower.fit(size, [LEAST_PIXELS.min(max_pixels), max_pixels])),
             frames: tower.frames as u32,
         });
-        let read = |path: &String| trace::read(Path::new(path)).with_context(|| format!("the trace {path}"));
+        let read = |path: &String| {
+            trace::read(Path::new(path)).with_context(|| format!("the trace {path}"))
+        };
         let trace = settings.trace.as_ref().map(read).transpose()?;
 
-        let workload = Self { settings: settings.clone(), pictures, trace: trace.map(Arc::new) };
+        let workload = Self {
+            settings: settings.clone(),
+            pictures,
+            trace: trace.map(Arc::new),
+        };
         let last = match &workload.trace {
             Some(rows) => rows[workload.len() as usize - 1].due,
             None => workload.len() as f64 / settings.request_rate.unwrap_or(f64::INFINITY),
@@ -73,7 +83,12 @@ impl Workload {
     }
 
     pub(crate) fn len(&self) -> u64 {
-        self.trace.iter().map(|rows| rows.len() as u64).chain(self.settings.count()).min().unwrap_or(0)
+        self.trace
+            .iter()
+            .map(|rows| rows.len() as u64)
+            .chain(self.settings.count())
+            .min()
+            .unwrap_or(0)
     }
 
     pub(crate) fn has_pictures(&self) -> bool {
@@ -82,13 +97,22 @@ impl Workload {
 
     /// The mean requests per second of the trace, if there is one.
     pub(crate) fn trace_rate(&self) -> Option<f64> {
-        self.trace.as_ref().map(|rows| self.len() as f64 / rows[self.len() as usize - 1].due.max(1e-9))
+        self.trace
+            .as_ref()
+            .map(|rows| self.len() as f64 / rows[self.len() as usize - 1].due.max(1e-9))
     }
 
     /// Changes when the trace does.
     pub(crate) fn fingerprint(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
-        for Draft { due, input_len, output_len, priority, prefix, .. } in self.trace.iter().flat_map(|rows| rows.iter())
+        for Draft {
+            due,
+            input_len,
+            output_len,
+            priority,
+            prefix,
+            ..
+        } in self.trace.iter().flat_map(|rows| rows.iter())
         {
             (due.to_bits(), input_len, output_len, priority, prefix).hash(&mut hasher);
         }
@@ -100,17 +124,26 @@ impl Workload {
         let Some(rows) = &self.trace else {
             let middle = |length: Length| length.bounds().iter().sum::<u32>().div_ceil(2);
             let settings = &self.settings;
-            let [input, output, stills, frames] =
-                [settings.input_len, settings.output_len, settings.images_per_prompt, settings.frames_per_prompt]
-                    .map(|length| length.map_or(0, middle));
-            let pictured = self
-                .pictures
-                .map_or(0, |each| (stills + frames.div_ceil(each.frames)).saturating_mul(each.tokens + MARKERS));
+            let [input, output, stills, frames] = [
+                settings.input_len,
+                settings.output_len,
+                settings.images_per_prompt,
+                settings.frames_per_prompt,
+            ]
+            .map(|length| length.map_or(0, middle));
+            let pictured = self.pictures.map_or(0, |each| {
+                (stills + frames.div_ceil(each.frames)).saturating_mul(each.tokens + MARKERS)
+            });
             return [input.saturating_add(pictured), output];
         };
         let rows = &rows[..self.len() as usize];
-        let mean = |length: fn(&Draft) -> u32| rows.iter().map(|row| u64::from(length(row))).sum::<u64>() / self.len();
-        [mean(|row| row.input_len) as u32, mean(|row| row.output_len) as u32]
+        let mean = |length: fn(&Draft) -> u32| {
+            rows.iter().map(|row| u64::from(length(row))).sum::<u64>() / self.len()
+        };
+        [
+            mean(|row| row.input_len) as u32,
+            mean(|row| row.output_len) as u32,
+        ]
     }
 
     pub(crate) fn clients(&self) -> Clients {

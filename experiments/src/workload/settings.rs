@@ -25,7 +25,10 @@ pub(crate) const SYNTHETIC_KEYS: [&str; 11] = [
 
 /// A count of tokens, or a range from which one is drawn uniformly.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(untagged, expecting = "expected a whole number of tokens, or [min, max]")]
+#[serde(
+    untagged,
+    expecting = "expected a whole number of tokens, or [min, max]"
+)]
 pub(crate) enum Length {
     Fixed(u32),
     Range([u32; 2]),
@@ -41,7 +44,11 @@ impl Length {
 
     pub(super) fn draw(self, rng: &mut impl Rng) -> u32 {
         let [least, most] = self.bounds();
-        if least == most { least } else { rng.random_range(least..=most) }
+        if least == most {
+            least
+        } else {
+            rng.random_range(least..=most)
+        }
     }
 }
 
@@ -82,21 +89,31 @@ impl WorkloadSettings {
     /// Checks every key, and fills in the defaults of a synthetic workload or drops the keys that a trace replaces.
     pub(crate) fn resolve(&mut self) -> Result<()> {
         let most = Config::MAX_TOKENS;
-        for (key, length) in [("input_len", self.input_len), ("output_len", self.output_len)] {
+        for (key, length) in [
+            ("input_len", self.input_len),
+            ("output_len", self.output_len),
+        ] {
             let [least, longest] = length.map_or([1; 2], Length::bounds);
             ensure!(
                 1 <= least && least <= longest && longest <= most,
                 "workload.{key} must be from 1 to {most}, the smaller bound first"
             );
         }
-        for (key, count) in
-            [("images_per_prompt", self.images_per_prompt), ("frames_per_prompt", self.frames_per_prompt)]
-        {
+        for (key, count) in [
+            ("images_per_prompt", self.images_per_prompt),
+            ("frames_per_prompt", self.frames_per_prompt),
+        ] {
             let [least, most] = count.map_or([0; 2], Length::bounds);
-            ensure!(least <= most && most <= 4096, "workload.{key} must be from 0 to 4096, the smaller bound first");
+            ensure!(
+                least <= most && most <= 4096,
+                "workload.{key} must be from 0 to 4096, the smaller bound first"
+            );
         }
         ensure!(
-            self.image_size.is_none_or(|size| size.bounds().iter().all(|side| (1..=1 << 15).contains(side))),
+            self.image_size.is_none_or(|size| size
+                .bounds()
+                .iter()
+                .all(|side| (1..=1 << 15).contains(side))),
             "workload.image_size must be from 1 to 32768 pixels, or [width, height]"
         );
         let rates = [
@@ -105,7 +122,10 @@ impl WorkloadSettings {
             ("rate_multiplier", self.rate_multiplier),
         ];
         for (key, value) in rates {
-            ensure!(value.is_none_or(|value| value >= 1e-6), "workload.{key} must be at least 0.000001, or left out");
+            ensure!(
+                value.is_none_or(|value| value >= 1e-6),
+                "workload.{key} must be at least 0.000001, or left out"
+            );
         }
         for (key, value) in [
             ("max_tokens", self.max_tokens),
@@ -114,10 +134,14 @@ impl WorkloadSettings {
             ("num_distinct_images", self.num_distinct_images),
             ("prompts_per_client", self.prompts_per_client),
         ] {
-            ensure!(value != Some(0), "workload.{key} must be at least 1, or left out");
+            ensure!(
+                value != Some(0),
+                "workload.{key} must be at least 1, or left out"
+            );
         }
         ensure!(
-            self.count().is_none_or(|count| (1..=MOST_REQUESTS).contains(&count)),
+            self.count()
+                .is_none_or(|count| (1..=MOST_REQUESTS).contains(&count)),
             "workload.num_prompts must be from 1 to {MOST_REQUESTS}"
         );
         ensure!(
@@ -126,7 +150,14 @@ impl WorkloadSettings {
         );
         if self.trace.is_some() {
             let Self {
-                trace, max_tokens, num_prompts, prompts_per_client, rate_multiplier, max_concurrency, seed, ..
+                trace,
+                max_tokens,
+                num_prompts,
+                prompts_per_client,
+                rate_multiplier,
+                max_concurrency,
+                seed,
+                ..
             } = self.clone();
             *self = Self {
                 trace,

@@ -6,11 +6,25 @@ const KEPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/format-1");
 
 #[test]
 fn files_of_format_1_still_open() {
-    assert_eq!(json(&format!("replay {KEPT}/recording.json"))["matches"], true);
+    assert_eq!(
+        json(&format!("replay {KEPT}/recording.json"))["matches"],
+        true
+    );
     let summary = json(&format!("simulate {KEPT}/resolved-scenario.toml"));
-    assert_eq!(summary["total_output_tokens"], read_json(format!("{KEPT}/summary.json"))["total_output_tokens"]);
-    assert_eq!(json(&format!("validate {KEPT}"))["rows"][0]["predicted"]["completed"], 3);
-    assert_eq!(json(&format!("simulate smollm2-cpu --set workload.trace={KEPT}/requests.csv"))["completed"], 3);
+    assert_eq!(
+        summary["total_output_tokens"],
+        read_json(format!("{KEPT}/summary.json"))["total_output_tokens"]
+    );
+    assert_eq!(
+        json(&format!("validate {KEPT}"))["rows"][0]["predicted"]["completed"],
+        3
+    );
+    assert_eq!(
+        json(&format!(
+            "simulate smollm2-cpu --set workload.trace={KEPT}/requests.csv"
+        ))["completed"],
+        3
+    );
 }
 
 #[test]
@@ -21,14 +35,21 @@ fn a_later_format_is_refused_by_name() {
         write(
             &folder,
             name,
-            text.replacen("format = 1", "format = 2", 1).replacen("\"format\":1", "\"format\":2", 1).replacen(
-                "\"format\": 1",
-                "\"format\": 2",
-                1,
-            ),
+            text.replacen("format = 1", "format = 2", 1)
+                .replacen("\"format\":1", "\"format\":2", 1)
+                .replacen("\"format\": 1", "\"format\": 2", 1),
         )
     };
-    assert_refused(&format!("replay {}", later("recording.json")), &["format 2", "upgrade"]);
-    assert_refused(&format!("plan --set hardware.gpu={}", later("profile.toml")), &["format 2", "upgrade"]);
-    assert_refused(&format!("validate {} --scenario smollm2-cpu", later("summary.json")), &["format 2", "upgrade"]);
+    assert_refused(
+        &format!("replay {}", later("recording.json")),
+        &["format 2", "upgrade"],
+    );
+    assert_refused(
+        &format!("plan --set hardware.gpu={}", later("profile.toml")),
+        &["format 2", "upgrade"],
+    );
+    assert_refused(
+        &format!("validate {} --scenario smollm2-cpu", later("summary.json")),
+        &["format 2", "upgrade"],
+    );
 }

@@ -24,21 +24,31 @@ use tempfile::TempDir;
 
 /// Runs a command line whose words hold no spaces, and returns its JSON.
 fn json(line: &str) -> Value {
-    twinfer::App::new().call(line.split_whitespace()).unwrap_or_else(|error| panic!("{line}: {error:#}"))
+    twinfer::App::new()
+        .call(line.split_whitespace())
+        .unwrap_or_else(|error| panic!("{line}: {error:#}"))
 }
 
 /// `--set` before each word.
 fn set(settings: &str) -> String {
-    settings.split_whitespace().map(|setting| format!(" --set {setting}")).collect()
+    settings
+        .split_whitespace()
+        .map(|setting| format!(" --set {setting}"))
+        .collect()
 }
 
 fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+    value
+        .as_f64()
+        .unwrap_or_else(|| panic!("{value} is not a number"))
 }
 
 #[track_caller]
 fn assert_near(value: &Value, expected: f64, share: f64) {
-    assert!((number(value) - expected).abs() <= share * expected.abs(), "{value} is not within {share} of {expected}");
+    assert!(
+        (number(value) - expected).abs() <= share * expected.abs(),
+        "{value} is not within {share} of {expected}"
+    );
 }
 
 fn command(line: &str) -> Command {
@@ -63,14 +73,23 @@ fn wait_until(mut holds: impl FnMut() -> bool) {
 fn process(line: &str) -> (i32, String, String) {
     let output = command(line).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
-    (output.status.code().unwrap(), text(output.stdout), text(output.stderr))
+    (
+        output.status.code().unwrap(),
+        text(output.stdout),
+        text(output.stderr),
+    )
 }
 
 #[track_caller]
 fn assert_refused(line: &str, words: &[&str]) {
     let (code, stdout, stderr) = process(line);
     assert_eq!((code, stdout.as_str()), (2, ""), "{line}: {stderr}");
-    words.iter().for_each(|word| assert!(stderr.contains(word), "{line}: `{word}` is not in: {stderr}"));
+    words.iter().for_each(|word| {
+        assert!(
+            stderr.contains(word),
+            "{line}: `{word}` is not in: {stderr}"
+        )
+    });
 }
 
 fn write(folder: &TempDir, name: &str, content: impl AsRef<[u8]>) -> String {
@@ -84,9 +103,14 @@ fn read_json(path: impl AsRef<Path>) -> Value {
 }
 
 fn reference(path: &str) -> PathBuf {
-    Path::new(&std::env::var("TWINFER_REFERENCE_DIR").expect("TWINFER_REFERENCE_DIR is set")).join(path)
+    Path::new(&std::env::var("TWINFER_REFERENCE_DIR").expect("TWINFER_REFERENCE_DIR is set"))
+        .join(path)
 }
 
 fn csv_rows(path: impl AsRef<Path>) -> Vec<std::collections::HashMap<String, String>> {
-    csv::Reader::from_path(path).unwrap().deserialize().map(Result::unwrap).collect()
+    csv::Reader::from_path(path)
+        .unwrap()
+        .deserialize()
+        .map(Result::unwrap)
+        .collect()
 }

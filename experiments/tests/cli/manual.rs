@@ -6,34 +6,73 @@ const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
 /// Each fenced block, with its language.
 fn blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
-    page.split("```").skip(1).step_by(2).map(|block| block.split_once('\n').unwrap())
+    page.split("```")
+        .skip(1)
+        .step_by(2)
+        .map(|block| block.split_once('\n').unwrap())
 }
 
 /// With `--help` after them, the arguments are only checked.
 fn try_command(line: &str, folder: &Path, only_check: bool) {
-    let Some(arguments) = line.strip_prefix("twinfer ").or(line.strip_prefix("cargo run --release -- ")) else {
+    let Some(arguments) = line
+        .strip_prefix("twinfer ")
+        .or(line.strip_prefix("cargo run --release -- "))
+    else {
         return;
     };
-    let words = shlex::split(arguments).unwrap().into_iter().take_while(|word| word != ">");
-    let output = command("").args(words).args(only_check.then_some("--help")).current_dir(folder).output().unwrap();
-    assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
+    let words = shlex::split(arguments)
+        .unwrap()
+        .into_iter()
+        .take_while(|word| word != ">");
+    let output = command("")
+        .args(words)
+        .args(only_check.then_some("--help"))
+        .current_dir(folder)
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success(),
+        "{line}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 }
 
 /// Blocks of `sh` are run. Those of `console` need a GPU, a download, a server or a minute, and are only checked. A
 /// block of `toml` or `csv` is saved under the name in its first line.
 #[test]
 fn the_manuals_commands_work() {
-    let pages = Path::new(ROOT).join("docs").read_dir().unwrap().map(|file| file.unwrap().path());
-    for page in
-        pages.chain([Path::new(ROOT).join("README.md")]).filter(|path| path.extension().is_some_and(|own| own == "md"))
+    let pages = Path::new(ROOT)
+        .join("docs")
+        .read_dir()
+        .unwrap()
+        .map(|file| file.unwrap().path());
+    for page in pages
+        .chain([Path::new(ROOT).join("README.md")])
+        .filter(|path| path.extension().is_some_and(|own| own == "md"))
     {
-        let (text, folder) = (std::fs::read_to_string(page).unwrap(), TempDir::new().unwrap());
-        std::os::unix::fs::symlink(env!("CARGO_MANIFEST_DIR"), folder.path().join("experiments")).unwrap();
+        let (text, folder) = (
+            std::fs::read_to_string(page).unwrap(),
+            TempDir::new().unwrap(),
+        );
+        std::os::unix::fs::symlink(
+            env!("CARGO_MANIFEST_DIR"),
+            folder.path().join("experiments"),
+        )
+        .unwrap();
         for (language, block) in blocks(&text) {
             match language {
-                "toml" | "csv" => drop(write(&folder, block.lines().next().unwrap().trim_start_matches("# "), block)),
-                "rust" => assert!(include_str!("../../examples/aging.rs").contains(block), "{block}"),
-                _ => block.lines().for_each(|line| try_command(line, folder.path(), language != "sh")),
+                "toml" | "csv" => drop(write(
+                    &folder,
+                    block.lines().next().unwrap().trim_start_matches("# "),
+                    block,
+                )),
+                "rust" => assert!(
+                    include_str!("../../examples/aging.rs").contains(block),
+                    "{block}"
+                ),
+                _ => block
+                    .lines()
+                    .for_each(|line| try_command(line, folder.path(), language != "sh")),
             }
         }
     }
@@ -41,7 +80,10 @@ fn the_manuals_commands_work() {
 
 #[test]
 fn the_examples_in_help_are_valid() {
-    for name in "plan simulate sweep validate run compare generate serve bench kernels replay calibrate".split(' ') {
+    for name in
+        "plan simulate sweep validate run compare generate serve bench kernels replay calibrate"
+            .split(' ')
+    {
         let help = process(&format!("{name} --help")).1;
         help.split_once("Examples:\n")
             .unwrap()

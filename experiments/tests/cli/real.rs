@@ -1,20 +1,34 @@
 use super::*;
 
 pub(crate) fn checkpoint(name: &str) -> String {
-    format!("{}/../engine/tests/checkpoints/{name}", env!("CARGO_MANIFEST_DIR"))
+    format!(
+        "{}/../engine/tests/checkpoints/{name}",
+        env!("CARGO_MANIFEST_DIR")
+    )
 }
 
 pub(crate) fn joined(ids: &Value) -> String {
-    ids.as_array().unwrap().iter().map(Value::to_string).collect::<Vec<_>>().join(",")
+    ids.as_array()
+        .unwrap()
+        .iter()
+        .map(Value::to_string)
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 /// Holds `generate` to some of a checkpoint's cases.
-pub(crate) fn assert_generates(folder: &str, options: &str, cases: impl IntoIterator<Item = usize>) {
+pub(crate) fn assert_generates(
+    folder: &str,
+    options: &str,
+    cases: impl IntoIterator<Item = usize>,
+) {
     let expected = read_json(format!("{folder}/expected.json"));
     for case in cases.into_iter().map(|index| &expected["cases"][index]) {
         let flags = "--max-tokens 24 --ignore-eos --logits --dtype float32";
-        let answer =
-            json(&format!("generate --model {folder} --token-ids {} {flags} {options}", joined(&case["input_ids"])));
+        let answer = json(&format!(
+            "generate --model {folder} --token-ids {} {flags} {options}",
+            joined(&case["input_ids"])
+        ));
         assert_eq!(answer["token_ids"], case["greedy"], "{folder} {options}");
         assert_logits(&answer["prompt_logits"], &case["logits"]);
         if options.contains("num_speculative_tokens") {
@@ -26,16 +40,23 @@ pub(crate) fn assert_generates(folder: &str, options: &str, cases: impl IntoIter
 #[track_caller]
 pub(crate) fn assert_logits(got: &Value, wanted: &Value) {
     let [got, wanted] = [got, wanted].map(|logits| logits.as_array().unwrap());
-    assert!(got.len() == wanted.len() && got.iter().zip(wanted).all(|(a, b)| (number(a) - number(b)).abs() < 1e-3));
+    assert!(
+        got.len() == wanted.len()
+            && got
+                .iter()
+                .zip(wanted)
+                .all(|(a, b)| (number(a) - number(b)).abs() < 1e-3)
+    );
 }
 
 /// A small hybrid under pressure, whose prompts differ in length and priority.
 fn busy() -> String {
-    let engine =
-        "engine.max_num_seqs=3 engine.max_num_batched_tokens=96 engine.num_gpu_blocks_override=24 hardware.gpu=h100";
-    let workload =
-        "workload.num_prompts=16 workload.input_len=[5,200] workload.priorities=[0,1,2] workload.prefix_len=130";
-    set(&format!("model.name={} {engine} {workload} workload.max_tokens=100", checkpoint("qwen3-next")))
+    let engine = "engine.max_num_seqs=3 engine.max_num_batched_tokens=96 engine.num_gpu_blocks_override=24 hardware.gpu=h100";
+    let workload = "workload.num_prompts=16 workload.input_len=[5,200] workload.priorities=[0,1,2] workload.prefix_len=130";
+    set(&format!(
+        "model.name={} {engine} {workload} workload.max_tokens=100",
+        checkpoint("qwen3-next")
+    ))
 }
 
 #[test]
@@ -55,12 +76,15 @@ fn narrow_caches_and_states_run() {
         ))
     };
     let exact = tokens("engine.dtype=float32");
-    for settings in
-        ["engine.kv_cache_dtype=fp8", "engine.kv_cache_dtype=fp8_e5m2", "engine.mamba_ssm_cache_dtype=float32"]
-    {
+    for settings in [
+        "engine.kv_cache_dtype=fp8",
+        "engine.kv_cache_dtype=fp8_e5m2",
+        "engine.mamba_ssm_cache_dtype=float32",
+    ] {
         let answer = tokens(settings);
         assert!(
-            answer["token_ids"] == exact["token_ids"] && answer["prompt_logits"] != exact["prompt_logits"],
+            answer["token_ids"] == exact["token_ids"]
+                && answer["prompt_logits"] != exact["prompt_logits"],
             "{settings}"
         );
     }
@@ -69,24 +93,47 @@ fn narrow_caches_and_states_run() {
 #[test]
 fn what_cannot_be_generated_is_named() {
     let (folder, model) = (TempDir::new().unwrap(), checkpoint("llama"));
-    assert_refused(&format!("generate --model {model} --token-ids 1,100"), &["token id 100", "ends at 99"]);
-    assert_refused(&format!("generate --model {model} --prompt Hello"), &["tokenizer.json", "token ids"]);
-    assert_refused(&format!("generate --model {model} --token-ids 1 --backend cpuu"), &["did you mean `cpu`"]);
-    assert_refused(&format!("generate --model {model} --chat --prompt Hello --image a.png"), &["no vision tower"]);
+    assert_refused(
+        &format!("generate --model {model} --token-ids 1,100"),
+        &["token id 100", "ends at 99"],
+    );
+    assert_refused(
+        &format!("generate --model {model} --prompt Hello"),
+        &["tokenizer.json", "token ids"],
+    );
+    assert_refused(
+        &format!("generate --model {model} --token-ids 1 --backend cpuu"),
+        &["did you mean `cpu`"],
+    );
+    assert_refused(
+        &format!("generate --model {model} --chat --prompt Hello --image a.png"),
+        &["no vision tower"],
+    );
     assert_refused(
         &format!("generate --model {model} --token-ids 1 --set model.quantization=fp8"),
         &["model.quantization"],
     );
     let config = write(&folder, "config.json", r#"{"model_type": "mamba"}"#);
-    assert_refused(&format!("generate --model {config} --token-ids 1"), &["`mamba` is not supported"]);
+    assert_refused(
+        &format!("generate --model {config} --token-ids 1"),
+        &["`mamba` is not supported"],
+    );
     assert_refused("run --set model.name=qwen3.8-2.4t-a95b", &["does not fit"]);
 }
 
 #[test]
 fn run_says_when_weights_are_random() {
-    let (code, stdout, stderr) = process(&format!("run --json --set model.name={}/config.json", checkpoint("moe-fp8")));
+    let (code, stdout, stderr) = process(&format!(
+        "run --json --set model.name={}/config.json",
+        checkpoint("moe-fp8")
+    ));
     let summary: Value = serde_json::from_str(&stdout).unwrap();
-    assert!(code == 0 && stderr.contains("random") && summary["random_weights"] == true && summary["completed"] == 48);
+    assert!(
+        code == 0
+            && stderr.contains("random")
+            && summary["random_weights"] == true
+            && summary["completed"] == 48
+    );
 }
 
 #[test]
@@ -110,14 +157,23 @@ fn every_policy_makes_the_same_decisions_on_both_twins() {
         "slo-aware --set slo.ttft_ms=50 --set slo.tpot_ms=5",
         "aging --set policy.nanos_per_token=100000",
     ] {
-        let line = format!("compare {} --set workload.max_concurrency=16 --set engine.policy={policy}", busy());
+        let line = format!(
+            "compare {} --set workload.max_concurrency=16 --set engine.policy={policy}",
+            busy()
+        );
         let report = app.call(line.split_whitespace()).unwrap();
         assert_eq!(
-            (&report["decisions_identical"], &report["measured"]["completed"]),
+            (
+                &report["decisions_identical"],
+                &report["measured"]["completed"]
+            ),
             (&true.into(), &16.into()),
             "{policy}"
         );
-        assert_eq!(report["simulated"]["total_output_tokens"], report["measured"]["total_output_tokens"]);
+        assert_eq!(
+            report["simulated"]["total_output_tokens"],
+            report["measured"]["total_output_tokens"]
+        );
         assert!(number(&report["measured"]["prefix_hit_rate"]) > 0.0);
     }
 }
@@ -126,22 +182,51 @@ fn every_policy_makes_the_same_decisions_on_both_twins() {
 fn a_replay_under_another_policy_differs() {
     let folder = TempDir::new().unwrap();
     let out = folder.path().display();
-    let (code, stdout, _) = process(&format!("compare {} --replay-policy shortest-prompt --json --out {out}", busy()));
-    assert_eq!((code, &serde_json::from_str::<Value>(&stdout).unwrap()["decisions_identical"]), (1, &false.into()));
-    assert!(std::fs::read_to_string(folder.path().join("compare.svg")).unwrap().contains("TPOT, ms"));
-    assert_eq!(json(&format!("replay {out}/recording.json"))["matches"], true);
-    assert_eq!(json(&format!("replay {out}/recording.json --policy priority"))["matches"], false);
+    let (code, stdout, _) = process(&format!(
+        "compare {} --replay-policy shortest-prompt --json --out {out}",
+        busy()
+    ));
+    assert_eq!(
+        (
+            code,
+            &serde_json::from_str::<Value>(&stdout).unwrap()["decisions_identical"]
+        ),
+        (1, &false.into())
+    );
+    assert!(
+        std::fs::read_to_string(folder.path().join("compare.svg"))
+            .unwrap()
+            .contains("TPOT, ms")
+    );
+    assert_eq!(
+        json(&format!("replay {out}/recording.json"))["matches"],
+        true
+    );
+    assert_eq!(
+        json(&format!("replay {out}/recording.json --policy priority"))["matches"],
+        false
+    );
 }
 
 #[test]
 fn calibrate_writes_a_profile_with_a_law_for_every_operation() {
-    let (folder, model) =
-        (TempDir::new().unwrap(), set(&format!("model.name={} engine.max_model_len=600", checkpoint("qwen3-next"))));
-    let report =
-        json(&format!("calibrate {model} --set engine.max_num_batched_tokens=64 --out {}", folder.path().display()));
+    let (folder, model) = (
+        TempDir::new().unwrap(),
+        set(&format!(
+            "model.name={} engine.max_model_len=600",
+            checkpoint("qwen3-next")
+        )),
+    );
+    let report = json(&format!(
+        "calibrate {model} --set engine.max_num_batched_tokens=64 --out {}",
+        folder.path().display()
+    ));
     assert_eq!(report["laws"].as_array().unwrap().len(), 16);
     assert_eq!(
-        json(&format!("simulate smollm2-cpu {model} --set hardware.gpu={}", report["profile"].as_str().unwrap()))["completed"],
+        json(&format!(
+            "simulate smollm2-cpu {model} --set hardware.gpu={}",
+            report["profile"].as_str().unwrap()
+        ))["completed"],
         48
     );
 }
@@ -160,11 +245,16 @@ fn smollm2_gives_the_texts_that_transformers_gives() {
             "--max-tokens",
             "48",
         ];
-        let lone_message = case["messages"].as_array().filter(|messages| messages.len() == 1);
+        let lone_message = case["messages"]
+            .as_array()
+            .filter(|messages| messages.len() == 1);
         args.extend(lone_message.map(|_| "--chat"));
         args.extend([
             "--prompt",
-            lone_message.map_or(&case["prompt"], |messages| &messages[0]["content"]).as_str().unwrap(),
+            lone_message
+                .map_or(&case["prompt"], |messages| &messages[0]["content"])
+                .as_str()
+                .unwrap(),
         ]);
         let answer = twinfer::App::new().call(args).unwrap();
         for (ours, theirs) in [

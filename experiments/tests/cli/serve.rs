@@ -33,26 +33,44 @@ impl Server {
             .spawn()
             .unwrap();
         let mut log = BufReader::new(child.stderr.take().unwrap()).lines();
-        let address = log.find_map(|line| line.unwrap().strip_prefix("Listening on http://").map(String::from));
-        Self { child, address: address.expect("the server starts"), log }
+        let address = log.find_map(|line| {
+            line.unwrap()
+                .strip_prefix("Listening on http://")
+                .map(String::from)
+        });
+        Self {
+            child,
+            address: address.expect("the server starts"),
+            log,
+        }
     }
 
     fn of(name: &str, options: &str) -> Self {
-        Self::start(&format!("--model {} --dtype float32 {options}", checkpoint(name)))
+        Self::start(&format!(
+            "--model {} --dtype float32 {options}",
+            checkpoint(name)
+        ))
     }
 
     /// Sends a request whose body is said to have `length` bytes, and reads nothing.
     fn open(&self, line: &str, key: &str, length: usize, body: &str) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
-        stream.set_read_timeout(Some(Duration::from_secs(120))).unwrap();
-        let request =
-            format!("{line} HTTP/1.0\r\nAuthorization: Bearer {key}\r\nContent-Length: {length}\r\n\r\n{body}");
+        stream
+            .set_read_timeout(Some(Duration::from_secs(120)))
+            .unwrap();
+        let request = format!(
+            "{line} HTTP/1.0\r\nAuthorization: Bearer {key}\r\nContent-Length: {length}\r\n\r\n{body}"
+        );
         stream.write_all(request.as_bytes()).unwrap();
         stream
     }
 
     fn begin(&self, body: &Value) -> TcpStream {
-        let route = if body.get("messages").is_some() { "POST /v1/chat/completions" } else { "POST /v1/completions" };
+        let route = if body.get("messages").is_some() {
+            "POST /v1/chat/completions"
+        } else {
+            "POST /v1/completions"
+        };
         self.open(route, KEY, body.to_string().len(), &body.to_string())
     }
 
@@ -63,8 +81,12 @@ impl Server {
 
     fn metric(&self, name: &str) -> f64 {
         let text = finish(self.open("GET /metrics", "", 0, "")).1;
-        let lines = text.lines().filter(|line| line.starts_with(&format!("vllm:{name}{{")));
-        lines.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+        let lines = text
+            .lines()
+            .filter(|line| line.starts_with(&format!("vllm:{name}{{")));
+        lines
+            .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
+            .sum()
     }
 
     #[track_caller]
@@ -74,20 +96,36 @@ impl Server {
 
     fn resident_kib(&self) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        status.split("VmRSS:").nth(1).unwrap().split_whitespace().next().unwrap().parse().unwrap()
+        status
+            .split("VmRSS:")
+            .nth(1)
+            .unwrap()
+            .split_whitespace()
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
     }
 }
 
 fn finish(mut stream: TcpStream) -> (u16, String) {
     let mut text = String::new();
     stream.read_to_string(&mut text).unwrap();
-    (text[9..12].parse().unwrap(), text.split_once("\r\n\r\n").unwrap().1.into())
+    (
+        text[9..12].parse().unwrap(),
+        text.split_once("\r\n\r\n").unwrap().1.into(),
+    )
 }
 
 fn chunks(stream: TcpStream) -> Vec<Value> {
     let text = finish(stream).1;
-    let events = text.strip_suffix("data: [DONE]\n\n").unwrap().split_terminator("\n\n");
-    events.map(|event| serde_json::from_str(&event["data: ".len()..]).unwrap()).collect()
+    let events = text
+        .strip_suffix("data: [DONE]\n\n")
+        .unwrap()
+        .split_terminator("\n\n");
+    events
+        .map(|event| serde_json::from_str(&event["data: ".len()..]).unwrap())
+        .collect()
 }
 
 fn endless() -> Value {
@@ -100,75 +138,146 @@ fn completions_are_the_same_whole_and_streamed_and_stop_where_asked() {
         Server::of("moe-fp8", "--set engine.num_speculative_tokens=2"),
         read_json(checkpoint("moe-fp8/expected.json")),
     );
-    let (case, greedy) = (&expected["cases"][4], expected["cases"][4]["greedy"].as_array().unwrap());
+    let (case, greedy) = (
+        &expected["cases"][4],
+        expected["cases"][4]["greedy"].as_array().unwrap(),
+    );
     let mut body = json!({"prompt": case["input_ids"], "max_tokens": 24, "temperature": 0, "return_token_ids": true, "n": 1, "ignore_eos": true});
     let whole = server.post(&body).1;
-    assert_eq!([&whole["choices"][0]["token_ids"], &whole["usage"]["total_tokens"]], [&case["greedy"], &json!(89)]);
+    assert_eq!(
+        [
+            &whole["choices"][0]["token_ids"],
+            &whole["usage"]["total_tokens"]
+        ],
+        [&case["greedy"], &json!(89)]
+    );
 
     (body["stream"], body["stream_options"]) = (true.into(), json!({"include_usage": true}));
-    let text =
-        |chunks: &[Value]| String::from_iter(chunks.iter().filter_map(|chunk| chunk["choices"][0]["text"].as_str()));
+    let text = |chunks: &[Value]| {
+        String::from_iter(
+            chunks
+                .iter()
+                .filter_map(|chunk| chunk["choices"][0]["text"].as_str()),
+        )
+    };
     let streamed = chunks(server.begin(&body));
     assert!(
-        whole["choices"][0]["text"] == text(&streamed) && streamed.last().unwrap()["usage"]["completion_tokens"] == 24
+        whole["choices"][0]["text"] == text(&streamed)
+            && streamed.last().unwrap()["usage"]["completion_tokens"] == 24
     );
 
     let stop = format!("{} {}", greedy[5], greedy[6]);
     body["stop"] = json!(stop);
     let stopped = chunks(server.begin(&body));
     assert_eq!(text(&stopped), text(&streamed).split(&stop).next().unwrap());
-    assert_eq!(stopped[stopped.len() - 2]["choices"][0]["finish_reason"], "stop");
-    assert!(server.metric("spec_decode_num_drafts_total") > 0.0 && server.metric("request_success_total") == 3.0);
+    assert_eq!(
+        stopped[stopped.len() - 2]["choices"][0]["finish_reason"],
+        "stop"
+    );
+    assert!(
+        server.metric("spec_decode_num_drafts_total") > 0.0
+            && server.metric("request_success_total") == 3.0
+    );
 
-    let drawn = |seed| server.post(&json!({"prompt": [1], "seed": seed, "ignore_eos": true})).1["choices"].take();
+    let drawn = |seed| {
+        server
+            .post(&json!({"prompt": [1], "seed": seed, "ignore_eos": true}))
+            .1["choices"]
+            .take()
+    };
     assert!(drawn(1) == drawn(1) && drawn(1) != drawn(2));
 }
 
 #[test]
 fn bad_requests_get_openais_error_shape() {
-    let server = Server::start("--simulated --served-model-name big --set engine.language_model_only=false");
+    let server =
+        Server::start("--simulated --served-model-name big --set engine.language_model_only=false");
     let pictured = |url: &str| json!({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]});
     let png = |width, height| {
         let mut file = std::io::Cursor::new(Vec::new());
-        image::GrayImage::new(width, height).write_to(&mut file, image::ImageFormat::Png).unwrap();
-        pictured(&format!("data:image/png;base64,{}", base64::engine::general_purpose::STANDARD.encode(file.get_ref())))
+        image::GrayImage::new(width, height)
+            .write_to(&mut file, image::ImageFormat::Png)
+            .unwrap();
+        pictured(&format!(
+            "data:image/png;base64,{}",
+            base64::engine::general_purpose::STANDARD.encode(file.get_ref())
+        ))
     };
     for (body, status, words) in [
         (json!({"prompt": "a", "model": "other"}), 404, "`big`"),
         (json!({"prompt": "a", "n": 2}), 400, "`n` is not supported"),
-        (json!({"prompt": "a", "max_token": 2}), 400, "`max_token` is not supported"),
-        (json!({"prompt": "a", "temperature": "hot"}), 400, "temperature"),
-        (json!({"prompt": "a", "max_tokens": 1_000_000}), 400, "maximum context length"),
+        (
+            json!({"prompt": "a", "max_token": 2}),
+            400,
+            "`max_token` is not supported",
+        ),
+        (
+            json!({"prompt": "a", "temperature": "hot"}),
+            400,
+            "temperature",
+        ),
+        (
+            json!({"prompt": "a", "max_tokens": 1_000_000}),
+            400,
+            "maximum context length",
+        ),
         (json!({"prompt": "", "stream": true}), 400, "empty"),
         (json!({"prompt": [1 << 30]}), 400, "vocabulary"),
-        (json!({"prompt": "a", "max_tokens": 50_000, "timeout": 0.1}), 408, "time-out"),
+        (
+            json!({"prompt": "a", "max_tokens": 50_000, "timeout": 0.1}),
+            408,
+            "time-out",
+        ),
         (json!({"messages": [7]}), 400, "role"),
         (json!([]), 400, "JSON object"),
-        (pictured(&format!("http://{}/a.png", server.address)), 400, "fetches no URL"),
+        (
+            pictured(&format!("http://{}/a.png", server.address)),
+            400,
+            "fetches no URL",
+        ),
         (pictured("data:image/png;base64,AAAA"), 400, "damaged"),
         (png(9000, 8000), 400, "over the limit"),
     ] {
         let answer = server.post(&body);
-        assert!(answer.0 == status && answer.1["error"]["message"].as_str().unwrap().contains(words), "{answer:?}");
+        assert!(
+            answer.0 == status
+                && answer.1["error"]["message"]
+                    .as_str()
+                    .unwrap()
+                    .contains(words),
+            "{answer:?}"
+        );
     }
-    assert_eq!(finish(server.open("POST /v1/completions", KEY, 1 << 30, "")).0, 413);
+    assert_eq!(
+        finish(server.open("POST /v1/completions", KEY, 1 << 30, "")).0,
+        413
+    );
     let status = |line, key| finish(server.open(line, key, 0, "")).0;
     assert_eq!(
-        [status("GET /v1/models", "a-test-kez"), status("GET /v1/models", KEY), status("GET /health", "")],
+        [
+            status("GET /v1/models", "a-test-kez"),
+            status("GET /v1/models", KEY),
+            status("GET /health", "")
+        ],
         [401, 200, 200]
     );
 
     let mut body = png(320, 320);
     body["max_tokens"] = 2.into();
     let answer = server.post(&body).1;
-    assert_eq!(answer["choices"][0]["message"], json!({"content": "Simulated output: ", "role": "assistant"}));
+    assert_eq!(
+        answer["choices"][0]["message"],
+        json!({"content": "Simulated output: ", "role": "assistant"})
+    );
     assert!((102..130).contains(&answer["usage"]["prompt_tokens"].as_u64().unwrap()));
 }
 
 #[test]
 fn a_reader_that_stalls_holds_up_nobody_and_a_full_queue_gets_429() {
-    let (server, short) =
-        (Server::of("llama", "--max-requests 2 --max-model-len 65536"), json!({"prompt": [1], "max_tokens": 3}));
+    let (server, short) = (
+        Server::of("llama", "--max-requests 2 --max-model-len 65536"),
+        json!({"prompt": [1], "max_tokens": 3}),
+    );
     let stalled = server.begin(&endless());
     server.wait_for("num_requests_running", 1.0);
     assert_eq!(server.post(&short).0, 200);
@@ -184,18 +293,31 @@ fn a_reader_that_stalls_holds_up_nobody_and_a_full_queue_gets_429() {
 
 #[test]
 fn clients_that_hang_up_at_random_leave_no_blocks_and_no_memory() {
-    let server =
-        Server::of("qwen3-next", "--max-model-len 256 --max-num-seqs 32 --set engine.num_gpu_blocks_override=200");
+    let server = Server::of(
+        "qwen3-next",
+        "--max-model-len 256 --max-num-seqs 32 --set engine.num_gpu_blocks_override=200",
+    );
     let client = |number: u64| {
         let prompt = vec![number % 100; 1 + number as usize % 60];
-        let stream = server.begin(&json!({"prompt": prompt, "max_tokens": 20, "ignore_eos": true, "stream": true}));
-        stream.take(number * 7919 % 6000).read_to_end(&mut Vec::new()).unwrap();
+        let stream = server.begin(
+            &json!({"prompt": prompt, "max_tokens": 20, "ignore_eos": true, "stream": true}),
+        );
+        stream
+            .take(number * 7919 % 6000)
+            .read_to_end(&mut Vec::new())
+            .unwrap();
     };
     let resident = [0, 1, 2, 3].map(|_| {
-        thread::scope(|scope| (0..256).for_each(|number| drop(scope.spawn(move || client(number)))));
-        ["num_requests_waiting", "num_requests_running", "kv_cache_usage_perc"]
-            .iter()
-            .for_each(|name| server.wait_for(name, 0.0));
+        thread::scope(|scope| {
+            (0..256).for_each(|number| drop(scope.spawn(move || client(number))))
+        });
+        [
+            "num_requests_waiting",
+            "num_requests_running",
+            "kv_cache_usage_perc",
+        ]
+        .iter()
+        .for_each(|name| server.wait_for(name, 0.0));
         server.resident_kib()
     });
     assert!(resident[3] < resident[1] + 8192, "{resident:?}");
@@ -206,28 +328,68 @@ fn sigterm_lets_a_request_finish_and_the_recorded_traffic_can_be_simulated() {
     let folder = TempDir::new().unwrap();
     let trace = folder.path().join("trace.csv").display().to_string();
     let mut server = Server::start(&format!("--simulated --record {trace}"));
-    let stream = server.begin(&json!({"prompt": "a secret prompt", "max_tokens": 100, "stream": true}));
+    let stream =
+        server.begin(&json!({"prompt": "a secret prompt", "max_tokens": 100, "stream": true}));
     server.wait_for("num_requests_running", 1.0);
-    assert!(Command::new("sh").args(["-c", &format!("kill {}", server.child.id())]).status().unwrap().success());
-    assert_eq!(chunks(stream).last().unwrap()["choices"][0]["finish_reason"], "length");
-    assert!(server.child.wait().unwrap().success() && server.log.all(|line| !line.unwrap().contains(KEY)));
+    assert!(
+        Command::new("sh")
+            .args(["-c", &format!("kill {}", server.child.id())])
+            .status()
+            .unwrap()
+            .success()
+    );
+    assert_eq!(
+        chunks(stream).last().unwrap()["choices"][0]["finish_reason"],
+        "length"
+    );
+    assert!(
+        server.child.wait().unwrap().success()
+            && server.log.all(|line| !line.unwrap().contains(KEY))
+    );
     assert!(!std::fs::read_to_string(&trace).unwrap().contains("secret"));
-    assert_eq!(json(&format!("simulate --set workload.trace={trace}"))["total_output_tokens"], 100);
+    assert_eq!(
+        json(&format!("simulate --set workload.trace={trace}"))["total_output_tokens"],
+        100
+    );
 }
 
 #[test]
 fn bench_writes_results_that_validate_reads() {
-    let (server, folder) = (Server::start("llama8b-h100 --simulated"), TempDir::new().unwrap());
-    let workload =
-        set("workload.num_prompts=6 workload.max_concurrency=3 workload.input_len=300 workload.output_len=10");
-    let line = format!("bench llama8b-h100 --url {} {workload} --out {}", server.address, folder.path().display());
+    let (server, folder) = (
+        Server::start("llama8b-h100 --simulated"),
+        TempDir::new().unwrap(),
+    );
+    let workload = set(
+        "workload.num_prompts=6 workload.max_concurrency=3 workload.input_len=300 workload.output_len=10",
+    );
+    let line = format!(
+        "bench llama8b-h100 --url {} {workload} --out {}",
+        server.address,
+        folder.path().display()
+    );
     assert_refused(&line, &["401", "OPENAI_API_KEY"]);
 
-    assert!(command(&line).env("OPENAI_API_KEY", KEY).output().unwrap().status.success());
-    let (measured, checked) =
-        (read_json(folder.path().join("summary.json")), json(&format!("validate {}", folder.path().display())));
-    for (key, expected) in [("completed", 6), ("total_input_tokens", 1800), ("total_output_tokens", 60)] {
-        assert_eq!([&measured[key], &checked["rows"][0]["predicted"][key]], [expected; 2]);
+    assert!(
+        command(&line)
+            .env("OPENAI_API_KEY", KEY)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    let (measured, checked) = (
+        read_json(folder.path().join("summary.json")),
+        json(&format!("validate {}", folder.path().display())),
+    );
+    for (key, expected) in [
+        ("completed", 6),
+        ("total_input_tokens", 1800),
+        ("total_output_tokens", 60),
+    ] {
+        assert_eq!(
+            [&measured[key], &checked["rows"][0]["predicted"][key]],
+            [expected; 2]
+        );
     }
 }
 
@@ -237,7 +399,10 @@ fn the_openai_client_gets_smollm2s_texts() {
     let server = Server::start("--model HuggingFaceTB/SmolLM2-135M-Instruct --dtype float32");
     let mut python = Command::new("python3");
     python
-        .arg(concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/check_openai.py"))
+        .arg(concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/../scripts/check_openai.py"
+        ))
         .arg(reference("reference/checkpoints/smollm2.json"));
     assert!(
         python

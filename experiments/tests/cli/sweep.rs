@@ -14,49 +14,90 @@ fn points(report: &Value) -> &Vec<Value> {
 fn a_point_that_fails_is_listed_and_the_rest_do_not_depend_on_threads() {
     let folder = TempDir::new().unwrap();
     let line = format!("sweep {} --json", write(&folder, "a.toml", GRID));
-    let [one, five] =
-        ["1", "5"].map(|threads| command(&line).env("RAYON_NUM_THREADS", threads).output().unwrap().stdout);
+    let [one, five] = ["1", "5"].map(|threads| {
+        command(&line)
+            .env("RAYON_NUM_THREADS", threads)
+            .output()
+            .unwrap()
+            .stdout
+    });
     assert_eq!(one, five);
     let report: Value = serde_json::from_slice(&one).unwrap();
-    let (failed, run): (Vec<_>, Vec<_>) = points(&report).iter().partition(|point| point.get("infeasible").is_some());
-    assert!(failed.len() == 2 && failed[0]["infeasible"].as_str().unwrap().contains("does not divide"));
-    let place = |point: &Value| ["tokens_per_s_per_gpu", "tokens_per_s_per_user"].map(|key| number(&point[key]));
+    let (failed, run): (Vec<_>, Vec<_>) = points(&report)
+        .iter()
+        .partition(|point| point.get("infeasible").is_some());
+    assert!(
+        failed.len() == 2
+            && failed[0]["infeasible"]
+                .as_str()
+                .unwrap()
+                .contains("does not divide")
+    );
+    let place = |point: &Value| {
+        ["tokens_per_s_per_gpu", "tokens_per_s_per_user"].map(|key| number(&point[key]))
+    };
     for point in &run {
-        let beaten =
-            run.iter().any(|other| other != point && (0..2).all(|axis| place(other)[axis] >= place(point)[axis]));
+        let beaten = run.iter().any(|other| {
+            other != point && (0..2).all(|axis| place(other)[axis] >= place(point)[axis])
+        });
         assert!(point["pareto"] == !beaten && number(&point["ci95"]["mean_ttft_ms"]) > 0.0);
     }
-    assert!(report["winner"]["commands"][0].as_str().unwrap().starts_with("vllm serve meta-llama/Llama-3.1-8B "));
+    assert!(
+        report["winner"]["commands"][0]
+            .as_str()
+            .unwrap()
+            .starts_with("vllm serve meta-llama/Llama-3.1-8B ")
+    );
 }
 
 #[test]
 fn the_search_finds_the_winner_of_trying_every_point() {
     let line = format!(
         "sweep llama8b-h100 --gpus 4 {}",
-        set("workload.num_prompts=300 workload.input_len=3000 workload.output_len=100 slo.ttft_ms=300 slo.tpot_ms=8")
+        set(
+            "workload.num_prompts=300 workload.input_len=3000 workload.output_len=100 slo.ttft_ms=300 slo.tpot_ms=8"
+        )
     );
-    let (searched, all) = (json(&line), json(&format!("{line} --set sweep.exhaustive=true")));
+    let (searched, all) = (
+        json(&line),
+        json(&format!("{line} --set sweep.exhaustive=true")),
+    );
     assert_eq!(searched["winner"]["settings"], all["winner"]["settings"]);
-    let measured = |report| points(report).iter().filter(|point| point["max_load"].is_number()).count();
+    let measured = |report| {
+        points(report)
+            .iter()
+            .filter(|point| point["max_load"].is_number())
+            .count()
+    };
     assert!(searched["winner"].is_object() && measured(&searched) < measured(&all));
 }
 
 #[test]
 fn the_most_load_meets_the_slo_and_a_little_more_does_not() {
     let settings = set("workload.num_prompts=200 workload.request_rate=inf slo.tpot_ms=12");
-    let users = number(&json(&format!("sweep llama8b-h100 --max-load users {settings}"))["points"][0]["max_load"]);
+    let users = number(
+        &json(&format!("sweep llama8b-h100 --max-load users {settings}"))["points"][0]["max_load"],
+    );
     let attainment = |users: f64| {
         number(
-            &json(&format!("simulate llama8b-h100 {settings} --set workload.max_concurrency={users}"))["slo_attainment"],
+            &json(&format!(
+                "simulate llama8b-h100 {settings} --set workload.max_concurrency={users}"
+            ))["slo_attainment"],
         )
     };
-    assert!(attainment(users) >= 0.9 && attainment((users * 1.02).ceil()) < 0.9, "{users}");
+    assert!(
+        attainment(users) >= 0.9 && attainment((users * 1.02).ceil()) < 0.9,
+        "{users}"
+    );
 }
 
 #[test]
 fn a_sweep_that_is_killed_resumes_and_repeats_nothing() {
     let folder = TempDir::new().unwrap();
-    let (plain, out) = (format!("sweep {} --seeds 20", write(&folder, "a.toml", GRID)), folder.path().join("out"));
+    let (plain, out) = (
+        format!("sweep {} --seeds 20", write(&folder, "a.toml", GRID)),
+        folder.path().join("out"),
+    );
     let line = format!("{plain} --json --out {}", out.display());
     let kept = || {
         let files = out
@@ -66,13 +107,18 @@ fn a_sweep_that_is_killed_resumes_and_repeats_nothing() {
             .flatten()
             .flatten()
             .filter(|file| file.path().extension().is_some());
-        Vec::from_iter(files.map(|file| (file.path(), file.metadata().unwrap().modified().unwrap())))
+        Vec::from_iter(
+            files.map(|file| (file.path(), file.metadata().unwrap().modified().unwrap())),
+        )
     };
     let mut child = command(&line).stdout(Stdio::null()).spawn().unwrap();
     wait_until(|| !kept().is_empty());
     child.kill().and_then(|()| child.wait()).unwrap();
     let before = kept();
-    assert_eq!(serde_json::from_str::<Value>(&process(&line).1).unwrap(), json(&plain));
+    assert_eq!(
+        serde_json::from_str::<Value>(&process(&line).1).unwrap(),
+        json(&plain)
+    );
     assert!(kept().len() == 80 && before.iter().all(|file| kept().contains(file)));
 }
 
@@ -80,7 +126,12 @@ fn a_sweep_that_is_killed_resumes_and_repeats_nothing() {
 fn a_lost_shard_is_named_and_a_repeated_one_noticed() {
     let folder = TempDir::new().unwrap();
     let plain = format!("sweep {}", write(&folder, "a.toml", GRID));
-    let line = |option| format!("{plain} --json --out {}/out {option}", folder.path().display());
+    let line = |option| {
+        format!(
+            "{plain} --json --out {}/out {option}",
+            folder.path().display()
+        )
+    };
     let run = |option| serde_json::from_str::<Value>(&process(&line(option)).1).unwrap();
     assert_eq!(
         ["--shard 1/3", "--shard 3/3", "--shard 1/3"].map(|option| run(option)["repeated"].take()),
@@ -98,16 +149,25 @@ fn users_text_stays_text_in_the_page_and_the_table() {
     let text = format!(
         "[model]\nname = 'llama-3.1-8b'\n[sweep]\nworkload.trace = ['{odd}']\nengine.policy = ['fcfs', '=<b>1']"
     );
-    json(&format!("sweep {} --out {}", write(&folder, "a.toml", text), folder.path().display()));
+    json(&format!(
+        "sweep {} --out {}",
+        write(&folder, "a.toml", text),
+        folder.path().display()
+    ));
     let page = std::fs::read_to_string(folder.path().join("report.html")).unwrap();
     assert!(page.contains("<svg") && page.contains("&lt;b&gt;") && !page.contains("<b>"));
-    assert_eq!(csv_rows(folder.path().join("points.csv"))[1]["engine.policy"], "'=<b>1");
+    assert_eq!(
+        csv_rows(folder.path().join("points.csv"))[1]["engine.policy"],
+        "'=<b>1"
+    );
 }
 
 #[test]
 fn slo_aware_wins_one_study_and_loses_the_other() {
     let gain = |study: &str, rate: u32| {
-        let report = json(&format!("sweep slo-aware-{study} --seeds 1 --set workload.request_rate={rate}"));
+        let report = json(&format!(
+            "sweep slo-aware-{study} --seeds 1 --set workload.request_rate={rate}"
+        ));
         number(&report["points"][1]["summary"]["request_goodput"])
             / number(&report["points"][0]["summary"]["request_goodput"])
     };
@@ -117,7 +177,14 @@ fn slo_aware_wins_one_study_and_loses_the_other() {
 #[test]
 fn the_ends_of_the_gb300_front_are_near_the_published_ones() {
     let report = json("sweep qwen38-gb300");
-    let best = |key: &str| Value::from(points(&report).iter().map(|point| number(&point[key])).fold(0.0, f64::max));
+    let best = |key: &str| {
+        Value::from(
+            points(&report)
+                .iter()
+                .map(|point| number(&point[key]))
+                .fold(0.0, f64::max),
+        )
+    };
     assert_near(&best("tokens_per_s_per_gpu"), 5000.0, 0.2);
     assert_near(&best("tokens_per_s_per_user"), 180.0, 0.2);
 }

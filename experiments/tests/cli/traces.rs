@@ -41,17 +41,35 @@ fn every_format_and_spelling_gives_the_same_result() {
             .concat(),
     ];
     let clean = play(CLEAN).unwrap();
-    assert_eq!([&clean["completed"], &clean["total_input_tokens"], &clean["total_output_tokens"]], [3, 1790, 160]);
-    spellings.iter().for_each(|text| assert_eq!(play(text).unwrap(), clean, "{text}"));
-    let utf16: Vec<u8> = format!("\u{feff}{CLEAN}").encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(
+        [
+            &clean["completed"],
+            &clean["total_input_tokens"],
+            &clean["total_output_tokens"]
+        ],
+        [3, 1790, 160]
+    );
+    spellings
+        .iter()
+        .for_each(|text| assert_eq!(play(text).unwrap(), clean, "{text}"));
+    let utf16: Vec<u8> = format!("\u{feff}{CLEAN}")
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     assert_eq!(play(utf16).unwrap(), clean);
 }
 
 #[test]
 fn a_broken_or_ambiguous_row_is_named() {
     let cases = [
-        (format!("title\r\n{CLEAN}\r\n\r\n70,many,3"), "line 8: input_len `many` is not a number"),
-        (format!("{CLEAN}70,-5,3"), "line 5: input_len `-5` is not a whole number"),
+        (
+            format!("title\r\n{CLEAN}\r\n\r\n70,many,3"),
+            "line 8: input_len `many` is not a number",
+        ),
+        (
+            format!("{CLEAN}70,-5,3"),
+            "line 5: input_len `-5` is not a whole number",
+        ),
         (format!("{CLEAN}70,1,024,3"), "line 5 has 4 cells"),
         (format!("{CLEAN}70,\"1,000\",3"), "thousands"),
         (format!("{CLEAN}nan,1,3"), "line 5: arrival_s `nan`"),
@@ -59,10 +77,19 @@ fn a_broken_or_ambiguous_row_is_named() {
             "timestamp,input_len,output_len\n1/2/2024 10:00,5,5\n1/3/2024 10:00,5,5".into(),
             "line 3: `1/3/2024 10:00` may give the day",
         ),
-        ("arrival_s,input_len,tokens\n0,1,1".into(), "add a column `output_len`"),
+        (
+            "arrival_s,input_len,tokens\n0,1,1".into(),
+            "add a column `output_len`",
+        ),
         ("arrival_s,input_len,output_len".into(), "no requests"),
-        ("{\"timestamp\": 0, \"input_length\": 5}".into(), "line 1: missing field `output_length`"),
-        ("\n{\"timestamp\": 0, \"input_le".into(), "line 2: not a whole JSON object"),
+        (
+            "{\"timestamp\": 0, \"input_length\": 5}".into(),
+            "line 1: missing field `output_length`",
+        ),
+        (
+            "\n{\"timestamp\": 0, \"input_le".into(),
+            "line 2: not a whole JSON object",
+        ),
     ];
     for (text, words) in cases {
         let error = format!("{:#}", play(&text).unwrap_err());
@@ -75,13 +102,18 @@ fn a_broken_or_ambiguous_row_is_named() {
 fn rows_longer_than_the_context_fail_with_the_reason_and_the_rest_run() {
     let summary = play(format!("{CLEAN}1,200000,5\n")).unwrap();
     assert_eq!([&summary["completed"], &summary["failed"]], [3, 1]);
-    assert_eq!(summary["failure_reasons"]["refused: the prompt is not shorter than max_model_len"], 1);
+    assert_eq!(
+        summary["failure_reasons"]["refused: the prompt is not shorter than max_model_len"],
+        1
+    );
 }
 
 #[test]
 fn equal_hash_ids_are_prefix_hits() {
     let line = |ms, ids| {
-        format!("{{\"timestamp\": {ms}, \"input_length\": 1200, \"output_length\": 2, \"hash_ids\": {ids}}}\n")
+        format!(
+            "{{\"timestamp\": {ms}, \"input_length\": 1200, \"output_length\": 2, \"hash_ids\": {ids}}}\n"
+        )
     };
     let summary = play(line(0, "[1, 2, 3]") + &line(1000, "[1, 2, 4]")).unwrap();
     assert_near(&summary["prefix_hit_rate"], 1024.0 / 2400.0, 1e-9);
@@ -91,8 +123,13 @@ fn equal_hash_ids_are_prefix_hits() {
 fn a_trace_is_found_beside_its_scenario_and_can_be_sped_up() {
     let folder = TempDir::new().unwrap();
     write(&folder, "Day.csv", CLEAN);
-    let text = "[model]\nname = 'llama-3.1-8b'\n[workload]\ntrace = 'Day.csv'\nrate_multiplier = 10";
-    assert_near(&json(&format!("simulate {}", write(&folder, "s.toml", text)))["duration"], 6.125, 0.02);
+    let text =
+        "[model]\nname = 'llama-3.1-8b'\n[workload]\ntrace = 'Day.csv'\nrate_multiplier = 10";
+    assert_near(
+        &json(&format!("simulate {}", write(&folder, "s.toml", text)))["duration"],
+        6.125,
+        0.02,
+    );
 }
 
 #[test]
@@ -101,8 +138,16 @@ fn the_public_traces_play_whole() {
     for entry in reference("data/traces").read_dir().unwrap() {
         let path = entry.unwrap().path().display().to_string();
         let summary = json(&format!("simulate --set workload.trace={path}"));
-        assert_eq!(number(&summary["completed"]) + number(&summary["failed"]), 3000.0, "{path}");
-        assert_eq!(number(&summary["prefix_hit_rate"]) > 0.0, path.contains("mooncake"), "{path}");
+        assert_eq!(
+            number(&summary["completed"]) + number(&summary["failed"]),
+            3000.0,
+            "{path}"
+        );
+        assert_eq!(
+            number(&summary["prefix_hit_rate"]) > 0.0,
+            path.contains("mooncake"),
+            "{path}"
+        );
     }
 }
 

@@ -25,7 +25,11 @@ pub struct Case {
 impl Case {
     /// A case of the size of `op`, to time it by. `None` for a collective.
     pub fn of(op: Op, mode: Dtype) -> Option<Self> {
-        Fixture::of(op).map(|fixture| Self { fixture, mode, wgmma: false })
+        Fixture::of(op).map(|fixture| Self {
+            fixture,
+            mode,
+            wgmma: false,
+        })
     }
 
     /// The operation's name.

@@ -5,7 +5,9 @@ use std::ops::Range;
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use twinfer_model::Dtype;
-use twinfer_model::backend::{Backend, Buffer, Call, HostMatrix, Matrix, MatrixShape, Result, View};
+use twinfer_model::backend::{
+    Backend, Buffer, Call, HostMatrix, Matrix, MatrixShape, Result, View,
+};
 
 use super::Output;
 
@@ -31,7 +33,13 @@ pub(super) struct Rig<'a> {
 
 impl<'a> Rig<'a> {
     pub(super) fn new(backend: &'a mut dyn Backend, mode: Dtype) -> Self {
-        Self { storage: backend.info().activations, backend, mode, seed: 0, watched: Vec::new() }
+        Self {
+            storage: backend.info().activations,
+            backend,
+            mode,
+            seed: 0,
+            watched: Vec::new(),
+        }
     }
 
     pub(super) fn noise(&mut self, dtype: Dtype, count: usize, amplitude: f32) -> Vec<u8> {
@@ -52,19 +60,32 @@ impl<'a> Rig<'a> {
     }
 
     pub(super) fn floats(&mut self, values: &[f32], width: usize) -> Result<View> {
-        Ok(View::new(self.backend.upload(bytemuck::cast_slice(values))?, Dtype::F32, width))
+        Ok(View::new(
+            self.backend.upload(bytemuck::cast_slice(values))?,
+            Dtype::F32,
+            width,
+        ))
     }
 
     /// Weights of a norm or a convolution.
     pub(super) fn vector(&mut self, count: usize) -> Result<Buffer> {
-        let values: Vec<f32> = self.values(count, 0.5).iter().map(|value| value + 0.7).collect();
+        let values: Vec<f32> = self
+            .values(count, 0.5)
+            .iter()
+            .map(|value| value + 0.7)
+            .collect();
         Ok(self.floats(&values, count)?.buffer)
     }
 
     /// Activations, as columns of something wider.
     pub(super) fn input(&mut self, rows: usize, width: usize, amplitude: f32) -> Result<View> {
         let values = self.values(rows * (width + 16), amplitude);
-        Ok(View::new(self.backend.upload(&self.storage.encode(&values))?, self.storage, width + 16).columns(8, width))
+        Ok(View::new(
+            self.backend.upload(&self.storage.encode(&values))?,
+            self.storage,
+            width + 16,
+        )
+        .columns(8, width))
     }
 
     /// Rows that begin as `values`, or else as poison, with a row of poison after them.
@@ -88,7 +109,9 @@ impl<'a> Rig<'a> {
 
     pub(super) fn indices(&mut self, rows: usize) -> Result<Buffer> {
         let view = self.output("out", Dtype::F32, [rows, 1], &[])?;
-        self.watched.iter_mut().for_each(|watched| watched.output.stored = None);
+        self.watched
+            .iter_mut()
+            .for_each(|watched| watched.output.stored = None);
         Ok(view.buffer)
     }
 
@@ -100,27 +123,62 @@ impl<'a> Rig<'a> {
         width: usize,
         ranges: impl Iterator<Item = Range<usize>>,
     ) {
-        let output = Output { name, stored: Some(dtype), width, values: Vec::new() };
-        self.watched.push(Watched { output, buffer, dtype, ranges: ranges.collect() });
+        let output = Output {
+            name,
+            stored: Some(dtype),
+            width,
+            values: Vec::new(),
+        };
+        self.watched.push(Watched {
+            output,
+            buffer,
+            dtype,
+            ranges: ranges.collect(),
+        });
     }
 
     /// Weights that keep activations at their size. Scales differ enough that a wrong one shows.
     pub(super) fn matrix(&mut self, shape: MatrixShape) -> Result<Matrix> {
-        let (gain, count) = ((3.0 / shape.columns as f32).sqrt(), shape.stack * shape.rows * shape.columns);
-        let data = self.noise(shape.dtype(), count, if shape.block.is_some() { 448.0 } else { gain });
+        let (gain, count) = (
+            (3.0 / shape.columns as f32).sqrt(),
+            shape.stack * shape.rows * shape.columns,
+        );
+        let data = self.noise(
+            shape.dtype(),
+            count,
+            if shape.block.is_some() { 448.0 } else { gain },
+        );
         let scales = self.values(shape.scales().iter().product(), 0.6);
-        let scales: Vec<f32> = scales.iter().map(|value| (1.0 + value) * gain / 448.0).collect();
-        self.backend.load(&HostMatrix { shape, data: &data, scales: &scales })
+        let scales: Vec<f32> = scales
+            .iter()
+            .map(|value| (1.0 + value) * gain / 448.0)
+            .collect();
+        self.backend.load(&HostMatrix {
+            shape,
+            data: &data,
+            scales: &scales,
+        })
     }
 
     pub(super) fn finish(self, call: Call) -> Result<Vec<Output>> {
         self.backend.run(&[call])?;
-        let read = |Watched { mut output, buffer, dtype, ranges }| {
+        let read = |Watched {
+                        mut output,
+                        buffer,
+                        dtype,
+                        ranges,
+                    }| {
             let mut bytes = vec![0; ranges.last().map_or(0, |range| range.end)];
             self.backend.read(buffer, 0, &mut bytes)?;
-            output.values = ranges.into_iter().flat_map(|range| dtype.decode(&bytes[range])).collect();
+            output.values = ranges
+                .into_iter()
+                .flat_map(|range| dtype.decode(&bytes[range]))
+                .collect();
             if output.stored.is_none() {
-                output.values.iter_mut().for_each(|value| *value = value.to_bits() as f32);
+                output
+                    .values
+                    .iter_mut()
+                    .for_each(|value| *value = value.to_bits() as f32);
             }
             Ok(output)
         };

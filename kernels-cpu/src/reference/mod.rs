@@ -6,7 +6,9 @@ mod layers;
 
 use ndarray::{Array1, Array2, ArrayView1, ArrayView2};
 use twinfer_model::Dtype;
-use twinfer_model::backend::{Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Result, View};
+use twinfer_model::backend::{
+    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Result, View,
+};
 
 use crate::arena::Arena;
 
@@ -41,13 +43,20 @@ fn softmax(x: ArrayView1<f32>) -> Array1<f32> {
 
 impl Reference {
     pub(crate) fn rounding(rounds: bool) -> Self {
-        Self { rounds, ..Self::default() }
+        Self {
+            rounds,
+            ..Self::default()
+        }
     }
 
     /// The input of a product. Rounded, each 128 numbers of a row share the power of two that puts the largest of
     /// them in [128, 256).
     fn factor(&self, mut x: Array2<f32>) -> Array2<f32> {
-        for mut group in x.exact_chunks_mut((1, 128)).into_iter().filter(|_| self.rounds) {
+        for mut group in x
+            .exact_chunks_mut((1, 128))
+            .into_iter()
+            .filter(|_| self.rounds)
+        {
             let round = |dtype: Dtype, value: f32| dtype.decode(&dtype.encode(&[value]))[0];
             group.mapv_inplace(|value| round(Dtype::Bf16, value));
             let largest = group.fold(1e-30, |largest: f32, value| largest.max(value.abs()));
@@ -59,11 +68,22 @@ impl Reference {
 
     /// `count` numbers from byte `at` of a buffer.
     fn numbers(&self, buffer: Buffer, dtype: Dtype, at: usize, count: usize) -> Array1<f32> {
-        dtype.decode(&self.arena.get(buffer)[at..][..count * dtype.width()]).into()
+        dtype
+            .decode(&self.arena.get(buffer)[at..][..count * dtype.width()])
+            .into()
     }
 
-    fn set_numbers<'a>(&mut self, buffer: Buffer, dtype: Dtype, at: usize, values: impl IntoIterator<Item = &'a f32>) {
-        dtype.encode_into(&values.into_iter().copied().collect::<Vec<_>>(), &mut self.arena.get_mut(buffer)[at..]);
+    fn set_numbers<'a>(
+        &mut self,
+        buffer: Buffer,
+        dtype: Dtype,
+        at: usize,
+        values: impl IntoIterator<Item = &'a f32>,
+    ) {
+        dtype.encode_into(
+            &values.into_iter().copied().collect::<Vec<_>>(),
+            &mut self.arena.get_mut(buffer)[at..],
+        );
     }
 
     fn vector(&self, buffer: Buffer, count: usize) -> Array1<f32> {
@@ -71,32 +91,54 @@ impl Reference {
     }
 
     fn row(&self, view: View, row: usize) -> Array1<f32> {
-        self.numbers(view.buffer, view.dtype, view.row(row).start * view.dtype.width(), view.width)
+        self.numbers(
+            view.buffer,
+            view.dtype,
+            view.row(row).start * view.dtype.width(),
+            view.width,
+        )
     }
 
     fn set_row<'a>(&mut self, view: View, row: usize, values: impl IntoIterator<Item = &'a f32>) {
-        self.set_numbers(view.buffer, view.dtype, view.row(row).start * view.dtype.width(), values);
+        self.set_numbers(
+            view.buffer,
+            view.dtype,
+            view.row(row).start * view.dtype.width(),
+            values,
+        );
     }
 
     fn rows(&self, view: View, rows: impl IntoIterator<Item = usize>) -> Array2<f32> {
         let mut all = Array2::zeros((0, view.width));
-        rows.into_iter().for_each(|row| all.push_row(self.row(view, row).view()).expect("rows are equally wide"));
+        rows.into_iter().for_each(|row| {
+            all.push_row(self.row(view, row).view())
+                .expect("rows are equally wide")
+        });
         all
     }
 
     fn set_rows(&mut self, view: View, values: ArrayView2<f32>) {
-        values.outer_iter().enumerate().for_each(|(row, values)| self.set_row(view, row, values));
+        values
+            .outer_iter()
+            .enumerate()
+            .for_each(|(row, values)| self.set_row(view, row, values));
     }
 
     /// Some rows of a stack of weights, scaled.
     fn weights(&self, Matrix { id, shape }: Matrix, first: usize, rows: usize) -> Array2<f32> {
         let (data, scales) = &self.matrices[id];
-        let matrix = HostMatrix { shape, data, scales };
+        let matrix = HostMatrix {
+            shape,
+            data,
+            scales,
+        };
         let mut weights = Array2::zeros((rows, shape.columns));
         for (row, mut out) in (first..).zip(weights.rows_mut()) {
             let out = out.as_slice_mut().expect("rows are contiguous");
             shape.dtype().decode_into(matrix.row(row), out);
-            let Some([_, width]) = shape.block else { continue };
+            let Some([_, width]) = shape.block else {
+                continue;
+            };
             for (block, out) in out.chunks_mut(width).enumerate() {
                 let scale = matrix.scale(row, block * width);
                 out.iter_mut().for_each(|weight| *weight *= scale);
@@ -116,8 +158,12 @@ impl Backend for Reference {
     }
 
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
-        self.matrices.push((matrix.data.into(), matrix.scales.into()));
-        Ok(Matrix { id: self.matrices.len() - 1, shape: matrix.shape })
+        self.matrices
+            .push((matrix.data.into(), matrix.scales.into()));
+        Ok(Matrix {
+            id: self.matrices.len() - 1,
+            shape: matrix.shape,
+        })
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

@@ -18,7 +18,17 @@ const QUERIES: usize = 128;
 const KEYS: usize = 32;
 
 impl Kernels {
-    pub(super) fn rotary(&self, arena: &mut Arena, call @ &Rotary { x, out, cache, part, .. }: &Rotary) {
+    pub(super) fn rotary(
+        &self,
+        arena: &mut Arena,
+        call @ &Rotary {
+            x,
+            out,
+            cache,
+            part,
+            ..
+        }: &Rotary,
+    ) {
         let Heads { query, kv, dim } = cache.heads;
         arena.writing([out.buffer, cache.buffer], |arena, [queries, pages]| {
             let (queries, pages, tables) = (Shared::<f32>::new(queries), Shared::<u8>::new(pages), arena.tables(&part.tables));
@@ -44,9 +54,18 @@ impl Kernels {
         });
     }
 
-    pub(super) fn attend(&self, arena: &mut Arena, call @ &Attend { cache, out, part, .. }: &Attend) {
+    pub(super) fn attend(
+        &self,
+        arena: &mut Arena,
+        call @ &Attend {
+            cache, out, part, ..
+        }: &Attend,
+    ) {
         let Heads { query, kv, dim } = cache.heads;
-        let (group, height) = (query / kv, QUERIES.div_ceil(query / kv).next_multiple_of(LANES));
+        let (group, height) = (
+            query / kv,
+            QUERIES.div_ceil(query / kv).next_multiple_of(LANES),
+        );
         arena.writing([out.buffer], |arena, [memory]| {
             let (memory, tables) = (Shared::<f32>::new(memory), arena.tables(&part.tables));
             let firsts: Vec<usize> =
@@ -73,11 +92,23 @@ impl Kernels {
 
 /// The head at the start of `input`, under the query's norm (0) or the key's (1).
 #[inline(always)]
-fn rotate<L: Lanes>(arena: &Arena, call: &Rotary, row: usize, norm: usize, input: &[f32], out: &mut [f32]) {
+fn rotate<L: Lanes>(
+    arena: &Arena,
+    call: &Rotary,
+    row: usize,
+    norm: usize,
+    input: &[f32],
+    out: &mut [f32],
+) {
     out.copy_from_slice(&input[..out.len()]);
     if let Some(norms) = call.norms {
-        let (factor, weight) = (inverse_rms::<L>(out, call.eps), &arena.get::<f32>(norms)[norm * out.len()..]);
-        out.iter_mut().zip(weight).for_each(|(out, weight)| *out *= factor * weight);
+        let (factor, weight) = (
+            inverse_rms::<L>(out, call.eps),
+            &arena.get::<f32>(norms)[norm * out.len()..],
+        );
+        out.iter_mut()
+            .zip(weight)
+            .for_each(|(out, weight)| *out *= factor * weight);
     }
     let (cos, sin) = row_of(arena, call.angles, row).split_at(call.angles.width / 2);
     let (first, second) = out.split_at_mut(cos.len());
@@ -88,25 +119,53 @@ fn rotate<L: Lanes>(arena: &Arena, call: &Rotary, row: usize, norm: usize, input
 
 /// The outputs of the queries of `rows` that share KV head `head`, as `[dim][query]`.
 #[inline(always)]
-fn mix<L: Lanes>(arena: &Arena, call: &Attend, sequence: &SequenceEntry, rows: Range<usize>, head: usize) -> Vec<f32> {
+fn mix<L: Lanes>(
+    arena: &Arena,
+    call: &Attend,
+    sequence: &SequenceEntry,
+    rows: Range<usize>,
+    head: usize,
+) -> Vec<f32> {
     let (cache, pages) = (call.cache, arena.get::<u8>(call.cache.buffer));
     let (group, dim) = (cache.heads.query / cache.heads.kv, cache.heads.dim);
-    let (width, start) = ((rows.len() * group).next_multiple_of(LANES), sequence.position(rows.start));
+    let (width, start) = (
+        (rows.len() * group).next_multiple_of(LANES),
+        sequence.position(rows.start),
+    );
     let (mut queries, scale) = (vec![0.0; dim * width], 1.0 / (dim as f32).sqrt());
     for (index, row) in rows.clone().enumerate() {
-        let heads = row_of(arena, call.queries.columns(head * group * dim, group * dim), row).chunks(dim);
+        let heads = row_of(
+            arena,
+            call.queries.columns(head * group * dim, group * dim),
+            row,
+        )
+        .chunks(dim);
         for (lane, query) in (index * group..).zip(heads) {
-            queries[lane..].iter_mut().step_by(width).zip(query).for_each(|(out, value)| *out = value * scale);
+            queries[lane..]
+                .iter_mut()
+                .step_by(width)
+                .zip(query)
+                .for_each(|(out, value)| *out = value * scale);
         }
     }
 
-    let (mut mixed, mut scores, mut cached) = (vec![0.0; dim * width], vec![0.0; KEYS * width], vec![0.0; KEYS * dim]);
-    let (mut largest, mut total, mut rescale) = (vec![f32::MIN; width], vec![0.0; width], vec![0.0; width]);
+    let (mut mixed, mut scores, mut cached) = (
+        vec![0.0; dim * width],
+        vec![0.0; KEYS * width],
+        vec![0.0; KEYS * dim],
+    );
+    let (mut largest, mut total, mut rescale) =
+        (vec![f32::MIN; width], vec![0.0; width], vec![0.0; width]);
     let mut first = 0;
     while first < start + rows.len() {
-        let count = KEYS.min(start + rows.len() - first).min(cache.block_size - first % cache.block_size);
-        let (at, scores, cached) =
-            (cache.key_at(sequence.blocks, first, head), &mut scores[..count * width], &mut cached[..count * dim]);
+        let count = KEYS
+            .min(start + rows.len() - first)
+            .min(cache.block_size - first % cache.block_size);
+        let (at, scores, cached) = (
+            cache.key_at(sequence.blocks, first, head),
+            &mut scores[..count * width],
+            &mut cached[..count * dim],
+        );
         cache.dtype.decode_into(&pages[at..], cached);
         scores.fill(0.0);
         add_product::<L>(scores, Strided::rows(cached, dim), &queries, width);
@@ -136,7 +195,9 @@ fn mix<L: Lanes>(arena: &Arena, call: &Attend, sequence: &SequenceEntry, rows: R
             }
         }
         scale_lanes::<L>(&mut mixed, &rescale);
-        cache.dtype.decode_into(&pages[at + cache.value_offset()..], cached);
+        cache
+            .dtype
+            .decode_into(&pages[at + cache.value_offset()..], cached);
         add_product::<L>(&mut mixed, Strided::transposed(cached, dim), scores, width);
         first += count;
     }
@@ -149,7 +210,9 @@ fn mix<L: Lanes>(arena: &Arena, call: &Attend, sequence: &SequenceEntry, rows: R
 fn scale_lanes<L: Lanes>(rows: &mut [f32], factors: &[f32]) {
     for row in rows.chunks_exact_mut(factors.len()) {
         for (values, factors) in row.as_chunks_mut().0.iter_mut().zip(factors.as_chunks().0) {
-            *values = L::splat(0.0).add_product(L::load(values), L::load(factors)).to_array();
+            *values = L::splat(0.0)
+                .add_product(L::load(values), L::load(factors))
+                .to_array();
         }
     }
 }

@@ -17,29 +17,55 @@ use crate::arena::Arena;
 const CHANNELS: usize = 512;
 
 impl Kernels {
-    pub(super) fn conv(&self, arena: &mut Arena, &Conv { x, weight, states, out, part }: &Conv) {
-        let (past, runs, dtype) = (states.gdn.conv_kernel - 1, x.width.div_ceil(CHANNELS), states.window_dtype);
+    pub(super) fn conv(
+        &self,
+        arena: &mut Arena,
+        &Conv {
+            x,
+            weight,
+            states,
+            out,
+            part,
+        }: &Conv,
+    ) {
+        let (past, runs, dtype) = (
+            states.gdn.conv_kernel - 1,
+            x.width.div_ceil(CHANNELS),
+            states.window_dtype,
+        );
         arena.writing([out.buffer, states.buffer], |arena, [outputs, pages]| {
-            let (outputs, pages, tables) =
-                (Shared::<f32>::new(outputs), Shared::<u8>::new(pages), arena.tables(&part.tables));
+            let (outputs, pages, tables) = (
+                Shared::<f32>::new(outputs),
+                Shared::<u8>::new(pages),
+                arena.tables(&part.tables),
+            );
             let work = 4 * CHANNELS * part.rows().len() / part.sequences().len();
             spread(part.sequences().len() * runs, work, |task| {
-                let (sequence, first) = (tables.sequence(part.first_sequence + task / runs), task % runs * CHANNELS);
+                let (sequence, first) = (
+                    tables.sequence(part.first_sequence + task / runs),
+                    task % runs * CHANNELS,
+                );
                 let width = CHANNELS.min(x.width - first);
                 let stored = |page: usize, age: usize| {
-                    let at =
-                        page * states.page_bytes + states.window_offset() + (age * x.width + first) * dtype.width();
+                    let at = page * states.page_bytes
+                        + states.window_offset()
+                        + (age * x.width + first) * dtype.width();
                     at..at + width * dtype.width()
                 };
                 let mut window = vec![0.0; past * width];
-                for (page, (age, out)) in
-                    sequence.read(states.group).into_iter().cycle().zip(window.chunks_mut(width).enumerate())
+                for (page, (age, out)) in sequence
+                    .read(states.group)
+                    .into_iter()
+                    .cycle()
+                    .zip(window.chunks_mut(width).enumerate())
                 {
                     // SAFETY: see the module.
                     dtype.decode_into(unsafe { pages.view(stored(page, age)) }, out);
                 }
                 let input = |index: usize| match index.checked_sub(past) {
-                    Some(index) => row_of(arena, x.columns(first, width), sequence.rows.start + index),
+                    Some(index) => {
+                        row_of(arena, x.columns(first, width), sequence.rows.start + index)
+                    }
                     None => &window[index * width..][..width],
                 };
                 vectorized!(
@@ -50,16 +76,25 @@ impl Kernels {
                         out.fill(0.0);
                         for tap in 0..=past {
                             let weights = &arena.get::<f32>(weight)[tap * x.width + first..];
-                            for ((out, input), weight) in out.iter_mut().zip(input(index + tap)).zip(weights) {
+                            for ((out, input), weight) in
+                                out.iter_mut().zip(input(index + tap)).zip(weights)
+                            {
                                 *out += input * weight;
                             }
                         }
                         for out in out {
                             *out = silu(*out);
                         }
-                        for (page, age) in tables.save(row, states.group).into_iter().cycle().zip(0..past) {
+                        for (page, age) in tables
+                            .save(row, states.group)
+                            .into_iter()
+                            .cycle()
+                            .zip(0..past)
+                        {
                             // SAFETY: see the module.
-                            dtype.encode_into(input(index + 1 + age), unsafe { pages.part(stored(page, age)) });
+                            dtype.encode_into(input(index + 1 + age), unsafe {
+                                pages.part(stored(page, age))
+                            });
                         }
                     }
                 )
@@ -67,8 +102,25 @@ impl Kernels {
         });
     }
 
-    pub(super) fn delta(&self, arena: &mut Arena, call @ &Delta { states, out, part, .. }: &Delta, chunked: bool) {
-        let States { gdn: Gdn { value_heads, key_dim, value_dim, .. }, dtype, .. } = states;
+    pub(super) fn delta(
+        &self,
+        arena: &mut Arena,
+        call @ &Delta {
+            states, out, part, ..
+        }: &Delta,
+        chunked: bool,
+    ) {
+        let States {
+            gdn:
+                Gdn {
+                    value_heads,
+                    key_dim,
+                    value_dim,
+                    ..
+                },
+            dtype,
+            ..
+        } = states;
         let head_bytes = key_dim * value_dim * dtype.width();
         arena.writing([out.buffer, states.buffer], |arena, [outputs, pages]| {
             let (outputs, pages, tables) = (Shared::<f32>::new(outputs), Shared::<u8>::new(pages), arena.tables(&part.tables));
@@ -116,7 +168,11 @@ struct Tokens {
 fn transposed(rows: &[f32], width: usize, padded_height: usize) -> Vec<f32> {
     let mut columns = vec![0.0; width * padded_height];
     for (index, row) in rows.chunks(width).enumerate() {
-        columns[index..].iter_mut().step_by(padded_height).zip(row).for_each(|(out, &value)| *out = value);
+        columns[index..]
+            .iter_mut()
+            .step_by(padded_height)
+            .zip(row)
+            .for_each(|(out, &value)| *out = value);
     }
     columns
 }
@@ -124,27 +180,49 @@ fn transposed(rows: &[f32], width: usize, padded_height: usize) -> Vec<f32> {
 impl Tokens {
     #[inline(always)]
     fn gather<L: Lanes>(arena: &Arena, call: &Delta, head: usize, rows: Range<usize>) -> Self {
-        let (Gdn { key_heads, value_heads, key_dim, value_dim, .. }, constants) =
-            (call.states.gdn, arena.get::<f32>(call.decay));
+        let (
+            Gdn {
+                key_heads,
+                value_heads,
+                key_dim,
+                value_dim,
+                ..
+            },
+            constants,
+        ) = (call.states.gdn, arena.get::<f32>(call.decay));
         let [queries, keys, values, beta, decay] =
             [key_dim, key_dim, value_dim, 1, 1].map(|width| Vec::with_capacity(rows.len() * width));
-        let (mut tokens, key_head) =
-            (Self { key_dim, queries, keys, values, beta, decay }, head / (value_heads / key_heads));
+        let (mut tokens, key_head) = (
+            Self {
+                key_dim,
+                queries,
+                keys,
+                values,
+                beta,
+                decay,
+            },
+            head / (value_heads / key_heads),
+        );
         for row in rows {
             let (x, gates) = (row_of(arena, call.x, row), row_of(arena, call.gates, row));
-            for (out, place, factor) in
-                [(&mut tokens.queries, key_head, key_dim as f32), (&mut tokens.keys, key_heads + key_head, 1.0)]
-            {
+            for (out, place, factor) in [
+                (&mut tokens.queries, key_head, key_dim as f32),
+                (&mut tokens.keys, key_heads + key_head, 1.0),
+            ] {
                 let raw = &x[place * key_dim..][..key_dim];
                 let factor = 1.0 / ((dot::<L>(raw, raw) + 1e-6) * factor).sqrt();
                 out.extend(raw.iter().map(|value| value * factor));
             }
-            tokens.values.extend(&x[2 * key_heads * key_dim + head * value_dim..][..value_dim]);
+            tokens
+                .values
+                .extend(&x[2 * key_heads * key_dim + head * value_dim..][..value_dim]);
             tokens.beta.push(sigmoid(gates[head]));
             let step = gates[value_heads + head] + constants[value_heads + head];
             let softplus = step.max(0.0) + exp(-step.abs()).ln_1p();
             // Below this, nothing is left of the state, and a larger sum would only cost its neighbours their digits.
-            tokens.decay.push(tokens.decay.last().unwrap_or(&0.0) + (constants[head] * softplus).max(-20.0));
+            tokens.decay.push(
+                tokens.decay.last().unwrap_or(&0.0) + (constants[head] * softplus).max(-20.0),
+            );
         }
         tokens
     }
@@ -168,48 +246,92 @@ impl Tokens {
     fn chunk<L: Lanes>(mut self, state: &mut [f32]) -> Vec<f32> {
         let (count, key_dim) = (self.beta.len(), self.key_dim);
         let value_dim = self.values.len() / count;
-        let [tokens, keys_wide, values_wide] = [count, key_dim, value_dim].map(|size| size.next_multiple_of(LANES));
-        let (mut across, mut recalled) =
-            (vec![0.0; 2 * count * tokens], vec![0.0; 2 * count * value_dim.next_multiple_of(LANES)]);
+        let [tokens, keys_wide, values_wide] =
+            [count, key_dim, value_dim].map(|size| size.next_multiple_of(LANES));
+        let (mut across, mut recalled) = (
+            vec![0.0; 2 * count * tokens],
+            vec![0.0; 2 * count * value_dim.next_multiple_of(LANES)],
+        );
         let both = [&self.keys[..], &self.queries].concat();
-        add_product::<L>(&mut across, Strided::rows(&both, key_dim), &transposed(&self.keys, key_dim, tokens), tokens);
+        add_product::<L>(
+            &mut across,
+            Strided::rows(&both, key_dim),
+            &transposed(&self.keys, key_dim, tokens),
+            tokens,
+        );
         add_product::<L>(
             &mut recalled,
             Strided::rows(&both, key_dim),
             &transposed(state, key_dim, values_wide),
             values_wide,
         );
-        let ((key_key, query_key), (corrections, outputs)) =
-            (across.split_at_mut(count * tokens), recalled.split_at_mut(count * values_wide));
+        let ((key_key, query_key), (corrections, outputs)) = (
+            across.split_at_mut(count * tokens),
+            recalled.split_at_mut(count * values_wide),
+        );
 
         for token in 0..count {
             let (decay, beta, kept) = (self.decay[token], self.beta[token], exp(self.decay[token]));
-            let (key_key, query_key) =
-                (&mut key_key[token * tokens..][..count], &mut query_key[token * tokens..][..count]);
-            for ((key_key, query_key), earlier) in key_key.iter_mut().zip(query_key.iter_mut()).zip(&self.decay) {
+            let (key_key, query_key) = (
+                &mut key_key[token * tokens..][..count],
+                &mut query_key[token * tokens..][..count],
+            );
+            for ((key_key, query_key), earlier) in key_key
+                .iter_mut()
+                .zip(query_key.iter_mut())
+                .zip(&self.decay)
+            {
                 let between = exp((decay - earlier).min(0.0));
                 (*key_key, *query_key) = (-beta * between * *key_key, between * *query_key);
             }
             query_key[token + 1..].fill(0.0);
-            let (earlier, correction) = corrections[..(token + 1) * values_wide].split_at_mut(token * values_wide);
-            for (correction, value) in correction.iter_mut().zip(&self.values[token * value_dim..][..value_dim]) {
+            let (earlier, correction) =
+                corrections[..(token + 1) * values_wide].split_at_mut(token * values_wide);
+            for (correction, value) in correction
+                .iter_mut()
+                .zip(&self.values[token * value_dim..][..value_dim])
+            {
                 *correction = beta * (value - kept * *correction);
             }
-            add_product::<L>(correction, Strided::rows(key_key, tokens), earlier, values_wide);
+            add_product::<L>(
+                correction,
+                Strided::rows(key_key, tokens),
+                earlier,
+                values_wide,
+            );
             scale(&mut outputs[token * values_wide..][..values_wide], kept);
         }
-        add_product::<L>(outputs, Strided::rows(query_key, tokens), corrections, values_wide);
+        add_product::<L>(
+            outputs,
+            Strided::rows(query_key, tokens),
+            corrections,
+            values_wide,
+        );
 
-        let (last, mut keys, mut change) =
-            (self.decay[count - 1], vec![0.0; count * keys_wide], vec![0.0; value_dim * keys_wide]);
-        for ((out, key), decay) in keys.chunks_mut(keys_wide).zip(self.keys.chunks(key_dim)).zip(&self.decay) {
+        let (last, mut keys, mut change) = (
+            self.decay[count - 1],
+            vec![0.0; count * keys_wide],
+            vec![0.0; value_dim * keys_wide],
+        );
+        for ((out, key), decay) in keys
+            .chunks_mut(keys_wide)
+            .zip(self.keys.chunks(key_dim))
+            .zip(&self.decay)
+        {
             out[..key_dim].copy_from_slice(key);
             scale(out, exp(last - decay));
         }
-        add_product::<L>(&mut change, Strided::transposed(corrections, values_wide), &keys, keys_wide);
+        add_product::<L>(
+            &mut change,
+            Strided::transposed(corrections, values_wide),
+            &keys,
+            keys_wide,
+        );
         let kept = exp(last);
         for (row, change) in state.chunks_mut(key_dim).zip(change.chunks(keys_wide)) {
-            row.iter_mut().zip(change).for_each(|(state, change)| *state = kept * *state + change);
+            row.iter_mut()
+                .zip(change)
+                .for_each(|(state, change)| *state = kept * *state + change);
         }
         self.values
             .chunks_mut(value_dim)

@@ -13,7 +13,11 @@ pub(super) fn exp(x: f32) -> f32 {
     let r = clamped - (rounded - ROUNDER) * LN_2[0] - (rounded - ROUNDER) * LN_2[1];
     let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
     let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
-    if x < -87.0 { 0.0 } else { series * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23) }
+    if x < -87.0 {
+        0.0
+    } else {
+        series * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23)
+    }
 }
 
 #[inline(always)]
@@ -58,11 +62,17 @@ pub(super) struct Strided<'a> {
 
 impl<'a> Strided<'a> {
     pub(super) fn rows(values: &'a [f32], width: usize) -> Self {
-        Self { values, steps: [width, 1] }
+        Self {
+            values,
+            steps: [width, 1],
+        }
     }
 
     pub(super) fn transposed(values: &'a [f32], width: usize) -> Self {
-        Self { values, steps: [1, width] }
+        Self {
+            values,
+            steps: [1, width],
+        }
     }
 }
 
@@ -74,7 +84,10 @@ pub(super) fn add_product<L: Lanes>(c: &mut [f32], a: Strided, b: &[f32], width:
     if rows == 0 || depth == 0 {
         return;
     }
-    assert!(width.is_multiple_of(LANES) && (rows - 1) * a.steps[0] + (depth - 1) * a.steps[1] < a.values.len());
+    assert!(
+        width.is_multiple_of(LANES)
+            && (rows - 1) * a.steps[0] + (depth - 1) * a.steps[1] < a.values.len()
+    );
     let mut column = 0;
     while column < width {
         let wide = L::REGISTERS >= 16 && column + 4 * LANES <= width;
@@ -104,7 +117,10 @@ fn tile<L: Lanes, const R: usize, const V: usize>(
 ) -> usize {
     let mut sums = [[L::splat(0.0); V]; R];
     for (r, sums) in sums.iter_mut().enumerate() {
-        for (sum, values) in sums.iter_mut().zip(c[(row + r) * width + column..][..V * LANES].as_chunks().0) {
+        for (sum, values) in sums
+            .iter_mut()
+            .zip(c[(row + r) * width + column..][..V * LANES].as_chunks().0)
+        {
             *sum = L::load(values);
         }
     }
@@ -112,14 +128,21 @@ fn tile<L: Lanes, const R: usize, const V: usize>(
         let b = b[column..][..V * LANES].as_chunks().0;
         for (r, sums) in sums.iter_mut().enumerate() {
             // SAFETY: `add_product` has checked the last element.
-            let a = L::splat(unsafe { *a.values.get_unchecked((row + r) * a.steps[0] + k * a.steps[1]) });
+            let a = L::splat(unsafe {
+                *a.values
+                    .get_unchecked((row + r) * a.steps[0] + k * a.steps[1])
+            });
             for (sum, b) in sums.iter_mut().zip(b) {
                 *sum = sum.add_product(a, L::load(b));
             }
         }
     }
     for (r, sums) in sums.iter().enumerate() {
-        for (sum, values) in sums.iter().zip(c[(row + r) * width + column..][..V * LANES].as_chunks_mut().0) {
+        for (sum, values) in sums.iter().zip(
+            c[(row + r) * width + column..][..V * LANES]
+                .as_chunks_mut()
+                .0,
+        ) {
             *values = sum.to_array();
         }
     }

@@ -1,6 +1,9 @@
 //! The fast CPU backend. Activations are stored in float32. In the fast mode, on a CPU with AVX-512 BF16, the inputs
 //! of matrix products are rounded to bfloat16.
-#![allow(unsafe_code, reason = "vector intrinsics, and tasks that write to interleaved parts of one buffer")]
+#![allow(
+    unsafe_code,
+    reason = "vector intrinsics, and tasks that write to interleaved parts of one buffer"
+)]
 
 mod attention;
 mod experts;
@@ -18,7 +21,9 @@ use std::time::{Duration, Instant};
 use packed::Packed;
 pub use simd::Isa;
 use twinfer_model::Dtype;
-use twinfer_model::backend::{Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Phase, Result};
+use twinfer_model::backend::{
+    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Phase, Result,
+};
 
 use crate::arena::Arena;
 
@@ -45,7 +50,11 @@ impl Cpu {
 
     /// One of `count` backends that share the cores out.
     pub fn one_of(count: usize, mode: Dtype) -> Result<Self> {
-        Self::build(mode, Isa::available()[0], rayon::current_num_threads() / count.max(1))
+        Self::build(
+            mode,
+            Isa::available()[0],
+            rayon::current_num_threads() / count.max(1),
+        )
     }
 
     /// A backend with chosen instructions.
@@ -54,10 +63,20 @@ impl Cpu {
     }
 
     fn build(mode: Dtype, isa: Isa, threads: usize) -> Result<Self> {
-        let threads = rayon::ThreadPoolBuilder::new().num_threads(threads.max(1)).build();
+        let threads = rayon::ThreadPoolBuilder::new()
+            .num_threads(threads.max(1))
+            .build();
         let threads = threads.map_err(|error| BackendError::Unavailable(error.to_string()))?;
-        let kernels = Kernels { isa, narrow: mode != Dtype::F32 && isa.has_bf16(), matrices: Vec::new() };
-        Ok(Self { arena: Arena::default(), kernels, threads })
+        let kernels = Kernels {
+            isa,
+            narrow: mode != Dtype::F32 && isa.has_bf16(),
+            matrices: Vec::new(),
+        };
+        Ok(Self {
+            arena: Arena::default(),
+            kernels,
+            threads,
+        })
     }
 }
 
@@ -85,7 +104,11 @@ impl Kernels {
 impl Backend for Cpu {
     fn info(&self) -> BackendInfo {
         BackendInfo::new(
-            format!("CPU, {} threads, {}", self.threads.current_num_threads(), self.kernels.isa),
+            format!(
+                "CPU, {} threads, {}",
+                self.threads.current_num_threads(),
+                self.kernels.isa
+            ),
             Dtype::F32,
         )
     }
@@ -95,8 +118,13 @@ impl Backend for Cpu {
     }
 
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
-        self.kernels.matrices.push(self.threads.install(|| Packed::new(matrix))?);
-        Ok(Matrix { id: self.kernels.matrices.len() - 1, shape: matrix.shape })
+        self.kernels
+            .matrices
+            .push(self.threads.install(|| Packed::new(matrix))?);
+        Ok(Matrix {
+            id: self.kernels.matrices.len() - 1,
+            shape: matrix.shape,
+        })
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
@@ -117,7 +145,9 @@ impl Backend for Cpu {
         // Entering the pool once for the whole step keeps its threads awake between kernels.
         self.threads.install(|| {
             let start = Instant::now();
-            calls.iter().try_for_each(|call| self.kernels.run(&mut self.arena, call))?;
+            calls
+                .iter()
+                .try_for_each(|call| self.kernels.run(&mut self.arena, call))?;
             Ok(start.elapsed())
         })
     }

@@ -23,17 +23,32 @@ pub(super) struct Packed {
 impl Packed {
     pub(super) fn new(matrix: &HostMatrix) -> Result<Self> {
         let shape = matrix.shape;
-        let (panels, pairs, pair_bytes) =
-            (shape.rows.div_ceil(PANEL), shape.columns.div_ceil(2), 2 * shape.dtype().width());
+        let (panels, pairs, pair_bytes) = (
+            shape.rows.div_ceil(PANEL),
+            shape.columns.div_ceil(2),
+            2 * shape.dtype().width(),
+        );
         let mut data = pages(shape.stack * panels * pairs * PANEL * pair_bytes)?;
-        data.par_chunks_mut(pairs * PANEL * pair_bytes).enumerate().for_each(|(index, panel)| {
-            let first = index % panels * PANEL;
-            for lane in 0..PANEL.min(shape.rows - first) {
-                let row = matrix.row(index / panels * shape.rows + first + lane);
-                if pair_bytes == 4 { interleave::<4>(panel, lane, row) } else { interleave::<2>(panel, lane, row) }
-            }
-        });
-        Ok(Self { shape, panels, pairs, data, scales: matrix.scales.into() })
+        data.par_chunks_mut(pairs * PANEL * pair_bytes)
+            .enumerate()
+            .for_each(|(index, panel)| {
+                let first = index % panels * PANEL;
+                for lane in 0..PANEL.min(shape.rows - first) {
+                    let row = matrix.row(index / panels * shape.rows + first + lane);
+                    if pair_bytes == 4 {
+                        interleave::<4>(panel, lane, row)
+                    } else {
+                        interleave::<2>(panel, lane, row)
+                    }
+                }
+            });
+        Ok(Self {
+            shape,
+            panels,
+            pairs,
+            data,
+            scales: matrix.scales.into(),
+        })
     }
 
     /// A panel, and all that follow it.
@@ -47,7 +62,10 @@ impl Packed {
 
     /// For each output of a panel, where its row of scales begins.
     pub(super) fn scale_rows(&self, matrix: usize, panel: usize) -> [&[f32]; PANEL] {
-        let (rows, height) = (self.shape.rows, self.shape.block.map_or(1, |[height, _]| height));
+        let (rows, height) = (
+            self.shape.rows,
+            self.shape.block.map_or(1, |[height, _]| height),
+        );
         let width = self.shape.scales()[1];
         std::array::from_fn(|lane| {
             &self.scales[(matrix * rows + (panel * PANEL + lane).min(rows - 1)) / height * width..]
@@ -65,7 +83,12 @@ impl Packed {
 
 fn interleave<const PAIR: usize>(panel: &mut [u8], lane: usize, row: &[u8]) {
     let (pairs, odd) = row.as_chunks::<PAIR>();
-    let mut places = panel.as_chunks_mut::<PAIR>().0[lane..].iter_mut().step_by(PANEL);
-    pairs.iter().zip(&mut places).for_each(|(pair, place)| *place = *pair);
+    let mut places = panel.as_chunks_mut::<PAIR>().0[lane..]
+        .iter_mut()
+        .step_by(PANEL);
+    pairs
+        .iter()
+        .zip(&mut places)
+        .for_each(|(pair, place)| *place = *pair);
     places.for_each(|place| place[..odd.len()].copy_from_slice(odd));
 }

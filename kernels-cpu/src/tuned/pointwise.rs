@@ -24,24 +24,58 @@ impl Kernels {
         arena.writing([out.buffer], |arena, [memory]| {
             let memory = Shared::new(memory);
             // SAFETY: a task has one row.
-            spread(rows, out.width, |row| work(arena, row, unsafe { memory.part(out.row(row)) }));
+            spread(rows, out.width, |row| {
+                work(arena, row, unsafe { memory.part(out.row(row)) })
+            });
         });
     }
 
-    pub(super) fn embed(&self, arena: &mut Arena, &Embed { table, tokens, out, rows }: &Embed) {
-        self.each_row(arena, out, rows, |arena, row, out| match arena.index(tokens, row) {
-            token if token < table.shape.rows => self.matrices[table.id].row_into(token, out),
-            _ => out.fill(0.0),
+    pub(super) fn embed(
+        &self,
+        arena: &mut Arena,
+        &Embed {
+            table,
+            tokens,
+            out,
+            rows,
+        }: &Embed,
+    ) {
+        self.each_row(arena, out, rows, |arena, row, out| {
+            match arena.index(tokens, row) {
+                token if token < table.shape.rows => self.matrices[table.id].row_into(token, out),
+                _ => out.fill(0.0),
+            }
         });
     }
 
-    pub(super) fn select(&self, arena: &mut Arena, &Select { x, indices, out, rows }: &Select) {
+    pub(super) fn select(
+        &self,
+        arena: &mut Arena,
+        &Select {
+            x,
+            indices,
+            out,
+            rows,
+        }: &Select,
+    ) {
         self.each_row(arena, out, rows, |arena, row, out| {
             out.copy_from_slice(row_of(arena, x, arena.index(indices, row)))
         });
     }
 
-    pub(super) fn norm(&self, arena: &mut Arena, &Norm { x, residual, first, weight, eps, out, rows }: &Norm) {
+    pub(super) fn norm(
+        &self,
+        arena: &mut Arena,
+        &Norm {
+            x,
+            residual,
+            first,
+            weight,
+            eps,
+            out,
+            rows,
+        }: &Norm,
+    ) {
         arena.writing([residual.buffer, out.buffer], |arena, memory| {
             let [sums, outputs] = memory.map(Shared::<f32>::new);
             spread(rows, x.width, |row| {
@@ -63,7 +97,15 @@ impl Kernels {
     pub(super) fn gated_norm(
         &self,
         arena: &mut Arena,
-        &GatedNorm { x, gate, weight, dim, eps, out, rows }: &GatedNorm,
+        &GatedNorm {
+            x,
+            gate,
+            weight,
+            dim,
+            eps,
+            out,
+            rows,
+        }: &GatedNorm,
     ) {
         self.each_row(arena, out, rows, |arena, row, out| {
             let heads = row_of(arena, x, row).chunks(dim).zip(row_of(arena, gate, row).chunks(dim));
@@ -76,9 +118,22 @@ impl Kernels {
         });
     }
 
-    pub(super) fn gate(&self, arena: &mut Arena, &Gate { gating, x, gate, out, rows }: &Gate) {
+    pub(super) fn gate(
+        &self,
+        arena: &mut Arena,
+        &Gate {
+            gating,
+            x,
+            gate,
+            out,
+            rows,
+        }: &Gate,
+    ) {
         self.each_row(arena, out, rows, |arena, row, out| {
-            let (pairs, gate) = (out.iter_mut().zip(row_of(arena, x, row)), row_of(arena, gate, row));
+            let (pairs, gate) = (
+                out.iter_mut().zip(row_of(arena, x, row)),
+                row_of(arena, gate, row),
+            );
             vectorized!(
                 self.isa,
                 if gating == Gating::AddScaled {
@@ -94,20 +149,36 @@ impl Kernels {
     }
 
     pub(super) fn argmax(&self, arena: &mut Arena, &Argmax { logits, out, rows }: &Argmax) {
-        self.each_row(arena, View::new(out, logits.dtype, 1), rows, |arena, row, out| {
-            let logits = row_of(arena, logits, row);
-            let best = vectorized!(self.isa, {
-                let ((vectors, rest), mut largest) = (logits.as_chunks::<LANES>(), [f32::NEG_INFINITY; LANES]);
-                for vector in vectors {
-                    for (largest, &value) in largest.iter_mut().zip(vector) {
-                        *largest = if value > *largest { value } else { *largest };
+        self.each_row(
+            arena,
+            View::new(out, logits.dtype, 1),
+            rows,
+            |arena, row, out| {
+                let logits = row_of(arena, logits, row);
+                let best = vectorized!(self.isa, {
+                    let ((vectors, rest), mut largest) =
+                        (logits.as_chunks::<LANES>(), [f32::NEG_INFINITY; LANES]);
+                    for vector in vectors {
+                        for (largest, &value) in largest.iter_mut().zip(vector) {
+                            *largest = if value > *largest { value } else { *largest };
+                        }
                     }
-                }
-                let largest = largest.iter().chain(rest).fold(f32::NEG_INFINITY, |a, &b| a.max(b));
-                let first = LANES * vectors.iter().take_while(|vector| !vector.contains(&largest)).count();
-                logits[first..].iter().position(|&value| value == largest).map_or(0, |at| first + at)
-            });
-            out[0] = f32::from_bits(best as u32);
-        });
+                    let largest = largest
+                        .iter()
+                        .chain(rest)
+                        .fold(f32::NEG_INFINITY, |a, &b| a.max(b));
+                    let first = LANES
+                        * vectors
+                            .iter()
+                            .take_while(|vector| !vector.contains(&largest))
+                            .count();
+                    logits[first..]
+                        .iter()
+                        .position(|&value| value == largest)
+                        .map_or(0, |at| first + at)
+                });
+                out[0] = f32::from_bits(best as u32);
+            },
+        );
     }
 }

@@ -29,10 +29,19 @@ impl Isa {
         {
             use std::is_x86_feature_detected as has;
             let avx2 = has!("avx2") && has!("fma");
-            let avx512 = avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512vl") && has!("avx512dq");
-            let known =
-                [(avx512 && has!("avx512bf16"), Level::Avx512Bf16), (avx512, Level::Avx512), (avx2, Level::Avx2)];
-            levels.extend(known.into_iter().filter(|&(has, _)| has).map(|(_, level)| Self(level)));
+            let avx512 =
+                avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512vl") && has!("avx512dq");
+            let known = [
+                (avx512 && has!("avx512bf16"), Level::Avx512Bf16),
+                (avx512, Level::Avx512),
+                (avx2, Level::Avx2),
+            ];
+            levels.extend(
+                known
+                    .into_iter()
+                    .filter(|&(has, _)| has)
+                    .map(|(_, level)| Self(level)),
+            );
         }
         levels.push(Self(Level::Portable));
         levels
@@ -106,8 +115,10 @@ pub(super) trait Lanes: Copy {
     fn load_pairs(pairs: &[u32; LANES]) -> [Self; 2] {
         let (mut first, mut second) = ([0.0; LANES], [0.0; LANES]);
         for lane in 0..LANES {
-            (first[lane], second[lane]) =
-                (f32::from_bits(pairs[lane] << 16), f32::from_bits(pairs[lane] & 0xffff_0000));
+            (first[lane], second[lane]) = (
+                f32::from_bits(pairs[lane] << 16),
+                f32::from_bits(pairs[lane] & 0xffff_0000),
+            );
         }
         [Self::load(&first), Self::load(&second)]
     }
@@ -231,7 +242,12 @@ pub(super) mod x86 {
         #[inline(always)]
         fn add_product(self, Self(a): Self, Self(b): Self) -> Self {
             // SAFETY: see `Lanes`.
-            Self(unsafe { [_mm256_fmadd_ps(a[0], b[0], self.0[0]), _mm256_fmadd_ps(a[1], b[1], self.0[1])] })
+            Self(unsafe {
+                [
+                    _mm256_fmadd_ps(a[0], b[0], self.0[0]),
+                    _mm256_fmadd_ps(a[1], b[1], self.0[1]),
+                ]
+            })
         }
     }
 }

@@ -10,7 +10,10 @@ const WORTHWHILE: usize = 1 << 14;
 
 /// Runs `count` tasks that each handle about `numbers`.
 pub(super) fn spread(count: usize, numbers: usize, task: impl Fn(usize) + Sync + Send) {
-    (0..count).into_par_iter().with_min_len(WORTHWHILE.div_ceil(numbers.max(1))).for_each(task);
+    (0..count)
+        .into_par_iter()
+        .with_min_len(WORTHWHILE.div_ceil(numbers.max(1)))
+        .for_each(task);
 }
 
 /// A buffer of which each task uses parts of its own.
@@ -26,7 +29,11 @@ unsafe impl<T: Send> Sync for Shared<'_, T> {}
 impl<'a, T: bytemuck::Pod> Shared<'a, T> {
     pub(super) fn new<U: bytemuck::Pod>(buffer: &'a mut [U]) -> Self {
         let buffer: &mut [T] = bytemuck::cast_slice_mut(buffer);
-        Self { start: buffer.as_mut_ptr(), len: buffer.len(), borrow: PhantomData }
+        Self {
+            start: buffer.as_mut_ptr(),
+            len: buffer.len(),
+            borrow: PhantomData,
+        }
     }
 
     /// # Safety

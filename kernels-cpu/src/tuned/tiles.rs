@@ -27,7 +27,13 @@ impl Tile<'_> {
             use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
             // SAFETY: a prefetch may name any address, and every x86-64 has the instruction.
             unsafe {
-                _mm_prefetch::<_MM_HINT_T1>(self.ahead.0.as_ptr().wrapping_add(pair * self.ahead.1 + line).cast())
+                _mm_prefetch::<_MM_HINT_T1>(
+                    self.ahead
+                        .0
+                        .as_ptr()
+                        .wrapping_add(pair * self.ahead.1 + line)
+                        .cast(),
+                )
             }
         }
         let _ = pair;
@@ -47,7 +53,10 @@ impl Tile<'_> {
 impl Kernels {
     /// Overwrites `sums`, which has from 1 to [`TILE`] rows.
     pub(super) fn tile(&self, tile: &Tile, sums: &mut Sums) {
-        assert!((sums.len() - 1) * tile.stride + tile.weights.len() * if self.narrow { 1 } else { 2 } <= tile.x.len());
+        assert!(
+            (sums.len() - 1) * tile.stride + tile.weights.len() * if self.narrow { 1 } else { 2 }
+                <= tile.x.len()
+        );
         #[cfg(target_arch = "x86_64")]
         if self.narrow {
             macro_rules! by_rows {
@@ -76,7 +85,8 @@ impl Kernels {
 fn narrow<const R: usize>(tile: &Tile, out: &mut Sums) {
     use std::arch::x86_64::{__m512bh, _mm512_dpbf16_ps, _mm512_setzero_ps};
     // SAFETY: any 64 bytes are a vector of bfloat16.
-    let vector = |words: [u32; LANES]| unsafe { std::mem::transmute::<[u32; LANES], __m512bh>(words) };
+    let vector =
+        |words: [u32; LANES]| unsafe { std::mem::transmute::<[u32; LANES], __m512bh>(words) };
     let mut sums = [[_mm512_setzero_ps(); 2]; R];
     for (pair, weights) in tile.weights.iter().enumerate() {
         tile.prefetch(pair);
@@ -84,10 +94,15 @@ fn narrow<const R: usize>(tile: &Tile, out: &mut Sums) {
         for (row, sums) in sums.iter_mut().enumerate() {
             // SAFETY: the row is one of `out`'s.
             let x = vector([unsafe { tile.word(row, pair) }; LANES]);
-            *sums = [_mm512_dpbf16_ps(sums[0], x, vector(left)), _mm512_dpbf16_ps(sums[1], x, vector(right))];
+            *sums = [
+                _mm512_dpbf16_ps(sums[0], x, vector(left)),
+                _mm512_dpbf16_ps(sums[1], x, vector(right)),
+            ];
         }
     }
-    out.iter_mut().zip(sums).for_each(|(out, sums)| *out = bytemuck::cast(sums));
+    out.iter_mut()
+        .zip(sums)
+        .for_each(|(out, sums)| *out = bytemuck::cast(sums));
 }
 
 /// `R` rows from `first` on, in float32 and half a panel at a time. Returns `R`.

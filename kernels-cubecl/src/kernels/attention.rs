@@ -60,7 +60,11 @@ pub fn rotary(
     let mut head_values = SharedMemory::<f32>::new(dim);
     let row = step.first_row + CUBE_POS_X as usize;
     let head = CUBE_POS_Y as usize;
-    let first = select(head < queries, head * dim, keys + head * dim - queries * dim);
+    let first = select(
+        head < queries,
+        head * dim,
+        keys + head * dim - queries * dim,
+    );
     let rotates = head < queries + kv;
     let mut squares = 0.0f32;
     for i in range_stepped(UNIT_POS as usize, dim, CUBE_DIM as usize) {
@@ -70,12 +74,20 @@ pub fn rotary(
     for i in range_stepped(UNIT_POS as usize, dim, CUBE_DIM as usize) {
         let mut value = x.get(row, first + i);
         if comptime!(normalized) {
-            value *= select(rotates, factor * norms[select(head < queries, i, dim + i)], 1.0);
+            value *= select(
+                rotates,
+                factor * norms[select(head < queries, i, dim + i)],
+                1.0,
+            );
         }
         head_values[i] = value;
     }
     sync_cube();
-    for pair in range_stepped(UNIT_POS as usize, select(rotates, half, 0usize), CUBE_DIM as usize) {
+    for pair in range_stepped(
+        UNIT_POS as usize,
+        select(rotates, half, 0usize),
+        CUBE_DIM as usize,
+    ) {
         let a = head_values[pair];
         let b = head_values[half + pair];
         head_values[pair] = a * angles.get(row, pair) - b * angles.get(row, half + pair);
@@ -123,13 +135,25 @@ fn stage(
 ) {
     let count = comptime!(per_word(paging.dtype));
     let key = UNIT_POS as usize / QUERIES;
-    let from = vector_at(blocks, table, (first + key).min(context - 1), CUBE_POS_Y as usize, part, paging);
+    let from = vector_at(
+        blocks,
+        table,
+        (first + key).min(context - 1),
+        CUBE_POS_Y as usize,
+        part,
+        paging,
+    );
     sync_cube();
-    for word in range_stepped(UNIT_POS as usize % QUERIES, comptime!(paging.vector_words()), QUERIES) {
+    for word in range_stepped(
+        UNIT_POS as usize % QUERIES,
+        comptime!(paging.vector_words()),
+        QUERIES,
+    ) {
         let bits = cache[from + word];
         #[unroll]
         for place in 0..count {
-            tile[key * comptime!(paging.heads.dim + 1) + word * count + place] = unpack(bits, place, paging.dtype);
+            tile[key * comptime!(paging.heads.dim + 1) + word * count + place] =
+                unpack(bits, place, paging.dtype);
         }
     }
     sync_cube();
@@ -171,7 +195,8 @@ pub fn attention(
         terminate!();
     }
     let table = step.table_of(step.sequence_at(first_row));
-    let context = step.position_at(first_row) + (first_query + QUERIES - 1).min(count - 1) / group + 1;
+    let context =
+        step.position_at(first_row) + (first_query + QUERIES - 1).min(count - 1) / group + 1;
     let mut begin = 0usize;
     let mut end = (context + KEYS - 1) / KEYS;
     if comptime!(decode) {
@@ -186,7 +211,8 @@ pub fn attention(
     let row = first_row + query / group;
     let head = CUBE_POS_Y as usize * group + query % group;
     for i in range_stepped(lane, dim, KEYS) {
-        own_queries[local * pitch + i] = queries.get(row, head * dim + i) * comptime!(1.0 / (dim as f32).sqrt());
+        own_queries[local * pitch + i] =
+            queries.get(row, head * dim + i) * comptime!(1.0 / (dim as f32).sqrt());
     }
     let mut mixed = Array::<f32>::new(share);
     #[unroll]
@@ -197,7 +223,16 @@ pub fn attention(
     let mut total = 0.0f32;
     let position = step.position_at(row);
     for index in begin..end {
-        stage(cache, blocks, table, index * KEYS, context, 0usize, &mut tile, paging);
+        stage(
+            cache,
+            blocks,
+            table,
+            index * KEYS,
+            context,
+            0usize,
+            &mut tile,
+            paging,
+        );
         let mut score = f32::new(LOWEST);
         if exists && index * KEYS + lane <= position {
             score = 0.0;
@@ -206,7 +241,16 @@ pub fn attention(
             }
         }
         scores[UNIT_POS as usize] = score;
-        stage(cache, blocks, table, index * KEYS, context, 1usize, &mut tile, paging);
+        stage(
+            cache,
+            blocks,
+            table,
+            index * KEYS,
+            context,
+            1usize,
+            &mut tile,
+            paging,
+        );
         if exists {
             let mut raised = largest;
             for key in 0..KEYS {
@@ -232,8 +276,9 @@ pub fn attention(
     }
 
     let share_of_one = 1.0 / total;
-    let part =
-        ((row - step.first_row) * comptime!(paging.heads.query) + head) * CUBE_COUNT_Z as usize + CUBE_POS_Z as usize;
+    let part = ((row - step.first_row) * comptime!(paging.heads.query) + head)
+        * CUBE_COUNT_Z as usize
+        + CUBE_POS_Z as usize;
     #[unroll]
     for i in 0..share {
         if exists && i * KEYS + lane < dim {
@@ -265,6 +310,10 @@ pub fn merge(partials: &Rows, splits: usize, dim: usize, first_row: usize, out: 
             sum += factor * partials.get(part, i);
             total += factor * partials.get(part, dim + 1);
         }
-        out.set(first_row + CUBE_POS_X as usize, CUBE_POS_Y as usize * dim + i, sum / total);
+        out.set(
+            first_row + CUBE_POS_X as usize,
+            CUBE_POS_Y as usize * dim + i,
+            sum / total,
+        );
     }
 }

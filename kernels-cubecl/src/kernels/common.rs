@@ -78,7 +78,11 @@ pub fn per_word(dtype: Dtype) -> usize {
 
 /// The mantissa bits, the bias and the largest code of an FP8 format.
 fn fp8(dtype: Dtype) -> (u32, u32, u32) {
-    if dtype == Dtype::E4m3 { (3, 7, 0x7e) } else { (2, 15, 0x7b) }
+    if dtype == Dtype::E4m3 {
+        (3, 7, 0x7e)
+    } else {
+        (2, 15, 0x7b)
+    }
 }
 
 /// Number `place` of a word.
@@ -92,7 +96,9 @@ pub fn unpack(word: u32, place: usize, #[comptime] dtype: Dtype) -> f32 {
         let mantissa = comptime!(fp8(dtype).0);
         let byte = word >> (8 * place as u32);
         let code = byte & 0x7f;
-        let normal = f32::reinterpret((code + comptime!((127 - fp8(dtype).1) << mantissa)) << comptime!(23 - mantissa));
+        let normal = f32::reinterpret(
+            (code + comptime!((127 - fp8(dtype).1) << mantissa)) << comptime!(23 - mantissa),
+        );
         let subnormal = code as f32 * comptime!(1.0 / (1 << (fp8(dtype).1 - 1 + mantissa)) as f32);
         let magnitude = select(code < comptime!(1u32 << mantissa), subnormal, normal);
         select(byte & 0x80 != 0, -magnitude, magnitude)
@@ -111,10 +117,13 @@ pub fn pack(value: f32, place: usize, #[comptime] dtype: Dtype) -> u32 {
         let mantissa = comptime!(fp8(dtype).0);
         let shift = comptime!(23 - mantissa);
         let magnitude = bits & 0x7fff_ffff;
-        let rounded = (magnitude + comptime!((1u32 << (shift - 1)) - 1) + ((magnitude >> shift) & 1)) >> shift;
+        let rounded =
+            (magnitude + comptime!((1u32 << (shift - 1)) - 1) + ((magnitude >> shift) & 1))
+                >> shift;
         // Adding 2^23 leaves the nearest even integer in the low bits.
-        let subnormal =
-            u32::reinterpret(value.abs() * comptime!((1 << (fp8(dtype).1 - 1 + mantissa)) as f32) + 8_388_608.0) & 0xff;
+        let subnormal = u32::reinterpret(
+            value.abs() * comptime!((1 << (fp8(dtype).1 - 1 + mantissa)) as f32) + 8_388_608.0,
+        ) & 0xff;
         let code = select(
             magnitude >> 23 > comptime!(127 - fp8(dtype).1),
             rounded - comptime!((127 - fp8(dtype).1) << mantissa),
@@ -133,7 +142,14 @@ pub fn load(words: &Array<u32>, first: usize, index: usize, #[comptime] dtype: D
 
 /// Stores numbers `index` and `index + 1` of those that begin at word `first`, in float32 or bfloat16.
 #[cube]
-pub fn store_pair(words: &mut Array<u32>, first: usize, index: usize, low: f32, high: f32, #[comptime] dtype: Dtype) {
+pub fn store_pair(
+    words: &mut Array<u32>,
+    first: usize,
+    index: usize,
+    low: f32,
+    high: f32,
+    #[comptime] dtype: Dtype,
+) {
     if comptime!(dtype == Dtype::F32) {
         words[first + index] = u32::reinterpret(low);
         words[first + index + 1] = u32::reinterpret(high);
@@ -156,14 +172,22 @@ pub fn silu(x: f32) -> f32 {
 #[cube]
 pub fn cube_reduce(value: f32, #[comptime] maximum: bool) -> f32 {
     let mut of_planes = SharedMemory::<f32>::new(32usize);
-    let own = if comptime!(maximum) { plane_max(value) } else { plane_sum(value) };
+    let own = if comptime!(maximum) {
+        plane_max(value)
+    } else {
+        plane_sum(value)
+    };
     if UNIT_POS_PLANE == 0 {
         of_planes[(UNIT_POS / PLANE_DIM) as usize] = own;
     }
     sync_cube();
     let mut all = of_planes[0];
     for plane in 1..(CUBE_DIM / PLANE_DIM) as usize {
-        all = if comptime!(maximum) { all.max(of_planes[plane]) } else { all + of_planes[plane] };
+        all = if comptime!(maximum) {
+            all.max(of_planes[plane])
+        } else {
+            all + of_planes[plane]
+        };
     }
     sync_cube();
     all

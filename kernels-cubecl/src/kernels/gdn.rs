@@ -51,7 +51,12 @@ pub fn conv(
         if CUBE_POS_Z > 0 {
             value = x.get(first - past + i / 2, channel + i % 2);
         } else if step.state_of(sequence) > 0 {
-            value = load(pages, page(step.state_of(sequence), layout), i / 2 * width + channel + i % 2, layout.dtype);
+            value = load(
+                pages,
+                page(step.state_of(sequence), layout),
+                i / 2 * width + channel + i % 2,
+                layout.dtype,
+            );
         }
         window[i] = value;
     }
@@ -113,11 +118,17 @@ impl Inputs {
     /// A number of the query (`part` 0) or the key (1).
     fn key(&self, row: usize, part: usize, index: usize, #[comptime] gdn: Gdn) -> f32 {
         let head = CUBE_POS_Y as usize / comptime!(gdn.value_heads / gdn.key_heads);
-        self.x.get(row, (part * gdn.key_heads + head) * gdn.key_dim + index)
+        self.x
+            .get(row, (part * gdn.key_heads + head) * gdn.key_dim + index)
     }
 
     fn value(&self, row: usize, index: usize, #[comptime] gdn: Gdn) -> f32 {
-        self.x.get(row, comptime!(2 * gdn.key_heads * gdn.key_dim) + CUBE_POS_Y as usize * gdn.value_dim + index)
+        self.x.get(
+            row,
+            comptime!(2 * gdn.key_heads * gdn.key_dim)
+                + CUBE_POS_Y as usize * gdn.value_dim
+                + index,
+        )
     }
 
     fn beta(&self, row: usize) -> f32 {
@@ -128,7 +139,8 @@ impl Inputs {
     fn log_decay(&self, row: usize) -> f32 {
         let second = (CUBE_COUNT_Y + CUBE_POS_Y) as usize;
         let step = self.gates.get(row, second) + self.decay[second];
-        (self.decay[CUBE_POS_Y as usize] * (step.max(0.0) + (1.0 + (-step.abs()).exp()).ln())).max(-20.0)
+        (self.decay[CUBE_POS_Y as usize] * (step.max(0.0) + (1.0 + (-step.abs()).exp()).ln()))
+            .max(-20.0)
     }
 }
 
@@ -142,7 +154,13 @@ fn sum_of_eight(value: f32) -> f32 {
 /// The delta rule token by token. Eight units hold one row of the state in registers, and a cube of 64 has eight rows
 /// (`CUBE_POS_Z`) of one head (`CUBE_POS_Y`) of one sequence (`CUBE_POS_X`).
 #[cube(launch)]
-pub fn decode(inputs: &Inputs, pages: &mut Array<u32>, step: &Step, out: &mut Rows, #[comptime] layout: Layout) {
+pub fn decode(
+    inputs: &Inputs,
+    pages: &mut Array<u32>,
+    step: &Step,
+    out: &mut Rows,
+    #[comptime] layout: Layout,
+) {
     let gdn = comptime!(layout.gdn);
     let held = comptime!(2 * gdn.key_dim.div_ceil(16));
     let sequence = step.first_sequence + CUBE_POS_X as usize;
@@ -159,8 +177,12 @@ pub fn decode(inputs: &Inputs, pages: &mut Array<u32>, step: &Step, out: &mut Ro
         query[i] = 0.0;
         key[i] = 0.0;
         if step.state_of(sequence) > 0 && wanted == value && i / 2 * 16 + lane < gdn.key_dim {
-            state[i] =
-                load(pages, page(step.state_of(sequence), layout), first + i / 2 * 16 + lane + i % 2, layout.dtype);
+            state[i] = load(
+                pages,
+                page(step.state_of(sequence), layout),
+                first + i / 2 * 16 + lane + i % 2,
+                layout.dtype,
+            );
         }
     }
     for row in step.row_of(sequence)..step.row_of(sequence) + step.count_of(sequence) {
@@ -179,15 +201,17 @@ pub fn decode(inputs: &Inputs, pages: &mut Array<u32>, step: &Step, out: &mut Ro
         }
         let alpha = inputs.log_decay(row).exp();
         let key_scale = 1.0 / (sum_of_eight(key_squares) + 1e-6).sqrt();
-        let correction =
-            inputs.beta(row) * key_scale * (inputs.value(row, value, gdn) - alpha * key_scale * sum_of_eight(recalled));
+        let correction = inputs.beta(row)
+            * key_scale
+            * (inputs.value(row, value, gdn) - alpha * key_scale * sum_of_eight(recalled));
         let mut output = 0.0f32;
         #[unroll]
         for i in 0..held {
             state[i] = alpha * state[i] + correction * key[i];
             output += state[i] * query[i];
         }
-        output = sum_of_eight(output) / ((sum_of_eight(query_squares) + 1e-6) * comptime!(gdn.key_dim as f32)).sqrt();
+        output = sum_of_eight(output)
+            / ((sum_of_eight(query_squares) + 1e-6) * comptime!(gdn.key_dim as f32)).sqrt();
         if wanted == value && lane == 0 {
             out.set(row, CUBE_POS_Y as usize * gdn.value_dim + value, output);
         }
@@ -248,14 +272,20 @@ pub fn join(pages: &Array<u32>, step: &Step, segments: &mut Segments, #[comptime
     let mut number = 0.0f32;
     if step.state_of(sequence) > 0 {
         let place = (CUBE_POS_Y as usize * gdn.value_dim + row) * gdn.key_dim + key;
-        number = load(pages, page(step.state_of(sequence), layout), place, layout.dtype);
+        number = load(
+            pages,
+            page(step.state_of(sequence), layout),
+            place,
+            layout.dtype,
+        );
     }
     for segment in 0..(step.count_of(sequence) + segments.span - 1) / segments.span {
         let own = segments.row_at(segment, row, gdn) + key;
         if segment > 0 {
             number = segments.numbers[own];
             for k in 0..gdn.key_dim {
-                number += state[k] * segments.numbers[segments.row_at(segment, gdn.value_dim + k, gdn) + key];
+                number += state[k]
+                    * segments.numbers[segments.row_at(segment, gdn.value_dim + k, gdn) + key];
             }
         }
         sync_cube();
@@ -293,7 +323,8 @@ pub fn prefill(
     let sequence = step.first_sequence + CUBE_POS_X as usize;
     let t = UNIT_POS as usize / CHUNK;
     let u = UNIT_POS as usize % CHUNK;
-    let cubes = comptime!((gdn.value_dim + if summarizes { gdn.key_dim } else { 0 }).div_ceil(CHUNK));
+    let cubes =
+        comptime!((gdn.value_dim + if summarizes { gdn.key_dim } else { 0 }).div_ceil(CHUNK));
     let top = CUBE_POS_Z as usize % cubes * CHUNK;
     let segment = CUBE_POS_Z as usize / cubes;
     if (segment + comptime!(usize::from(summarizes))) * segments.span >= step.count_of(sequence) {
@@ -307,7 +338,12 @@ pub fn prefill(
         } else if comptime!(pass == Pass::Segment) {
             number = segments.numbers[segments.row_at(segment, top + t, gdn) + i];
         } else if step.state_of(sequence) > 0 && top + t < gdn.value_dim {
-            number = load(pages, page(step.state_of(sequence), layout), stored + i, layout.dtype);
+            number = load(
+                pages,
+                page(step.state_of(sequence), layout),
+                stored + i,
+                layout.dtype,
+            );
         }
         state[t * pitch + i] = number;
     }
@@ -322,7 +358,8 @@ pub fn prefill(
             query_squares += inputs.key(row, 0usize, i, gdn) * inputs.key(row, 0usize, i, gdn);
             key_squares += inputs.key(row, 1usize, i, gdn) * inputs.key(row, 1usize, i, gdn);
         }
-        let query_scale = 1.0 / ((sum_of_eight(query_squares) + 1e-6) * comptime!(gdn.key_dim as f32)).sqrt();
+        let query_scale =
+            1.0 / ((sum_of_eight(query_squares) + 1e-6) * comptime!(gdn.key_dim as f32)).sqrt();
         let key_scale = 1.0 / (sum_of_eight(key_squares) + 1e-6).sqrt();
         for i in range_stepped(u, gdn.key_dim, CHUNK) {
             queries[t * pitch + i] = query_scale * inputs.key(row, 0usize, i, gdn);
@@ -354,7 +391,11 @@ pub fn prefill(
         let between = select(u <= t, (decays[t] - decays[u]).min(0.0).exp(), 0.0);
         coupling[t * CHUNK + u] = beta * between * key_key;
         mix[t * CHUNK + u] = between * query_key;
-        let value = select(top < gdn.value_dim, inputs.value(row, (top + u).min(gdn.value_dim - 1), gdn), 0.0);
+        let value = select(
+            top < gdn.value_dim,
+            inputs.value(row, (top + u).min(gdn.value_dim - 1), gdn),
+            0.0,
+        );
         corrections[t * CHUNK + u] = beta * (value - decays[t].exp() * recalled);
         output *= decays[t].exp();
         sync_cube();
@@ -362,7 +403,8 @@ pub fn prefill(
             for token in 1..CHUNK {
                 let mut correction = corrections[token * CHUNK + u];
                 for earlier in 0..token {
-                    correction -= coupling[token * CHUNK + earlier] * corrections[earlier * CHUNK + u];
+                    correction -=
+                        coupling[token * CHUNK + earlier] * corrections[earlier * CHUNK + u];
                 }
                 corrections[token * CHUNK + u] = correction;
             }
@@ -374,7 +416,8 @@ pub fn prefill(
         #[unroll]
         for token in 0..CHUNK {
             output += mix[t * CHUNK + token] * corrections[token * CHUNK + u];
-            weights[token] = corrections[token * CHUNK + t] * (decays[CHUNK - 1] - decays[token]).exp();
+            weights[token] =
+                corrections[token * CHUNK + t] * (decays[CHUNK - 1] - decays[token]).exp();
         }
         if comptime!(!summarizes) && first + t < end && top + u < gdn.value_dim {
             out.set(row, CUBE_POS_Y as usize * gdn.value_dim + top + u, output);

@@ -56,7 +56,11 @@ impl Tokens {
     }
 
     fn matrix(&self, #[comptime] product: Product) -> usize {
-        if comptime!(product.grouped) { self.tiles[3 * CUBE_POS_X as usize] as usize } else { 0usize.runtime() }
+        if comptime!(product.grouped) {
+            self.tiles[3 * CUBE_POS_X as usize] as usize
+        } else {
+            0usize.runtime()
+        }
     }
 
     fn output_row(&self, token: usize, #[comptime] product: Product) -> usize {
@@ -90,22 +94,27 @@ fn stage<F: Float>(
         let column = piece % words * count;
         let output = (CUBE_POS_Y as usize * outputs + local % outputs).min(width - 1);
         let row = tokens.matrix(product) * weights.rows + local / outputs * width + output;
-        let word = weights.words[row * ((weights.columns + DEPTH - 1) / DEPTH * words) + (first + column) / count];
+        let word = weights.words
+            [row * ((weights.columns + DEPTH - 1) / DEPTH * words) + (first + column) / count];
         let mut scale = 1.0f32;
         if comptime!(product.dtype != Dtype::Bf16) {
             let across = (weights.columns + weights.block_columns - 1) / weights.block_columns;
-            scale = weights.scales
-                [row / weights.block_rows * across + (first + column).min(weights.columns - 1) / weights.block_columns];
+            scale = weights.scales[row / weights.block_rows * across
+                + (first + column).min(weights.columns - 1) / weights.block_columns];
         }
         #[unroll]
         for place in 0..count {
-            factors[local * pitch + column + place] = F::cast_from(scale * unpack(word, place, product.dtype));
+            factors[local * pitch + column + place] =
+                F::cast_from(scale * unpack(word, place, product.dtype));
         }
     }
     for piece in range_stepped(UNIT_POS as usize, product.tokens * DEPTH, 128usize) {
         let mut value = 0.0f32;
         if piece / DEPTH < tokens.count(product) && first + piece % DEPTH < weights.columns {
-            value = x.get(tokens.output_row(piece / DEPTH, product) / tokens.fan_out, first + piece % DEPTH);
+            value = x.get(
+                tokens.output_row(piece / DEPTH, product) / tokens.fan_out,
+                first + piece % DEPTH,
+            );
         }
         inputs[piece / DEPTH * pitch + piece % DEPTH] = F::cast_from(value);
     }
@@ -132,14 +141,24 @@ fn multiply_plain(
         sums[index] = 0.0;
     }
     for first in range_stepped(0usize, weights.columns, DEPTH) {
-        stage::<f32>(x, tokens, weights, width, first, &mut inputs, &mut factors, pitch, product);
+        stage::<f32>(
+            x,
+            tokens,
+            weights,
+            width,
+            first,
+            &mut inputs,
+            &mut factors,
+            pitch,
+            product,
+        );
         sync_cube();
         if token < tokens.count(product) {
             for k in 0..DEPTH {
                 #[unroll]
                 for index in 0..comptime!(4 * own) {
-                    sums[index] +=
-                        inputs[(token + index / 4) * pitch + k] * factors[(row + 16 * (index % 4)) * pitch + k];
+                    sums[index] += inputs[(token + index / 4) * pitch + k]
+                        * factors[(row + 16 * (index % 4)) * pitch + k];
                 }
             }
         }
@@ -165,12 +184,34 @@ fn multiply_on_tensor_cores(
     let mut inputs = SharedMemory::<bf16>::new_aligned(comptime!(32 * pitch), 32usize);
     let mut factors = SharedMemory::<bf16>::new_aligned(comptime!(ROWS * pitch), 32usize);
     let row = UNIT_POS as usize / 32 * 16;
-    let early =
-        Matrix::<f32>::from_value(MatrixIdent::Accumulator, 16usize, 16usize, 16usize, MatrixLayout::Undefined, 0.0);
-    let late =
-        Matrix::<f32>::from_value(MatrixIdent::Accumulator, 16usize, 16usize, 16usize, MatrixLayout::Undefined, 0.0);
+    let early = Matrix::<f32>::from_value(
+        MatrixIdent::Accumulator,
+        16usize,
+        16usize,
+        16usize,
+        MatrixLayout::Undefined,
+        0.0,
+    );
+    let late = Matrix::<f32>::from_value(
+        MatrixIdent::Accumulator,
+        16usize,
+        16usize,
+        16usize,
+        MatrixLayout::Undefined,
+        0.0,
+    );
     for first in range_stepped(0usize, weights.columns, DEPTH) {
-        stage::<bf16>(x, tokens, weights, width, first, &mut inputs, &mut factors, pitch, product);
+        stage::<bf16>(
+            x,
+            tokens,
+            weights,
+            width,
+            first,
+            &mut inputs,
+            &mut factors,
+            pitch,
+            product,
+        );
         sync_cube();
         #[unroll]
         for half in 0..2usize {
@@ -196,12 +237,21 @@ fn multiply_on_tensor_cores(
                 stride,
             );
             cmma::execute::<bf16, bf16, f32, f32>(&a, &b, &early, &early);
-            cmma::load(&a, &inputs.slice(16 * pitch + 16 * half, 32 * pitch), stride);
+            cmma::load(
+                &a,
+                &inputs.slice(16 * pitch + 16 * half, 32 * pitch),
+                stride,
+            );
             cmma::execute::<bf16, bf16, f32, f32>(&a, &b, &late, &late);
         }
         sync_cube();
     }
-    cmma::store(&mut results.slice_mut(row, 32 * ROWS), &early, comptime!(ROWS as u32), MatrixLayout::RowMajor);
+    cmma::store(
+        &mut results.slice_mut(row, 32 * ROWS),
+        &early,
+        comptime!(ROWS as u32),
+        MatrixLayout::RowMajor,
+    );
     cmma::store(
         &mut results.slice_mut(16 * ROWS + row, 32 * ROWS),
         &late,
@@ -211,7 +261,14 @@ fn multiply_on_tensor_cores(
 }
 
 #[cube(launch)]
-pub fn gemm(x: &Rows, tokens: &Tokens, weights: &Weights, out: &mut Rows, width: usize, #[comptime] product: Product) {
+pub fn gemm(
+    x: &Rows,
+    tokens: &Tokens,
+    weights: &Weights,
+    out: &mut Rows,
+    width: usize,
+    #[comptime] product: Product,
+) {
     let mut results = SharedMemory::<f32>::new_aligned(comptime!(product.tokens * ROWS), 32usize);
     if tokens.count(product) == 0 {
         terminate!();
@@ -227,8 +284,11 @@ pub fn gemm(x: &Rows, tokens: &Tokens, weights: &Weights, out: &mut Rows, width:
         let place = piece / outputs * ROWS + piece % outputs;
         let column = CUBE_POS_Y as usize * outputs + piece % outputs;
         if column < width {
-            let value =
-                if comptime!(product.gated) { silu(results[place]) * results[place + outputs] } else { results[place] };
+            let value = if comptime!(product.gated) {
+                silu(results[place]) * results[place + outputs]
+            } else {
+                results[place]
+            };
             out.set(tokens.output_row(piece / outputs, product), column, value);
         }
     }

@@ -9,10 +9,20 @@ use super::common::*;
 
 /// Copies `count` words to word `first` on, or zeros them if `clear`.
 #[cube(launch)]
-pub fn copy(from: &Array<u32>, to: &mut Array<u32>, first: usize, count: usize, #[comptime] clear: bool) {
+pub fn copy(
+    from: &Array<u32>,
+    to: &mut Array<u32>,
+    first: usize,
+    count: usize,
+    #[comptime] clear: bool,
+) {
     let index = (CUBE_POS_Y * CUBE_COUNT_X * CUBE_DIM + ABSOLUTE_POS_X) as usize;
     if index < count {
-        to[first + index] = if comptime!(clear) { 0u32.runtime() } else { from[index] };
+        to[first + index] = if comptime!(clear) {
+            0u32.runtime()
+        } else {
+            from[index]
+        };
     }
 }
 
@@ -101,13 +111,24 @@ pub fn add_norm(
     }
     let factor = 1.0 / (cube_reduce(squares, false) / width as f32 + eps).sqrt();
     for column in range_stepped(UNIT_POS as usize, width, CUBE_DIM as usize) {
-        out.set(row, column, residual.get(row, column) * factor * weight[column]);
+        out.set(
+            row,
+            column,
+            residual.get(row, column) * factor * weight[column],
+        );
     }
 }
 
 /// A cube has one head (`CUBE_POS_Y`).
 #[cube(launch)]
-pub fn gated_norm(x: &Rows, gates: &Rows, weight: &Array<f32>, eps: f32, out: &mut Rows, dim: usize) {
+pub fn gated_norm(
+    x: &Rows,
+    gates: &Rows,
+    weight: &Array<f32>,
+    eps: f32,
+    out: &mut Rows,
+    dim: usize,
+) {
     let row = CUBE_POS_X as usize;
     let first = CUBE_POS_Y as usize * dim;
     let mut squares = 0.0f32;
@@ -116,7 +137,11 @@ pub fn gated_norm(x: &Rows, gates: &Rows, weight: &Array<f32>, eps: f32, out: &m
     }
     let factor = 1.0 / (cube_reduce(squares, false) / dim as f32 + eps).sqrt();
     for column in range_stepped(first + UNIT_POS as usize, first + dim, CUBE_DIM as usize) {
-        out.set(row, column, x.get(row, column) * factor * weight[column - first] * silu(gates.get(row, column)));
+        out.set(
+            row,
+            column,
+            x.get(row, column) * factor * weight[column - first] * silu(gates.get(row, column)),
+        );
     }
 }
 

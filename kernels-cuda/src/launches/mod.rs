@@ -18,12 +18,19 @@ pub(crate) struct Launcher<'a> {
 }
 
 fn module(file: &'static str, macros: &[(&'static str, usize)], shared_bytes: usize) -> Module {
-    Module { file, macros: macros.into(), shared_bytes }
+    Module {
+        file,
+        macros: macros.into(),
+        shared_bytes,
+    }
 }
 
 impl<'a> Launcher<'a> {
     pub(crate) fn new(cuda: &'a mut Cuda) -> Self {
-        Self { cuda, work: Vec::new() }
+        Self {
+            cuda,
+            work: Vec::new(),
+        }
     }
 
     pub(crate) fn add(&mut self, call: &Call) -> Result<()> {
@@ -43,7 +50,12 @@ impl<'a> Launcher<'a> {
             Call::Experts(call) => self.experts(call, wgmma)?,
             Call::AllReduce(AllReduce { x, out, rows, .. }) => {
                 let (from, to) = (self.rows(x).start, self.rows(out).start);
-                self.work.push(Work::Sum(Sum { from, to, count: rows * x.width, dtype: x.dtype }));
+                self.work.push(Work::Sum(Sum {
+                    from,
+                    to,
+                    count: rows * x.width,
+                    dtype: x.dtype,
+                }));
             }
         }
         Ok(())
@@ -79,15 +91,46 @@ impl<'a> Launcher<'a> {
         self.cuda.buffers[buffer.0].0
     }
 
-    fn rows(&self, View { buffer, dtype, offset, stride, width }: View) -> Rows {
-        Rows { start: self.address(buffer).plus(offset * dtype.width()), stride, width, dtype }
+    fn rows(
+        &self,
+        View {
+            buffer,
+            dtype,
+            offset,
+            stride,
+            width,
+        }: View,
+    ) -> Rows {
+        Rows {
+            start: self.address(buffer).plus(offset * dtype.width()),
+            stride,
+            width,
+            dtype,
+        }
     }
 
     /// A `Tables`, for the GDN layers of `group`.
-    fn tables(&self, Part { tables, first_sequence, first_row, .. }: Part, group: usize) -> Argument {
+    fn tables(
+        &self,
+        Part {
+            tables,
+            first_sequence,
+            first_row,
+            ..
+        }: Part,
+        group: usize,
+    ) -> Argument {
         let [rows, sequences, blocks] =
             [tables.rows, tables.sequences, tables.blocks].map(|buffer| self.address(buffer));
-        Argument::join(&arguments![rows, sequences, blocks, tables.groups, group, first_sequence, first_row])
+        Argument::join(&arguments![
+            rows,
+            sequences,
+            blocks,
+            tables.groups,
+            group,
+            first_sequence,
+            first_row
+        ])
     }
 
     /// Regions of these sizes, which the next call will reuse. They begin as NaN.
@@ -98,7 +141,9 @@ impl<'a> Launcher<'a> {
             let size = needed.max(2 * self.cuda.scratch.1);
             self.cuda.scratch = (self.cuda.device.alloc(size, 0xff)?, size);
         }
-        Ok(std::array::from_fn(|region| self.cuda.scratch.0.plus(sizes[..region].iter().sum())))
+        Ok(std::array::from_fn(|region| {
+            self.cuda.scratch.0.plus(sizes[..region].iter().sum())
+        }))
     }
 
     fn fits(&self, module: &Module) -> bool {

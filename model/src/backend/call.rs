@@ -249,47 +249,116 @@ pub enum Call {
 impl Call {
     /// The operation as the cost model sees it.
     pub fn op(&self) -> Op {
-        let pointwise = |kind, rows: usize, view: View| Op::Pointwise { kind, rows: rows as u32, width: view.width };
+        let pointwise = |kind, rows: usize, view: View| Op::Pointwise {
+            kind,
+            rows: rows as u32,
+            width: view.width,
+        };
         match *self {
             Self::Embed(Embed { out, rows, .. }) => pointwise(Pointwise::Embed, rows, out),
             Self::Norm(Norm { out, rows, .. }) => pointwise(Pointwise::Norm, rows, out),
-            Self::Rotary(Rotary { x, part, .. }) => pointwise(Pointwise::Rotary, part.rows().len(), x),
-            Self::GatedNorm(GatedNorm { out, rows, .. }) => pointwise(Pointwise::GatedNorm, rows, out),
+            Self::Rotary(Rotary { x, part, .. }) => {
+                pointwise(Pointwise::Rotary, part.rows().len(), x)
+            }
+            Self::GatedNorm(GatedNorm { out, rows, .. }) => {
+                pointwise(Pointwise::GatedNorm, rows, out)
+            }
             Self::Select(Select { out, rows, .. }) => pointwise(Pointwise::Select, rows, out),
             Self::Argmax(Argmax { logits, rows, .. }) => pointwise(Pointwise::Argmax, rows, logits),
-            Self::Gate(Gate { gating, out, rows, .. }) => match gating {
+            Self::Gate(Gate {
+                gating, out, rows, ..
+            }) => match gating {
                 Gating::Sigmoid => pointwise(Pointwise::OutputGate, rows, out),
                 Gating::Silu => pointwise(Pointwise::Swiglu, rows, out),
                 Gating::AddScaled => pointwise(Pointwise::SharedAdd, rows, out),
             },
-            Self::Gemm(Gemm { weights: Matrix { shape, .. }, rows, .. }) => {
-                Op::Gemm { m: rows as u32, n: shape.rows, k: shape.columns, weights: shape.format() }
-            }
-            Self::Experts(Experts { down: Matrix { shape, .. }, logits, top_k, rows, .. }) => {
+            Self::Gemm(Gemm {
+                weights: Matrix { shape, .. },
+                rows,
+                ..
+            }) => Op::Gemm {
+                m: rows as u32,
+                n: shape.rows,
+                k: shape.columns,
+                weights: shape.format(),
+            },
+            Self::Experts(Experts {
+                down: Matrix { shape, .. },
+                logits,
+                top_k,
+                rows,
+                ..
+            }) => {
                 let (hidden, width, experts) = (shape.rows, shape.columns, logits.width);
                 let sets = experts.div_ceil(shape.stack);
-                Op::Experts { tokens: rows as u32, hidden, width, experts, sets, top_k, weights: shape.format() }
+                Op::Experts {
+                    tokens: rows as u32,
+                    hidden,
+                    width,
+                    experts,
+                    sets,
+                    top_k,
+                    weights: shape.format(),
+                }
             }
-            Self::AllReduce(call) => Op::AllReduce { bytes: Bytes(call.bytes() as u64), ranks: call.ranks },
+            Self::AllReduce(call) => Op::AllReduce {
+                bytes: Bytes(call.bytes() as u64),
+                ranks: call.ranks,
+            },
             Self::Attend(Attend {
                 phase,
-                cache: KvCache { heads, dtype: cache, .. },
+                cache:
+                    KvCache {
+                        heads,
+                        dtype: cache,
+                        ..
+                    },
                 part: Part { batch, .. },
                 ..
             }) => match phase {
-                Phase::Decode => Op::AttentionDecode { heads, cache, batch },
-                Phase::Prefill => Op::AttentionPrefill { heads, cache, batch },
+                Phase::Decode => Op::AttentionDecode {
+                    heads,
+                    cache,
+                    batch,
+                },
+                Phase::Prefill => Op::AttentionPrefill {
+                    heads,
+                    cache,
+                    batch,
+                },
             },
-            Self::Conv(Conv { x, part: Part { batch, .. }, .. }) => {
-                Op::Conv { channels: x.width, sequences: batch.sequences, tokens: batch.tokens }
-            }
+            Self::Conv(Conv {
+                x,
+                part: Part { batch, .. },
+                ..
+            }) => Op::Conv {
+                channels: x.width,
+                sequences: batch.sequences,
+                tokens: batch.tokens,
+            },
             Self::Delta(Delta {
-                phase, states: States { gdn, dtype: state, .. }, part: Part { batch, .. }, ..
+                phase,
+                states: States {
+                    gdn, dtype: state, ..
+                },
+                part: Part { batch, .. },
+                ..
             }) => {
                 let (sequences, tokens) = (batch.sequences, batch.tokens);
                 match phase {
-                    Phase::Decode => Op::GdnDecode { gdn, state, sequences, tokens },
-                    Phase::Prefill => Op::GdnPrefill { gdn, state, sequences, tokens, longest: batch.longest_chunk },
+                    Phase::Decode => Op::GdnDecode {
+                        gdn,
+                        state,
+                        sequences,
+                        tokens,
+                    },
+                    Phase::Prefill => Op::GdnPrefill {
+                        gdn,
+                        state,
+                        sequences,
+                        tokens,
+                        longest: batch.longest_chunk,
+                    },
                 }
             }
         }

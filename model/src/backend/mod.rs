@@ -12,8 +12,8 @@ mod tensor;
 use std::time::{Duration, Instant};
 
 pub use call::{
-    AllReduce, Argmax, Attend, Call, Conv, Delta, Embed, Experts, Gate, GatedNorm, Gating, Gemm, KvCache, Norm, Phase,
-    Rotary, Select, States,
+    AllReduce, Argmax, Attend, Call, Conv, Delta, Embed, Experts, Gate, GatedNorm, Gating, Gemm,
+    KvCache, Norm, Phase, Rotary, Select, States,
 };
 pub use collective::{Breaker, Collective};
 pub use tables::{GDN_CHUNK, Part, Segment, SequenceEntry, StepParts, TableWords, Tables};
@@ -32,7 +32,9 @@ pub enum BackendError {
     #[error("this backend cannot run the model: {0}")]
     Unsupported(String),
     /// An allocation failed.
-    #[error("cannot allocate {size}: {cause}. Lower kv_cache_memory_bytes, max_num_batched_tokens or max_num_seqs")]
+    #[error(
+        "cannot allocate {size}: {cause}. Lower kv_cache_memory_bytes, max_num_batched_tokens or max_num_seqs"
+    )]
     OutOfMemory {
         /// What was asked for.
         size: Bytes,
@@ -74,7 +76,12 @@ pub struct BackendInfo {
 impl BackendInfo {
     /// A backend with no GPU and no graphs.
     pub fn new(device: impl Into<String>, activations: Dtype) -> Self {
-        Self { device: device.into(), activations, gpu_memory: None, captures: false }
+        Self {
+            device: device.into(),
+            activations,
+            gpu_memory: None,
+            captures: false,
+        }
     }
 }
 

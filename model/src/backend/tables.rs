@@ -49,12 +49,19 @@ impl Tables {
 
     /// Each row's token.
     pub fn tokens(&self) -> Column {
-        Column { buffer: self.rows, offset: 0, stride: ROW_WORDS + self.groups }
+        Column {
+            buffer: self.rows,
+            offset: 0,
+            stride: ROW_WORDS + self.groups,
+        }
     }
 
     /// The rows that need logits.
     pub fn selected(&self) -> Column {
-        Column { offset: 3, ..self.tokens() }
+        Column {
+            offset: 3,
+            ..self.tokens()
+        }
     }
 }
 
@@ -107,7 +114,10 @@ impl Segment {
     }
 
     fn chunk(&self) -> Chunk {
-        Chunk { start: self.start, tokens: self.tokens.len() as u32 }
+        Chunk {
+            start: self.start,
+            tokens: self.tokens.len() as u32,
+        }
     }
 }
 
@@ -126,7 +136,11 @@ pub struct StepParts {
 
 impl Tables {
     /// Writes a step, whose decodes come first.
-    pub fn write(self, backend: &mut (impl Backend + ?Sized), segments: &[Segment]) -> Result<StepParts> {
+    pub fn write(
+        self,
+        backend: &mut (impl Backend + ?Sized),
+        segments: &[Segment],
+    ) -> Result<StepParts> {
         let (mut rows, mut sequences, mut blocks) = (Vec::new(), Vec::new(), Vec::new());
         let (mut selected, mut first_row, mut chunks) = (Vec::new(), 0, 0);
         for (sequence, segment) in (0..).zip(segments) {
@@ -137,25 +151,47 @@ impl Tables {
             for (index, &token) in (0..).zip(&segment.tokens) {
                 let save = segment.saves.iter().find(|(after, _)| *after == index + 1);
                 rows.extend([token, sequence, segment.start + index, 0]);
-                rows.extend((0..self.groups).map(|group| save.map_or(0, |(_, blocks)| blocks[group])));
+                rows.extend(
+                    (0..self.groups).map(|group| save.map_or(0, |(_, blocks)| blocks[group])),
+                );
             }
             first_row += count;
             selected.extend(first_row - segment.samples..first_row);
-            chunks += if segment.is_decode() { 0 } else { count.div_ceil(GDN_CHUNK as u32) };
+            chunks += if segment.is_decode() {
+                0
+            } else {
+                count.div_ceil(GDN_CHUNK as u32)
+            };
         }
-        rows.chunks_mut(ROW_WORDS + self.groups).zip(&selected).for_each(|(record, &row)| record[3] = row);
-        for (buffer, words) in [(self.rows, rows), (self.sequences, sequences), (self.blocks, blocks)] {
+        rows.chunks_mut(ROW_WORDS + self.groups)
+            .zip(&selected)
+            .for_each(|(record, &row)| record[3] = row);
+        for (buffer, words) in [
+            (self.rows, rows),
+            (self.sequences, sequences),
+            (self.blocks, blocks),
+        ] {
             backend.write(buffer, bytemuck::cast_slice::<u32, u8>(&words))?;
         }
 
         let part = |first_sequence: usize, first_row: u32, segments: &[Segment]| {
             let batch = Ragged::of(segments.iter().map(Segment::chunk));
-            Part { tables: self, first_sequence, first_row: first_row as usize, batch }
+            Part {
+                tables: self,
+                first_sequence,
+                first_row: first_row as usize,
+                batch,
+            }
         };
         let (decodes, prefills) = segments.split_at(segments.partition_point(Segment::is_decode));
         let (count, decodes) = (decodes.len(), part(0, 0, decodes));
         let prefills = part(count, decodes.batch.tokens, prefills);
-        Ok(StepParts { all: part(0, 0, segments), decodes, prefills, samples: selected.len() })
+        Ok(StepParts {
+            all: part(0, 0, segments),
+            decodes,
+            prefills,
+            samples: selected.len(),
+        })
     }
 }
 
@@ -222,6 +258,7 @@ impl<'a> TableWords<'a> {
 
     /// The block that gets the state of `group` after `row`.
     pub fn save(&self, row: usize, group: usize) -> Option<usize> {
-        Some(self.rows[row * (ROW_WORDS + self.groups) + ROW_WORDS + group] as usize).filter(|&block| block != 0)
+        Some(self.rows[row * (ROW_WORDS + self.groups) + ROW_WORDS + group] as usize)
+            .filter(|&block| block != 0)
     }
 }

@@ -22,13 +22,23 @@ pub struct View {
 impl View {
     /// Rows that follow each other from the start of a buffer.
     pub fn new(buffer: Buffer, dtype: Dtype, width: usize) -> Self {
-        Self { buffer, dtype, offset: 0, stride: width, width }
+        Self {
+            buffer,
+            dtype,
+            offset: 0,
+            stride: width,
+            width,
+        }
     }
 
     /// Some of its columns.
     #[must_use]
     pub fn columns(self, first: usize, width: usize) -> Self {
-        Self { offset: self.offset + first, width, ..self }
+        Self {
+            offset: self.offset + first,
+            width,
+            ..self
+        }
     }
 
     /// Where a row lies in the buffer, in numbers.
@@ -67,23 +77,36 @@ pub struct MatrixShape {
 impl MatrixShape {
     /// The format that the cost model knows it by.
     pub fn format(&self) -> WeightFormat {
-        if self.block.is_some() { WeightFormat::Fp8Block } else { WeightFormat::Bf16 }
+        if self.block.is_some() {
+            WeightFormat::Fp8Block
+        } else {
+            WeightFormat::Bf16
+        }
     }
 
     /// The format of its numbers.
     pub fn dtype(&self) -> Dtype {
-        if self.block.is_some() { Dtype::E4m3 } else { Dtype::Bf16 }
+        if self.block.is_some() {
+            Dtype::E4m3
+        } else {
+            Dtype::Bf16
+        }
     }
 
     /// Rows and columns of its scales.
     pub fn scales(&self) -> [usize; 2] {
-        self.block
-            .map_or([0; 2], |[rows, columns]| [(self.stack * self.rows).div_ceil(rows), self.columns.div_ceil(columns)])
+        self.block.map_or([0; 2], |[rows, columns]| {
+            [
+                (self.stack * self.rows).div_ceil(rows),
+                self.columns.div_ceil(columns),
+            ]
+        })
     }
 
     /// Its numbers and scales.
     pub fn size(&self) -> Bytes {
-        self.dtype().size() * self.stack * self.rows * self.columns + Dtype::F32.size() * self.scales().iter().product()
+        self.dtype().size() * self.stack * self.rows * self.columns
+            + Dtype::F32.size() * self.scales().iter().product()
     }
 }
 
@@ -108,9 +131,9 @@ impl HostMatrix<'_> {
 
     /// What a stored number is multiplied by.
     pub fn scale(&self, row: usize, column: usize) -> f32 {
-        self.shape
-            .block
-            .map_or(1.0, |[rows, columns]| self.scales[row / rows * self.shape.scales()[1] + column / columns])
+        self.shape.block.map_or(1.0, |[rows, columns]| {
+            self.scales[row / rows * self.shape.scales()[1] + column / columns]
+        })
     }
 }
 

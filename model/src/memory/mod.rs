@@ -67,9 +67,15 @@ pub struct Fit {
 impl MemoryPlan {
     /// Plans one GPU's memory, and makes the checks that the engine would make at start-up. In a pipeline it is a GPU
     /// of the stage that has room for the fewest blocks.
-    pub fn new(shard: &Shard, settings: &EngineSettings, device: &DeviceMemory) -> Result<Self, ModelError> {
+    pub fn new(
+        shard: &Shard,
+        settings: &EngineSettings,
+        device: &DeviceMemory,
+    ) -> Result<Self, ModelError> {
         let stages = shard.stages(settings.pipeline_parallel_size);
-        let plans = stages.iter().map(|stage| Self::of_stage(shard, stage, settings, device));
+        let plans = stages
+            .iter()
+            .map(|stage| Self::of_stage(shard, stage, settings, device));
         let mut plans = plans.collect::<Result<Vec<_>, _>>()?;
         plans.sort_by_key(|plan| (plan.scheduler.num_blocks, plan.scheduler.max_num_seqs));
         Ok(plans.swap_remove(0))
@@ -101,7 +107,8 @@ impl MemoryPlan {
             (Some(_), _) => plan.unify_pages(whole, shard, settings),
         }
         // A GDN kernel can save a state only between its chunks.
-        plan.scheduler.state_checkpoint_in_pass &= (plan.scheduler.block_size as usize).is_multiple_of(GDN_CHUNK);
+        plan.scheduler.state_checkpoint_in_pass &=
+            (plan.scheduler.block_size as usize).is_multiple_of(GDN_CHUNK);
         plan.size_pool(shard, settings)?;
         plan.scheduler.validate()?;
         plan.warn(shard, settings);
@@ -110,8 +117,15 @@ impl MemoryPlan {
 
     /// vLLM grows the attention block until one layer's page holds one layer's state, so that one pool serves both.
     fn unify_pages(&mut self, whole: &Shard, shard: &Shard, settings: &EngineSettings) {
-        let (token, state) = (shard.kv_bytes_per_token(), shard.state_bytes(settings.num_speculative_tokens));
-        let least = if settings.preset == Preset::Vllm && settings.enable_prefix_caching { 64 } else { 16 };
+        let (token, state) = (
+            shard.kv_bytes_per_token(),
+            shard.state_bytes(settings.num_speculative_tokens),
+        );
+        let least = if settings.preset == Preset::Vllm && settings.enable_prefix_caching {
+            64
+        } else {
+            16
+        };
         let alignment = u64::from(settings.block_size.next_multiple_of(least));
         let block_size = state.0.div_ceil(token.0).next_multiple_of(alignment);
         self.scheduler.block_size = u32::try_from(block_size).unwrap_or(u32::MAX);
@@ -119,17 +133,32 @@ impl MemoryPlan {
 
         // Groups are padded with empty layers to one size. Attention layers always go in one group here, which is
         // vLLM's rule too unless they are at least half again as many as the GDN layers.
-        let (attention, gdn) = (whole.cached_layers(settings.num_speculative_tokens), whole.model.mixers(Mixer::Gdn));
-        let groups = gdn.div_ceil(if 2 * gdn < 3 * attention { attention.max(gdn) } else { attention });
-        self.layers_per_block = self.layers_per_block.max(shard.model.mixers(Mixer::Gdn).div_ceil(groups));
-        self.scheduler.state = StateLayout::Shared { groups: groups as u32 };
+        let (attention, gdn) = (
+            whole.cached_layers(settings.num_speculative_tokens),
+            whole.model.mixers(Mixer::Gdn),
+        );
+        let groups = gdn.div_ceil(if 2 * gdn < 3 * attention {
+            attention.max(gdn)
+        } else {
+            attention
+        });
+        self.layers_per_block = self
+            .layers_per_block
+            .max(shard.model.mixers(Mixer::Gdn).div_ceil(groups));
+        self.scheduler.state = StateLayout::Shared {
+            groups: groups as u32,
+        };
     }
 
     /// SGLang gives states a fixed share of the cache, and caps the running requests by it.
     fn separate_states(&mut self, settings: &EngineSettings) -> Result<(), ModelError> {
         let ratio = settings.mamba_full_memory_ratio;
-        let by_ratio = self.budget.cache.scale(ratio / (1.0 + ratio)) / self.state_bytes.max(Bytes(1));
-        let slots = settings.max_mamba_cache_size.map_or(by_ratio, u64::from).min(u64::from(u32::MAX - 2));
+        let by_ratio =
+            self.budget.cache.scale(ratio / (1.0 + ratio)) / self.state_bytes.max(Bytes(1));
+        let slots = settings
+            .max_mamba_cache_size
+            .map_or(by_ratio, u64::from)
+            .min(u64::from(u32::MAX - 2));
         let needed = settings.num_speculative_tokens
             + match (settings.enable_prefix_caching, settings.async_scheduling) {
                 (false, _) => 1,
@@ -143,7 +172,9 @@ impl MemoryPlan {
         self.state_pool = self.state_bytes * slots as usize;
         self.seats_cut = seats < settings.max_num_seqs;
         self.scheduler.max_num_seqs = seats.min(settings.max_num_seqs);
-        self.scheduler.state = StateLayout::Separate { slots: slots as u32 + 1 };
+        self.scheduler.state = StateLayout::Separate {
+            slots: slots as u32 + 1,
+        };
         Ok(())
     }
 
@@ -151,7 +182,10 @@ impl MemoryPlan {
         let block_size = self.scheduler.block_size;
         self.block_bytes = shard.kv_bytes_per_token() * block_size as usize * self.layers_per_block;
         let by_memory = (self.budget.cache - self.state_pool) / self.block_bytes;
-        let blocks = settings.num_gpu_blocks_override.map_or(by_memory, u64::from).min(u64::from(u32::MAX - 1));
+        let blocks = settings
+            .num_gpu_blocks_override
+            .map_or(by_memory, u64::from)
+            .min(u64::from(u32::MAX - 1));
         self.scheduler.num_blocks = blocks as u32;
         if settings.num_gpu_blocks_override.is_some() {
             self.budget.cache = self.block_bytes * blocks as usize + self.state_pool;
@@ -159,7 +193,8 @@ impl MemoryPlan {
         // SGLang starts with any pool, and refuses the requests that are too long for it.
         let (usable, needed) = (blocks.saturating_sub(1), self.worst_case_blocks());
         if usable == 0 || (needed > usable && settings.preset != Preset::Sglang) {
-            let longest = usable.saturating_sub(self.worst_case_state_blocks()) * u64::from(block_size);
+            let longest =
+                usable.saturating_sub(self.worst_case_state_blocks()) * u64::from(block_size);
             return Err(ModelError::ContextDoesNotFit {
                 max_model_len: settings.max_model_len,
                 needed,
@@ -181,9 +216,15 @@ impl MemoryPlan {
                     budget.total
                 )
             }),
-            (shared && !self.graphs.full_sizes().is_empty() && config.max_num_seqs > config.num_blocks).then(|| {
-                format!("vLLM refuses to start with max_num_seqs above the pool's {} blocks", config.num_blocks)
-            }),
+            (shared
+                && !self.graphs.full_sizes().is_empty()
+                && config.max_num_seqs > config.num_blocks)
+                .then(|| {
+                    format!(
+                        "vLLM refuses to start with max_num_seqs above the pool's {} blocks",
+                        config.num_blocks
+                    )
+                }),
             (settings.max_model_len > shard.model.max_positions).then(|| {
                 format!(
                     "max_model_len is above the {} positions that the model was made for",
@@ -196,19 +237,28 @@ impl MemoryPlan {
 
     /// Blocks of the KV pool that a decoding request holds for its states.
     fn state_blocks(&self, extra_states: u32) -> u64 {
-        let StateLayout::Shared { groups } = self.scheduler.state else { return 0 };
+        let StateLayout::Shared { groups } = self.scheduler.state else {
+            return 0;
+        };
         u64::from(groups) * u64::from(1 + self.scheduler.num_speculative_tokens + extra_states)
     }
 
     /// With prefix caching a request holds a second state while the first moves on, and a third for a snapshot.
     fn worst_case_state_blocks(&self) -> u64 {
         let config = &self.scheduler;
-        self.state_blocks(u32::from(config.enable_prefix_caching) * (1 + u32::from(config.state_checkpoint_in_pass)))
+        self.state_blocks(
+            u32::from(config.enable_prefix_caching)
+                * (1 + u32::from(config.state_checkpoint_in_pass)),
+        )
     }
 
     /// The most blocks that one request can hold.
     pub fn worst_case_blocks(&self) -> u64 {
-        u64::from(self.scheduler.max_model_len.div_ceil(self.scheduler.block_size)) + self.worst_case_state_blocks()
+        u64::from(
+            self.scheduler
+                .max_model_len
+                .div_ceil(self.scheduler.block_size),
+        ) + self.worst_case_state_blocks()
     }
 
     /// vLLM's "Maximum concurrency": how many requests of `max_model_len` fit. It is not an admission limit.
@@ -225,15 +275,48 @@ impl MemoryPlan {
     pub fn fit(&self, tokens: u32) -> Fit {
         let config = &self.scheduler;
         let held = tokens.clamp(2, config.max_model_len) - 1 + config.num_speculative_tokens;
-        let (kv, state) = (u64::from(held.div_ceil(config.block_size)), self.state_blocks(0));
+        let (kv, state) = (
+            u64::from(held.div_ceil(config.block_size)),
+            self.state_blocks(0),
+        );
         let by_memory = (u64::from(config.num_blocks - 1) / (kv + state)) as u32;
         let limits = [
-            (config.max_num_seqs, if self.seats_cut { Limit::GdnState } else { Limit::MaxNumSeqs }),
-            (config.max_num_batched_tokens.div_ceil(1 + config.num_speculative_tokens), Limit::MaxNumBatchedTokens),
-            (by_memory, if state > kv { Limit::GdnState } else { Limit::KvCache }),
+            (
+                config.max_num_seqs,
+                if self.seats_cut {
+                    Limit::GdnState
+                } else {
+                    Limit::MaxNumSeqs
+                },
+            ),
+            (
+                config
+                    .max_num_batched_tokens
+                    .div_ceil(1 + config.num_speculative_tokens),
+                Limit::MaxNumBatchedTokens,
+            ),
+            (
+                by_memory,
+                if state > kv {
+                    Limit::GdnState
+                } else {
+                    Limit::KvCache
+                },
+            ),
         ];
-        let (requests, limit) = limits.into_iter().min_by_key(|&(count, _)| count).unwrap_or(limits[0]);
-        let by_memory = if self.seats_cut { by_memory.min(config.max_num_seqs) } else { by_memory };
-        Fit { requests, limit, by_memory }
+        let (requests, limit) = limits
+            .into_iter()
+            .min_by_key(|&(count, _)| count)
+            .unwrap_or(limits[0]);
+        let by_memory = if self.seats_cut {
+            by_memory.min(config.max_num_seqs)
+        } else {
+            by_memory
+        };
+        Fit {
+            requests,
+            limit,
+            by_memory,
+        }
     }
 }

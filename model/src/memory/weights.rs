@@ -34,21 +34,36 @@ impl Weights {
     pub fn of_rank(shard: &Shard, settings: &EngineSettings, rank: usize) -> Self {
         let (model, hidden) = (&shard.model, shard.model.hidden);
         let only = |held: bool, bytes: Bytes| if held { bytes } else { Bytes(0) };
-        let tables =
-            usize::from(shard.is_first) + usize::from(shard.is_last && !(shard.is_first && model.tied_embeddings));
-        let mlp_kind = if shard.moe.is_some() { Mlp::Moe } else { Mlp::Dense };
-        let mtp_layer =
-            mixer(shard, Mixer::Attention) + mlp(shard, mlp_kind) + experts(shard, rank) + Bf16.size(2, hidden);
-        let mtp = mtp_layer * model.mtp_layers + Bf16.size((2 * hidden).div_ceil(shard.ranks) + 3, hidden);
-        let tower = model.vision.map_or(Bytes(0), |tower| vision(tower, shard, rank));
+        let tables = usize::from(shard.is_first)
+            + usize::from(shard.is_last && !(shard.is_first && model.tied_embeddings));
+        let mlp_kind = if shard.moe.is_some() {
+            Mlp::Moe
+        } else {
+            Mlp::Dense
+        };
+        let mtp_layer = mixer(shard, Mixer::Attention)
+            + mlp(shard, mlp_kind)
+            + experts(shard, rank)
+            + Bf16.size(2, hidden);
+        let mtp = mtp_layer * model.mtp_layers
+            + Bf16.size((2 * hidden).div_ceil(shard.ranks) + 3, hidden);
+        let tower = model
+            .vision
+            .map_or(Bytes(0), |tower| vision(tower, shard, rank));
         let mut weights = Self {
             embeddings: Bf16.size(
-                tables * shard.words_of(rank).len() + 2 * model.layers.len() + usize::from(shard.is_last),
+                tables * shard.words_of(rank).len()
+                    + 2 * model.layers.len()
+                    + usize::from(shard.is_last),
                 hidden,
             ),
             attention: mixer(shard, Mixer::Attention) * model.mixers(Mixer::Attention),
             gdn: mixer(shard, Mixer::Gdn) * model.mixers(Mixer::Gdn),
-            mlp: model.layers.iter().map(|layer: &Layer| mlp(shard, layer.mlp)).sum(),
+            mlp: model
+                .layers
+                .iter()
+                .map(|layer: &Layer| mlp(shard, layer.mlp))
+                .sum(),
             experts: experts(shard, rank) * model.mlps(Mlp::Moe),
             mtp: only(shard.is_last && settings.num_speculative_tokens > 0, mtp),
             vision: only(shard.is_first && !settings.language_model_only, tower),
@@ -60,21 +75,38 @@ impl Weights {
 
     /// What can be offloaded.
     pub(crate) fn movable(&self) -> Bytes {
-        if self.experts > Bytes(0) { self.experts } else { self.mlp }
+        if self.experts > Bytes(0) {
+            self.experts
+        } else {
+            self.mlp
+        }
     }
 
     /// All that are on the GPU.
     pub fn total(&self) -> Bytes {
-        self.embeddings + self.attention + self.gdn + self.mlp + self.experts + self.mtp + self.vision - self.offloaded
+        self.embeddings
+            + self.attention
+            + self.gdn
+            + self.mlp
+            + self.experts
+            + self.mtp
+            + self.vision
+            - self.offloaded
     }
 }
 
 fn mixer(shard: &Shard, mixer: Mixer) -> Bytes {
-    let (hidden, formats, heads) = (shard.model.hidden, shard.model.formats, shard.attention.heads);
+    let (hidden, formats, heads) = (
+        shard.model.hidden,
+        shard.model.formats,
+        shard.attention.heads,
+    );
     match (mixer, shard.gdn) {
         (Mixer::Attention, _) => {
-            formats.attention.size(shard.attention.projected() + heads.query * heads.dim, hidden)
-                + Bf16.size(2 * usize::from(shard.attention.qk_norm), heads.dim)
+            formats.attention.size(
+                shard.attention.projected() + heads.query * heads.dim,
+                hidden,
+            ) + Bf16.size(2 * usize::from(shard.attention.qk_norm), heads.dim)
         }
         (Mixer::Gdn, Some(gdn)) => {
             formats.gdn.size(gdn.channels() + 2 * gdn.values(), hidden)
@@ -100,15 +132,36 @@ fn mlp(shard: &Shard, mlp: Mlp) -> Bytes {
 
 fn experts(shard: &Shard, rank: usize) -> Bytes {
     shard.moe.map_or(Bytes(0), |moe| {
-        shard.model.formats.experts.size(3 * moe.width, shard.model.hidden) * shard.experts_of(rank).0.len()
+        shard
+            .model
+            .formats
+            .experts
+            .size(3 * moe.width, shard.model.hidden)
+            * shard.experts_of(rank).0.len()
     })
 }
 
-fn vision(Vision { hidden, mlp_width, depth, frames, patch, merge, .. }: Vision, shard: &Shard, rank: usize) -> Bytes {
-    let (matrix, merged) =
-        (|rows, columns| Bf16.size(shard.tower_rows_of(rank, rows).len(), columns), hidden * merge * merge);
-    let block =
-        matrix(3 * hidden, hidden) + matrix(hidden, hidden) + matrix(mlp_width, hidden) + matrix(hidden, mlp_width);
+fn vision(
+    Vision {
+        hidden,
+        mlp_width,
+        depth,
+        frames,
+        patch,
+        merge,
+        ..
+    }: Vision,
+    shard: &Shard,
+    rank: usize,
+) -> Bytes {
+    let (matrix, merged) = (
+        |rows, columns| Bf16.size(shard.tower_rows_of(rank, rows).len(), columns),
+        hidden * merge * merge,
+    );
+    let block = matrix(3 * hidden, hidden)
+        + matrix(hidden, hidden)
+        + matrix(mlp_width, hidden)
+        + matrix(hidden, mlp_width);
     block * depth
         + matrix(hidden, 3 * frames * patch * patch)
         + matrix(merged, merged)

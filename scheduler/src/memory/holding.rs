@@ -25,17 +25,27 @@ impl Holding {
     }
 
     pub(crate) fn live_state(&self) -> &[BlockId] {
-        self.table.states.len().checked_sub(1).map_or(&[], |live| self.table.blocks(live))
+        self.table
+            .states
+            .len()
+            .checked_sub(1)
+            .map_or(&[], |live| self.table.blocks(live))
     }
 
     /// Valid for the step that was planned last.
     pub(crate) fn state_access(&self, config: &Config, entry: &Entry) -> Option<StateAccess<'_>> {
         let live = self.table.states.len().checked_sub(1)?;
-        let read = (entry.chunk.start > 0).then(|| self.table.blocks(live - usize::from(entry.new_states)));
+        let read = (entry.chunk.start > 0)
+            .then(|| self.table.blocks(live - usize::from(entry.new_states)));
         let snapshot = (entry.new_states == 2).then(|| {
             let position = (self.table.states[live - 1].column + 1) * config.block_size;
             (position - entry.chunk.start, self.table.blocks(live - 1))
         });
-        Some(StateAccess { read, write: self.table.blocks(live), snapshot, drafts: &self.drafts })
+        Some(StateAccess {
+            read,
+            write: self.table.blocks(live),
+            snapshot,
+            drafts: &self.drafts,
+        })
     }
 }

@@ -26,7 +26,11 @@ impl Lineage {
     }
 
     /// Notes a finished turn, and returns the state that it made obsolete.
-    pub(super) fn finish_turn(&mut self, resumed_from: Option<BlockHash>, left: BlockHash) -> Option<BlockHash> {
+    pub(super) fn finish_turn(
+        &mut self,
+        resumed_from: Option<BlockHash>,
+        left: BlockHash,
+    ) -> Option<BlockHash> {
         let parent = resumed_from.and_then(|hash| Some((hash, self.tips.remove(&hash)?)));
         let Some((parent, kind)) = parent.filter(|&(_, kind)| kind != Tip::Fallback) else {
             self.tips.insert(left, Tip::First);
@@ -34,8 +38,13 @@ impl Lineage {
         };
         self.tips.insert(parent, Tip::Fallback);
         self.tips.insert(left, Tip::After(parent));
-        let Tip::After(grandparent) = kind else { return None };
-        self.tips.remove(&grandparent).filter(|&kind| kind != Tip::First).map(|_| grandparent)
+        let Tip::After(grandparent) = kind else {
+            return None;
+        };
+        self.tips
+            .remove(&grandparent)
+            .filter(|&kind| kind != Tip::First)
+            .map(|_| grandparent)
     }
 
     /// Forgets evicted states once there are more than `limit` entries.

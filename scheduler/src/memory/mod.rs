@@ -34,9 +34,19 @@ pub(crate) struct Memory {
 
 impl Memory {
     pub(crate) fn new(config: &Config) -> Self {
-        let slots = if let StateLayout::Separate { slots } = config.state { Some(Pool::new(slots)) } else { None };
+        let slots = if let StateLayout::Separate { slots } = config.state {
+            Some(Pool::new(slots))
+        } else {
+            None
+        };
         let kv = Pool::new(config.num_blocks);
-        Self { config: config.clone(), kv, slots, unwritten_states: Vec::new(), lineage: Lineage::default() }
+        Self {
+            config: config.clone(),
+            kv,
+            slots,
+            unwritten_states: Vec::new(),
+            lineage: Lineage::default(),
+        }
     }
 
     pub(crate) fn free_blocks(&self) -> u32 {
@@ -49,29 +59,53 @@ impl Memory {
 
     /// Whether an empty pool has room for a prompt.
     pub(crate) fn could_hold(&self, prompt_len: u32) -> bool {
-        let need = Need { kv: self.kv_blocks_for(prompt_len), state: self.groups() + self.draft_blocks() };
+        let need = Need {
+            kv: self.kv_blocks_for(prompt_len),
+            state: self.groups() + self.draft_blocks(),
+        };
         self.covers(need, Pool::usable)
     }
 
     /// Gives a waiting request its hit and the blocks of its first chunk, if `spare` blocks then remain. Returns
     /// the number of states added.
-    pub(crate) fn admit(&mut self, request: &mut Request, hit: Hit, chunk: Chunk, spare: u32) -> Option<u8> {
-        if hit.state_hash.is_some_and(|hash| self.unwritten_states.contains(&hash)) {
+    pub(crate) fn admit(
+        &mut self,
+        request: &mut Request,
+        hit: Hit,
+        chunk: Chunk,
+        spare: u32,
+    ) -> Option<u8> {
+        if hit
+            .state_hash
+            .is_some_and(|hash| self.unwritten_states.contains(&hash))
+        {
             return None;
         }
-        let (revived_kv, revived_states) = (self.kv.count_free(&hit.kv), self.state_pool().count_free(&hit.states));
+        let (revived_kv, revived_states) = (
+            self.kv.count_free(&hit.kv),
+            self.state_pool().count_free(&hit.states),
+        );
         let fits = |end: u32, kv_blocks: u32| {
             let states = u32::from(self.new_states(request, None, chunk.start, end));
             let kv = (kv_blocks - hit.kv.len() as u32 + revived_kv).saturating_add(spare);
-            self.covers(Need { kv, state: states * self.groups() + self.draft_blocks() + revived_states }, Pool::free)
+            self.covers(
+                Need {
+                    kv,
+                    state: states * self.groups() + self.draft_blocks() + revived_states,
+                },
+                Pool::free,
+            )
         };
         let (end, known) = (chunk.start + chunk.tokens, request.known());
-        let whole_fits = !self.config.scheduler_reserve_full_isl || fits(known, known.div_ceil(self.config.block_size));
+        let whole_fits = !self.config.scheduler_reserve_full_isl
+            || fits(known, known.div_ceil(self.config.block_size));
         if !(whole_fits && fits(end, self.kv_blocks_for(end))) {
             return None;
         }
         let mut holding = self.adopt(hit);
-        holding.drafts = (0..self.draft_blocks()).map(|_| self.state_pool_mut().take()).collect();
+        holding.drafts = (0..self.draft_blocks())
+            .map(|_| self.state_pool_mut().take())
+            .collect();
         let new_states = self.new_states(request, None, chunk.start, end);
         self.allocate(request, &mut holding, chunk, new_states);
         request.holding = Some(Box::new(holding));
@@ -81,19 +115,37 @@ impl Memory {
     /// Gives a waiting request room for a transferred prompt and for its first step, if `spare` blocks then remain.
     /// Returns the tokens that the prefix cache had; the state comes with the transfer, so they need none.
     pub(crate) fn reserve(&mut self, request: &mut Request, spare: u32) -> Option<u32> {
-        let end = (request.prompt_len() + self.config.num_speculative_tokens).min(self.config.max_model_len);
-        let (hit, blocks) =
-            (self.find_blocks(request.known(), |block| Some(request.hash(block))), self.kv_blocks_for(end));
+        let end = (request.prompt_len() + self.config.num_speculative_tokens)
+            .min(self.config.max_model_len);
+        let (hit, blocks) = (
+            self.find_blocks(request.known(), |block| Some(request.hash(block))),
+            self.kv_blocks_for(end),
+        );
         let kv = (blocks - hit.kv.len() as u32 + self.kv.count_free(&hit.kv)).saturating_add(spare);
-        if !self.covers(Need { kv, state: self.groups() + self.draft_blocks() }, Pool::free) {
+        if !self.covers(
+            Need {
+                kv,
+                state: self.groups() + self.draft_blocks(),
+            },
+            Pool::free,
+        ) {
             return None;
         }
         let mut holding = self.adopt(hit);
         holding.kv.resize_with(blocks as usize, || self.kv.take());
-        holding.drafts = (0..self.draft_blocks()).map(|_| self.state_pool_mut().take()).collect();
+        holding.drafts = (0..self.draft_blocks())
+            .map(|_| self.state_pool_mut().take())
+            .collect();
         if self.groups() > 0 {
-            let state = State { column: (end - 1) / self.config.block_size, on_boundary: false, in_pass: false };
-            holding.table.push(state, (0..self.groups()).map(|_| self.state_pool_mut().take()));
+            let state = State {
+                column: (end - 1) / self.config.block_size,
+                on_boundary: false,
+                in_pass: false,
+            };
+            holding.table.push(
+                state,
+                (0..self.groups()).map(|_| self.state_pool_mut().take()),
+            );
         }
         Some(request.holding.insert(Box::new(holding)).published)
     }
@@ -104,29 +156,43 @@ impl Memory {
         if chunk.start + chunk.tokens < request.holding.as_ref()?.quiet_until {
             return Some(0);
         }
-        self.with_holding(request, |memory, request, holding| memory.grow_across_blocks(request, holding, chunk))?
+        self.with_holding(request, |memory, request, holding| {
+            memory.grow_across_blocks(request, holding, chunk)
+        })?
     }
 
     /// Takes everything from a request. `finished` says that it ran to its end.
     pub(crate) fn release(&mut self, request: &mut Request, finished: bool) {
-        let Some(mut holding) = request.holding.take() else { return };
+        let Some(mut holding) = request.holding.take() else {
+            return;
+        };
         self.publish_decode_state(request, &mut holding);
         if finished {
             self.end_turn(request, &holding);
         } else {
             self.publish_private(request, &holding);
         }
-        holding.table.release_before(u32::MAX, self.state_pool_mut());
-        holding.drafts.iter().for_each(|&id| self.state_pool_mut().release(id));
+        holding
+            .table
+            .release_before(u32::MAX, self.state_pool_mut());
+        holding
+            .drafts
+            .iter()
+            .for_each(|&id| self.state_pool_mut().release(id));
         // The GDN groups come first in vLLM's order, so a request's states are evicted before its attention blocks.
         holding.kv.iter().rev().for_each(|&id| self.kv.release(id));
     }
 
     /// Checks the pools against what the requests hold.
-    pub(crate) fn audit<'a>(&self, requests: impl Iterator<Item = &'a Request> + Clone) -> Result<(), String> {
+    pub(crate) fn audit<'a>(
+        &self,
+        requests: impl Iterator<Item = &'a Request> + Clone,
+    ) -> Result<(), String> {
         let holdings = requests.filter_map(|request| request.holding.as_deref());
         let kv = holdings.clone().flat_map(|holding| &holding.kv).copied();
-        let states = holdings.flat_map(|holding| holding.table.all_blocks().iter().chain(&holding.drafts)).copied();
+        let states = holdings
+            .flat_map(|holding| holding.table.all_blocks().iter().chain(&holding.drafts))
+            .copied();
         match &self.slots {
             Some(slots) => self.kv.audit(kv).and(slots.audit(states)),
             None => self.kv.audit(kv.chain(states)),
@@ -145,7 +211,12 @@ impl Memory {
     }
 
     #[inline(never)]
-    fn grow_across_blocks(&mut self, request: &Request, holding: &mut Holding, chunk: Chunk) -> Option<u8> {
+    fn grow_across_blocks(
+        &mut self,
+        request: &Request,
+        holding: &mut Holding,
+        chunk: Chunk,
+    ) -> Option<u8> {
         let end = chunk.start + chunk.tokens;
         if self.config.saves_states() {
             let processed = request.computed - request.in_flight;
@@ -153,11 +224,21 @@ impl Memory {
                 Some(index) => holding.table.states[index].column,
                 None => processed.saturating_sub(1) / self.config.block_size,
             };
-            holding.table.release_before(oldest_needed, self.state_pool_mut());
+            holding
+                .table
+                .release_before(oldest_needed, self.state_pool_mut());
         }
         let new_states = self.new_states(request, holding.table.states.last(), chunk.start, end);
-        let kv = self.kv_blocks_for(end).saturating_sub(holding.kv.len() as u32);
-        if !self.covers(Need { kv, state: u32::from(new_states) * self.groups() }, Pool::free) {
+        let kv = self
+            .kv_blocks_for(end)
+            .saturating_sub(holding.kv.len() as u32);
+        if !self.covers(
+            Need {
+                kv,
+                state: u32::from(new_states) * self.groups(),
+            },
+            Pool::free,
+        ) {
             return None;
         }
         self.allocate(request, holding, chunk, new_states);
@@ -174,7 +255,8 @@ impl Memory {
         if live.is_some_and(|state| (end - 1) / config.block_size <= state.column) {
             return 0;
         }
-        let snapshot = !request.decoding && saves_in_pass(config, request, start, end, boundary_before(config, end));
+        let snapshot = !request.decoding
+            && saves_in_pass(config, request, start, end, boundary_before(config, end));
         1 + u8::from(snapshot)
     }
 
@@ -189,8 +271,15 @@ impl Memory {
         }
         for behind in (0..u32::from(new_states)).rev() {
             let in_pass = behind > 0;
-            let state = State { column: (end - 1) / size - behind, on_boundary: in_pass || end % size == 0, in_pass };
-            holding.table.push(state, (0..self.groups()).map(|_| self.state_pool_mut().take()));
+            let state = State {
+                column: (end - 1) / size - behind,
+                on_boundary: in_pass || end % size == 0,
+                in_pass,
+            };
+            holding.table.push(
+                state,
+                (0..self.groups()).map(|_| self.state_pool_mut().take()),
+            );
         }
         self.publish_up_to(request, holding, end.min(request.known()));
 
@@ -203,7 +292,9 @@ impl Memory {
 
     /// Attention blocks for `tokens`, and for the positions that the drafter writes after them.
     fn kv_blocks_for(&self, tokens: u32) -> u32 {
-        (tokens + self.config.num_speculative_tokens).min(self.config.max_model_len).div_ceil(self.config.block_size)
+        (tokens + self.config.num_speculative_tokens)
+            .min(self.config.max_model_len)
+            .div_ceil(self.config.block_size)
     }
 
     fn groups(&self) -> u32 {

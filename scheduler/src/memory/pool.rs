@@ -37,7 +37,13 @@ impl Pool {
     /// `capacity` includes the placeholder.
     pub(crate) fn new(capacity: u32) -> Self {
         let blocks = vec![Block::default()];
-        Self { blocks, capacity, free: capacity - 1, blank: Vec::new(), cache: FxHashMap::default() }
+        Self {
+            blocks,
+            capacity,
+            free: capacity - 1,
+            blank: Vec::new(),
+            cache: FxHashMap::default(),
+        }
     }
 
     pub(crate) fn free(&self) -> u32 {
@@ -125,7 +131,11 @@ impl Pool {
             return;
         }
         let first = *self.cache.entry(key).or_insert(id);
-        let last = if first == id { id } else { self.at(first).earlier_twin };
+        let last = if first == id {
+            id
+        } else {
+            self.at(first).earlier_twin
+        };
         self.at(last).later_twin = id;
         self.at(first).earlier_twin = id;
         let block = self.at(id);
@@ -154,16 +164,28 @@ impl Pool {
         let mut holders = vec![0; self.blocks.len()];
         held.for_each(|id| holders[id.0 as usize] += 1);
         for (id, (block, &count)) in self.blocks.iter().zip(&holders).enumerate() {
-            if block.holders != count || (count > 1 && block.key.is_none()) || (id == 0 && count > 0) {
-                return Err(format!("block {id} has {count} holders, and the pool counts {}", block.holders));
+            if block.holders != count
+                || (count > 1 && block.key.is_none())
+                || (id == 0 && count > 0)
+            {
+                return Err(format!(
+                    "block {id} has {count} holders, and the pool counts {}",
+                    block.holders
+                ));
             }
         }
-        let next = |&id: &u32| Some(self.blocks[id as usize].newer).filter(|&next| next != SENTINEL);
-        let evictable = std::iter::successors(next(&SENTINEL), next).take(self.blocks.len()).count();
+        let next =
+            |&id: &u32| Some(self.blocks[id as usize].newer).filter(|&next| next != SENTINEL);
+        let evictable = std::iter::successors(next(&SENTINEL), next)
+            .take(self.blocks.len())
+            .count();
         let listed = evictable + self.blank.len() + (self.capacity as usize - self.blocks.len());
         let unheld = self.usable() as usize - holders.iter().filter(|&&count| count > 0).count();
         if listed != unheld || listed != self.free as usize {
-            return Err(format!("{unheld} blocks have no holder, {listed} are listed and {} counted", self.free));
+            return Err(format!(
+                "{unheld} blocks have no holder, {listed} are listed and {} counted",
+                self.free
+            ));
         }
         Ok(())
     }
@@ -198,14 +220,18 @@ mod tests {
         pool.publish(b, BlockHash(2));
         [a, b, c].into_iter().for_each(|id| pool.release(id));
         assert_eq!([pool.take(), pool.take()], [c, a]);
-        assert_eq!((pool.find(BlockHash(1)), pool.find(BlockHash(2))), (None, Some(b)));
+        assert_eq!(
+            (pool.find(BlockHash(1)), pool.find(BlockHash(2))),
+            (None, Some(b))
+        );
     }
 
     #[test]
     fn the_earliest_surviving_twin_is_found() {
         let mut pool = Pool::new(4);
         let ids = [pool.take(), pool.take(), pool.take()];
-        ids.into_iter().for_each(|id| pool.publish(id, BlockHash(7)));
+        ids.into_iter()
+            .for_each(|id| pool.publish(id, BlockHash(7)));
         pool.unpublish(ids[1]);
         assert_eq!(pool.find(BlockHash(7)), Some(ids[0]));
         pool.unpublish(ids[0]);

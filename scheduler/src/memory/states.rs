@@ -56,9 +56,14 @@ impl StateTable {
 
     /// Releases the states before `column`, group by group and newest first, which sets their order of eviction.
     pub(super) fn release_before(&mut self, column: u32, pool: &mut Pool) {
-        let (count, groups) = (self.states.partition_point(|state| state.column < column), self.groups());
+        let (count, groups) = (
+            self.states.partition_point(|state| state.column < column),
+            self.groups(),
+        );
         for group in 0..groups {
-            (0..count).rev().for_each(|index| pool.release(self.blocks[index * groups + group]));
+            (0..count)
+                .rev()
+                .for_each(|index| pool.release(self.blocks[index * groups + group]));
         }
         self.states.drain(..count);
         self.blocks.drain(..count * groups);

@@ -21,15 +21,24 @@ pub struct DelayedPrefill {
 
 impl Default for DelayedPrefill {
     fn default() -> Self {
-        Self { delay_factor: 0.3, delay_ms: 0.0, last_prefill: Nanos::ZERO }
+        Self {
+            delay_factor: 0.3,
+            delay_ms: 0.0,
+            last_prefill: Nanos::ZERO,
+        }
     }
 }
 
 impl Policy for DelayedPrefill {
     fn plan(&mut self, step: &mut Step) {
         step.advance_running(self);
-        let delay = Nanos::from_millis(self.delay_ms.max(self.delay_factor * self.last_prefill.millis()));
-        let is_due = step.head().is_some_and(|head| step.running().len() == 0 || step.now() >= head.arrival() + delay);
+        let delay = Nanos::from_millis(
+            self.delay_ms
+                .max(self.delay_factor * self.last_prefill.millis()),
+        );
+        let is_due = step
+            .head()
+            .is_some_and(|head| step.running().len() == 0 || step.now() >= head.arrival() + delay);
         if is_due && step.preempted().is_empty() {
             let budget = step.budget();
             step.admit_waiting();

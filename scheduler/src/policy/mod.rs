@@ -72,7 +72,11 @@ impl From<(i32, u32)> for Rank {
 pub trait Policy: Send {
     /// Where a request goes in the queue. Asked each time it joins: on arrival, and after a preemption.
     fn rank(&self, request: &Request) -> Rank {
-        if request.preemptions() > 0 { Rank::FRONT } else { Rank::BACK }
+        if request.preemptions() > 0 {
+            Rank::FRONT
+        } else {
+            Rank::BACK
+        }
     }
 
     /// Whom to preempt when a running request needs a block and none is free. With `None`, or a request that cannot
@@ -92,5 +96,9 @@ pub trait Policy: Send {
 
 fn not_negative<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
     let value = f64::deserialize(deserializer)?;
-    if value >= 0.0 { Ok(value) } else { Err(Error::invalid_value(Unexpected::Float(value), &"0 or more")) }
+    if value >= 0.0 {
+        Ok(value)
+    } else {
+        Err(Error::invalid_value(Unexpected::Float(value), &"0 or more"))
+    }
 }

@@ -14,6 +14,8 @@ impl Policy for Priority {
     }
 
     fn victim(&self, step: &Step) -> Option<RequestId> {
-        step.running().max_by_key(|request| (request.priority(), request.arrival(), request.id())).map(Request::id)
+        step.running()
+            .max_by_key(|request| (request.priority(), request.arrival(), request.id()))
+            .map(Request::id)
     }
 }

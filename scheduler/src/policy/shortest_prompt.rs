@@ -10,6 +10,10 @@ pub struct ShortestPrompt {}
 
 impl Policy for ShortestPrompt {
     fn rank(&self, request: &Request) -> Rank {
-        if request.preemptions() > 0 { Rank::FRONT } else { request.prompt_len().into() }
+        if request.preemptions() > 0 {
+            Rank::FRONT
+        } else {
+            request.prompt_len().into()
+        }
     }
 }

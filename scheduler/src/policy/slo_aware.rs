@@ -35,22 +35,41 @@ fn usual_aim() -> f64 {
 impl SloAware {
     /// The longest that the step may take. TPOT is a mean, so a request that is ahead of its target has time to lend.
     fn allowance(&self, step: &Step) -> Nanos {
-        let (tpot, start) = (Nanos::from_millis(self.tpot_ms * self.aim), self.busy_until.max(step.now()));
-        let decoding = step.running().filter(|request| !request.is_prefilling() && request.max_tokens() > 1);
-        let lead =
-            |request: &Request| request.first_token().map_or(tpot, |first| first + tpot * request.output_len() - start);
-        decoding.map(lead).min().map_or(Nanos(u64::MAX), |lead| lead.max(tpot))
+        let (tpot, start) = (
+            Nanos::from_millis(self.tpot_ms * self.aim),
+            self.busy_until.max(step.now()),
+        );
+        let decoding = step
+            .running()
+            .filter(|request| !request.is_prefilling() && request.max_tokens() > 1);
+        let lead = |request: &Request| {
+            request
+                .first_token()
+                .map_or(tpot, |first| first + tpot * request.output_len() - start)
+        };
+        decoding
+            .map(lead)
+            .min()
+            .map_or(Nanos(u64::MAX), |lead| lead.max(tpot))
     }
 
     /// The prefills, running or waiting, in the order in which they get tokens, each with what it has yet to compute.
     fn by_slack(&self, step: &Step) -> Vec<(RequestId, Chunk)> {
         let ttft = Nanos::from_millis(self.ttft_ms);
-        let hopeful = step.waiting().rev().take_while(|request| request.arrival() + ttft > step.now());
+        let hopeful = step
+            .waiting()
+            .rev()
+            .take_while(|request| request.arrival() + ttft > step.now());
         let unfinished = step.running().filter(|request| request.is_prefilling());
-        let candidates: Vec<&Request> =
-            unfinished.chain(step.waiting().take(WINDOW)).chain(hopeful.take(WINDOW)).collect();
+        let candidates: Vec<&Request> = unfinished
+            .chain(step.waiting().take(WINDOW))
+            .chain(hopeful.take(WINDOW))
+            .collect();
         let weigh = |request: &Request| {
-            let rest = Chunk { start: request.computed(), tokens: request.known() - request.computed() };
+            let rest = Chunk {
+                start: request.computed(),
+                tokens: request.known() - request.computed(),
+            };
             let mut alone = crate::StepShape::default();
             alone.push(rest, 1);
             let deadline = request.arrival() + ttft;
@@ -65,7 +84,10 @@ impl SloAware {
         let mut weighed: Vec<_> = candidates.into_iter().map(weigh).collect();
         weighed.sort_unstable_by_key(|&(order, id, _)| (order, id));
         weighed.dedup();
-        weighed.into_iter().map(|(_, id, rest)| (id, rest)).collect()
+        weighed
+            .into_iter()
+            .map(|(_, id, rest)| (id, rest))
+            .collect()
     }
 }
 
@@ -84,16 +106,27 @@ fn largest_chunk(step: &Step, rest: Chunk, allowance: Nanos) -> u32 {
     let (mut fitting, mut too_many) = (0, most.div_ceil(SMALLEST_CHUNK));
     while too_many - fitting > 1 {
         let middle = fitting.midpoint(too_many);
-        *(if fits(middle * SMALLEST_CHUNK) { &mut fitting } else { &mut too_many }) = middle;
+        *(if fits(middle * SMALLEST_CHUNK) {
+            &mut fitting
+        } else {
+            &mut too_many
+        }) = middle;
     }
     fitting * SMALLEST_CHUNK
 }
 
 impl Policy for SloAware {
     fn plan(&mut self, step: &mut Step) {
-        let decoding: Vec<RequestId> = step.running().filter(|r| !r.is_prefilling()).map(Request::id).collect();
+        let decoding: Vec<RequestId> = step
+            .running()
+            .filter(|r| !r.is_prefilling())
+            .map(Request::id)
+            .collect();
         let (allowance, mut prefills) = (self.allowance(step), false);
-        if decoding.into_iter().any(|id| step.advance(id, u32::MAX) == Err(crate::Blocked::Memory)) {
+        if decoding
+            .into_iter()
+            .any(|id| step.advance(id, u32::MAX) == Err(crate::Blocked::Memory))
+        {
             return step.advance_running(self);
         }
         let mut admitting = true;
@@ -105,7 +138,11 @@ impl Policy for SloAware {
             if tokens == 0 {
                 break;
             }
-            let moved = if rest.start > 0 { step.advance(id, tokens) } else { step.admit(id, tokens) };
+            let moved = if rest.start > 0 {
+                step.advance(id, tokens)
+            } else {
+                step.admit(id, tokens)
+            };
             // Nobody overtakes a request that waits for a seat or for memory.
             admitting &= !matches!(moved, Err(crate::Blocked::Seats | crate::Blocked::Memory));
             prefills |= moved.is_ok();

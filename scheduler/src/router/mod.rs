@@ -37,7 +37,13 @@ impl Workers {
     pub(crate) fn new(schedulers: Vec<Scheduler>) -> Self {
         let (count, key) = (schedulers.len(), (0, 0));
         let ranking = (0..count).map(|worker| (key, worker)).collect();
-        Self { schedulers, promised: vec![0; count], keys: vec![key; count], ranking, routed: 0 }
+        Self {
+            schedulers,
+            promised: vec![0; count],
+            keys: vec![key; count],
+            ranking,
+            routed: 0,
+        }
     }
 
     /// How many there are.
@@ -48,15 +54,24 @@ impl Workers {
     /// How full a worker is. Requests that are on their way to it count as waiting.
     pub fn load(&self, worker: usize) -> Load {
         let load = self.schedulers[worker].load();
-        Load { waiting: load.waiting + self.promised[worker], ..load }
+        Load {
+            waiting: load.waiting + self.promised[worker],
+            ..load
+        }
     }
 
     /// The score of vLLM's data-parallel balancer: a worker's requests, those that wait counting for more as its pool
     /// goes from half full to full.
     pub fn pressure(&self, worker: usize) -> u64 {
-        let Load { running, waiting, used_blocks, free_blocks } = self.load(worker);
-        let beyond_half =
-            f64::from(used_blocks.saturating_sub(free_blocks)) / f64::from(used_blocks + free_blocks) / 2.0;
+        let Load {
+            running,
+            waiting,
+            used_blocks,
+            free_blocks,
+        } = self.load(worker);
+        let beyond_half = f64::from(used_blocks.saturating_sub(free_blocks))
+            / f64::from(used_blocks + free_blocks)
+            / 2.0;
         u64::from(running) + (f64::from(waiting) * (1.0 + 6.0 * beyond_half)) as u64
     }
 
@@ -90,7 +105,8 @@ impl Workers {
     fn rank(&mut self, worker: usize, chosen: u64) {
         let key = (self.pressure(worker), chosen);
         if key != self.keys[worker] {
-            self.ranking.remove(&(std::mem::replace(&mut self.keys[worker], key), worker));
+            self.ranking
+                .remove(&(std::mem::replace(&mut self.keys[worker], key), worker));
             self.ranking.insert((key, worker));
         }
     }

@@ -18,6 +18,10 @@ impl Router for PowerOfTwo {
         };
         let first = draw(0, workers.count());
         let second = (first + 1 + draw(1, workers.count() - 1)) % workers.count();
-        if workers.pressure(second) < workers.pressure(first) { second } else { first }
+        if workers.pressure(second) < workers.pressure(first) {
+            second
+        } else {
+            first
+        }
     }
 }

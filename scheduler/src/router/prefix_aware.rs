@@ -25,23 +25,41 @@ pub struct PrefixAware {
 
 impl Default for PrefixAware {
     fn default() -> Self {
-        Self { max_imbalance: 16, sent: Default::default() }
+        Self {
+            max_imbalance: 16,
+            sent: Default::default(),
+        }
     }
 }
 
 impl Router for PrefixAware {
     fn route(&mut self, request: &NewRequest, workers: &Workers) -> usize {
-        let (hashes, least) = (request.hashes.as_deref().map_or(&[][..], Vec::as_slice), workers.least_loaded());
+        let (hashes, least) = (
+            request.hashes.as_deref().map_or(&[][..], Vec::as_slice),
+            workers.least_loaded(),
+        );
         let limit = workers.pressure(least) + u64::from(self.max_imbalance);
         let mut candidates = vec![least];
-        for &worker in hashes.iter().rev().flat_map(|hash| self.sent.iter().filter_map(|sent| sent.get(hash))).flatten()
+        for &worker in hashes
+            .iter()
+            .rev()
+            .flat_map(|hash| self.sent.iter().filter_map(|sent| sent.get(hash)))
+            .flatten()
         {
             let worker = worker as usize;
-            if candidates.len() <= CANDIDATES && !candidates.contains(&worker) && workers.pressure(worker) <= limit {
+            if candidates.len() <= CANDIDATES
+                && !candidates.contains(&worker)
+                && workers.pressure(worker) <= limit
+            {
                 candidates.push(worker);
             }
         }
-        let merit = |&worker: &usize| (Reverse(workers.cached_tokens(worker, request)), workers.pressure(worker));
+        let merit = |&worker: &usize| {
+            (
+                Reverse(workers.cached_tokens(worker, request)),
+                workers.pressure(worker),
+            )
+        };
         let chosen = candidates.into_iter().min_by_key(merit).unwrap_or(least);
 
         if self.sent[0].len() >= REMEMBERED {

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 
 use twinfer_scheduler::{
-    Config, Nanos, NewRequest, Outcome, Plan, Policy, RequestId, RequestRecord, Scheduler, SharedPrefix, StepShape,
+    Config, Nanos, NewRequest, Outcome, Plan, Policy, RequestId, RequestRecord, Scheduler,
+    SharedPrefix, StepShape,
 };
 
 pub(crate) const STEP: Nanos = Nanos(1_000_000);
@@ -21,10 +22,22 @@ pub(crate) struct Driver {
 impl Driver {
     pub(crate) fn new(config: Config, policy: impl Policy + 'static) -> Self {
         let scheduler = Scheduler::new(config, Box::new(policy)).unwrap();
-        Self { scheduler, now: Nanos::ZERO, ended: vec![], steps: vec![], in_flight: VecDeque::new(), added: 0 }
+        Self {
+            scheduler,
+            now: Nanos::ZERO,
+            ended: vec![],
+            steps: vec![],
+            in_flight: VecDeque::new(),
+            added: 0,
+        }
     }
 
-    pub(crate) fn add_with(&mut self, prompt_len: u32, max_tokens: u32, edit: impl FnOnce(&mut NewRequest)) {
+    pub(crate) fn add_with(
+        &mut self,
+        prompt_len: u32,
+        max_tokens: u32,
+        edit: impl FnOnce(&mut NewRequest),
+    ) {
         let mut request = NewRequest::new(RequestId(self.added), self.now, prompt_len, max_tokens);
         edit(&mut request);
         self.added += 1;
@@ -38,16 +51,26 @@ impl Driver {
 
     /// Adds a request whose first `shared` tokens are the same as in every other added this way.
     pub(crate) fn add_sharing(&mut self, shared: u32, prompt_len: u32, max_tokens: u32) {
-        let hashes = SharedPrefix::new([1].into(), shared, shared).block_hashes(self.scheduler.config().block_size);
-        self.add_with(prompt_len, max_tokens, |request| request.hashes = Some(hashes.into()));
+        let hashes = SharedPrefix::new([1].into(), shared, shared)
+            .block_hashes(self.scheduler.config().block_size);
+        self.add_with(prompt_len, max_tokens, |request| {
+            request.hashes = Some(hashes.into())
+        });
     }
 
     pub(crate) fn step(&mut self) -> Vec<(u64, u32)> {
-        let depth = if self.scheduler.config().async_scheduling { 2 } else { 1 };
+        let depth = if self.scheduler.config().async_scheduling {
+            2
+        } else {
+            1
+        };
         let mut scheduled = vec![];
         match self.scheduler.plan(self.now, &mut |_: &StepShape| STEP) {
             Plan::Run(batch) => {
-                scheduled = batch.sequences().map(|sequence| (sequence.id().0, sequence.chunk().tokens)).collect();
+                scheduled = batch
+                    .sequences()
+                    .map(|sequence| (sequence.id().0, sequence.chunk().tokens))
+                    .collect();
                 self.in_flight.push_back(Outcome::plain(&batch));
             }
             Plan::Idle(until) => self.now = until.unwrap_or(self.now),
@@ -72,6 +95,9 @@ impl Driver {
     }
 
     pub(crate) fn record(&self, id: u64) -> &RequestRecord {
-        self.ended.iter().find(|record| record.id == RequestId(id)).unwrap()
+        self.ended
+            .iter()
+            .find(|record| record.id == RequestId(id))
+            .unwrap()
     }
 }

@@ -31,46 +31,90 @@ impl Law {
         let mut groups = BTreeMap::<_, Vec<Row>>::new();
         for timing in timings {
             let work = Work::of(&timing.op, device);
-            groups.entry((work.kernel, work.size)).or_default().push((work, timing.micros));
+            groups
+                .entry((work.kernel, work.size))
+                .or_default()
+                .push((work, timing.micros));
         }
-        let fit = |rows: &Vec<Row>| Self { held_out_error: held_out_error(rows), ..fit_rows(engine, rows) };
+        let fit = |rows: &Vec<Row>| Self {
+            held_out_error: held_out_error(rows),
+            ..fit_rows(engine, rows)
+        };
         groups.values().map(fit).collect()
     }
 }
 
 fn held_out_error(rows: &[Row]) -> [f64; 2] {
-    let fifth = |held: bool| rows.iter().enumerate().filter(move |(i, _)| (i % 5 == 2) == held).map(|(_, row)| *row);
+    let fifth = |held: bool| {
+        rows.iter()
+            .enumerate()
+            .filter(move |(i, _)| (i % 5 == 2) == held)
+            .map(|(_, row)| *row)
+    };
     let law = fit_rows("", &fifth(false).collect::<Vec<_>>());
-    let mut errors: Vec<f64> = fifth(true).map(|(work, micros)| (law.micros(&work) / micros - 1.0).abs()).collect();
+    let mut errors: Vec<f64> = fifth(true)
+        .map(|(work, micros)| (law.micros(&work) / micros - 1.0).abs())
+        .collect();
     errors.sort_by(f64::total_cmp);
-    [5, 9].map(|tenths| errors.get(errors.len() * tenths / 10).map_or(f64::NAN, |error| (error * 1e3).round() / 10.0))
+    [5, 9].map(|tenths| {
+        errors
+            .get(errors.len() * tenths / 10)
+            .map_or(f64::NAN, |error| (error * 1e3).round() / 10.0)
+    })
 }
 
 fn fit_rows(engine: &str, rows: &[Row]) -> Law {
     let weights = fit_weights(rows).map(|weight| format!("{weight:.3e}").parse().unwrap_or(weight));
     let extent = [0, 1].map(|axis| {
         let places = rows.iter().map(|(work, _)| octaves(work.place[axis]));
-        let (least, most) = places.fold((f64::MAX, f64::MIN), |(least, most), at| (least.min(at), most.max(at)));
-        (least.floor() as i32, ((most - least.floor()) / SPACING[axis]).ceil() as usize + 1)
+        let (least, most) = places.fold((f64::MAX, f64::MIN), |(least, most), at| {
+            (least.min(at), most.max(at))
+        });
+        (
+            least.floor() as i32,
+            ((most - least.floor()) / SPACING[axis]).ceil() as usize + 1,
+        )
     });
-    let (origin, nodes) = (extent.map(|(origin, _)| origin), extent.map(|(_, nodes)| nodes));
+    let (origin, nodes) = (
+        extent.map(|(origin, _)| origin),
+        extent.map(|(_, nodes)| nodes),
+    );
     let Work { kernel, size, .. } = rows[0].0;
     let correction = fit_correction(rows, &weights, origin, nodes);
-    Law { engine: engine.into(), kernel, size, rows: rows.len(), held_out_error: [0.0; 2], weights, origin, correction }
+    Law {
+        engine: engine.into(),
+        kernel,
+        size,
+        rows: rows.len(),
+        held_out_error: [0.0; 2],
+        weights,
+        origin,
+        correction,
+    }
 }
 
 fn huber(error: f64) -> f64 {
-    if error.abs() < OUTLIER { error * error / (2.0 * OUTLIER) } else { error.abs() - OUTLIER / 2.0 }
+    if error.abs() < OUTLIER {
+        error * error / (2.0 * OUTLIER)
+    } else {
+        error.abs() - OUTLIER / 2.0
+    }
 }
 
 /// A pattern search in which weights are multiplied, so they stay positive and errors count relatively.
 fn fit_weights(rows: &[Row]) -> Weights {
-    let loss =
-        |weights: &Weights| rows.iter().map(|(work, micros)| huber((formula(weights, work) / micros).ln())).sum();
+    let loss = |weights: &Weights| {
+        rows.iter()
+            .map(|(work, micros)| huber((formula(weights, work) / micros).ln()))
+            .sum()
+    };
     // Each term starts at half the most that it can be without passing any measurement by itself.
     let mut best: Weights = std::array::from_fn(|term| {
         let alone: Weights = std::array::from_fn(|other| f64::from(other == term));
-        let most = rows.iter().map(|(work, micros)| micros / formula(&alone, work)).fold(f64::INFINITY, f64::min);
+        let most = rows
+            .iter()
+            .map(|(work, micros)| micros / formula(&alone, work))
+            .fold(f64::INFINITY, f64::min);
         if most.is_finite() { most / 2.0 } else { 0.0 }
     });
     let (mut least, mut factor): (f64, f64) = (loss(&best), 2.0);
@@ -94,15 +138,29 @@ fn fit_weights(rows: &[Row]) -> Weights {
 }
 
 /// Smoothed least squares on the log errors that the formula leaves, by Jacobi sweeps.
-fn fit_correction(rows: &[Row], weights: &Weights, origin: [i32; 2], nodes: [usize; 2]) -> Vec<Vec<u32>> {
+fn fit_correction(
+    rows: &[Row],
+    weights: &Weights,
+    origin: [i32; 2],
+    nodes: [usize; 2],
+) -> Vec<Vec<u32>> {
     let [columns, height] = nodes;
-    let target = |(work, micros): &Row| (corners(work.place, origin, nodes), (micros / formula(weights, work)).ln());
+    let target = |(work, micros): &Row| {
+        (
+            corners(work.place, origin, nodes),
+            (micros / formula(weights, work)).ln(),
+        )
+    };
     let targets: Vec<_> = rows.iter().map(target).collect();
     let mut grid = vec![vec![0.0; columns]; height];
     for _ in 0..200 {
         let mut pulls = vec![vec![(0.0, SHRINKING); columns]; height];
         for (corners, target) in &targets {
-            let error = target - corners.iter().map(|&(y, x, share)| share * grid[y][x]).sum::<f64>();
+            let error = target
+                - corners
+                    .iter()
+                    .map(|&(y, x, share)| share * grid[y][x])
+                    .sum::<f64>();
             let trust = (OUTLIER / error.abs()).min(1.0);
             for &(y, x, share) in corners {
                 pulls[y][x].0 += trust * share * error;
@@ -111,7 +169,12 @@ fn fit_correction(rows: &[Row], weights: &Weights, origin: [i32; 2], nodes: [usi
         }
         for (y, x) in (0..height).flat_map(|y| (0..columns).map(move |x| (y, x))) {
             let (mut pull, mut mass) = pulls[y][x];
-            for (row, column) in [(y.wrapping_sub(1), x), (y + 1, x), (y, x.wrapping_sub(1)), (y, x + 1)] {
+            for (row, column) in [
+                (y.wrapping_sub(1), x),
+                (y + 1, x),
+                (y, x.wrapping_sub(1)),
+                (y, x + 1),
+            ] {
                 if let Some(neighbour) = grid.get(row).and_then(|row| row.get(column)) {
                     pull += SMOOTHING * (neighbour - grid[y][x]);
                     mass += SMOOTHING;
@@ -120,5 +183,11 @@ fn fit_correction(rows: &[Row], weights: &Weights, origin: [i32; 2], nodes: [usi
             grid[y][x] += (pull - SHRINKING * grid[y][x]) / mass;
         }
     }
-    grid.iter().map(|row| row.iter().map(|log: &f64| (100.0 * log.exp()).round() as u32).collect()).collect()
+    grid.iter()
+        .map(|row| {
+            row.iter()
+                .map(|log: &f64| (100.0 * log.exp()).round() as u32)
+                .collect()
+        })
+        .collect()
 }

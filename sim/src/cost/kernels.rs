@@ -17,16 +17,33 @@ pub(super) struct Kernels {
 
 impl Kernels {
     pub(super) fn new(profile: Arc<Profile>, engine: &'static str) -> Self {
-        Self { host: profile.host(engine), profile, engine, chosen: Vec::new() }
+        Self {
+            host: profile.host(engine),
+            profile,
+            engine,
+            chosen: Vec::new(),
+        }
     }
 
     /// The same number format counts for most, then the nearest size, then the engine.
     #[cold]
     fn choose(&mut self, Work { kernel, size, .. }: &Work) -> Option<usize> {
-        let laws = self.profile.laws.iter().enumerate().filter(|(_, law)| kernel.resembles(law.kernel));
-        let best =
-            laws.min_by_key(|(_, law)| (law.kernel != *kernel, law.size.abs_diff(*size), law.engine != self.engine));
-        self.chosen.push_mut((*kernel, *size, best.map(|(index, _)| index))).2
+        let laws = self
+            .profile
+            .laws
+            .iter()
+            .enumerate()
+            .filter(|(_, law)| kernel.resembles(law.kernel));
+        let best = laws.min_by_key(|(_, law)| {
+            (
+                law.kernel != *kernel,
+                law.size.abs_diff(*size),
+                law.engine != self.engine,
+            )
+        });
+        self.chosen
+            .push_mut((*kernel, *size, best.map(|(index, _)| index)))
+            .2
     }
 
     #[inline]
@@ -50,16 +67,27 @@ impl Kernels {
     fn charge(&mut self, op: &Op, calls: f64, spent: &mut Spent) {
         let work = Work::of(op, &self.profile.device);
         // The kernels that are asked for at every step are the last to be seen for the first time.
-        let known = self.chosen.iter().rfind(|&&(kernel, size, _)| kernel == work.kernel && size == work.size);
-        let law =
-            known.map(|&(_, _, law)| law).unwrap_or_else(|| self.choose(&work)).map(|index| &self.profile.laws[index]);
-        let local = law.map_or_else(|| unmeasured(&work, &self.profile.device), |law| law.micros(&work));
+        let known = self
+            .chosen
+            .iter()
+            .rfind(|&&(kernel, size, _)| kernel == work.kernel && size == work.size);
+        let law = known
+            .map(|&(_, _, law)| law)
+            .unwrap_or_else(|| self.choose(&work))
+            .map(|index| &self.profile.laws[index]);
+        let local = law.map_or_else(
+            || unmeasured(&work, &self.profile.device),
+            |law| law.micros(&work),
+        );
         // Benchmarks that replay one tensor find it in L2. A real step never does.
         let micros = calls * (local.max(work.streaming) * self.factor(&work) + work.network);
         spent.charge(work.kernel.into(), micros);
         spent.calls += calls;
-        let is_measured = law.is_some_and(|law| law.kernel == work.kernel && law.covers(&work)) && work.network == 0.0;
-        if (!is_measured || self.profile.borrowed_laws) && !matches!(work.kernel, Kernel::Pointwise(_)) {
+        let is_measured = law.is_some_and(|law| law.kernel == work.kernel && law.covers(&work))
+            && work.network == 0.0;
+        if (!is_measured || self.profile.borrowed_laws)
+            && !matches!(work.kernel, Kernel::Pointwise(_))
+        {
             spent.extrapolated += micros;
         }
     }

@@ -35,15 +35,27 @@ pub(super) type Weights = [f64; 6];
 /// Serial work, streaming and compute overlap, so they combine by a smooth maximum.
 #[inline]
 pub(super) fn formula(weights: &Weights, work: &Work) -> f64 {
-    let overlapping = [weights[3] * work.serial, weights[4] * work.streaming, weights[5] * work.compute];
-    let slowest = overlapping.iter().map(|time| time.powi(4)).sum::<f64>().sqrt().sqrt();
+    let overlapping = [
+        weights[3] * work.serial,
+        weights[4] * work.streaming,
+        weights[5] * work.compute,
+    ];
+    let slowest = overlapping
+        .iter()
+        .map(|time| time.powi(4))
+        .sum::<f64>()
+        .sqrt()
+        .sqrt();
     weights[0] + weights[1] * work.activations + weights[2] * work.items + slowest
 }
 
 /// What a kernel with no law is taken to need.
 pub(super) fn unmeasured(work: &Work, device: &Device) -> f64 {
     let (memory, compute) = (1.0 / device.bandwidth_share, 1.0 / device.compute_share);
-    formula(&[device.kernel_micros, memory, 0.0, 0.0, memory, compute], work)
+    formula(
+        &[device.kernel_micros, memory, 0.0, 0.0, memory, compute],
+        work,
+    )
 }
 
 /// A base-2 logarithm that is exact at powers of two and linear between them, and the same on every machine.
@@ -54,15 +66,29 @@ pub(super) fn octaves(value: f64) -> f64 {
 
 /// The four nodes around a place, each as its row, its column and its share. Beyond the grid the edge holds.
 #[inline]
-pub(super) fn corners(place: [f64; 2], origin: [i32; 2], nodes: [usize; 2]) -> [(usize, usize, f64); 4] {
+pub(super) fn corners(
+    place: [f64; 2],
+    origin: [i32; 2],
+    nodes: [usize; 2],
+) -> [(usize, usize, f64); 4] {
     let between = |axis: usize| {
         let last = nodes[axis] - 1;
-        let at = ((octaves(place[axis]) - f64::from(origin[axis])) / SPACING[axis]).clamp(0.0, last as f64);
+        let at = ((octaves(place[axis]) - f64::from(origin[axis])) / SPACING[axis])
+            .clamp(0.0, last as f64);
         let below = at as u32;
-        (below as usize, (below as usize + 1).min(last), at - f64::from(below))
+        (
+            below as usize,
+            (below as usize + 1).min(last),
+            at - f64::from(below),
+        )
     };
     let ((x0, x1, dx), (y0, y1, dy)) = (between(0), between(1));
-    [(y0, x0, (1.0 - dx) * (1.0 - dy)), (y0, x1, dx * (1.0 - dy)), (y1, x0, (1.0 - dx) * dy), (y1, x1, dx * dy)]
+    [
+        (y0, x0, (1.0 - dx) * (1.0 - dy)),
+        (y0, x1, dx * (1.0 - dy)),
+        (y1, x0, (1.0 - dx) * dy),
+        (y1, x1, dx * dy),
+    ]
 }
 
 impl Law {
@@ -73,8 +99,10 @@ impl Law {
     #[inline]
     pub(super) fn micros(&self, work: &Work) -> f64 {
         let corners = corners(work.place, self.origin, self.nodes());
-        let percent: f64 =
-            corners.iter().map(|&(row, column, share)| share * f64::from(self.correction[row][column])).sum();
+        let percent: f64 = corners
+            .iter()
+            .map(|&(row, column, share)| share * f64::from(self.correction[row][column]))
+            .sum();
         formula(&self.weights, work) * percent * 0.01
     }
 
@@ -83,7 +111,8 @@ impl Law {
     pub(super) fn covers(&self, work: &Work) -> bool {
         (0..2).all(|axis| {
             let span = (self.nodes()[axis] - 1) as f64 * SPACING[axis];
-            (-1.0..=span + 1.0).contains(&(octaves(work.place[axis]) - f64::from(self.origin[axis])))
+            (-1.0..=span + 1.0)
+                .contains(&(octaves(work.place[axis]) - f64::from(self.origin[axis])))
         })
     }
 
@@ -91,6 +120,9 @@ impl Law {
         let width = self.correction.first().map_or(0, Vec::len);
         width > 0
             && self.correction.iter().all(|row| row.len() == width)
-            && self.weights.iter().all(|weight| (0.0..1e12).contains(weight))
+            && self
+                .weights
+                .iter()
+                .all(|weight| (0.0..1e12).contains(weight))
     }
 }

@@ -36,17 +36,34 @@ struct Stack {
 impl Stack {
     fn new(shard: Shard, is_drafter: bool) -> Self {
         let attention_layers = shard.model.mixers(Mixer::Attention);
-        Self { shard, is_drafter, attention_layers, by_tokens: FxHashMap::default(), by_samples: FxHashMap::default() }
+        Self {
+            shard,
+            is_drafter,
+            attention_layers,
+            by_tokens: FxHashMap::default(),
+            by_samples: FxHashMap::default(),
+        }
     }
 
     /// One pass. With graphs every rank pads to the largest; an idle one runs a dummy token.
     #[inline]
-    fn pass(&mut self, kernels: &mut Kernels, shapes: &[StepShape], (launch, most): (Launch, u32)) -> Spent {
+    fn pass(
+        &mut self,
+        kernels: &mut Kernels,
+        shapes: &[StepShape],
+        (launch, most): (Launch, u32),
+    ) -> Spent {
         let shard = &self.shard;
         let padded = most.saturating_mul(shard.data_ranks as u32);
         let exact = launch == Launch::Eager && shapes.len() == shard.data_ranks;
-        let all =
-            if exact { shapes.iter().map(|shape| shape.tokens().max(1)).fold(0, u32::saturating_add) } else { padded };
+        let all = if exact {
+            shapes
+                .iter()
+                .map(|shape| shape.tokens().max(1))
+                .fold(0, u32::saturating_add)
+        } else {
+            padded
+        };
         let shared = *self.by_tokens.entry((most, all)).or_insert_with(|| {
             let expert = kernels.total(|add| shard.shared_expert_operations(most, add));
             let mut visible = expert * kernels.host.shared_expert_factor;
@@ -58,33 +75,53 @@ impl Stack {
                     self.is_drafter.then(|| shard.joining_operations(most, add));
                 })
         });
-        let own = shapes.iter().filter(|shape| shape.sequences() > 0).map(|shape| {
-            let samples = if self.is_drafter { shape.sampling } else { shape.samples };
-            let head = *self
-                .by_samples
-                .entry(samples)
-                .or_insert_with(|| kernels.total(|add| shard.head_operations(samples, add)));
-            let mixing = kernels.total(|add| {
-                shard.gdn_operations(shape, add);
-                shard.attention_operations(shape, self.attention_layers, add);
+        let own = shapes
+            .iter()
+            .filter(|shape| shape.sequences() > 0)
+            .map(|shape| {
+                let samples = if self.is_drafter {
+                    shape.sampling
+                } else {
+                    shape.samples
+                };
+                let head = *self
+                    .by_samples
+                    .entry(samples)
+                    .or_insert_with(|| kernels.total(|add| shard.head_operations(samples, add)));
+                let mixing = kernels.total(|add| {
+                    shard.gdn_operations(shape, add);
+                    shard.attention_operations(shape, self.attention_layers, add);
+                });
+                head + mixing
             });
-            head + mixing
-        });
         shared + slowest(own)
     }
 }
 
 #[inline]
 fn slowest(ranks: impl Iterator<Item = Spent>) -> Spent {
-    ranks.max_by(|a, b| a.micros.total_cmp(&b.micros)).unwrap_or_default()
+    ranks
+        .max_by(|a, b| a.micros.total_cmp(&b.micros))
+        .unwrap_or_default()
 }
 
 /// A later pass of the drafter: one token for each request that sampled.
 fn one_token_each(shape: &StepShape) -> StepShape {
-    let ends = shape.prefills.iter().map(|chunk| u64::from(chunk.start + chunk.tokens));
+    let ends = shape
+        .prefills
+        .iter()
+        .map(|chunk| u64::from(chunk.start + chunk.tokens));
     let context = (shape.decode_context + ends.sum::<u64>()) / u64::from(shape.sequences().max(1));
     let mut next = StepShape::default();
-    (0..shape.sampling).for_each(|_| next.push(Chunk { start: context as u32, tokens: 1 }, 1));
+    (0..shape.sampling).for_each(|_| {
+        next.push(
+            Chunk {
+                start: context as u32,
+                tokens: 1,
+            },
+            1,
+        )
+    });
     next
 }
 
@@ -116,7 +153,11 @@ impl Pricer {
             drafts: settings.num_speculative_tokens,
             graphs: Graphs::new(settings),
             overlapped: settings.async_scheduling,
-            stage_gb_per_s: if linked { device.link_gb_per_s } else { device.network_gb_per_s },
+            stage_gb_per_s: if linked {
+                device.link_gb_per_s
+            } else {
+                device.network_gb_per_s
+            },
             kernels: Kernels::new(profile, settings.preset.engine()),
         }
     }
@@ -133,9 +174,13 @@ impl Pricer {
     /// The sum of the step's operations, with its tokens padded to a captured size, and the engine's overheads. It
     /// covers every stage, and takes the other data-parallel ranks to have a step like it.
     pub fn price(&mut self, shape: &StepShape) -> StepPrice {
-        let prices = (0..self.stages.len()).map(|stage| self.price_stage(stage, std::slice::from_ref(shape)).0);
-        let sum =
-            |a: StepPrice, b: StepPrice| StepPrice { launch: a.launch + b.launch, device: a.device + b.device, ..a };
+        let prices = (0..self.stages.len())
+            .map(|stage| self.price_stage(stage, std::slice::from_ref(shape)).0);
+        let sum = |a: StepPrice, b: StepPrice| StepPrice {
+            launch: a.launch + b.launch,
+            device: a.device + b.device,
+            ..a
+        };
         prices.reduce(sum).expect("there is a stage")
     }
 
@@ -152,10 +197,14 @@ impl Pricer {
         };
         let mut launches = launching(host, &spent, shard.model.layers.len(), 1);
         if shapes.iter().any(|shape| !shape.prefills.is_empty()) {
-            launches += host.gdn_prefill_micros * (shard.model.layers.len() - stack.attention_layers) as f64;
+            launches += host.gdn_prefill_micros
+                * (shard.model.layers.len() - stack.attention_layers) as f64;
         }
         let sequences = shapes.iter().map(StepShape::sequences).max().unwrap_or(0);
-        spent.charge(Part::Host, host.gap_micros + host.gap_sequence_micros * f64::from(sequences));
+        spent.charge(
+            Part::Host,
+            host.gap_micros + host.gap_sequence_micros * f64::from(sequences),
+        );
         if !shard.is_last {
             // The hidden state and the residual, of which each rank sends its part.
             let bytes = 4.0 * f64::from(launch.1) * (shard.model.hidden / shard.ranks) as f64;
@@ -165,22 +214,37 @@ impl Pricer {
             );
         }
         if shapes.iter().any(|shape| !shape.images.is_empty()) {
-            let encoding = slowest(
-                shapes.iter().map(|shape| self.kernels.total(|add| shard.encoder_operations(&shape.images, add))),
-            );
+            let encoding = slowest(shapes.iter().map(|shape| {
+                self.kernels
+                    .total(|add| shard.encoder_operations(&shape.images, add))
+            }));
             // The tower has no graphs, and runs before the rest.
             spent = spent + encoding.all_as(Part::Encoder);
-            spent.charge(Part::Host, (self.kernels.host.eager_op_micros * encoding.calls - encoding.micros).max(0.0));
+            spent.charge(
+                Part::Host,
+                (self.kernels.host.eager_op_micros * encoding.calls - encoding.micros).max(0.0),
+            );
         }
         if self.drafts > 0 && shard.is_last {
             let drafting = self.draft(shapes, launch);
-            launches += launching(&self.kernels.host, &drafting, self.drafts as usize, self.drafts);
+            launches += launching(
+                &self.kernels.host,
+                &drafting,
+                self.drafts as usize,
+                self.drafts,
+            );
             spent = spent + drafting.all_as(Part::Drafting);
         }
         let host = &self.kernels.host;
-        let holding = if launch.0 == Launch::Eager { host.holding_share.min(1.0) } else { 0.0 };
+        let holding = if launch.0 == Launch::Eager {
+            host.holding_share.min(1.0)
+        } else {
+            0.0
+        };
         let price = StepPrice {
-            host: Nanos::from_micros(host.step_micros + host.sequence_micros * f64::from(sequences)),
+            host: Nanos::from_micros(
+                host.step_micros + host.sequence_micros * f64::from(sequences),
+            ),
             launch: Nanos::from_micros(launches),
             device: Nanos::from_micros(spent.micros),
             holding: Nanos::from_micros(holding * launches.max(spent.micros)),
@@ -194,7 +258,11 @@ impl Pricer {
         let later: Vec<StepShape> = shapes.iter().map(one_token_each).collect();
         match later.iter().map(StepShape::tokens).max() {
             Some(most @ 1..) if self.drafts > 1 => {
-                first + self.drafter.pass(&mut self.kernels, &later, (launch.0, most)) * f64::from(self.drafts - 1)
+                first
+                    + self
+                        .drafter
+                        .pass(&mut self.kernels, &later, (launch.0, most))
+                        * f64::from(self.drafts - 1)
             }
             _ => first,
         }
@@ -203,7 +271,16 @@ impl Pricer {
 
 impl StepCost for Pricer {
     fn step_time(&mut self, shape: &StepShape) -> Nanos {
-        let StepPrice { host, launch, device, .. } = self.price(shape);
-        if self.overlapped { device.max(host + launch) } else { host + device.max(launch) }
+        let StepPrice {
+            host,
+            launch,
+            device,
+            ..
+        } = self.price(shape);
+        if self.overlapped {
+            device.max(host + launch)
+        } else {
+            host + device.max(launch)
+        }
     }
 }

@@ -36,7 +36,9 @@ impl From<Kernel> for Part {
             Kernel::AttentionDecode(_) | Kernel::AttentionPrefill(_) => Self::Attention,
             Kernel::Conv | Kernel::GdnDecode | Kernel::GdnPrefill => Self::Gdn,
             Kernel::Pointwise(_) => Self::Small,
-            Kernel::AllReduce | Kernel::AllGather | Kernel::AllToAll | Kernel::HostRead => Self::Communication,
+            Kernel::AllReduce | Kernel::AllGather | Kernel::AllToAll | Kernel::HostRead => {
+                Self::Communication
+            }
         }
     }
 }
@@ -60,14 +62,20 @@ impl Spent {
 
     /// The same time, all of it under `part`.
     pub(super) fn all_as(self, part: Part) -> Self {
-        let mut whole = Self { parts: [0.0; 9], micros: 0.0, ..self };
+        let mut whole = Self {
+            parts: [0.0; 9],
+            micros: 0.0,
+            ..self
+        };
         whole.charge(part, self.micros);
         whole
     }
 
     /// Each part's name and its share of the time.
     pub fn shares(&self) -> impl Iterator<Item = (&'static str, f64)> {
-        NAMES.into_iter().zip(self.parts.map(|micros| micros / self.micros.max(1e-9)))
+        NAMES
+            .into_iter()
+            .zip(self.parts.map(|micros| micros / self.micros.max(1e-9)))
     }
 
     /// The share of the time that is priced beyond the profile's measurements, small kernels aside.
@@ -92,7 +100,12 @@ impl Add for Spent {
 impl Mul<f64> for Spent {
     type Output = Self;
     fn mul(self, times: f64) -> Self {
-        let Self { parts, micros, extrapolated, calls } = self;
+        let Self {
+            parts,
+            micros,
+            extrapolated,
+            calls,
+        } = self;
         Self {
             parts: parts.map(|part| part * times),
             micros: micros * times,

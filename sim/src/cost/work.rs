@@ -97,11 +97,18 @@ impl Work {
         let computing = |flops: f64, format| flops / (device.tflops(format) * 1e6);
         let attention = |kernel, heads: Heads, cache: Dtype, batch: Ragged, place| Self {
             size: heads.dim as u32,
-            activations: moving(2.0 * ACTIVATION * f64::from(batch.tokens) * (heads.query * heads.dim) as f64),
+            activations: moving(
+                2.0 * ACTIVATION * f64::from(batch.tokens) * (heads.query * heads.dim) as f64,
+            ),
             items: f64::from(batch.sequences) * heads.kv as f64 / 1e3,
             serial: f64::from(batch.longest_context) / 1e3,
-            streaming: moving(batch.context as f64 * (2 * heads.kv * heads.dim) as f64 * cache.size().0 as f64),
-            compute: computing(4.0 * batch.pairs as f64 * (heads.query * heads.dim) as f64, WeightFormat::Bf16),
+            streaming: moving(
+                batch.context as f64 * (2 * heads.kv * heads.dim) as f64 * cache.size().0 as f64,
+            ),
+            compute: computing(
+                4.0 * batch.pairs as f64 * (heads.query * heads.dim) as f64,
+                WeightFormat::Bf16,
+            ),
             ..Self::new(kernel, place)
         };
         match *op {
@@ -115,9 +122,18 @@ impl Work {
                     ..Self::new(Kernel::Gemm(weights), [m, n * k])
                 }
             }
-            Op::Experts { tokens, hidden, width, experts, sets, top_k, weights } => {
+            Op::Experts {
+                tokens,
+                hidden,
+                width,
+                experts,
+                sets,
+                top_k,
+                weights,
+            } => {
                 // What the busiest set expects under even routing. The correction grid holds what skew does to it.
-                let (own, per_expert) = (experts.div_ceil(sets) as f64, (3 * hidden * width) as f64);
+                let (own, per_expert) =
+                    (experts.div_ceil(sets) as f64, (3 * hidden * width) as f64);
                 let share = touched_share(tokens.into(), experts, top_k);
                 let touched = busiest(own * share, 1.0 - share, sets).min(own);
                 let each = f64::from(tokens) * top_k as f64 / experts as f64;
@@ -132,43 +148,78 @@ impl Work {
                     ..Self::new(Kernel::Experts(weights), [each, per_expert])
                 }
             }
-            Op::AttentionDecode { heads, cache, batch } => {
+            Op::AttentionDecode {
+                heads,
+                cache,
+                batch,
+            } => {
                 let sequences = f64::from(batch.sequences);
-                let place = [batch.context as f64 / sequences, sequences * heads.kv as f64];
+                let place = [
+                    batch.context as f64 / sequences,
+                    sequences * heads.kv as f64,
+                ];
                 attention(Kernel::AttentionDecode(cache), heads, cache, batch, place)
             }
-            Op::AttentionPrefill { heads, cache, batch } => {
+            Op::AttentionPrefill {
+                heads,
+                cache,
+                batch,
+            } => {
                 let tokens = f64::from(batch.tokens);
                 let place = [batch.pairs as f64 / tokens, tokens * heads.query as f64];
                 attention(Kernel::AttentionPrefill(cache), heads, cache, batch, place)
             }
-            Op::Conv { channels, sequences, tokens } => {
-                let (channels, sequences, tokens) = (channels as f64, f64::from(sequences), f64::from(tokens));
+            Op::Conv {
+                channels,
+                sequences,
+                tokens,
+            } => {
+                let (channels, sequences, tokens) =
+                    (channels as f64, f64::from(sequences), f64::from(tokens));
                 Self {
                     activations: moving(2.0 * ACTIVATION * tokens * channels),
                     items: sequences * channels / 1e6,
                     ..Self::new(Kernel::Conv, [tokens * channels, tokens / sequences])
                 }
             }
-            Op::GdnDecode { gdn, state, sequences, tokens } => {
+            Op::GdnDecode {
+                gdn,
+                state,
+                sequences,
+                tokens,
+            } => {
                 // Each draft position keeps a state of its own.
-                let bytes = f64::from(sequences + tokens) * gdn.state_len() as f64 * state.size().0 as f64;
+                let bytes =
+                    f64::from(sequences + tokens) * gdn.state_len() as f64 * state.size().0 as f64;
                 let heads = f64::from(sequences) * gdn.value_heads as f64;
                 Self {
                     items: heads / 1e3,
                     streaming: moving(bytes),
-                    compute: computing(6.0 * f64::from(tokens) * gdn.state_len() as f64, WeightFormat::Bf16),
+                    compute: computing(
+                        6.0 * f64::from(tokens) * gdn.state_len() as f64,
+                        WeightFormat::Bf16,
+                    ),
                     ..Self::new(Kernel::GdnDecode, [bytes, gdn.value_heads as f64])
                 }
             }
-            Op::GdnPrefill { gdn, state, sequences, tokens, longest } => {
+            Op::GdnPrefill {
+                gdn,
+                state,
+                sequences,
+                tokens,
+                longest,
+            } => {
                 let (sequences, tokens) = (f64::from(sequences), f64::from(tokens));
                 let heads = sequences * gdn.value_heads as f64;
                 Self {
-                    activations: moving(ACTIVATION * tokens * (gdn.channels() + gdn.values()) as f64),
+                    activations: moving(
+                        ACTIVATION * tokens * (gdn.channels() + gdn.values()) as f64,
+                    ),
                     items: heads / 1e3,
                     serial: f64::from(longest) / 1e3,
-                    streaming: moving(2.0 * sequences * gdn.state_len() as f64 * state.size().0 as f64),
+                    streaming: moving(
+                        2.0 * sequences * gdn.state_len() as f64 * state.size().0 as f64,
+                    ),
                     compute: computing(6.0 * tokens * gdn.state_len() as f64, WeightFormat::Bf16),
                     ..Self::new(Kernel::GdnPrefill, [tokens / sequences, heads])
                 }
@@ -176,20 +227,34 @@ impl Work {
             Op::Pointwise { kind, rows, width } => {
                 let passes = match kind {
                     Pointwise::Norm => 4.0,
-                    Pointwise::Swiglu | Pointwise::OutputGate | Pointwise::GatedNorm | Pointwise::SharedAdd => 3.0,
+                    Pointwise::Swiglu
+                    | Pointwise::OutputGate
+                    | Pointwise::GatedNorm
+                    | Pointwise::SharedAdd => 3.0,
                     _ => 2.0,
                 };
                 let (rows, width) = (f64::from(rows), width as f64);
                 let activations = moving(passes * ACTIVATION * rows * width);
-                Self { activations, ..Self::new(Kernel::Pointwise(kind), [rows, width]) }
+                Self {
+                    activations,
+                    ..Self::new(Kernel::Pointwise(kind), [rows, width])
+                }
             }
-            Op::AllReduce { bytes, ranks } => Self::collective(Kernel::AllReduce, 2.0, bytes.0 as f64, ranks, device),
-            Op::AllGather { bytes, ranks } => Self::collective(Kernel::AllGather, 1.0, bytes.0 as f64, ranks, device),
+            Op::AllReduce { bytes, ranks } => {
+                Self::collective(Kernel::AllReduce, 2.0, bytes.0 as f64, ranks, device)
+            }
+            Op::AllGather { bytes, ranks } => {
+                Self::collective(Kernel::AllGather, 1.0, bytes.0 as f64, ranks, device)
+            }
             Op::AllToAll { bytes, ranks } => {
-                let (bytes, remote) = (bytes.0 as f64, (1.0 - f64::from(device.linked_gpus) / ranks as f64).max(0.0));
+                let (bytes, remote) = (
+                    bytes.0 as f64,
+                    (1.0 - f64::from(device.linked_gpus) / ranks as f64).max(0.0),
+                );
                 Self {
                     streaming: bytes * (1.0 - remote) / (device.link_gb_per_s * 1e3),
-                    network: bytes * remote / (device.network_gb_per_s * 1e3) + remote.ceil() * device.network_micros,
+                    network: bytes * remote / (device.network_gb_per_s * 1e3)
+                        + remote.ceil() * device.network_micros,
                     ..Self::new(Kernel::AllToAll, [bytes, 1.0])
                 }
             }

@@ -38,26 +38,51 @@ fn micros(backend: &str, case: &Case) -> Result<f64> {
     let mut backend = open_backend(backend, case.mode)?;
     let call = case.prepare(&mut *backend)?;
     let repeats = (BATCH.div_duration_f64(backend.time(&[call])?) as usize).clamp(1, 100);
-    let mut times = (0..3).map(|_| backend.time(&vec![call; repeats])).collect::<Result<Vec<_>, _>>()?;
+    let mut times = (0..3)
+        .map(|_| backend.time(&vec![call; repeats]))
+        .collect::<Result<Vec<_>, _>>()?;
     times.sort();
     Ok(times[1].as_secs_f64() * 1e6 / repeats as f64)
 }
 
 fn published(timings: &[Timing], op: Op) -> Option<f64> {
-    timings.iter().filter(|timing| timing.op == op).map(|timing| timing.micros).reduce(f64::min)
+    timings
+        .iter()
+        .filter(|timing| timing.op == op)
+        .map(|timing| timing.micros)
+        .reduce(f64::min)
 }
 
 pub(super) fn run(args @ BenchArgs { selection, .. }: &BenchArgs) -> Result<Report> {
-    let (backends, out, device) = (selection.backends()?, selection.out_dir()?, load_profile(&args.gpu)?.device);
-    let tables = args.tables.as_deref().map(KernelTables::read).transpose()?.unwrap_or_default();
-    let infos = backends.iter().map(|name| Ok(open_backend(name, Dtype::Bf16)?.info())).collect::<Result<Vec<_>>>()?;
+    let (backends, out, device) = (
+        selection.backends()?,
+        selection.out_dir()?,
+        load_profile(&args.gpu)?.device,
+    );
+    let tables = args
+        .tables
+        .as_deref()
+        .map(KernelTables::read)
+        .transpose()?
+        .unwrap_or_default();
+    let infos = backends
+        .iter()
+        .map(|name| Ok(open_backend(name, Dtype::Bf16)?.info()))
+        .collect::<Result<Vec<_>>>()?;
     let full = args.full || infos.iter().all(|info| info.gpu_memory.is_some());
-    let sized = benchmarks(full).into_iter().filter_map(|(label, op)| Some((label, op, Case::of(op, Dtype::Bf16)?)));
-    let ops: Vec<(String, Op, Case)> = sized.filter(|(_, _, case)| case.op().contains(&selection.op)).collect();
+    let sized = benchmarks(full)
+        .into_iter()
+        .filter_map(|(label, op)| Some((label, op, Case::of(op, Dtype::Bf16)?)));
+    let ops: Vec<(String, Op, Case)> = sized
+        .filter(|(_, _, case)| case.op().contains(&selection.op))
+        .collect();
     ensure!(!ops.is_empty(), selection.nothing_selected());
 
-    let (bar, mut cases, mut series) =
-        (progress_bar((ops.len() * backends.len()) as u64, "timings"), Vec::new(), Vec::new());
+    let (bar, mut cases, mut series) = (
+        progress_bar((ops.len() * backends.len()) as u64, "timings"),
+        Vec::new(),
+        Vec::new(),
+    );
     for (name, info) in backends.iter().zip(&infos) {
         let (mut times, is_gpu) = (Vec::new(), info.gpu_memory.is_some());
         for (label, op, case) in &ops {
@@ -74,33 +99,65 @@ pub(super) fn run(args @ BenchArgs { selection, .. }: &BenchArgs) -> Result<Repo
             times.push(Some(time));
             bar.inc(1);
         }
-        series.push((if is_gpu { name.clone() } else { format!("{name} (not a GPU time)") }, times));
+        series.push((
+            if is_gpu {
+                name.clone()
+            } else {
+                format!("{name} (not a GPU time)")
+            },
+            times,
+        ));
     }
     series.push((
         format!("{} roofline", device.name),
-        ops.iter().map(|(_, op, _)| Some(device.roofline_micros(op))).collect(),
+        ops.iter()
+            .map(|(_, op, _)| Some(device.roofline_micros(op)))
+            .collect(),
     ));
     for (engine, rows) in &tables.by_engine {
         let times: Vec<_> = ops.iter().map(|&(_, op, _)| published(rows, op)).collect();
-        series.extend(times.iter().any(Option::is_some).then(|| (format!("{engine}, published"), times)));
+        series.extend(
+            times
+                .iter()
+                .any(Option::is_some)
+                .then(|| (format!("{engine}, published"), times)),
+        );
     }
 
-    let header: Vec<&str> = ["Microseconds"].into_iter().chain(series.iter().map(|(name, _)| name.as_str())).collect();
+    let header: Vec<&str> = ["Microseconds"]
+        .into_iter()
+        .chain(series.iter().map(|(name, _)| name.as_str()))
+        .collect();
     let cell = |time: Option<f64>| time.map_or(String::new(), |micros| format!("{micros:.1}"));
     let row = |(index, (label, ..)): (usize, &(String, Op, Case))| {
-        [label.clone()].into_iter().chain(series.iter().map(|(_, times)| cell(times[index]))).collect()
+        [label.clone()]
+            .into_iter()
+            .chain(series.iter().map(|(_, times)| cell(times[index])))
+            .collect()
     };
     let mut lines = vec![table(&header, 1, ops.iter().enumerate().map(row))];
-    lines.extend(backends.iter().zip(&infos).map(|(name, info)| format!("{name} ran on: {}", info.device)));
     lines.extend(
-        (!full).then(|| "The sizes are reduced, since not every backend is on a GPU; --full gives the 397B's.".into()),
+        backends
+            .iter()
+            .zip(&infos)
+            .map(|(name, info)| format!("{name} ran on: {}", info.device)),
     );
+    lines.extend((!full).then(|| {
+        "The sizes are reduced, since not every backend is on a GPU; --full gives the 397B's."
+            .into()
+    }));
     let json = json!({"cases": cases});
     if let Some(out) = out {
         let labels = ops.into_iter().map(|(label, ..)| label).collect();
         out.text(
             "bench.svg",
-            &Bars { title: "Kernel times".into(), unit: "microseconds per call".into(), labels, series }.svg()?,
+            &Bars {
+                title: "Kernel times".into(),
+                unit: "microseconds per call".into(),
+                labels,
+                series,
+            }
+            .svg()?,
         )?;
         out.json("bench.json", &json)?;
     }

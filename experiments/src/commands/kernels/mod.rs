@@ -23,7 +23,12 @@ pub(crate) enum KernelsCommand {
     /// Show the CUDA kernels' work, roofline and occupancy on an H100; it needs NVRTC and g++, and no GPU
     Resources {
         /// Only the operations whose names contain this
-        #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+        #[arg(
+            long,
+            value_name = "TEXT",
+            default_value = "",
+            hide_default_value = true
+        )]
         op: String,
     },
 }
@@ -34,7 +39,12 @@ pub(crate) struct Selection {
     #[arg(long, value_name = "NAME")]
     backend: Vec<String>,
     /// Only the operations whose names contain this
-    #[arg(long, value_name = "TEXT", default_value = "", hide_default_value = true)]
+    #[arg(
+        long,
+        value_name = "TEXT",
+        default_value = "",
+        hide_default_value = true
+    )]
     op: String,
     /// Write the results into this folder
     #[arg(long, value_name = "DIR")]
@@ -67,7 +77,12 @@ impl Selection {
                 .inspect_err(|error| tell(format_args!("Leaving out {name}: {error}")))
                 .is_ok()
         };
-        Ok(BACKENDS.into_iter().filter(|&name| name != "reference").filter(opens).map(String::from).collect())
+        Ok(BACKENDS
+            .into_iter()
+            .filter(|&name| name != "reference")
+            .filter(opens)
+            .map(String::from)
+            .collect())
     }
 
     fn out_dir(&self) -> Result<Option<OutDir>> {
@@ -75,6 +90,9 @@ impl Selection {
     }
 
     fn nothing_selected(&self) -> String {
-        format!("--op {} matches no operation; try gemm, moe, attention, gdn or norm", self.op)
+        format!(
+            "--op {} matches no operation; try gemm, moe, attention, gdn or norm",
+            self.op
+        )
     }
 }

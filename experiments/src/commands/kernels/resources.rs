@@ -19,18 +19,41 @@ const SMALL: [(Pointwise, u32, usize); 7] = [
 ];
 
 pub(super) fn run(selected: &str) -> Result<Report> {
-    let small =
-        SMALL.map(|(kind, rows, width)| (format!("{kind:?}, {rows} rows"), Op::Pointwise { kind, rows, width }));
+    let small = SMALL.map(|(kind, rows, width)| {
+        (
+            format!("{kind:?}, {rows} rows"),
+            Op::Pointwise { kind, rows, width },
+        )
+    });
     let (device, mut cases, mut rows) = (load_profile("h100")?.device, Vec::new(), Vec::new());
     for (label, op) in benchmarks(true).into_iter().chain(small) {
-        let Some(case) = Case::of(op, Dtype::Bf16).filter(|case| case.op().contains(selected)) else { continue };
-        let (mut cuda, [bytes, flops], micros) =
-            (Cuda::emulated(case.mode, Emulator::default())?, device.demands(&op), device.roofline_micros(&op));
+        let Some(case) = Case::of(op, Dtype::Bf16).filter(|case| case.op().contains(selected))
+        else {
+            continue;
+        };
+        let (mut cuda, [bytes, flops], micros) = (
+            Cuda::emulated(case.mode, Emulator::default())?,
+            device.demands(&op),
+            device.roofline_micros(&op),
+        );
         let (call, mut launches) = (case.prepare(&mut cuda)?, Vec::new());
-        let mut work =
-            [label.clone(), format!("{:.2}", bytes / 1e6), format!("{:.2}", flops / 1e9), format!("{micros:.1}")];
-        for each @ &Resources { kernel, blocks, threads, registers, shared_bytes, .. } in &cuda.resources(call)? {
-            let counts = [blocks, threads, registers, shared_bytes.div_ceil(1024)].map(|count| count.to_string());
+        let mut work = [
+            label.clone(),
+            format!("{:.2}", bytes / 1e6),
+            format!("{:.2}", flops / 1e9),
+            format!("{micros:.1}"),
+        ];
+        for each @ &Resources {
+            kernel,
+            blocks,
+            threads,
+            registers,
+            shared_bytes,
+            ..
+        } in &cuda.resources(call)?
+        {
+            let counts = [blocks, threads, registers, shared_bytes.div_ceil(1024)]
+                .map(|count| count.to_string());
             rows.push(
                 [
                     &std::mem::take(&mut work)[..],
@@ -59,5 +82,8 @@ pub(super) fn run(selected: &str) -> Result<Report> {
         "shared KiB",
         "occupancy",
     ];
-    Ok(Report::new(json!({"cases": cases}), table(&header, 1, rows)))
+    Ok(Report::new(
+        json!({"cases": cases}),
+        table(&header, 1, rows),
+    ))
 }
