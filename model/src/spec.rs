@@ -245,6 +245,9 @@ impl ModelSpec {
 }
 
 impl Vision {
+    /// The fewest pixels in an image: `size.shortest_edge` in the published `preprocessor_config.json` files.
+    pub const MIN_PIXELS: u32 = 1 << 16;
+
     /// The width and height to which Qwen's processor scales an image: multiples of a token's side, with an area
     /// within `pixels` and about the same proportions.
     pub fn fit(&self, size: [u32; 2], pixels: [u32; 2]) -> [u32; 2] {

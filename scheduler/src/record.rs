@@ -106,6 +106,26 @@ impl RequestRecord {
             ending,
         }
     }
+
+    /// Time to first token, in milliseconds. `None` if no token came out.
+    pub fn ttft_ms(&self) -> Option<f64> {
+        let first_token = self.first_token?;
+        Some((first_token - self.arrival).millis())
+    }
+
+    /// Mean time per output token after the first, in milliseconds. `None` with fewer than two tokens.
+    pub fn tpot_ms(&self) -> Option<f64> {
+        let first_token = self.first_token?;
+        if self.output_len < 2 {
+            return None;
+        }
+        Some((self.end - first_token).millis() / f64::from(self.output_len - 1))
+    }
+
+    /// End-to-end latency, in milliseconds.
+    pub fn e2el_ms(&self) -> f64 {
+        (self.end - self.arrival).millis()
+    }
 }
 
 /// Tokens that a step gave one request.
