@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use serde::{Deserialize, Serialize};
 use twinfer_model::DeviceMemory;
 
-use crate::{Device, Host, Law, Timing};
+use crate::{Device, Host, KernelModel, Timing};
 
 const FORMAT: u32 = 1;
 const BUILT_IN: &[(&str, &str)] = &[
@@ -30,12 +30,12 @@ pub struct Profile {
     /// Overheads, by engine.
     #[serde(default)]
     pub host: BTreeMap<String, Host>,
-    /// Whether the laws were measured on another device.
+    /// Whether the kernel models were measured on another device.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub borrowed_laws: bool,
     /// Kernel times.
     #[serde(default)]
-    pub laws: Vec<Law>,
+    pub laws: Vec<KernelModel>,
 }
 
 /// Why a profile cannot be read.
@@ -88,7 +88,7 @@ impl Profile {
         )
     }
 
-    /// Reads the text of a profile. With `like = "h100"`, say, what it leaves out is that GPU's. Laws are relative to
+    /// Reads the text of a profile. With `like = "h100"`, say, what it leaves out is that GPU's. Kernel models are relative to
     /// the datasheet, so they scale with it.
     pub fn from_toml(text: &str) -> Result<Self, ProfileError> {
         let mut table: toml::Table = text.parse()?;
@@ -126,11 +126,12 @@ impl Profile {
         toml::to_string(self).expect("a profile has only tables, strings and numbers")
     }
 
-    /// This GPU with the kernels that `backend` has timed on it, and their overheads. Collectives keep their laws.
+    /// This GPU with the kernels that `backend` has timed on it, and their overheads. Collectives keep their kernel models.
     #[must_use]
     pub fn with_timings(mut self, backend: &str, timings: &[Timing], host: Host) -> Self {
-        self.laws.retain(|law| law.kernel.is_collective());
-        self.laws.extend(Law::fit(backend, &self.device, timings));
+        self.laws.retain(|model| model.kernel.is_collective());
+        self.laws
+            .extend(KernelModel::fit(backend, &self.device, timings));
         (self.host, self.borrowed_laws) = ([(backend.into(), host)].into(), false);
         for table in ["laws", "host"] {
             self.sources.insert(
@@ -185,7 +186,7 @@ impl Profile {
             .or_else(|| {
                 self.laws
                     .iter()
-                    .position(|law| !law.is_sound())
+                    .position(|model| !model.is_sound())
                     .map(|index| format!("laws[{index}]"))
             })
     }

@@ -7,8 +7,8 @@ use twinfer_scheduler::{
     Arrival, Arrivals, Cluster, Event, Nanos, Observer, RequestId, TransferRecord,
 };
 
-use crate::group::{Group, Stops};
-use crate::{Links, Side};
+use crate::lockstep::{Lockstep, Stops};
+use crate::{Links, WorkerGroup};
 
 /// Something on its way.
 enum Message {
@@ -19,9 +19,9 @@ enum Message {
 /// The event loop. Its work grows with requests and steps; an idle replica costs nothing.
 pub struct Simulation {
     cluster: Cluster,
-    sides: Vec<Side>,
+    sides: Vec<WorkerGroup>,
     links: Links,
-    groups: Vec<Group>,
+    groups: Vec<Lockstep>,
     /// Each worker's group.
     group_of: Vec<usize>,
     /// When groups are due. An entry that differs from `due` is stale.
@@ -38,7 +38,7 @@ pub struct Simulation {
 
 impl Simulation {
     /// `sides` are those of `cluster`, in its order.
-    pub fn new(cluster: Cluster, mut sides: Vec<Side>, links: Links) -> Self {
+    pub fn new(cluster: Cluster, mut sides: Vec<WorkerGroup>, links: Links) -> Self {
         sides[0].emits = sides.len() == 1;
         let (mut groups, mut group_of) = (Vec::new(), Vec::new());
         for (index, side) in sides
@@ -46,7 +46,7 @@ impl Simulation {
             .enumerate()
             .flat_map(|side| std::iter::repeat_n(side, side.1.groups))
         {
-            groups.push(Group::new(index, side, group_of.len()));
+            groups.push(Lockstep::new(index, side, group_of.len()));
             group_of.extend(std::iter::repeat_n(groups.len() - 1, side.ranks));
         }
         assert_eq!(
@@ -75,9 +75,15 @@ impl Simulation {
         &self.cluster
     }
 
-    /// Its sides.
-    pub fn sides(&self) -> &[Side] {
+    /// Its worker groups, in the cluster's order.
+    pub fn worker_groups(&self) -> &[WorkerGroup] {
         &self.sides
+    }
+
+    /// The same as [`Simulation::worker_groups`].
+    #[deprecated(note = "use `worker_groups`")]
+    pub fn sides(&self) -> &[WorkerGroup] {
+        self.worker_groups()
     }
 
     /// Runs `arrivals` until every request has ended. While the tokenizers are busy, requests stay with their clients.
@@ -102,7 +108,7 @@ impl Simulation {
     /// A client sends a request, no earlier than the time that has been advanced to.
     pub fn submit(&mut self, arrival: Arrival) {
         let (front, request) = (&self.sides[0], &arrival.request);
-        let host = front.pricer.host();
+        let host = front.cost_model.host();
         let tokenizing =
             Nanos::from_micros(host.prompt_token_micros * f64::from(request.prompt_len));
         let start = self.tokenizers_free.max(request.arrival);

@@ -6,7 +6,7 @@ use twinfer_model::{
     Dtype, EngineSettings, Heads, ModelSpec, Op, Preset, Quantization, Ragged, Shard, WeightFormat,
 };
 use twinfer_scheduler::{Chunk, StepShape};
-use twinfer_sim::{Law, Pricer, Profile, Timing};
+use twinfer_sim::{CostModel, KernelModel, Profile, Timing};
 
 /// Its kernels as they were measured, with no engine around them.
 fn h100() -> Profile {
@@ -15,13 +15,13 @@ fn h100() -> Profile {
     profile
 }
 
-fn qwen(preset: Preset, profile: Profile) -> (Shard, Pricer) {
+fn qwen(preset: Preset, profile: Profile) -> (Shard, CostModel) {
     let model = ModelSpec::preset("qwen3.5-397b-a17b", Some(Quantization::Fp8)).unwrap();
     let mut settings = EngineSettings::defaults(preset, &model, profile.memory.total());
     settings.tensor_parallel_size = 8;
     let shard = Shard::new(&model, &settings).unwrap();
-    let pricer = Pricer::new(&shard, &settings, Arc::new(profile));
-    (shard, pricer)
+    let cost_model = CostModel::new(&shard, &settings, Arc::new(profile));
+    (shard, cost_model)
 }
 
 fn shape(prefill: u32, decodes: u32) -> StepShape {
@@ -50,9 +50,9 @@ fn shape(prefill: u32, decodes: u32) -> StepShape {
 /// aiconfigurator issue 1150.
 #[test]
 fn a_mixed_step_costs_one_pass_and_not_a_prefill_plus_a_decode() {
-    let (_, mut pricer) = qwen(Preset::Vllm, h100());
+    let (_, mut cost_model) = qwen(Preset::Vllm, h100());
     let [mixed, prefill, decode] =
-        [(4096, 3), (4096, 0), (0, 3)].map(|(p, d)| pricer.price(&shape(p, d)).device.micros());
+        [(4096, 3), (4096, 0), (0, 3)].map(|(p, d)| cost_model.price(&shape(p, d)).device.micros());
     assert!(
         prefill < mixed && mixed < prefill + 0.2 * decode,
         "{mixed} {prefill} {decode}"
@@ -61,20 +61,20 @@ fn a_mixed_step_costs_one_pass_and_not_a_prefill_plus_a_decode() {
 
 #[test]
 fn a_step_costs_the_sum_of_its_operations() {
-    let (shard, mut pricer) = qwen(Preset::Vllm, h100());
+    let (shard, mut cost_model) = qwen(Preset::Vllm, h100());
     let step = shape(3000, 5);
     let sum: f64 = shard
         .operations(&step)
         .iter()
-        .map(|(op, calls)| pricer.op_micros(op) * *calls as f64)
+        .map(|(op, calls)| cost_model.op_micros(op) * *calls as f64)
         .sum();
-    assert!((pricer.price(&step).device.micros() - sum).abs() < 0.01);
+    assert!((cost_model.price(&step).device.micros() - sum).abs() < 0.01);
 }
 
 /// The measured times are rows of the tables that the profile is fitted to.
 #[test]
 fn the_397bs_kernels_take_about_what_was_measured() {
-    let (shard, mut pricer) = qwen(Preset::Sglang, h100());
+    let (shard, mut cost_model) = qwen(Preset::Sglang, h100());
     let (gdn, state, weights) = (shard.gdn.unwrap(), Dtype::F32, WeightFormat::Fp8Block);
     let experts = |tokens| Op::Experts {
         tokens,
@@ -119,7 +119,7 @@ fn the_397bs_kernels_take_about_what_was_measured() {
         ),
     ];
     for (op, measured) in cases {
-        let predicted = pricer.op_micros(&op);
+        let predicted = cost_model.op_micros(&op);
         assert!(
             (predicted / measured - 1.0).abs() < 0.15,
             "{op:?}: {predicted} against {measured}"
@@ -129,7 +129,7 @@ fn the_397bs_kernels_take_about_what_was_measured() {
 
 #[test]
 fn shapes_beyond_the_tables_stay_near_the_roofline() {
-    let (_, mut pricer) = qwen(Preset::Vllm, h100());
+    let (_, mut cost_model) = qwen(Preset::Vllm, h100());
     let heads = Heads {
         query: 24,
         kv: 3,
@@ -168,7 +168,7 @@ fn shapes_beyond_the_tables_stay_near_the_roofline() {
         },
     ];
     for op in ops {
-        let ratio = pricer.op_micros(&op) / h100().device.roofline_micros(&op);
+        let ratio = cost_model.op_micros(&op) / h100().device.roofline_micros(&op);
         assert!((1.0..3.0).contains(&ratio), "{op:?}: {ratio}");
     }
     // The largest block-FP8 expert layers in vLLM's tables take 3.2 to 5.9 times their roofline.
@@ -183,7 +183,7 @@ fn shapes_beyond_the_tables_stay_near_the_roofline() {
     };
     assert!(
         (3.2..5.9)
-            .contains(&(pricer.op_micros(&experts) / h100().device.roofline_micros(&experts)))
+            .contains(&(cost_model.op_micros(&experts) / h100().device.roofline_micros(&experts)))
     );
 }
 
@@ -205,14 +205,14 @@ fn a_fit_recovers_a_device_and_shrugs_off_a_stray_row() {
         .collect();
     timings[0].micros *= 5.0;
     let mut profile = h100();
-    profile.laws = Law::fit("vllm", &profile.device, &timings);
-    let (_, mut pricer) = qwen(
+    profile.laws = KernelModel::fit("vllm", &profile.device, &timings);
+    let (_, mut cost_model) = qwen(
         Preset::Vllm,
         Profile::from_toml(&profile.to_toml()).unwrap(),
     );
     for (m, n) in [(3, 3000), (300, 700), (5000, 20_000), (60_000, 100_000)] {
         assert!(
-            (pricer.op_micros(&gemm(m, n)) / truth(m, n) - 1.0).abs() < 0.08,
+            (cost_model.op_micros(&gemm(m, n)) / truth(m, n) - 1.0).abs() < 0.08,
             "{m} x {n}"
         );
     }

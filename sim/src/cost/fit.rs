@@ -1,11 +1,11 @@
-//! From measured kernel times to laws.
+//! From measured kernel times to kernel models.
 
 use std::collections::BTreeMap;
 
 use twinfer_model::Op;
 
-use super::law::{SPACING, Weights, corners, formula, octaves};
-use super::{Law, Work};
+use super::kernel_model::{Coefficients, SPACING, corners, formula, octaves};
+use super::{KernelModel, Work};
 use crate::Device;
 
 /// Log errors beyond this count linearly, so that a stray measurement does not bend the fit.
@@ -25,8 +25,8 @@ pub struct Timing {
 
 type Row = (Work, f64);
 
-impl Law {
-    /// A law for each kind of kernel in `timings`, which are positive and were measured with `engine` on `device`.
+impl KernelModel {
+    /// A kernel model for each kind of kernel in `timings`, which are positive and were measured with `engine` on `device`.
     pub fn fit(engine: &str, device: &Device, timings: &[Timing]) -> Vec<Self> {
         let mut groups = BTreeMap::<_, Vec<Row>>::new();
         for timing in timings {
@@ -51,9 +51,9 @@ fn held_out_error(rows: &[Row]) -> [f64; 2] {
             .filter(move |(i, _)| (i % 5 == 2) == held)
             .map(|(_, row)| *row)
     };
-    let law = fit_rows("", &fifth(false).collect::<Vec<_>>());
+    let model = fit_rows("", &fifth(false).collect::<Vec<_>>());
     let mut errors: Vec<f64> = fifth(true)
-        .map(|(work, micros)| (law.micros(&work) / micros - 1.0).abs())
+        .map(|(work, micros)| (model.micros(&work) / micros - 1.0).abs())
         .collect();
     errors.sort_by(f64::total_cmp);
     [5, 9].map(|tenths| {
@@ -63,7 +63,7 @@ fn held_out_error(rows: &[Row]) -> [f64; 2] {
     })
 }
 
-fn fit_rows(engine: &str, rows: &[Row]) -> Law {
+fn fit_rows(engine: &str, rows: &[Row]) -> KernelModel {
     let weights = fit_weights(rows).map(|weight| format!("{weight:.3e}").parse().unwrap_or(weight));
     let extent = [0, 1].map(|axis| {
         let places = rows.iter().map(|(work, _)| octaves(work.place[axis]));
@@ -81,7 +81,7 @@ fn fit_rows(engine: &str, rows: &[Row]) -> Law {
     );
     let Work { kernel, size, .. } = rows[0].0;
     let correction = fit_correction(rows, &weights, origin, nodes);
-    Law {
+    KernelModel {
         engine: engine.into(),
         kernel,
         size,
@@ -102,15 +102,15 @@ fn huber(error: f64) -> f64 {
 }
 
 /// A pattern search in which weights are multiplied, so they stay positive and errors count relatively.
-fn fit_weights(rows: &[Row]) -> Weights {
-    let loss = |weights: &Weights| {
+fn fit_weights(rows: &[Row]) -> Coefficients {
+    let loss = |weights: &Coefficients| {
         rows.iter()
             .map(|(work, micros)| huber((formula(weights, work) / micros).ln()))
             .sum()
     };
     // Each term starts at half the most that it can be without passing any measurement by itself.
-    let mut best: Weights = std::array::from_fn(|term| {
-        let alone: Weights = std::array::from_fn(|other| f64::from(other == term));
+    let mut best: Coefficients = std::array::from_fn(|term| {
+        let alone: Coefficients = std::array::from_fn(|other| f64::from(other == term));
         let most = rows
             .iter()
             .map(|(work, micros)| micros / formula(&alone, work))
@@ -140,7 +140,7 @@ fn fit_weights(rows: &[Row]) -> Weights {
 /// Smoothed least squares on the log errors that the formula leaves, by Jacobi sweeps.
 fn fit_correction(
     rows: &[Row],
-    weights: &Weights,
+    weights: &Coefficients,
     origin: [i32; 2],
     nodes: [usize; 2],
 ) -> Vec<Vec<u32>> {

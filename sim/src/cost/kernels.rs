@@ -2,11 +2,11 @@ use std::sync::Arc;
 
 use twinfer_model::Op;
 
-use super::law::unmeasured;
-use super::{Kernel, Spent, Work};
+use super::kernel_model::unmeasured_micros;
+use super::{Kernel, TimeBreakdown, Work};
 use crate::{Host, Profile};
 
-/// Prices single operations. It finds the law of each kernel, and remembers it.
+/// Prices single operations. It finds the kernel model of each kernel, and remembers it.
 #[derive(Clone)]
 pub(super) struct Kernels {
     pub(super) profile: Arc<Profile>,
@@ -28,17 +28,17 @@ impl Kernels {
     /// The same number format counts for most, then the nearest size, then the engine.
     #[cold]
     fn choose(&mut self, Work { kernel, size, .. }: &Work) -> Option<usize> {
-        let laws = self
+        let models = self
             .profile
             .laws
             .iter()
             .enumerate()
-            .filter(|(_, law)| kernel.resembles(law.kernel));
-        let best = laws.min_by_key(|(_, law)| {
+            .filter(|(_, model)| kernel.resembles(model.kernel));
+        let best = models.min_by_key(|(_, model)| {
             (
-                law.kernel != *kernel,
-                law.size.abs_diff(*size),
-                law.engine != self.engine,
+                model.kernel != *kernel,
+                model.size.abs_diff(*size),
+                model.engine != self.engine,
             )
         });
         self.chosen
@@ -64,40 +64,44 @@ impl Kernels {
     }
 
     #[inline]
-    fn charge(&mut self, op: &Op, calls: f64, spent: &mut Spent) {
+    fn charge(&mut self, op: &Op, calls: f64, time: &mut TimeBreakdown) {
         let work = Work::of(op, &self.profile.device);
         // The kernels that are asked for at every step are the last to be seen for the first time.
         let known = self
             .chosen
             .iter()
             .rfind(|&&(kernel, size, _)| kernel == work.kernel && size == work.size);
-        let law = known
-            .map(|&(_, _, law)| law)
+        let model = known
+            .map(|&(_, _, model)| model)
             .unwrap_or_else(|| self.choose(&work))
             .map(|index| &self.profile.laws[index]);
-        let local = law.map_or_else(
-            || unmeasured(&work, &self.profile.device),
-            |law| law.micros(&work),
+        let local = model.map_or_else(
+            || unmeasured_micros(&work, &self.profile.device),
+            |model| model.micros(&work),
         );
         // Benchmarks that replay one tensor find it in L2. A real step never does.
         let micros = calls * (local.max(work.streaming) * self.factor(&work) + work.network);
-        spent.charge(work.kernel.into(), micros);
-        spent.calls += calls;
-        let is_measured = law.is_some_and(|law| law.kernel == work.kernel && law.covers(&work))
+        time.charge(work.kernel.into(), micros);
+        time.calls += calls;
+        let is_measured = model
+            .is_some_and(|model| model.kernel == work.kernel && model.covers(&work))
             && work.network == 0.0;
         if (!is_measured || self.profile.borrowed_laws)
             && !matches!(work.kernel, Kernel::Pointwise(_))
         {
-            spent.extrapolated += micros;
+            time.extrapolated += micros;
         }
     }
 
     /// The sum over the operations that `list` emits.
     #[inline]
-    pub(super) fn total(&mut self, list: impl FnOnce(&mut &mut dyn FnMut(Op, usize))) -> Spent {
-        let mut spent = Spent::default();
-        let mut add = |op: Op, calls: usize| self.charge(&op, calls as f64, &mut spent);
+    pub(super) fn total(
+        &mut self,
+        list: impl FnOnce(&mut &mut dyn FnMut(Op, usize)),
+    ) -> TimeBreakdown {
+        let mut time = TimeBreakdown::default();
+        let mut add = |op: Op, calls: usize| self.charge(&op, calls as f64, &mut time);
         list(&mut (&mut add as &mut dyn FnMut(Op, usize)));
-        spent
+        time
     }
 }

@@ -1,16 +1,16 @@
 //! From operations to time.
 
+mod cost_model;
 mod fit;
+mod kernel_model;
 mod kernels;
-mod law;
-mod pricer;
-mod spent;
+mod time_breakdown;
 mod work;
 
+pub use cost_model::{CostModel, StepPrice};
 pub use fit::Timing;
-pub use law::Law;
-pub use pricer::{Pricer, StepPrice};
-pub(crate) use spent::Part;
-pub use spent::Spent;
+pub use kernel_model::KernelModel;
+pub use time_breakdown::TimeBreakdown;
+pub(crate) use time_breakdown::TimeCategory;
 pub use work::Kernel;
 pub(crate) use work::Work;

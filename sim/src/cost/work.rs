@@ -1,4 +1,4 @@
-//! What an operation asks of a device, in the terms that a [`Law`](super::Law) weighs.
+//! What an operation asks of a device, in the terms that a [`KernelModel`](super::KernelModel) weighs.
 
 use std::fmt;
 
@@ -7,10 +7,10 @@ use twinfer_model::{Dtype, Heads, Op, Pointwise, Ragged, WeightFormat, touched_s
 
 use crate::Device;
 
-/// Bytes per activation. A law fitted in another precision absorbs the factor.
+/// Bytes per activation. A kernel model fitted in another precision absorbs the factor.
 const ACTIVATION: f64 = 2.0;
 
-/// The operations that one law describes.
+/// The operations that one kernel model describes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -35,7 +35,7 @@ impl Kernel {
         matches!(self, Self::AllReduce | Self::AllGather | Self::AllToAll)
     }
 
-    /// Whether the law of `other` can stand in for this one's: they differ at most in number format.
+    /// Whether the kernel model of `other` can stand in for this one's: they differ at most in number format.
     pub(super) fn resembles(self, other: Self) -> bool {
         match self {
             Self::Pointwise(_) => self == other,

@@ -2,7 +2,7 @@ use std::ops::{Add, Mul};
 
 use super::Kernel;
 
-/// The parts that device time is divided into, in the order of [`Part`].
+/// The parts that device time is divided into, in the order of [`TimeCategory`].
 const NAMES: [&str; 9] = [
     "gemm",
     "experts",
@@ -16,7 +16,7 @@ const NAMES: [&str; 9] = [
 ];
 
 #[derive(Clone, Copy)]
-pub(crate) enum Part {
+pub(crate) enum TimeCategory {
     Gemm,
     Experts,
     Attention,
@@ -28,7 +28,7 @@ pub(crate) enum Part {
     Host,
 }
 
-impl From<Kernel> for Part {
+impl From<Kernel> for TimeCategory {
     fn from(kernel: Kernel) -> Self {
         match kernel {
             Kernel::Gemm(_) => Self::Gemm,
@@ -45,7 +45,7 @@ impl From<Kernel> for Part {
 
 /// Where device time goes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Spent {
+pub struct TimeBreakdown {
     parts: [f64; 9],
     pub(crate) micros: f64,
     /// Of those, the microseconds that rest on no nearby measurement.
@@ -53,15 +53,15 @@ pub struct Spent {
     pub(super) calls: f64,
 }
 
-impl Spent {
+impl TimeBreakdown {
     #[inline]
-    pub(crate) fn charge(&mut self, part: Part, micros: f64) {
+    pub(crate) fn charge(&mut self, part: TimeCategory, micros: f64) {
         self.parts[part as usize] += micros;
         self.micros += micros;
     }
 
     /// The same time, all of it under `part`.
-    pub(super) fn all_as(self, part: Part) -> Self {
+    pub(super) fn all_as(self, part: TimeCategory) -> Self {
         let mut whole = Self {
             parts: [0.0; 9],
             micros: 0.0,
@@ -84,7 +84,7 @@ impl Spent {
     }
 }
 
-impl Add for Spent {
+impl Add for TimeBreakdown {
     type Output = Self;
     #[inline]
     fn add(self, other: Self) -> Self {
@@ -97,7 +97,7 @@ impl Add for Spent {
     }
 }
 
-impl Mul<f64> for Spent {
+impl Mul<f64> for TimeBreakdown {
     type Output = Self;
     fn mul(self, times: f64) -> Self {
         let Self {

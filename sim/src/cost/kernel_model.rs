@@ -11,7 +11,7 @@ pub(super) const SPACING: [f64; 2] = [1.0, 2.0];
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
-pub struct Law {
+pub struct KernelModel {
     /// The engine whose kernels were measured.
     pub engine: String,
     /// The head size or the number of ranks, where kernels differ by it; else 0.
@@ -20,7 +20,7 @@ pub struct Law {
     pub rows: usize,
     /// The median and the 90th percentile of the error, in percent, on every fifth row when the fit leaves those out.
     pub held_out_error: [f64; 2],
-    pub(super) weights: Weights,
+    pub(super) weights: Coefficients,
     /// The base-2 logarithms of the place of the grid's first node.
     pub(super) origin: [i32; 2],
     /// Measured time over the formula's, in percent. There is a row for each node of the second axis.
@@ -30,11 +30,11 @@ pub struct Law {
 }
 
 /// Microseconds that every call takes, then the weights of activations, items, serial work, streaming and compute.
-pub(super) type Weights = [f64; 6];
+pub(super) type Coefficients = [f64; 6];
 
 /// Serial work, streaming and compute overlap, so they combine by a smooth maximum.
 #[inline]
-pub(super) fn formula(weights: &Weights, work: &Work) -> f64 {
+pub(super) fn formula(weights: &Coefficients, work: &Work) -> f64 {
     let overlapping = [
         weights[3] * work.serial,
         weights[4] * work.streaming,
@@ -49,8 +49,8 @@ pub(super) fn formula(weights: &Weights, work: &Work) -> f64 {
     weights[0] + weights[1] * work.activations + weights[2] * work.items + slowest
 }
 
-/// What a kernel with no law is taken to need.
-pub(super) fn unmeasured(work: &Work, device: &Device) -> f64 {
+/// What a kernel with no kernel model is taken to need.
+pub(super) fn unmeasured_micros(work: &Work, device: &Device) -> f64 {
     let (memory, compute) = (1.0 / device.bandwidth_share, 1.0 / device.compute_share);
     formula(
         &[device.kernel_micros, memory, 0.0, 0.0, memory, compute],
@@ -91,7 +91,7 @@ pub(super) fn corners(
     ]
 }
 
-impl Law {
+impl KernelModel {
     fn nodes(&self) -> [usize; 2] {
         [self.correction[0].len(), self.correction.len()]
     }

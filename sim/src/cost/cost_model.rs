@@ -5,7 +5,7 @@ use twinfer_model::{EngineSettings, Graphs, Launch, Mixer, Op, Shard};
 use twinfer_scheduler::{Chunk, Nanos, StepCost, StepShape};
 
 use super::kernels::Kernels;
-use super::{Part, Spent};
+use super::{TimeBreakdown, TimeCategory};
 use crate::{Host, Profile};
 
 /// What a step takes on one pipeline stage. The device cannot finish before the host has launched everything.
@@ -29,8 +29,8 @@ struct Stack {
     is_drafter: bool,
     attention_layers: usize,
     /// By the tokens of the busiest rank, and of all ranks.
-    by_tokens: FxHashMap<(u32, u32), Spent>,
-    by_samples: FxHashMap<u32, Spent>,
+    by_tokens: FxHashMap<(u32, u32), TimeBreakdown>,
+    by_samples: FxHashMap<u32, TimeBreakdown>,
 }
 
 impl Stack {
@@ -52,7 +52,7 @@ impl Stack {
         kernels: &mut Kernels,
         shapes: &[StepShape],
         (launch, most): (Launch, u32),
-    ) -> Spent {
+    ) -> TimeBreakdown {
         let shard = &self.shard;
         let padded = most.saturating_mul(shard.data_ranks as u32);
         let exact = launch == Launch::Eager && shapes.len() == shard.data_ranks;
@@ -99,7 +99,7 @@ impl Stack {
 }
 
 #[inline]
-fn slowest(ranks: impl Iterator<Item = Spent>) -> Spent {
+fn slowest(ranks: impl Iterator<Item = TimeBreakdown>) -> TimeBreakdown {
     ranks
         .max_by(|a, b| a.micros.total_cmp(&b.micros))
         .unwrap_or_default()
@@ -127,7 +127,7 @@ fn one_token_each(shape: &StepShape) -> StepShape {
 
 /// Prices the steps of one deployment.
 #[derive(Clone)]
-pub struct Pricer {
+pub struct CostModel {
     stages: Vec<Stack>,
     drafter: Stack,
     drafts: u32,
@@ -138,8 +138,8 @@ pub struct Pricer {
     stage_gb_per_s: f64,
 }
 
-impl Pricer {
-    /// A pricer for `shard` as `settings` deploy it on the device of `profile`.
+impl CostModel {
+    /// A cost model for `shard` as `settings` deploy it on the device of `profile`.
     pub fn new(shard: &Shard, settings: &EngineSettings, profile: Arc<Profile>) -> Self {
         let device = &profile.device;
         let linked = settings.gpus_per_replica() <= device.linked_gpus;
@@ -186,30 +186,35 @@ impl Pricer {
 
     /// The same on one stage, for data-parallel ranks that run these steps together.
     #[inline]
-    pub(crate) fn price_stage(&mut self, stage: usize, shapes: &[StepShape]) -> (StepPrice, Spent) {
+    pub(crate) fn price_stage(
+        &mut self,
+        stage: usize,
+        shapes: &[StepShape],
+    ) -> (StepPrice, TimeBreakdown) {
         let (launch, stack) = (self.graphs.launch(shapes), &mut self.stages[stage]);
-        let mut spent = stack.pass(&mut self.kernels, shapes, launch);
+        let mut time = stack.pass(&mut self.kernels, shapes, launch);
         let (shard, host) = (&stack.shard, &self.kernels.host);
-        let launching = |host: &Host, spent: &Spent, layers: usize, graphs: u32| match launch.0 {
-            Launch::Eager => host.eager_op_micros * spent.calls,
-            Launch::Piecewise => host.piecewise_layer_micros * layers as f64,
-            Launch::Full => host.graph_micros * f64::from(graphs),
-        };
-        let mut launches = launching(host, &spent, shard.model.layers.len(), 1);
+        let launching =
+            |host: &Host, time: &TimeBreakdown, layers: usize, graphs: u32| match launch.0 {
+                Launch::Eager => host.eager_op_micros * time.calls,
+                Launch::Piecewise => host.piecewise_layer_micros * layers as f64,
+                Launch::Full => host.graph_micros * f64::from(graphs),
+            };
+        let mut launches = launching(host, &time, shard.model.layers.len(), 1);
         if shapes.iter().any(|shape| !shape.prefills.is_empty()) {
             launches += host.gdn_prefill_micros
                 * (shard.model.layers.len() - stack.attention_layers) as f64;
         }
         let sequences = shapes.iter().map(StepShape::sequences).max().unwrap_or(0);
-        spent.charge(
-            Part::Host,
+        time.charge(
+            TimeCategory::Host,
             host.gap_micros + host.gap_sequence_micros * f64::from(sequences),
         );
         if !shard.is_last {
             // The hidden state and the residual, of which each rank sends its part.
             let bytes = 4.0 * f64::from(launch.1) * (shard.model.hidden / shard.ranks) as f64;
-            spent.charge(
-                Part::Communication,
+            time.charge(
+                TimeCategory::Communication,
                 self.kernels.profile.device.network_micros + bytes / (self.stage_gb_per_s * 1e3),
             );
         }
@@ -219,9 +224,9 @@ impl Pricer {
                     .total(|add| shard.encoder_operations(&shape.images, add))
             }));
             // The tower has no graphs, and runs before the rest.
-            spent = spent + encoding.all_as(Part::Encoder);
-            spent.charge(
-                Part::Host,
+            time = time + encoding.all_as(TimeCategory::Encoder);
+            time.charge(
+                TimeCategory::Host,
                 (self.kernels.host.eager_op_micros * encoding.calls - encoding.micros).max(0.0),
             );
         }
@@ -233,7 +238,7 @@ impl Pricer {
                 self.drafts as usize,
                 self.drafts,
             );
-            spent = spent + drafting.all_as(Part::Drafting);
+            time = time + drafting.all_as(TimeCategory::Drafting);
         }
         let host = &self.kernels.host;
         let holding = if launch.0 == Launch::Eager {
@@ -246,14 +251,14 @@ impl Pricer {
                 host.step_micros + host.sequence_micros * f64::from(sequences),
             ),
             launch: Nanos::from_micros(launches),
-            device: Nanos::from_micros(spent.micros),
-            holding: Nanos::from_micros(holding * launches.max(spent.micros)),
+            device: Nanos::from_micros(time.micros),
+            holding: Nanos::from_micros(holding * launches.max(time.micros)),
         };
-        (price, spent)
+        (price, time)
     }
 
     /// The MTP head runs over the step's tokens, and then once more for each further draft.
-    fn draft(&mut self, shapes: &[StepShape], launch: (Launch, u32)) -> Spent {
+    fn draft(&mut self, shapes: &[StepShape], launch: (Launch, u32)) -> TimeBreakdown {
         let first = self.drafter.pass(&mut self.kernels, shapes, launch);
         let later: Vec<StepShape> = shapes.iter().map(one_token_each).collect();
         match later.iter().map(StepShape::tokens).max() {
@@ -269,7 +274,7 @@ impl Pricer {
     }
 }
 
-impl StepCost for Pricer {
+impl StepCost for CostModel {
     fn step_time(&mut self, shape: &StepShape) -> Nanos {
         let StepPrice {
             host,

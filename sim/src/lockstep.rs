@@ -7,14 +7,14 @@ use twinfer_scheduler::{
     Batch, Cluster, Load, Nanos, Observer, Outcome, RequestId, Sampled, StepRecord, StepShape,
 };
 
-use crate::Side;
+use crate::WorkerGroup;
 use crate::acceptance::Acceptance;
-use crate::cost::Part;
+use crate::cost::TimeCategory;
 
 /// Tokens left for each request that stops before its `max_tokens`.
 pub(crate) type Stops = FxHashMap<RequestId, u32>;
 
-pub(crate) struct Group {
+pub(crate) struct Lockstep {
     pub(crate) side: usize,
     first_worker: usize,
     depth: usize,
@@ -57,8 +57,8 @@ fn answer(batch: &Batch, acceptance: &mut Acceptance, stops: &mut Stops, outcome
     }
 }
 
-impl Group {
-    pub(crate) fn new(index: usize, side: &Side, first_worker: usize) -> Self {
+impl Lockstep {
+    pub(crate) fn new(index: usize, side: &WorkerGroup, first_worker: usize) -> Self {
         Self {
             side: index,
             first_worker,
@@ -109,7 +109,7 @@ impl Group {
         &mut self,
         now: Nanos,
         cluster: &mut Cluster,
-        side: &mut Side,
+        side: &mut WorkerGroup,
         stops: &mut Stops,
         observer: &mut dyn Observer,
     ) {
@@ -121,18 +121,23 @@ impl Group {
         self.plan_at = None;
         for (rank, (outcome, shape)) in outcomes.iter_mut().zip(&mut self.shapes).enumerate() {
             outcome.sampled.clear();
-            let planned = cluster.plan(now, self.first_worker + rank, &mut side.pricer, |batch| {
-                // A prefill worker's token is dropped, so it does not count towards a stop.
-                let mut none = Stops::default();
-                answer(
-                    &batch,
-                    &mut side.acceptance,
-                    if side.emits { stops } else { &mut none },
-                    outcome,
-                );
-                batch.shape_into(shape);
-                self.loads[rank] = batch.load();
-            });
+            let planned = cluster.plan(
+                now,
+                self.first_worker + rank,
+                &mut side.cost_model,
+                |batch| {
+                    // A prefill worker's token is dropped, so it does not count towards a stop.
+                    let mut none = Stops::default();
+                    answer(
+                        &batch,
+                        &mut side.acceptance,
+                        if side.emits { stops } else { &mut none },
+                        outcome,
+                    );
+                    batch.shape_into(shape);
+                    self.loads[rank] = batch.load();
+                },
+            );
             if let Err(until) = planned {
                 *shape = StepShape::default();
                 self.plan_at = self.plan_at.into_iter().chain(until).min();
@@ -162,10 +167,10 @@ impl Group {
     }
 
     /// Takes the planned step through the stages, and returns when it starts and ends.
-    fn run(&mut self, now: Nanos, side: &mut Side) -> (Nanos, Nanos) {
+    fn run(&mut self, now: Nanos, side: &mut WorkerGroup) -> (Nanos, Nanos) {
         let (mut start, mut end) = (now, now);
         for (stage, free) in self.stages_free.iter_mut().enumerate() {
-            let (price, mut spent) = side.pricer.price_stage(stage, &self.shapes);
+            let (price, mut time) = side.cost_model.price_stage(stage, &self.shapes);
             let busy_from = end.max(*free);
             if stage == 0 {
                 (start, self.host_free) = (
@@ -180,8 +185,11 @@ impl Group {
                 end = busy_from + price.device.max(price.launch);
             }
             *free = end;
-            spent.charge(Part::Host, (end - busy_from - price.device).micros());
-            side.spent = side.spent + spent;
+            time.charge(
+                TimeCategory::Host,
+                (end - busy_from - price.device).micros(),
+            );
+            side.time = side.time + time;
         }
         (start, end)
     }

@@ -3,13 +3,13 @@ use std::sync::Arc;
 use twinfer_model::{Bytes, EngineSettings, Mixer, Shard};
 
 use crate::acceptance::Acceptance;
-use crate::{Pricer, Profile, Spent};
+use crate::{CostModel, Profile, TimeBreakdown};
 
 /// The replicas of one role, as the simulator sees them.
-pub struct Side {
-    pub(crate) pricer: Pricer,
+pub struct WorkerGroup {
+    pub(crate) cost_model: CostModel,
     pub(crate) acceptance: Acceptance,
-    pub(crate) spent: Spent,
+    pub(crate) time: TimeBreakdown,
     /// Groups of workers that step together, and the workers in each.
     pub(crate) groups: usize,
     pub(crate) ranks: usize,
@@ -24,7 +24,7 @@ pub struct Side {
     state_bytes: Bytes,
 }
 
-impl Side {
+impl WorkerGroup {
     /// `shard` as `settings` deploy it on the device of `profile`. `seed` decides which drafts are accepted.
     pub fn new(shard: &Shard, settings: &EngineSettings, profile: Arc<Profile>, seed: u64) -> Self {
         let (stages, drafts) = (
@@ -32,9 +32,9 @@ impl Side {
             settings.num_speculative_tokens,
         );
         Self {
-            pricer: Pricer::new(shard, settings, profile),
+            cost_model: CostModel::new(shard, settings, profile),
             acceptance: Acceptance::new(settings, seed),
-            spent: Spent::default(),
+            time: TimeBreakdown::default(),
             groups: (settings.replicas * settings.data_parallel_size) as usize / shard.data_ranks,
             ranks: shard.data_ranks,
             stages,
@@ -47,8 +47,14 @@ impl Side {
     }
 
     /// Where its devices' time has gone so far.
-    pub fn spent(&self) -> Spent {
-        self.spent
+    pub fn time_breakdown(&self) -> TimeBreakdown {
+        self.time
+    }
+
+    /// The same as [`WorkerGroup::time_breakdown`].
+    #[deprecated(note = "use `time_breakdown`")]
+    pub fn spent(&self) -> TimeBreakdown {
+        self.time_breakdown()
     }
 
     /// What a worker must be sent for `tokens`. A copied KV head is sent to each rank that has it.
