@@ -1,10 +1,7 @@
-//! Backends that need no GPU: [`Reference`], which is written to be read, and [`Cpu`], which is written to be fast.
-//! Every backend is held to the first by the [`conformance`] suite.
+//! [`Cpu`], the backend that needs no GPU and is written to be fast. The [`conformance`] suite holds it to the
+//! [`Reference`]; both of those are re-exported from `twinfer-kernels-reference`.
 
-mod arena;
-pub mod conformance;
-mod reference;
 mod tuned;
 
-pub use reference::Reference;
 pub use tuned::{Cpu, Isa};
+pub use twinfer_kernels_reference::{Reference, conformance};

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Mutex;
 
-use twinfer_kernels_cpu::conformance::{Case, benchmarks, compare, suite};
 use twinfer_kernels_cubecl::{Tuning, open_on_vulkan};
+use twinfer_kernels_reference::conformance::{Case, benchmarks, compare, suite};
 use twinfer_model::Dtype;
 
 /// CubeCL has one client for the process, and a fault in it reaches whoever flushes next.

@@ -2,10 +2,10 @@
 
 use std::io::Write;
 
-use twinfer_kernels_cpu::conformance::{Case, worst_row_error};
+use twinfer_kernels_reference::conformance::{Case, worst_row_error};
+use twinfer_model::Chunk;
 use twinfer_model::backend::{Backend, BackendError, Call, Phase, Result};
 use twinfer_model::{Dtype, Op, Ragged, WeightFormat};
-use twinfer_scheduler::Chunk;
 
 use crate::Cuda;
 use crate::launches::waves;

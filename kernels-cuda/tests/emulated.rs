@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use twinfer_kernels_cpu::conformance::{self, Case, compare, wgmma_suite};
 use twinfer_kernels_cuda::{Cuda, Emulator, Module, Wgmma};
+use twinfer_kernels_reference::conformance::{self, Case, compare, wgmma_suite};
 use twinfer_model::Dtype;
 
 fn emulator(

@@ -28,4 +28,5 @@ pub use spec::{
     Architecture, Attention, Gdn, Heads, Layer, Mixer, Mlp, ModelSpec, Moe, RopeScaling, Rotary,
     Vision,
 };
+pub use twinfer_scheduler::Chunk;
 pub use units::{Bytes, Dtype};

@@ -11,7 +11,7 @@ use super::math::{Strided, add_product, exp, inverse_rms};
 use super::pointwise::row_of;
 use super::simd::{LANES, Lanes, vectorized};
 use super::tasks::{Shared, spread};
-use crate::arena::Arena;
+use twinfer_kernels_reference::arena::Arena;
 
 /// Queries in a task, roughly, and keys between updates of the softmax.
 const QUERIES: usize = 128;

@@ -7,7 +7,7 @@ use super::Kernels;
 use super::gemm::Group;
 use super::math::{exp, silu};
 use super::simd::vectorized;
-use crate::arena::Arena;
+use twinfer_kernels_reference::arena::Arena;
 
 /// A row's experts, with their weights.
 fn route(logits: &[f32], top_k: usize, renormalize: bool) -> Vec<(usize, f32)> {

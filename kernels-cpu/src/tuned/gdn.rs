@@ -11,7 +11,7 @@ use super::math::{Strided, add_product, dot, exp, scale, sigmoid, silu};
 use super::pointwise::row_of;
 use super::simd::{LANES, Lanes, vectorized};
 use super::tasks::{Shared, spread};
-use crate::arena::Arena;
+use twinfer_kernels_reference::arena::Arena;
 
 /// Channels in a task of the convolution.
 const CHANNELS: usize = 512;

@@ -11,7 +11,7 @@ use super::packed::{PANEL, Packed};
 use super::simd::vectorized;
 use super::tasks::{Shared, spread};
 use super::tiles::{Sums, TILE, Tile};
-use crate::arena::Arena;
+use twinfer_kernels_reference::arena::Arena;
 
 /// Rows whose activations stay in L2 while the weights pass.
 const BLOCK: usize = 8 * TILE;

@@ -25,7 +25,7 @@ use twinfer_model::backend::{
     Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Phase, Result,
 };
 
-use crate::arena::Arena;
+use twinfer_kernels_reference::arena::Arena;
 
 /// Threads and vector instructions, over weights that stay as narrow as they are stored.
 pub struct Cpu {

@@ -6,7 +6,7 @@ use rayon::prelude::*;
 use twinfer_model::backend::{HostMatrix, MatrixShape, Result};
 use twinfer_model::numbers::from_bf16;
 
-use crate::arena::pages;
+use twinfer_kernels_reference::arena::pages;
 
 /// Outputs in a panel.
 pub(super) const PANEL: usize = 32;

@@ -6,7 +6,7 @@ use super::Kernels;
 use super::math::{inverse_rms, sigmoid, silu};
 use super::simd::{LANES, vectorized};
 use super::tasks::{Shared, spread};
-use crate::arena::Arena;
+use twinfer_kernels_reference::arena::Arena;
 
 #[inline(always)]
 pub(super) fn row_of(arena: &Arena, view: View, row: usize) -> &[f32] {

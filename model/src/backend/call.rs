@@ -1,7 +1,7 @@
 //! The operations that a backend runs. A call never writes to a buffer that it also reads under another name.
 #![expect(missing_docs, reason = "each call's comment covers its fields")]
 
-use super::{Buffer, Column, Matrix, Part, View};
+use super::{Buffer, Column, Matrix, SequenceRange, View};
 use crate::{Bytes, Dtype, Gdn, Heads, Op, Pointwise};
 
 /// One attention layer's keys and values. A page holds, for each KV head, `block_size` keys and then as many values.
@@ -91,7 +91,7 @@ pub struct Rotary {
     pub angles: View,
     pub out: View,
     pub cache: KvCache,
-    pub part: Part,
+    pub part: SequenceRange,
 }
 
 impl Rotary {
@@ -117,7 +117,7 @@ pub struct Attend {
     pub queries: View,
     pub cache: KvCache,
     pub out: View,
-    pub part: Part,
+    pub part: SequenceRange,
 }
 
 /// `out = silu(causal convolution of x)`, per channel. `weight` is float32 `[tap][channel]`, the current token last.
@@ -127,7 +127,7 @@ pub struct Conv {
     pub weight: Buffer,
     pub states: States,
     pub out: View,
-    pub part: Part,
+    pub part: SequenceRange,
 }
 
 /// The gated delta rule. `x` has all queries, all keys and all values. `gates` has `b` and then `a` for each value
@@ -142,7 +142,7 @@ pub struct Delta {
     pub decay: Buffer,
     pub states: States,
     pub out: View,
-    pub part: Part,
+    pub part: SequenceRange,
 }
 
 /// `out = x / rms(x) * weight * silu(gate)`, over each run of `dim` columns. The weight is float32.
@@ -313,7 +313,7 @@ impl Call {
                         dtype: cache,
                         ..
                     },
-                part: Part { batch, .. },
+                part: SequenceRange { batch, .. },
                 ..
             }) => match phase {
                 Phase::Decode => Op::AttentionDecode {
@@ -329,7 +329,7 @@ impl Call {
             },
             Self::Conv(Conv {
                 x,
-                part: Part { batch, .. },
+                part: SequenceRange { batch, .. },
                 ..
             }) => Op::Conv {
                 channels: x.width,
@@ -341,7 +341,7 @@ impl Call {
                 states: States {
                     gdn, dtype: state, ..
                 },
-                part: Part { batch, .. },
+                part: SequenceRange { batch, .. },
                 ..
             }) => {
                 let (sequences, tokens) = (batch.sequences, batch.tokens);

@@ -15,11 +15,19 @@ pub use call::{
     AllReduce, Argmax, Attend, Call, Conv, Delta, Embed, Experts, Gate, GatedNorm, Gating, Gemm,
     KvCache, Norm, Phase, Rotary, Select, States,
 };
-pub use collective::{Breaker, Collective};
-pub use tables::{GDN_CHUNK, Part, Segment, SequenceEntry, StepParts, TableWords, Tables};
+pub use collective::{AbortHandle, Collective};
+pub use tables::{GDN_CHUNK, Segment, SequenceEntry, SequenceRange, StepParts, TableWords, Tables};
 pub use tensor::{Buffer, Column, HostMatrix, Matrix, MatrixShape, View};
 
 use crate::{Bytes, Dtype};
+
+/// The first release's name for [`AbortHandle`].
+#[deprecated(note = "use `AbortHandle`")]
+pub type Breaker = AbortHandle;
+
+/// The first release's name for [`SequenceRange`].
+#[deprecated(note = "use `SequenceRange`")]
+pub type Part = SequenceRange;
 
 /// Why a backend cannot do what was asked.
 #[derive(Debug, thiserror::Error)]
@@ -116,7 +124,7 @@ pub trait Backend: Send {
         self.run(calls).map(|()| start.elapsed())
     }
 
-    /// Records calls without running them. They may be replayed with any contexts, whatever their [`Part`]s say.
+    /// Records calls without running them. They may be replayed with any contexts, whatever their [`SequenceRange`]s say.
     fn capture(&mut self, _calls: &[Call]) -> Result<Graph> {
         Err(BackendError::Unsupported("it has no graphs".into()))
     }
@@ -132,7 +140,7 @@ pub trait Backend: Send {
     }
 
     /// What aborts its [`Collective`], if it has one.
-    fn breaker(&self) -> Option<Breaker> {
+    fn breaker(&self) -> Option<AbortHandle> {
         None
     }
 

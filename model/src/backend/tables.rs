@@ -67,7 +67,7 @@ impl Tables {
 
 /// Some consecutive sequences of a step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Part {
+pub struct SequenceRange {
     /// The step.
     pub tables: Tables,
     /// The first of them.
@@ -78,7 +78,7 @@ pub struct Part {
     pub batch: Ragged,
 }
 
-impl Part {
+impl SequenceRange {
     /// Their records in `sequences`.
     pub fn sequences(&self) -> Range<usize> {
         self.first_sequence..self.first_sequence + self.batch.sequences as usize
@@ -125,11 +125,11 @@ impl Segment {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StepParts {
     /// Every sequence.
-    pub all: Part,
+    pub all: SequenceRange,
     /// The decodes.
-    pub decodes: Part,
+    pub decodes: SequenceRange,
     /// The prefills.
-    pub prefills: Part,
+    pub prefills: SequenceRange,
     /// Rows that need logits.
     pub samples: usize,
 }
@@ -176,7 +176,7 @@ impl Tables {
 
         let part = |first_sequence: usize, first_row: u32, segments: &[Segment]| {
             let batch = Ragged::of(segments.iter().map(Segment::chunk));
-            Part {
+            SequenceRange {
                 tables: self,
                 first_sequence,
                 first_row: first_row as usize,

@@ -553,7 +553,7 @@ fn cache(
     phase: Phase,
     chunks: &Chunks,
     filled: bool,
-) -> Result<(KvCache, Part)> {
+) -> Result<(KvCache, SequenceRange)> {
     let (mut segments, vector) = (segments(phase, chunks), heads.dim * dtype.width());
     let context = |segment: &Segment| segment.start as usize + segment.tokens.len();
     let mut pages = rig.scattered(

@@ -1,9 +1,11 @@
+//! Buffers in host memory, for the backends that run on the CPU.
+
 use memmap2::MmapMut;
 use twinfer_model::Bytes;
 use twinfer_model::backend::{BackendError, Buffer, Column, Result, TableWords, Tables};
 
 /// Zeroed, aligned memory that the system hands over only as it is touched.
-pub(crate) fn pages(bytes: usize) -> Result<MmapMut> {
+pub fn pages(bytes: usize) -> Result<MmapMut> {
     let failed = |error: std::io::Error| BackendError::OutOfMemory {
         size: Bytes(bytes as u64),
         cause: error.to_string(),
@@ -17,7 +19,7 @@ pub(crate) fn pages(bytes: usize) -> Result<MmapMut> {
 
 /// The buffers of a CPU backend.
 #[derive(Default)]
-pub(crate) struct Arena {
+pub struct Arena {
     /// A buffer is away while a call writes to it.
     buffers: Vec<Option<MmapMut>>,
 }
@@ -25,37 +27,44 @@ pub(crate) struct Arena {
 const APART: &str = "a call's outputs are apart from its inputs";
 
 impl Arena {
-    pub(crate) fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
+    /// A buffer of zeros.
+    pub fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
         self.buffers.push(Some(pages(bytes)?));
         Ok(Buffer(self.buffers.len() - 1))
     }
 
-    pub(crate) fn get<T: bytemuck::Pod>(&self, buffer: Buffer) -> &[T] {
+    /// The content of a buffer.
+    pub fn get<T: bytemuck::Pod>(&self, buffer: Buffer) -> &[T] {
         bytemuck::cast_slice(self.buffers[buffer.0].as_ref().expect(APART))
     }
 
-    pub(crate) fn get_mut<T: bytemuck::Pod>(&mut self, buffer: Buffer) -> &mut [T] {
+    /// The content of a buffer, to change.
+    pub fn get_mut<T: bytemuck::Pod>(&mut self, buffer: Buffer) -> &mut [T] {
         bytemuck::cast_slice_mut(self.buffers[buffer.0].as_mut().expect(APART))
     }
 
-    pub(crate) fn write(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) {
+    /// Copies into a buffer.
+    pub fn write(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) {
         self.get_mut(buffer)[offset..][..bytes.len()].copy_from_slice(bytes);
     }
 
-    pub(crate) fn read(&self, buffer: Buffer, offset: usize, bytes: &mut [u8]) {
+    /// Copies from a buffer.
+    pub fn read(&self, buffer: Buffer, offset: usize, bytes: &mut [u8]) {
         bytes.copy_from_slice(&self.get(buffer)[offset..][..bytes.len()]);
     }
 
-    pub(crate) fn index(&self, column: Column, record: usize) -> usize {
+    /// The word of one record in a column.
+    pub fn index(&self, column: Column, record: usize) -> usize {
         self.get::<u32>(column.buffer)[record * column.stride + column.offset] as usize
     }
 
-    pub(crate) fn tables(&self, tables: &Tables) -> TableWords<'_> {
+    /// The content of the tables.
+    pub fn tables(&self, tables: &Tables) -> TableWords<'_> {
         TableWords::new(tables, |buffer| self.get(buffer))
     }
 
     /// Lends some buffers for writing, and the rest for reading.
-    pub(crate) fn writing<const N: usize>(
+    pub fn writing<const N: usize>(
         &mut self,
         outputs: [Buffer; N],
         work: impl FnOnce(&Self, [&mut [u8]; N]),

@@ -1,6 +1,5 @@
 use twinfer_model::backend::{MatrixShape, Phase};
-use twinfer_model::{Dtype, Gdn, Heads, Op, Pointwise, Ragged, WeightFormat};
-use twinfer_scheduler::Chunk;
+use twinfer_model::{Chunk, Dtype, Gdn, Heads, Op, Pointwise, Ragged, WeightFormat};
 
 use super::Case;
 use super::fixtures::{Fixture, Paging};
