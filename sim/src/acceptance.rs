@@ -1,30 +1,26 @@
+//! How many of a step's draft tokens are accepted. The simulator has no logits, so acceptance is drawn at random.
+
 use twinfer_model::EngineSettings;
 use twinfer_scheduler::BlockHash;
 
-/// Mean tokens per step with 1 to 8 drafts, of Qwen3.5-397B while it thinks, on coding prompts (SemiAnalysis
+/// Mean tokens per step with 0 to 8 drafts, of Qwen3.5-397B while it thinks, on coding prompts (SemiAnalysis
 /// InferenceX, Apache-2.0).
-const MEASURED_LENGTHS: [f64; 8] = [1.93, 2.73, 3.39, 3.97, 4.41, 4.8, 5.04, 5.21];
+const MEASURED_ACCEPTANCE_LENGTHS: [f64; 9] = [1.0, 1.93, 2.73, 3.39, 3.97, 4.41, 4.8, 5.04, 5.21];
+
+/// Enough halvings of the range from 0 to 1 to come close to the precision of an `f64`.
+const BISECTION_ROUNDS: usize = 50;
 
 /// For each draft, the chance that it and all before it are accepted.
 pub fn acceptance_rates(settings: &EngineSettings) -> Vec<f64> {
     let drafts = settings.num_speculative_tokens as usize;
     if let Some(length) = settings.synthetic_acceptance_length {
-        // Each draft has the same chance, which is found by bisection.
-        let rates = |chance: f64| (1..=drafts as i32).map(move |position| chance.powi(position));
-        let halve = |(low, high): (f64, f64), _| match low.midpoint(high) {
-            middle if 1.0 + rates(middle).sum::<f64>() > length => (low, middle),
-            middle => (middle, high),
-        };
-        return rates((0..50).fold((0.0, 1.0), halve).1).collect();
+        return rates_for_length(length, drafts);
     }
-    let mut rates = settings
-        .synthetic_acceptance_rates
-        .clone()
-        .unwrap_or_else(|| {
-            let lengths = [&[1.0][..], &MEASURED_LENGTHS].concat();
-            lengths.windows(2).map(|pair| pair[1] - pair[0]).collect()
-        });
-    // Beyond the measurements each rate falls as the last did.
+    let mut rates = match &settings.synthetic_acceptance_rates {
+        Some(given) => given.clone(),
+        None => measured_rates(),
+    };
+    // Beyond the measurements, the rates go on falling by the ratio of the last two.
     while let [.., before, last] = rates[..]
         && rates.len() < drafts
     {
@@ -34,10 +30,37 @@ pub fn acceptance_rates(settings: &EngineSettings) -> Vec<f64> {
     rates
 }
 
+/// A draft's rate is what that draft adds to the mean tokens per step.
+fn measured_rates() -> Vec<f64> {
+    MEASURED_ACCEPTANCE_LENGTHS
+        .windows(2)
+        .map(|pair| pair[1] - pair[0])
+        .collect()
+}
+
+/// The rates that give `length` tokens per step when every draft has the same chance, which is found by bisection.
+fn rates_for_length(length: f64, drafts: usize) -> Vec<f64> {
+    let rates_with = |chance: f64| (1..=drafts as i32).map(move |position| chance.powi(position));
+    let mut low: f64 = 0.0;
+    let mut high = 1.0;
+    for _ in 0..BISECTION_ROUNDS {
+        let chance = low.midpoint(high);
+        let mean_length = 1.0 + rates_with(chance).sum::<f64>();
+        if mean_length > length {
+            high = chance;
+        } else {
+            low = chance;
+        }
+    }
+    rates_with(high).collect()
+}
+
 /// Draws how many drafts are accepted.
 pub(crate) struct Acceptance {
+    /// The acceptance rates, scaled to the range of a `u64`.
     thresholds: Vec<u64>,
-    state: BlockHash,
+    /// A chain of hashes serves as the random generator, and gives the same draws on every machine.
+    random: BlockHash,
 }
 
 impl Acceptance {
@@ -48,17 +71,18 @@ impl Acceptance {
             .collect();
         Self {
             thresholds,
-            state: BlockHash(seed),
+            random: BlockHash(seed),
         }
     }
 
-    pub(crate) fn is_needed(&self) -> bool {
+    pub(crate) fn has_drafts(&self) -> bool {
         !self.thresholds.is_empty()
     }
 
+    /// The rates fall from one draft to the next, so one random number decides all `drafts`.
     pub(crate) fn draw(&mut self, drafts: u32) -> u8 {
-        self.state = self.state.then(0);
-        self.thresholds[..drafts as usize].partition_point(|&threshold| self.state.0 < threshold)
-            as u8
+        self.random = self.random.then(0);
+        let thresholds = &self.thresholds[..drafts as usize];
+        thresholds.partition_point(|&threshold| self.random.0 < threshold) as u8
     }
 }

@@ -1,14 +1,21 @@
-//! The simulator: a [`Profile`] says what a GPU's kernels take, a [`CostModel`] prices a step from its operations, and
+//! The simulator. A [`Profile`] says what a GPU's kernels take, a [`CostModel`] prices a step from its operations, and
 //! a [`Simulation`] drives a cluster of schedulers on a virtual clock.
+//!
+//! To follow a step through the source, start at [`Simulation::advance`]. That wakes the workers whose turn has come
+//! (`lockstep.rs`). They ask their schedulers for a batch, draw its outcome (`sampling.rs`), and have their
+//! [`WorkerGroup`] price it (`cost/`) and place it on the clock (`timeline.rs`).
 
 mod acceptance;
+mod agenda;
 mod cost;
 mod device;
 mod host;
 mod link;
 mod lockstep;
 mod profile;
+mod sampling;
 mod simulation;
+mod timeline;
 mod worker_group;
 
 pub use acceptance::acceptance_rates;

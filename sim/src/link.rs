@@ -1,5 +1,17 @@
+//! The time that a request's cache takes from a prefill worker to a decode worker.
+
 use twinfer_model::Bytes;
 use twinfer_scheduler::{Nanos, TransferRecord};
+
+const BYTES_PER_GB: f64 = 1e9;
+
+/// The sender or the receiver of a transfer.
+#[derive(Clone, Copy)]
+pub(crate) struct Endpoint {
+    pub(crate) worker: usize,
+    /// The worker's GPUs, which each carry an equal part.
+    pub(crate) gpus: usize,
+}
 
 /// The links over which caches are transferred. Each GPU has one, and a worker's transfers queue for its links.
 #[derive(Clone, Debug)]
@@ -20,25 +32,28 @@ impl Links {
         }
     }
 
-    /// Books `bytes` between two workers that have so many GPUs.
-    pub(crate) fn book(
+    /// Queues a transfer at both ends. The cache has arrived once the slower end is through with it.
+    pub(crate) fn transfer(
         &mut self,
         now: Nanos,
         bytes: Bytes,
-        between: [usize; 2],
-        gpus: [usize; 2],
+        sender: Endpoint,
+        receiver: Endpoint,
     ) -> TransferRecord {
-        self.free
-            .resize(self.free.len().max(between[1] + 1), Nanos::ZERO);
-        let busy =
-            gpus.map(|gpus| Nanos::from_secs(bytes.0 as f64 / (gpus as f64 * self.gb_per_s * 1e9)));
-        for (worker, busy) in between.into_iter().zip(busy) {
-            self.free[worker] = self.free[worker].max(now) + busy;
+        let sending = self.occupy(now, bytes, sender);
+        let receiving = self.occupy(now, bytes, receiver);
+        let arrival = self.free[sender.worker].max(self.free[receiver.worker]) + self.latency;
+        TransferRecord::new(arrival - now, [sending, receiving], bytes.0)
+    }
+
+    /// Queues `bytes` on one worker's links, and returns for how long they keep those links busy.
+    fn occupy(&mut self, now: Nanos, bytes: Bytes, Endpoint { worker, gpus }: Endpoint) -> Nanos {
+        if self.free.len() <= worker {
+            self.free.resize(worker + 1, Nanos::ZERO);
         }
-        TransferRecord::new(
-            self.free[between[0]].max(self.free[between[1]]) + self.latency - now,
-            busy,
-            bytes.0,
-        )
+        let bytes_per_s = gpus as f64 * self.gb_per_s * BYTES_PER_GB;
+        let busy = Nanos::from_secs(bytes.0 as f64 / bytes_per_s);
+        self.free[worker] = self.free[worker].max(now) + busy;
+        busy
     }
 }

@@ -1,196 +1,175 @@
-//! Workers that step together. Their hosts plan and launch steps, and each stage's devices run them in order.
+//! The step loop of workers that step together: plan a step, keep it in flight, and complete it when its time is up.
 
 use std::collections::VecDeque;
 
-use rustc_hash::FxHashMap;
-use twinfer_scheduler::{
-    Batch, Cluster, Load, Nanos, Observer, Outcome, RequestId, Sampled, StepRecord, StepShape,
-};
+use twinfer_scheduler::{Batch, Cluster, Load, Nanos, Observer, Outcome, StepRecord, StepShape};
 
-use crate::WorkerGroup;
-use crate::acceptance::Acceptance;
-use crate::cost::TimeCategory;
+use crate::agenda::earliest;
+use crate::sampling::{EarlyStops, sample};
+use crate::timeline::{StepTimes, Timeline};
+use crate::worker_group::WorkerGroup;
 
-/// Tokens left for each request that stops before its `max_tokens`.
-pub(crate) type Stops = FxHashMap<RequestId, u32>;
+/// A step that has been planned, and whose tokens have yet to come out.
+struct StepInFlight {
+    end: Nanos,
+    /// One for each worker. An idle worker's is empty.
+    outcomes: Vec<Outcome>,
+}
 
+/// Workers that run every step together: the data-parallel ranks that share an MoE's experts, or else one worker.
 pub(crate) struct Lockstep {
-    pub(crate) side: usize,
+    /// The index of the [`WorkerGroup`] that these workers belong to.
+    pub(crate) group: usize,
+    /// The workers have consecutive numbers in the cluster.
     first_worker: usize,
-    depth: usize,
-    host_free: Nanos,
-    /// When each stage's devices are free.
-    stages_free: Vec<Nanos>,
+    timeline: Timeline,
     /// When planning is next worth a try.
     plan_at: Option<Nanos>,
-    /// When each step ends, and its outcome on each rank; an idle rank's is empty.
-    in_flight: VecDeque<(Nanos, Vec<Outcome>)>,
-    spare: Vec<Outcome>,
+    in_flight: VecDeque<StepInFlight>,
+    max_in_flight: usize,
+    /// The buffers of a completed step, kept so that the next step allocates nothing.
+    spare_outcomes: Vec<Outcome>,
+    /// Each worker's part of the step that was planned last.
     shapes: Vec<StepShape>,
+    /// Each worker's load just after that step was planned.
     loads: Vec<Load>,
 }
 
-/// Decides what a batch will give.
-#[inline]
-fn answer(batch: &Batch, acceptance: &mut Acceptance, stops: &mut Stops, outcome: &mut Outcome) {
-    let plain = |samples: u32| Sampled {
-        tokens: u8::from(samples > 0),
-        stop: false,
-    };
-    outcome
-        .sampled
-        .extend(batch.sequences().map(|sequence| plain(sequence.samples())));
-    if !acceptance.is_needed() && stops.is_empty() {
-        return;
-    }
-    for (sequence, sampled) in batch
-        .sequences()
-        .zip(&mut outcome.sampled)
-        .filter(|(_, sampled)| sampled.tokens > 0)
-    {
-        sampled.tokens += acceptance.draw(sequence.drafts());
-        if let Some(left) = stops.get_mut(&sequence.id()) {
-            sampled.tokens = u32::from(sampled.tokens).min(*left).max(1) as u8;
-            *left = left.saturating_sub(sampled.tokens.into());
-            sampled.stop = *left == 0;
-        }
-    }
+fn is_idle(outcome: &Outcome) -> bool {
+    outcome.sampled.is_empty()
 }
 
 impl Lockstep {
-    pub(crate) fn new(index: usize, side: &WorkerGroup, first_worker: usize) -> Self {
+    pub(crate) fn new(group_index: usize, group: &WorkerGroup, first_worker: usize) -> Self {
         Self {
-            side: index,
+            group: group_index,
             first_worker,
-            depth: side.depth,
-            host_free: Nanos::ZERO,
-            stages_free: vec![Nanos::ZERO; side.stages],
+            timeline: Timeline::new(group.stages),
             plan_at: None,
             in_flight: VecDeque::new(),
-            spare: Vec::new(),
-            shapes: vec![StepShape::default(); side.ranks],
-            loads: vec![Load::default(); side.ranks],
+            max_in_flight: group.max_steps_in_flight,
+            spare_outcomes: Vec::new(),
+            shapes: vec![StepShape::default(); group.workers_per_lockstep],
+            loads: vec![Load::default(); group.workers_per_lockstep],
         }
     }
 
+    /// When a step next ends, or can be planned.
     pub(crate) fn next_event(&self) -> Option<Nanos> {
-        let plan_at = self.plan_at.filter(|_| self.in_flight.len() < self.depth);
-        plan_at
-            .into_iter()
-            .chain(self.in_flight.front().map(|step| step.0))
-            .min()
+        let next_end = self.in_flight.front().map(|step| step.end);
+        earliest(self.next_plan(), next_end)
     }
 
-    /// Something has changed for one of its schedulers.
+    fn next_plan(&self) -> Option<Nanos> {
+        if self.in_flight.len() < self.max_in_flight {
+            self.plan_at
+        } else {
+            None
+        }
+    }
+
+    /// Something has changed for one of the workers, so planning is worth a try as soon as the host is free.
     pub(crate) fn wake(&mut self, now: Nanos) {
-        self.plan_at = Some(self.host_free.max(now));
+        self.plan_at = Some(self.timeline.host_free().max(now));
     }
 
+    /// Gives the schedulers the outcome of the oldest step, if that step has ended by `now`.
     pub(crate) fn complete(
         &mut self,
         now: Nanos,
         cluster: &mut Cluster,
         observer: &mut dyn Observer,
     ) {
-        let Some((_, outcomes)) = self.in_flight.pop_front_if(|(end, _)| *end <= now) else {
+        let Some(step) = self.in_flight.pop_front_if(|step| step.end <= now) else {
             return;
         };
-        for (worker, outcome) in (self.first_worker..)
-            .zip(&outcomes)
-            .filter(|(_, outcome)| !outcome.sampled.is_empty())
-        {
-            cluster.complete(now, worker, outcome, |emitted| observer.tokens(emitted));
+        for (worker, outcome) in (self.first_worker..).zip(&step.outcomes) {
+            if !is_idle(outcome) {
+                cluster.complete(now, worker, outcome, |emitted| observer.tokens(emitted));
+            }
         }
-        self.spare = outcomes;
+        self.spare_outcomes = step.outcomes;
         self.wake(now);
     }
 
+    /// Plans a step and puts it in flight, if the time to plan has come and any worker has work.
     pub(crate) fn plan(
         &mut self,
         now: Nanos,
         cluster: &mut Cluster,
-        side: &mut WorkerGroup,
-        stops: &mut Stops,
+        group: &mut WorkerGroup,
+        early_stops: &mut EarlyStops,
         observer: &mut dyn Observer,
     ) {
-        if self.in_flight.len() >= self.depth || self.plan_at.is_none_or(|time| time > now) {
+        if self.next_plan().is_none_or(|time| time > now) {
             return;
         }
-        let mut outcomes = std::mem::take(&mut self.spare);
-        outcomes.resize_with(side.ranks, Outcome::default);
-        self.plan_at = None;
-        for (rank, (outcome, shape)) in outcomes.iter_mut().zip(&mut self.shapes).enumerate() {
-            outcome.sampled.clear();
-            let planned = cluster.plan(
-                now,
-                self.first_worker + rank,
-                &mut side.cost_model,
-                |batch| {
-                    // A prefill worker's token is dropped, so it does not count towards a stop.
-                    let mut none = Stops::default();
-                    answer(
-                        &batch,
-                        &mut side.acceptance,
-                        if side.emits { stops } else { &mut none },
-                        outcome,
-                    );
-                    batch.shape_into(shape);
-                    self.loads[rank] = batch.load();
-                },
-            );
-            if let Err(until) = planned {
-                *shape = StepShape::default();
-                self.plan_at = self.plan_at.into_iter().chain(until).min();
-            }
-        }
-        if outcomes.iter().all(|outcome| outcome.sampled.is_empty()) {
-            self.spare = outcomes;
+        let outcomes = self.plan_each_worker(now, cluster, group, early_stops);
+        if outcomes.iter().all(is_idle) {
+            self.spare_outcomes = outcomes;
             return;
         }
-        let (start, end) = self.run(now, side);
-        self.plan_at = Some(self.host_free);
-        self.in_flight.push_back((end, outcomes));
-        for (rank, shape) in self
-            .shapes
-            .iter()
-            .enumerate()
-            .filter(|(_, shape)| shape.sequences() > 0)
-        {
-            observer.step(&StepRecord::new(
-                self.first_worker + rank,
-                start,
-                end,
-                shape,
-                self.loads[rank],
-            ));
+        let times = group.add_step(now, &self.shapes, &mut self.timeline);
+        if let Some(previous) = self.in_flight.back_mut() {
+            previous.end = previous.end.max(times.holds_tokens_until);
         }
+        self.in_flight.push_back(StepInFlight {
+            end: times.end,
+            outcomes,
+        });
+        self.plan_at = Some(self.timeline.host_free());
+        self.record_step(&times, observer);
     }
 
-    /// Takes the planned step through the stages, and returns when it starts and ends.
-    fn run(&mut self, now: Nanos, side: &mut WorkerGroup) -> (Nanos, Nanos) {
-        let (mut start, mut end) = (now, now);
-        for (stage, free) in self.stages_free.iter_mut().enumerate() {
-            let (price, mut time) = side.cost_model.price_stage(stage, &self.shapes);
-            let busy_from = end.max(*free);
-            if stage == 0 {
-                (start, self.host_free) = (
-                    busy_from.max(now + price.host),
-                    now + price.host + price.launch,
-                );
-                end = self.host_free.max(start + price.device);
-                if let Some((before, _)) = self.in_flight.back_mut().filter(|_| side.stages == 1) {
-                    *before = (busy_from + price.holding).min(end).max(*before);
-                }
-            } else {
-                end = busy_from + price.device.max(price.launch);
+    /// Asks each worker's scheduler for a batch, notes its shape and load, and returns what each batch will give.
+    #[inline]
+    fn plan_each_worker(
+        &mut self,
+        now: Nanos,
+        cluster: &mut Cluster,
+        group: &mut WorkerGroup,
+        early_stops: &mut EarlyStops,
+    ) -> Vec<Outcome> {
+        // A prefill worker's token is dropped, so that token does not count towards a stop.
+        let early_stops = if group.is_prefill {
+            &mut EarlyStops::default()
+        } else {
+            early_stops
+        };
+        let mut outcomes = std::mem::take(&mut self.spare_outcomes);
+        outcomes.resize_with(self.shapes.len(), Outcome::default);
+        self.plan_at = None;
+        for (rank, outcome) in outcomes.iter_mut().enumerate() {
+            outcome.sampled.clear();
+            let take_batch = |batch: Batch| {
+                sample(&batch, &mut group.acceptance, early_stops, outcome);
+                batch.shape_into(&mut self.shapes[rank]);
+                self.loads[rank] = batch.load();
+            };
+            let worker = self.first_worker + rank;
+            let step_cost = &mut group.cost_model;
+            if let Err(idle_until) = cluster.plan(now, worker, step_cost, take_batch) {
+                self.shapes[rank] = StepShape::default();
+                self.plan_at = earliest(self.plan_at, idle_until);
             }
-            *free = end;
-            time.charge(
-                TimeCategory::Host,
-                (end - busy_from - price.device).micros(),
-            );
-            side.time = side.time + time;
         }
-        (start, end)
+        outcomes
+    }
+
+    #[inline]
+    fn record_step(&self, times: &StepTimes, observer: &mut dyn Observer) {
+        for (rank, shape) in self.shapes.iter().enumerate() {
+            if shape.sequences() > 0 {
+                let worker = self.first_worker + rank;
+                let load = self.loads[rank];
+                observer.step(&StepRecord::new(
+                    worker,
+                    times.start,
+                    times.end,
+                    shape,
+                    load,
+                ));
+            }
+        }
     }
 }

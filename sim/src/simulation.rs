@@ -1,83 +1,96 @@
-//! A cluster on a virtual clock.
+//! The event loop, which drives a cluster of schedulers on a virtual clock.
 
-use std::cmp::Reverse;
-use std::collections::{BTreeMap, BinaryHeap};
+use std::collections::BTreeMap;
 
 use twinfer_scheduler::{
     Arrival, Arrivals, Cluster, Event, Nanos, Observer, RequestId, TransferRecord,
 };
 
-use crate::lockstep::{Lockstep, Stops};
-use crate::{Links, WorkerGroup};
+use crate::agenda::{Agenda, earliest};
+use crate::link::{Endpoint, Links};
+use crate::lockstep::Lockstep;
+use crate::sampling::EarlyStops;
+use crate::worker_group::WorkerGroup;
 
-/// Something on its way.
+/// The places of the two worker groups in a disaggregated cluster.
+const PREFILL: usize = 0;
+const DECODE: usize = 1;
+
+/// Something on its way to the cluster.
 enum Message {
+    /// From a client.
     Request(Arrival),
+    /// From a prefill worker to a decode worker.
     Cache(RequestId, TransferRecord),
 }
 
 /// The event loop. Its work grows with requests and steps; an idle replica costs nothing.
 pub struct Simulation {
     cluster: Cluster,
-    sides: Vec<WorkerGroup>,
+    worker_groups: Vec<WorkerGroup>,
     links: Links,
-    groups: Vec<Lockstep>,
-    /// Each worker's group.
-    group_of: Vec<usize>,
-    /// When groups are due. An entry that differs from `due` is stale.
-    agenda: BinaryHeap<Reverse<(Nanos, usize)>>,
-    due: Vec<Option<Nanos>>,
+    locksteps: Vec<Lockstep>,
+    /// For each worker, its index in `locksteps`.
+    lockstep_of: Vec<usize>,
+    /// When each of `locksteps` next has something to do.
+    agenda: Agenda,
+    /// By when they arrive, and then by the order in which they were sent.
     messages: BTreeMap<(Nanos, u64), Message>,
-    sent: u64,
-    /// When the tokenizers, one to each worker that takes prompts, have room for another.
+    messages_sent: u64,
+    /// When the tokenizers have room for another prompt. Each worker that takes prompts has one tokenizer.
     tokenizers_free: Nanos,
-    stops: Stops,
+    early_stops: EarlyStops,
     /// Requests that have ended, and whose clients have yet to hear of it.
-    ended: usize,
+    newly_ended: usize,
 }
 
 impl Simulation {
-    /// `sides` are those of `cluster`, in its order.
-    pub fn new(cluster: Cluster, mut sides: Vec<WorkerGroup>, links: Links) -> Self {
-        sides[0].emits = sides.len() == 1;
-        let (mut groups, mut group_of) = (Vec::new(), Vec::new());
-        for (index, side) in sides
-            .iter()
-            .enumerate()
-            .flat_map(|side| std::iter::repeat_n(side, side.1.groups))
-        {
-            groups.push(Lockstep::new(index, side, group_of.len()));
-            group_of.extend(std::iter::repeat_n(groups.len() - 1, side.ranks));
+    /// `worker_groups` are those of `cluster`: one group, or the prefill group and then the decode group.
+    ///
+    /// # Panics
+    ///
+    /// If the groups do not have as many workers as the cluster.
+    pub fn new(cluster: Cluster, mut worker_groups: Vec<WorkerGroup>, links: Links) -> Self {
+        if worker_groups.len() > 1 {
+            worker_groups[PREFILL].is_prefill = true;
+        }
+        let mut locksteps = Vec::new();
+        let mut lockstep_of = Vec::new();
+        for (group_index, group) in worker_groups.iter().enumerate() {
+            for _ in 0..group.locksteps {
+                let first_worker = lockstep_of.len();
+                lockstep_of.resize(first_worker + group.workers_per_lockstep, locksteps.len());
+                locksteps.push(Lockstep::new(group_index, group, first_worker));
+            }
         }
         assert_eq!(
-            group_of.len(),
+            lockstep_of.len(),
             cluster.workers(),
-            "the sides have the cluster's workers"
+            "the worker groups have the cluster's workers"
         );
         Self {
-            due: vec![None; groups.len()],
             cluster,
-            sides,
+            worker_groups,
             links,
-            groups,
-            group_of,
-            agenda: BinaryHeap::new(),
+            agenda: Agenda::new(locksteps.len()),
+            locksteps,
+            lockstep_of,
             messages: BTreeMap::new(),
-            sent: 0,
+            messages_sent: 0,
             tokenizers_free: Nanos::ZERO,
-            stops: Stops::default(),
-            ended: 0,
+            early_stops: EarlyStops::default(),
+            newly_ended: 0,
         }
     }
 
-    /// Its cluster.
+    /// The cluster that is simulated.
     pub fn cluster(&self) -> &Cluster {
         &self.cluster
     }
 
-    /// Its worker groups, in the cluster's order.
+    /// The worker groups, in the cluster's order.
     pub fn worker_groups(&self) -> &[WorkerGroup] {
-        &self.sides
+        &self.worker_groups
     }
 
     /// The same as [`Simulation::worker_groups`].
@@ -89,10 +102,10 @@ impl Simulation {
     /// Runs `arrivals` until every request has ended. While the tokenizers are busy, requests stay with their clients.
     pub fn play(&mut self, arrivals: &mut dyn Arrivals, observer: &mut dyn Observer) {
         loop {
-            let arriving = arrivals
+            let next_arrival = arrivals
                 .next_time()
                 .map(|time| time.max(self.tokenizers_free));
-            let Some(now) = arriving.into_iter().chain(self.next_event()).min() else {
+            let Some(now) = earliest(next_arrival, self.next_event()) else {
                 return;
             };
             while self.tokenizers_free <= now
@@ -101,22 +114,22 @@ impl Simulation {
                 self.submit(arrival);
             }
             self.advance(now, observer);
-            (0..std::mem::take(&mut self.ended)).for_each(|_| arrivals.one_ended(now));
+            for _ in 0..std::mem::take(&mut self.newly_ended) {
+                arrivals.one_ended(now);
+            }
         }
     }
 
     /// A client sends a request, no earlier than the time that has been advanced to.
     pub fn submit(&mut self, arrival: Arrival) {
-        let (front, request) = (&self.sides[0], &arrival.request);
-        let host = front.cost_model.host();
-        let tokenizing =
-            Nanos::from_micros(host.prompt_token_micros * f64::from(request.prompt_len));
-        let start = self.tokenizers_free.max(request.arrival);
-        self.tokenizers_free = start + Nanos(tokenizing.0 / (front.groups * front.ranks) as u64);
-        self.send(
-            start + tokenizing + Nanos::from_micros(host.request_micros),
-            Message::Request(arrival),
-        );
+        let first_group = &self.worker_groups[0];
+        let time = first_group.front_end_time(arrival.request.prompt_len);
+        let start = self.tokenizers_free.max(arrival.request.arrival);
+        // The tokenizers count as one queue that moves as fast as all of them together.
+        let tokenizers = first_group.workers() as u64;
+        self.tokenizers_free = start + Nanos(time.tokenizing.0 / tokenizers);
+        let due = start + time.tokenizing + time.transit;
+        self.send(due, Message::Request(arrival));
     }
 
     /// Ends a request: as cancelled, or as failed if there is a `reason`.
@@ -127,73 +140,73 @@ impl Simulation {
         reason: Option<&str>,
         observer: &mut dyn Observer,
     ) {
-        let is_it = |_: &_, message: &mut Message| matches!(message, Message::Request(sent) if sent.request.id == id);
-        if let Some((_, message)) = self.messages.extract_if(.., is_it).next() {
+        // Only the cluster ends requests, so one that is still on its way is delivered first.
+        if let Some(message) = self.take_undelivered_request(id) {
             self.deliver(now, message, observer);
         }
         self.cluster.abort(now, id, reason);
-        self.settle(now, observer);
+        self.handle_cluster_events(now, observer);
     }
 
     /// When something next happens.
     pub fn next_event(&self) -> Option<Nanos> {
-        let message = self.messages.first_key_value().map(|((time, _), _)| *time);
-        message
-            .into_iter()
-            .chain(self.agenda.peek().map(|entry| entry.0.0))
-            .min()
+        let next_message = self.messages.first_key_value().map(|(&(due, _), _)| due);
+        earliest(next_message, self.agenda.next_time())
     }
 
     /// Lets everything happen that is due by `until`.
     pub fn advance(&mut self, until: Nanos, observer: &mut dyn Observer) {
-        while let Some(now) = self.next_event().filter(|&time| time <= until) {
-            if let Some(message) = self
-                .messages
-                .first_entry()
-                .filter(|entry| entry.key().0 == now)
-            {
-                let message = message.remove();
+        while let Some(now) = self.next_event()
+            && now <= until
+        {
+            // Messages go first, so that a step sees the requests that arrive at the moment when it is planned.
+            if let Some(message) = self.take_message_due(now) {
                 self.deliver(now, message, observer);
-            } else if let Some(Reverse((_, index))) = self.agenda.pop()
-                && self.due[index].take_if(|due| *due == now).is_some()
-            {
-                let group = &mut self.groups[index];
-                group.complete(now, &mut self.cluster, observer);
-                group.plan(
-                    now,
-                    &mut self.cluster,
-                    &mut self.sides[group.side],
-                    &mut self.stops,
-                    observer,
-                );
-                self.schedule(index);
+            } else if let Some(index) = self.agenda.pop() {
+                self.step(now, index, observer);
             }
-            self.settle(now, observer);
+            self.handle_cluster_events(now, observer);
         }
     }
 
+    /// Lets one of `locksteps` complete a step and plan another, as far as either is due.
+    #[inline]
+    fn step(&mut self, now: Nanos, index: usize, observer: &mut dyn Observer) {
+        let lockstep = &mut self.locksteps[index];
+        let group = &mut self.worker_groups[lockstep.group];
+        let cluster = &mut self.cluster;
+        lockstep.complete(now, cluster, observer);
+        lockstep.plan(now, cluster, group, &mut self.early_stops, observer);
+        self.agenda.set(index, lockstep.next_event());
+    }
+
     fn send(&mut self, due: Nanos, message: Message) {
-        self.sent += 1;
-        self.messages.insert((due, self.sent), message);
+        self.messages_sent += 1;
+        self.messages.insert((due, self.messages_sent), message);
+    }
+
+    #[inline]
+    fn take_message_due(&mut self, now: Nanos) -> Option<Message> {
+        let first = self.messages.first_entry()?;
+        let &(due, _) = first.key();
+        if due == now {
+            Some(first.remove())
+        } else {
+            None
+        }
+    }
+
+    fn take_undelivered_request(&mut self, id: RequestId) -> Option<Message> {
+        let mut found = self.messages.extract_if(.., |_, message| match message {
+            Message::Request(arrival) => arrival.request.id == id,
+            Message::Cache(..) => false,
+        });
+        found.next().map(|(_, message)| message)
     }
 
     fn deliver(&mut self, now: Nanos, message: Message, observer: &mut dyn Observer) {
         match message {
-            Message::Request(Arrival {
-                request,
-                output_len,
-                prefix,
-                ..
-            }) => {
-                if output_len < request.max_tokens {
-                    self.stops.insert(request.id, output_len);
-                }
-                self.cluster.add(now, request, |size| {
-                    prefix
-                        .as_ref()
-                        .map_or_else(Vec::new, |prefix| prefix.block_hashes(size))
-                });
-            }
+            Message::Request(arrival) => self.add_request(now, arrival),
             Message::Cache(id, record) => {
                 observer.transfer(&record);
                 self.cluster.transferred(now, id);
@@ -201,44 +214,55 @@ impl Simulation {
         }
     }
 
-    fn schedule(&mut self, group: usize) {
-        let next = self.groups[group].next_event();
-        if std::mem::replace(&mut self.due[group], next) != next {
-            self.agenda.extend(next.map(|time| Reverse((time, group))));
+    fn add_request(&mut self, now: Nanos, arrival: Arrival) {
+        let request = arrival.request;
+        if arrival.output_len < request.max_tokens {
+            self.early_stops.insert(request.id, arrival.output_len);
         }
+        let block_hashes = |block_size| match &arrival.prefix {
+            Some(prefix) => prefix.block_hashes(block_size),
+            None => Vec::new(),
+        };
+        self.cluster.add(now, request, block_hashes);
     }
 
-    fn settle(&mut self, now: Nanos, observer: &mut dyn Observer) {
+    /// Does all that the cluster has asked of its driver.
+    fn handle_cluster_events(&mut self, now: Nanos, observer: &mut dyn Observer) {
         while let Some(event) = self.cluster.next_event() {
             match event {
-                Event::Added(worker, _) | Event::Freed(worker) => {
-                    self.groups[self.group_of[worker]].wake(now);
-                    self.schedule(self.group_of[worker]);
-                }
+                Event::Added(worker, _) | Event::Freed(worker) => self.wake(now, worker),
                 Event::Transfer {
                     id,
                     between,
                     tokens,
-                } => {
-                    let cached = self
-                        .cluster
-                        .scheduler(between[1])
-                        .held(id)
-                        .map_or(0, |held| held.cached_tokens);
-                    let (bytes, gpus) = (
-                        self.sides[1].cache_bytes(tokens - cached),
-                        [self.sides[0].gpus, self.sides[1].gpus],
-                    );
-                    let record = self.links.book(now, bytes, between, gpus);
-                    self.send(now + record.time, Message::Cache(id, record));
-                }
+                } => self.start_transfer(now, id, between, tokens),
                 Event::Left(..) => {}
                 Event::Ended(record) => {
-                    self.stops.remove(&record.id);
-                    self.ended += 1;
+                    self.early_stops.remove(&record.id);
+                    self.newly_ended += 1;
                     observer.ended(&record);
                 }
             }
         }
+    }
+
+    fn wake(&mut self, now: Nanos, worker: usize) {
+        let index = self.lockstep_of[worker];
+        let lockstep = &mut self.locksteps[index];
+        lockstep.wake(now);
+        self.agenda.set(index, lockstep.next_event());
+    }
+
+    /// Sends the cache of a request's first `tokens`, less those that the decode worker found in its prefix cache.
+    fn start_transfer(&mut self, now: Nanos, id: RequestId, workers: [usize; 2], tokens: u32) {
+        let [sender, receiver] = [PREFILL, DECODE].map(|role| Endpoint {
+            worker: workers[role],
+            gpus: self.worker_groups[role].gpus_per_worker,
+        });
+        let held = self.cluster.scheduler(receiver.worker).held(id);
+        let cached_tokens = held.map_or(0, |held| held.cached_tokens);
+        let bytes = self.worker_groups[DECODE].cache_bytes(tokens - cached_tokens);
+        let record = self.links.transfer(now, bytes, sender, receiver);
+        self.send(now + record.time, Message::Cache(id, record));
     }
 }

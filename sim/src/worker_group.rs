@@ -1,54 +1,66 @@
+//! The workers of one role: how they are laid out, and what their steps cost.
+
 use std::sync::Arc;
 
 use twinfer_model::{Bytes, EngineSettings, Mixer, Shard};
+use twinfer_scheduler::{Nanos, StepShape};
 
 use crate::acceptance::Acceptance;
-use crate::{CostModel, Profile, TimeBreakdown};
+use crate::cost::{CostModel, TimeBreakdown};
+use crate::profile::Profile;
+use crate::timeline::{StepTimes, Timeline};
 
-/// The replicas of one role, as the simulator sees them.
+/// The workers of one role (combined, prefill or decode), as the simulator sees them. A worker is one scheduler with
+/// its GPUs: a replica, or one data-parallel rank of a replica.
 pub struct WorkerGroup {
     pub(crate) cost_model: CostModel,
+    time_breakdown: TimeBreakdown,
     pub(crate) acceptance: Acceptance,
-    pub(crate) time: TimeBreakdown,
-    /// Groups of workers that step together, and the workers in each.
-    pub(crate) groups: usize,
-    pub(crate) ranks: usize,
+    pub(crate) is_prefill: bool,
+    /// Sets of workers that step together.
+    pub(crate) locksteps: usize,
+    pub(crate) workers_per_lockstep: usize,
+    pub(crate) gpus_per_worker: usize,
     pub(crate) stages: usize,
-    /// Whether its tokens go to clients.
-    pub(crate) emits: bool,
-    /// The most steps in flight.
-    pub(crate) depth: usize,
-    /// The GPUs of one worker, and what a request takes in all of them.
-    pub(crate) gpus: usize,
-    token_bytes: Bytes,
+    pub(crate) max_steps_in_flight: usize,
+    /// One token's keys and values, over all of a worker's GPUs.
+    kv_bytes_per_token: Bytes,
+    /// One request's GDN state, over all of a worker's GPUs.
     state_bytes: Bytes,
 }
 
 impl WorkerGroup {
     /// `shard` as `settings` deploy it on the device of `profile`. `seed` decides which drafts are accepted.
     pub fn new(shard: &Shard, settings: &EngineSettings, profile: Arc<Profile>, seed: u64) -> Self {
-        let (stages, drafts) = (
-            settings.pipeline_parallel_size as usize,
-            settings.num_speculative_tokens,
-        );
+        let workers = (settings.replicas * settings.data_parallel_size) as usize;
+        let stages = settings.pipeline_parallel_size as usize;
+        // Each stage can hold a step, and async scheduling queues one more.
+        let max_steps_in_flight = if settings.async_scheduling {
+            stages + 1
+        } else {
+            stages
+        };
+        let drafts = settings.num_speculative_tokens;
+        let kv_layers = shard.cached_layers(drafts);
+        let gdn_layers = shard.model.mixers(Mixer::Gdn);
         Self {
             cost_model: CostModel::new(shard, settings, profile),
+            time_breakdown: TimeBreakdown::default(),
             acceptance: Acceptance::new(settings, seed),
-            time: TimeBreakdown::default(),
-            groups: (settings.replicas * settings.data_parallel_size) as usize / shard.data_ranks,
-            ranks: shard.data_ranks,
+            is_prefill: false,
+            locksteps: workers / shard.data_ranks,
+            workers_per_lockstep: shard.data_ranks,
+            gpus_per_worker: shard.ranks * stages,
             stages,
-            emits: true,
-            depth: stages + usize::from(settings.async_scheduling),
-            gpus: shard.ranks * stages,
-            token_bytes: shard.kv_bytes_per_token() * shard.cached_layers(drafts) * shard.ranks,
-            state_bytes: shard.state_bytes(drafts) * shard.model.mixers(Mixer::Gdn) * shard.ranks,
+            max_steps_in_flight,
+            kv_bytes_per_token: shard.kv_bytes_per_token() * kv_layers * shard.ranks,
+            state_bytes: shard.state_bytes(drafts) * gdn_layers * shard.ranks,
         }
     }
 
-    /// Where its devices' time has gone so far.
+    /// Where the devices' time has gone so far.
     pub fn time_breakdown(&self) -> TimeBreakdown {
-        self.time
+        self.time_breakdown
     }
 
     /// The same as [`WorkerGroup::time_breakdown`].
@@ -57,8 +69,41 @@ impl WorkerGroup {
         self.time_breakdown()
     }
 
+    pub(crate) fn workers(&self) -> usize {
+        self.locksteps * self.workers_per_lockstep
+    }
+
     /// What a worker must be sent for `tokens`. A copied KV head is sent to each rank that has it.
     pub(crate) fn cache_bytes(&self, tokens: u32) -> Bytes {
-        self.token_bytes * tokens as usize + self.state_bytes
+        self.kv_bytes_per_token * tokens as usize + self.state_bytes
     }
+
+    /// What a request takes before it reaches a scheduler of this group.
+    pub(crate) fn front_end_time(&self, prompt_len: u32) -> FrontEndTime {
+        let host = self.cost_model.host();
+        FrontEndTime {
+            tokenizing: Nanos::from_micros(host.prompt_token_micros * f64::from(prompt_len)),
+            transit: Nanos::from_micros(host.request_micros),
+        }
+    }
+
+    /// Prices the step that is planned at `now`, and adds it to the `timeline` of the workers that run it.
+    #[inline]
+    pub(crate) fn add_step(
+        &mut self,
+        now: Nanos,
+        shapes: &[StepShape],
+        timeline: &mut Timeline,
+    ) -> StepTimes {
+        timeline.add_modelled_step(now, shapes, &mut self.cost_model, &mut self.time_breakdown)
+    }
+}
+
+/// The time between a client and the scheduler.
+#[derive(Default)]
+pub(crate) struct FrontEndTime {
+    /// Requests queue for this part.
+    pub(crate) tokenizing: Nanos,
+    /// The way to the scheduler and back, which requests do not queue for.
+    pub(crate) transit: Nanos,
 }

@@ -1,0 +1,77 @@
+//! When a step starts and ends, given what its host and each pipeline stage are already busy with.
+
+use twinfer_scheduler::{Nanos, StepShape};
+
+use crate::cost::{CostModel, TimeBreakdown, TimeCategory};
+
+/// Where a step lies on the virtual clock.
+pub(crate) struct StepTimes {
+    /// When the first stage's devices begin the step.
+    pub(crate) start: Nanos,
+    /// When the last stage's devices finish the step.
+    pub(crate) end: Nanos,
+    /// Until then the host is too busy launching this step to hand out the tokens of the step before.
+    pub(crate) holds_tokens_until: Nanos,
+}
+
+/// The host and the pipeline stages of workers that step together. Each takes its steps in order.
+pub(crate) struct Timeline {
+    host_free: Nanos,
+    stages_free: Vec<Nanos>,
+}
+
+impl Timeline {
+    pub(crate) fn new(stages: usize) -> Self {
+        Self {
+            host_free: Nanos::ZERO,
+            stages_free: vec![Nanos::ZERO; stages],
+        }
+    }
+
+    /// When the host has launched every step so far, and can plan another.
+    pub(crate) fn host_free(&self) -> Nanos {
+        self.host_free
+    }
+
+    /// Adds the step that the host begins to plan at `now`, as `cost_model` prices it. `shapes` has an entry for each
+    /// data-parallel rank. The devices' time is added to `breakdown`.
+    #[inline]
+    pub(crate) fn add_modelled_step(
+        &mut self,
+        now: Nanos,
+        shapes: &[StepShape],
+        cost_model: &mut CostModel,
+        breakdown: &mut TimeBreakdown,
+    ) -> StepTimes {
+        let is_pipeline = self.stages_free.len() > 1;
+        let mut start = now;
+        let mut end = now;
+        let mut holds_tokens_until = Nanos::ZERO;
+        for (stage, stage_free) in self.stages_free.iter_mut().enumerate() {
+            let (price, mut stage_time) = cost_model.price_stage(stage, shapes);
+            let ready = end.max(*stage_free);
+            // No stage can finish before its launches have.
+            if stage == 0 {
+                let first_launch = now + price.host;
+                self.host_free = first_launch + price.launch;
+                start = ready.max(first_launch);
+                end = self.host_free.max(start + price.device);
+            } else {
+                end = ready + price.device.max(price.launch);
+            }
+            if !is_pipeline {
+                holds_tokens_until = end.min(ready + price.holding);
+            }
+            *stage_free = end;
+
+            let waiting_for_host = end - ready - price.device;
+            stage_time.charge(TimeCategory::Host, waiting_for_host.micros());
+            *breakdown = *breakdown + stage_time;
+        }
+        StepTimes {
+            start,
+            end,
+            holds_tokens_until,
+        }
+    }
+}
