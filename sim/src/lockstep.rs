@@ -147,7 +147,7 @@ impl Lockstep {
                 self.loads[rank] = batch.load();
             };
             let worker = self.first_worker + rank;
-            let step_cost = &mut group.cost_model;
+            let step_cost = group.cost.as_step_cost();
             if let Err(idle_until) = cluster.plan(now, worker, step_cost, take_batch) {
                 self.shapes[rank] = StepShape::default();
                 self.plan_at = earliest(self.plan_at, idle_until);

@@ -74,4 +74,26 @@ impl Timeline {
             holds_tokens_until,
         }
     }
+
+    /// Adds a step that is planned at `now`, takes the host no time, and takes the stages `duration` between them.
+    pub(crate) fn add_step_of_duration(&mut self, now: Nanos, duration: Nanos) -> StepTimes {
+        self.host_free = now;
+        let start = now.max(self.stages_free[0]);
+        let mut end = start;
+        let mut time_left = duration;
+        let mut stages_left = self.stages_free.len() as u64;
+        for stage_free in &mut self.stages_free {
+            // Dividing what is left loses no nanosecond to rounding.
+            let share = Nanos(time_left.0 / stages_left);
+            time_left = time_left - share;
+            stages_left -= 1;
+            end = end.max(*stage_free) + share;
+            *stage_free = end;
+        }
+        StepTimes {
+            start,
+            end,
+            holds_tokens_until: Nanos::ZERO,
+        }
+    }
 }

@@ -1,9 +1,9 @@
 //! The workers of one role: how they are laid out, and what their steps cost.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use twinfer_model::{Bytes, EngineSettings, Mixer, Shard};
-use twinfer_scheduler::{Nanos, StepShape};
+use twinfer_scheduler::{Nanos, StepCost, StepShape};
 
 use crate::acceptance::Acceptance;
 use crate::cost::{CostModel, TimeBreakdown};
@@ -13,7 +13,7 @@ use crate::timeline::{StepTimes, Timeline};
 /// The workers of one role (combined, prefill or decode), as the simulator sees them. A worker is one scheduler with
 /// its GPUs: a replica, or one data-parallel rank of a replica.
 pub struct WorkerGroup {
-    pub(crate) cost_model: CostModel,
+    pub(crate) cost: CostSource,
     time_breakdown: TimeBreakdown,
     pub(crate) acceptance: Acceptance,
     pub(crate) is_prefill: bool,
@@ -44,7 +44,7 @@ impl WorkerGroup {
         let kv_layers = shard.cached_layers(drafts);
         let gdn_layers = shard.model.mixers(Mixer::Gdn);
         Self {
-            cost_model: CostModel::new(shard, settings, profile),
+            cost: CostSource::Model(CostModel::new(shard, settings, profile)),
             time_breakdown: TimeBreakdown::default(),
             acceptance: Acceptance::new(settings, seed),
             is_prefill: false,
@@ -58,7 +58,21 @@ impl WorkerGroup {
         }
     }
 
-    /// Where the devices' time has gone so far.
+    /// These workers with `cost` in place of the cost model, both on the virtual clock and in the estimates that
+    /// policies get from [`Step::estimate`](twinfer_scheduler::Step::estimate).
+    ///
+    /// A step then takes exactly `cost.step_time(shape)`. The profile adds nothing for the host, for launches, for
+    /// tokenizing or for a request's way to the scheduler. Data-parallel ranks that step together take the time of the
+    /// slowest that has work, and a pipeline spreads the time evenly over its stages. Transfers between workers still
+    /// take the time of the simulation's [`Links`](crate::Links).
+    #[must_use]
+    pub fn with_step_cost(mut self, cost: Box<dyn StepCost + Send>) -> Self {
+        self.cost = CostSource::Custom(CustomCost(Mutex::new(cost)));
+        self
+    }
+
+    /// Where the devices' time has gone so far. With [a custom step cost](WorkerGroup::with_step_cost) that is not
+    /// known, and every share is 0.
     pub fn time_breakdown(&self) -> TimeBreakdown {
         self.time_breakdown
     }
@@ -80,7 +94,10 @@ impl WorkerGroup {
 
     /// What a request takes before it reaches a scheduler of this group.
     pub(crate) fn front_end_time(&self, prompt_len: u32) -> FrontEndTime {
-        let host = self.cost_model.host();
+        let CostSource::Model(cost_model) = &self.cost else {
+            return FrontEndTime::default();
+        };
+        let host = cost_model.host();
         FrontEndTime {
             tokenizing: Nanos::from_micros(host.prompt_token_micros * f64::from(prompt_len)),
             transit: Nanos::from_micros(host.request_micros),
@@ -95,7 +112,51 @@ impl WorkerGroup {
         shapes: &[StepShape],
         timeline: &mut Timeline,
     ) -> StepTimes {
-        timeline.add_modelled_step(now, shapes, &mut self.cost_model, &mut self.time_breakdown)
+        match &mut self.cost {
+            CostSource::Model(cost_model) => {
+                timeline.add_modelled_step(now, shapes, cost_model, &mut self.time_breakdown)
+            }
+            CostSource::Custom(cost) => timeline.add_step_of_duration(now, cost.slowest(shapes)),
+        }
+    }
+}
+
+/// What decides how long a step takes.
+#[allow(
+    clippy::large_enum_variant,
+    reason = "a simulation has two at most, and the large variant is the usual one"
+)]
+pub(crate) enum CostSource {
+    Model(CostModel),
+    Custom(CustomCost),
+}
+
+impl CostSource {
+    /// The cost as a policy consults it.
+    #[inline]
+    pub(crate) fn as_step_cost(&mut self) -> &mut dyn StepCost {
+        match self {
+            Self::Model(cost_model) => cost_model,
+            Self::Custom(cost) => cost.get(),
+        }
+    }
+}
+
+/// A user's step cost. The mutex is never locked: it only keeps [`WorkerGroup`] `Sync` and unwind-safe.
+pub(crate) struct CustomCost(Mutex<Box<dyn StepCost + Send>>);
+
+impl CustomCost {
+    fn get(&mut self) -> &mut dyn StepCost {
+        let cost = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
+        cost.as_mut()
+    }
+
+    /// The time of the slowest rank. An idle rank has no step, so the cost is never asked about an empty one.
+    fn slowest(&mut self, shapes: &[StepShape]) -> Nanos {
+        let cost = self.get();
+        let busy = shapes.iter().filter(|shape| shape.sequences() > 0);
+        let times = busy.map(|shape| cost.step_time(shape));
+        times.max().unwrap_or_default()
     }
 }
 
