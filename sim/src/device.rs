@@ -1,15 +1,19 @@
-use serde::{Deserialize, Serialize};
-use twinfer_model::{Op, WeightFormat};
+//! The `[device]` table of a profile: a GPU's datasheet.
 
-use crate::Timing;
-use crate::cost::Work;
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use twinfer_model::WeightFormat;
+
+/// Every figure of a datasheet is a divisor somewhere, or a time, so each must be positive and finite.
+const VALID_FIGURES: Range<f64> = 1e-6..1e9;
 
 /// A GPU's datasheet, and what a kernel with no measurements is assumed to reach.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Device {
-    /// What reports call it.
+    /// What reports call the device.
     pub name: String,
     /// Memory bandwidth.
     pub memory_gb_per_s: f64,
@@ -21,35 +25,38 @@ pub struct Device {
     pub fp4_tflops: Option<f64>,
     /// GPUs that the fast link joins: a node, or a whole NVL72 rack.
     pub linked_gpus: u32,
-    /// That link, per GPU and direction.
+    /// The fast link's rate, per GPU and direction.
     pub link_gb_per_s: f64,
-    /// The network beyond it, per GPU and direction.
+    /// The rate of the network beyond that link, per GPU and direction.
     pub network_gb_per_s: f64,
-    /// Host memory, as the GPU reads it.
-    #[serde(default = "pcie_5")]
+    /// The rate at which the GPU reads host memory.
+    #[serde(default = "default_pcie_gb_per_s")]
     pub pcie_gb_per_s: f64,
     /// One hop over the network.
     pub network_micros: f64,
     /// What a transfer from a prefill to a decode worker takes besides its bytes: routing, handshake and notice.
-    #[serde(default = "a_few_millis")]
+    #[serde(default = "default_transfer_micros")]
     pub transfer_micros: f64,
     /// The least that a kernel takes.
     pub kernel_micros: f64,
     /// The share of the bandwidth that an unmeasured kernel reaches.
     pub bandwidth_share: f64,
-    /// The share of the matrix throughput that it reaches.
+    /// The share of the matrix throughput that an unmeasured kernel reaches.
     pub compute_share: f64,
 }
 
-fn pcie_5() -> f64 {
+/// PCIe 5.0 with 16 lanes, in one direction.
+fn default_pcie_gb_per_s() -> f64 {
     64.0
 }
 
-fn a_few_millis() -> f64 {
+/// An assumption, which no measurement checks.
+fn default_transfer_micros() -> f64 {
     3000.0
 }
 
 impl Device {
+    /// The peak throughput with weights in `format`.
     pub(crate) fn tflops(&self, format: WeightFormat) -> f64 {
         let native = match format {
             WeightFormat::Fp8 | WeightFormat::Fp8Block => self.fp8_tflops,
@@ -59,65 +66,26 @@ impl Device {
         native.unwrap_or(self.bf16_tflops)
     }
 
-    /// The microseconds that `op` would take at the datasheet's peak bandwidth and throughput.
-    pub fn roofline_micros(&self, op: &Op) -> f64 {
-        Work::of(op, self).roofline()
-    }
-
-    /// The bytes that `op` must move through memory, and its floating-point operations.
-    pub fn demands(&self, op: &Op) -> [f64; 2] {
-        let unit = Self {
-            memory_gb_per_s: 1e-3,
-            bf16_tflops: 1e-6,
-            fp8_tflops: None,
-            fp4_tflops: None,
-            ..self.clone()
-        };
-        let work = Work::of(op, &unit);
-        [work.streaming + work.activations, work.compute]
-    }
-
-    pub(crate) fn scaled_to(self, name: &str, timings: &[Timing]) -> Self {
-        let plain = Self {
-            name: name.into(),
-            fp8_tflops: None,
-            fp4_tflops: None,
-            ..self
-        };
-        let best = |demand: fn(&Work) -> f64| {
-            timings
-                .iter()
-                .map(|timing| demand(&Work::of(&timing.op, &plain)) / timing.micros)
-                .fold(1e-8, f64::max)
-        };
-        let (memory, compute) = (best(|work| work.streaming), best(|work| work.compute));
-        Self {
-            memory_gb_per_s: plain.memory_gb_per_s * memory,
-            bf16_tflops: plain.bf16_tflops * compute,
-            ..plain
-        }
-    }
-
-    /// The first figure that cannot be right.
-    pub(crate) fn broken_key(&self) -> Option<&'static str> {
+    /// The key of the first figure that cannot be right.
+    pub(crate) fn invalid_key(&self) -> Option<&'static str> {
         let figures = [
-            ("memory_gb_per_s", self.memory_gb_per_s),
-            ("bf16_tflops", self.bf16_tflops),
-            ("fp8_tflops", self.fp8_tflops.unwrap_or(1.0)),
-            ("fp4_tflops", self.fp4_tflops.unwrap_or(1.0)),
-            ("linked_gpus", self.linked_gpus.into()),
-            ("link_gb_per_s", self.link_gb_per_s),
-            ("network_gb_per_s", self.network_gb_per_s),
-            ("network_micros", self.network_micros),
-            ("transfer_micros", self.transfer_micros),
-            ("pcie_gb_per_s", self.pcie_gb_per_s),
-            ("kernel_micros", self.kernel_micros),
-            ("bandwidth_share", self.bandwidth_share),
-            ("compute_share", self.compute_share),
+            ("memory_gb_per_s", Some(self.memory_gb_per_s)),
+            ("bf16_tflops", Some(self.bf16_tflops)),
+            ("fp8_tflops", self.fp8_tflops),
+            ("fp4_tflops", self.fp4_tflops),
+            ("linked_gpus", Some(self.linked_gpus.into())),
+            ("link_gb_per_s", Some(self.link_gb_per_s)),
+            ("network_gb_per_s", Some(self.network_gb_per_s)),
+            ("network_micros", Some(self.network_micros)),
+            ("transfer_micros", Some(self.transfer_micros)),
+            ("pcie_gb_per_s", Some(self.pcie_gb_per_s)),
+            ("kernel_micros", Some(self.kernel_micros)),
+            ("bandwidth_share", Some(self.bandwidth_share)),
+            ("compute_share", Some(self.compute_share)),
         ];
         figures
             .into_iter()
-            .find(|(_, value)| !(1e-6..1e9).contains(value))
+            .find(|(_, figure)| figure.is_some_and(|figure| !VALID_FIGURES.contains(&figure)))
             .map(|(key, _)| key)
     }
 }

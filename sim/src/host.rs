@@ -1,3 +1,5 @@
+//! The `[host.<engine>]` tables of a profile: a serving engine's overheads.
+
 use serde::{Deserialize, Serialize};
 
 /// What an engine adds to its kernels' times, and how its kernels differ in a real step from those in the tables.
@@ -11,7 +13,7 @@ pub struct Host {
     pub sequence_micros: f64,
     /// Launching one operation outside a graph.
     pub eager_op_micros: f64,
-    /// Launching a GDN layer's prefill besides, which is a dozen Triton kernels and never in a graph.
+    /// What a GDN layer's prefill adds to the launches, since it is a dozen Triton kernels and never in a graph.
     pub gdn_prefill_micros: f64,
     /// Launching one layer's graph piece, and the attention or GDN kernels after it.
     pub piecewise_layer_micros: f64,
@@ -21,12 +23,12 @@ pub struct Host {
     pub gap_micros: f64,
     /// The same, for each request in the step.
     pub gap_sequence_micros: f64,
-    /// From a client to the scheduler and back.
+    /// A request's way from its client to the scheduler and back.
     pub request_micros: f64,
-    /// Tokenising, which requests queue for.
+    /// Tokenizing one token of a prompt. Requests queue for the tokenizers.
     pub prompt_token_micros: f64,
-    /// The share of a step outside a graph during which the host, busy launching it, holds back the tokens of the step
-    /// before. Above 1 it counts as 1.
+    /// While the host launches a step outside a graph, it cannot hand out the tokens of the step before. This is the
+    /// share of the step for which those tokens are held back. A value above 1 counts as 1.
     pub holding_share: f64,
     /// Multiplies time spent on arithmetic: under sustained load the clock drops.
     pub compute_factor: f64,
@@ -36,7 +38,7 @@ pub struct Host {
     pub routing_factor: f64,
     /// Multiplies attention's time: real contexts are paged and of unequal length.
     pub attention_factor: f64,
-    /// Multiplies the all-reduce's time: it may be fused with the norm, and it waits for the slowest rank.
+    /// Multiplies the all-reduce's time: the kernel may be fused with the norm, and waits for the slowest rank.
     pub all_reduce_factor: f64,
     /// Multiplies the time of norms, gates and the like, which engines fuse or split, and which no table has.
     pub small_kernel_factor: f64,

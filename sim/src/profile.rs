@@ -1,12 +1,22 @@
+//! Hardware profiles: the built-in ones, reading and checking a user's, and making one from timings.
+
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 use twinfer_model::DeviceMemory;
 
-use crate::{Device, Host, KernelModel, Timing};
+use crate::cost::{KernelModel, Timing};
+use crate::device::Device;
+use crate::host::Host;
 
+/// The version of the file format.
 const FORMAT: u32 = 1;
+/// What a figure of `[memory]` or `[host]` may be.
+const VALID_FIGURES: Range<f64> = 0.0..1e9;
+
+/// Each built-in profile's name and text.
 const BUILT_IN: &[(&str, &str)] = &[
     ("h100", include_str!("../profiles/h100.toml")),
     ("h200", include_str!("../profiles/h200.toml")),
@@ -25,7 +35,7 @@ pub struct Profile {
     pub sources: BTreeMap<String, String>,
     /// The datasheet.
     pub device: Device,
-    /// Its memory.
+    /// The device's memory, and what software takes of it.
     pub memory: DeviceMemory,
     /// Overheads, by engine.
     #[serde(default)]
@@ -33,7 +43,7 @@ pub struct Profile {
     /// Whether the kernel models were measured on another device.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub borrowed_laws: bool,
-    /// Kernel times.
+    /// The kernel models.
     #[serde(default)]
     pub laws: Vec<KernelModel>,
 }
@@ -42,27 +52,18 @@ pub struct Profile {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ProfileError {
-    /// It is not TOML, or a key is missing or unknown.
+    /// The text is not TOML, or a key is missing or unknown.
     #[error(transparent)]
     Syntax(#[from] toml::de::Error),
-    /// A later release wrote it.
+    /// A later release wrote the profile.
     #[error("it has format {0}, and this release reads format {FORMAT}; upgrade twinfer")]
     Format(i64),
-    /// It builds on a GPU that is not built in.
+    /// The profile builds on a GPU that is not built in.
     #[error("like = {0} names no built-in GPU; use h100, h200, b200 or gb300")]
     Like(String),
     /// A figure is negative, zero where it divides, or not finite.
     #[error("{0} is out of range; give a positive, finite number")]
     Range(String),
-}
-
-fn overlay(base: &mut toml::Table, given: toml::Table) {
-    for (key, value) in given {
-        match (base.get_mut(&key), value) {
-            (Some(toml::Value::Table(base)), toml::Value::Table(given)) => overlay(base, given),
-            (_, value) => _ = base.insert(key, value),
-        }
-    }
 }
 
 impl Profile {
@@ -73,52 +74,54 @@ impl Profile {
 
     /// A built-in profile, by its name in any letter case, with or without `_sxm`.
     pub fn built_in(name: &str) -> Option<Self> {
-        let name = name.to_lowercase();
         static PARSED: [OnceLock<Profile>; BUILT_IN.len()] =
             [const { OnceLock::new() }; BUILT_IN.len()];
-        let index = BUILT_IN
-            .iter()
-            .position(|&(known, _)| known == name.trim_end_matches("_sxm"))?;
-        Some(
-            PARSED[index]
-                .get_or_init(|| {
-                    Self::from_toml(BUILT_IN[index].1).expect("the built-in profiles are valid")
-                })
-                .clone(),
-        )
+
+        let name = name.to_lowercase();
+        let name = name.trim_end_matches("_sxm");
+        let index = Self::built_in_names().position(|known| known == name)?;
+        let (_, text) = BUILT_IN[index];
+        let parse = || Self::from_toml(text).expect("the built-in profiles are valid");
+        Some(PARSED[index].get_or_init(parse).clone())
     }
 
-    /// Reads the text of a profile. With `like = "h100"`, say, what it leaves out is that GPU's. Kernel models are relative to
-    /// the datasheet, so they scale with it.
+    /// Reads the text of a profile. With `like = "h100"`, say, whatever the text leaves out is that GPU's. Kernel
+    /// models are relative to the datasheet, so they scale with it.
     pub fn from_toml(text: &str) -> Result<Self, ProfileError> {
         let mut table: toml::Table = text.parse()?;
         if let Some(like) = table.remove("like") {
-            let base = like
-                .as_str()
-                .and_then(Self::built_in)
-                .ok_or_else(|| ProfileError::Like(like.to_string()))?;
-            let mut base = toml::Table::try_from(base).expect("a profile is a table");
-            if !table.contains_key("laws") {
-                table.insert("borrowed_laws".into(), true.into());
-            }
-            overlay(&mut base, table);
-            table = base;
+            table = based_on_built_in(&like, table)?;
         }
-        if let Some(format) = table
-            .get("format")
-            .and_then(toml::Value::as_integer)
-            .filter(|&n| n != i64::from(FORMAT))
+        // A later format may have keys that this release does not know, so the format is checked before the keys.
+        if let Some(format) = table.get("format").and_then(toml::Value::as_integer)
+            && format != i64::from(FORMAT)
         {
             return Err(ProfileError::Format(format));
         }
         let profile: Self = table.try_into()?;
-        profile.validate().map(|()| profile)
+        profile.validate()?;
+        tracing::debug!(
+            device = profile.device.name,
+            kernel_models = profile.laws.len(),
+            borrowed = profile.borrowed_laws,
+            "parsed a profile"
+        );
+        Ok(profile)
     }
 
     /// Names the first figure that is out of range.
     pub fn validate(&self) -> Result<(), ProfileError> {
-        self.broken_key()
-            .map_or(Ok(()), |key| Err(ProfileError::Range(key)))
+        if let Some(key) = self.device.invalid_key() {
+            return Err(ProfileError::Range(format!("device.{key}")));
+        }
+        check_figures("memory", &self.memory)?;
+        for (engine, host) in &self.host {
+            check_figures(&format!("host.{engine}"), host)?;
+        }
+        match self.laws.iter().position(|model| !model.is_valid()) {
+            Some(index) => Err(ProfileError::Range(format!("laws[{index}]"))),
+            None => Ok(()),
+        }
     }
 
     /// The text that [`Profile::from_toml`] reads.
@@ -126,19 +129,17 @@ impl Profile {
         toml::to_string(self).expect("a profile has only tables, strings and numbers")
     }
 
-    /// This GPU with the kernels that `backend` has timed on it, and their overheads. Collectives keep their kernel models.
+    /// This GPU with the kernels that `backend` has timed on it, and their overheads. Collectives keep their models.
     #[must_use]
     pub fn with_timings(mut self, backend: &str, timings: &[Timing], host: Host) -> Self {
+        let fitted = KernelModel::fit(backend, &self.device, timings);
         self.laws.retain(|model| model.kernel.is_collective());
-        self.laws
-            .extend(KernelModel::fit(backend, &self.device, timings));
-        (self.host, self.borrowed_laws) = ([(backend.into(), host)].into(), false);
-        for table in ["laws", "host"] {
-            self.sources.insert(
-                table.into(),
-                format!("Timed by `twinfer calibrate` on the backend `{backend}`."),
-            );
-        }
+        self.laws.extend(fitted);
+        self.borrowed_laws = false;
+        self.host = BTreeMap::from([(backend.into(), host)]);
+        let source = format!("Timed by `twinfer calibrate` on the backend `{backend}`.");
+        self.sources.insert("laws".into(), source.clone());
+        self.sources.insert("host".into(), source);
         self
     }
 
@@ -151,43 +152,58 @@ impl Profile {
         timings: &[Timing],
         host: Host,
     ) -> Self {
-        self.device = self.device.scaled_to(name, timings);
-        self.sources = [("device".into(), "The best rates among the timings.".into())].into();
+        self.device = self.device.with_peaks_of(name, timings);
+        let source = "The best rates among the timings.";
+        self.sources = BTreeMap::from([("device".into(), source.into())]);
         self.laws.clear();
         self.with_timings(backend, timings, host)
     }
 
-    /// The overheads of `engine`, or else those of the engine that the profile has.
+    /// The overheads of `engine`. A profile that lacks those gives another engine's, or none if it has none.
     pub fn host(&self, engine: &str) -> Host {
-        self.host
-            .get(engine)
-            .or(self.host.values().next_back())
-            .cloned()
-            .unwrap_or_default()
+        let fallback = self.host.values().next_back();
+        let host = self.host.get(engine).or(fallback);
+        host.cloned().unwrap_or_default()
     }
+}
 
-    fn broken_key(&self) -> Option<String> {
-        fn negative(name: &str, table: impl Serialize) -> Option<String> {
-            let is_broken =
-                |value: &toml::Value| value.as_float().is_some_and(|x| !(0.0..1e9).contains(&x));
-            let table = toml::Table::try_from(table).ok()?;
-            table
-                .iter()
-                .find(|(_, value)| is_broken(value))
-                .map(|(key, _)| format!("{name}.{key}"))
-        }
-        (self.device.broken_key().map(|key| format!("device.{key}")))
-            .or_else(|| negative("memory", &self.memory))
-            .or_else(|| {
-                self.host
-                    .iter()
-                    .find_map(|(engine, host)| negative(&format!("host.{engine}"), host))
-            })
-            .or_else(|| {
-                self.laws
-                    .iter()
-                    .position(|model| !model.is_sound())
-                    .map(|index| format!("laws[{index}]"))
-            })
+/// The built-in profile that `like` names, with the values of `given` in place of its own.
+fn based_on_built_in(
+    like: &toml::Value,
+    mut given: toml::Table,
+) -> Result<toml::Table, ProfileError> {
+    let Some(base) = like.as_str().and_then(Profile::built_in) else {
+        return Err(ProfileError::Like(like.to_string()));
+    };
+    if !given.contains_key("laws") {
+        given.insert("borrowed_laws".into(), true.into());
     }
+    let mut table = toml::Table::try_from(base).expect("a profile is a table");
+    overlay(&mut table, given);
+    Ok(table)
+}
+
+/// Tables are merged key by key. Any other value, a list included, replaces the one in `base`.
+fn overlay(base: &mut toml::Table, given: toml::Table) {
+    for (key, value) in given {
+        match (base.get_mut(&key), value) {
+            (Some(toml::Value::Table(base)), toml::Value::Table(given)) => overlay(base, given),
+            (_, value) => {
+                base.insert(key, value);
+            }
+        }
+    }
+}
+
+/// Checks every number of the table called `name`. Going through TOML gives the keys without listing them here.
+fn check_figures(name: &str, figures: impl Serialize) -> Result<(), ProfileError> {
+    let table = toml::Table::try_from(figures).expect("a struct of numbers is a table");
+    for (key, value) in table {
+        if let Some(figure) = value.as_float()
+            && !VALID_FIGURES.contains(&figure)
+        {
+            return Err(ProfileError::Range(format!("{name}.{key}")));
+        }
+    }
+    Ok(())
 }

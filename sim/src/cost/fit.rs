@@ -1,18 +1,35 @@
-//! From measured kernel times to kernel models.
+//! Fits kernel models to measured kernel times: first the formula's coefficients, then the correction to what is left.
+//!
+//! Every error here is the logarithm of a ratio of times, so that short and long kernels count alike.
 
 use std::collections::BTreeMap;
 
 use twinfer_model::Op;
 
-use super::kernel_model::{Coefficients, SPACING, corners, formula, octaves};
-use super::{KernelModel, Work};
-use crate::Device;
+use super::grid::{Corner, Grid};
+use super::kernel_model::{CoefficientList, Coefficients, KernelModel};
+use super::work::Work;
+use crate::device::Device;
 
-/// Log errors beyond this count linearly, so that a stray measurement does not bend the fit.
-const OUTLIER: f64 = 0.1;
-/// How strongly a node is drawn to its neighbours, and to no correction at all, in units of one measurement.
+/// Errors beyond this count linearly, so that a stray measurement does not bend the fit.
+const OUTLIER_ERROR: f64 = 0.1;
+
+/// One measurement in so many is held out to estimate a model's error.
+const HOLD_OUT_EVERY: usize = 5;
+
+/// The factors by which the search first changes a coefficient, and at which it stops.
+const FIRST_STEP: f64 = 2.0;
+const LAST_STEP: f64 = 1.002;
+/// The search takes smaller steps once a round gains less than this share of the loss, plus this much.
+const MIN_RELATIVE_GAIN: f64 = 1e-4;
+const MIN_ABSOLUTE_GAIN: f64 = 1e-9;
+
+/// How strongly a node is drawn to each neighbour, in units of one measurement.
 const SMOOTHING: f64 = 0.03;
+/// How strongly a node is drawn to no correction at all, in the same units.
 const SHRINKING: f64 = 0.003;
+/// How often every node of the correction is adjusted.
+const SWEEPS: usize = 200;
 
 /// One measurement.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,171 +40,224 @@ pub struct Timing {
     pub micros: f64,
 }
 
-type Row = (Work, f64);
+/// A [`Timing`], with its operation in the terms of the formula.
+#[derive(Clone, Copy)]
+struct Measurement {
+    work: Work,
+    micros: f64,
+}
 
 impl KernelModel {
-    /// A kernel model for each kind of kernel in `timings`, which are positive and were measured with `engine` on `device`.
+    /// A model for each kind of kernel in `timings`, which are positive and were measured with `engine` on `device`.
     pub fn fit(engine: &str, device: &Device, timings: &[Timing]) -> Vec<Self> {
-        let mut groups = BTreeMap::<_, Vec<Row>>::new();
-        for timing in timings {
-            let work = Work::of(&timing.op, device);
-            groups
-                .entry((work.kernel, work.size))
-                .or_default()
-                .push((work, timing.micros));
+        let mut by_kernel = BTreeMap::<_, Vec<Measurement>>::new();
+        for &Timing { op, micros } in timings {
+            let work = Work::of(&op, device);
+            let measurements = by_kernel.entry((work.kernel, work.size)).or_default();
+            measurements.push(Measurement { work, micros });
         }
-        let fit = |rows: &Vec<Row>| Self {
-            held_out_error: held_out_error(rows),
-            ..fit_rows(engine, rows)
-        };
-        groups.values().map(fit).collect()
+        let mut models = Vec::new();
+        for measurements in by_kernel.values() {
+            let mut model = fit_model(engine, measurements);
+            model.held_out_error = held_out_error(measurements);
+            tracing::debug!(
+                engine,
+                kernel = %model.kernel,
+                size = model.size,
+                rows = model.rows,
+                held_out_error = ?model.held_out_error,
+                "fitted a kernel model"
+            );
+            models.push(model);
+        }
+        models
     }
 }
 
-fn held_out_error(rows: &[Row]) -> [f64; 2] {
-    let fifth = |held: bool| {
-        rows.iter()
-            .enumerate()
-            .filter(move |(i, _)| (i % 5 == 2) == held)
-            .map(|(_, row)| *row)
-    };
-    let model = fit_rows("", &fifth(false).collect::<Vec<_>>());
-    let mut errors: Vec<f64> = fifth(true)
-        .map(|(work, micros)| (model.micros(&work) / micros - 1.0).abs())
-        .collect();
-    errors.sort_by(f64::total_cmp);
-    [5, 9].map(|tenths| {
-        errors
-            .get(errors.len() * tenths / 10)
-            .map_or(f64::NAN, |error| (error * 1e3).round() / 10.0)
-    })
-}
-
-fn fit_rows(engine: &str, rows: &[Row]) -> KernelModel {
-    let weights = fit_weights(rows).map(|weight| format!("{weight:.3e}").parse().unwrap_or(weight));
-    let extent = [0, 1].map(|axis| {
-        let places = rows.iter().map(|(work, _)| octaves(work.place[axis]));
-        let (least, most) = places.fold((f64::MAX, f64::MIN), |(least, most), at| {
-            (least.min(at), most.max(at))
-        });
-        (
-            least.floor() as i32,
-            ((most - least.floor()) / SPACING[axis]).ceil() as usize + 1,
-        )
-    });
-    let (origin, nodes) = (
-        extent.map(|(origin, _)| origin),
-        extent.map(|(_, nodes)| nodes),
-    );
-    let Work { kernel, size, .. } = rows[0].0;
-    let correction = fit_correction(rows, &weights, origin, nodes);
+/// `measurements` are all of one kind and size of kernel, and there is at least one.
+fn fit_model(engine: &str, measurements: &[Measurement]) -> KernelModel {
+    let coefficients = Coefficients::from(fit_coefficients(measurements).map(to_four_digits));
+    let places: Vec<_> = measurements.iter().map(|each| each.work.place).collect();
+    let grid = Grid::enclosing(&places);
+    let Work { kernel, size, .. } = measurements[0].work;
     KernelModel {
         engine: engine.into(),
         kernel,
         size,
-        rows: rows.len(),
+        rows: measurements.len(),
         held_out_error: [0.0; 2],
-        weights,
-        origin,
-        correction,
+        coefficients,
+        origin: grid.origin,
+        correction: fit_correction(measurements, &coefficients, grid),
     }
 }
 
-fn huber(error: f64) -> f64 {
-    if error.abs() < OUTLIER {
-        error * error / (2.0 * OUTLIER)
-    } else {
-        error.abs() - OUTLIER / 2.0
-    }
+/// Rounding keeps a profile short and readable.
+fn to_four_digits(value: f64) -> f64 {
+    format!("{value:.3e}").parse().unwrap_or(value)
 }
 
-/// A pattern search in which weights are multiplied, so they stay positive and errors count relatively.
-fn fit_weights(rows: &[Row]) -> Coefficients {
-    let loss = |weights: &Coefficients| {
-        rows.iter()
-            .map(|(work, micros)| huber((formula(weights, work) / micros).ln()))
-            .sum()
+/// See [`KernelModel::held_out_error`]. With too few measurements to hold one out, both figures are NaN.
+fn held_out_error(measurements: &[Measurement]) -> [f64; 2] {
+    let mut training = Vec::new();
+    let mut held_out = Vec::new();
+    for (index, &measurement) in measurements.iter().enumerate() {
+        // The middle one of each run is held out, so the first always trains.
+        if index % HOLD_OUT_EVERY == HOLD_OUT_EVERY / 2 {
+            held_out.push(measurement);
+        } else {
+            training.push(measurement);
+        }
+    }
+    let model = fit_model("", &training);
+    let mut errors: Vec<f64> = held_out
+        .iter()
+        .map(|Measurement { work, micros }| (model.micros(work) / micros - 1.0).abs())
+        .collect();
+    errors.sort_by(f64::total_cmp);
+    let percentile = |percent: usize| match errors.get(errors.len() * percent / 100) {
+        Some(&error) => to_tenths_of_a_percent(error),
+        None => f64::NAN,
     };
-    // Each term starts at half the most that it can be without passing any measurement by itself.
-    let mut best: Coefficients = std::array::from_fn(|term| {
-        let alone: Coefficients = std::array::from_fn(|other| f64::from(other == term));
-        let most = rows
-            .iter()
-            .map(|(work, micros)| micros / formula(&alone, work))
-            .fold(f64::INFINITY, f64::min);
-        if most.is_finite() { most / 2.0 } else { 0.0 }
-    });
-    let (mut least, mut factor): (f64, f64) = (loss(&best), 2.0);
-    while factor > 1.002 {
-        let before = least;
+    [percentile(50), percentile(90)]
+}
+
+fn to_tenths_of_a_percent(share: f64) -> f64 {
+    (share * 1000.0).round() / 10.0
+}
+
+/// A pattern search that multiplies and divides each coefficient by a shrinking step, so that all stay positive.
+fn fit_coefficients(measurements: &[Measurement]) -> CoefficientList {
+    let mut best = std::array::from_fn(|term| first_guess(measurements, term));
+    let mut best_loss = loss(measurements, best);
+    let mut step = FIRST_STEP;
+    while step > LAST_STEP {
+        let target_loss = best_loss * (1.0 - MIN_RELATIVE_GAIN) - MIN_ABSOLUTE_GAIN;
         for term in 0..best.len() {
-            for change in [factor, 1.0 / factor] {
-                let mut tried = best;
-                tried[term] *= change;
-                let loss = loss(&tried);
-                if loss < least {
-                    (best, least) = (tried, loss);
+            for factor in [step, 1.0 / step] {
+                let mut candidate = best;
+                candidate[term] *= factor;
+                let candidate_loss = loss(measurements, candidate);
+                if candidate_loss < best_loss {
+                    best = candidate;
+                    best_loss = candidate_loss;
                 }
             }
         }
-        if least > before * (1.0 - 1e-4) - 1e-9 {
-            factor = factor.sqrt();
+        if best_loss > target_loss {
+            step = step.sqrt();
         }
     }
     best
 }
 
-/// Smoothed least squares on the log errors that the formula leaves, by Jacobi sweeps.
+/// Half the most that one coefficient can be before its term alone exceeds a measurement. A term that is 0 in every
+/// measurement gets 0.
+fn first_guess(measurements: &[Measurement], term: usize) -> f64 {
+    let mut alone = CoefficientList::default();
+    alone[term] = 1.0;
+    let alone = Coefficients::from(alone);
+    let most = measurements
+        .iter()
+        .map(|Measurement { work, micros }| micros / alone.micros(work))
+        .fold(f64::INFINITY, f64::min);
+    if most.is_finite() { most / 2.0 } else { 0.0 }
+}
+
+fn loss(measurements: &[Measurement], coefficients: CoefficientList) -> f64 {
+    let coefficients = Coefficients::from(coefficients);
+    measurements
+        .iter()
+        .map(|Measurement { work, micros }| huber((coefficients.micros(work) / micros).ln()))
+        .sum()
+}
+
+/// Huber's loss: quadratic up to [`OUTLIER_ERROR`], and linear beyond.
+fn huber(error: f64) -> f64 {
+    if error.abs() < OUTLIER_ERROR {
+        error * error / (2.0 * OUTLIER_ERROR)
+    } else {
+        error.abs() - OUTLIER_ERROR / 2.0
+    }
+}
+
+/// The error that the formula leaves at one measurement, and the nodes that can take it up.
+struct Residual {
+    error: f64,
+    corners: [Corner; 4],
+}
+
+/// What draws one node away from its value. The node moves by `force / weight`, a weighted mean of the distances.
+#[derive(Clone, Copy)]
+struct Pull {
+    force: f64,
+    weight: f64,
+}
+
+impl Pull {
+    fn add(&mut self, weight: f64, distance: f64) {
+        self.force += weight * distance;
+        self.weight += weight;
+    }
+}
+
+/// The correction at each node, in percent: smoothed least squares on the formula's errors, solved by relaxation.
 fn fit_correction(
-    rows: &[Row],
-    weights: &Coefficients,
-    origin: [i32; 2],
-    nodes: [usize; 2],
+    measurements: &[Measurement],
+    coefficients: &Coefficients,
+    grid: Grid,
 ) -> Vec<Vec<u32>> {
-    let [columns, height] = nodes;
-    let target = |(work, micros): &Row| {
-        (
-            corners(work.place, origin, nodes),
-            (micros / formula(weights, work)).ln(),
-        )
+    let residuals: Vec<Residual> = measurements
+        .iter()
+        .map(|Measurement { work, micros }| Residual {
+            error: (micros / coefficients.micros(work)).ln(),
+            corners: grid.corners(work.place),
+        })
+        .collect();
+    let mut logs = vec![vec![0.0; grid.columns]; grid.rows];
+    for _ in 0..SWEEPS {
+        let pulls = pulls_of_measurements(&residuals, &logs, grid);
+        relax(&mut logs, &pulls, grid);
+    }
+    let to_percent = |log: &f64| (100.0 * log.exp()).round() as u32;
+    logs.iter()
+        .map(|row| row.iter().map(to_percent).collect())
+        .collect()
+}
+
+/// Each measurement pulls its four nodes by the error that the corrections in `logs` still leave there.
+fn pulls_of_measurements(residuals: &[Residual], logs: &[Vec<f64>], grid: Grid) -> Vec<Vec<Pull>> {
+    // `relax` adds the force that goes with this weight.
+    let unpulled = Pull {
+        force: 0.0,
+        weight: SHRINKING,
     };
-    let targets: Vec<_> = rows.iter().map(target).collect();
-    let mut grid = vec![vec![0.0; columns]; height];
-    for _ in 0..200 {
-        let mut pulls = vec![vec![(0.0, SHRINKING); columns]; height];
-        for (corners, target) in &targets {
-            let error = target
-                - corners
-                    .iter()
-                    .map(|&(y, x, share)| share * grid[y][x])
-                    .sum::<f64>();
-            let trust = (OUTLIER / error.abs()).min(1.0);
-            for &(y, x, share) in corners {
-                pulls[y][x].0 += trust * share * error;
-                pulls[y][x].1 += trust * share;
-            }
-        }
-        for (y, x) in (0..height).flat_map(|y| (0..columns).map(move |x| (y, x))) {
-            let (mut pull, mut mass) = pulls[y][x];
-            for (row, column) in [
-                (y.wrapping_sub(1), x),
-                (y + 1, x),
-                (y, x.wrapping_sub(1)),
-                (y, x + 1),
-            ] {
-                if let Some(neighbour) = grid.get(row).and_then(|row| row.get(column)) {
-                    pull += SMOOTHING * (neighbour - grid[y][x]);
-                    mass += SMOOTHING;
-                }
-            }
-            grid[y][x] += (pull - SHRINKING * grid[y][x]) / mass;
+    let mut pulls = vec![vec![unpulled; grid.columns]; grid.rows];
+    for Residual { error, corners } in residuals {
+        let corrected: f64 = corners
+            .iter()
+            .map(|corner| corner.share * logs[corner.row][corner.column])
+            .sum();
+        let error_left = error - corrected;
+        // Huber's weight, which makes an outlier count linearly.
+        let trust = (OUTLIER_ERROR / error_left.abs()).min(1.0);
+        for corner in corners {
+            pulls[corner.row][corner.column].add(trust * corner.share, error_left);
         }
     }
-    grid.iter()
-        .map(|row| {
-            row.iter()
-                .map(|log: &f64| (100.0 * log.exp()).round() as u32)
-                .collect()
-        })
-        .collect()
+    pulls
+}
+
+/// Moves each node in turn to where its measurements, its neighbours and the pull towards no correction balance.
+fn relax(logs: &mut [Vec<f64>], pulls: &[Vec<Pull>], grid: Grid) {
+    for row in 0..grid.rows {
+        for column in 0..grid.columns {
+            let value = logs[row][column];
+            let mut pull = pulls[row][column];
+            for (other_row, other_column) in grid.neighbours(row, column) {
+                pull.add(SMOOTHING, logs[other_row][other_column] - value);
+            }
+            logs[row][column] += (pull.force - SHRINKING * value) / pull.weight;
+        }
+    }
 }

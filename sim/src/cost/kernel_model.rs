@@ -1,12 +1,17 @@
+//! The time that one kind of kernel takes, at any shape.
+
 use serde::{Deserialize, Serialize};
 
-use super::{Kernel, Work};
-use crate::Device;
+use super::grid::Grid;
+use super::work::{Kernel, Work};
+use crate::device::Device;
 
-/// Octaves between the nodes of a correction grid, along each of its axes.
-pub(super) const SPACING: [f64; 2] = [1.0, 2.0];
+/// The unit of a stored correction.
+const PERCENT: f64 = 0.01;
+/// A profile with a larger coefficient is taken to be damaged.
+const MAX_COEFFICIENT: f64 = 1e12;
 
-/// The time of one kind of kernel: a formula with a physical meaning, which carries it to shapes that were never
+/// The time of one kind of kernel: a formula with a physical meaning, which carries the model to shapes that were never
 /// measured, times a grid of corrections, which follows the measurements where there are some.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -16,113 +21,135 @@ pub struct KernelModel {
     pub engine: String,
     /// The head size or the number of ranks, where kernels differ by it; else 0.
     pub size: u32,
-    /// Measurements behind it.
+    /// How many measurements the model was fitted to.
     pub rows: usize,
     /// The median and the 90th percentile of the error, in percent, on every fifth row when the fit leaves those out.
     pub held_out_error: [f64; 2],
-    pub(super) weights: Coefficients,
-    /// The base-2 logarithms of the place of the grid's first node.
+    #[serde(rename = "weights")]
+    pub(super) coefficients: Coefficients,
+    /// The origin of the correction's [`Grid`].
     pub(super) origin: [i32; 2],
-    /// Measured time over the formula's, in percent. There is a row for each node of the second axis.
+    /// Measured time over the formula's, in percent, at each node of the grid, row by row.
     pub(super) correction: Vec<Vec<u32>>,
-    /// What it describes.
+    /// The kind of kernel that the model describes.
     pub kernel: Kernel,
 }
 
-/// Microseconds that every call takes, then the weights of activations, items, serial work, streaming and compute.
-pub(super) type Coefficients = [f64; 6];
-
-/// Serial work, streaming and compute overlap, so they combine by a smooth maximum.
-#[inline]
-pub(super) fn formula(weights: &Coefficients, work: &Work) -> f64 {
-    let overlapping = [
-        weights[3] * work.serial,
-        weights[4] * work.streaming,
-        weights[5] * work.compute,
-    ];
-    let slowest = overlapping
-        .iter()
-        .map(|time| time.powi(4))
-        .sum::<f64>()
-        .sqrt()
-        .sqrt();
-    weights[0] + weights[1] * work.activations + weights[2] * work.items + slowest
-}
-
-/// What a kernel with no kernel model is taken to need.
-pub(super) fn unmeasured_micros(work: &Work, device: &Device) -> f64 {
-    let (memory, compute) = (1.0 / device.bandwidth_share, 1.0 / device.compute_share);
-    formula(
-        &[device.kernel_micros, memory, 0.0, 0.0, memory, compute],
-        work,
-    )
-}
-
-/// A base-2 logarithm that is exact at powers of two and linear between them, and the same on every machine.
-#[inline]
-pub(super) fn octaves(value: f64) -> f64 {
-    (value.to_bits() as i64 - 1f64.to_bits() as i64) as f64 / (1u64 << 52) as f64
-}
-
-/// The four nodes around a place, each as its row, its column and its share. Beyond the grid the edge holds.
-#[inline]
-pub(super) fn corners(
-    place: [f64; 2],
-    origin: [i32; 2],
-    nodes: [usize; 2],
-) -> [(usize, usize, f64); 4] {
-    let between = |axis: usize| {
-        let last = nodes[axis] - 1;
-        let at = ((octaves(place[axis]) - f64::from(origin[axis])) / SPACING[axis])
-            .clamp(0.0, last as f64);
-        let below = at as u32;
-        (
-            below as usize,
-            (below as usize + 1).min(last),
-            at - f64::from(below),
-        )
-    };
-    let ((x0, x1, dx), (y0, y1, dy)) = (between(0), between(1));
-    [
-        (y0, x0, (1.0 - dx) * (1.0 - dy)),
-        (y0, x1, dx * (1.0 - dy)),
-        (y1, x0, (1.0 - dx) * dy),
-        (y1, x1, dx * dy),
-    ]
-}
-
 impl KernelModel {
-    fn nodes(&self) -> [usize; 2] {
-        [self.correction[0].len(), self.correction.len()]
+    #[inline]
+    fn grid(&self) -> Grid {
+        Grid {
+            origin: self.origin,
+            rows: self.correction.len(),
+            columns: self.correction[0].len(),
+        }
     }
 
     #[inline]
     pub(super) fn micros(&self, work: &Work) -> f64 {
-        let corners = corners(work.place, self.origin, self.nodes());
-        let percent: f64 = corners
+        let corners = self.grid().corners(work.place);
+        let correction: f64 = corners
             .iter()
-            .map(|&(row, column, share)| share * f64::from(self.correction[row][column]))
+            .map(|corner| corner.share * f64::from(self.correction[corner.row][corner.column]))
             .sum();
-        formula(&self.weights, work) * percent * 0.01
+        self.coefficients.micros(work) * correction * PERCENT
     }
 
     /// Whether `work` lies within an octave of the sizes that were measured.
     #[inline]
     pub(super) fn covers(&self, work: &Work) -> bool {
-        (0..2).all(|axis| {
-            let span = (self.nodes()[axis] - 1) as f64 * SPACING[axis];
-            (-1.0..=span + 1.0)
-                .contains(&(octaves(work.place[axis]) - f64::from(self.origin[axis])))
-        })
+        self.grid().covers(work.place)
     }
 
-    pub(crate) fn is_sound(&self) -> bool {
-        let width = self.correction.first().map_or(0, Vec::len);
-        width > 0
-            && self.correction.iter().all(|row| row.len() == width)
-            && self
-                .weights
+    /// Whether a model that was read from a file can be used: its grid is a rectangle, and its coefficients in range.
+    pub(crate) fn is_valid(&self) -> bool {
+        let columns = self.correction.first().map_or(0, Vec::len);
+        let is_rectangle = columns > 0 && self.correction.iter().all(|row| row.len() == columns);
+        let is_in_range = |coefficient: &f64| (0.0..MAX_COEFFICIENT).contains(coefficient);
+        is_rectangle
+            && CoefficientList::from(self.coefficients)
                 .iter()
-                .all(|weight| (0.0..1e12).contains(weight))
+                .all(is_in_range)
     }
+}
+
+/// The formula of a kernel model. Each coefficient but the first multiplies the field of [`Work`] that has its name.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "CoefficientList", into = "CoefficientList")]
+pub(super) struct Coefficients {
+    /// What every call takes.
+    fixed_micros: f64,
+    activations: f64,
+    items: f64,
+    serial: f64,
+    streaming: f64,
+    compute: f64,
+}
+
+/// [`Coefficients`] as a profile stores them and the fit searches them: in the order of the fields.
+pub(super) type CoefficientList = [f64; 6];
+
+impl Coefficients {
+    /// The time of `work` before any correction.
+    #[inline]
+    pub(super) fn micros(&self, work: &Work) -> f64 {
+        // Serial work, streaming and compute overlap, so mostly the slowest counts.
+        let overlapped = smooth_max([
+            self.serial * work.serial,
+            self.streaming * work.streaming,
+            self.compute * work.compute,
+        ]);
+        self.fixed_micros
+            + self.activations * work.activations
+            + self.items * work.items
+            + overlapped
+    }
+}
+
+/// The 4-norm, which is near the largest of `times`, and a little above it where another comes close.
+#[inline]
+fn smooth_max(times: [f64; 3]) -> f64 {
+    let fourth_powers: f64 = times.iter().map(|time| time.powi(4)).sum();
+    fourth_powers.sqrt().sqrt()
+}
+
+impl From<CoefficientList> for Coefficients {
+    fn from(list: CoefficientList) -> Self {
+        let [fixed_micros, activations, items, serial, streaming, compute] = list;
+        Self {
+            fixed_micros,
+            activations,
+            items,
+            serial,
+            streaming,
+            compute,
+        }
+    }
+}
+
+impl From<Coefficients> for CoefficientList {
+    fn from(coefficients: Coefficients) -> Self {
+        [
+            coefficients.fixed_micros,
+            coefficients.activations,
+            coefficients.items,
+            coefficients.serial,
+            coefficients.streaming,
+            coefficients.compute,
+        ]
+    }
+}
+
+/// The time of a kernel that the profile has no model for: the kernel reaches the device's assumed shares of the peak.
+pub(super) fn unmeasured_micros(work: &Work, device: &Device) -> f64 {
+    let memory_slowdown = 1.0 / device.bandwidth_share;
+    let assumed = Coefficients {
+        fixed_micros: device.kernel_micros,
+        activations: memory_slowdown,
+        items: 0.0,
+        serial: 0.0,
+        streaming: memory_slowdown,
+        compute: 1.0 / device.compute_share,
+    };
+    assumed.micros(work)
 }

@@ -2,8 +2,10 @@
 
 mod cost_model;
 mod fit;
+mod grid;
 mod kernel_model;
 mod kernels;
+mod roofline;
 mod time_breakdown;
 mod work;
 

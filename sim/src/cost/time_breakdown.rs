@@ -1,9 +1,32 @@
+//! Device time, divided by what it was spent on.
+
 use std::ops::{Add, Mul};
 
-use super::Kernel;
+use super::work::Kernel;
 
-/// The parts that device time is divided into, in the order of [`TimeCategory`].
-const NAMES: [&str; 9] = [
+/// The least total that a share is taken of, so that an empty breakdown has shares of 0 and not NaN.
+const MIN_TOTAL_MICROS: f64 = 1e-9;
+
+/// What device time is spent on.
+#[derive(Clone, Copy)]
+pub(crate) enum TimeCategory {
+    Gemm,
+    Experts,
+    Attention,
+    Gdn,
+    Communication,
+    /// Norms, gates and the like.
+    Small,
+    /// Every pass of the MTP head.
+    Drafting,
+    /// The vision tower.
+    Encoder,
+    /// The device is idle, or busy outside the step's operations.
+    Host,
+}
+
+/// What reports call each [`TimeCategory`], in the order of the variants.
+const CATEGORY_NAMES: [&str; CATEGORIES] = [
     "gemm",
     "experts",
     "attention",
@@ -14,19 +37,7 @@ const NAMES: [&str; 9] = [
     "encoder",
     "waiting_for_host",
 ];
-
-#[derive(Clone, Copy)]
-pub(crate) enum TimeCategory {
-    Gemm,
-    Experts,
-    Attention,
-    Gdn,
-    Communication,
-    Small,
-    Drafting,
-    Encoder,
-    Host,
-}
+const CATEGORIES: usize = TimeCategory::Host as usize + 1;
 
 impl From<Kernel> for TimeCategory {
     fn from(kernel: Kernel) -> Self {
@@ -43,44 +54,45 @@ impl From<Kernel> for TimeCategory {
     }
 }
 
-/// Where device time goes.
+/// Where device time goes: GEMMs, experts, attention, communication, waiting for the host and so on.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct TimeBreakdown {
-    parts: [f64; 9],
+    by_category: [f64; CATEGORIES],
+    /// The total.
     pub(crate) micros: f64,
-    /// Of those, the microseconds that rest on no nearby measurement.
-    pub(super) extrapolated: f64,
-    pub(super) calls: f64,
+    /// Of the total, the microseconds that rest on no nearby measurement.
+    pub(crate) extrapolated: f64,
+    /// How many operations the host launches for this time.
+    pub(crate) calls: f64,
 }
 
 impl TimeBreakdown {
     #[inline]
-    pub(crate) fn charge(&mut self, part: TimeCategory, micros: f64) {
-        self.parts[part as usize] += micros;
+    pub(crate) fn charge(&mut self, category: TimeCategory, micros: f64) {
+        self.by_category[category as usize] += micros;
         self.micros += micros;
     }
 
-    /// The same time, all of it under `part`.
-    pub(super) fn all_as(self, part: TimeCategory) -> Self {
-        let mut whole = Self {
-            parts: [0.0; 9],
-            micros: 0.0,
-            ..self
-        };
-        whole.charge(part, self.micros);
-        whole
+    /// The same time, all of it under `category`.
+    pub(crate) fn all_as(mut self, category: TimeCategory) -> Self {
+        self.by_category = [0.0; CATEGORIES];
+        self.by_category[category as usize] = self.micros;
+        self
     }
 
-    /// Each part's name and its share of the time.
+    /// Each category's name and its share of the time.
     pub fn shares(&self) -> impl Iterator<Item = (&'static str, f64)> {
-        NAMES
-            .into_iter()
-            .zip(self.parts.map(|micros| micros / self.micros.max(1e-9)))
+        let shares = self.by_category.map(|micros| self.share_of(micros));
+        CATEGORY_NAMES.into_iter().zip(shares)
     }
 
     /// The share of the time that is priced beyond the profile's measurements, small kernels aside.
     pub fn extrapolated_share(&self) -> f64 {
-        self.extrapolated / self.micros.max(1e-9)
+        self.share_of(self.extrapolated)
+    }
+
+    fn share_of(&self, micros: f64) -> f64 {
+        micros / self.micros.max(MIN_TOTAL_MICROS)
     }
 }
 
@@ -88,8 +100,9 @@ impl Add for TimeBreakdown {
     type Output = Self;
     #[inline]
     fn add(self, other: Self) -> Self {
+        let sum_of = |category: usize| self.by_category[category] + other.by_category[category];
         Self {
-            parts: std::array::from_fn(|part| self.parts[part] + other.parts[part]),
+            by_category: std::array::from_fn(sum_of),
             micros: self.micros + other.micros,
             extrapolated: self.extrapolated + other.extrapolated,
             calls: self.calls + other.calls,
@@ -99,18 +112,12 @@ impl Add for TimeBreakdown {
 
 impl Mul<f64> for TimeBreakdown {
     type Output = Self;
-    fn mul(self, times: f64) -> Self {
-        let Self {
-            parts,
-            micros,
-            extrapolated,
-            calls,
-        } = self;
+    fn mul(self, factor: f64) -> Self {
         Self {
-            parts: parts.map(|part| part * times),
-            micros: micros * times,
-            extrapolated: extrapolated * times,
-            calls: calls * times,
+            by_category: self.by_category.map(|micros| micros * factor),
+            micros: self.micros * factor,
+            extrapolated: self.extrapolated * factor,
+            calls: self.calls * factor,
         }
     }
 }
