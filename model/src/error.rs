@@ -1,4 +1,9 @@
+//! What can go wrong between a `config.json` and a memory plan.
+
 use crate::Bytes;
+
+/// The shortest request: one token of prompt and one of output.
+pub(crate) const MIN_REQUEST_TOKENS: u32 = 2;
 
 /// Why a model cannot be read, or cannot be deployed as asked.
 #[derive(Debug, thiserror::Error)]
@@ -67,7 +72,7 @@ pub enum ModelError {
     #[error(
         "one request of max_model_len {max_model_len} needs {needed} blocks, and the pool has {usable}. \
          Give the cache more memory{}",
-        if *longest < 2 { String::new() } else { format!(", or lower engine.max_model_len (at most {longest} tokens fit)") }
+        shorter_context_advice(*longest)
     )]
     ContextDoesNotFit {
         /// The limit asked for.
@@ -90,6 +95,14 @@ pub enum ModelError {
         /// Slots per request.
         needed: u32,
     },
+}
+
+/// A lower `max_model_len` helps only if some request fits.
+fn shorter_context_advice(longest: u64) -> String {
+    if longest < u64::from(MIN_REQUEST_TOKENS) {
+        return String::new();
+    }
+    format!(", or lower engine.max_model_len (at most {longest} tokens fit)")
 }
 
 impl From<twinfer_scheduler::ConfigError> for ModelError {

@@ -1,10 +1,15 @@
+//! Amounts of memory, and the number formats that take it.
+
 use std::fmt;
 use std::iter::Sum;
 use std::ops::{Add, Div, Mul, Sub};
 
 use serde::{Deserialize, Serialize};
 
-const GIB: f64 = (1u64 << 30) as f64;
+const BYTES_PER_GIB: f64 = (1u64 << 30) as f64;
+const MIB_PER_GIB: f64 = 1024.0;
+/// Smaller amounts are shown in MiB.
+const MIN_SHOWN_IN_GIB: f64 = 0.1;
 
 /// An amount of memory. Arithmetic saturates.
 #[derive(
@@ -14,18 +19,18 @@ pub struct Bytes(pub u64);
 
 impl Bytes {
     /// Negative values and NaN give zero.
-    pub fn from_gib(gib: f64) -> Self {
-        Self((gib * GIB) as u64)
+    pub const fn from_gib(gib: f64) -> Self {
+        Self((gib * BYTES_PER_GIB) as u64)
     }
 
     /// Negative values and NaN give zero.
-    pub(crate) fn from_mib(mib: f64) -> Self {
-        Self::from_gib(mib / 1024.0)
+    pub(crate) const fn from_mib(mib: f64) -> Self {
+        Self::from_gib(mib / MIB_PER_GIB)
     }
 
     /// In GiB.
     pub fn gib(self) -> f64 {
-        self.0 as f64 / GIB
+        self.0 as f64 / BYTES_PER_GIB
     }
 
     /// Multiplies by a fraction, rounding down.
@@ -37,10 +42,10 @@ impl Bytes {
 
 impl fmt::Display for Bytes {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if self.gib() >= 0.1 {
+        if self.gib() >= MIN_SHOWN_IN_GIB {
             write!(f, "{:.2} GiB", self.gib())
         } else {
-            write!(f, "{:.2} MiB", self.gib() * 1024.0)
+            write!(f, "{:.2} MiB", self.gib() * MIB_PER_GIB)
         }
     }
 }
@@ -66,7 +71,7 @@ impl Mul<usize> for Bytes {
     }
 }
 
-/// How many whole times the divisor fits.
+/// How many whole times the divisor fits. A divisor of zero fits `u64::MAX` times.
 impl Div for Bytes {
     type Output = u64;
     fn div(self, other: Self) -> u64 {

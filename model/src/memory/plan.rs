@@ -1,0 +1,243 @@
+//! Divides one GPU's memory into a pool of blocks, and makes an engine's start-up checks.
+
+use twinfer_scheduler::{Config, StateLayout};
+
+use super::budget::Budget;
+use super::device::DeviceMemory;
+use super::{sglang, vllm};
+use crate::backend::GDN_CHUNK;
+use crate::{Bytes, EngineSettings, Graphs, Mixer, ModelError, Preset, Shard};
+
+/// Block 0 of every pool is a placeholder that no request holds.
+pub(super) const PLACEHOLDER_BLOCKS: u32 = 1;
+/// The scheduler counts blocks in a `u32` below its maximum.
+const MAX_BLOCKS: u32 = u32::MAX - 1;
+
+/// The memory of one GPU, and the scheduler that follows from it.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct MemoryPlan {
+    /// Where the memory goes.
+    pub budget: Budget,
+    /// The graphs that are captured.
+    pub graphs: Graphs,
+    /// The scheduler's limits, with the pool's size and layout.
+    pub scheduler: Config,
+    /// The size of a block of the pool.
+    pub block_bytes: Bytes,
+    /// Layers that share a block.
+    pub layers_per_block: usize,
+    /// One request's state in all GDN layers, without padding.
+    pub state_bytes: Bytes,
+    /// How much larger a page is than the state that it holds, as a share.
+    pub state_padding: f64,
+    /// SGLang's separate pool of states, which is part of the budget's cache.
+    pub state_pool: Bytes,
+    /// Things that the real engine would object to.
+    pub warnings: Vec<String>,
+    /// Whether the state pool has lowered the scheduler's `max_num_seqs`.
+    pub(super) is_capped_by_states: bool,
+}
+
+impl MemoryPlan {
+    /// Plans one GPU's memory, and makes the checks that the engine would make at start-up. In a pipeline, that GPU is
+    /// one of the stage that has room for the fewest blocks.
+    pub fn new(
+        shard: &Shard,
+        settings: &EngineSettings,
+        device: &DeviceMemory,
+    ) -> Result<Self, ModelError> {
+        let mut plans = Vec::new();
+        for stage in shard.stages(settings.pipeline_parallel_size) {
+            plans.push(Self::of_stage(shard, &stage, settings, device)?);
+        }
+        let tightest = plans
+            .into_iter()
+            .min_by_key(|plan| (plan.scheduler.num_blocks, plan.scheduler.max_num_seqs))
+            .expect("there is a stage");
+        tracing::debug!(
+            preset = %settings.preset,
+            weights = %tightest.budget.weights.total(),
+            cache = %tightest.budget.cache,
+            num_blocks = tightest.scheduler.num_blocks,
+            block_size = tightest.scheduler.block_size,
+            max_num_seqs = tightest.scheduler.max_num_seqs,
+            "planned a GPU's memory"
+        );
+        Ok(tightest)
+    }
+
+    /// `stage` has those layers of `whole` that one pipeline stage runs.
+    fn of_stage(
+        whole: &Shard,
+        stage: &Shard,
+        settings: &EngineSettings,
+        device: &DeviceMemory,
+    ) -> Result<Self, ModelError> {
+        let graphs = Graphs::new(settings);
+        let mut budget = Budget::without_cache(stage, settings, device, &graphs)?;
+        budget.cache = cache_bytes(&budget, stage, settings, &graphs)?;
+        let drafts = settings.num_speculative_tokens;
+        let mut plan = Self {
+            budget,
+            graphs,
+            scheduler: settings.scheduler_config(),
+            block_bytes: Bytes(0),
+            layers_per_block: stage.cached_layers(drafts).max(1),
+            state_bytes: stage.state_bytes(drafts) * stage.model.mixers(Mixer::Gdn),
+            state_padding: 0.0,
+            state_pool: Bytes(0),
+            warnings: Vec::new(),
+            is_capped_by_states: false,
+        };
+        if stage.gdn.is_some() {
+            match settings.preset {
+                Preset::Vllm | Preset::Vllm026 => {
+                    plan.share_pool_with_states(whole, stage, settings)
+                }
+                Preset::Sglang => plan.add_state_pool(settings)?,
+            }
+        }
+        // A GDN kernel can save a state only between its chunks.
+        if !(plan.scheduler.block_size as usize).is_multiple_of(GDN_CHUNK) {
+            plan.scheduler.state_checkpoint_in_pass = false;
+        }
+        plan.size_pool(stage, settings);
+        plan.check_that_a_request_fits(settings)?;
+        plan.scheduler.validate()?;
+        plan.add_warnings(stage, settings);
+        Ok(plan)
+    }
+
+    /// vLLM's layout for a hybrid, in which a block holds either KV or states.
+    fn share_pool_with_states(&mut self, whole: &Shard, stage: &Shard, settings: &EngineSettings) {
+        let page = vllm::unified_page(stage, settings);
+        self.scheduler.block_size = page.block_size;
+        self.state_padding = page.state_padding;
+
+        let groups = vllm::gdn_groups(whole, settings);
+        let gdn_layers_per_group = stage.model.mixers(Mixer::Gdn).div_ceil(groups);
+        self.layers_per_block = self.layers_per_block.max(gdn_layers_per_group);
+        self.scheduler.state = StateLayout::Shared {
+            groups: groups as u32,
+        };
+    }
+
+    /// SGLang's layout for a hybrid, in which states have a pool of their own.
+    fn add_state_pool(&mut self, settings: &EngineSettings) -> Result<(), ModelError> {
+        let pool = sglang::state_pool(self.budget.cache, self.state_bytes, settings)?;
+        self.state_pool = self.state_bytes * pool.slots as usize;
+        self.scheduler.state = StateLayout::Separate {
+            slots: pool.slots + PLACEHOLDER_BLOCKS,
+        };
+        if pool.max_running < settings.max_num_seqs {
+            self.scheduler.max_num_seqs = pool.max_running;
+            self.is_capped_by_states = true;
+        }
+        Ok(())
+    }
+
+    fn size_pool(&mut self, stage: &Shard, settings: &EngineSettings) {
+        let page_bytes = stage.kv_bytes_per_token() * self.scheduler.block_size as usize;
+        self.block_bytes = page_bytes * self.layers_per_block;
+        if let Some(blocks) = settings.num_gpu_blocks_override {
+            let blocks = blocks.min(MAX_BLOCKS);
+            self.scheduler.num_blocks = blocks;
+            self.budget.cache = self.block_bytes * blocks as usize + self.state_pool;
+        } else {
+            let blocks = (self.budget.cache - self.state_pool) / self.block_bytes;
+            self.scheduler.num_blocks = blocks.min(MAX_BLOCKS.into()) as u32;
+        }
+    }
+
+    /// vLLM needs room for one request of `max_model_len`. SGLang starts with any pool, and refuses the requests that
+    /// are too long for that pool.
+    fn check_that_a_request_fits(&self, settings: &EngineSettings) -> Result<(), ModelError> {
+        let usable = u64::from(self.scheduler.num_blocks.saturating_sub(PLACEHOLDER_BLOCKS));
+        let needed = self.worst_case_blocks();
+        let starts = usable > 0 && (needed <= usable || settings.preset == Preset::Sglang);
+        if starts {
+            return Ok(());
+        }
+        let kv_blocks = usable.saturating_sub(self.worst_case_state_blocks());
+        Err(ModelError::ContextDoesNotFit {
+            max_model_len: settings.max_model_len,
+            needed,
+            usable,
+            longest: kv_blocks * u64::from(self.scheduler.block_size),
+        })
+    }
+
+    fn add_warnings(&mut self, stage: &Shard, settings: &EngineSettings) {
+        let peak = self.budget.claimed();
+        let total = self.budget.total;
+        if peak > total {
+            self.warnings.push(format!(
+                "the peak of {peak} is more than the GPU's {total}: a real run would fail"
+            ));
+        }
+        let shares_pool = matches!(self.scheduler.state, StateLayout::Shared { .. });
+        let has_full_graphs = !self.graphs.full_sizes().is_empty();
+        let blocks = self.scheduler.num_blocks;
+        if shares_pool && has_full_graphs && self.scheduler.max_num_seqs > blocks {
+            self.warnings.push(format!(
+                "vLLM refuses to start with max_num_seqs above the pool's {blocks} blocks"
+            ));
+        }
+        let positions = stage.model.max_positions;
+        if settings.max_model_len > positions {
+            self.warnings.push(format!(
+                "max_model_len is above the {positions} positions that the model was made for"
+            ));
+        }
+    }
+
+    /// The most blocks that one request can hold.
+    pub fn worst_case_blocks(&self) -> u64 {
+        let config = &self.scheduler;
+        let kv_blocks = config.max_model_len.div_ceil(config.block_size);
+        u64::from(kv_blocks) + self.worst_case_state_blocks()
+    }
+
+    /// With prefix caching a request holds a second state while the first moves on, and a third for a snapshot.
+    fn worst_case_state_blocks(&self) -> u64 {
+        let extra_states = if !self.scheduler.enable_prefix_caching {
+            0
+        } else if self.scheduler.state_checkpoint_in_pass {
+            2
+        } else {
+            1
+        };
+        self.state_blocks(extra_states)
+    }
+
+    /// The blocks of the pool that a decoding request holds for its running state, a state for each draft, and
+    /// `extra_states` more.
+    pub(super) fn state_blocks(&self, extra_states: u32) -> u64 {
+        let StateLayout::Shared { groups } = self.scheduler.state else {
+            return 0;
+        };
+        let states = 1 + self.scheduler.num_speculative_tokens + extra_states;
+        u64::from(groups) * u64::from(states)
+    }
+}
+
+/// The memory for KV and GDN state: what the settings give, or else what the engine's rule leaves.
+fn cache_bytes(
+    budget: &Budget,
+    stage: &Shard,
+    settings: &EngineSettings,
+    graphs: &Graphs,
+) -> Result<Bytes, ModelError> {
+    if let Some(given) = settings.kv_cache_memory_bytes {
+        return Ok(given);
+    }
+    if settings.num_gpu_blocks_override.is_some() {
+        // Only SGLang's state pool is sized from this. `size_pool` replaces it by what the pools take.
+        return Ok(budget.unclaimed());
+    }
+    match settings.preset {
+        Preset::Vllm | Preset::Vllm026 => vllm::cache_bytes(budget, settings),
+        Preset::Sglang => sglang::cache_bytes(budget, stage, settings, graphs),
+    }
+}
