@@ -3,16 +3,40 @@
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::architectures::Family;
 use crate::{
-    Architecture, Attention, Gdn, Heads, Layer, Mixer, Mlp, ModelError, ModelSpec, Moe,
-    Quantization, RopeScaling, Rotary, Vision, WeightFormats,
+    Attention, Dtype, Gdn, Heads, Layer, Mixer, Mlp, ModelError, ModelSpec, Moe, Quantization,
+    RopeScaling, Rotary, Vision, WeightFormats,
 };
 
-const MOST_LAYERS: usize = 1 << 12;
-const MOST_HEADS: usize = 1 << 12;
-const MOST_WIDTH: usize = 1 << 22;
+// Limits far above any real model's sizes, which keep products of sizes from overflowing.
+const MAX_LAYERS: usize = 1 << 12;
+const MAX_HEADS: usize = 1 << 12;
+const MAX_HEAD_DIM: usize = 1 << 12;
+const MAX_WIDTH: usize = 1 << 22;
+const MAX_EXPERTS: usize = 1 << 16;
+const MAX_CONV_TAPS: usize = 8;
+const MAX_PATCH_SIZE: usize = 256;
+const MAX_MERGE_SIZE: usize = 16;
+const MAX_PATCH_FRAMES: usize = 16;
 
-/// Objects to look a key up in, most specific first.
+// What every family takes for a key that is left out.
+const DEFAULT_NORM_EPS: f32 = 1e-6;
+const DEFAULT_ROPE_THETA: f64 = 10_000.0;
+
+// The same for keys that only Qwen's hybrid and multimodal models have: the values of the published Qwen3.5 configs.
+const DEFAULT_CONV_TAPS: usize = 4;
+const DEFAULT_MROPE_SECTION: [u16; 3] = [11, 11, 10];
+const DEFAULT_PATCH_SIZE: usize = 16;
+const DEFAULT_MERGE_SIZE: usize = 2;
+const DEFAULT_PATCH_FRAMES: usize = 2;
+const DEFAULT_PATCH_POSITIONS: usize = 48 * 48;
+const DEFAULT_IMAGE_TOKEN: u32 = 248_056;
+const DEFAULT_VIDEO_TOKEN: u32 = 248_057;
+const DEFAULT_VISION_START_TOKEN: u32 = 248_053;
+const DEFAULT_VISION_END_TOKEN: u32 = 248_054;
+
+/// JSON objects to look a key up in, the most specific first.
 struct Keys<'a>(Vec<&'a Value>);
 
 impl<'a> Keys<'a> {
@@ -30,37 +54,38 @@ impl<'a> Keys<'a> {
         self.value(key).map(parse).transpose()
     }
 
+    fn get_or<T: DeserializeOwned>(&self, key: &str, default: T) -> Result<T, ModelError> {
+        Ok(self.get(key)?.unwrap_or(default))
+    }
+
     fn need<T: DeserializeOwned>(&self, key: &str) -> Result<T, ModelError> {
         self.get(key)?
             .ok_or_else(|| ModelError::Config(format!("{key} is missing")))
     }
 
-    fn size_or(&self, key: &str, default: Option<usize>, most: usize) -> Result<usize, ModelError> {
-        let size = match default {
-            Some(default) => self.get(key)?.unwrap_or(default),
-            None => self.need(key)?,
-        };
-        require((1..=most).contains(&size), || {
-            format!("{key} is {size}, but must be from 1 to {most}")
-        })?;
-        Ok(size)
+    /// A count from 1 to `max`.
+    fn size(&self, key: &str, max: usize) -> Result<usize, ModelError> {
+        checked_size(key, self.need(key)?, max)
     }
 
-    fn size(&self, key: &str, most: usize) -> Result<usize, ModelError> {
-        self.size_or(key, None, most)
+    fn size_or(&self, key: &str, default: usize, max: usize) -> Result<usize, ModelError> {
+        checked_size(key, self.get_or(key, default)?, max)
     }
 }
 
-fn require(holds: bool, message: impl FnOnce() -> String) -> Result<(), ModelError> {
-    if holds {
-        Ok(())
-    } else {
-        Err(ModelError::Config(message()))
+fn checked_size(key: &str, size: usize, max: usize) -> Result<usize, ModelError> {
+    if !(1..=max).contains(&size) {
+        return refuse(format!("{key} is {size}, but must be from 1 to {max}"));
     }
+    Ok(size)
+}
+
+fn refuse<T>(message: impl Into<String>) -> Result<T, ModelError> {
+    Err(ModelError::Config(message.into()))
 }
 
 impl ModelSpec {
-    /// Reads the text of a `config.json`. `quantization` overrides what it says of its weights.
+    /// Reads the text of a `config.json`. `quantization` overrides what the config says of its weights.
     pub fn from_config(text: &str, quantization: Option<Quantization>) -> Result<Self, ModelError> {
         let config = serde_json::from_str(text)
             .map_err(|error| ModelError::Config(format!("not JSON: {error}")))?;
@@ -71,55 +96,38 @@ impl ModelSpec {
         config: &Value,
         quantization: Option<Quantization>,
     ) -> Result<Self, ModelError> {
-        let (top, keys) = (
-            Keys(vec![config, &config["text_config"]]),
-            Keys(vec![&config["text_config"], config]),
-        );
-        let architecture = architecture(&top.need::<String>("model_type")?)?;
-        require(keys.get("use_sliding_window")? != Some(true), || {
-            "sliding windows are not supported".into()
-        })?;
-        let hidden = keys.size("hidden_size", MOST_WIDTH)?;
-        let moe = moe(&keys, architecture)?;
-        let layers = layers(&keys, architecture, moe.is_some())?;
-        let has_gdn = layers.iter().any(|layer| layer.mixer == Mixer::Gdn);
-        let has_dense = layers.iter().any(|layer| layer.mlp == Mlp::Dense);
-        let eos_tokens = match keys.value("eos_token_id") {
-            Some(Value::Array(_)) => keys.need("eos_token_id")?,
-            _ => keys.get("eos_token_id")?.into_iter().collect(),
-        };
+        // A multimodal config keeps the text model's keys in `text_config`.
+        let top = Keys(vec![config, &config["text_config"]]);
+        let keys = Keys(vec![&config["text_config"], config]);
+        let family = Family::of_model_type(&top.need::<String>("model_type")?)?;
+        if keys.get_or("use_sliding_window", false)? {
+            return refuse("sliding windows are not supported");
+        }
+        let hidden = keys.size("hidden_size", MAX_WIDTH)?;
+        let moe = moe(&keys, family)?;
+        let layers = layers(&keys, family, moe.is_some())?;
+        let has_moe_layers = layers.iter().any(|layer| layer.mlp == Mlp::Moe);
+        let mtp_layers = family.defaults.mtp_num_hidden_layers;
+        let stated_quantization = top.value("quantization_config");
         Ok(Self {
-            architecture,
+            architecture: family.architecture,
             hidden,
-            vocab: keys.size("vocab_size", MOST_WIDTH)?,
+            eos_tokens: eos_tokens(&keys)?,
+            vocab: keys.size("vocab_size", MAX_WIDTH)?,
             max_positions: keys.need("max_position_embeddings")?,
-            tied_embeddings: top.get("tie_word_embeddings")?.unwrap_or(false),
-            norm_eps: keys.get("rms_norm_eps")?.unwrap_or(1e-6),
-            eos_tokens,
-            attention: attention(&keys, architecture, hidden)?,
-            gdn: has_gdn.then(|| gdn(&keys)).transpose()?,
-            state_dtype: keys
-                .get("mamba_ssm_dtype")?
-                .filter(|_| architecture != Architecture::Qwen3Next),
-            mlp_width: if has_dense {
-                keys.size("intermediate_size", MOST_WIDTH)?
-            } else {
-                0
-            },
-            moe: moe.filter(|_| layers.iter().any(|layer| layer.mlp == Mlp::Moe)),
-            // Qwen3-Next ships a head that its config does not mention.
-            mtp_layers: (keys.get::<u8>("mtp_num_hidden_layers")?).map_or(
-                usize::from(architecture == Architecture::Qwen3Next),
-                usize::from,
-            ),
-            vision: top
-                .value("vision_config")
-                .map(|tower| vision(&Keys(vec![tower]), &top))
-                .transpose()?,
+            tied_embeddings: top.get_or("tie_word_embeddings", false)?,
+            norm_eps: keys.get_or("rms_norm_eps", DEFAULT_NORM_EPS)?,
+            attention: attention(&keys, family, hidden)?,
+            gdn: gdn(&keys, &layers)?,
+            state_dtype: state_dtype(&keys, family)?,
+            mlp_width: mlp_width(&keys, &layers)?,
+            moe: if has_moe_layers { moe } else { None },
+            mtp_layers: keys.get_or("mtp_num_hidden_layers", mtp_layers)?.into(),
+            vision: vision(&top)?,
             formats: WeightFormats::resolve(
-                top.value("quantization_config"),
+                stated_quantization,
                 quantization,
-                architecture,
+                family.fp8,
                 moe.is_some(),
             )?,
             layers,
@@ -127,94 +135,101 @@ impl ModelSpec {
     }
 }
 
-fn architecture(model_type: &str) -> Result<Architecture, ModelError> {
-    match model_type {
-        "qwen3_5" | "qwen3_5_moe" | "qwen3_5_text" => Ok(Architecture::Qwen35),
-        "qwen3_5_moe_text" => Ok(Architecture::Qwen38),
-        "qwen3_next" => Ok(Architecture::Qwen3Next),
-        "qwen3" | "qwen3_moe" => Ok(Architecture::Qwen3),
-        "llama" => Ok(Architecture::Llama),
-        other => Err(ModelError::Config(format!(
-            "the architecture `{other}` is not supported; model_type must be qwen3_5, qwen3_5_moe, qwen3_5_moe_text, \
-             qwen3_next, qwen3, qwen3_moe or llama"
-        ))),
+/// `eos_token_id` is one token or a list.
+fn eos_tokens(keys: &Keys) -> Result<Vec<u32>, ModelError> {
+    match keys.value("eos_token_id") {
+        Some(Value::Array(_)) => keys.need("eos_token_id"),
+        Some(_) => Ok(vec![keys.need("eos_token_id")?]),
+        None => Ok(Vec::new()),
     }
 }
 
-fn layers(
-    keys: &Keys,
-    architecture: Architecture,
-    has_experts: bool,
-) -> Result<Vec<Layer>, ModelError> {
-    let count = keys.size("num_hidden_layers", MOST_LAYERS)?;
-    let usual_interval = if architecture.is_hybrid_family() {
-        4
-    } else {
-        1
-    };
-    let interval = keys.size_or("full_attention_interval", Some(usual_interval), MOST_LAYERS)?;
-    let sparse_step = keys.size_or("decoder_sparse_step", Some(1), MOST_LAYERS)?;
-    let dense_only: Vec<usize> = keys.get("mlp_only_layers")?.unwrap_or_default();
-    let types: Option<Vec<String>> = keys.get("layer_types")?;
-    let listed = types.as_ref().map_or(count, Vec::len);
-    require(listed == count, || {
-        format!("layer_types lists {listed} layers, but num_hidden_layers is {count}")
-    })?;
-    let layer = |index: usize| {
-        let mixer = match types.as_ref().map(|types| types[index].as_str()) {
-            Some("full_attention") => Mixer::Attention,
-            Some("linear_attention") => Mixer::Gdn,
-            Some(other) => {
-                return Err(ModelError::Config(format!(
-                    "layer_types: `{other}` is not supported"
-                )));
-            }
-            None if (index + 1).is_multiple_of(interval) => Mixer::Attention,
-            None => Mixer::Gdn,
-        };
-        let sparse =
+fn layers(keys: &Keys, family: &Family, has_experts: bool) -> Result<Vec<Layer>, ModelError> {
+    let mixers = mixers(keys, family)?;
+    if !mixers.contains(&Mixer::Attention) {
+        return refuse("there is no attention layer");
+    }
+    let sparse_step = keys.size_or("decoder_sparse_step", 1, MAX_LAYERS)?;
+    let dense_only: Vec<usize> = keys.get_or("mlp_only_layers", Vec::new())?;
+    let layer = |(index, mixer): (usize, Mixer)| {
+        let is_sparse =
             has_experts && (index + 1).is_multiple_of(sparse_step) && !dense_only.contains(&index);
-        Ok(Layer {
-            mixer,
-            mlp: if sparse { Mlp::Moe } else { Mlp::Dense },
-        })
+        let mlp = if is_sparse { Mlp::Moe } else { Mlp::Dense };
+        Layer { mixer, mlp }
     };
-    let layers = (0..count).map(layer).collect::<Result<Vec<_>, _>>()?;
-    require(
-        layers.iter().any(|layer| layer.mixer == Mixer::Attention),
-        || "there is no attention layer".into(),
-    )?;
-    Ok(layers)
+    Ok(mixers.into_iter().enumerate().map(layer).collect())
 }
 
-fn attention(
-    keys: &Keys,
-    architecture: Architecture,
-    hidden: usize,
-) -> Result<Attention, ModelError> {
-    let query = keys.size("num_attention_heads", MOST_HEADS)?;
-    let kv = keys.size_or("num_key_value_heads", Some(query), MOST_HEADS)?;
-    require(query.is_multiple_of(kv), || {
-        format!("num_key_value_heads {kv} does not divide the {query} query heads")
-    })?;
-    let dim = keys.size_or("head_dim", Some(hidden / query), MOST_HEADS)?;
-    let hybrid = architecture.is_hybrid_family();
+/// Each layer's mixer, from `layer_types` or else from `full_attention_interval`.
+fn mixers(keys: &Keys, family: &Family) -> Result<Vec<Mixer>, ModelError> {
+    let count = keys.size("num_hidden_layers", MAX_LAYERS)?;
+    let usual_interval = family.defaults.full_attention_interval;
+    let interval = keys.size_or("full_attention_interval", usual_interval, MAX_LAYERS)?;
+    let Some(types) = keys.get::<Vec<String>>("layer_types")? else {
+        let mixer = |number: usize| match number % interval {
+            0 => Mixer::Attention,
+            _ => Mixer::Gdn,
+        };
+        return Ok((1..=count).map(mixer).collect());
+    };
+    if types.len() != count {
+        let listed = types.len();
+        return refuse(format!(
+            "layer_types lists {listed} layers, but num_hidden_layers is {count}"
+        ));
+    }
+    let mixer = |name: &String| match name.as_str() {
+        "full_attention" => Ok(Mixer::Attention),
+        "linear_attention" => Ok(Mixer::Gdn),
+        other => refuse(format!("layer_types: `{other}` is not supported")),
+    };
+    types.iter().map(mixer).collect()
+}
 
+fn attention(keys: &Keys, family: &Family, hidden: usize) -> Result<Attention, ModelError> {
+    let query = keys.size("num_attention_heads", MAX_HEADS)?;
+    let kv = keys.size_or("num_key_value_heads", query, MAX_HEADS)?;
+    if !query.is_multiple_of(kv) {
+        return refuse(format!(
+            "num_key_value_heads {kv} does not divide the {query} query heads"
+        ));
+    }
+    let dim = keys.size_or("head_dim", hidden / query, MAX_HEAD_DIM)?;
+    Ok(Attention {
+        heads: Heads { query, kv, dim },
+        rotary: rotary(keys, family, dim)?,
+        gated: keys.get_or("attn_output_gate", family.defaults.attn_output_gate)?,
+        qk_norm: family.qk_norm,
+    })
+}
+
+fn rotary(keys: &Keys, family: &Family, head_dim: usize) -> Result<Rotary, ModelError> {
+    // Configs give these keys in either of two tables, or beside the others.
     let tables = ["rope_parameters", "rope_scaling"]
         .into_iter()
         .filter_map(|key| keys.value(key));
     let rope = Keys(tables.chain(keys.0.iter().copied()).collect());
-    let share: f64 = rope
-        .get("partial_rotary_factor")?
-        .unwrap_or(if hybrid { 0.25 } else { 1.0 });
-    require((0.0..=1.0).contains(&share), || {
-        format!("partial_rotary_factor is {share}, but must be from 0 to 1")
-    })?;
-    let scaling = match rope
-        .get::<String>("rope_type")?
-        .or(rope.get("type")?)
-        .as_deref()
-    {
+    let usual_share = family.defaults.partial_rotary_factor;
+    let share = rope.get_or("partial_rotary_factor", usual_share)?;
+    if !(0.0..=1.0).contains(&share) {
+        return refuse(format!(
+            "partial_rotary_factor is {share}, but must be from 0 to 1"
+        ));
+    }
+    let pairs = (head_dim as f64 * share) as usize / 2;
+    Ok(Rotary {
+        dims: 2 * pairs,
+        scaling: rope_scaling(&rope)?,
+        sections: rope
+            .get_or("mrope_section", DEFAULT_MROPE_SECTION)?
+            .map(usize::from),
+        theta: rope.get_or("rope_theta", DEFAULT_ROPE_THETA)?,
+    })
+}
+
+fn rope_scaling(rope: &Keys) -> Result<RopeScaling, ModelError> {
+    let kind: Option<String> = rope.get("rope_type")?.or(rope.get("type")?);
+    Ok(match kind.as_deref() {
         None | Some("default") => RopeScaling::None,
         Some("llama3") => RopeScaling::Llama3 {
             factor: rope.need("factor")?,
@@ -223,39 +238,41 @@ fn attention(
             original_positions: rope.need("original_max_position_embeddings")?,
         },
         Some(other) => RopeScaling::Other(other.into()),
-    };
-    let sections = rope
-        .get::<[u16; 3]>("mrope_section")?
-        .unwrap_or([11, 11, 10])
-        .map(usize::from);
-    let theta = rope.get("rope_theta")?.unwrap_or(10_000.0);
-    Ok(Attention {
-        heads: Heads { query, kv, dim },
-        gated: keys.get("attn_output_gate")?.unwrap_or(hybrid),
-        qk_norm: architecture != Architecture::Llama,
-        rotary: Rotary {
-            dims: (dim as f64 * share) as usize / 2 * 2,
-            theta,
-            scaling,
-            sections,
-        },
     })
 }
 
-fn gdn(keys: &Keys) -> Result<Gdn, ModelError> {
+fn gdn(keys: &Keys, layers: &[Layer]) -> Result<Option<Gdn>, ModelError> {
+    if layers.iter().all(|layer| layer.mixer != Mixer::Gdn) {
+        return Ok(None);
+    }
     let gdn = Gdn {
-        key_heads: keys.size("linear_num_key_heads", MOST_HEADS)?,
-        value_heads: keys.size("linear_num_value_heads", MOST_HEADS)?,
-        key_dim: keys.size("linear_key_head_dim", MOST_HEADS)?,
-        value_dim: keys.size("linear_value_head_dim", MOST_HEADS)?,
-        conv_kernel: keys.size_or("linear_conv_kernel_dim", Some(4), 8)?,
+        key_heads: keys.size("linear_num_key_heads", MAX_HEADS)?,
+        value_heads: keys.size("linear_num_value_heads", MAX_HEADS)?,
+        key_dim: keys.size("linear_key_head_dim", MAX_HEAD_DIM)?,
+        value_dim: keys.size("linear_value_head_dim", MAX_HEAD_DIM)?,
+        conv_kernel: keys.size_or("linear_conv_kernel_dim", DEFAULT_CONV_TAPS, MAX_CONV_TAPS)?,
     };
-    let message = || "linear_num_key_heads does not divide linear_num_value_heads".into();
-    require(gdn.value_heads.is_multiple_of(gdn.key_heads), message)?;
-    Ok(gdn)
+    if !gdn.value_heads.is_multiple_of(gdn.key_heads) {
+        return refuse("linear_num_key_heads does not divide linear_num_value_heads");
+    }
+    Ok(Some(gdn))
 }
 
-fn moe(keys: &Keys, architecture: Architecture) -> Result<Option<Moe>, ModelError> {
+fn state_dtype(keys: &Keys, family: &Family) -> Result<Option<Dtype>, ModelError> {
+    if !family.follows_mamba_ssm_dtype {
+        return Ok(None);
+    }
+    keys.get("mamba_ssm_dtype")
+}
+
+fn mlp_width(keys: &Keys, layers: &[Layer]) -> Result<usize, ModelError> {
+    if layers.iter().all(|layer| layer.mlp != Mlp::Dense) {
+        return Ok(0);
+    }
+    keys.size("intermediate_size", MAX_WIDTH)
+}
+
+fn moe(keys: &Keys, family: &Family) -> Result<Option<Moe>, ModelError> {
     // transformers 5 saves Qwen3's experts under the second name.
     let Some(key) = ["num_experts", "num_local_experts"]
         .into_iter()
@@ -263,39 +280,47 @@ fn moe(keys: &Keys, architecture: Architecture) -> Result<Option<Moe>, ModelErro
     else {
         return Ok(None);
     };
-    let experts = keys.size(key, 1 << 16)?;
-    let shared_width: u32 = keys.get("shared_expert_intermediate_size")?.unwrap_or(0);
+    let experts = keys.size(key, MAX_EXPERTS)?;
+    let shared_width: u32 = keys.get_or("shared_expert_intermediate_size", 0)?;
     Ok(Some(Moe {
         experts,
         top_k: keys.size("num_experts_per_tok", experts)?,
-        width: keys.size("moe_intermediate_size", MOST_WIDTH)?,
+        width: keys.size("moe_intermediate_size", MAX_WIDTH)?,
         shared_width: shared_width as usize,
-        renormalize: keys
-            .get("norm_topk_prob")?
-            .unwrap_or(architecture.is_hybrid_family()),
+        renormalize: keys.get_or("norm_topk_prob", family.defaults.norm_topk_prob)?,
     }))
 }
 
-fn vision(keys: &Keys, top: &Keys) -> Result<Vision, ModelError> {
-    let token = |name: &str, published: u32| {
-        top.get(&format!("{name}_token_id"))
-            .map(|id| id.unwrap_or(published))
+fn vision(top: &Keys) -> Result<Option<Vision>, ModelError> {
+    let Some(tower) = top.value("vision_config") else {
+        return Ok(None);
     };
-    Ok(Vision {
-        depth: keys.size("depth", MOST_LAYERS)?,
-        hidden: keys.size("hidden_size", MOST_WIDTH)?,
-        mlp_width: keys.size("intermediate_size", MOST_WIDTH)?,
-        heads: keys.size("num_heads", MOST_HEADS)?,
-        patch: keys.size_or("patch_size", Some(16), 256)?,
-        merge: keys.size_or("spatial_merge_size", Some(2), 16)?,
-        frames: keys.size_or("temporal_patch_size", Some(2), 16)?,
-        table_side: keys
-            .size_or("num_position_embeddings", Some(48 * 48), MOST_WIDTH)?
-            .isqrt(),
-        placeholders: [token("image", 248_056)?, token("video", 248_057)?],
-        markers: [
-            token("vision_start", 248_053)?,
-            token("vision_end", 248_054)?,
+    let keys = Keys(vec![tower]);
+    let positions = keys.size_or(
+        "num_position_embeddings",
+        DEFAULT_PATCH_POSITIONS,
+        MAX_WIDTH,
+    )?;
+    Ok(Some(Vision {
+        depth: keys.size("depth", MAX_LAYERS)?,
+        hidden: keys.size("hidden_size", MAX_WIDTH)?,
+        mlp_width: keys.size("intermediate_size", MAX_WIDTH)?,
+        heads: keys.size("num_heads", MAX_HEADS)?,
+        patch: keys.size_or("patch_size", DEFAULT_PATCH_SIZE, MAX_PATCH_SIZE)?,
+        merge: keys.size_or("spatial_merge_size", DEFAULT_MERGE_SIZE, MAX_MERGE_SIZE)?,
+        frames: keys.size_or(
+            "temporal_patch_size",
+            DEFAULT_PATCH_FRAMES,
+            MAX_PATCH_FRAMES,
+        )?,
+        table_side: positions.isqrt(),
+        placeholders: [
+            top.get_or("image_token_id", DEFAULT_IMAGE_TOKEN)?,
+            top.get_or("video_token_id", DEFAULT_VIDEO_TOKEN)?,
         ],
-    })
+        markers: [
+            top.get_or("vision_start_token_id", DEFAULT_VISION_START_TOKEN)?,
+            top.get_or("vision_end_token_id", DEFAULT_VISION_END_TOKEN)?,
+        ],
+    }))
 }

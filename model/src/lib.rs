@@ -1,11 +1,14 @@
 //! What a model is: its [shape](ModelSpec), one rank's [share](Shard) of it, the [memory](MemoryPlan) that it leaves
 //! for the cache, the [operations](Op) of a step, its [weights](Checkpoint), and the [backends](backend) that run it.
 
+mod architectures;
 pub mod backend;
 mod checkpoint;
 mod config;
 mod error;
 mod graphs;
+#[doc(hidden)]
+pub mod layers;
 mod memory;
 pub mod numbers;
 mod ops;
@@ -13,20 +16,26 @@ mod presets;
 mod quantization;
 mod settings;
 mod shard;
+mod sharding;
 mod spec;
+mod step_operations;
 mod units;
 
+pub use architectures::Architecture;
 pub use checkpoint::{Checkpoint, CheckpointError, Reading, Stored, StoredAs};
 pub use error::ModelError;
 pub use graphs::{Graphs, Launch};
-pub use memory::{Budget, DeviceMemory, Fit, Limit, MemoryPlan, Weights};
+pub use memory::{Budget, DeviceMemory, Fit, Limit, MemoryPlan, WeightBytes};
 pub use ops::{Op, Pointwise, Ragged, touched_share};
 pub use quantization::{Quantization, WeightFormat, WeightFormats};
 pub use settings::{EngineSettings, GraphMode, Preset};
 pub use shard::{Precision, Shard};
 pub use spec::{
-    Architecture, Attention, Gdn, Heads, Layer, Mixer, Mlp, ModelSpec, Moe, RopeScaling, Rotary,
-    Vision,
+    Attention, Gdn, Heads, Layer, Mixer, Mlp, ModelSpec, Moe, RopeScaling, Rotary, Vision,
 };
 pub use twinfer_scheduler::Chunk;
 pub use units::{Bytes, Dtype};
+
+/// The weights that one GPU holds.
+#[deprecated(note = "use `WeightBytes`")]
+pub type Weights = WeightBytes;

@@ -1,9 +1,26 @@
+//! The formats of weight matrices, and which projections a quantised checkpoint stores in which.
+
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{Architecture, Bytes, ModelError};
+use crate::{Bytes, ModelError};
+
+/// A float32 scale for each block of 128 x 128 weights.
+const FP8_BLOCK_SCALE_BYTES_PER_WEIGHT: f64 = 4.0 / (128.0 * 128.0);
+/// An FP8 scale for each 16 weights.
+const NVFP4_SCALE_BYTES_PER_WEIGHT: f64 = 1.0 / 16.0;
+/// A 16-bit scale and a 4-bit zero for each 128 weights.
+const INT4_SCALE_BYTES_PER_WEIGHT: f64 = 2.5 / 128.0;
+
+/// The keys under which a `quantization_config` lists the modules that it leaves in 16 bits.
+const EXEMPTION_KEYS: [&str; 4] = [
+    "modules_to_not_convert",
+    "ignored_layers",
+    "ignore",
+    "exclude_modules",
+];
 
 /// How a weight matrix is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -31,19 +48,22 @@ impl WeightFormat {
         match self {
             Self::Bf16 => 2.0,
             Self::Fp8 => 1.0,
-            Self::Fp8Block => 1.0 + 4.0 / (128.0 * 128.0),
-            Self::Nvfp4 => 0.5 + 1.0 / 16.0,
-            Self::Int4 => 0.5 + 2.5 / 128.0,
+            Self::Fp8Block => 1.0 + FP8_BLOCK_SCALE_BYTES_PER_WEIGHT,
+            Self::Nvfp4 => 0.5 + NVFP4_SCALE_BYTES_PER_WEIGHT,
+            Self::Int4 => 0.5 + INT4_SCALE_BYTES_PER_WEIGHT,
         }
     }
 
     /// Bytes per activation that is multiplied by such weights.
     pub(crate) fn bytes_per_input(self) -> f64 {
-        if self == Self::Int4 {
-            2.0
-        } else {
-            self.bytes_per_weight()
+        match self {
+            Self::Int4 => Self::Bf16.bytes_per_weight(),
+            _ => self.bytes_per_weight(),
         }
+    }
+
+    fn is_fp8(self) -> bool {
+        matches!(self, Self::Fp8 | Self::Fp8Block)
     }
 
     /// The size of a matrix.
@@ -92,6 +112,14 @@ pub enum Quantization {
     Int4,
 }
 
+/// What a family's published FP8 checkpoints quantise.
+#[derive(Clone, Copy)]
+pub(crate) struct PublishedFp8 {
+    pub(crate) format: WeightFormat,
+    /// Whether a model with experts keeps its other projections in 16 bits.
+    pub(crate) experts_only: bool,
+}
+
 impl WeightFormats {
     fn all(format: WeightFormat) -> Self {
         Self {
@@ -107,60 +135,36 @@ impl WeightFormats {
     pub(crate) fn resolve(
         config: Option<&Value>,
         asked: Option<Quantization>,
-        architecture: Architecture,
+        fp8: PublishedFp8,
         has_experts: bool,
     ) -> Result<Self, ModelError> {
-        let stated = config
-            .map(|config| stated_format(config).map(|format| (config, format)))
-            .transpose();
-        let Some(asked) = asked else {
-            return Ok(
-                stated?.map_or(Self::all(WeightFormat::Bf16), |(config, format)| {
-                    Self::stated(config, format)
-                }),
-            );
+        let unquantized = Self::all(WeightFormat::Bf16);
+        let (format, experts_only) = match (asked, config) {
+            (None, Some(config)) => return Ok(Self::stated(config, stated_format(config)?)),
+            (None, None) | (Some(Quantization::Bf16), _) => return Ok(unquantized),
+            (Some(Quantization::Fp8), _) => (fp8.format, fp8.experts_only),
+            (Some(Quantization::Nvfp4), _) => (WeightFormat::Nvfp4, true),
+            (Some(Quantization::Int4), _) => (WeightFormat::Int4, true),
         };
-        let (format, experts_only) = match asked {
-            Quantization::Bf16 => return Ok(Self::all(WeightFormat::Bf16)),
-            Quantization::Fp8 if architecture == Architecture::Llama => (WeightFormat::Fp8, false),
-            Quantization::Fp8 => (WeightFormat::Fp8Block, architecture == Architecture::Qwen38),
-            Quantization::Nvfp4 => (WeightFormat::Nvfp4, true),
-            Quantization::Int4 => (WeightFormat::Int4, true),
-        };
-        Ok(match stated {
-            Ok(Some((config, stated)))
-                if stated == format
-                    || [stated, format]
-                        .iter()
-                        .all(|format| format.bytes_per_weight() >= 1.0) =>
-            {
-                Self::stated(config, stated)
-            }
-            _ if experts_only && has_experts => Self {
+        if let Some(config) = config
+            && let Ok(stated) = stated_format(config)
+            && (stated == format || (stated.is_fp8() && format.is_fp8()))
+        {
+            return Ok(Self::stated(config, stated));
+        }
+        if experts_only && has_experts {
+            return Ok(Self {
                 experts: format,
-                ..Self::all(WeightFormat::Bf16)
-            },
-            _ => Self::all(format),
-        })
+                ..unquantized
+            });
+        }
+        Ok(Self::all(format))
     }
 
     /// A kind of projection stays in 16 bits if the config exempts it, or its whole module, in the text trunk.
     fn stated(config: &Value, format: WeightFormat) -> Self {
-        let lists = [
-            "modules_to_not_convert",
-            "ignored_layers",
-            "ignore",
-            "exclude_modules",
-        ];
-        let exempt: Vec<&str> = (lists
-            .iter()
-            .filter_map(|key| config[key].as_array())
-            .flatten())
-        .filter_map(Value::as_str)
-        .filter(|name| !name.contains("mtp") && !name.contains("visual"))
-        .map(|name| name.trim_end_matches(['*', '.', '$']))
-        .collect();
-        let unless = |endings: &[&str]| {
+        let exempt = exempt_modules(config);
+        let unless_exempt = |endings: &[&str]| {
             let is_exempt = exempt
                 .iter()
                 .any(|name| endings.iter().any(|ending| name.ends_with(ending)));
@@ -171,24 +175,39 @@ impl WeightFormats {
             }
         };
         Self {
-            attention: unless(&["self_attn", "self_attn.q_proj"]),
-            gdn: unless(&["linear_attn", "in_proj_qkv", "in_proj_qkvz"]),
-            mlp: unless(&["mlp", "mlp.gate_proj"]),
-            experts: unless(&["mlp", "experts"]),
-            shared_expert: unless(&["mlp", "shared_expert", "shared_expert.gate_proj"]),
+            attention: unless_exempt(&["self_attn", "self_attn.q_proj"]),
+            gdn: unless_exempt(&["linear_attn", "in_proj_qkv", "in_proj_qkvz"]),
+            mlp: unless_exempt(&["mlp", "mlp.gate_proj"]),
+            experts: unless_exempt(&["mlp", "experts"]),
+            shared_expert: unless_exempt(&["mlp", "shared_expert", "shared_expert.gate_proj"]),
         }
     }
 }
 
+/// The modules of the text trunk that stay in 16 bits, without the wildcards that may end their names.
+fn exempt_modules(config: &Value) -> Vec<&str> {
+    EXEMPTION_KEYS
+        .iter()
+        .filter_map(|key| config[key].as_array())
+        .flatten()
+        .filter_map(Value::as_str)
+        .filter(|name| !name.contains("mtp") && !name.contains("visual"))
+        .map(|name| name.trim_end_matches(['*', '.', '$']))
+        .collect()
+}
+
+/// Reads the spellings of transformers (`quant_method`), ModelOpt (`quant_algo`) and compressed-tensors
+/// (`config_groups`).
 fn stated_format(config: &Value) -> Result<WeightFormat, ModelError> {
     let method = config["quant_method"]
         .as_str()
         .unwrap_or("an unnamed method");
     let algorithm = config["quant_algo"].as_str().unwrap_or_default();
     let group = &config["config_groups"]["group_0"]["weights"];
-    let float_bits = group["num_bits"]
-        .as_u64()
-        .filter(|_| group["type"] == "float");
+    let float_bits = match group["type"].as_str() {
+        Some("float") => group["num_bits"].as_u64(),
+        _ => None,
+    };
     if algorithm == "NVFP4" || float_bits == Some(4) {
         Ok(WeightFormat::Nvfp4)
     } else if method == "fp8" || algorithm == "FP8" || float_bits == Some(8) {

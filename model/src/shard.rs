@@ -1,9 +1,8 @@
+//! One GPU's share of a model, and which part of each dimension a rank has.
+
 use std::ops::Range;
 
-use crate::{
-    Attention, Bytes, Dtype, EngineSettings, Gdn, Heads, Layer, Mixer, Mlp, ModelError, ModelSpec,
-    Moe, Weights,
-};
+use crate::{Attention, Bytes, Dtype, Gdn, Layer, Mixer, Mlp, ModelSpec, Moe};
 
 /// The number formats of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,186 +46,66 @@ pub struct Shard {
     pub is_first: bool,
     /// Whether it has the last, and so the head and the MTP head.
     pub is_last: bool,
-}
-
-/// The first thing that `ranks` GPUs cannot split.
-fn indivisible(model: &ModelSpec, ranks: usize) -> Option<(usize, &'static str)> {
-    let heads = model.attention.heads;
-    let copied_evenly = ranks.is_multiple_of(heads.kv);
-    let parts = [
-        (heads.query, "attention heads"),
-        (if copied_evenly { 0 } else { heads.kv }, "KV heads"),
-        (model.gdn.map_or(0, |gdn| gdn.key_heads), "GDN key heads"),
-        (model.mlp_width, "MLP columns"),
-        (
-            model.moe.map_or(0, |moe| moe.shared_width),
-            "columns of the shared expert",
-        ),
-    ];
-    parts
-        .into_iter()
-        .find(|(count, _)| !count.is_multiple_of(ranks))
-}
-
-/// Into how many sets the experts are dealt, and into how many slices each is cut, over `gpus`.
-fn split_experts(
-    model: &ModelSpec,
-    settings: &EngineSettings,
-    gpus: usize,
-) -> Result<(usize, usize), ModelError> {
-    let asked = settings
-        .expert_parallel_size
-        .map(|sets| sets as usize)
-        .or(settings.enable_expert_parallel.then_some(gpus));
-    let refuse = |text: String| Err(ModelError::Setting(text));
-    match (model.moe, asked.unwrap_or(1)) {
-        (None, 1) if !settings.enable_expert_parallel => Ok((1, 1)),
-        (None, _) => {
-            refuse("enable_expert_parallel needs a model with experts; turn it off".into())
-        }
-        (_, sets) if !gpus.is_multiple_of(sets) => refuse(format!(
-            "expert_parallel_size {sets} must divide tensor_parallel_size x data_parallel_size, which is {gpus}"
-        )),
-        (Some(Moe { experts, .. }), sets) if sets > experts => refuse(format!(
-            "enable_expert_parallel cannot deal {experts} experts out to {sets} GPUs; use fewer"
-        )),
-        (Some(Moe { width, .. }), sets) if !width.is_multiple_of(gpus / sets) => {
-            Err(ModelError::Indivisible {
-                key: "without enable_expert_parallel, tensor_parallel_size x data_parallel_size",
-                ranks: gpus / sets,
-                count: width,
-                what: "columns of an expert",
-                allowed: (1..=64)
-                    .filter(|&slices| width.is_multiple_of(slices))
-                    .collect(),
-            })
-        }
-        (_, sets) => Ok((sets, gpus / sets)),
-    }
+    /// The number that the whole model gives to the first of this shard's layers.
+    pub(crate) first_layer: usize,
 }
 
 impl Shard {
-    /// Splits a model as `settings` ask.
-    pub fn new(model: &ModelSpec, settings: &EngineSettings) -> Result<Self, ModelError> {
-        settings.validate(model)?;
-        let (ranks, heads) = (
-            settings.tensor_parallel_size as usize,
-            model.attention.heads,
-        );
-        if let Some((count, what)) = indivisible(model, ranks) {
-            let allowed = (1..=heads.query)
-                .filter(|&ranks| indivisible(model, ranks).is_none())
-                .collect();
-            return Err(ModelError::Indivisible {
-                key: "tensor_parallel_size",
-                ranks,
-                count,
-                what,
-                allowed,
-            });
-        }
-        let data_ranks = if model.moe.is_some() {
-            settings.data_parallel_size as usize
-        } else {
-            1
-        };
-        let (expert_sets, slices) = split_experts(model, settings, ranks * data_ranks)?;
-        // Tokens are dealt out for the all-to-all, and the shared expert takes them where they are.
-        let shared_slices = if data_ranks > 1 && expert_sets > 1 {
-            1
-        } else {
-            ranks
-        };
-        let activations = settings.dtype.unwrap_or(Dtype::Bf16);
-        let precision = Precision {
-            activations,
-            kv: settings.kv_cache_dtype.unwrap_or(activations),
-            state: settings
-                .mamba_ssm_cache_dtype
-                .or(model.state_dtype)
-                .unwrap_or(activations),
-        };
-        let heads = Heads {
-            query: heads.query / ranks,
-            kv: (heads.kv / ranks).max(1),
-            dim: heads.dim,
-        };
-        let split_gdn = |gdn: Gdn| Gdn {
-            key_heads: gdn.key_heads / ranks,
-            value_heads: gdn.value_heads / ranks,
-            ..gdn
-        };
-        let mut shard = Self {
-            model: model.clone(),
-            ranks,
-            precision,
-            attention: Attention {
-                heads,
-                ..model.attention.clone()
-            },
-            gdn: model.gdn.map(split_gdn),
-            mlp_width: model.mlp_width / ranks,
-            moe: model.moe.map(|moe| Moe {
-                width: moe.width / slices,
-                shared_width: moe.shared_width / shared_slices,
-                ..moe
-            }),
-            vocab: model.vocab.div_ceil(ranks),
-            data_ranks,
-            expert_sets,
-            offloaded: 0.0,
-            is_first: true,
-            is_last: true,
-        };
-        let movable = Weights::new(&shard, settings).movable().gib()
-            / f64::from(settings.pipeline_parallel_size);
-        shard.offloaded = (settings.cpu_offload_gb / movable).min(1.0);
-        Ok(shard)
-    }
-
     /// The shards of a pipeline. As in vLLM, layers that are left over go to the stages before the last, backwards.
     pub fn stages(&self, count: u32) -> Vec<Self> {
-        let (count, mut rest) = (count as usize, &self.model.layers[..]);
-        let (each, extra) = (rest.len() / count, rest.len() % count);
-        let stage = |index: usize| {
-            let layers = rest
-                .split_off(..each + usize::from((1..=extra).contains(&(count - 1 - index))))
-                .unwrap_or_default();
-            Self {
-                is_first: index == 0,
-                is_last: index + 1 == count,
-                ..self.with_layers(layers.into())
-            }
-        };
-        (0..count).map(stage).collect()
+        let count = count as usize;
+        let layers = &self.model.layers;
+        let each = layers.len() / count;
+        let left_over = layers.len() % count;
+        let mut stages = Vec::with_capacity(count);
+        let mut start = 0;
+        for index in 0..count {
+            let stages_after = count - 1 - index;
+            let has_one_more = (1..=left_over).contains(&stages_after);
+            let end = start + if has_one_more { each + 1 } else { each };
+            let mut stage = self.with_layers(&layers[start..end]);
+            stage.is_first = index == 0;
+            stage.is_last = stages_after == 0;
+            stage.first_layer += start;
+            stages.push(stage);
+            start = end;
+        }
+        stages
     }
 
     /// The MTP head, as a model of its own.
     pub fn drafter(&self) -> Self {
-        let layer = Layer {
-            mixer: Mixer::Attention,
-            mlp: if self.moe.is_some() {
-                Mlp::Moe
-            } else {
-                Mlp::Dense
-            },
+        let mut drafter = match self.model.mtp_layers {
+            0 => self.with_layers(&[]),
+            _ => self.with_layers(&[self.mtp_layer()]),
         };
-        Self {
-            is_first: true,
-            is_last: true,
-            offloaded: 0.0,
-            ..self.with_layers(vec![layer; self.model.mtp_layers.min(1)])
+        drafter.is_first = true;
+        drafter.is_last = true;
+        drafter.offloaded = 0.0;
+        drafter
+    }
+
+    pub(crate) fn mtp_layer(&self) -> Layer {
+        let mlp = match self.moe {
+            Some(_) => Mlp::Moe,
+            None => Mlp::Dense,
+        };
+        Layer {
+            mixer: Mixer::Attention,
+            mlp,
         }
     }
 
-    fn with_layers(&self, layers: Vec<Layer>) -> Self {
-        Self {
-            model: ModelSpec {
-                layers,
-                ..self.model.clone()
-            },
-            ..self.clone()
-        }
+    fn with_layers(&self, layers: &[Layer]) -> Self {
+        let mut shard = self.clone();
+        shard.model.layers.clear();
+        shard.model.layers.extend(layers);
+        shard
+    }
+
+    /// Whether tokens travel to their experts in an all-to-all. The ranks of a group then take a part of them each.
+    pub(crate) fn dispatches_tokens(&self) -> bool {
+        self.data_ranks > 1 && self.expert_sets > 1
     }
 
     /// The experts in one set. Where they do not divide evenly the first sets have one more.
@@ -243,9 +122,16 @@ impl Shard {
         (self.experts_in_set(rank / slices), rank % slices)
     }
 
-    /// A rank's rows of the embedding and the head. The last rank may have fewer.
+    /// A rank's part of the vocabulary: its rows of the embedding and the head. The last rank may have fewer.
+    pub fn vocabulary_of(&self, rank: usize) -> Range<usize> {
+        let start = |rank: usize| self.model.vocab.min(rank * self.vocab);
+        start(rank)..start(rank + 1)
+    }
+
+    /// A rank's part of the vocabulary.
+    #[deprecated(note = "use `vocabulary_of`")]
     pub fn words_of(&self, rank: usize) -> Range<usize> {
-        self.model.vocab.min(rank * self.vocab)..self.model.vocab.min((rank + 1) * self.vocab)
+        self.vocabulary_of(rank)
     }
 
     /// A rank's KV heads.
@@ -261,8 +147,12 @@ impl Shard {
 
     /// Layers that have a KV cache; the MTP head is one, if it drafts.
     pub fn cached_layers(&self, drafts: u32) -> usize {
-        self.model.mixers(Mixer::Attention)
-            + self.model.mtp_layers * usize::from(drafts > 0 && self.is_last)
+        let trunk = self.model.mixers(Mixer::Attention);
+        if drafts > 0 && self.is_last {
+            trunk + self.model.mtp_layers
+        } else {
+            trunk
+        }
     }
 
     /// One token's keys and values in one attention layer.
@@ -272,10 +162,11 @@ impl Shard {
 
     /// One request's state in one GDN layer. Each draft token lengthens the convolution's window.
     pub fn state_bytes(&self, drafts: u32) -> Bytes {
-        self.gdn.map_or(Bytes(0), |gdn| {
-            let window = gdn.conv_kernel - 1 + drafts as usize;
-            self.precision.activations.size() * gdn.channels() * window
-                + self.precision.state.size() * gdn.state_len()
-        })
+        let Some(gdn) = self.gdn else {
+            return Bytes(0);
+        };
+        let window_tokens = gdn.conv_kernel - 1 + drafts as usize;
+        let window = self.precision.activations.size() * gdn.channels() * window_tokens;
+        window + self.precision.state.size() * gdn.state_len()
     }
 }

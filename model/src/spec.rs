@@ -1,27 +1,6 @@
-use crate::{Dtype, WeightFormats};
+//! The shape of a model, as its config gives it.
 
-/// A family of checkpoints with one forward pass and one naming of tensors.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Architecture {
-    /// Qwen3.5 and Qwen3.6, dense or MoE.
-    Qwen35,
-    /// Qwen3.8: Qwen3.5's text model on its own.
-    Qwen38,
-    /// Qwen3-Next.
-    Qwen3Next,
-    /// Qwen3, dense or MoE.
-    Qwen3,
-    /// Llama.
-    Llama,
-}
-
-impl Architecture {
-    /// Whether it mixes GDN and gated attention layers, and its norms multiply by one plus their weight.
-    pub fn is_hybrid_family(self) -> bool {
-        matches!(self, Self::Qwen35 | Self::Qwen38 | Self::Qwen3Next)
-    }
-}
+use crate::{Architecture, Dtype, WeightFormats};
 
 /// How a layer mixes tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +20,7 @@ pub enum Mlp {
     Moe,
 }
 
-/// One layer of the trunk.
+/// One layer of the trunk, by the coarse family of each of its halves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Layer {
     /// Its first half.
@@ -113,7 +92,9 @@ pub struct Attention {
 impl Attention {
     /// Outputs of the fused query, gate, key and value projection.
     pub fn projected(&self) -> usize {
-        (self.heads.query * (1 + usize::from(self.gated)) + 2 * self.heads.kv) * self.heads.dim
+        let Heads { query, kv, dim } = self.heads;
+        let gates = if self.gated { query } else { 0 };
+        (query + gates + 2 * kv) * dim
     }
 }
 
@@ -251,25 +232,32 @@ impl Vision {
     /// The width and height to which Qwen's processor scales an image: multiples of a token's side, with an area
     /// within `pixels` and about the same proportions.
     pub fn fit(&self, size: [u32; 2], pixels: [u32; 2]) -> [u32; 2] {
-        let (side, [least, most]) = ((self.patch * self.merge) as f64, pixels.map(f64::from));
-        let (size, area) = (size.map(f64::from), f64::from(size[0]) * f64::from(size[1]));
+        let side = self.token_side() as f64;
+        let [min_area, max_area] = pixels.map(f64::from);
+        let size = size.map(f64::from);
+        let area = size[0] * size[1];
         let nearest = size.map(|length| (length / side).round_ties_even() * side);
-        let fitted = match nearest[0] * nearest[1] {
-            rounded if rounded > most => {
-                size.map(|length| (length / (area / most).sqrt() / side).floor() * side)
-            }
-            rounded if rounded < least => {
-                size.map(|length| (length * (least / area).sqrt() / side).ceil() * side)
-            }
-            _ => nearest,
+        let nearest_area = nearest[0] * nearest[1];
+        let fitted = if nearest_area > max_area {
+            let shrink = (area / max_area).sqrt();
+            size.map(|length| (length / shrink / side).floor() * side)
+        } else if nearest_area < min_area {
+            let growth = (min_area / area).sqrt();
+            size.map(|length| (length * growth / side).ceil() * side)
+        } else {
+            nearest
         };
         fitted.map(|length| length.max(side) as u32)
     }
 
     /// The tokens of an image that has been [fitted](Vision::fit).
     pub fn tokens(&self, size: [u32; 2]) -> u32 {
-        size.map(|length| length / (self.patch * self.merge) as u32)
-            .into_iter()
-            .fold(1, u32::saturating_mul)
+        let [across, down] = size.map(|length| length / self.token_side() as u32);
+        across.saturating_mul(down)
+    }
+
+    /// Pixels along one side of the square that becomes one token.
+    fn token_side(&self) -> usize {
+        self.patch * self.merge
     }
 }

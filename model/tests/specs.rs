@@ -1,5 +1,7 @@
 //! Configs, sharding, graphs and the list of operations.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 use twinfer_model::WeightFormat::{Bf16, Fp8, Fp8Block, Nvfp4};
 use twinfer_model::{
@@ -27,25 +29,14 @@ fn settings(model: &ModelSpec, ranks: u32) -> EngineSettings {
 }
 
 fn step(decodes: u32, prefill: u32) -> StepShape {
+    let chunk = |start, tokens| Chunk { start, tokens };
     let mut shape = StepShape::default();
-    (0..decodes).for_each(|_| {
-        shape.push(
-            Chunk {
-                start: 100,
-                tokens: 1,
-            },
-            1,
-        )
-    });
-    (prefill > 0).then(|| {
-        shape.push(
-            Chunk {
-                start: 0,
-                tokens: prefill,
-            },
-            1,
-        )
-    });
+    for _ in 0..decodes {
+        shape.push(chunk(100, 1), 1);
+    }
+    if prefill > 0 {
+        shape.push(chunk(0, prefill), 1);
+    }
     shape
 }
 
@@ -85,6 +76,19 @@ fn a_broken_config_names_the_key() {
             .unwrap_err()
             .contains("`gpt2` is not supported")
     );
+}
+
+#[test]
+fn an_unknown_architecture_is_told_every_known_one() {
+    let message = read(&json!({"model_type": "gpt2"})).unwrap_err();
+    let (_, list) = message.split_once("one of ").unwrap();
+    let known: Vec<&str> = list.split(", ").collect();
+    assert!(known.contains(&"llama") && known.contains(&"qwen3_5_text"));
+    for model_type in known {
+        let mut config = nested_config();
+        config["model_type"] = json!(model_type);
+        assert!(read(&config).is_ok(), "{model_type}");
+    }
 }
 
 #[test]
@@ -196,4 +200,42 @@ fn a_mixed_step_is_one_pass() {
         ops.iter()
             .all(|(op, _)| !matches!(op, Op::Gemm { m: 3 | 4096, .. }))
     );
+}
+
+#[test]
+#[expect(
+    deprecated,
+    reason = "the methods that list a part of a step must keep working"
+)]
+fn the_parts_of_a_step_add_up_to_its_operations() {
+    let model = ModelSpec::preset("qwen3.5-397b-a17b", None).unwrap();
+    let mut settings = settings(&model, 2);
+    settings.data_parallel_size = 4;
+    settings.enable_expert_parallel = true;
+    settings.cpu_offload_gb = 10.0;
+    let shard = Shard::new(&model, &settings).unwrap();
+    let step = step(3, 500);
+    let tokens = step.tokens();
+
+    let mut parts = Vec::new();
+    let emit = &mut |op, calls| parts.push((op, calls));
+    shard.token_operations(tokens, emit);
+    shard.shared_expert_operations(tokens, emit);
+    shard.expert_operations(tokens, 4 * tokens, emit);
+    shard.gdn_operations(&step, emit);
+    shard.attention_operations(&step, model.mixers(Mixer::Attention), emit);
+    shard.head_operations(step.samples, emit);
+    assert_eq!(tally(parts), tally(shard.operations(&step)));
+
+    let mut draft_parts = shard.drafter().operations(&step);
+    shard.joining_operations(tokens, &mut |op, calls| draft_parts.push((op, calls)));
+    assert_eq!(tally(draft_parts), tally(shard.draft_operations(&step)));
+}
+
+fn tally(ops: Vec<(Op, usize)>) -> BTreeMap<Op, usize> {
+    let mut totals = BTreeMap::new();
+    for (op, calls) in ops {
+        *totals.entry(op).or_default() += calls;
+    }
+    totals
 }

@@ -2,7 +2,7 @@
 
 use super::activations;
 use super::device::DeviceMemory;
-use super::weights::Weights;
+use super::weights::WeightBytes;
 use crate::{Bytes, EngineSettings, Graphs, ModelError, Shard};
 
 /// Where one GPU's memory goes.
@@ -12,7 +12,7 @@ pub struct Budget {
     /// The GPU's memory.
     pub total: Bytes,
     /// The weights.
-    pub weights: Weights,
+    pub weights: WeightBytes,
     /// The CUDA context.
     pub context: Bytes,
     /// Library workspaces and communication buffers.
@@ -38,7 +38,7 @@ impl Budget {
         let graph_memory = GraphMemory::new(shard, settings, device, graphs);
         let budget = Self {
             total: device.total(),
-            weights: Weights::new(shard, settings),
+            weights: WeightBytes::new(shard, settings),
             context: Bytes::from_gib(device.context_gib),
             non_torch: non_torch_memory(shard, device),
             activations: activations::peak(shard, settings, device),

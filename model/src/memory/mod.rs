@@ -16,4 +16,4 @@ pub use budget::Budget;
 pub use capacity::{Fit, Limit};
 pub use device::DeviceMemory;
 pub use plan::MemoryPlan;
-pub use weights::Weights;
+pub use weights::WeightBytes;

@@ -1,10 +1,12 @@
-use crate::WeightFormat::Bf16;
-use crate::{Bytes, EngineSettings, Layer, Mixer, Mlp, Shard, Vision};
+//! The bytes of weights on one GPU, counted from the [layer descriptions](crate::layers).
+
+use crate::layers::{self, Block, BlockCounts, BlockRole, Scope};
+use crate::{Bytes, EngineSettings, Shard};
 
 /// The weights that one GPU holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Weights {
+pub struct WeightBytes {
     /// The embedding, the head and the norms.
     pub embeddings: Bytes,
     /// Attention layers.
@@ -23,8 +25,8 @@ pub struct Weights {
     pub offloaded: Bytes,
 }
 
-impl Weights {
-    /// Counts those of the first rank, which has the most experts and words.
+impl WeightBytes {
+    /// Counts those of the first rank, which has the most experts and vocabulary.
     pub fn new(shard: &Shard, settings: &EngineSettings) -> Self {
         Self::of_rank(shard, settings, 0)
     }
@@ -32,45 +34,46 @@ impl Weights {
     /// Counts one rank's from the shapes. Norms and other small tensors count 2 bytes to a number, as they are stored,
     /// and of the vision tower only the matrices count.
     pub fn of_rank(shard: &Shard, settings: &EngineSettings, rank: usize) -> Self {
-        let (model, hidden) = (&shard.model, shard.model.hidden);
-        let only = |held: bool, bytes: Bytes| if held { bytes } else { Bytes(0) };
-        let tables = usize::from(shard.is_first)
-            + usize::from(shard.is_last && !(shard.is_first && model.tied_embeddings));
-        let mlp_kind = if shard.moe.is_some() {
-            Mlp::Moe
-        } else {
-            Mlp::Dense
-        };
-        let mtp_layer = mixer(shard, Mixer::Attention)
-            + mlp(shard, mlp_kind)
-            + experts(shard, rank)
-            + Bf16.size(2, hidden);
-        let mtp = mtp_layer * model.mtp_layers
-            + Bf16.size((2 * hidden).div_ceil(shard.ranks) + 3, hidden);
-        let tower = model
-            .vision
-            .map_or(Bytes(0), |tower| vision(tower, shard, rank));
         let mut weights = Self {
-            embeddings: Bf16.size(
-                tables * shard.words_of(rank).len()
-                    + 2 * model.layers.len()
-                    + usize::from(shard.is_last),
-                hidden,
-            ),
-            attention: mixer(shard, Mixer::Attention) * model.mixers(Mixer::Attention),
-            gdn: mixer(shard, Mixer::Gdn) * model.mixers(Mixer::Gdn),
-            mlp: model
-                .layers
-                .iter()
-                .map(|layer: &Layer| mlp(shard, layer.mlp))
-                .sum(),
-            experts: experts(shard, rank) * model.mlps(Mlp::Moe),
-            mtp: only(shard.is_last && settings.num_speculative_tokens > 0, mtp),
-            vision: only(shard.is_first && !settings.language_model_only, tower),
+            embeddings: Bytes(0),
+            attention: Bytes(0),
+            gdn: Bytes(0),
+            mlp: Bytes(0),
+            experts: Bytes(0),
+            mtp: Bytes(0),
+            vision: Bytes(0),
             offloaded: Bytes(0),
         };
+        for (block, count) in BlockCounts::of_trunk(shard, rank).by_role() {
+            weights.add(&block, count);
+        }
+        if shard.is_last && settings.num_speculative_tokens > 0 {
+            weights.mtp = mtp_bytes(shard, rank);
+        }
+        if let Some(tower) = shard.model.vision
+            && shard.is_first
+            && !settings.language_model_only
+        {
+            weights.vision = layers::tower_bytes(tower, shard, rank);
+        }
         weights.offloaded = weights.movable().scale(shard.offloaded);
         weights
+    }
+
+    fn add(&mut self, block: &Block, count: usize) {
+        let experts = block.expert_bytes();
+        let others = block.weight_bytes() - experts;
+        self.experts = self.experts + experts * count;
+        let heading = match block.role {
+            BlockRole::Embedding | BlockRole::Norm | BlockRole::Reduce | BlockRole::Head => {
+                &mut self.embeddings
+            }
+            BlockRole::Attention => &mut self.attention,
+            BlockRole::Gdn => &mut self.gdn,
+            BlockRole::DenseMlp | BlockRole::Moe | BlockRole::SharedExpert => &mut self.mlp,
+            BlockRole::MtpInput => &mut self.mtp,
+        };
+        *heading = *heading + others * count;
     }
 
     /// What can be offloaded.
@@ -95,75 +98,16 @@ impl Weights {
     }
 }
 
-fn mixer(shard: &Shard, mixer: Mixer) -> Bytes {
-    let (hidden, formats, heads) = (
-        shard.model.hidden,
-        shard.model.formats,
-        shard.attention.heads,
-    );
-    match (mixer, shard.gdn) {
-        (Mixer::Attention, _) => {
-            formats.attention.size(
-                shard.attention.projected() + heads.query * heads.dim,
-                hidden,
-            ) + Bf16.size(2 * usize::from(shard.attention.qk_norm), heads.dim)
-        }
-        (Mixer::Gdn, Some(gdn)) => {
-            formats.gdn.size(gdn.channels() + 2 * gdn.values(), hidden)
-                + Bf16.size(2 * gdn.value_heads, hidden + 1)
-                + Bf16.size(1, gdn.value_dim)
-                + Bf16.size(gdn.channels(), gdn.conv_kernel)
-        }
-        (Mixer::Gdn, None) => Bytes(0),
+/// A pass runs one of the MTP head's layers, but all are loaded.
+fn mtp_bytes(shard: &Shard, rank: usize) -> Bytes {
+    let mut total = Bytes(0);
+    for module in layers::drafter(shard, rank) {
+        let copies = match module.scope {
+            Scope::MtpLayer => shard.model.mtp_layers,
+            _ if module.block.role.is_vocabulary_table() => 0,
+            _ => 1,
+        };
+        total = total + module.block.weight_bytes() * copies;
     }
-}
-
-/// Everything of one layer's MLP but the routed experts. Every rank has the whole router.
-fn mlp(shard: &Shard, mlp: Mlp) -> Bytes {
-    let (hidden, formats) = (shard.model.hidden, shard.model.formats);
-    match shard.moe.filter(|_| mlp == Mlp::Moe) {
-        Some(moe) => {
-            Bf16.size(moe.experts + moe.shared_width.min(1), hidden)
-                + formats.shared_expert.size(3 * moe.shared_width, hidden)
-        }
-        None => formats.mlp.size(3 * shard.mlp_width, hidden),
-    }
-}
-
-fn experts(shard: &Shard, rank: usize) -> Bytes {
-    shard.moe.map_or(Bytes(0), |moe| {
-        shard
-            .model
-            .formats
-            .experts
-            .size(3 * moe.width, shard.model.hidden)
-            * shard.experts_of(rank).0.len()
-    })
-}
-
-fn vision(
-    Vision {
-        hidden,
-        mlp_width,
-        depth,
-        frames,
-        patch,
-        merge,
-        ..
-    }: Vision,
-    shard: &Shard,
-    rank: usize,
-) -> Bytes {
-    let (matrix, merged) = (
-        |rows, columns| Bf16.size(shard.tower_rows_of(rank, rows).len(), columns),
-        hidden * merge * merge,
-    );
-    let block = matrix(3 * hidden, hidden)
-        + matrix(hidden, hidden)
-        + matrix(mlp_width, hidden)
-        + matrix(hidden, mlp_width);
-    block * depth
-        + matrix(hidden, 3 * frames * patch * patch)
-        + matrix(merged, merged)
-        + matrix(shard.model.hidden, merged)
+    total
 }

@@ -1,0 +1,99 @@
+//! A block: one rank's weights for a part of a layer, and what it computes with them.
+
+use super::node::{Node, Slot};
+use super::tensors::{MatrixWeight, VectorWeight};
+use crate::{Bytes, Gdn, Heads, WeightFormat};
+
+/// What a block is for, which says where the memory plan counts its weights. Operations are listed, and so their times
+/// are added up, in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum BlockRole {
+    Embedding,
+    Norm,
+    /// Joins the ranks' terms of an update.
+    Reduce,
+    Attention,
+    Gdn,
+    DenseMlp,
+    /// The router and the routed experts.
+    Moe,
+    /// Serving engines may run it beside the routed experts, so its time is kept apart.
+    SharedExpert,
+    /// Joins the MTP head's two inputs.
+    MtpInput,
+    Head,
+}
+
+impl BlockRole {
+    /// Whether its weight is a table with a row for each token of the vocabulary. The MTP head uses the trunk's.
+    pub fn is_vocabulary_table(self) -> bool {
+        matches!(self, Self::Embedding | Self::Head)
+    }
+}
+
+/// Which rows a block works on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RowCount {
+    /// Every token of the step.
+    Tokens,
+    /// An equal part of the tokens on each tensor-parallel rank.
+    TokensPerRank,
+    /// The positions that need logits.
+    Samples,
+}
+
+/// What a block keeps of a request from one step to the next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CacheKind {
+    /// Each token's keys and values.
+    Kv(Heads),
+    /// A recurrent state, and the convolution's latest inputs.
+    State(Gdn),
+}
+
+/// One rank's share of a part of a layer. Blocks that compare equal cost the same, whichever layers they are in.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Block {
+    pub role: BlockRole,
+    pub rows: RowCount,
+    pub cache: Option<CacheKind>,
+    /// What it computes, in order.
+    pub nodes: Vec<Node>,
+    pub matrices: Vec<MatrixWeight>,
+    pub vectors: Vec<VectorWeight>,
+    /// The slots that it uses, each with the numbers in a row. A slot may come more than once.
+    pub slots: Vec<(Slot, usize)>,
+}
+
+impl Block {
+    /// The bytes of all its weights.
+    pub(crate) fn weight_bytes(&self) -> Bytes {
+        // Checkpoints store small weights in 16 bits, and serving engines keep them so.
+        let numbers = self.vectors.iter().map(VectorWeight::numbers).sum();
+        WeightFormat::Bf16.size(1, numbers) + self.matrix_bytes(|matrix| !matrix.is_tied)
+    }
+
+    /// The bytes of its routed experts alone.
+    pub(crate) fn expert_bytes(&self) -> Bytes {
+        self.matrix_bytes(|matrix| matrix.experts.is_some())
+    }
+
+    /// Scales make a weight a fraction of a byte long, so like matrices are added up before their size is rounded.
+    fn matrix_bytes(&self, is_counted: impl Fn(&MatrixWeight) -> bool) -> Bytes {
+        let mut groups: Vec<(&MatrixWeight, usize)> = Vec::new();
+        for matrix in self.matrices.iter().filter(|matrix| is_counted(matrix)) {
+            let weights = matrix.outputs() * matrix.columns.len();
+            let is_like = |other: &MatrixWeight| {
+                other.format == matrix.format && other.count() == matrix.count()
+            };
+            match groups.iter_mut().find(|(first, _)| is_like(first)) {
+                Some((_, total)) => *total += weights,
+                None => groups.push((matrix, weights)),
+            }
+        }
+        groups
+            .into_iter()
+            .map(|(first, weights)| first.format.size(1, weights) * first.count())
+            .sum()
+    }
+}
