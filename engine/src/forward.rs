@@ -1,502 +1,271 @@
-//! The forward pass, as the list of calls that a backend runs.
+//! The forward pass: turns each node of the model's [blocks](twinfer_model::layers) into the calls that a backend runs.
 
-use twinfer_model::backend::*;
-use twinfer_model::{Dtype, Shard};
+use twinfer_model::Shard;
+use twinfer_model::backend::{
+    AllReduce, Argmax, Attend, Call, Column, Conv, Delta, Embed, Experts, Gate, GatedNorm, Gemm,
+    Norm, Phase, Rotary, Select, SequenceRange, StepParts, View,
+};
+use twinfer_model::layers::{Activation, ExpertsNode, Node, RowCount, Slot};
 
-use crate::Runner;
-use crate::pool::LayerCache;
-use crate::weights::{Dense, Drafter, LayerWeights, MixerWeights, MlpWeights};
-
-/// The buffers that every step reuses. They never move, so captured steps stay valid.
-pub(crate) struct Activations {
-    dtype: Dtype,
-    residual: View,
-    normed: View,
-    /// What the last half of a layer adds to the residual.
-    pub(crate) change: View,
-    /// This rank's term of that sum. On a lone rank it is the sum itself.
-    term: View,
-    /// The MTP head's two inputs, side by side.
-    joined: View,
-    /// The outputs of a half-layer's first projection, and of the two stages after it.
-    stages: [Buffer; 3],
-    /// Router logits and GDN gates, in float32.
-    gates: Buffer,
-    pub(crate) angles: View,
-    pub(crate) logits: View,
-    /// Zeros, but for this rank's words. On a lone rank it is `logits` itself.
-    own_logits: View,
-    /// The rows from which the MTP head drafts.
-    pub(crate) drafted: Column,
-    pub(crate) best: Buffer,
-}
-
-impl Activations {
-    pub(crate) fn new(
-        backend: &mut dyn Backend,
-        shard: &Shard,
-        rows: usize,
-        samples: usize,
-        drafts: bool,
-    ) -> Result<Self> {
-        let (dtype, hidden, heads) = (
-            backend.info().activations,
-            shard.model.hidden,
-            shard.attention.heads,
-        );
-        let mut view = |dtype: Dtype, rows: usize, width: usize| {
-            Ok(View::new(
-                backend.alloc(rows * width * dtype.width())?,
-                dtype,
-                width,
-            ))
-        };
-        let (channels, values, gates) = shard.gdn.map_or((0, 0, 0), |gdn| {
-            (gdn.channels(), gdn.values(), 2 * gdn.value_heads)
-        });
-        let (experts, mlp) = shard.moe.map_or((0, shard.mlp_width), |moe| {
-            (moe.experts, shard.mlp_width.max(moe.shared_width))
-        });
-        let queries = heads.query * heads.dim;
-        let (change, logits) = (
-            view(dtype, rows, hidden)?,
-            view(Dtype::F32, samples, shard.model.vocab)?,
-        );
-        let is_alone = shard.ranks == 1;
-        Ok(Self {
-            dtype,
-            residual: view(Dtype::F32, rows, hidden)?,
-            normed: view(dtype, rows, hidden)?,
-            change,
-            term: if is_alone {
-                change
-            } else {
-                view(dtype, rows, hidden)?
-            },
-            joined: view(dtype, rows * usize::from(drafts), 2 * hidden)?,
-            stages: [
-                view(
-                    dtype,
-                    rows,
-                    shard
-                        .attention
-                        .projected()
-                        .max(channels + values)
-                        .max(2 * mlp),
-                )?
-                .buffer,
-                view(dtype, rows, queries.max(channels).max(mlp))?.buffer,
-                view(dtype, rows, queries.max(values).max(hidden))?.buffer,
-            ],
-            gates: view(Dtype::F32, rows, gates.max(experts))?.buffer,
-            angles: view(Dtype::F32, rows, shard.attention.rotary.dims)?,
-            logits,
-            own_logits: if is_alone {
-                logits
-            } else {
-                view(Dtype::F32, samples, logits.width)?
-            },
-            drafted: Column {
-                buffer: view(Dtype::F32, samples, 1)?.buffer,
-                offset: 0,
-                stride: 1,
-            },
-            best: view(Dtype::F32, samples, 1)?.buffer,
-        })
-    }
-
-    fn stage(&self, stage: usize, width: usize) -> View {
-        View::new(self.stages[stage], self.dtype, width)
-    }
-}
+use crate::activations::Activations;
+use crate::pool::Pool;
+use crate::weights::{LoadedBlock, RankWeights};
 
 /// Where the MTP head finds the hidden states that go with its tokens.
 #[derive(Clone, Copy)]
 pub(crate) enum Hidden {
     /// The trunk's step has just left them, row for row.
     Trunk,
-    /// Its own last pass has left them, for the rows that it drafted from.
+    /// The head's own last pass has left them, for the rows that it drafted from.
     Head,
 }
 
+/// One rank's model and memory, with a step whose tables have been written.
+#[derive(Clone, Copy)]
 pub(crate) struct Pass<'a> {
-    runner: &'a Runner,
-    shard: &'a Shard,
-    buffers: &'a Activations,
-    step: &'a StepParts,
-    rows: usize,
+    pub(crate) shard: &'a Shard,
+    pub(crate) weights: &'a RankWeights,
+    pub(crate) pool: &'a Pool,
+    pub(crate) buffers: &'a Activations,
+    pub(crate) step: &'a StepParts,
+}
+
+impl Pass<'_> {
+    /// The calls of the trunk.
+    pub(crate) fn trunk(self) -> Vec<Call> {
+        let sampled = self.step.all.tables.selected();
+        CallList::new(self, sampled, Hidden::Trunk).of(&self.weights.trunk, self.step.samples)
+    }
+
+    /// The calls of the MTP head, with logits for `samples` rows.
+    pub(crate) fn drafter(self, hidden: Hidden, samples: usize) -> Vec<Call> {
+        CallList::new(self, self.buffers.drafted, hidden).of(&self.weights.drafter, samples)
+    }
+}
+
+/// The calls of a pass so far.
+struct CallList<'a> {
+    pass: Pass<'a>,
+    /// The rows that need logits.
+    sampled: Column,
+    previous_hidden: Slot,
+    /// Whether a norm has begun the residual stream.
+    has_residual: bool,
     calls: Vec<Call>,
 }
 
-impl<'a> Pass<'a> {
-    pub(crate) fn new(runner: &'a Runner, step: &'a StepParts) -> Self {
+impl<'a> CallList<'a> {
+    fn new(pass: Pass<'a>, sampled: Column, hidden: Hidden) -> Self {
         Self {
-            runner,
-            shard: &runner.shard,
-            buffers: &runner.buffers,
-            step,
-            rows: step.all.rows().len(),
+            pass,
+            sampled,
+            previous_hidden: match hidden {
+                Hidden::Trunk => Slot::Normed,
+                Hidden::Head => Slot::Selected,
+            },
+            has_residual: false,
             calls: Vec::new(),
         }
     }
 
-    /// The calls of the trunk. Before the first norm, the embeddings are in `change`.
-    pub(crate) fn trunk(mut self) -> Vec<Call> {
-        let Runner { weights, pool, .. } = self.runner;
-        self.embed();
-        for (index, (layer, &cache)) in weights.layers.iter().zip(&pool.layers).enumerate() {
-            self.layer(layer, cache, index == 0);
+    fn of(mut self, blocks: &[LoadedBlock], samples: usize) -> Vec<Call> {
+        for block in blocks {
+            let rows = match block.description.rows {
+                // The engine has no all-to-all, so every rank takes every token.
+                RowCount::Tokens | RowCount::TokensPerRank => self.pass.step.all.rows().len(),
+                RowCount::Samples if samples == 0 => continue,
+                RowCount::Samples => samples,
+            };
+            for &node in &block.description.nodes {
+                self.add(node, block, rows);
+            }
         }
-        let step = self.step;
-        self.head(weights.norm, step.all.tables.selected(), step.samples)
-    }
-
-    /// The calls of the MTP head, with logits for `samples` rows.
-    pub(crate) fn drafter(
-        mut self,
-        weights: &Drafter,
-        hidden: Hidden,
-        samples: usize,
-    ) -> Vec<Call> {
-        let (
-            &Activations {
-                normed,
-                change,
-                joined,
-                term,
-                drafted,
-                ..
-            },
-            runner,
-        ) = (self.buffers, self.runner);
-        let (states, width) = (
-            if matches!(hidden, Hidden::Trunk) {
-                normed
-            } else {
-                change
-            },
-            weights.join.shape.columns,
-        );
-        self.norm_into(
-            states,
-            weights.hidden_norm,
-            true,
-            joined.columns(change.width, change.width),
-        );
-        self.embed();
-        self.norm_into(
-            change,
-            weights.embedding_norm,
-            true,
-            joined.columns(0, change.width),
-        );
-        self.gemm(
-            joined.columns(runner.rank * width, width),
-            weights.join,
-            term,
-        );
-        self.sum(term, change, self.rows);
-        self.layer(
-            &weights.layer,
-            runner.pool.layers[runner.weights.layers.len()],
-            true,
-        );
-        self.head(weights.norm, drafted, samples)
-    }
-
-    fn sum(&mut self, x: View, out: View, rows: usize) {
-        let ranks = self.shard.ranks;
         self.calls
-            .extend((ranks > 1).then_some(Call::AllReduce(AllReduce {
-                x,
-                out,
-                rows,
-                ranks,
-            })));
     }
 
-    fn embed(&mut self) {
-        let (
-            &Activations {
-                term: out, change, ..
-            },
-            rows,
-        ) = (self.buffers, self.rows);
-        self.calls.push(Call::Embed(Embed {
-            table: self.runner.weights.embedding,
-            tokens: self.step.all.tables.tokens(),
-            out,
-            rows,
-        }));
-        self.sum(out, change, rows);
-    }
-
-    fn layer(&mut self, weights: &LayerWeights, cache: LayerCache, first: bool) {
-        let &Activations {
-            term,
-            change,
-            normed,
+    /// Each kind of node has one arm here.
+    fn add(&mut self, node: Node, block: &LoadedBlock, rows: usize) {
+        let Pass {
+            shard,
+            pool,
+            buffers,
+            step,
             ..
-        } = self.buffers;
-        self.norm_into(change, weights.mixer_norm, first, normed);
-        self.mixer(&weights.mixer, cache);
-        self.sum(term, change, self.rows);
-        self.norm_into(change, weights.mlp_norm, false, normed);
-        self.mlp(&weights.mlp);
-        self.sum(term, change, self.rows);
-    }
-
-    /// It leaves every row's hidden state in `normed`, and those of the `rows` selected ones in `change`.
-    fn head(mut self, norm: Buffer, indices: Column, rows: usize) -> Vec<Call> {
-        let (
-            &Activations {
-                normed,
-                change,
-                logits,
-                own_logits,
-                best,
-                ..
-            },
-            weights,
-        ) = (self.buffers, self.runner.weights.head);
-        self.norm_into(change, norm, false, normed);
-        if rows > 0 {
-            let out = own_logits.columns(
-                self.shard.words_of(self.runner.rank).start,
-                weights.shape.rows,
-            );
-            self.calls.push(Call::Select(Select {
-                x: normed,
-                indices,
-                out: change,
+        } = self.pass;
+        let eps = shard.model.norm_eps;
+        let call = match node {
+            Node::Embed { table, out } => Call::Embed(Embed {
+                table: block.matrix(table),
+                tokens: step.all.tables.tokens(),
+                out: self.view(out),
                 rows,
-            }));
-            self.calls.push(Call::Gemm(Gemm {
-                x: change,
-                weights,
-                out,
-                rows,
-            }));
-            self.sum(own_logits, logits, rows);
-            self.calls.push(Call::Argmax(Argmax {
-                logits,
-                out: best,
-                rows,
-            }));
-        }
-        self.calls
-    }
-
-    fn norm_into(&mut self, x: View, weight: Buffer, first: bool, out: View) {
-        let (residual, eps) = (self.buffers.residual, self.shard.model.norm_eps);
-        self.calls.push(Call::Norm(Norm {
-            x,
-            residual,
-            first,
-            weight,
-            eps,
-            out,
-            rows: self.rows,
-        }));
-    }
-
-    fn gemm(&mut self, x: View, weights: Matrix, out: View) -> View {
-        self.calls.push(Call::Gemm(Gemm {
-            x,
-            weights,
-            out,
-            rows: self.rows,
-        }));
-        out
-    }
-
-    fn project(&mut self, weights: Matrix) -> View {
-        self.gemm(
-            self.buffers.normed,
-            weights,
-            self.buffers.stage(0, weights.shape.rows),
-        )
-    }
-
-    fn project_gates(&mut self, weights: Matrix) -> View {
-        self.gemm(
-            self.buffers.normed,
-            weights,
-            View::new(self.buffers.gates, Dtype::F32, weights.shape.rows),
-        )
-    }
-
-    fn gate(&mut self, gating: Gating, x: View, gate: View, out: View) -> View {
-        self.calls.push(Call::Gate(Gate {
-            gating,
-            x,
-            gate,
-            out,
-            rows: self.rows,
-        }));
-        out
-    }
-
-    /// A call for the decodes and one for the prefills, where there are any.
-    fn each_phase(&mut self, call: impl Fn(Phase, Part) -> Call) {
-        let parts = [
-            (Phase::Decode, self.step.decodes),
-            (Phase::Prefill, self.step.prefills),
-        ];
-        self.calls.extend(
-            parts
-                .into_iter()
-                .filter(|(_, part)| part.batch.sequences > 0)
-                .map(|(phase, part)| call(phase, part)),
-        );
-    }
-
-    fn mixer(&mut self, weights: &MixerWeights, cache: LayerCache) {
-        let (buffers, eps, all, rows) = (
-            self.buffers,
-            self.shard.model.norm_eps,
-            self.step.all,
-            self.rows,
-        );
-        match (weights, cache) {
-            (
-                &MixerWeights::Attention {
-                    input,
-                    norms,
-                    output,
-                },
-                LayerCache::Attention(cache),
-            ) => {
-                let (x, width) = (self.project(input), output.shape.columns);
-                let (queries, mut out) = (buffers.stage(1, width), buffers.stage(2, width));
-                self.calls.push(Call::Rotary(Rotary {
-                    x,
-                    norms,
+            }),
+            Node::AddNorm { x, weight, out } => {
+                let first = !self.has_residual;
+                self.has_residual = true;
+                Call::Norm(Norm {
+                    x: self.view(x),
+                    residual: buffers.residual,
+                    first,
+                    weight: block.vector(weight),
                     eps,
-                    angles: buffers.angles,
-                    out: queries,
-                    cache,
-                    part: all,
-                }));
-                self.each_phase(|phase, part| {
+                    out: self.view(out),
+                    rows,
+                })
+            }
+            Node::Norm {
+                x,
+                weight,
+                scratch,
+                out,
+            } => Call::Norm(Norm {
+                x: self.view(x),
+                residual: self.view(scratch),
+                first: true,
+                weight: block.vector(weight),
+                eps,
+                out: self.view(out),
+                rows,
+            }),
+            Node::Linear { x, weight, out } => Call::Gemm(Gemm {
+                x: self.view(x),
+                weights: block.matrix(weight),
+                out: self.view(out),
+                rows,
+            }),
+            Node::Rotary {
+                x,
+                qk_norms,
+                queries,
+            } => Call::Rotary(Rotary {
+                x: self.view(x),
+                norms: qk_norms.map(|norms| block.vector(norms)),
+                eps,
+                angles: buffers.angles,
+                out: self.view(queries),
+                cache: pool.kv_cache(block),
+                part: step.all,
+            }),
+            Node::Attention { queries, out, .. } => {
+                return self.add_for_each_phase(|list, phase, part| {
                     Call::Attend(Attend {
                         phase,
-                        queries,
-                        cache,
-                        out,
+                        queries: list.view(queries),
+                        cache: pool.kv_cache(block),
+                        out: list.view(out),
                         part,
                     })
                 });
-                if self.shard.attention.gated {
-                    out = self.gate(Gating::Sigmoid, out, x.columns(width, width), queries);
-                }
-                self.gemm(out, output, buffers.term);
             }
-            (
-                &MixerWeights::Gdn {
-                    input,
-                    gates,
-                    conv,
-                    decay,
-                    norm,
-                    output,
-                },
-                LayerCache::Gdn(states),
-            ) => {
-                let (projected, gates, channels, values) = (
-                    self.project(input),
-                    self.project_gates(gates),
-                    states.gdn.channels(),
-                    states.gdn.values(),
-                );
-                let (x, out, gated) = (
-                    buffers.stage(1, channels),
-                    buffers.stage(2, values),
-                    buffers.stage(1, values),
-                );
-                self.calls.push(Call::Conv(Conv {
-                    x: projected.columns(0, channels),
-                    weight: conv,
-                    states,
-                    out: x,
-                    part: all,
-                }));
-                self.each_phase(|phase, part| {
+            Node::Conv { x, filters, out } => Call::Conv(Conv {
+                x: self.view(x),
+                weight: block.vector(filters),
+                states: pool.states(block),
+                out: self.view(out),
+                part: step.all,
+            }),
+            Node::DeltaRule {
+                x,
+                gates,
+                decay,
+                out,
+                ..
+            } => {
+                return self.add_for_each_phase(|list, phase, part| {
                     Call::Delta(Delta {
                         phase,
-                        x,
-                        gates,
-                        decay,
-                        states,
-                        out,
+                        x: list.view(x),
+                        gates: list.view(gates),
+                        decay: block.vector(decay),
+                        states: pool.states(block),
+                        out: list.view(out),
                         part,
                     })
                 });
-                let (gate, dim) = (projected.columns(channels, values), states.gdn.value_dim);
-                self.calls.push(Call::GatedNorm(GatedNorm {
-                    x: out,
-                    gate,
-                    weight: norm,
-                    dim,
-                    eps,
-                    out: gated,
-                    rows,
-                }));
-                self.gemm(gated, output, buffers.term);
             }
-            _ => unreachable!("weights and caches follow the same list of layers"),
+            Node::GatedNorm {
+                x,
+                gate,
+                weight,
+                head_dim,
+                out,
+            } => Call::GatedNorm(GatedNorm {
+                x: self.view(x),
+                gate: self.view(gate),
+                weight: block.vector(weight),
+                dim: head_dim,
+                eps,
+                out: self.view(out),
+                rows,
+            }),
+            Node::Gate {
+                gating,
+                x,
+                gate,
+                out,
+            } => Call::Gate(Gate {
+                gating,
+                x: self.view(x),
+                gate: self.view(gate),
+                out: self.view(out),
+                rows,
+            }),
+            Node::Experts(experts) => self.experts(experts, block, rows),
+            Node::Select { x, out } => Call::Select(Select {
+                x: self.view(x),
+                indices: self.sampled,
+                out: self.view(out),
+                rows,
+            }),
+            Node::Argmax { logits } => Call::Argmax(Argmax {
+                logits: self.view(logits),
+                out: buffers.best,
+                rows,
+            }),
+            // A rank has zeros outside its own part, so a sum gathers too.
+            Node::AllReduce { x, out } | Node::AllGather { x, out } => Call::AllReduce(AllReduce {
+                x: self.view(x),
+                out: self.view(out),
+                rows,
+                ranks: shard.ranks,
+            }),
+            // The engine keeps all weights on the device.
+            Node::HostRead { .. } => return,
+        };
+        self.calls.push(call);
+    }
+
+    fn experts(&self, node: ExpertsNode, block: &LoadedBlock, rows: usize) -> Call {
+        Call::Experts(Experts {
+            x: self.view(node.x),
+            logits: self.view(node.logits),
+            top_k: node.top_k,
+            renormalize: node.renormalize,
+            first_expert: node.first_expert,
+            gate_up: block.matrix(node.gate_up),
+            down: block.matrix(node.down),
+            out: self.view(node.out),
+            rows,
+        })
+    }
+
+    /// Adds a call for the decodes and one for the prefills, where there are any.
+    fn add_for_each_phase(&mut self, call: impl Fn(&Self, Phase, SequenceRange) -> Call) {
+        let step = self.pass.step;
+        for (phase, part) in [
+            (Phase::Decode, step.decodes),
+            (Phase::Prefill, step.prefills),
+        ] {
+            if part.batch.sequences > 0 {
+                self.calls.push(call(self, phase, part));
+            }
         }
     }
 
-    fn dense(&mut self, Dense { gate_up, down }: Dense, out: View) -> View {
-        let (both, width) = (self.project(gate_up), down.shape.columns);
-        let activated = self.gate(
-            Gating::Silu,
-            both.columns(width, width),
-            both.columns(0, width),
-            self.buffers.stage(1, width),
-        );
-        self.gemm(activated, down, out)
-    }
-
-    fn mlp(&mut self, weights: &MlpWeights) {
-        let &Activations {
-            normed: x,
-            term: out,
-            ..
-        } = self.buffers;
-        match (weights, self.shard.moe) {
-            (
-                &MlpWeights::Moe {
-                    router,
-                    experts: Dense { gate_up, down },
-                    shared,
-                },
-                Some(moe),
-            ) => {
-                let (logits, top_k, renormalize) =
-                    (self.project_gates(router), moe.top_k, moe.renormalize);
-                self.calls.push(Call::Experts(Experts {
-                    x,
-                    logits,
-                    top_k,
-                    renormalize,
-                    first_expert: self.shard.experts_of(self.runner.rank).0.start,
-                    gate_up,
-                    down,
-                    out,
-                    rows: self.rows,
-                }));
-                if let Some((expert, gate)) = shared {
-                    let (shared, gate) = (
-                        self.dense(expert, self.buffers.stage(2, out.width)),
-                        self.project(gate),
-                    );
-                    self.gate(Gating::AddScaled, shared, gate, out);
-                }
-            }
-            (&MlpWeights::Dense(dense), _) => _ = self.dense(dense, out),
-            _ => unreachable!("only a model with experts has their weights"),
+    fn view(&self, mut activation: Activation) -> View {
+        if activation.slot == Slot::PreviousHidden {
+            activation.slot = self.previous_hidden;
         }
+        self.pass.buffers.view(activation)
     }
 }

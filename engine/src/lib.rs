@@ -1,6 +1,7 @@
 //! The real engine. A [`Runner`] holds one rank's share of a model on a backend and runs steps. A [`Worker`] has a
 //! thread for each of its ranks, and an [`Engine`] feeds its workers the batches of a cluster's schedulers.
 
+mod activations;
 mod calibrate;
 mod collective;
 mod drive;
@@ -21,7 +22,7 @@ mod worker;
 pub use calibrate::Calibration;
 pub use collective::connect;
 pub use engine::{Engine, Waker};
-pub use loader::Source;
+pub use loader::WeightSource;
 pub use request::{Picture, Submission, Token};
 pub use runner::{GraphReport, Runner};
 pub use sampling::Sampling;
@@ -55,3 +56,7 @@ pub enum EngineError {
 }
 
 type Result<T> = std::result::Result<T, EngineError>;
+
+/// Where weights come from.
+#[deprecated(note = "use `WeightSource`")]
+pub type Source<'a> = WeightSource<'a>;

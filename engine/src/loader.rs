@@ -1,5 +1,6 @@
 //! Cuts and joins a checkpoint's tensors into the matrices that the forward pass multiplies by.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::Range;
 
@@ -8,58 +9,60 @@ use twinfer_model::{Bytes, Checkpoint, CheckpointError, Dtype, Stored, StoredAs,
 
 use crate::{EngineError, Result};
 
-/// Rows and columns that share a scale in a checkpoint.
-const BLOCK: usize = 128;
+/// Rows and columns that share a scale in an FP8 checkpoint.
+const SCALE_BLOCK: usize = 128;
+/// How far the numbers of a small random tensor lie from their typical value.
+const RANDOM_SPREAD: f32 = 0.2;
+/// The largest random FP8 number before scaling: well within e4m3's range, which ends at 448.
+const RANDOM_FP8_RANGE: f32 = 256.0;
 
 /// Where weights come from.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
-pub enum Source<'a> {
+pub enum WeightSource<'a> {
     /// A checkpoint.
     Checkpoint(&'a Checkpoint),
     /// Seeded noise, which takes as long to run as real weights do.
     Random,
 }
 
-/// Some rows of a tensor, which is taken as rows of `width` numbers.
-pub(crate) struct Piece {
+/// Some rows of a tensor, which is taken as rows of `row_len` numbers.
+pub(crate) struct TensorRows {
     pub(crate) name: String,
     pub(crate) shape: Vec<usize>,
     pub(crate) rows: Range<usize>,
-    pub(crate) width: usize,
+    pub(crate) row_len: usize,
 }
 
+/// Brings weights from their source to a backend.
 pub(crate) struct Loader<'a> {
-    pub(crate) source: Source<'a>,
+    pub(crate) source: WeightSource<'a>,
     pub(crate) backend: &'a mut dyn Backend,
     /// Told the size of each matrix once it is loaded.
     pub(crate) progress: &'a dyn Fn(Bytes),
-    /// As the memory plan counts.
+    /// The weights so far, as the memory plan counts them.
     pub(crate) loaded: Bytes,
+    /// The seed of the latest random tensor.
     pub(crate) seed: u64,
-}
-
-/// The largest power of two, up to a block, that divides every edge.
-fn common_block(edges: impl Iterator<Item = usize>) -> usize {
-    1 << edges.fold(BLOCK, |bits, edge| bits | edge).trailing_zeros()
 }
 
 impl Loader<'_> {
     pub(crate) fn contains(&self, name: &str) -> bool {
-        matches!(self.source, Source::Checkpoint(checkpoint) if checkpoint.contains(name))
+        match self.source {
+            WeightSource::Checkpoint(checkpoint) => checkpoint.contains(name),
+            WeightSource::Random => false,
+        }
     }
 
     /// A small tensor, in float32. Random ones lie around `typical`.
     pub(crate) fn floats(&mut self, name: &str, shape: &[usize], typical: f32) -> Result<Vec<f32>> {
+        if let WeightSource::Checkpoint(checkpoint) = self.source {
+            return Ok(checkpoint.get(name, shape)?.to_f32());
+        }
         self.seed += 1;
-        Ok(match self.source {
-            Source::Checkpoint(checkpoint) => checkpoint.get(name, shape)?.to_f32(),
-            Source::Random => Dtype::F32
-                .decode(&Dtype::F32.noise(shape.iter().product(), 0.2, self.seed))
-                .iter()
-                .map(|x| x + typical)
-                .collect(),
-        })
+        let noise = Dtype::F32.noise(shape.iter().product(), RANDOM_SPREAD, self.seed);
+        let noise = Dtype::F32.decode(&noise);
+        Ok(noise.iter().map(|number| number + typical).collect())
     }
 
     pub(crate) fn upload(&mut self, values: &[f32]) -> Result<Buffer> {
@@ -71,32 +74,39 @@ impl Loader<'_> {
     /// that they are stored in, and random ones get `format`.
     pub(crate) fn matrix(
         &mut self,
-        pieces: &[Piece],
+        pieces: &[TensorRows],
         columns: Range<usize>,
         stack: usize,
         format: WeightFormat,
     ) -> Result<Matrix> {
-        let rows = pieces.iter().map(|piece| piece.rows.len()).sum::<usize>() / stack;
+        let all_rows: usize = pieces.iter().map(|piece| piece.rows.len()).sum();
         let shape = MatrixShape {
             stack,
-            rows,
+            rows: all_rows / stack,
             columns: columns.len(),
             block: None,
         };
         let matrix = match self.source {
-            Source::Checkpoint(checkpoint) => self.stored(checkpoint, pieces, columns, shape)?,
-            Source::Random => self.random(shape, format)?,
+            WeightSource::Checkpoint(checkpoint) => {
+                self.stored(checkpoint, pieces, columns, shape)?
+            }
+            WeightSource::Random => self.random(shape, format)?,
         };
-        let size = matrix.shape.format().size(stack * rows, shape.columns);
+        let size = matrix.shape.format().size(all_rows, shape.columns);
         self.loaded = self.loaded + size;
         (self.progress)(size);
         Ok(matrix)
     }
 
     fn random(&mut self, mut shape: MatrixShape, format: WeightFormat) -> Result<Matrix> {
-        shape.block = match format {
-            WeightFormat::Bf16 => None,
-            WeightFormat::Fp8Block => Some([BLOCK; 2]),
+        // Uniform weights within this bound have a variance of 1 / columns, which keeps activations at their size.
+        let bound = (3.0 / shape.columns as f32).sqrt();
+        let stored_bound = match format {
+            WeightFormat::Bf16 => bound,
+            WeightFormat::Fp8Block => {
+                shape.block = Some([SCALE_BLOCK; 2]);
+                RANDOM_FP8_RANGE
+            }
             other => {
                 return Err(EngineError::Unsupported(format!(
                     "{other} weights; it runs bf16 and block FP8"
@@ -104,114 +114,143 @@ impl Loader<'_> {
             }
         };
         self.seed += 1;
-        let (gain, count) = (
-            (3.0 / shape.columns as f32).sqrt(),
-            shape.stack * shape.rows * shape.columns,
-        );
-        let data = shape.dtype().noise(
-            count,
-            if shape.block.is_some() { 256.0 } else { gain },
-            self.seed,
-        );
-        Ok(self.backend.load(&HostMatrix {
+        let count = shape.stack * shape.rows * shape.columns;
+        let matrix = HostMatrix {
             shape,
-            data: &data,
-            scales: &vec![gain / 256.0; shape.scales().iter().product()],
-        })?)
+            data: &shape.dtype().noise(count, stored_bound, self.seed),
+            scales: &vec![bound / stored_bound; shape.scales().iter().product()],
+        };
+        Ok(self.backend.load(&matrix)?)
     }
 
     fn stored(
         &mut self,
         checkpoint: &Checkpoint,
-        pieces: &[Piece],
+        pieces: &[TensorRows],
         columns: Range<usize>,
         mut shape: MatrixShape,
     ) -> Result<Matrix> {
-        let mut tensors = HashMap::new();
-        for Piece { name, shape, .. } in pieces {
-            if !tensors.contains_key(name) {
-                tensors.insert(name, narrowed(checkpoint.get(name, shape)?));
-            }
-        }
-        let dtype = tensors[&pieces[0].name].dtype;
-        if let Some(Piece { name, .. }) = pieces
-            .iter()
-            .find(|piece| tensors[&piece.name].dtype != dtype)
-        {
-            let problem = format!(
-                "is not stored as `{}` is, and the two are multiplied as one matrix",
-                pieces[0].name
-            );
-            return Err(CheckpointError::Tensor {
-                name: name.clone(),
-                problem,
-            }
-            .into());
-        }
+        let tensors = read_tensors(checkpoint, pieces)?;
         let mut scales = Vec::new();
-        if dtype == StoredAs::Native(Dtype::E4m3) {
-            let heights = pieces[..pieces.len() - 1]
-                .iter()
-                .map(|piece| piece.rows.len());
-            let block = [
-                common_block(pieces.iter().map(|piece| piece.rows.start).chain(heights)),
-                common_block([columns.start].into_iter()),
-            ];
+        if common_dtype(&tensors, pieces)? == StoredAs::Native(Dtype::E4m3) {
+            let block = scale_block(pieces, &columns);
             shape.block = Some(block);
             for piece in pieces {
-                let grid: Vec<usize> = piece
-                    .shape
-                    .iter()
-                    .map(|size| size.div_ceil(BLOCK))
-                    .collect();
-                let stored = checkpoint
-                    .get(&format!("{}_scale_inv", piece.name), &grid)?
-                    .to_f32();
-                for row in piece.rows.clone().step_by(block[0]) {
-                    scales.extend(
-                        columns
-                            .clone()
-                            .step_by(block[1])
-                            .map(|column| stored[row / BLOCK * grid[1] + column / BLOCK]),
-                    );
-                }
+                scales.extend(block_scales(checkpoint, piece, &columns, block)?);
             }
         }
-
-        let (width, whole) = (shape.dtype().width(), pieces[0].width);
-        let bytes = |piece: &Piece| {
-            &tensors[&piece.name].bytes()
-                [piece.rows.start * whole * width..piece.rows.end * whole * width]
-        };
-        let mut joined = Vec::new();
-        let data = if pieces.len() == 1 && columns.len() == whole {
-            bytes(&pieces[0])
-        } else {
-            joined.reserve_exact(shape.stack * shape.rows * shape.columns * width);
-            let rows = pieces
-                .iter()
-                .flat_map(|piece| bytes(piece).chunks(whole * width));
-            rows.for_each(|row| {
-                joined.extend_from_slice(&row[columns.start * width..columns.end * width])
-            });
-            &joined
-        };
-        Ok(self.backend.load(&HostMatrix {
+        let matrix = HostMatrix {
             shape,
-            data,
+            data: &joined(&tensors, pieces, &columns, shape.dtype()),
             scales: &scales,
-        })?)
+        };
+        Ok(self.backend.load(&matrix)?)
     }
+}
+
+/// The tensors of a matrix, by name.
+type Tensors<'a> = HashMap<&'a str, Stored>;
+
+fn read_tensors<'a>(checkpoint: &Checkpoint, pieces: &'a [TensorRows]) -> Result<Tensors<'a>> {
+    let mut tensors = Tensors::new();
+    for TensorRows { name, shape, .. } in pieces {
+        if !tensors.contains_key(name.as_str()) {
+            tensors.insert(name, narrowed(checkpoint.get(name, shape)?));
+        }
+    }
+    Ok(tensors)
 }
 
 /// Matrices in float16 or float32 are rounded to bfloat16.
 fn narrowed(tensor: Stored) -> Stored {
-    match tensor.dtype {
-        StoredAs::Native(Dtype::Bf16 | Dtype::E4m3) => tensor,
-        _ => Stored::new(
-            Dtype::Bf16,
-            &tensor.shape,
-            Dtype::Bf16.encode(&tensor.to_f32()),
-        ),
+    if let StoredAs::Native(Dtype::Bf16 | Dtype::E4m3) = tensor.dtype {
+        return tensor;
     }
+    let rounded = Dtype::Bf16.encode(&tensor.to_f32());
+    Stored::new(Dtype::Bf16, &tensor.shape, rounded)
+}
+
+fn common_dtype(tensors: &Tensors, pieces: &[TensorRows]) -> Result<StoredAs> {
+    let dtype_of = |piece: &TensorRows| tensors[piece.name.as_str()].dtype;
+    let first = &pieces[0];
+    let Some(odd) = pieces
+        .iter()
+        .find(|piece| dtype_of(piece) != dtype_of(first))
+    else {
+        return Ok(dtype_of(first));
+    };
+    let error = CheckpointError::Tensor {
+        name: odd.name.clone(),
+        problem: format!(
+            "is not stored as `{}` is, and the two are multiplied as one matrix",
+            first.name
+        ),
+    };
+    Err(error.into())
+}
+
+/// The rows and columns that share a scale in the joined matrix. Where a cut or a join falls inside one of the
+/// checkpoint's blocks, they are fewer than there.
+fn scale_block(pieces: &[TensorRows], columns: &Range<usize>) -> [usize; 2] {
+    let cuts = pieces.iter().map(|piece| piece.rows.start);
+    let all_but_last = &pieces[..pieces.len() - 1];
+    let joins = all_but_last.iter().map(|piece| piece.rows.len());
+    [
+        common_block(cuts.chain(joins)),
+        common_block([columns.start]),
+    ]
+}
+
+/// The largest power of two, up to a checkpoint's block, that divides every edge.
+fn common_block(edges: impl IntoIterator<Item = usize>) -> usize {
+    let bits = edges
+        .into_iter()
+        .fold(SCALE_BLOCK, |bits, edge| bits | edge);
+    1 << bits.trailing_zeros()
+}
+
+/// The scale of each block of a piece, row by row.
+fn block_scales(
+    checkpoint: &Checkpoint,
+    piece: &TensorRows,
+    columns: &Range<usize>,
+    [block_rows, block_columns]: [usize; 2],
+) -> Result<Vec<f32>> {
+    let blocks = |size: &usize| size.div_ceil(SCALE_BLOCK);
+    let grid: Vec<usize> = piece.shape.iter().map(blocks).collect();
+    let name = format!("{}_scale_inv", piece.name);
+    let stored = checkpoint.get(&name, &grid)?.to_f32();
+    let mut scales = Vec::new();
+    for row in piece.rows.clone().step_by(block_rows) {
+        for column in columns.clone().step_by(block_columns) {
+            scales.push(stored[row / SCALE_BLOCK * grid[1] + column / SCALE_BLOCK]);
+        }
+    }
+    Ok(scales)
+}
+
+/// The bytes of the pieces' `columns`, row by row. Whole rows of one tensor are not copied.
+fn joined<'a>(
+    tensors: &'a Tensors<'a>,
+    pieces: &[TensorRows],
+    columns: &Range<usize>,
+    dtype: Dtype,
+) -> Cow<'a, [u8]> {
+    let row_bytes = pieces[0].row_len * dtype.width();
+    let bytes_of = |piece: &TensorRows| -> &'a [u8] {
+        let all = tensors[piece.name.as_str()].bytes();
+        &all[piece.rows.start * row_bytes..piece.rows.end * row_bytes]
+    };
+    let kept = columns.start * dtype.width()..columns.end * dtype.width();
+    if pieces.len() == 1 && kept.len() == row_bytes {
+        return Cow::Borrowed(bytes_of(&pieces[0]));
+    }
+    let rows: usize = pieces.iter().map(|piece| piece.rows.len()).sum();
+    let mut bytes = Vec::with_capacity(rows * kept.len());
+    for piece in pieces {
+        for row in bytes_of(piece).chunks(row_bytes) {
+            bytes.extend_from_slice(&row[kept.clone()]);
+        }
+    }
+    Cow::Owned(bytes)
 }

@@ -1,10 +1,15 @@
 //! The memory behind the scheduler's blocks.
 
 use twinfer_model::backend::{Backend, Buffer, KvCache, States};
-use twinfer_model::{MemoryPlan, Mixer, Shard};
+use twinfer_model::layers::CacheKind;
+use twinfer_model::{Gdn, Heads, MemoryPlan, Shard};
 use twinfer_scheduler::StateLayout;
 
 use crate::Result;
+use crate::weights::{LoadedBlock, RankWeights};
+
+/// Each of SGLang's slots for a state begins at a multiple of this many bytes.
+const STATE_SLOT_ALIGNMENT: usize = 16;
 
 /// What a layer remembers.
 #[derive(Clone, Copy)]
@@ -13,72 +18,113 @@ pub(crate) enum LayerCache {
     Gdn(States),
 }
 
-/// A block is one page in each of the pool's buffers. It holds the KV of every attention layer, or under vLLM's layout
-/// the states of one group of GDN layers.
+/// A scheduler's block is one page in each of the pool's paged buffers. It holds the KV of every attention layer, or
+/// under vLLM's layout the states of one group of GDN layers.
 pub(crate) struct Pool {
     /// Those of the trunk, and then that of the MTP head if it drafts.
     pub(crate) layers: Vec<LayerCache>,
-    /// Each buffer, with its size.
+    /// Each buffer, with its size. The paged ones come first.
     pub(crate) buffers: Vec<(Buffer, usize)>,
 }
 
 impl Pool {
-    pub(crate) fn new(backend: &mut dyn Backend, shard: &Shard, plan: &MemoryPlan) -> Result<Self> {
-        let (config, precision, width) = (&plan.scheduler, shard.precision, plan.layers_per_block);
-        let page_bytes = plan.block_bytes.0 as usize / width;
-        let mut buffers = Vec::new();
-        let mut alloc = |bytes: usize| {
-            backend
-                .alloc(bytes)
-                .map(|buffer| buffers.push_mut((buffer, bytes)).0)
+    /// Has a cache for each block of `weights` that asks for one.
+    pub(crate) fn new(
+        backend: &mut dyn Backend,
+        shard: &Shard,
+        weights: &RankWeights,
+        plan: &MemoryPlan,
+    ) -> Result<Self> {
+        let mut builder = PoolBuilder {
+            backend,
+            shard,
+            plan,
+            page_bytes: plan.block_bytes.0 as usize / plan.layers_per_block,
+            buffers: Vec::new(),
+            kv_layers: 0,
+            state_layers: 0,
         };
-        let shared = (0..width)
-            .map(|_| alloc(page_bytes * config.num_blocks as usize))
-            .collect::<std::result::Result<Vec<_>, _>>()?;
-
-        let mut layers = Vec::new();
-        let mut all = shard.model.layers.clone();
-        all.extend(
-            shard
-                .drafter()
-                .model
-                .layers
-                .into_iter()
-                .filter(|_| config.num_speculative_tokens > 0),
-        );
-        for (index, layer) in all.iter().enumerate() {
-            let nth = all[..index]
-                .iter()
-                .filter(|other| other.mixer == layer.mixer)
-                .count();
-            let Some(gdn) = shard.gdn.filter(|_| layer.mixer == Mixer::Gdn) else {
-                let (heads, block_size) = (shard.attention.heads, config.block_size as usize);
-                layers.push(LayerCache::Attention(KvCache {
-                    buffer: shared[nth],
-                    dtype: precision.kv,
-                    page_bytes,
-                    block_size,
-                    heads,
-                }));
-                continue;
-            };
-            let (buffer, page_bytes, group) = match config.state {
-                StateLayout::Separate { slots } => {
-                    let slot_bytes = (shard.state_bytes(0).0 as usize).next_multiple_of(16);
-                    (alloc(slot_bytes * slots as usize)?, slot_bytes, 0)
-                }
-                _ => (shared[nth % width], page_bytes, nth / width),
-            };
-            let (dtype, window_dtype) = (precision.state, precision.activations);
-            layers.push(LayerCache::Gdn(States {
-                buffer,
-                dtype,
-                window_dtype,
-                page_bytes,
-                group,
-                gdn,
-            }));
+        for _ in 0..plan.layers_per_block {
+            builder.alloc(builder.page_bytes * plan.scheduler.num_blocks as usize)?;
         }
-        Ok(Self { layers, buffers })
+        let mut layers = Vec::new();
+        for kind in weights.blocks().filter_map(|block| block.cache) {
+            layers.push(match kind {
+                CacheKind::Kv(heads) => LayerCache::Attention(builder.next_kv_cache(heads)),
+                CacheKind::State(gdn) => LayerCache::Gdn(builder.next_states(gdn)?),
+            });
+        }
+        Ok(Self {
+            layers,
+            buffers: builder.buffers,
+        })
+    }
+
+    pub(crate) fn kv_cache(&self, block: &LoadedBlock) -> KvCache {
+        let LayerCache::Attention(cache) = self.layers[block.cache_index] else {
+            unreachable!("a block that attends asks for a KV cache");
+        };
+        cache
+    }
+
+    pub(crate) fn states(&self, block: &LoadedBlock) -> States {
+        let LayerCache::Gdn(states) = self.layers[block.cache_index] else {
+            unreachable!("a block with a recurrence asks for states");
+        };
+        states
+    }
+}
+
+struct PoolBuilder<'a> {
+    backend: &'a mut dyn Backend,
+    shard: &'a Shard,
+    plan: &'a MemoryPlan,
+    page_bytes: usize,
+    buffers: Vec<(Buffer, usize)>,
+    /// The layers so far that have each kind of cache.
+    kv_layers: usize,
+    state_layers: usize,
+}
+
+impl PoolBuilder<'_> {
+    fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
+        let buffer = self.backend.alloc(bytes)?;
+        self.buffers.push((buffer, bytes));
+        Ok(buffer)
+    }
+
+    fn next_kv_cache(&mut self, heads: Heads) -> KvCache {
+        let (buffer, _) = self.buffers[self.kv_layers];
+        self.kv_layers += 1;
+        KvCache {
+            buffer,
+            dtype: self.shard.precision.kv,
+            page_bytes: self.page_bytes,
+            block_size: self.plan.scheduler.block_size as usize,
+            heads,
+        }
+    }
+
+    fn next_states(&mut self, gdn: Gdn) -> Result<States> {
+        let layer = self.state_layers;
+        self.state_layers += 1;
+        let layers_per_group = self.plan.layers_per_block;
+        let (paged, _) = self.buffers[layer % layers_per_group];
+        let mut states = States {
+            buffer: paged,
+            dtype: self.shard.precision.state,
+            window_dtype: self.shard.precision.activations,
+            page_bytes: self.page_bytes,
+            group: layer / layers_per_group,
+            gdn,
+        };
+        // SGLang keeps states apart from the KV, so each layer has a buffer of slots, and all are one group.
+        if let StateLayout::Separate { slots } = self.plan.scheduler.state {
+            let state_bytes = self.shard.state_bytes(0).0 as usize;
+            states.page_bytes = state_bytes.next_multiple_of(STATE_SLOT_ALIGNMENT);
+            states.buffer = self.alloc(states.page_bytes * slots as usize)?;
+            states.group = 0;
+        }
+        Ok(states)
     }
 }

@@ -4,12 +4,13 @@ use twinfer_model::backend::{Backend, Call, Graph, Segment, StepParts, Tables};
 use twinfer_model::{Bytes, MemoryPlan, Shard};
 use twinfer_scheduler::Config;
 
-use crate::forward::{Activations, Hidden, Pass};
-use crate::loader::{Loader, Source};
+use crate::activations::Activations;
+use crate::forward::{Hidden, Pass};
+use crate::loader::{Loader, WeightSource};
 use crate::pool::Pool;
 use crate::rope::Rope;
 use crate::vision::Tower;
-use crate::weights::Weights;
+use crate::weights::RankWeights;
 use crate::{EngineError, Picture, Result};
 
 /// What capturing the decode steps came to.
@@ -63,7 +64,7 @@ pub struct Runner {
     pub(crate) rank: usize,
     pub(crate) config: Config,
     pub(crate) pool: Pool,
-    pub(crate) weights: Weights,
+    pub(crate) weights: RankWeights,
     pub(crate) tower: Option<Tower>,
     pub(crate) loaded: Bytes,
     pub(crate) buffers: Activations,
@@ -80,7 +81,7 @@ impl Runner {
         backend: Box<dyn Backend>,
         shard: &Shard,
         plan: &MemoryPlan,
-        source: Source,
+        source: WeightSource,
     ) -> Result<Self> {
         Self::load(backend, 0, shard, plan, source, &|_| ())
     }
@@ -90,7 +91,7 @@ impl Runner {
         rank: usize,
         shard: &Shard,
         plan: &MemoryPlan,
-        source: Source,
+        source: WeightSource,
         progress: &dyn Fn(Bytes),
     ) -> Result<Self> {
         let (config, rope) = (&plan.scheduler, Rope::new(&shard.attention.rotary)?);
@@ -117,7 +118,7 @@ impl Runner {
             loaded: Bytes(0),
             seed: 0,
         };
-        let weights = Weights::load(&mut loader, shard, rank, each > 1)?;
+        let weights = RankWeights::load(&mut loader, shard, rank, each > 1)?;
         let tower = shard
             .model
             .vision
@@ -127,8 +128,8 @@ impl Runner {
                 .map(|tower| Tower::load(&mut loader, shard, rank, tower))
                 .transpose()?,
             loaded: loader.loaded,
-            pool: Pool::new(&mut *backend, shard, plan)?,
-            buffers: Activations::new(&mut *backend, shard, rows, samples, each > 1)?,
+            pool: Pool::new(&mut *backend, shard, &weights, plan)?,
+            buffers: Activations::new(&mut *backend, shard, &weights, rows, samples)?,
             tables: Tables::new(
                 &mut *backend,
                 config.state.groups() as usize,
@@ -204,7 +205,7 @@ impl Runner {
             ..
         }: Input,
     ) -> Result<StepParts> {
-        let first = self.shard.words_of(self.rank).start as u32;
+        let first = self.shard.vocabulary_of(self.rank).start as u32;
         segments
             .iter_mut()
             .flat_map(|segment| &mut segment.tokens)
@@ -216,10 +217,20 @@ impl Runner {
         Ok(self.tables.write(&mut *self.backend, &segments)?)
     }
 
+    fn pass<'a>(&'a self, step: &'a StepParts) -> Pass<'a> {
+        Pass {
+            shard: &self.shard,
+            weights: &self.weights,
+            pool: &self.pool,
+            buffers: &self.buffers,
+            step,
+        }
+    }
+
     /// Writes a step's inputs, and returns its calls.
     pub(crate) fn prepare(&mut self, input: Input) -> Result<Vec<Call>> {
         let step = self.write(input)?;
-        Ok(Pass::new(self, &step).trunk())
+        Ok(self.pass(&step).trunk())
     }
 
     /// Starts a step, and says whether a graph runs it.
@@ -240,7 +251,7 @@ impl Runner {
             self.backend.replay(graph)?;
             return Ok(true);
         }
-        let (calls, change) = (self.prepare(input)?, self.buffers.change);
+        let (calls, change) = (self.prepare(input)?, self.buffers.update);
         let first_norm = calls
             .iter()
             .position(|call| matches!(call, Call::Norm(_)))
@@ -270,13 +281,8 @@ impl Runner {
         let step = self.write(input)?;
         self.backend
             .write(self.buffers.drafted.buffer, bytemuck::cast_slice(selected))?;
-        let weights = self
-            .weights
-            .drafter
-            .as_ref()
-            .expect("a runner that drafts has the head");
-        self.backend
-            .run(&Pass::new(self, &step).drafter(weights, hidden, selected.len()))?;
+        let calls = self.pass(&step).drafter(hidden, selected.len());
+        self.backend.run(&calls)?;
         self.best(selected.len())
     }
 
@@ -287,7 +293,7 @@ impl Runner {
             .as_ref()
             .expect("pictures are refused without a tower")
             .encode(&mut *self.backend, picture)?;
-        Ok(self.buffers.change.dtype.encode(&Vec::from_iter(rows)))
+        Ok(self.buffers.update.dtype.encode(&Vec::from_iter(rows)))
     }
 
     /// The best token after each position of `tokens`, from one prefill that overwrites the pool's first blocks. It
@@ -318,7 +324,8 @@ impl Runner {
         }]))?;
         // With logits for every row it has the form of a decode with drafts.
         std::mem::swap(&mut step.decodes, &mut step.prefills);
-        self.backend.run(&Pass::new(self, &step).trunk())?;
+        let calls = self.pass(&step).trunk();
+        self.backend.run(&calls)?;
         self.best(tokens.len())
     }
 

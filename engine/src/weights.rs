@@ -1,517 +1,252 @@
-//! Each architecture's tensors, by name, and one rank's slice of them.
+//! Loads the weights that the model's [blocks](twinfer_model::layers) describe, for one rank.
 
-use std::ops::Range;
+use std::collections::HashMap;
 
+use twinfer_model::Shard;
 use twinfer_model::backend::{Buffer, Matrix};
-use twinfer_model::{Architecture, Gdn, Mixer, Mlp, Moe, Shard, WeightFormat};
+use twinfer_model::layers::{
+    self, Block, BlockRole, ExpertStack, MatrixRef, MatrixWeight, Module, TensorSlice, VectorRef,
+    VectorWeight,
+};
 
-use crate::loader::{Loader, Piece};
+use crate::loader::{Loader, TensorRows};
 use crate::{EngineError, Result};
 
-pub(crate) struct Weights {
-    pub(crate) embedding: Matrix,
-    pub(crate) head: Matrix,
-    pub(crate) norm: Buffer,
-    pub(crate) layers: Vec<LayerWeights>,
-    pub(crate) drafter: Option<Drafter>,
+/// A block whose weights are on the backend.
+pub(crate) struct LoadedBlock {
+    pub(crate) description: Block,
+    /// How many blocks before it have a cache. If it has one too, this is that cache's place in the pool.
+    pub(crate) cache_index: usize,
+    matrices: Vec<Matrix>,
+    vectors: Vec<Buffer>,
 }
 
-/// The MTP head.
-pub(crate) struct Drafter {
-    pub(crate) embedding_norm: Buffer,
-    pub(crate) hidden_norm: Buffer,
-    /// This rank's columns of the projection from both.
-    pub(crate) join: Matrix,
-    pub(crate) layer: LayerWeights,
-    pub(crate) norm: Buffer,
-}
+impl LoadedBlock {
+    pub(crate) fn matrix(&self, matrix: MatrixRef) -> Matrix {
+        self.matrices[matrix.index]
+    }
 
-pub(crate) struct LayerWeights {
-    pub(crate) mixer_norm: Buffer,
-    pub(crate) mixer: MixerWeights,
-    pub(crate) mlp_norm: Buffer,
-    pub(crate) mlp: MlpWeights,
-}
-
-pub(crate) enum MixerWeights {
-    /// `input` gives the queries, their gates if there are any, the keys and the values.
-    Attention {
-        input: Matrix,
-        norms: Option<Buffer>,
-        output: Matrix,
-    },
-    /// `input` gives the queries, keys, values and `z`, and `gates` gives `b` and `a`.
-    Gdn {
-        input: Matrix,
-        gates: Matrix,
-        conv: Buffer,
-        decay: Buffer,
-        norm: Buffer,
-        output: Matrix,
-    },
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Dense {
-    pub(crate) gate_up: Matrix,
-    pub(crate) down: Matrix,
-}
-
-#[expect(clippy::large_enum_variant, reason = "there is one to a layer")]
-pub(crate) enum MlpWeights {
-    Dense(Dense),
-    /// `shared` is the shared expert and its gate.
-    Moe {
-        router: Matrix,
-        experts: Dense,
-        shared: Option<(Dense, Matrix)>,
-    },
-}
-
-struct Reader<'a, 'b> {
-    loader: &'a mut Loader<'b>,
-    shard: &'a Shard,
-    rank: usize,
-}
-
-fn piece(name: &str, shape: [usize; 2], rows: Range<usize>) -> Piece {
-    Piece {
-        name: format!("{name}.weight"),
-        shape: shape.into(),
-        rows,
-        width: shape[1],
+    pub(crate) fn vector(&self, VectorRef(index): VectorRef) -> Buffer {
+        self.vectors[index]
     }
 }
 
-fn span(start: usize, len: usize) -> Range<usize> {
-    start..start + len
+/// One rank's blocks, in the order in which they run.
+pub(crate) struct RankWeights {
+    pub(crate) trunk: Vec<LoadedBlock>,
+    /// The MTP head; empty unless the rank drafts.
+    pub(crate) drafter: Vec<LoadedBlock>,
 }
 
-impl Weights {
+impl RankWeights {
     pub(crate) fn load(
         loader: &mut Loader,
         shard: &Shard,
         rank: usize,
         drafts: bool,
     ) -> Result<Self> {
-        let nested = "model.language_model";
-        let prefix = if loader.contains(&format!("{nested}.norm.weight")) {
-            nested
-        } else {
-            "model"
-        };
-        let (model, mut reader) = (
-            &shard.model,
-            Reader {
-                loader,
-                shard,
-                rank,
-            },
-        );
-        let words = shard.words_of(rank);
-        if words.is_empty() {
+        if shard.vocabulary_of(rank).is_empty() {
             return Err(EngineError::Unsupported(format!(
-                "{} words on {} ranks",
-                model.vocab, shard.ranks
+                "a vocabulary of {} on {} ranks",
+                shard.model.vocab, shard.ranks
             )));
         }
-        // The largest matrices go first, while there is room for their mapped copies.
-        let mut table = |name: &str| {
-            reader.rows(
-                &[piece(name, [model.vocab, model.hidden], words.clone())],
-                WeightFormat::Bf16,
-            )
-        };
-        let embedding = table(&format!("{prefix}.embed_tokens"))?;
-        let head = if model.tied_embeddings {
-            embedding
+        // The engine has no pipeline, so whatever layers it is given lie between the embedding and the head.
+        let mut whole = shard.clone();
+        whole.is_first = true;
+        whole.is_last = true;
+        let trunk = layers::trunk(&whole, rank);
+        let drafter = if drafts {
+            layers::drafter(&whole, rank)
         } else {
-            table("lm_head")?
+            Vec::new()
         };
-        if embedding.shape.block.is_some() {
-            return Err(EngineError::Unsupported("an embedding in FP8".into()));
-        }
-        let layers = model.layers.iter().enumerate().map(|(index, layer)| {
-            reader.layer(&format!("{prefix}.layers.{index}"), layer.mixer, layer.mlp)
-        });
-        let layers = layers.collect::<Result<_>>()?;
-        let norm = reader.norm(&[format!("{prefix}.norm")], model.hidden)?;
+
+        let mut blocks = BlockLoader {
+            trunk_root: layers::trunk_root(|name| loader.contains(name)),
+            loader,
+            tables: HashMap::new(),
+            caches: 0,
+        };
+        blocks.load_tables(&trunk)?;
         Ok(Self {
-            embedding,
-            head,
-            norm,
-            layers,
-            drafter: drafts.then(|| reader.drafter()).transpose()?,
+            trunk: blocks.load_all(trunk)?,
+            drafter: blocks.load_all(drafter)?,
         })
+    }
+
+    /// The trunk's blocks, and then the MTP head's.
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = &Block> {
+        let all = self.trunk.iter().chain(&self.drafter);
+        all.map(|block| &block.description)
     }
 }
 
-impl Reader<'_, '_> {
-    fn drafter(&mut self) -> Result<Drafter> {
-        let (hidden, layer) = (
-            self.shard.model.hidden,
-            self.shard.drafter().model.layers[0],
-        );
-        let mut norm = |name: &str| self.norm(&[format!("mtp.{name}")], hidden);
-        Ok(Drafter {
-            embedding_norm: norm("pre_fc_norm_embedding")?,
-            hidden_norm: norm("pre_fc_norm_hidden")?,
-            norm: norm("norm")?,
-            join: self.back("mtp.fc", 2 * hidden / self.shard.ranks, WeightFormat::Bf16)?,
-            layer: self.layer("mtp.layers.0", layer.mixer, layer.mlp)?,
-        })
-    }
+struct BlockLoader<'a, 'b> {
+    loader: &'a mut Loader<'b>,
+    trunk_root: &'static str,
+    /// The matrices of the embedding and the head, by their module's path. Several blocks may use one.
+    tables: HashMap<String, Vec<Matrix>>,
+    /// The blocks so far that have a cache.
+    caches: usize,
+}
 
-    /// This rank's `len` of something that the ranks split evenly.
-    fn own(&self, len: usize) -> Range<usize> {
-        span(self.rank * len, len)
-    }
-
-    /// Projections from the hidden state, joined.
-    fn rows(&mut self, pieces: &[Piece], format: WeightFormat) -> Result<Matrix> {
-        self.loader
-            .matrix(pieces, 0..self.shard.model.hidden, 1, format)
-    }
-
-    /// A projection back to the hidden state, from this rank's `width` inputs.
-    fn back(&mut self, name: &str, width: usize, format: WeightFormat) -> Result<Matrix> {
-        let hidden = self.shard.model.hidden;
-        self.loader.matrix(
-            &[piece(name, [hidden, width * self.shard.ranks], 0..hidden)],
-            self.own(width),
-            1,
-            format,
-        )
-    }
-
-    /// The weights of some norms, one after another.
-    fn norm(&mut self, names: &[String], width: usize) -> Result<Buffer> {
-        let (mut all, offset) = (
-            Vec::new(),
-            f32::from(self.shard.model.architecture.is_hybrid_family()),
-        );
-        for name in names {
-            all.extend(
-                self.loader
-                    .floats(&format!("{name}.weight"), &[width], 1.0 - offset)?
-                    .iter()
-                    .map(|weight| weight + offset),
-            );
+impl BlockLoader<'_, '_> {
+    /// These are the largest matrices, so they go first, while there is room for their mapped copies.
+    fn load_tables(&mut self, modules: &[Module]) -> Result<()> {
+        for module in modules {
+            let path = module.path(self.trunk_root);
+            let role = module.block.role;
+            if !role.is_vocabulary_table() || self.tables.contains_key(&path) {
+                continue;
+            }
+            let matrices = self.matrices(&path, &module.block)?;
+            let is_fp8 = matrices.iter().any(|matrix| matrix.shape.block.is_some());
+            if is_fp8 && role == BlockRole::Embedding {
+                return Err(EngineError::Unsupported("an embedding in FP8".into()));
+            }
+            self.tables.insert(path, matrices);
         }
-        self.loader.upload(&all)
+        Ok(())
     }
 
-    fn layer(&mut self, name: &str, mixer: Mixer, mlp: Mlp) -> Result<LayerWeights> {
-        let (shard, mlp_name) = (self.shard, format!("{name}.mlp"));
-        Ok(LayerWeights {
-            mixer_norm: self.norm(&[format!("{name}.input_layernorm")], shard.model.hidden)?,
-            mixer: match shard
-                .gdn
-                .zip(shard.model.gdn)
-                .filter(|_| mixer == Mixer::Gdn)
-            {
-                Some((own, whole)) => self.gdn(&format!("{name}.linear_attn"), own, whole)?,
-                None => self.attention(&format!("{name}.self_attn"))?,
-            },
-            mlp_norm: self.norm(
-                &[format!("{name}.post_attention_layernorm")],
-                shard.model.hidden,
-            )?,
-            mlp: match shard.moe.filter(|_| mlp == Mlp::Moe) {
-                Some(moe) => self.moe(&mlp_name, moe)?,
-                None => MlpWeights::Dense(self.mlp(
-                    mlp_name,
-                    shard.mlp_width,
-                    shard.model.formats.mlp,
-                )?),
-            },
-        })
+    fn load_all(&mut self, modules: Vec<Module>) -> Result<Vec<LoadedBlock>> {
+        modules
+            .into_iter()
+            .map(|module| self.load(module))
+            .collect()
     }
 
-    fn refuse_bias(&self, name: &str) -> Result<()> {
-        let bias = format!("{name}.bias");
-        if self.loader.contains(&bias) {
-            Err(EngineError::Unsupported(format!(
-                "projections with a bias, such as `{bias}`"
-            )))
-        } else {
-            Ok(())
-        }
-    }
-
-    fn attention(&mut self, name: &str) -> Result<MixerWeights> {
-        let (model, own) = (&self.shard.model, &self.shard.attention);
-        let (whole, dim, parts) = (
-            model.attention.heads,
-            own.heads.dim,
-            1 + usize::from(own.gated),
-        );
-        self.refuse_bias(&format!("{name}.q_proj"))?;
-        // A gated query projection has each head's query and then its gate.
-        let query = |part: usize, head: usize| {
-            piece(
-                &format!("{name}.q_proj"),
-                [parts * whole.query * dim, model.hidden],
-                span((parts * head + part) * dim, dim),
-            )
+    fn load(&mut self, module: Module) -> Result<LoadedBlock> {
+        let path = module.path(self.trunk_root);
+        let block = module.block;
+        let matrices = match self.tables.get(&path) {
+            Some(table) => table.clone(),
+            None => self.matrices(&path, &block)?,
         };
-        let mut pieces: Vec<Piece> = (0..parts)
-            .flat_map(|part| self.own(own.heads.query).map(move |head| query(part, head)))
-            .collect();
-        let kv_rows = span(
-            self.shard.kv_heads_of(self.rank).start * dim,
-            own.heads.kv * dim,
-        );
-        pieces.extend(["k", "v"].map(|kind| {
-            piece(
-                &format!("{name}.{kind}_proj"),
-                [whole.kv * dim, model.hidden],
-                kv_rows.clone(),
-            )
-        }));
-        Ok(MixerWeights::Attention {
-            input: self.rows(&pieces, model.formats.attention)?,
-            norms: own
-                .qk_norm
-                .then(|| self.norm(&["q", "k"].map(|kind| format!("{name}.{kind}_norm")), dim))
-                .transpose()?,
-            output: self.back(
-                &format!("{name}.o_proj"),
-                own.heads.query * dim,
-                model.formats.attention,
-            )?,
-        })
-    }
-
-    fn gdn(&mut self, name: &str, own: Gdn, whole: Gdn) -> Result<MixerWeights> {
-        let (model, heads, taps) = (
-            &self.shard.model,
-            self.own(own.value_heads),
-            own.conv_kernel,
-        );
-        let (keys, all_keys) = (
-            self.own(own.key_heads * own.key_dim),
-            whole.key_heads * whole.key_dim,
-        );
-        let channels = [
-            keys.clone(),
-            span(all_keys + keys.start, keys.len()),
-            span(2 * all_keys + self.rank * own.values(), own.values()),
-        ];
-        let part = |suffix: &str, height: usize, rows| {
-            piece(
-                &format!("{name}.in_proj_{suffix}"),
-                [height, model.hidden],
-                rows,
-            )
-        };
-        let (input, gates): (Vec<Piece>, Vec<Piece>) =
-            if model.architecture == Architecture::Qwen3Next {
-                // Each key head has its parts together, and these are their sizes.
-                let by_key_head = |suffix: &str, sizes: &[usize]| {
-                    let all: usize = sizes.iter().sum();
-                    let rows = |index: usize, head: usize| {
-                        span(
-                            head * all + sizes[..index].iter().sum::<usize>(),
-                            sizes[index],
-                        )
-                    };
-                    let places = (0..sizes.len())
-                        .flat_map(|index| self.own(own.key_heads).map(move |head| (index, head)));
-                    places
-                        .map(|(index, head)| part(suffix, whole.key_heads * all, rows(index, head)))
-                        .collect()
-                };
-                let group = own.value_heads / own.key_heads;
-                (
-                    by_key_head(
-                        "qkvz",
-                        &[
-                            own.key_dim,
-                            own.key_dim,
-                            group * own.value_dim,
-                            group * own.value_dim,
-                        ],
-                    ),
-                    by_key_head("ba", &[group; 2]),
-                )
-            } else {
-                let mixed = channels
-                    .iter()
-                    .map(|rows| part("qkv", whole.channels(), rows.clone()));
-                let gates = ["b", "a"].map(|suffix| part(suffix, whole.value_heads, heads.clone()));
-                (
-                    mixed
-                        .chain([part("z", whole.values(), self.own(own.values()))])
-                        .collect(),
-                    gates.into(),
-                )
-            };
-
-        let filters = self.loader.floats(
-            &format!("{name}.conv1d.weight"),
-            &[whole.channels(), 1, taps],
-            0.3,
-        )?;
-        let by_tap = (0..taps).flat_map(|tap| {
-            channels
-                .iter()
-                .cloned()
-                .flatten()
-                .map(move |channel| channel * taps + tap)
-        });
-        let log_rates = self
-            .loader
-            .floats(&format!("{name}.A_log"), &[whole.value_heads], -3.0)?;
-        let bias = self
-            .loader
-            .floats(&format!("{name}.dt_bias"), &[whole.value_heads], 0.0)?;
-        let decay = log_rates[heads.clone()]
+        let vectors = block
+            .vectors
             .iter()
-            .map(|log| -log.exp())
-            .chain(bias[heads].iter().copied());
-        let norm = self
-            .loader
-            .floats(&format!("{name}.norm.weight"), &[own.value_dim], 1.0)?;
-        Ok(MixerWeights::Gdn {
-            input: self.rows(&input, model.formats.gdn)?,
-            gates: self.rows(&gates, WeightFormat::Bf16)?,
-            conv: self
-                .loader
-                .upload(&by_tap.map(|index| filters[index]).collect::<Vec<_>>())?,
-            decay: self.loader.upload(&decay.collect::<Vec<_>>())?,
-            norm: self.loader.upload(&norm)?,
-            output: self.back(&format!("{name}.out_proj"), own.values(), model.formats.gdn)?,
-        })
-    }
-
-    fn mlp(&mut self, name: String, width: usize, format: WeightFormat) -> Result<Dense> {
-        self.mlps(&[name], self.own(width), width * self.shard.ranks, format)
-    }
-
-    /// A slice of each of some gated MLPs that are `whole` wide, and stored one by one.
-    fn mlps(
-        &mut self,
-        names: &[String],
-        slice: Range<usize>,
-        whole: usize,
-        format: WeightFormat,
-    ) -> Result<Dense> {
-        let hidden = self.shard.model.hidden;
-        self.refuse_bias(&format!("{}.up_proj", names[0]))?;
-        let both = |name| {
-            ["gate", "up"].map(|kind| {
-                piece(
-                    &format!("{name}.{kind}_proj"),
-                    [whole, hidden],
-                    slice.clone(),
-                )
-            })
-        };
-        let down = |name| piece(&format!("{name}.down_proj"), [hidden, whole], 0..hidden);
-        let (gate_up, down): (Vec<Piece>, Vec<Piece>) = (
-            names.iter().flat_map(both).collect(),
-            names.iter().map(down).collect(),
-        );
-        self.stack(&gate_up, &down, slice, format)
-    }
-
-    fn stack(
-        &mut self,
-        gate_up: &[Piece],
-        down: &[Piece],
-        slice: Range<usize>,
-        format: WeightFormat,
-    ) -> Result<Dense> {
-        Ok(Dense {
-            gate_up: self
-                .loader
-                .matrix(gate_up, 0..self.shard.model.hidden, down.len(), format)?,
-            down: self.loader.matrix(down, slice, down.len(), format)?,
-        })
-    }
-
-    fn moe(
-        &mut self,
-        name: &str,
-        Moe {
-            experts: count,
-            width,
-            shared_width,
-            ..
-        }: Moe,
-    ) -> Result<MlpWeights> {
-        let (model, (own, slice)) = (&self.shard.model, self.shard.experts_of(self.rank));
-        let (hidden, formats, whole) = (
-            model.hidden,
-            model.formats,
-            model.moe.map_or(0, |moe| moe.width),
-        );
-        let slice = span(slice * width, width);
-        let stacked = |leaf: &str, shape: [usize; 3], rows| Piece {
-            name: format!("{name}.experts.{leaf}"),
-            shape: shape.into(),
-            rows,
-            width: shape[2],
-        };
-        let experts = if self
-            .loader
-            .contains(&format!("{name}.experts.gate_up_proj"))
-        {
-            let half = |half: usize| {
-                stacked(
-                    "gate_up_proj",
-                    [count, 2 * whole, hidden],
-                    span(half * whole + slice.start, width),
-                )
-            };
-            let down = |expert: usize| {
-                stacked(
-                    "down_proj",
-                    [count, hidden, whole],
-                    span(expert * hidden, hidden),
-                )
-            };
-            let (gate_up, down) = (
-                Vec::from_iter((2 * own.start..2 * own.end).map(half)),
-                Vec::from_iter(own.map(down)),
-            );
-            self.stack(&gate_up, &down, slice, formats.experts)?
-        } else {
-            self.mlps(
-                &Vec::from_iter(own.map(|expert| format!("{name}.experts.{expert}"))),
-                slice,
-                whole,
-                formats.experts,
-            )?
-        };
-        let mut shared = None;
-        if shared_width > 0 {
-            let gate = self.rows(
-                &[piece(
-                    &format!("{name}.shared_expert_gate"),
-                    [1, hidden],
-                    0..1,
-                )],
-                WeightFormat::Bf16,
-            )?;
-            shared = Some((
-                self.mlp(
-                    format!("{name}.shared_expert"),
-                    shared_width,
-                    formats.shared_expert,
-                )?,
-                gate,
-            ));
+            .map(|vector| self.vector(&path, vector))
+            .collect::<Result<_>>()?;
+        let cache_index = self.caches;
+        if block.cache.is_some() {
+            self.caches += 1;
         }
-        let router = self.rows(
-            &[piece(&format!("{name}.gate"), [count, hidden], 0..count)],
-            WeightFormat::Bf16,
-        )?;
-        Ok(MlpWeights::Moe {
-            router,
-            experts,
-            shared,
+        Ok(LoadedBlock {
+            description: block,
+            cache_index,
+            matrices,
+            vectors,
         })
     }
+
+    fn matrices(&mut self, path: &str, block: &Block) -> Result<Vec<Matrix>> {
+        let load = |matrix| self.matrix(path, matrix);
+        block.matrices.iter().map(load).collect()
+    }
+
+    fn matrix(&mut self, path: &str, weight: &MatrixWeight) -> Result<Matrix> {
+        let pieces = match &weight.experts {
+            None => tensor_rows(path, &weight.slices),
+            Some(experts) if self.has_fused(path, experts) => fused_expert_rows(path, experts),
+            Some(experts) => separate_expert_rows(path, &weight.slices, experts),
+        };
+        for piece in &pieces {
+            self.refuse_bias(&piece.name)?;
+        }
+        let columns = weight.columns.clone();
+        self.loader
+            .matrix(&pieces, columns, weight.count(), weight.format)
+    }
+
+    fn has_fused(&self, path: &str, experts: &ExpertStack) -> bool {
+        let is_there = |slice| self.loader.contains(&tensor_name(path, slice));
+        experts.fused.iter().any(is_there)
+    }
+
+    /// No node adds a bias, and leaving one out would give wrong tokens in silence.
+    fn refuse_bias(&self, tensor: &str) -> Result<()> {
+        let Some(projection) = tensor.strip_suffix(".weight") else {
+            return Ok(());
+        };
+        let bias = format!("{projection}.bias");
+        if self.loader.contains(&bias) {
+            return Err(EngineError::Unsupported(format!(
+                "projections with a bias, such as `{bias}`"
+            )));
+        }
+        Ok(())
+    }
+
+    fn vector(&mut self, path: &str, weight: &VectorWeight) -> Result<Buffer> {
+        let mut numbers = Vec::new();
+        for slice in &weight.slices {
+            let tensor = &slice.tensor;
+            let name = tensor_name(path, tensor);
+            let stored = self.loader.floats(&name, &tensor.shape, slice.typical)?;
+            let row_len = tensor.row_len();
+            for rows in tensor.rows.ranges() {
+                let own = &stored[rows.start * row_len..rows.end * row_len];
+                numbers.extend(own.iter().map(|&number| slice.transform.apply(number)));
+            }
+        }
+        if weight.is_transposed {
+            numbers = transposed(&numbers, weight.slices[0].tensor.row_len());
+        }
+        self.loader.upload(&numbers)
+    }
+}
+
+fn tensor_name(path: &str, slice: &TensorSlice) -> String {
+    format!("{path}.{}", slice.name)
+}
+
+/// Each run of rows of the slices.
+fn tensor_rows(path: &str, slices: &[TensorSlice]) -> Vec<TensorRows> {
+    let mut pieces = Vec::new();
+    for slice in slices {
+        pieces.extend(slice.rows.ranges().map(|rows| TensorRows {
+            name: tensor_name(path, slice),
+            shape: slice.shape.clone(),
+            rows,
+            row_len: slice.row_len(),
+        }));
+    }
+    pieces
+}
+
+/// The rows of each expert in turn, where each has tensors of its own.
+fn separate_expert_rows(
+    path: &str,
+    slices: &[TensorSlice],
+    experts: &ExpertStack,
+) -> Vec<TensorRows> {
+    let mut pieces = Vec::new();
+    for expert in experts.own.clone() {
+        for mut piece in tensor_rows(path, slices) {
+            piece.name = piece.name.replace("{expert}", &expert.to_string());
+            pieces.push(piece);
+        }
+    }
+    pieces
+}
+
+/// The rows of each expert in turn, where one tensor has all experts one below the other.
+fn fused_expert_rows(path: &str, experts: &ExpertStack) -> Vec<TensorRows> {
+    let mut pieces = Vec::new();
+    for expert in experts.own.clone() {
+        for mut piece in tensor_rows(path, &experts.fused) {
+            let rows_before = expert * piece.shape[0];
+            piece.rows = rows_before + piece.rows.start..rows_before + piece.rows.end;
+            piece.shape.insert(0, experts.total);
+            pieces.push(piece);
+        }
+    }
+    pieces
+}
+
+fn transposed(numbers: &[f32], row_len: usize) -> Vec<f32> {
+    let column = |column: usize| numbers.iter().skip(column).step_by(row_len).copied();
+    (0..row_len).flat_map(column).collect()
 }

@@ -12,7 +12,7 @@ use twinfer_scheduler::{RequestId, StepCost};
 
 use crate::rank::{Answer, Rank, Step};
 use crate::transfer::{Cache, Place};
-use crate::{EngineError, Result, Runner, Source, Submission, connect};
+use crate::{EngineError, Result, Runner, Submission, WeightSource, connect};
 
 /// The ranks that share a model, and run one scheduler's steps together.
 pub struct Worker {
@@ -46,7 +46,7 @@ impl Worker {
         backends: Vec<Box<dyn Backend>>,
         shard: &Shard,
         plan: &MemoryPlan,
-        source: Source,
+        source: WeightSource,
         cost: Box<dyn StepCost + Send>,
         progress: &(dyn Fn(Bytes) + Sync),
     ) -> Result<Self> {
@@ -73,7 +73,7 @@ impl Worker {
         })
     }
 
-    /// The weights that each rank has loaded, counted as [`twinfer_model::Weights`] counts them.
+    /// The weights that each rank has loaded, counted as [`twinfer_model::WeightBytes`] counts them.
     pub fn loaded_bytes(&self) -> Vec<Bytes> {
         self.ranks.iter().map(|runner| runner.loaded).collect()
     }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
-use twinfer_engine::{Engine, EngineError, Source, Submission, Token, Worker};
+use twinfer_engine::{Engine, EngineError, Submission, Token, WeightSource, Worker};
 use twinfer_kernels_cpu::{Cpu, Reference};
 use twinfer_model::backend::{
     Backend, BackendInfo, Buffer, Call, Graph, HostMatrix, Matrix, Result,
@@ -71,7 +71,7 @@ fn start(
         backends,
         &shard,
         &plan,
-        Source::Checkpoint(&checkpoint),
+        WeightSource::Checkpoint(&checkpoint),
         cost,
         &|_| (),
     )?;
