@@ -25,25 +25,14 @@ fn qwen(preset: Preset, profile: Profile) -> (Shard, CostModel) {
 }
 
 fn shape(prefill: u32, decodes: u32) -> StepShape {
+    let chunk = |start, tokens| Chunk { start, tokens };
     let mut shape = StepShape::default();
-    (0..decodes).for_each(|_| {
-        shape.push(
-            Chunk {
-                start: 2000,
-                tokens: 1,
-            },
-            1,
-        )
-    });
-    (prefill > 0).then(|| {
-        shape.push(
-            Chunk {
-                start: 0,
-                tokens: prefill,
-            },
-            1,
-        )
-    });
+    for _ in 0..decodes {
+        shape.push(chunk(2000, 1), 1);
+    }
+    if prefill > 0 {
+        shape.push(chunk(0, prefill), 1);
+    }
     shape
 }
 
@@ -63,12 +52,60 @@ fn a_mixed_step_costs_one_pass_and_not_a_prefill_plus_a_decode() {
 fn a_step_costs_the_sum_of_its_operations() {
     let (shard, mut cost_model) = qwen(Preset::Vllm, h100());
     let step = shape(3000, 5);
-    let sum: f64 = shard
-        .operations(&step)
-        .iter()
-        .map(|(op, calls)| cost_model.op_micros(op) * *calls as f64)
-        .sum();
+    let sum = sum_micros(&mut cost_model, &shard.operations(&step));
     assert!((cost_model.price(&step).device.micros() - sum).abs() < 0.01);
+}
+
+fn sum_micros(cost_model: &mut CostModel, ops: &[(Op, usize)]) -> f64 {
+    let micros = |(op, calls): &(Op, usize)| cost_model.op_micros(op) * *calls as f64;
+    ops.iter().map(micros).sum()
+}
+
+#[test]
+fn every_model_and_layout_is_priced_from_the_list_of_its_operations() {
+    let layouts: [fn(&mut EngineSettings); 6] = [
+        |_| (),
+        |settings| settings.tensor_parallel_size = 4,
+        |settings| settings.cpu_offload_gb = 2.0,
+        |settings| settings.data_parallel_size = 4,
+        |settings| {
+            settings.tensor_parallel_size = 2;
+            settings.data_parallel_size = 8;
+            settings.enable_expert_parallel = true;
+        },
+        |settings| {
+            settings.tensor_parallel_size = 2;
+            settings.num_speculative_tokens = 1;
+        },
+    ];
+    let profile = Arc::new(h100());
+    for (index, layout) in layouts.iter().enumerate() {
+        let mut models_priced = 0;
+        for name in ModelSpec::preset_names() {
+            let model = ModelSpec::preset(name, None).unwrap();
+            let memory = profile.memory.total();
+            let mut settings = EngineSettings::defaults(Preset::Vllm, &model, memory);
+            // Without graphs no step is padded.
+            settings.enforce_eager = true;
+            layout(&mut settings);
+            let Ok(shard) = Shard::new(&model, &settings) else {
+                continue;
+            };
+            let mut cost_model = CostModel::new(&shard, &settings, Arc::clone(&profile));
+            // The last step finds its sums remembered.
+            for step in [shape(0, 7), shape(300, 0), shape(3000, 5), shape(0, 7)] {
+                let mut ops = shard.operations(&step);
+                if settings.num_speculative_tokens > 0 {
+                    ops.extend(shard.draft_operations(&step));
+                }
+                let sum = sum_micros(&mut cost_model, &ops);
+                let priced = cost_model.price(&step).device.micros();
+                assert!((priced - sum).abs() < 0.01, "{name}, layout {index}");
+            }
+            models_priced += 1;
+        }
+        assert!(models_priced > 0, "layout {index}");
+    }
 }
 
 /// The measured times are rows of the tables that the profile is fitted to.

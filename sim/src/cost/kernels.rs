@@ -1,18 +1,31 @@
+//! The time of single operations, from a profile's kernel models.
+
 use std::sync::Arc;
 
 use twinfer_model::Op;
 
 use super::kernel_model::unmeasured_micros;
-use super::{Kernel, TimeBreakdown, Work};
-use crate::{Host, Profile};
+use super::time_breakdown::TimeBreakdown;
+use super::work::{Kernel, Work};
+use crate::host::Host;
+use crate::profile::Profile;
 
-/// Prices single operations. It finds the kernel model of each kernel, and remembers it.
+/// The kernel model that has been chosen for a kernel of one [size](Work::size).
+#[derive(Clone, Copy)]
+struct ModelChoice {
+    kernel: Kernel,
+    size: u32,
+    /// Its place in the profile; `None` if the profile has nothing like the kernel.
+    model: Option<usize>,
+}
+
+/// Prices single operations. It finds the kernel model of each kernel once, and remembers it.
 #[derive(Clone)]
 pub(super) struct Kernels {
     pub(super) profile: Arc<Profile>,
     pub(super) host: Host,
     engine: &'static str,
-    chosen: Vec<(Kernel, u32, Option<usize>)>,
+    choices: Vec<ModelChoice>,
 }
 
 impl Kernels {
@@ -21,87 +34,94 @@ impl Kernels {
             host: profile.host(engine),
             profile,
             engine,
-            chosen: Vec::new(),
+            choices: Vec::new(),
         }
     }
 
-    /// The same number format counts for most, then the nearest size, then the engine.
-    #[cold]
-    fn choose(&mut self, Work { kernel, size, .. }: &Work) -> Option<usize> {
-        let models = self
-            .profile
-            .laws
-            .iter()
-            .enumerate()
-            .filter(|(_, model)| kernel.resembles(model.kernel));
-        let best = models.min_by_key(|(_, model)| {
-            (
-                model.kernel != *kernel,
-                model.size.abs_diff(*size),
-                model.engine != self.engine,
-            )
-        });
-        self.chosen
-            .push_mut((*kernel, *size, best.map(|(index, _)| index)))
-            .2
-    }
-
+    /// A function that adds so many calls of an operation to `time`.
     #[inline]
-    fn factor(&self, work: &Work) -> f64 {
-        let host = &self.host;
-        let blend = |streaming: f64| {
-            let computing = work.compute / (work.compute + work.streaming);
-            computing * host.compute_factor + (1.0 - computing) * streaming
-        };
-        match work.kernel {
-            Kernel::AttentionDecode(_) => host.attention_factor,
-            Kernel::Gemm(_) | Kernel::AttentionPrefill(_) => blend(host.memory_factor),
-            Kernel::Experts(_) => blend(host.routing_factor),
-            Kernel::AllReduce => host.all_reduce_factor,
-            Kernel::Pointwise(_) => host.small_kernel_factor,
-            _ => 1.0,
-        }
+    pub(super) fn charging(&mut self, time: &mut TimeBreakdown) -> impl FnMut(Op, usize) {
+        move |op, calls| self.charge(&op, calls as f64, time)
     }
 
     #[inline]
     fn charge(&mut self, op: &Op, calls: f64, time: &mut TimeBreakdown) {
         let work = Work::of(op, &self.profile.device);
-        // The kernels that are asked for at every step are the last to be seen for the first time.
-        let known = self
-            .chosen
-            .iter()
-            .rfind(|&&(kernel, size, _)| kernel == work.kernel && size == work.size);
-        let model = known
-            .map(|&(_, _, model)| model)
-            .unwrap_or_else(|| self.choose(&work))
+        let model = self
+            .model_index(&work)
             .map(|index| &self.profile.laws[index]);
-        let local = model.map_or_else(
-            || unmeasured_micros(&work, &self.profile.device),
-            |model| model.micros(&work),
-        );
-        // Benchmarks that replay one tensor find it in L2. A real step never does.
-        let micros = calls * (local.max(work.streaming) * self.factor(&work) + work.network);
+        let modelled = match model {
+            Some(model) => model.micros(&work),
+            None => unmeasured_micros(&work, &self.profile.device),
+        };
+        // Benchmarks that replay one tensor find it in L2, and so can beat the memory's rate. A real step never does.
+        let on_device = modelled.max(work.streaming) * self.factor_in_a_step(&work);
+        let micros = calls * (on_device + work.network);
         time.charge(work.kernel.into(), micros);
         time.calls += calls;
+
+        // No table has the small kernels, so they do not count as extrapolated.
+        if matches!(work.kernel, Kernel::Pointwise(_)) {
+            return;
+        }
         let is_measured = model
             .is_some_and(|model| model.kernel == work.kernel && model.covers(&work))
-            && work.network == 0.0;
-        if (!is_measured || self.profile.borrowed_laws)
-            && !matches!(work.kernel, Kernel::Pointwise(_))
-        {
+            && work.network == 0.0
+            && !self.profile.borrowed_laws;
+        if !is_measured {
             time.extrapolated += micros;
         }
     }
 
-    /// The sum over the operations that `list` emits.
     #[inline]
-    pub(super) fn total(
-        &mut self,
-        list: impl FnOnce(&mut &mut dyn FnMut(Op, usize)),
-    ) -> TimeBreakdown {
-        let mut time = TimeBreakdown::default();
-        let mut add = |op: Op, calls: usize| self.charge(&op, calls as f64, &mut time);
-        list(&mut (&mut add as &mut dyn FnMut(Op, usize)));
-        time
+    fn model_index(&mut self, work: &Work) -> Option<usize> {
+        // The kernels that are asked for at every step are the last to be seen for the first time.
+        let known = self
+            .choices
+            .iter()
+            .rfind(|choice| choice.kernel == work.kernel && choice.size == work.size);
+        match known {
+            Some(choice) => choice.model,
+            None => self.choose_model(work.kernel, work.size),
+        }
+    }
+
+    /// The same number format counts for most, then the nearest size, then the engine.
+    #[cold]
+    fn choose_model(&mut self, kernel: Kernel, size: u32) -> Option<usize> {
+        let models = self.profile.laws.iter().enumerate();
+        let candidates = models.filter(|(_, model)| kernel.resembles(model.kernel));
+        let best = candidates.min_by_key(|(_, model)| {
+            (
+                model.kernel != kernel,
+                model.size.abs_diff(size),
+                model.engine != self.engine,
+            )
+        });
+        let model = best.map(|(index, _)| index);
+        self.choices.push(ModelChoice {
+            kernel,
+            size,
+            model,
+        });
+        model
+    }
+
+    /// How much longer a kernel takes within a real step than in the tables.
+    #[inline]
+    fn factor_in_a_step(&self, work: &Work) -> f64 {
+        let host = &self.host;
+        let blend_with_compute = |streaming_factor: f64| {
+            let computing = work.compute / (work.compute + work.streaming);
+            computing * host.compute_factor + (1.0 - computing) * streaming_factor
+        };
+        match work.kernel {
+            Kernel::AttentionDecode(_) => host.attention_factor,
+            Kernel::Gemm(_) | Kernel::AttentionPrefill(_) => blend_with_compute(host.memory_factor),
+            Kernel::Experts(_) => blend_with_compute(host.routing_factor),
+            Kernel::AllReduce => host.all_reduce_factor,
+            Kernel::Pointwise(_) => host.small_kernel_factor,
+            _ => 1.0,
+        }
     }
 }

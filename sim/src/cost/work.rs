@@ -1,14 +1,30 @@
 //! What an operation asks of a device, in the terms that a [`KernelModel`](super::KernelModel) weighs.
+//!
+//! There is one function here for each kind of kernel, and nothing about layers: the model crate says which operations
+//! a layer has. A new architecture needs an edit here only if it needs a new kind of kernel.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use twinfer_model::{Dtype, Heads, Op, Pointwise, Ragged, WeightFormat, touched_share};
+use twinfer_model::{Bytes, Dtype, Gdn, Heads, Op, Pointwise, Ragged, WeightFormat, touched_share};
 
-use crate::Device;
+use crate::device::Device;
 
 /// Bytes per activation. A kernel model fitted in another precision absorbs the factor.
-const ACTIVATION: f64 = 2.0;
+const ACTIVATION_BYTES: f64 = 2.0;
+/// The unit of [`Work::items`] and [`Work::serial`].
+const THOUSAND: f64 = 1e3;
+/// A convolution has an item for each thousand channels of a sequence.
+const CONV_CHANNELS_PER_ITEM: f64 = 1e3;
+const BYTES_PER_MICRO_AT_ONE_GB_PER_S: f64 = 1e3;
+const FLOPS_PER_MICRO_AT_ONE_TFLOPS: f64 = 1e6;
+/// A multiplication and an addition.
+const FLOPS_PER_WEIGHT: f64 = 2.0;
+/// The same twice, for each number of a head: once with the key, and once with the value.
+const FLOPS_PER_ATTENDED_NUMBER: f64 = 4.0;
+/// The same three times, for each number of the state: to read it with the key, to update it, and to read it with the
+/// query.
+const FLOPS_PER_STATE_NUMBER: f64 = 6.0;
 
 /// The operations that one kernel model describes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -66,13 +82,9 @@ pub(crate) struct Work {
     pub(super) place: [f64; 2],
 }
 
-/// About the largest of `sets` counts with this mean, whose variance is `spread` times the mean.
-fn busiest(mean: f64, spread: f64, sets: usize) -> f64 {
-    // The expected largest of n normal values is near sqrt(ln n) deviations for n up to a hundred.
-    mean + (mean * spread * (sets as f64).ln()).sqrt()
-}
-
 impl Work {
+    /// No demands yet.
+    #[inline]
     fn new(kernel: Kernel, place: [f64; 2]) -> Self {
         Self {
             kernel,
@@ -93,35 +105,8 @@ impl Work {
 
     #[inline]
     pub(crate) fn of(op: &Op, device: &Device) -> Self {
-        let moving = |bytes: f64| bytes / (device.memory_gb_per_s * 1e3);
-        let computing = |flops: f64, format| flops / (device.tflops(format) * 1e6);
-        let attention = |kernel, heads: Heads, cache: Dtype, batch: Ragged, place| Self {
-            size: heads.dim as u32,
-            activations: moving(
-                2.0 * ACTIVATION * f64::from(batch.tokens) * (heads.query * heads.dim) as f64,
-            ),
-            items: f64::from(batch.sequences) * heads.kv as f64 / 1e3,
-            serial: f64::from(batch.longest_context) / 1e3,
-            streaming: moving(
-                batch.context as f64 * (2 * heads.kv * heads.dim) as f64 * cache.size().0 as f64,
-            ),
-            compute: computing(
-                4.0 * batch.pairs as f64 * (heads.query * heads.dim) as f64,
-                WeightFormat::Bf16,
-            ),
-            ..Self::new(kernel, place)
-        };
         match *op {
-            Op::Gemm { m, n, k, weights } => {
-                let (m, n, k) = (f64::from(m), n as f64, k as f64);
-                Self {
-                    activations: moving(ACTIVATION * m * (n + k)),
-                    serial: k / 1e3,
-                    streaming: moving(n * k * weights.bytes_per_weight()),
-                    compute: computing(2.0 * m * n * k, weights),
-                    ..Self::new(Kernel::Gemm(weights), [m, n * k])
-                }
-            }
+            Op::Gemm { m, n, k, weights } => gemm(device, m.into(), n as f64, k as f64, weights),
             Op::Experts {
                 tokens,
                 hidden,
@@ -131,152 +116,265 @@ impl Work {
                 top_k,
                 weights,
             } => {
-                // What the busiest set expects under even routing. The correction grid holds what skew does to it.
-                let (own, per_expert) =
-                    (experts.div_ceil(sets) as f64, (3 * hidden * width) as f64);
-                let share = touched_share(tokens.into(), experts, top_k);
-                let touched = busiest(own * share, 1.0 - share, sets).min(own);
-                let each = f64::from(tokens) * top_k as f64 / experts as f64;
-                let pairs = busiest(own * each, 1.0, sets);
-                Self {
-                    activations: moving(ACTIVATION * pairs * (2 * hidden + 4 * width) as f64),
-                    items: touched / 1e3,
-                    serial: (hidden + width) as f64 / 1e3,
-                    streaming: moving(touched * per_expert * weights.bytes_per_weight()),
-                    compute: computing(2.0 * pairs * per_expert, weights),
-                    size: u32::from(sets > 1),
-                    ..Self::new(Kernel::Experts(weights), [each, per_expert])
-                }
+                let load = ExpertLoad::new(tokens, experts, sets, top_k);
+                routed_experts(device, load, hidden, width, weights)
             }
             Op::AttentionDecode {
                 heads,
                 cache,
                 batch,
-            } => {
-                let sequences = f64::from(batch.sequences);
-                let place = [
-                    batch.context as f64 / sequences,
-                    sequences * heads.kv as f64,
-                ];
-                attention(Kernel::AttentionDecode(cache), heads, cache, batch, place)
-            }
+            } => attention_decode(device, heads, cache, batch),
             Op::AttentionPrefill {
                 heads,
                 cache,
                 batch,
-            } => {
-                let tokens = f64::from(batch.tokens);
-                let place = [batch.pairs as f64 / tokens, tokens * heads.query as f64];
-                attention(Kernel::AttentionPrefill(cache), heads, cache, batch, place)
-            }
+            } => attention_prefill(device, heads, cache, batch),
             Op::Conv {
                 channels,
                 sequences,
                 tokens,
-            } => {
-                let (channels, sequences, tokens) =
-                    (channels as f64, f64::from(sequences), f64::from(tokens));
-                Self {
-                    activations: moving(2.0 * ACTIVATION * tokens * channels),
-                    items: sequences * channels / 1e6,
-                    ..Self::new(Kernel::Conv, [tokens * channels, tokens / sequences])
-                }
-            }
+            } => conv(device, channels as f64, sequences.into(), tokens.into()),
             Op::GdnDecode {
                 gdn,
                 state,
                 sequences,
                 tokens,
-            } => {
-                // Each draft position keeps a state of its own.
-                let bytes =
-                    f64::from(sequences + tokens) * gdn.state_len() as f64 * state.size().0 as f64;
-                let heads = f64::from(sequences) * gdn.value_heads as f64;
-                Self {
-                    items: heads / 1e3,
-                    streaming: moving(bytes),
-                    compute: computing(
-                        6.0 * f64::from(tokens) * gdn.state_len() as f64,
-                        WeightFormat::Bf16,
-                    ),
-                    ..Self::new(Kernel::GdnDecode, [bytes, gdn.value_heads as f64])
-                }
-            }
+            } => gdn_decode(device, gdn, state, sequences, tokens),
             Op::GdnPrefill {
                 gdn,
                 state,
                 sequences,
                 tokens,
                 longest,
-            } => {
-                let (sequences, tokens) = (f64::from(sequences), f64::from(tokens));
-                let heads = sequences * gdn.value_heads as f64;
-                Self {
-                    activations: moving(
-                        ACTIVATION * tokens * (gdn.channels() + gdn.values()) as f64,
-                    ),
-                    items: heads / 1e3,
-                    serial: f64::from(longest) / 1e3,
-                    streaming: moving(
-                        2.0 * sequences * gdn.state_len() as f64 * state.size().0 as f64,
-                    ),
-                    compute: computing(6.0 * tokens * gdn.state_len() as f64, WeightFormat::Bf16),
-                    ..Self::new(Kernel::GdnPrefill, [tokens / sequences, heads])
-                }
-            }
+            } => gdn_prefill(device, gdn, state, sequences.into(), tokens.into(), longest),
             Op::Pointwise { kind, rows, width } => {
-                let passes = match kind {
-                    Pointwise::Norm => 4.0,
-                    Pointwise::Swiglu
-                    | Pointwise::OutputGate
-                    | Pointwise::GatedNorm
-                    | Pointwise::SharedAdd => 3.0,
-                    _ => 2.0,
-                };
-                let (rows, width) = (f64::from(rows), width as f64);
-                let activations = moving(passes * ACTIVATION * rows * width);
-                Self {
-                    activations,
-                    ..Self::new(Kernel::Pointwise(kind), [rows, width])
-                }
+                pointwise(device, kind, rows.into(), width as f64)
             }
-            Op::AllReduce { bytes, ranks } => {
-                Self::collective(Kernel::AllReduce, 2.0, bytes.0 as f64, ranks, device)
-            }
-            Op::AllGather { bytes, ranks } => {
-                Self::collective(Kernel::AllGather, 1.0, bytes.0 as f64, ranks, device)
-            }
-            Op::AllToAll { bytes, ranks } => {
-                let (bytes, remote) = (
-                    bytes.0 as f64,
-                    (1.0 - f64::from(device.linked_gpus) / ranks as f64).max(0.0),
-                );
-                Self {
-                    streaming: bytes * (1.0 - remote) / (device.link_gb_per_s * 1e3),
-                    network: bytes * remote / (device.network_gb_per_s * 1e3)
-                        + remote.ceil() * device.network_micros,
-                    ..Self::new(Kernel::AllToAll, [bytes, 1.0])
-                }
-            }
-            Op::HostRead { bytes } => Self {
-                streaming: bytes.0 as f64 / (device.pcie_gb_per_s * 1e3),
-                ..Self::new(Kernel::HostRead, [1.0; 2])
-            },
+            // An all-reduce is a reduce-scatter and then an all-gather.
+            Op::AllReduce { bytes, ranks } => ring(device, Kernel::AllReduce, 2.0, bytes, ranks),
+            Op::AllGather { bytes, ranks } => ring(device, Kernel::AllGather, 1.0, bytes, ranks),
+            Op::AllToAll { bytes, ranks } => all_to_all(device, bytes, ranks),
+            Op::HostRead { bytes } => host_read(device, bytes),
         }
     }
+}
 
-    /// A ring that sends all but one rank's share `rounds` times. Beyond a node, each GPU then exchanges its own
-    /// share with its peers on the other nodes.
-    fn collective(kernel: Kernel, rounds: f64, bytes: f64, ranks: usize, device: &Device) -> Self {
-        let local = ranks.min(device.linked_gpus as usize) as f64;
-        let nodes = (ranks as f64 / local).ceil();
-        let crossing = bytes / local * (1.0 - 1.0 / nodes) / (device.network_gb_per_s * 1e3);
+#[inline]
+pub(super) fn transfer_micros(bytes: f64, gb_per_s: f64) -> f64 {
+    bytes / (gb_per_s * BYTES_PER_MICRO_AT_ONE_GB_PER_S)
+}
+
+#[inline]
+fn memory_micros(device: &Device, bytes: f64) -> f64 {
+    transfer_micros(bytes, device.memory_gb_per_s)
+}
+
+#[inline]
+fn compute_micros(device: &Device, flops: f64, format: WeightFormat) -> f64 {
+    flops / (device.tflops(format) * FLOPS_PER_MICRO_AT_ONE_TFLOPS)
+}
+
+fn gemm(device: &Device, m: f64, n: f64, k: f64, weights: WeightFormat) -> Work {
+    Work {
+        activations: memory_micros(device, ACTIVATION_BYTES * m * (n + k)),
+        serial: k / THOUSAND,
+        streaming: memory_micros(device, n * k * weights.bytes_per_weight()),
+        compute: compute_micros(device, FLOPS_PER_WEIGHT * m * n * k, weights),
+        ..Work::new(Kernel::Gemm(weights), [m, n * k])
+    }
+}
+
+/// What the GPU with the busiest set of experts expects under even routing. The correction grid holds what skew does.
+struct ExpertLoad {
+    is_expert_parallel: bool,
+    /// The mean over all experts.
+    tokens_per_expert: f64,
+    /// Its experts that get any token.
+    touched_experts: f64,
+    /// Pairs of a token and one of its experts.
+    pairs: f64,
+}
+
+impl ExpertLoad {
+    fn new(tokens: u32, experts: usize, sets: usize, top_k: usize) -> Self {
+        let own = experts.div_ceil(sets) as f64;
+        let touched = touched_share(tokens.into(), experts, top_k);
+        let tokens_per_expert = f64::from(tokens) * top_k as f64 / experts as f64;
         Self {
-            size: local as u32,
-            streaming: rounds * bytes * (1.0 - 1.0 / local) / (device.link_gb_per_s * 1e3),
-            network: rounds * (crossing + nodes.log2() * device.network_micros),
-            ..Self::new(kernel, [bytes, 1.0])
+            is_expert_parallel: sets > 1,
+            tokens_per_expert,
+            touched_experts: busiest(own * touched, 1.0 - touched, sets).min(own),
+            pairs: busiest(own * tokens_per_expert, 1.0, sets),
         }
+    }
+}
+
+/// About the largest of `sets` counts with this mean, whose variance is `spread` times the mean.
+fn busiest(mean: f64, spread: f64, sets: usize) -> f64 {
+    // The expected largest of n normal values is near sqrt(ln n) deviations for n up to a hundred.
+    mean + (mean * spread * (sets as f64).ln()).sqrt()
+}
+
+fn routed_experts(
+    device: &Device,
+    load: ExpertLoad,
+    hidden: usize,
+    width: usize,
+    weights: WeightFormat,
+) -> Work {
+    let weights_per_expert = (3 * hidden * width) as f64;
+    let activations_per_pair = (2 * hidden + 4 * width) as f64;
+    let weight_bytes = load.touched_experts * weights_per_expert * weights.bytes_per_weight();
+    let flops = FLOPS_PER_WEIGHT * load.pairs * weights_per_expert;
+    let place = [load.tokens_per_expert, weights_per_expert];
+    Work {
+        size: load.is_expert_parallel.into(),
+        activations: memory_micros(device, ACTIVATION_BYTES * load.pairs * activations_per_pair),
+        items: load.touched_experts / THOUSAND,
+        serial: (hidden + width) as f64 / THOUSAND,
+        streaming: memory_micros(device, weight_bytes),
+        compute: compute_micros(device, flops, weights),
+        ..Work::new(Kernel::Experts(weights), place)
+    }
+}
+
+#[inline]
+fn attention_decode(device: &Device, heads: Heads, cache: Dtype, batch: Ragged) -> Work {
+    let sequences = f64::from(batch.sequences);
+    let mean_context = batch.context as f64 / sequences;
+    let place = [mean_context, sequences * heads.kv as f64];
+    let work = Work::new(Kernel::AttentionDecode(cache), place);
+    attention(work, device, heads, cache, batch)
+}
+
+#[inline]
+fn attention_prefill(device: &Device, heads: Heads, cache: Dtype, batch: Ragged) -> Work {
+    let tokens = f64::from(batch.tokens);
+    let keys_per_query = batch.pairs as f64 / tokens;
+    let place = [keys_per_query, tokens * heads.query as f64];
+    let work = Work::new(Kernel::AttentionPrefill(cache), place);
+    attention(work, device, heads, cache, batch)
+}
+
+/// Fills in the demands, which are the same for both attention kernels.
+#[inline]
+fn attention(work: Work, device: &Device, heads: Heads, cache: Dtype, batch: Ragged) -> Work {
+    let query_width = (heads.query * heads.dim) as f64;
+    let kv_width = (2 * heads.kv * heads.dim) as f64;
+    let query_and_output_bytes = 2.0 * ACTIVATION_BYTES * f64::from(batch.tokens) * query_width;
+    let cache_bytes = batch.context as f64 * kv_width * cache.size().0 as f64;
+    let flops = FLOPS_PER_ATTENDED_NUMBER * batch.pairs as f64 * query_width;
+    Work {
+        size: heads.dim as u32,
+        activations: memory_micros(device, query_and_output_bytes),
+        items: f64::from(batch.sequences) * heads.kv as f64 / THOUSAND,
+        serial: f64::from(batch.longest_context) / THOUSAND,
+        streaming: memory_micros(device, cache_bytes),
+        compute: compute_micros(device, flops, WeightFormat::Bf16),
+        ..work
+    }
+}
+
+#[inline]
+fn conv(device: &Device, channels: f64, sequences: f64, tokens: f64) -> Work {
+    Work {
+        activations: memory_micros(device, 2.0 * ACTIVATION_BYTES * tokens * channels),
+        items: sequences * channels / (CONV_CHANNELS_PER_ITEM * THOUSAND),
+        ..Work::new(Kernel::Conv, [tokens * channels, tokens / sequences])
+    }
+}
+
+#[inline]
+fn gdn_decode(device: &Device, gdn: Gdn, state: Dtype, sequences: u32, tokens: u32) -> Work {
+    let state_len = gdn.state_len() as f64;
+    // Each sequence reads a state, and each token writes one, since a draft may be rejected.
+    let state_bytes = f64::from(sequences + tokens) * state_len * state.size().0 as f64;
+    let flops = FLOPS_PER_STATE_NUMBER * f64::from(tokens) * state_len;
+    Work {
+        items: f64::from(sequences) * gdn.value_heads as f64 / THOUSAND,
+        streaming: memory_micros(device, state_bytes),
+        compute: compute_micros(device, flops, WeightFormat::Bf16),
+        ..Work::new(Kernel::GdnDecode, [state_bytes, gdn.value_heads as f64])
+    }
+}
+
+#[inline]
+fn gdn_prefill(
+    device: &Device,
+    gdn: Gdn,
+    state: Dtype,
+    sequences: f64,
+    tokens: f64,
+    longest_chunk: u32,
+) -> Work {
+    let state_len = gdn.state_len() as f64;
+    let heads = sequences * gdn.value_heads as f64;
+    let inputs_and_outputs = (gdn.channels() + gdn.values()) as f64;
+    // Each sequence reads a state and writes one.
+    let state_bytes = 2.0 * sequences * state_len * state.size().0 as f64;
+    let flops = FLOPS_PER_STATE_NUMBER * tokens * state_len;
+    Work {
+        activations: memory_micros(device, ACTIVATION_BYTES * tokens * inputs_and_outputs),
+        items: heads / THOUSAND,
+        serial: f64::from(longest_chunk) / THOUSAND,
+        streaming: memory_micros(device, state_bytes),
+        compute: compute_micros(device, flops, WeightFormat::Bf16),
+        ..Work::new(Kernel::GdnPrefill, [tokens / sequences, heads])
+    }
+}
+
+fn pointwise(device: &Device, kind: Pointwise, rows: f64, width: f64) -> Work {
+    let reads_and_writes = match kind {
+        // The input, the residual both ways, and the output.
+        Pointwise::Norm => 4.0,
+        // Two inputs and the output.
+        Pointwise::Swiglu | Pointwise::OutputGate | Pointwise::GatedNorm | Pointwise::SharedAdd => {
+            3.0
+        }
+        _ => 2.0,
+    };
+    Work {
+        activations: memory_micros(device, reads_and_writes * ACTIVATION_BYTES * rows * width),
+        ..Work::new(Kernel::Pointwise(kind), [rows, width])
+    }
+}
+
+/// A ring that sends all but one rank's share `rounds` times. Beyond a node, each GPU then exchanges its own share with
+/// its peers on the other nodes.
+fn ring(device: &Device, kernel: Kernel, rounds: f64, bytes: Bytes, ranks: usize) -> Work {
+    let bytes = bytes.0 as f64;
+    let local_ranks = ranks.min(device.linked_gpus as usize) as f64;
+    let nodes = (ranks as f64 / local_ranks).ceil();
+    let link_bytes = rounds * bytes * (1.0 - 1.0 / local_ranks);
+    let network_bytes = bytes / local_ranks * (1.0 - 1.0 / nodes);
+    let crossing = transfer_micros(network_bytes, device.network_gb_per_s);
+    Work {
+        size: local_ranks as u32,
+        streaming: transfer_micros(link_bytes, device.link_gb_per_s),
+        network: rounds * (crossing + nodes.log2() * device.network_micros),
+        ..Work::new(kernel, [bytes, 1.0])
+    }
+}
+
+fn all_to_all(device: &Device, bytes: Bytes, ranks: usize) -> Work {
+    let bytes = bytes.0 as f64;
+    let remote_share = (1.0 - f64::from(device.linked_gpus) / ranks as f64).max(0.0);
+    let network = if remote_share > 0.0 {
+        transfer_micros(bytes * remote_share, device.network_gb_per_s) + device.network_micros
+    } else {
+        0.0
+    };
+    Work {
+        streaming: transfer_micros(bytes * (1.0 - remote_share), device.link_gb_per_s),
+        network,
+        ..Work::new(Kernel::AllToAll, [bytes, 1.0])
+    }
+}
+
+fn host_read(device: &Device, bytes: Bytes) -> Work {
+    Work {
+        streaming: transfer_micros(bytes.0 as f64, device.pcie_gb_per_s),
+        ..Work::new(Kernel::HostRead, [1.0; 2])
     }
 }
 

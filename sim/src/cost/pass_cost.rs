@@ -1,0 +1,108 @@
+//! The device time of one pass through some layers: the sum over the model's list of operations.
+
+use rustc_hash::FxHashMap;
+use twinfer_model::layers::{OpTable, TokenCounts};
+use twinfer_model::{Launch, Mixer, Shard};
+use twinfer_scheduler::StepShape;
+
+use super::kernels::Kernels;
+use super::time_breakdown::TimeBreakdown;
+
+/// Prices the operations that [`Shard::operations`] lists, from the same [`OpTable`]. It remembers the sums of the
+/// groups that depend only on a count or two.
+#[derive(Clone)]
+pub(super) struct PassCost {
+    ops: OpTable,
+    pub(super) gdn_layers: usize,
+    by_tokens: FxHashMap<TokenCounts, TimeBreakdown>,
+    by_samples: FxHashMap<u32, TimeBreakdown>,
+}
+
+impl PassCost {
+    pub(super) fn new(ops: OpTable) -> Self {
+        Self {
+            gdn_layers: ops.shard().model.mixers(Mixer::Gdn),
+            ops,
+            by_tokens: FxHashMap::default(),
+            by_samples: FxHashMap::default(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn shard(&self) -> &Shard {
+        self.ops.shard()
+    }
+
+    /// One pass of data-parallel ranks with a step each, the largest of which is padded to `padded_tokens`.
+    #[inline]
+    pub(super) fn time(
+        &mut self,
+        kernels: &mut Kernels,
+        shapes: &[StepShape],
+        launch: Launch,
+        padded_tokens: u32,
+    ) -> TimeBreakdown {
+        let tokens = self.token_counts(shapes, launch, padded_tokens);
+        let together = *self
+            .by_tokens
+            .entry(tokens)
+            .or_insert_with(|| time_by_tokens(&self.ops, kernels, tokens));
+        let busy_ranks = shapes.iter().filter(|shape| shape.sequences() > 0);
+        together + slowest(busy_ranks.map(|shape| self.time_of_own_requests(kernels, shape)))
+    }
+
+    /// With graphs every rank pads to the largest step. Without them an idle rank runs a dummy token.
+    #[inline]
+    fn token_counts(&self, shapes: &[StepShape], launch: Launch, busiest: u32) -> TokenCounts {
+        let data_ranks = self.shard().data_ranks;
+        let all = if launch == Launch::Eager && shapes.len() == data_ranks {
+            let each = shapes.iter().map(|shape| shape.tokens().max(1));
+            each.fold(0, u32::saturating_add)
+        } else {
+            busiest.saturating_mul(data_ranks as u32)
+        };
+        TokenCounts { busiest, all }
+    }
+
+    /// What a rank does for its own requests alone: the head, attention and recurrences.
+    #[inline]
+    fn time_of_own_requests(&mut self, kernels: &mut Kernels, shape: &StepShape) -> TimeBreakdown {
+        let samples = self.ops.samples(shape);
+        let head = *self
+            .by_samples
+            .entry(samples)
+            .or_insert_with(|| time_by_samples(&self.ops, kernels, samples));
+        let mut mixing = TimeBreakdown::default();
+        self.ops
+            .by_sequences(shape, &mut kernels.charging(&mut mixing));
+        head + mixing
+    }
+}
+
+#[cold]
+fn time_by_tokens(ops: &OpTable, kernels: &mut Kernels, tokens: TokenCounts) -> TimeBreakdown {
+    let mut shared_expert = TimeBreakdown::default();
+    ops.shared_expert(tokens, &mut kernels.charging(&mut shared_expert));
+    // A second stream hides some of the shared expert's time, but the host still launches all its calls.
+    let mut visible = shared_expert * kernels.host.shared_expert_factor;
+    visible.calls = shared_expert.calls;
+
+    let mut others = TimeBreakdown::default();
+    ops.by_tokens(tokens, &mut kernels.charging(&mut others));
+    visible + others
+}
+
+#[cold]
+fn time_by_samples(ops: &OpTable, kernels: &mut Kernels, samples: u32) -> TimeBreakdown {
+    let mut time = TimeBreakdown::default();
+    ops.by_samples(samples, &mut kernels.charging(&mut time));
+    time
+}
+
+/// Data-parallel ranks wait for each other.
+#[inline]
+pub(super) fn slowest(ranks: impl Iterator<Item = TimeBreakdown>) -> TimeBreakdown {
+    ranks
+        .max_by(|a, b| a.micros.total_cmp(&b.micros))
+        .unwrap_or_default()
+}
