@@ -2,30 +2,21 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use twinfer_scheduler::{
-    Batch, BlockHash, Cluster, Event, Load, Nanos, Observer, RequestId, StepRecord, StepShape,
-    TransferRecord,
+    Arrival, Arrivals, Batch, BlockHash, Cluster, Event, Load, Nanos, Observer, RequestId,
+    StepRecord, StepShape, TransferRecord,
 };
 
+use crate::play::play_arrivals;
 use crate::rank::{Answer, Entry, Step};
 use crate::transfer::{Cache, Place};
+use crate::twin::{Twin, Waker};
 use crate::worker::{Job, Reply, Threads};
 use crate::{EngineError, GraphReport, Result, Submission, Token, Worker};
-
-/// Makes [`Engine::advance`] return, from any thread.
-#[derive(Clone)]
-pub struct Waker(Sender<Reply>);
-
-impl Waker {
-    /// If the engine is not waiting, its next wait ends at once.
-    pub fn wake(&self) {
-        let _ = self.0.send(Reply::Woken);
-    }
-}
 
 /// A worker, and what has been asked of it.
 struct Lane {
@@ -55,10 +46,10 @@ pub struct Engine {
     lanes: Vec<Lane>,
     replies: Receiver<Reply>,
     waker: Waker,
-    pub(crate) started: Instant,
+    started: Instant,
     requests: FxHashMap<RequestId, Arc<Submission>>,
     transfers: FxHashMap<RequestId, Transfer>,
-    pub(crate) model: twinfer_model::ModelSpec,
+    model: twinfer_model::ModelSpec,
     graphs: GraphReport,
 }
 
@@ -103,7 +94,7 @@ impl Engine {
             cluster,
             lanes,
             replies,
-            waker: Waker(sender),
+            waker: Waker::new(move || _ = sender.send(Reply::Woken)),
             started: Instant::now(),
             requests,
             transfers,
@@ -204,6 +195,13 @@ impl Engine {
         }
         self.settle(observer);
         Ok(tokens)
+    }
+
+    /// Serves `arrivals` on a fresh engine, from time zero until every request has ended. Each request stops at its
+    /// length, whatever it generates.
+    pub fn play(&mut self, arrivals: &mut dyn Arrivals, observer: &mut dyn Observer) -> Result<()> {
+        self.started = Instant::now();
+        play_arrivals(self, arrivals, observer)
     }
 
     /// Plans until each worker has a step to run and, if it schedules ahead, another to follow it.
@@ -380,5 +378,44 @@ impl Engine {
         };
         observer.transfer(&TransferRecord::new(now - start, [now - start; 2], bytes));
         self.cluster.transferred(now, id);
+    }
+}
+
+impl Twin for Engine {
+    fn now(&self) -> Nanos {
+        Engine::now(self)
+    }
+
+    fn submit(&mut self, request: Submission) {
+        Engine::submit(self, request);
+    }
+
+    fn submit_arrival(&mut self, mut arrival: Arrival) {
+        // A prompt that fills the context is refused, so there is no need to make up more tokens than that.
+        let last_worker = self.cluster.workers() - 1;
+        let max_model_len = self.cluster.scheduler(last_worker).config().max_model_len;
+        arrival.request.prompt_len = arrival.request.prompt_len.min(max_model_len);
+        let request = Submission::made_up(&arrival, self.model.vocab, self.model.vision);
+        Engine::submit(self, request);
+    }
+
+    fn cancel(&mut self, id: RequestId) {
+        self.abort(id, None);
+    }
+
+    fn advance(&mut self, until: Option<Nanos>, observer: &mut dyn Observer) -> Result<Vec<Token>> {
+        Engine::advance(self, until, observer)
+    }
+
+    fn is_idle(&self) -> bool {
+        Engine::is_idle(self)
+    }
+
+    fn waker(&self) -> Waker {
+        Engine::waker(self)
+    }
+
+    fn cluster_state(&self) -> &Cluster {
+        &self.cluster
     }
 }

@@ -25,7 +25,7 @@ impl Picture {
     /// If there is no frame, or one is not of that size.
     pub fn new(tower: &Vision, start: u32, size: [u32; 2], frames: Vec<Vec<u8>>) -> Self {
         let (side, mut hasher) = ((tower.patch * tower.merge) as u32, DefaultHasher::new());
-        let is_whole = |frame: &Vec<u8>| frame.len() == 3 * size[0] as usize * size[1] as usize;
+        let is_whole = |frame: &Vec<u8>| frame.len() == Self::frame_bytes(size);
         assert!(
             !frames.is_empty()
                 && frames.iter().all(is_whole)
@@ -38,6 +38,11 @@ impl Picture {
             grid: size.map(|length| length / side),
             frames: frames.into(),
         }
+    }
+
+    /// The length of one RGB frame of this width and height.
+    pub(crate) fn frame_bytes([width, height]: [u32; 2]) -> usize {
+        3 * width as usize * height as usize
     }
 
     /// Makes it count towards the limit on frames, and not that on images.
@@ -113,6 +118,18 @@ pub struct Token {
     pub logits: Option<Vec<f32>>,
     /// With them, for the last token of a step, the logits of the MTP head's first draft.
     pub draft_logits: Option<Vec<f32>>,
+}
+
+impl Token {
+    /// A token with no logits.
+    pub fn new(request: RequestId, id: u32) -> Self {
+        Self {
+            request,
+            id,
+            logits: None,
+            draft_logits: None,
+        }
+    }
 }
 
 impl Submission {
