@@ -1,6 +1,6 @@
 """Write images, and what Qwen's processor in transformers scales them to.
 
-python scripts/make_images.py experiments/tests/images
+python scripts/make_images.py server/tests/images
 """
 
 import sys

@@ -26,8 +26,10 @@ mod real;
 mod registry;
 mod report;
 mod scenario;
-mod server;
 mod sweep;
+mod twins {
+    pub(crate) mod real_time;
+}
 mod validate;
 mod workload;
 

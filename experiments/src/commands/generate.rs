@@ -6,9 +6,10 @@ use serde_json::{Map, Value, json};
 use twinfer_engine::Submission;
 use twinfer_model::Preset;
 use twinfer_scheduler::{Ending, Nanos, RequestId};
+use twinfer_server::{ImageProcessor, Media, Tokenizer};
 
 use super::EngineArgs;
-use crate::real::{Media, Preprocessor, Real, Text};
+use crate::real::Real;
 use crate::registry::Plugins;
 use crate::report::{Report, progress_bar};
 use crate::scenario::{Scenario, Source};
@@ -57,12 +58,12 @@ pub(crate) struct GenerateArgs {
 }
 
 impl GenerateArgs {
-    fn prompt(&self, text: &Text) -> Result<Vec<u32>> {
+    fn prompt(&self, text: &Tokenizer) -> Result<Vec<u32>> {
         let Some(prompt) = &self.prompt else {
             return Ok(self.token_ids.clone());
         };
         if !self.chat {
-            return text.encode(prompt);
+            return Ok(text.encode(prompt)?);
         }
         let parts = self
             .image
@@ -74,10 +75,10 @@ impl GenerateArgs {
         } else {
             Value::from_iter(parts)
         };
-        text.encode_chat(&json!([{"role": "user", "content": content}]), &Map::new())
+        Ok(text.encode_chat(&json!([{"role": "user", "content": content}]), &Map::new())?)
     }
 
-    fn submission(&self, text: &Text, scenario: &Scenario) -> Result<Submission> {
+    fn submission(&self, text: &Tokenizer, scenario: &Scenario) -> Result<Submission> {
         let tower = scenario
             .tower()
             .context("--image: the model has no vision tower, or language_model_only is set");
@@ -98,13 +99,15 @@ impl GenerateArgs {
                 .map(read)
                 .collect::<Result<_>>()?;
 
-            (request.prompt, request.pictures) = Preprocessor::new(tower, scenario.engine(), text)
-                .place(&request.prompt, &media, text)?;
+            ImageProcessor::new(tower, scenario.engine(), text).attach(
+                &mut request,
+                &media,
+                text,
+            )?;
         }
-        request.stop_tokens = text
-            .stop_tokens(&scenario.spec)
-            .filter(|_| !self.ignore_eos)
-            .collect();
+        if !self.ignore_eos {
+            request.stop_tokens = text.stop_tokens(&scenario.spec);
+        }
         request.wants_logits = self.logits;
         let sampling = &mut request.sampling;
         (

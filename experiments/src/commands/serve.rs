@@ -5,13 +5,15 @@ use anyhow::{Context, Result, ensure};
 use clap::Args;
 use serde::Serialize;
 use serde_json::json;
+use twinfer_engine::Twin;
+use twinfer_server::{ServedModel, Server, ServerOptions, Tokenizer, TraceWriter};
 
 use super::EngineArgs;
-use crate::real::{Preprocessor, Real, Text};
+use crate::real::Real;
 use crate::registry::Plugins;
 use crate::report::{Report, tell, warn};
 use crate::scenario::{Deployment, Scenario, Source};
-use crate::server::{self, Model, Options, Simulated, TraceWriter, Twin};
+use crate::twins::real_time::RealTimeSimulation;
 
 #[derive(Args)]
 pub(crate) struct ServeArgs {
@@ -109,17 +111,16 @@ impl ServeArgs {
 }
 
 /// What answers requests, with its deployment, its text, and a line that says what it is.
-type Ready = (Box<dyn Twin>, Deployment, Text, String);
+type Ready = (Box<dyn Twin>, Deployment, Tokenizer, String);
 
 fn simulated(source: &Source, plugins: &Plugins) -> Result<Ready> {
     let scenario = Scenario::new(source, plugins)?;
-    let (deployment, mut text) = (
+    let (deployment, text) = (
         scenario.deploy()?,
-        Text::open(Path::new(&scenario.model.name))?,
+        Tokenizer::open(Path::new(&scenario.model.name))?,
     );
-    text.guesses = true;
     Ok((
-        Box::new(Simulated::new(deployment.simulation(plugins)?)),
+        Box::new(RealTimeSimulation::new(deployment.simulation(plugins)?)),
         deployment,
         text,
         format!("Simulated: {}", scenario.title()),
@@ -164,42 +165,34 @@ pub(super) fn run(args: &ServeArgs, plugins: &Plugins) -> Result<Report> {
         args.served_model_name.clone()
     };
 
-    let (twin, deployment, text, title) = if args.simulated {
+    let (mut twin, deployment, text, title) = if args.simulated {
         simulated(&source, plugins)
     } else {
         real(source, plugins)
     }?;
-    let (spec, engine) = (&deployment.scenario.spec, deployment.scenario.engine());
-
-    let model = Model {
+    let scenario = &deployment.scenario;
+    let mut model = ServedModel::new(
         names,
-        vocab: spec.vocab,
-        max_model_len: engine.max_model_len,
-        drafts: engine.num_speculative_tokens,
-        stop_tokens: text.stop_tokens(spec).collect(),
-        preprocessor: deployment
-            .scenario
-            .tower()
-            .map(|tower| Preprocessor::new(tower, engine, &text)),
-        is_simulated: args.simulated,
+        &scenario.spec,
+        scenario.engine(),
+        scenario.tower(),
         text,
-    };
-    let trace = args
-        .record
-        .as_deref()
-        .map(TraceWriter::create)
-        .transpose()?;
+    );
+    if args.simulated {
+        model = model.simulated();
+    }
+    let mut options = ServerOptions::default();
+    options.api_key = key;
+    options.max_requests = args.max_requests;
+    if let Some(path) = &args.record {
+        let trace = TraceWriter::create(path)
+            .with_context(|| format!("--record: cannot make a new file {}", path.display()))?;
+        options.trace = Some(trace);
+    }
     tell(title);
-    let requests = server::serve(
-        listener,
-        twin,
-        model,
-        Options {
-            key,
-            max_requests: args.max_requests,
-            trace,
-        },
-    )?;
+    let server = Server::start(listener, &mut *twin, model, options)?;
+    tell(format_args!("Listening on http://{}", server.address()));
+    let requests = server.run()?;
     Ok(Report::new(
         json!({"requests": requests}),
         format!("Stopped after {requests} requests."),

@@ -2,9 +2,7 @@
 
 mod backends;
 mod calibration;
-mod pictures;
 mod saved;
-mod text;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,14 +10,13 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 pub(crate) use backends::{BACKENDS, open_backend, open_ranks};
 pub(crate) use calibration::calibrate;
-pub(crate) use pictures::{Media, Preprocessor};
 pub(crate) use saved::SavedRun;
-pub(crate) use text::{Decoding, Text};
 use twinfer_engine::{Engine, Worker};
 use twinfer_model::backend::BackendInfo;
 use twinfer_model::{
     Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, GraphMode, Mixer, ModelError, Reading,
 };
+use twinfer_server::Tokenizer;
 
 use crate::input::hub;
 use crate::registry::Plugins;
@@ -201,10 +198,10 @@ impl Real {
     }
 
     /// The checkpoint's tokenizer and template; none where there is only a config.
-    pub(crate) fn text(&mut self) -> Result<Text> {
+    pub(crate) fn text(&mut self) -> Result<Tokenizer> {
         Ok(self
             .checkpoint()?
-            .map(|folder| Text::open(&folder))
+            .map(|folder| Tokenizer::open(&folder))
             .transpose()?
             .unwrap_or_default())
     }

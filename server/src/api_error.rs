@@ -1,0 +1,93 @@
+//! Errors in OpenAI's shape.
+
+use std::error::Error;
+use std::fmt::Display;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::images::MediaError;
+use crate::tokenizer::TokenizerError;
+
+/// What a client is told instead of an answer.
+#[derive(Debug)]
+pub(crate) struct ApiError {
+    status: StatusCode,
+    message: String,
+    param: Option<String>,
+}
+
+impl ApiError {
+    pub(crate) fn new(status: StatusCode, message: impl Display) -> Self {
+        Self {
+            status,
+            message: message.to_string(),
+            param: None,
+        }
+    }
+
+    pub(crate) fn bad_request(message: impl Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    /// A bad request, whose message has `error` and each of its causes.
+    fn caused_by(error: &dyn Error) -> Self {
+        let causes = std::iter::successors(Some(error), |&error| error.source());
+        let messages: Vec<String> = causes.map(ToString::to_string).collect();
+        Self::bad_request(messages.join(": "))
+    }
+
+    /// Names the parameter that is at fault.
+    pub(crate) fn for_param(mut self, param: &str) -> Self {
+        self.param = Some(param.into());
+        self
+    }
+
+    pub(crate) fn to_json(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "server_error",
+            _ => "invalid_request_error",
+        };
+        json!({"error": {
+            "message": self.message,
+            "type": kind,
+            "param": self.param,
+            "code": self.status.as_u16(),
+        }})
+    }
+}
+
+impl From<TokenizerError> for ApiError {
+    fn from(error: TokenizerError) -> Self {
+        Self::caused_by(&error)
+    }
+}
+
+impl From<MediaError> for ApiError {
+    fn from(error: MediaError) -> Self {
+        Self::caused_by(&error)
+    }
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        (self.status, Json(self.to_json())).into_response()
+    }
+}
+
+/// Reads the value of the parameter `name`, which is empty for the whole body. An error names the key at fault.
+pub(crate) fn parse_param<T: DeserializeOwned>(name: &str, value: Value) -> Result<T, ApiError> {
+    serde_path_to_error::deserialize(value).map_err(|error| {
+        let cause = error.inner().to_string();
+        let cause = cause.lines().next().unwrap_or_default();
+        match format!("{name}.{}", error.path()).trim_matches('.') {
+            "" => ApiError::bad_request(cause),
+            key => ApiError::bad_request(format!("{key}: {cause}")),
+        }
+    })
+}

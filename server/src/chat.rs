@@ -1,0 +1,101 @@
+//! From OpenAI's chat messages to the messages that a chat template reads, and the files that they carry.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::{Value, json};
+
+use crate::api_error::ApiError;
+use crate::images::Media;
+
+/// Rewrites `messages` into the form that chat templates read, and returns their images and videos in order.
+pub(crate) fn normalize_messages(messages: &mut Value) -> Result<Vec<Media>, ApiError> {
+    let messages = match messages.as_array_mut() {
+        Some(messages) if !messages.is_empty() => messages,
+        _ => return refuse("messages must be a list of at least one"),
+    };
+    let mut media = Vec::new();
+    for message in messages {
+        normalize_role(message)?;
+        media.extend(normalize_content(&mut message["content"])?);
+    }
+    Ok(media)
+}
+
+fn refuse<T>(message: &str) -> Result<T, ApiError> {
+    Err(ApiError::bad_request(message))
+}
+
+fn normalize_role(message: &mut Value) -> Result<(), ApiError> {
+    match message["role"].as_str() {
+        Some("system" | "user" | "assistant") => {}
+        Some("developer") => message["role"] = "system".into(),
+        Some(role) => return refuse(&format!("the role `{role}` is not supported")),
+        None => return refuse("a message has no role"),
+    }
+    let tool_calls = message["tool_calls"].as_array();
+    if tool_calls.is_some_and(|calls| !calls.is_empty()) {
+        return refuse("tool calls are not supported");
+    }
+    Ok(())
+}
+
+/// Takes the files out of a message's content. Content that has none becomes one string, which every template reads.
+fn normalize_content(content: &mut Value) -> Result<Vec<Media>, ApiError> {
+    let parts = match content {
+        Value::String(_) => return Ok(Vec::new()),
+        Value::Array(parts) => parts,
+        _ => return refuse("a message's content must be a string or a list of parts"),
+    };
+    let mut media = Vec::new();
+    for part in parts.iter_mut() {
+        let Some(found) = media_of_part(part)? else {
+            continue;
+        };
+        *part = match found {
+            Media::Image(_) => json!({"type": "image"}),
+            Media::Video(_) => json!({"type": "video"}),
+        };
+        media.push(found);
+    }
+    if media.is_empty() {
+        let texts = parts.iter().filter_map(|part| part["text"].as_str());
+        *content = Vec::from_iter(texts).join("\n").into();
+    }
+    Ok(media)
+}
+
+/// `None` for a part that is text.
+fn media_of_part(part: &Value) -> Result<Option<Media>, ApiError> {
+    let media = match part["type"].as_str() {
+        Some("text") if part["text"].is_string() => return Ok(None),
+        Some("image_url") => Media::Image(decode_data_url(&part["image_url"])?.swap_remove(0)),
+        Some("video_url") => Media::Video(decode_data_url(&part["video_url"])?),
+        Some("video") => {
+            let Some(urls) = part["video"].as_array() else {
+                return refuse("a video is a list of frames");
+            };
+            let mut frames = Vec::new();
+            for url in urls {
+                frames.extend(decode_data_url(url)?);
+            }
+            Media::Video(frames)
+        }
+        _ => return refuse("a part must be text, image_url, video_url or video, with that field"),
+    };
+    Ok(Some(media))
+}
+
+/// The files in a data URL, at least one. A video's frames are set apart by commas, as vLLM takes them.
+fn decode_data_url(url: &Value) -> Result<Vec<Vec<u8>>, ApiError> {
+    let url = url["url"].as_str().or(url.as_str()).unwrap_or_default();
+    let typed_data = url.strip_prefix("data:").unwrap_or_default();
+    let Some((_media_type, data)) = typed_data.split_once(";base64,") else {
+        return refuse(
+            "the server fetches no URL; send the file itself, as data:image/png;base64,...",
+        );
+    };
+    data.split(',')
+        .map(|file| STANDARD.decode(file.trim()))
+        .collect::<Result<_, _>>()
+        .map_err(|error| ApiError::bad_request(format!("a data URL is not valid base64: {error}")))
+}

@@ -1,0 +1,242 @@
+//! Prometheus metrics under vLLM's names, summed over the workers.
+
+use prometheus::core::Collector;
+use prometheus::{
+    Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
+};
+use twinfer_scheduler::{Cluster, Emitted, RequestRecord};
+
+const MILLIS_PER_SEC: f64 = 1e3;
+/// A histogram's buckets end at 1, 2, 5, 10, 20, 50 and so on, over this many powers of ten.
+const BUCKET_DECADES: u32 = 6;
+
+/// What `/metrics` shows.
+pub(crate) struct ServerMetrics {
+    registry: Registry,
+    load: LoadGauges,
+    counters: RequestCounters,
+    drafts: DraftCounters,
+    histograms: RequestHistograms,
+}
+
+impl ServerMetrics {
+    pub(crate) fn new(model_name: &str) -> Self {
+        let factory = MetricFactory {
+            registry: Registry::new(),
+            model_name,
+        };
+        Self {
+            load: LoadGauges::new(&factory),
+            counters: RequestCounters::new(&factory),
+            drafts: DraftCounters::new(&factory),
+            histograms: RequestHistograms::new(&factory),
+            registry: factory.registry,
+        }
+    }
+
+    pub(crate) fn set_load(&self, cluster: &Cluster) {
+        let mut running = 0.0;
+        let mut waiting = 0.0;
+        let mut used_blocks = 0.0;
+        let mut free_blocks = 0.0;
+        for worker in 0..cluster.workers() {
+            let load = cluster.scheduler(worker).load();
+            running += f64::from(load.running);
+            waiting += f64::from(load.waiting);
+            used_blocks += f64::from(load.used_blocks);
+            free_blocks += f64::from(load.free_blocks);
+        }
+        self.load.running.set(running);
+        self.load.waiting.set(waiting);
+        let usage = used_blocks / (used_blocks + free_blocks);
+        self.load.kv_cache_usage.set(usage);
+    }
+
+    /// Counts the tokens that a step gave one request. Each step after the request's first verifies `num_drafts`.
+    pub(crate) fn record_emitted(&self, emitted: &Emitted, num_drafts: u32) {
+        self.counters
+            .generation_tokens
+            .inc_by(emitted.tokens.into());
+        let Some(gap) = emitted.gap else { return };
+        self.histograms.itl.observe(gap.secs());
+        if num_drafts > 0 {
+            let accepted = emitted.tokens.saturating_sub(1);
+            self.drafts.verifications.inc();
+            self.drafts.drafted_tokens.inc_by(num_drafts.into());
+            self.drafts.accepted_tokens.inc_by(accepted.into());
+        }
+    }
+
+    /// A request that got no token counts towards neither the latencies nor the lengths.
+    pub(crate) fn record_ended(&self, record: &RequestRecord, reason: &str) {
+        let counters = &self.counters;
+        counters.ended.with_label_values(&[reason]).inc();
+        counters.preemptions.inc_by(record.preemptions.into());
+        let Some(ttft_ms) = record.ttft_ms() else {
+            return;
+        };
+        counters.prompt_tokens.inc_by(record.prompt_len.into());
+        counters.prefix_queries.inc_by(record.prompt_len.into());
+        counters.prefix_hits.inc_by(record.cached_tokens.into());
+
+        let histograms = &self.histograms;
+        histograms.ttft.observe(ttft_ms / MILLIS_PER_SEC);
+        if let Some(tpot_ms) = record.tpot_ms() {
+            histograms.tpot.observe(tpot_ms / MILLIS_PER_SEC);
+        }
+        histograms
+            .e2el
+            .observe((record.end - record.arrival).secs());
+        histograms.prompt_len.observe(record.prompt_len.into());
+        histograms.output_len.observe(record.output_len.into());
+    }
+
+    pub(crate) fn to_text(&self) -> String {
+        TextEncoder::new()
+            .encode_to_string(&self.registry.gather())
+            .expect("gathered metrics are valid")
+    }
+}
+
+struct LoadGauges {
+    running: Gauge,
+    waiting: Gauge,
+    kv_cache_usage: Gauge,
+}
+
+impl LoadGauges {
+    fn new(factory: &MetricFactory) -> Self {
+        Self {
+            running: factory.gauge("num_requests_running", "Requests that are running."),
+            waiting: factory.gauge("num_requests_waiting", "Requests in the queue."),
+            kv_cache_usage: factory.gauge(
+                "kv_cache_usage_perc",
+                "The share of blocks that requests hold, from 0 to 1.",
+            ),
+        }
+    }
+}
+
+struct RequestCounters {
+    ended: IntCounterVec,
+    prompt_tokens: IntCounter,
+    generation_tokens: IntCounter,
+    preemptions: IntCounter,
+    prefix_queries: IntCounter,
+    prefix_hits: IntCounter,
+}
+
+impl RequestCounters {
+    fn new(factory: &MetricFactory) -> Self {
+        let ended = factory.opts("request_success_total", "Ended requests.");
+        Self {
+            ended: factory.register(IntCounterVec::new(ended, &["finished_reason"])),
+            prompt_tokens: factory
+                .counter("prompt_tokens_total", "Prompt tokens of ended requests."),
+            generation_tokens: factory.counter("generation_tokens_total", "Generated tokens."),
+            preemptions: factory.counter("num_preemptions_total", "Preemptions of ended requests."),
+            prefix_queries: factory.counter(
+                "prefix_cache_queries_total",
+                "Prompt tokens looked up in the prefix cache.",
+            ),
+            prefix_hits: factory.counter(
+                "prefix_cache_hits_total",
+                "Prompt tokens found in the prefix cache.",
+            ),
+        }
+    }
+}
+
+struct DraftCounters {
+    verifications: IntCounter,
+    drafted_tokens: IntCounter,
+    accepted_tokens: IntCounter,
+}
+
+impl DraftCounters {
+    fn new(factory: &MetricFactory) -> Self {
+        Self {
+            verifications: factory.counter(
+                "spec_decode_num_drafts_total",
+                "Times that a request's drafts were verified.",
+            ),
+            drafted_tokens: factory
+                .counter("spec_decode_num_draft_tokens_total", "Drafted tokens."),
+            accepted_tokens: factory.counter(
+                "spec_decode_num_accepted_tokens_total",
+                "Drafted tokens that were right.",
+            ),
+        }
+    }
+}
+
+struct RequestHistograms {
+    ttft: Histogram,
+    itl: Histogram,
+    tpot: Histogram,
+    e2el: Histogram,
+    prompt_len: Histogram,
+    output_len: Histogram,
+}
+
+impl RequestHistograms {
+    fn new(factory: &MetricFactory) -> Self {
+        let seconds = |name, help| factory.histogram(name, help, MILLIS_PER_SEC);
+        let tokens = |name, help| factory.histogram(name, help, 1.0);
+        Self {
+            ttft: seconds(
+                "time_to_first_token_seconds",
+                "From arrival to the first token.",
+            ),
+            itl: seconds(
+                "inter_token_latency_seconds",
+                "Between a request's outputs.",
+            ),
+            tpot: seconds(
+                "request_time_per_output_token_seconds",
+                "A request's mean time per later token.",
+            ),
+            e2el: seconds("e2e_request_latency_seconds", "From arrival to the end."),
+            prompt_len: tokens("request_prompt_tokens", "A request's prompt tokens."),
+            output_len: tokens("request_generation_tokens", "A request's generated tokens."),
+        }
+    }
+}
+
+/// Makes metrics with vLLM's prefix and labels, and registers them.
+struct MetricFactory<'a> {
+    registry: Registry,
+    model_name: &'a str,
+}
+
+impl MetricFactory<'_> {
+    fn opts(&self, name: &str, help: &str) -> Opts {
+        Opts::new(format!("vllm:{name}"), help)
+            .const_label("model_name", self.model_name)
+            .const_label("engine", "0")
+    }
+
+    fn register<M: Collector + Clone + 'static>(&self, metric: prometheus::Result<M>) -> M {
+        let metric = metric.expect("the metric's name is valid");
+        let registered = self.registry.register(Box::new(metric.clone()));
+        registered.expect("the metric's name is new");
+        metric
+    }
+
+    fn gauge(&self, name: &str, help: &str) -> Gauge {
+        self.register(Gauge::with_opts(self.opts(name, help)))
+    }
+
+    fn counter(&self, name: &str, help: &str) -> IntCounter {
+        self.register(IntCounter::with_opts(self.opts(name, help)))
+    }
+
+    /// The first bucket ends at `1 / resolution`.
+    fn histogram(&self, name: &str, help: &str, resolution: f64) -> Histogram {
+        let buckets = (0..BUCKET_DECADES)
+            .flat_map(|decade| [1, 2, 5].map(|step| step * 10u32.pow(decade)))
+            .map(|bound| f64::from(bound) / resolution);
+        let opts = HistogramOpts::from(self.opts(name, help)).buckets(buckets.collect());
+        self.register(Histogram::with_opts(opts))
+    }
+}

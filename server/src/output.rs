@@ -1,0 +1,131 @@
+//! From one request's tokens to the outputs that its client reads.
+
+use axum::http::StatusCode;
+use twinfer_scheduler::{Ending, Nanos, RequestRecord};
+
+use crate::api_error::ApiError;
+use crate::handle::{FinishReason, Finished, OutputSender, RequestOutput};
+use crate::model::ServedModel;
+use crate::stops::StopStrings;
+use crate::tokenizer::DecodeState;
+
+/// The simulator's output, a word to a token.
+const PLACEHOLDER_WORDS: [&str; 8] = [
+    "Simulated ",
+    "output: ",
+    "no ",
+    "model ",
+    "wrote ",
+    "this ",
+    "placeholder ",
+    "text. ",
+];
+
+/// Why the server has cancelled a request. The twin may still give it tokens, which are dropped.
+#[derive(Clone, Copy, PartialEq)]
+enum Cutoff {
+    StopString,
+    Timeout,
+}
+
+/// The state of a request between its submission and its end.
+pub(crate) struct OutputProcessor<'a> {
+    model: &'a ServedModel,
+    client: OutputSender,
+    stop_tokens: Vec<u32>,
+    stop_strings: StopStrings,
+    pub(crate) deadline: Option<Nanos>,
+    decode_state: DecodeState,
+    num_output_tokens: usize,
+    unsent: RequestOutput,
+    cutoff: Option<Cutoff>,
+}
+
+impl<'a> OutputProcessor<'a> {
+    pub(crate) fn new(
+        model: &'a ServedModel,
+        client: OutputSender,
+        stop_tokens: Vec<u32>,
+        stop_strings: Vec<String>,
+        deadline: Option<Nanos>,
+    ) -> Self {
+        Self {
+            model,
+            client,
+            stop_tokens,
+            stop_strings: StopStrings::new(stop_strings),
+            deadline,
+            decode_state: DecodeState::default(),
+            num_output_tokens: 0,
+            unsent: RequestOutput::default(),
+            cutoff: None,
+        }
+    }
+
+    /// Adds a token to the next output. Returns whether the token completes a stop string.
+    pub(crate) fn push(&mut self, token: u32) -> bool {
+        if self.cutoff.is_some() {
+            return false;
+        }
+        let text = self.text_of(token);
+        let (text, is_stopped) = self.stop_strings.push(&text);
+        self.unsent.text += &text;
+        self.unsent.token_ids.push(token);
+        self.num_output_tokens += 1;
+        if is_stopped {
+            self.cutoff = Some(Cutoff::StopString);
+        }
+        is_stopped
+    }
+
+    fn text_of(&mut self, token: u32) -> String {
+        if self.model.is_simulated {
+            return PLACEHOLDER_WORDS[self.num_output_tokens % PLACEHOLDER_WORDS.len()].into();
+        }
+        if self.stop_tokens.contains(&token) {
+            return String::new();
+        }
+        let tokenizer = &self.model.tokenizer;
+        tokenizer.decode_next(token, &mut self.decode_state)
+    }
+
+    /// Sends the tokens that have been pushed since the previous output, if there are any.
+    pub(crate) fn flush(&mut self) {
+        if !self.unsent.token_ids.is_empty() {
+            self.client.send(std::mem::take(&mut self.unsent));
+        }
+    }
+
+    pub(crate) fn time_out(&mut self) {
+        self.cutoff.get_or_insert(Cutoff::Timeout);
+    }
+
+    /// What the client is told of `ending`. A client that has cancelled its own request is no longer listening.
+    pub(crate) fn finish_reason(&self, ending: &Ending) -> Result<FinishReason, ApiError> {
+        match (ending, self.cutoff) {
+            (_, Some(Cutoff::StopString)) | (Ending::Stop, None) => Ok(FinishReason::Stop),
+            (Ending::Length | Ending::ContextFull, None) => Ok(FinishReason::Length),
+            (Ending::Refused(refusal), _) => Err(ApiError::bad_request(refusal)),
+            _ => Err(ApiError::new(
+                StatusCode::REQUEST_TIMEOUT,
+                "the request has passed its time-out",
+            )),
+        }
+    }
+
+    /// Sends the last output, with any text that was held back.
+    pub(crate) fn finish(mut self, record: &RequestRecord) {
+        let reason = self.finish_reason(&record.ending);
+        if self.cutoff.is_none() {
+            self.unsent.text += self.stop_strings.held_back();
+            self.unsent.text += &self.model.tokenizer.decode_rest(&self.decode_state);
+        }
+        self.client.finish(reason.map(|reason| RequestOutput {
+            finished: Some(Finished {
+                reason,
+                cached_tokens: record.cached_tokens,
+            }),
+            ..self.unsent
+        }));
+    }
+}

@@ -1,0 +1,154 @@
+//! The routes, and what guards them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use axum::body::{Body, Bytes, HttpBody, to_bytes};
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use serde_json::{Value, json};
+use subtle::ConstantTimeEq;
+use tokio::sync::Semaphore;
+use twinfer_scheduler::RequestId;
+
+use crate::api_error::ApiError;
+use crate::handle::TwinHandle;
+use crate::metrics::ServerMetrics;
+use crate::model::ServedModel;
+use crate::request::parse_request;
+use crate::response::{Endpoint, respond, unix_time};
+
+const MAX_BODY_MIB: usize = 32;
+const MAX_BODY_BYTES: usize = MAX_BODY_MIB << 20;
+/// How long a client may take to send a body, during which it holds a slot of the queue.
+const BODY_TIMEOUT: Duration = Duration::from_secs(120);
+
+/// What every route can reach.
+pub(crate) struct AppState {
+    pub(crate) model: ServedModel,
+    pub(crate) metrics: ServerMetrics,
+    pub(crate) twin: TwinHandle,
+    /// A permit for each request that may run or wait.
+    pub(crate) queue_slots: Arc<Semaphore>,
+    pub(crate) api_key: Option<String>,
+    pub(crate) next_request_id: AtomicU64,
+}
+
+/// As in vLLM, the key guards /v1 alone.
+pub(crate) fn router(state: Arc<AppState>) -> Router {
+    let chat = |state, request| complete(state, Endpoint::Chat, request);
+    let completion = |state, request| complete(state, Endpoint::Completion, request);
+    Router::new()
+        .route("/v1/chat/completions", post(chat))
+        .route("/v1/completions", post(completion))
+        .route("/v1/models", get(models))
+        .route_layer(middleware::from_fn_with_state(state.clone(), check_key))
+        .route("/health", get(async || ()))
+        .route("/metrics", get(metrics))
+        .fallback(no_such_route)
+        .method_not_allowed_fallback(wrong_method)
+        .with_state(state)
+}
+
+async fn check_key(
+    State(state): State<Arc<AppState>>,
+    request: Request,
+    next: Next,
+) -> Result<Response, ApiError> {
+    if let Some(key) = &state.api_key
+        && !has_bearer_token(request.headers(), key)
+    {
+        let message = "the API key is missing or wrong";
+        return Err(ApiError::new(StatusCode::UNAUTHORIZED, message));
+    }
+    Ok(next.run(request).await)
+}
+
+/// The comparison takes the same time wherever the token differs from the key.
+fn has_bearer_token(headers: &HeaderMap, key: &str) -> bool {
+    const SCHEME: &[u8] = b"Bearer ";
+    let Some(authorization) = headers.get(header::AUTHORIZATION) else {
+        return false;
+    };
+    let Some((scheme, token)) = authorization.as_bytes().split_at_checked(SCHEME.len()) else {
+        return false;
+    };
+    scheme.eq_ignore_ascii_case(SCHEME) && token.ct_eq(key.as_bytes()).into()
+}
+
+async fn complete(
+    State(state): State<Arc<AppState>>,
+    endpoint: Endpoint,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let received = Instant::now();
+    let body = request.into_body();
+    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
+        return Err(body_too_large());
+    }
+    let Ok(queue_slot) = state.queue_slots.clone().try_acquire_owned() else {
+        let message = "the queue is full; try again later";
+        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
+    };
+    let bytes = read_body(body).await?;
+
+    let id = RequestId(state.next_request_id.fetch_add(1, Ordering::Relaxed));
+    let parser_state = state.clone();
+    let parse = move || parse_request(&parser_state.model, endpoint, id, &bytes);
+    let parsed = tokio::task::spawn_blocking(parse)
+        .await
+        .map_err(|panic| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, panic))?;
+    let (request, options) = parsed?;
+
+    let outputs = state.twin.submit(request, received, queue_slot);
+    respond(options, outputs).await
+}
+
+async fn read_body(body: Body) -> Result<Bytes, ApiError> {
+    let Ok(read) = tokio::time::timeout(BODY_TIMEOUT, to_bytes(body, MAX_BODY_BYTES)).await else {
+        let message = "the body did not arrive in time";
+        return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
+    };
+    read.map_err(|_| body_too_large())
+}
+
+fn body_too_large() -> ApiError {
+    let message = format!("the body is over the limit of {MAX_BODY_MIB} MiB");
+    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+}
+
+async fn models(State(state): State<Arc<AppState>>) -> Json<Value> {
+    let model = &state.model;
+    let model_card = |name| {
+        json!({
+            "id": name,
+            "object": "model",
+            "created": unix_time(),
+            "owned_by": "twinfer",
+            "max_model_len": model.max_model_len,
+            "simulated": model.is_simulated,
+        })
+    };
+    let cards: Vec<Value> = model.names.iter().map(model_card).collect();
+    Json(json!({"object": "list", "data": cards}))
+}
+
+async fn metrics(State(state): State<Arc<AppState>>) -> impl IntoResponse {
+    let headers = [(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)];
+    (headers, state.metrics.to_text())
+}
+
+async fn no_such_route() -> ApiError {
+    let message = "there is no such route; try /v1/chat/completions";
+    ApiError::new(StatusCode::NOT_FOUND, message)
+}
+
+async fn wrong_method() -> ApiError {
+    let message = "this route takes another method";
+    ApiError::new(StatusCode::METHOD_NOT_ALLOWED, message)
+}
