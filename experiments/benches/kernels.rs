@@ -2,8 +2,8 @@
 
 use criterion::Criterion;
 use twinfer_kernels_cpu::Cpu;
-use twinfer_kernels_cpu::conformance::{Case, benchmarks};
 use twinfer_kernels_cuda::{Cuda, Emulator};
+use twinfer_kernels_reference::conformance::{Case, benchmarks};
 use twinfer_model::Dtype::Bf16;
 use twinfer_model::backend::{Backend, Result};
 

@@ -1,40 +1,79 @@
-//! The `twinfer` command as a library, so that a program with a [`Policy`] of its own has every command.
+//! Simulates LLM serving on a scheduler that also drives a real engine.
 //!
 //! ```
-//! use twinfer::{App, Policy, Rank, Request};
+//! use twinfer::ScenarioBuilder;
 //!
-//! #[derive(serde::Deserialize)]
-//! struct LongestFirst;
-//!
-//! impl Policy for LongestFirst {
-//!     fn rank(&self, request: &Request) -> Rank {
-//!         Rank::from(u32::MAX - request.prompt_len())
-//!     }
-//! }
-//!
-//! let app = App::new().policy::<LongestFirst>("longest-first");
-//! let summary = app.call(["simulate", "--set", "engine.policy=longest-first", "--set", "workload.num_prompts=20"])?;
-//! assert_eq!(summary["completed"], 20);
-//! # Ok::<(), anyhow::Error>(())
+//! let scenario = ScenarioBuilder::new("llama-3.1-8b")
+//!     .set("workload.request_rate", 10.0)?
+//!     .set("workload.num_prompts", 100)?
+//!     .build()?;
+//! let run = twinfer::simulate(&scenario)?;
+//! println!("p99 TTFT: {:.0} ms", run.summary.p99_ttft_ms);
+//! assert_eq!(run.requests.len(), 100);
+//! # Ok::<(), twinfer::Error>(())
 //! ```
+//!
+//! | To | Use |
+//! |---|---|
+//! | Load or build a scenario, and see its memory plan | [`ScenarioBuilder`], [`Scenario::deploy`] |
+//! | Simulate it, or run it on the real engine | [`simulate`], or `run` and `compare` in [`twins`] |
+//! | Try many settings, or search for a deployment | [`Sweep`] |
+//! | Hold the simulator to measured runs | [`validate::Measurements`] |
+//! | Add a [`Policy`] or a [`Router`] | [`Registry`] |
+//! | Bring your own arrivals, observer or step cost | [`RunOptions`], [`ScenarioBuilder::step_cost`] |
+//! | Write the tables, plots and pages that the command writes | [`report`] |
+//! | Give your program every command of `twinfer` | [`App`] |
+//!
+//! # Features
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | None | The simulator, sweeps, validation, reports, and their commands |
+//! | `hub` | Models by their Hugging Face id |
+//! | `engine`, the default | `hub`, the real engine with its CPU and CUDA backends, the server, `bench` and the kernel tools |
+//! | `cubecl` | `engine`, and the CubeCL backend |
 
-mod app;
-mod commands;
+// A module uses only those above it. A test holds them to this order.
+mod error;
+
+mod progress;
+
+mod out_dir;
+
 mod input;
-mod load;
-mod real;
-mod registry;
-mod report;
-mod scenario;
-mod sweep;
-mod twins {
-    pub(crate) mod real_time;
-}
-mod validate;
-mod workload;
 
-pub use app::App;
+pub mod scenario;
+
+pub mod workload;
+
+pub mod metrics;
+
+pub mod twins;
+
+pub mod sweep;
+
+pub mod validate;
+
+pub mod calibrate;
+
+#[cfg(feature = "engine")]
+pub mod kernels;
+
+pub mod report;
+
+mod commands;
+
+pub use commands::App;
+pub use error::{Error, ErrorKind, Result};
+pub use metrics::{Keep, Observer, RequestRecord, Run, Summary};
+pub use progress::show_progress;
+pub use scenario::{Registry, Scenario, ScenarioBuilder, Slo};
+pub use sweep::Sweep;
+pub use twinfer_model::ModelError;
 pub use twinfer_scheduler::{
-    Blocked, Chunk, Config, Load, Nanos, NewRequest, Policy, Rank, Request, RequestId, Router,
-    Step, StepShape, Workers, policy, router,
+    Blocked, Chunk, Config, Load, Nanos, NewRequest, Policy, Rank, Request, RequestId, Role,
+    Router, Step, StepCost, StepShape, Workers, policy, router,
 };
+pub use twins::{RunOptions, simulate, simulate_with};
+#[cfg(feature = "engine")]
+pub use twins::{compare, run, run_with};

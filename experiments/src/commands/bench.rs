@@ -1,17 +1,17 @@
+//! `twinfer bench`.
+
 use std::time::Duration;
 
-use anyhow::{Result, bail, ensure};
 use clap::Args;
-use serde_json::Value;
 
-use super::ScenarioArgs;
-use crate::load::Endpoint;
-use crate::registry::Plugins;
-use crate::report::{Collector, Report, Summary};
-use crate::scenario::Scenario;
+use super::scenario_args::{REAL_SCENARIO, ScenarioArgs};
+use crate::error::Result;
+use crate::report::{self, Report};
+use crate::scenario::Registry;
+use crate::twins::{self, BenchOptions};
 
 #[derive(Args)]
-pub(crate) struct BenchArgs {
+pub(super) struct BenchArgs {
     #[command(flatten)]
     scenario: ScenarioArgs,
     /// The server, as in http://127.0.0.1:8000. Its key is read from OPENAI_API_KEY
@@ -25,47 +25,12 @@ pub(crate) struct BenchArgs {
     timeout: u32,
 }
 
-pub(super) fn run(args: &BenchArgs, plugins: &Plugins) -> Result<Report> {
-    let scenario = Scenario::new(&args.scenario.source("smollm2-cpu")?, plugins)?;
-    let (workload, out) = (scenario.load_workload()?, args.scenario.out_dir()?);
-    ensure!(
-        !workload.has_pictures(),
-        "bench sends token ids, which cannot carry images; remove them from [workload]"
-    );
-    let endpoint = Endpoint::new(
-        &args.url,
-        args.served_model_name.clone(),
-        Duration::from_secs(args.timeout.into()),
-    )?;
-    let mut run = Collector::default().with_progress(workload.len());
-    endpoint.play(&workload, scenario.spec.vocab, &mut run)?;
-
-    let summary = Summary::new(&run, &scenario.slo, scenario.num_gpus());
-    if let Some(reason) = summary
-        .failures
-        .keys()
-        .next()
-        .filter(|_| summary.completed == 0)
-    {
-        bail!("every request failed ({reason}); check that the scenario describes this server");
-    }
-    let mut json = summary.to_json();
-    (json["kind"], json["model_id"]) = ("measured".into(), endpoint.model.clone().into());
-    // A client cannot see these.
-    ["preemptions", "peak_running", "peak_pool_use", "steps"]
-        .iter()
-        .for_each(|key| json[key] = Value::Null);
-    if let Some(out) = out {
-        out.scenario(&scenario)?;
-        out.requests(&mut run)?;
-        out.json("summary.json", &json)?;
-    }
-    Ok(Report::new(
-        json,
-        format!(
-            "Measured through HTTP: {}\n{}",
-            endpoint.model,
-            summary.to_text()
-        ),
-    ))
+pub(super) fn run(args: &BenchArgs, registry: &Registry) -> Result<Report> {
+    let scenario = args.scenario.builder(REAL_SCENARIO, registry)?.build()?;
+    let out = args.scenario.out_dir()?;
+    let mut options = BenchOptions::new(&args.url);
+    options.api_key = std::env::var("OPENAI_API_KEY").ok();
+    options.model_name = args.served_model_name.clone();
+    options.timeout = Duration::from_secs(args.timeout.into());
+    report::bench(&scenario, &twins::bench(&scenario, &options)?, out.as_ref())
 }

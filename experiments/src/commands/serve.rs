@@ -1,22 +1,20 @@
+//! `twinfer serve`.
+
 use std::net::TcpListener;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
 use clap::Args;
-use serde::Serialize;
 use serde_json::json;
-use twinfer_engine::Twin;
-use twinfer_server::{ServedModel, Server, ServerOptions, Tokenizer, TraceWriter};
 
-use super::EngineArgs;
-use crate::real::Real;
-use crate::registry::Plugins;
-use crate::report::{Report, tell, warn};
-use crate::scenario::{Deployment, Scenario, Source};
-use crate::twins::real_time::RealTimeSimulation;
+use super::engine_flags::{EngineArgs, VllmFlags};
+use super::scenario_args::{REAL_SCENARIO, SIMULATED_SCENARIO};
+use crate::error::{Error, Result};
+use crate::report::Report;
+use crate::scenario::{Registry, ScenarioBuilder};
+use crate::twins::{self, ServeOptions};
 
 #[derive(Args)]
-pub(crate) struct ServeArgs {
+pub(super) struct ServeArgs {
     /// A TOML file, or the name of a built-in scenario [default: qwen35-h100 if simulated, or else smollm2-cpu]
     scenario: Option<String>,
     /// A checkpoint folder or a Hugging Face id. A preset or a config.json gets random weights
@@ -51,150 +49,51 @@ pub(crate) struct ServeArgs {
     #[command(flatten)]
     engine: EngineArgs,
     #[command(flatten)]
-    keys: Keys,
-}
-
-#[derive(Args, Serialize)]
-#[command(next_help_heading = "vLLM's flags, each the same as that key of [engine]")]
-struct Keys {
-    #[arg(long, value_name = "N")]
-    max_model_len: Option<u32>,
-    #[arg(long, value_name = "N")]
-    max_num_seqs: Option<u32>,
-    #[arg(long, value_name = "N")]
-    max_num_batched_tokens: Option<u32>,
-    #[arg(long, value_name = "DTYPE")]
-    kv_cache_dtype: Option<String>,
-    #[arg(long, value_name = "SHARE")]
-    gpu_memory_utilization: Option<f64>,
-    #[arg(long, value_name = "N")]
-    tensor_parallel_size: Option<u32>,
-    #[arg(long, value_name = "NAME", visible_alias = "scheduling-policy")]
-    policy: Option<String>,
-    #[arg(long, num_args = 0, default_missing_value = "true")]
-    enable_expert_parallel: Option<bool>,
-    #[arg(long, num_args = 0, default_missing_value = "true")]
-    enforce_eager: Option<bool>,
-    #[arg(long, num_args = 0, default_missing_value = "true")]
-    enable_prefix_caching: Option<bool>,
-    #[arg(long, conflicts_with = "enable_prefix_caching")]
-    #[serde(skip)]
-    no_enable_prefix_caching: bool,
+    vllm_flags: VllmFlags,
 }
 
 impl ServeArgs {
-    fn source(&self) -> Result<Source> {
-        let default = self.model.is_none().then_some(if self.simulated {
-            "qwen35-h100"
+    fn builder(&self) -> Result<ScenarioBuilder> {
+        let default = if self.simulated {
+            SIMULATED_SCENARIO
         } else {
-            "smollm2-cpu"
-        });
-        let mut source = self
-            .scenario
-            .as_deref()
-            .or(default)
-            .map(Source::load)
-            .transpose()?
-            .unwrap_or_default();
-        self.model
-            .iter()
-            .for_each(|name| _ = source.insert("model", "name", name.clone().into()));
-        let off = self
-            .keys
-            .no_enable_prefix_caching
-            .then(|| ("enable_prefix_caching".into(), false.into()));
-        for (key, value) in toml::Table::try_from(&self.keys)?.into_iter().chain(off) {
-            source.insert("engine", &key, value);
+            REAL_SCENARIO
+        };
+        let builder = match (&self.scenario, &self.model) {
+            (Some(scenario), Some(model)) => ScenarioBuilder::load(scenario)?.model(model),
+            (Some(scenario), None) => ScenarioBuilder::load(scenario)?,
+            (None, Some(model)) => ScenarioBuilder::new(model),
+            (None, None) => ScenarioBuilder::load(default)?,
+        };
+        self.engine.apply(self.vllm_flags.apply(builder)?)
+    }
+
+    fn options(&self) -> ServeOptions {
+        ServeOptions {
+            simulated: self.simulated,
+            api_key: self
+                .api_key
+                .clone()
+                .or_else(|| std::env::var("VLLM_API_KEY").ok()),
+            model_names: self.served_model_name.clone(),
+            max_requests: Some(self.max_requests),
+            record: self.record.clone(),
         }
-        self.engine.apply(source)
+    }
+
+    fn listen(&self) -> Result<TcpListener> {
+        let Self { host, port, .. } = self;
+        TcpListener::bind((host.as_str(), *port)).map_err(|cause| {
+            let message =
+                format!("cannot listen on {host}:{port}; choose another --host or --port: {cause}");
+            Error::setting("port", message)
+        })
     }
 }
 
-/// What answers requests, with its deployment, its text, and a line that says what it is.
-type Ready = (Box<dyn Twin>, Deployment, Tokenizer, String);
-
-fn simulated(source: &Source, plugins: &Plugins) -> Result<Ready> {
-    let scenario = Scenario::new(source, plugins)?;
-    let (deployment, text) = (
-        scenario.deploy()?,
-        Tokenizer::open(Path::new(&scenario.model.name))?,
-    );
-    Ok((
-        Box::new(RealTimeSimulation::new(deployment.simulation(plugins)?)),
-        deployment,
-        text,
-        format!("Simulated: {}", scenario.title()),
-    ))
-}
-
-fn real(source: Source, plugins: &Plugins) -> Result<Ready> {
-    let mut real = Real::new(source, plugins)?;
-    let text = real.text()?;
-    let (title, has_tower) = (real.scenario.title_on(&real.info.device), real.has_tower()?);
-    real.load_tower(has_tower);
-    let started = real.start(plugins)?;
-    Ok((Box::new(started.engine), started.deployment, text, title))
-}
-
-pub(super) fn run(args: &ServeArgs, plugins: &Plugins) -> Result<Report> {
-    let (source, key) = (
-        args.source()?,
-        args.api_key
-            .clone()
-            .or_else(|| std::env::var("VLLM_API_KEY").ok()),
-    );
-    ensure!(
-        key.as_deref() != Some(""),
-        "the API key is empty; give one, or leave it out"
-    );
-    let listener = TcpListener::bind((args.host.as_str(), args.port)).with_context(|| {
-        format!(
-            "cannot listen on {}:{}; choose another --host or --port",
-            args.host, args.port
-        )
-    })?;
-    let is_open = key.is_none() && !listener.local_addr()?.ip().is_loopback();
-    warn(is_open.then_some("anyone who can reach this address may use the server; set --api-key"));
-    let given_name = source
-        .get("model", "name")
-        .and_then(toml::Value::as_str)
-        .map(String::from);
-    let names = if args.served_model_name.is_empty() {
-        Vec::from_iter(given_name)
-    } else {
-        args.served_model_name.clone()
-    };
-
-    let (mut twin, deployment, text, title) = if args.simulated {
-        simulated(&source, plugins)
-    } else {
-        real(source, plugins)
-    }?;
-    let scenario = &deployment.scenario;
-    let mut model = ServedModel::new(
-        names,
-        &scenario.spec,
-        scenario.engine(),
-        scenario.tower(),
-        text,
-    );
-    if args.simulated {
-        model = model.simulated();
-    }
-    let mut options = ServerOptions::default();
-    options.api_key = key;
-    options.max_requests = args.max_requests;
-    if let Some(path) = &args.record {
-        let trace = TraceWriter::create(path)
-            .with_context(|| format!("--record: cannot make a new file {}", path.display()))?;
-        options.trace = Some(trace);
-    }
-    tell(title);
-    let server = Server::start(listener, &mut *twin, model, options)?;
-    tell(format_args!("Listening on http://{}", server.address()));
-    let requests = server.run()?;
-    Ok(Report::new(
-        json!({"requests": requests}),
-        format!("Stopped after {requests} requests."),
-    ))
+pub(super) fn run(args: &ServeArgs, registry: &Registry) -> Result<Report> {
+    let scenario = args.builder()?.registry(registry).build()?;
+    let requests = twins::serve(&scenario, args.listen()?, &args.options())?;
+    let text = format!("Stopped after {requests} requests.");
+    Ok(Report::new(json!({"requests": requests}), text))
 }

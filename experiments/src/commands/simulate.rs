@@ -1,27 +1,14 @@
-use anyhow::Result;
+//! `twinfer simulate`.
 
-use super::ScenarioArgs;
-use crate::registry::Plugins;
-use crate::report::{Report, warn};
+use super::scenario_args::{SIMULATED_SCENARIO, ScenarioArgs};
+use crate::error::Result;
+use crate::report::{self, Report};
+use crate::scenario::Registry;
+use crate::twins::{self, RunOptions};
 
-pub(super) fn run(args: &ScenarioArgs, plugins: &Plugins) -> Result<Report> {
-    let scenario = args.load(plugins)?;
-    let (deployment, workload) = (scenario.deploy()?, scenario.load_workload()?);
-    warn(deployment.warnings());
+pub(super) fn run(args: &ScenarioArgs, registry: &Registry) -> Result<Report> {
+    let scenario = args.builder(SIMULATED_SCENARIO, registry)?.build()?;
     let out = args.out_dir()?;
-    let mut run = deployment
-        .collector()
-        .with_progress(workload.len())
-        .with_timeline(out.is_some());
-    let summary = deployment.simulate(&workload, plugins, &mut run)?;
-
-    let mut json = summary.to_json();
-    json["kind"] = "simulated".into();
-    let report = Report::new(
-        json,
-        format!("Simulated: {}\n{}", scenario.title(), summary.to_text()),
-    );
-    out.iter()
-        .try_for_each(|out| out.run(&deployment, &mut run, &summary, &report))?;
-    Ok(report)
+    let run = twins::simulate_with(&scenario, RunOptions::new().keep(args.records_needed()))?;
+    report::simulation(&scenario, &run, out.as_ref())
 }

@@ -1,17 +1,18 @@
-use anyhow::{Context, Result};
-use clap::builder::RangedU64ValueParser;
-use clap::{ArgGroup, Args};
-use serde_json::json;
+//! `twinfer sweep`.
 
-use super::ScenarioArgs;
-use crate::registry::Plugins;
-use crate::report::Report;
-use crate::sweep::shards::{MOST_PARTS, Part};
-use crate::sweep::{Dial, Sweep};
+use clap::builder::RangedU64ValueParser;
+use clap::{ArgGroup, Args, ValueEnum};
+
+use super::scenario_args::{SIMULATED_SCENARIO, ScenarioArgs};
+use crate::error::Result;
+use crate::metrics::Keep;
+use crate::report::{self, Report};
+use crate::scenario::Registry;
+use crate::sweep::{Sweep, SweepShard};
 
 #[derive(Args)]
-#[command(group = ArgGroup::new("parts").args(["shard", "merge", "slurm"]).requires("out"))]
-pub(crate) struct SweepArgs {
+#[command(group = ArgGroup::new("shards").args(["shard", "merge", "slurm"]).requires("out"))]
+pub(super) struct SweepArgs {
     #[command(flatten)]
     scenario: ScenarioArgs,
     /// Search for the deployment of this many GPUs that takes the most load within the SLO
@@ -19,18 +20,18 @@ pub(crate) struct SweepArgs {
     gpus: Option<u32>,
     /// At each point, find the most load that meets the SLO
     #[arg(long, value_name = "WHAT", num_args = 0..=1, default_missing_value = "rate")]
-    max_load: Option<Dial>,
+    max_load: Option<MaxLoad>,
     /// Repeat each simulation with this many seeds, for confidence intervals
     #[arg(long, value_name = "N")]
     seeds: Option<u32>,
-    /// Run only the K-th of N parts
+    /// Run only the K-th of N shards
     #[arg(long, value_name = "K/N")]
-    shard: Option<Part>,
-    /// Report on the parts that have run, or name those that are missing
+    shard: Option<SweepShard>,
+    /// Report on the shards that have run, or name those that are missing
     #[arg(long)]
     merge: bool,
     /// Run as a Slurm job array of this many tasks, wait, and merge
-    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=MOST_PARTS as u64))]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::new().range(1..=SweepShard::MAX_COUNT as u64))]
     slurm: Option<usize>,
     /// An option for sbatch, as in --sbatch=--cpus-per-task=16
     #[arg(
@@ -42,38 +43,47 @@ pub(crate) struct SweepArgs {
     sbatch: Vec<String>,
 }
 
-pub(super) fn run(args: &SweepArgs, plugins: &Plugins) -> Result<Report> {
-    let mut given = args.scenario.clone();
-    let flags = [
-        ("gpus", json!(args.gpus)),
-        ("max_load", json!(args.max_load)),
-        ("seeds", json!(args.seeds)),
-    ];
-    given.set.extend(
-        flags
-            .iter()
-            .filter(|(_, value)| !value.is_null())
-            .map(|(key, value)| format!("sweep.{key}={value}")),
-    );
-    let (source, out) = (given.source("qwen35-h100")?, given.out_dir()?);
-    let sweep = Sweep::new(source, plugins, out.as_ref())?;
-    let folder = || out.as_ref().context("this needs --out DIR");
-    if let Some(part) = args.shard {
-        return sweep.run_part(part, folder()?);
-    } else if let Some(count) = args.slurm {
-        let options = given
-            .set
-            .iter()
-            .map(|setting| format!("--set={setting}"))
-            .chain([format!("--out={}", folder()?.0.display())]);
-        let arguments: Vec<String> = ["sweep".into()]
-            .into_iter()
-            .chain(given.scenario.clone())
-            .chain(options)
-            .collect();
-        sweep.run_on_slurm(count, &arguments, &args.sbatch, folder()?)?;
-    } else if args.merge {
-        sweep.check_parts(folder()?)?;
+#[derive(Clone, Copy, ValueEnum)]
+enum MaxLoad {
+    /// Requests per second
+    Rate,
+    /// Clients in a closed loop
+    Users,
+}
+
+impl SweepArgs {
+    /// The scenario's arguments, with each flag that stands for a key of `[sweep]` as a `--set`.
+    fn scenario_with_options(&self) -> ScenarioArgs {
+        let mut args = self.scenario.clone();
+        if let Some(gpus) = self.gpus {
+            args.set.push(format!("sweep.gpus={gpus}"));
+        }
+        match self.max_load {
+            Some(MaxLoad::Rate) => args.set.push("sweep.max_load=rate".into()),
+            Some(MaxLoad::Users) => args.set.push("sweep.max_load=users".into()),
+            None => {}
+        }
+        if let Some(seeds) = self.seeds {
+            args.set.push(format!("sweep.seeds={seeds}"));
+        }
+        args
     }
-    sweep.report(&sweep.run(|_| true)?, out.as_ref())
+}
+
+pub(super) fn run(args: &SweepArgs, registry: &Registry) -> Result<Report> {
+    let scenario = args.scenario_with_options();
+    let mut sweep = Sweep::new(scenario.builder(SIMULATED_SCENARIO, registry)?).keep(Keep::Summary);
+    let out = scenario.out_dir()?;
+    if let Some(out) = &out {
+        sweep = sweep.resume_in(out);
+    }
+    if let Some(shard) = args.shard {
+        return report::shard(&sweep.run_shard(shard)?);
+    }
+    let result = match args.slurm {
+        Some(count) => sweep.run_on_slurm(count, &scenario.command_line("sweep"), &args.sbatch)?,
+        None if args.merge => sweep.merge()?,
+        None => sweep.run()?,
+    };
+    report::sweep(&result, out.as_ref())
 }

@@ -1,14 +1,18 @@
+//! `twinfer validate`.
+
 use std::path::PathBuf;
 
-use anyhow::Result;
 use clap::Args;
 
-use crate::registry::Plugins;
-use crate::report::{OutDir, Report};
-use crate::validate;
+use super::scenario_args::{create_out_dir, parse_setting};
+use crate::error::Result;
+use crate::metrics::Keep;
+use crate::report::{self, Report};
+use crate::scenario::Registry;
+use crate::validate::Measurements;
 
 #[derive(Args)]
-pub(crate) struct ValidateArgs {
+pub(super) struct ValidateArgs {
     /// A table of measured runs, or a folder of benchmark results [default: some public H100 figures]
     measured: Option<PathBuf>,
     /// For a folder: how the server was set up [default: the folder's one TOML file]
@@ -25,24 +29,31 @@ pub(crate) struct ValidateArgs {
     out: Option<PathBuf>,
 }
 
-pub(super) fn run(args: &ValidateArgs, plugins: &Plugins) -> Result<Report> {
-    let rows = validate::read(
-        args.measured.as_deref(),
-        args.scenario.as_deref(),
-        &args.set,
-    )?;
-    let out = args.out.as_deref().map(OutDir::create).transpose()?;
-    let title = match (args.cross_validate, &args.measured) {
-        (true, _) => "Simulated against measured, each deployment left out of its own fit",
-        (false, None) => {
-            "Simulated against measured, on rows that are among those that the profile is fitted to"
-        }
-        (false, _) => "Simulated against measured",
+pub(super) fn run(args: &ValidateArgs, registry: &Registry) -> Result<Report> {
+    let measurements = match &args.measured {
+        Some(path) => Measurements::read(path, args.scenario.as_deref())?,
+        None => Measurements::built_in(),
     };
-    validate::report(
-        title,
-        &rows,
-        &validate::predict(&rows, args.cross_validate, plugins)?,
-        out.as_ref(),
-    )
+    let measurements = with_settings(measurements, &args.set)?
+        .registry(registry)
+        .keep(Keep::Summary);
+    let out = create_out_dir(args.out.as_ref())?;
+    let validation = if args.cross_validate {
+        measurements.cross_validate()?
+    } else {
+        measurements.validate()
+    };
+    report::validation(&validation, out.as_ref())
+}
+
+/// Applies `--set` options to every run.
+pub(super) fn with_settings(
+    mut measurements: Measurements,
+    options: &[String],
+) -> Result<Measurements> {
+    for option in options {
+        let (key, value) = parse_setting(option)?;
+        measurements = measurements.set(key, value)?;
+    }
+    Ok(measurements)
 }

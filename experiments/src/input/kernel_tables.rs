@@ -1,32 +1,33 @@
 //! Kernel times in the layout of NVIDIA's aiconfigurator: one GPU's folder of `<op>_<engine>-<version>.csv` files.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
 use twinfer_model::{Bytes, Dtype, Gdn, Heads, Op, Ragged, WeightFormat};
 use twinfer_scheduler::{Chunk, Config};
 use twinfer_sim::Timing;
 
-use super::{DATA_MIB, Row, Sheet, read_text};
+use super::files::{MAX_DATA_MIB, list_folder, read_text};
+use super::table::{CsvRow, CsvTable};
+use crate::error::{Error, Locate, Result};
 
 /// Of the synthetic routings in the tables, the mildly skewed one.
 const ROUTING: &str = "power_law_1.01";
+const DEEPEP: &str = "deepep";
+const MICROS_PER_MILLI: f64 = 1e3;
 
-/// The measurements of a folder.
-#[derive(Default)]
-pub(crate) struct KernelTables {
-    pub(crate) by_engine: BTreeMap<String, Vec<Timing>>,
-    /// The files that gave some.
-    pub(crate) files: Vec<String>,
-}
+// Limits that keep a damaged table from overflowing a shape.
+const PLAUSIBLE_MICROS: Range<f64> = 1e-3..1e12;
+const MAX_DIMENSION: u32 = 1 << 20;
+const MAX_BATCH_SIZE: u32 = 1 << 14;
+const MAX_BATCH_TOKENS: u32 = u32::MAX / 2;
 
-/// A row's cells by name.
-struct Cells<'a>(&'a Sheet<'a>, &'a Row<'a>);
+/// Reads the operation of one row; `None` if it is of a kind that is not modelled.
+type OpReader = fn(&Cells) -> Result<Option<Op>>;
 
-type Reader = fn(&Cells) -> Result<Option<Op>>;
-
-const READERS: [(&str, Reader); 7] = [
+/// By how the file's name begins.
+const READERS: [(&str, OpReader); 7] = [
     ("gemm_", gemm),
     ("moe_", experts),
     ("attn_context_", attention_prefill),
@@ -36,162 +37,144 @@ const READERS: [(&str, Reader); 7] = [
     ("nccl", nccl),
 ];
 
+/// The measurements of a folder.
+#[derive(Default)]
+pub(crate) struct KernelTables {
+    pub(crate) by_engine: BTreeMap<String, Vec<Timing>>,
+    /// The files that gave some.
+    pub(crate) files: Vec<String>,
+}
+
 impl KernelTables {
     pub(crate) fn read(folder: &Path) -> Result<Self> {
-        let listing = folder
-            .read_dir()
-            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
-        let mut paths: Vec<_> =
-            listing.with_context(|| format!("cannot read the folder {}", folder.display()))?;
-        paths.sort();
         let mut tables = Self::default();
-        for path in paths {
-            let name = path
-                .file_name()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .to_lowercase();
-            let reader = READERS.iter().find(|(start, _)| name.starts_with(start));
-            let timings = match reader {
-                // These were timed with the host's launches, which a captured step does not have.
-                _ if !name.ends_with(".csv") || name.starts_with("moe_a2a") => continue,
-                Some(&(_, reader)) => read_file(&path, reader),
-                None if name.starts_with("deepep_ll") => read_exchanges(&path),
-                None => continue,
-            };
-            let timings = timings.with_context(|| path.display().to_string())?;
-            let engine = name
-                .split(['-', '.'])
-                .next()
-                .and_then(|stem| stem.rsplit('_').next())
-                .unwrap_or_default();
-            let engine = if name.starts_with("deepep") {
-                "deepep"
-            } else {
-                engine
-            };
+        for path in list_folder(folder)? {
+            let name = path.file_name().unwrap_or_default();
+            let name = name.to_string_lossy().to_lowercase();
+            let timings = read_file(&path, &name).at(path.display())?;
             if !timings.is_empty() {
-                tables
-                    .by_engine
-                    .entry(engine.into())
-                    .or_default()
-                    .extend(timings);
+                let engine = engine_of(&name).into();
+                tables.by_engine.entry(engine).or_default().extend(timings);
                 tables.files.push(name);
             }
         }
-        // Engines exchange tokens with DeepEP where it runs, and its times are the smoother.
-        if tables.by_engine.contains_key("deepep") {
-            let others = tables
-                .by_engine
-                .iter_mut()
-                .filter(|(engine, _)| *engine != "deepep");
-            others.for_each(|(_, timings)| {
-                timings.retain(|timing| !matches!(timing.op, Op::AllToAll { .. }))
-            });
+        if tables.files.is_empty() {
+            return Err(Error::malformed(format!(
+                "{} has no kernel tables; name one GPU's folder, with files such as gemm_vllm-0.24.0.csv",
+                folder.display()
+            )));
         }
-        ensure!(
-            !tables.files.is_empty(),
-            "{} has no kernel tables; name one GPU's folder, with files such as gemm_vllm-0.24.0.csv",
-            folder.display()
-        );
+        tables.prefer_deepep();
         Ok(tables)
+    }
+
+    /// Engines exchange tokens with DeepEP where it runs, and its times are the smoother.
+    fn prefer_deepep(&mut self) {
+        if !self.by_engine.contains_key(DEEPEP) {
+            return;
+        }
+        for (engine, timings) in &mut self.by_engine {
+            if engine != DEEPEP {
+                timings.retain(|timing| !matches!(timing.op, Op::AllToAll { .. }));
+            }
+        }
     }
 }
 
-fn read_file(path: &Path, reader: Reader) -> Result<Vec<Timing>> {
-    let text = read_text(path, DATA_MIB)?;
-    let sheet = Sheet::new(&text, &[&["latency_ms"]])?;
-    let rows = sheet.rows(|row| {
-        let cells = Cells(&sheet, row);
-        let micros = cells.micros("latency_ms", 1e3)?;
-        Ok(reader(&cells)?.map(|op| Timing { op, micros }))
-    })?;
-    Ok(rows.into_iter().flatten().collect())
+fn engine_of(file_name: &str) -> &str {
+    if file_name.starts_with(DEEPEP) {
+        return DEEPEP;
+    }
+    let before_version = file_name.split(['-', '.']).next().unwrap_or_default();
+    before_version.rsplit('_').next().unwrap_or_default()
 }
 
-/// DeepEP's low-latency kernels send a copy to each of a token's experts: out in FP8, and back in 16 bits.
-fn read_exchanges(path: &Path) -> Result<Vec<Timing>> {
-    let text = read_text(path, DATA_MIB)?;
-    let sheet = Sheet::new(&text, &[&["dispatch_avg_t_us"]])?;
-    let rows = sheet.rows(|row| {
-        let cells = Cells(&sheet, row);
-        let numbers = Bytes(1)
-            * cells.size("num_token")?
-            * cells.size("num_topk")?
-            * cells.size("hidden_size")?;
-        let timing = |name: &str, bytes| {
-            Ok(Timing {
-                op: Op::AllToAll { bytes, ranks: 2 },
-                micros: cells.micros(name, 1.0)?,
-            })
-        };
-        let both = [
-            timing("dispatch_avg_t_us", numbers),
-            timing("combine_avg_t_us", numbers * 2),
-        ];
-        let within_node = cells.count("node_num")? == 1;
-        both.into_iter()
-            .filter(|_| within_node)
-            .collect::<Result<Vec<_>>>()
-    })?;
-    Ok(rows.concat())
+/// No timings for a file that is not a table of a known kind.
+fn read_file(path: &Path, name: &str) -> Result<Vec<Timing>> {
+    // `moe_a2a` was timed with the host's launches, which a captured step does not have.
+    if !name.ends_with(".csv") || name.starts_with("moe_a2a") {
+        return Ok(Vec::new());
+    }
+    if name.starts_with("deepep_ll") {
+        return read_rows(path, "dispatch_avg_t_us", deepep_exchanges);
+    }
+    let Some((_, read_op)) = READERS.iter().find(|(start, _)| name.starts_with(start)) else {
+        return Ok(Vec::new());
+    };
+    read_rows(path, "latency_ms", |row| {
+        let micros = row.micros("latency_ms", MICROS_PER_MILLI)?;
+        Ok(Vec::from_iter(
+            read_op(row)?.map(|op| Timing { op, micros }),
+        ))
+    })
+}
+
+fn read_rows(
+    path: &Path,
+    time_column: &str,
+    read: impl Fn(&Cells) -> Result<Vec<Timing>>,
+) -> Result<Vec<Timing>> {
+    let text = read_text(path, MAX_DATA_MIB)?;
+    let table = CsvTable::new(&text, &[&[time_column]])?;
+    Ok(table.rows(|row| read(&Cells(row)))?.concat())
+}
+
+/// A row's cells by name. Every one must be there.
+struct Cells<'a>(&'a CsvRow<'a>);
+
+/// Requests that all have the same length.
+struct UniformBatch {
+    sequences: u32,
+    length: u32,
 }
 
 impl Cells<'_> {
     fn word(&self, name: &str) -> Result<String> {
-        Ok(self.1.text(self.0.column(&[name])?).to_lowercase())
+        let column = self.0.table.column(&[name])?;
+        Ok(self.0.text(column).to_lowercase())
     }
 
-    fn micros(&self, name: &str, unit: f64) -> Result<f64> {
-        let column = self.0.column(&[name])?;
-        let micros = self.1.number(column)? * unit;
-        ensure!(
-            (1e-3..1e12).contains(&micros),
-            self.1
-                .error(column, "is not a time above 0; correct or remove the row")
-        );
+    fn micros(&self, name: &str, micros_per_unit: f64) -> Result<f64> {
+        let column = self.0.table.column(&[name])?;
+        let micros = self.0.number(column)? * micros_per_unit;
+        if !PLAUSIBLE_MICROS.contains(&micros) {
+            let problem = "is not a time above 0; correct or remove the row";
+            return Err(self.0.error(column, problem));
+        }
         Ok(micros)
     }
 
-    fn within(&self, name: &str, most: u32) -> Result<u32> {
-        let column = self.0.column(&[name])?;
-        let error = || {
-            self.1.error(
-                column,
-                &format!("must be from 1 to {most}; correct or remove the row"),
-            )
-        };
-        Some(self.1.integer(column)?)
-            .filter(|count| (1..=most).contains(count))
-            .ok_or_else(error)
+    fn count_up_to(&self, name: &str, max: u32) -> Result<u32> {
+        let column = self.0.table.column(&[name])?;
+        let count = self.0.integer(column)?;
+        if !(1..=max).contains(&count) {
+            let problem = format!("must be from 1 to {max}; correct or remove the row");
+            return Err(self.0.error(column, &problem));
+        }
+        Ok(count)
     }
 
     fn count(&self, name: &str) -> Result<u32> {
-        self.within(name, 1 << 20)
+        self.count_up_to(name, MAX_DIMENSION)
     }
 
     fn size(&self, name: &str) -> Result<usize> {
         Ok(self.count(name)? as usize)
     }
 
-    /// Requests, and the tokens of each.
-    fn batch(&self, length: &str) -> Result<(u32, u32)> {
-        let sequences = self.within("batch_size", 1 << 14)?;
-        Ok((
-            sequences,
-            self.within(length, Config::MAX_TOKENS.min(u32::MAX / 2 / sequences))?,
-        ))
+    fn batch(&self, length_column: &str) -> Result<UniformBatch> {
+        let sequences = self.count_up_to("batch_size", MAX_BATCH_SIZE)?;
+        let max_length = Config::MAX_TOKENS.min(MAX_BATCH_TOKENS / sequences);
+        let length = self.count_up_to(length_column, max_length)?;
+        Ok(UniformBatch { sequences, length })
     }
 
-    /// Message sizes count 16-bit numbers.
-    fn message(&self) -> Result<(Bytes, usize)> {
-        Ok((
-            Bytes(2) * self.within("message_size", u32::MAX)? as usize,
-            self.size("num_gpus")?,
-        ))
+    /// The tables count a message in 16-bit numbers.
+    fn message_bytes(&self) -> Result<Bytes> {
+        Ok(Dtype::Bf16.size() * self.count_up_to("message_size", u32::MAX)? as usize)
     }
 
-    fn weights(&self, name: &str) -> Result<Option<WeightFormat>> {
+    fn weight_format(&self, name: &str) -> Result<Option<WeightFormat>> {
         Ok(match self.word(name)?.as_str() {
             "bfloat16" | "float16" => Some(WeightFormat::Bf16),
             "fp8" => Some(WeightFormat::Fp8),
@@ -201,77 +184,76 @@ impl Cells<'_> {
         })
     }
 
-    fn attention(&self) -> Result<(Heads, Dtype)> {
-        let heads = Heads {
+    fn heads(&self) -> Result<Heads> {
+        Ok(Heads {
             query: self.size("num_heads")?,
             kv: self.size("num_key_value_heads")?,
             dim: self.size("head_dim")?,
-        };
-        Ok((
-            heads,
-            if self.word("kv_cache_dtype")?.starts_with("fp8") {
-                Dtype::E4m3
-            } else {
-                Dtype::Bf16
-            },
-        ))
+        })
+    }
+
+    fn kv_cache_dtype(&self) -> Result<Dtype> {
+        let is_fp8 = self.word("kv_cache_dtype")?.starts_with("fp8");
+        Ok(if is_fp8 { Dtype::E4m3 } else { Dtype::Bf16 })
     }
 }
 
 fn gemm(row: &Cells) -> Result<Option<Op>> {
-    let (m, n, k) = (row.count("m")?, row.size("n")?, row.size("k")?);
-    Ok(row
-        .weights("gemm_dtype")?
-        .map(|weights| Op::Gemm { m, n, k, weights }))
+    let m = row.count("m")?;
+    let n = row.size("n")?;
+    let k = row.size("k")?;
+    let format = row.weight_format("gemm_dtype")?;
+    Ok(format.map(|weights| Op::Gemm { m, n, k, weights }))
 }
 
 fn experts(row: &Cells) -> Result<Option<Op>> {
-    let (tokens, hidden, experts) = (
-        row.count("num_tokens")?,
-        row.size("hidden_size")?,
-        row.count("num_experts")?,
-    );
-    let (top_k, experts) = (row.within("topk", experts)? as usize, experts as usize);
+    let tokens = row.count("num_tokens")?;
+    let hidden = row.size("hidden_size")?;
+    let experts = row.count("num_experts")?;
+    let top_k = row.count_up_to("topk", experts)?;
     let width = row.size("inter_size")?.div_ceil(row.size("moe_tp_size")?);
-    let (wanted, sets) = (
-        row.word("distribution")? == ROUTING,
-        row.size("moe_ep_size")?,
-    );
-    Ok(row
-        .weights("moe_dtype")?
-        .filter(|_| wanted)
-        .map(|weights| Op::Experts {
-            tokens,
-            hidden,
-            width,
-            experts,
-            sets,
-            top_k,
-            weights,
-        }))
+    let sets = row.size("moe_ep_size")?;
+    let format = row.weight_format("moe_dtype")?;
+    if row.word("distribution")? != ROUTING {
+        return Ok(None);
+    }
+    Ok(format.map(|weights| Op::Experts {
+        tokens,
+        hidden,
+        width,
+        experts: experts as usize,
+        sets,
+        top_k: top_k as usize,
+        weights,
+    }))
 }
 
 fn attention_prefill(row: &Cells) -> Result<Option<Op>> {
-    let ((heads, cache), (sequences, tokens)) = (row.attention()?, row.batch("isl")?);
-    let batch = Ragged::of((0..sequences).map(|_| Chunk { start: 0, tokens }));
+    let UniformBatch { sequences, length } = row.batch("isl")?;
+    let prompt = Chunk {
+        start: 0,
+        tokens: length,
+    };
     Ok(Some(Op::AttentionPrefill {
-        heads,
-        cache,
-        batch,
+        heads: row.heads()?,
+        cache: row.kv_cache_dtype()?,
+        batch: Ragged::of(std::iter::repeat_n(prompt, sequences as usize)),
     }))
 }
 
 fn attention_decode(row: &Cells) -> Result<Option<Op>> {
-    let ((heads, cache), (sequences, start)) = (row.attention()?, row.batch("step")?);
-    let batch = Ragged::of((0..sequences).map(|_| Chunk { start, tokens: 1 }));
+    let UniformBatch { sequences, length } = row.batch("step")?;
+    let next_token = Chunk {
+        start: length,
+        tokens: 1,
+    };
     Ok(Some(Op::AttentionDecode {
-        heads,
-        cache,
-        batch,
+        heads: row.heads()?,
+        cache: row.kv_cache_dtype()?,
+        batch: Ragged::of(std::iter::repeat_n(next_token, sequences as usize)),
     }))
 }
 
-/// The collectors keep the state in float32.
 fn gdn(row: &Cells) -> Result<Option<Op>> {
     let gdn = Gdn {
         key_heads: row.size("num_k_heads")?,
@@ -280,10 +262,11 @@ fn gdn(row: &Cells) -> Result<Option<Op>> {
         value_dim: row.size("head_v_dim")?,
         conv_kernel: row.size("d_conv")?,
     };
-    let (kernel, (sequences, longest), state) =
-        (row.word("kernel")?, row.batch("seq_len")?, Dtype::F32);
-    let tokens = sequences * longest;
-    Ok(match kernel.as_str() {
+    // The collectors keep the state in float32.
+    let state = Dtype::F32;
+    let UniformBatch { sequences, length } = row.batch("seq_len")?;
+    let tokens = sequences * length;
+    Ok(match row.word("kernel")?.as_str() {
         "causal_conv1d_fn" | "causal_conv1d_update" => Some(Op::Conv {
             channels: gdn.channels(),
             sequences,
@@ -295,35 +278,54 @@ fn gdn(row: &Cells) -> Result<Option<Op>> {
             sequences,
             tokens,
         }),
-        _ => kernel.starts_with("chunk_gdr").then_some(Op::GdnPrefill {
+        kernel if kernel.starts_with("chunk_gdr") => Some(Op::GdnPrefill {
             gdn,
             state,
             sequences,
             tokens,
-            longest,
+            longest: length,
         }),
+        _ => None,
     })
 }
 
 /// Rows timed outside a graph include the launch, which the engine's overheads cover.
 fn all_reduce(row: &Cells) -> Result<Option<Op>> {
-    let (bytes, ranks) = row.message()?;
-    Ok(row
-        .word("backend")?
-        .ends_with("_graph")
-        .then_some(Op::AllReduce { bytes, ranks }))
+    let bytes = row.message_bytes()?;
+    let ranks = row.size("num_gpus")?;
+    let is_in_graph = row.word("backend")?.ends_with("_graph");
+    Ok(is_in_graph.then_some(Op::AllReduce { bytes, ranks }))
 }
 
 fn nccl(row: &Cells) -> Result<Option<Op>> {
-    let (bytes, ranks) = row.message()?;
-    Ok(
-        match (
-            row.word("op_name")?.as_str(),
-            row.word("nccl_dtype")?.as_str(),
-        ) {
-            ("all_gather", "half") => Some(Op::AllGather { bytes, ranks }),
-            ("alltoall", "half") if ranks > 2 => Some(Op::AllToAll { bytes, ranks }),
-            _ => None,
-        },
-    )
+    let bytes = row.message_bytes()?;
+    let ranks = row.size("num_gpus")?;
+    if row.word("nccl_dtype")? != "half" {
+        return Ok(None);
+    }
+    Ok(match row.word("op_name")?.as_str() {
+        "all_gather" => Some(Op::AllGather { bytes, ranks }),
+        "alltoall" if ranks > 2 => Some(Op::AllToAll { bytes, ranks }),
+        _ => None,
+    })
+}
+
+/// DeepEP's low-latency kernels send a copy to each of a token's experts: out in FP8, and back in 16 bits. Only runs
+/// within one node are used.
+fn deepep_exchanges(row: &Cells) -> Result<Vec<Timing>> {
+    let numbers = row.size("num_token")? * row.size("num_topk")? * row.size("hidden_size")?;
+    if row.count("node_num")? != 1 {
+        return Ok(Vec::new());
+    }
+    let exchange = |column: &str, dtype: Dtype| {
+        let bytes = dtype.size() * numbers;
+        Ok::<_, Error>(Timing {
+            op: Op::AllToAll { bytes, ranks: 2 },
+            micros: row.micros(column, 1.0)?,
+        })
+    };
+    Ok(vec![
+        exchange("dispatch_avg_t_us", Dtype::E4m3)?,
+        exchange("combine_avg_t_us", Dtype::Bf16)?,
+    ])
 }

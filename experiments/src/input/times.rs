@@ -1,9 +1,10 @@
 //! A column of dates and times, in whichever spelling it has.
 
-use anyhow::{Result, bail};
 use jiff::civil::DateTime;
 use jiff::tz::Offset;
 use jiff::{Timestamp, fmt::strtime};
+
+use crate::error::{Error, Result};
 
 const DATES: [&str; 11] = [
     "%Y/%m/%d",
@@ -20,58 +21,56 @@ const DATES: [&str; 11] = [
 ];
 const CLOCKS: [&str; 4] = ["%H:%M:%S%.f", "%I:%M:%S%.f %p", "%H:%M", "%I:%M %p"];
 
+/// A cell that holds a date and a time.
+pub(crate) struct DateCell {
+    pub(crate) line: u64,
+    pub(crate) text: String,
+}
+
+impl DateCell {
+    fn error(&self, problem: &str) -> Error {
+        Error::malformed(format!("line {}: `{}` {problem}", self.line, self.text))
+    }
+}
+
 fn in_utc(time: DateTime) -> Option<Timestamp> {
     Offset::UTC.to_timestamp(time).ok()
 }
 
-/// ISO 8601, with or without an offset, or else the given spelling of the date.
-fn parse(text: &str, date: Option<&str>) -> Option<Timestamp> {
-    let Some(date) = date else {
+/// Reads `text` with one of [`DATES`], or with none as ISO 8601, with or without an offset.
+fn parse(text: &str, date_format: Option<&str>) -> Option<Timestamp> {
+    let Some(date_format) = date_format else {
         return text.parse().ok().or_else(|| in_utc(text.parse().ok()?));
     };
     CLOCKS.iter().find_map(|clock| {
-        in_utc(
-            strtime::parse(format!("{date} {clock}"), text)
-                .ok()?
-                .to_datetime()
-                .ok()?,
-        )
+        let parsed = strtime::parse(format!("{date_format} {clock}"), text).ok()?;
+        in_utc(parsed.to_datetime().ok()?)
     })
 }
 
-/// Seconds from the first cell to each. A cell is a line number and its text. One spelling must fit them all, and
-/// where two do, they must agree.
-pub(crate) fn seconds_since_first(cells: &[(u64, String)]) -> Result<Vec<f64>> {
-    let (mut readings, mut furthest) = (Vec::new(), 0);
-    for date in [None].into_iter().chain(DATES.map(Some)) {
-        let times: Vec<Timestamp> = cells
-            .iter()
-            .map_while(|(_, text)| parse(text, date))
-            .collect();
-        furthest = furthest.max(times.len());
+/// Seconds from the first cell to each. One spelling must fit them all, and where two do, they must agree.
+pub(crate) fn seconds_since_first(cells: &[DateCell]) -> Result<Vec<f64>> {
+    let mut readings: Vec<Vec<f64>> = Vec::new();
+    let mut most_cells_read = 0;
+    for date_format in [None].into_iter().chain(DATES.map(Some)) {
+        let read = |cell: &DateCell| parse(&cell.text, date_format);
+        let times: Vec<Timestamp> = cells.iter().map_while(read).collect();
+        most_cells_read = most_cells_read.max(times.len());
         if times.len() == cells.len() {
-            readings.push(
-                times
-                    .iter()
-                    .map(|time| time.duration_since(times[0]).as_secs_f64())
-                    .collect::<Vec<_>>(),
-            );
+            let since_first = |time: &Timestamp| time.duration_since(times[0]).as_secs_f64();
+            readings.push(times.iter().map(since_first).collect());
         }
     }
-    let Some(first) = readings.pop() else {
-        let (line, text) = &cells[furthest];
-        bail!(
-            "line {line}: `{text}` is not a time like those before it; write seconds, or a date as 2024-05-31 18:15:46.5"
-        )
+    let Some(reading) = readings.pop() else {
+        return Err(cells[most_cells_read].error(
+            "is not a time like those before it; write seconds, or a date as 2024-05-31 18:15:46.5",
+        ));
     };
-    if let Some(index) = readings
-        .iter()
-        .find_map(|other| other.iter().zip(&first).position(|(a, b)| a != b))
-    {
-        let (line, text) = &cells[index];
-        bail!(
-            "line {line}: `{text}` may give the day or the month first; write dates as 2024-05-31"
-        )
+    for other in &readings {
+        if let Some(index) = other.iter().zip(&reading).position(|(a, b)| a != b) {
+            let problem = "may give the day or the month first; write dates as 2024-05-31";
+            return Err(cells[index].error(problem));
+        }
     }
-    Ok(first)
+    Ok(reading)
 }

@@ -1,65 +1,38 @@
-//! From the records of a run to what users read.
+//! From typed results to what people read: the terminal's text, the JSON of `--json`, and the files of `--out`.
+//!
+//! There is a function for each kind of result. Each gives a [`Report`], and writes that result's files if it is given
+//! an [`OutDir`].
 
-mod chart;
-mod collector;
-mod files;
+mod charts;
+#[cfg(feature = "engine")]
+mod kernels;
+#[cfg(feature = "engine")]
+mod measured;
+mod memory;
+mod output;
 mod page;
-mod plots;
-mod roles;
-mod stats;
+mod plan;
+mod profile;
+mod replay;
+mod run;
+mod run_plots;
 mod summary;
-mod text;
+mod sweep;
+mod sweep_labels;
+mod sweep_plots;
 mod timeline;
+mod validation;
 
-use std::fmt::Display;
-use std::io::{self, Write};
+#[cfg(feature = "engine")]
+pub use kernels::{kernel_bench, kernel_check, kernel_resources};
+#[cfg(feature = "engine")]
+pub use measured::{bench, comparison, generation, measured_run};
+pub use output::Report;
+pub use plan::plan;
+pub use profile::{fitted_profiles, profile};
+pub use replay::replay;
+pub use run::simulation;
+pub use sweep::{shard, sweep};
+pub use validation::validation;
 
-pub(crate) use chart::{Bars, Chart, Style};
-pub(crate) use collector::Collector;
-pub(crate) use files::{OutDir, inert};
-pub(crate) use page::Page;
-pub(crate) use plots::memory_parts;
-pub(crate) use stats::Stats;
-pub(crate) use summary::{Slo, Summary, tpot, ttft};
-pub(crate) use text::{describe_fit, table};
-
-/// The version of the layout of results.
-pub(crate) const FORMAT: u32 = 1;
-
-/// What a command has to say.
-pub(crate) struct Report {
-    pub(crate) json: serde_json::Value,
-    pub(crate) text: String,
-    /// False if a check failed.
-    pub(crate) passed: bool,
-}
-
-impl Report {
-    pub(crate) fn new(json: serde_json::Value, text: String) -> Self {
-        Self {
-            json,
-            text,
-            passed: true,
-        }
-    }
-}
-
-/// Writes a line to stderr. If that is closed there is nobody left to tell.
-pub(crate) fn tell(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{line}");
-}
-
-pub(crate) fn warn(warnings: impl IntoIterator<Item = impl Display>) {
-    warnings
-        .into_iter()
-        .for_each(|warning| tell(format_args!("warning: {warning}")));
-}
-
-/// A bar on stderr, which shows only on a terminal and disappears when it is dropped.
-pub(crate) fn progress_bar(total: u64, unit: &str) -> indicatif::ProgressBar {
-    let template = format!("{{wide_bar}} {{human_pos}}/{{human_len}} {unit}, {{eta}} left");
-    let style = indicatif::ProgressStyle::with_template(&template).expect("the template is valid");
-    indicatif::ProgressBar::new(total)
-        .with_style(style)
-        .with_finish(indicatif::ProgressFinish::AndClear)
-}
+pub use crate::out_dir::OutDir;

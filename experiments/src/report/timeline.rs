@@ -1,104 +1,86 @@
-//! Steps in the Trace Event format, which ui.perfetto.dev opens.
+//! Steps in the Trace Event format, which ui.perfetto.dev opens. A worker is a process there.
 
 use std::collections::HashMap;
-use std::io::Write;
+use std::io::{self, Write};
 
-use anyhow::Result;
 use serde_json::{Value, json};
-use twinfer_scheduler::{Load, Nanos, StepRecord};
+use twinfer_scheduler::{Load, Nanos};
 
-/// Later steps are left out, to keep the file within what the viewer loads.
-pub(super) const MOST_STEPS: usize = 500_000;
+use crate::metrics::StepRow;
 
-pub(super) struct Slice {
-    pub(super) worker: usize,
-    pub(super) start: Nanos,
-    pub(super) end: Nanos,
-    pub(super) decodes: u32,
-    pub(super) prefills: u32,
-    tokens: u32,
-    pub(super) load: Load,
-}
-
+/// What has been written of one worker.
 #[derive(Default)]
-pub(super) struct Timeline {
-    pub(super) slices: Vec<Slice>,
+struct WorkerTracks {
+    /// When each track is free. Steps overlap in a pipeline, and then take a track each.
+    free_at: Vec<Nanos>,
+    last_load: Option<Load>,
 }
 
-impl Timeline {
-    pub(super) fn push(
-        &mut self,
-        &StepRecord {
-            worker,
-            start,
-            end,
-            shape,
-            load,
-            ..
-        }: &StepRecord,
-    ) {
-        if self.slices.len() < MOST_STEPS {
-            let (decodes, prefills, tokens) =
-                (shape.decodes, shape.prefills.len() as u32, shape.tokens());
-            self.slices.push(Slice {
-                worker,
-                start,
-                end,
-                decodes,
-                prefills,
-                tokens,
-                load,
-            });
+pub(super) fn write(steps: &[StepRow], file: &mut dyn Write) -> io::Result<()> {
+    let mut workers = HashMap::<usize, WorkerTracks>::new();
+    let mut separator = "";
+    write!(file, r#"{{"displayTimeUnit":"ms","traceEvents":["#)?;
+    for step in steps {
+        for event in workers.entry(step.worker).or_default().events(step) {
+            writeln!(file, "{separator}{event}")?;
+            separator = ",";
         }
+    }
+    writeln!(file, "]}}")
+}
+
+impl WorkerTracks {
+    fn events(&mut self, step: &StepRow) -> Vec<Value> {
+        let mut events = Vec::new();
+        if self.free_at.is_empty() {
+            events.push(name_event(step.worker));
+        }
+        events.push(step_event(step, self.take_track(step)));
+        if self.last_load != Some(step.load) {
+            self.last_load = Some(step.load);
+            events.push(load_event(step));
+        }
+        events
     }
 
-    pub(super) fn write(&self, out: &mut dyn Write) -> Result<()> {
-        let (mut shown, mut separator) = (HashMap::new(), "");
-        write!(out, "{{\"displayTimeUnit\":\"ms\",\"traceEvents\":[")?;
-        let mut event =
-            |event: Value| writeln!(out, "{}{event}", std::mem::replace(&mut separator, ","));
-        // Steps overlap in a pipeline, and then take a track each.
-        let mut tracks = HashMap::<usize, Vec<Nanos>>::new();
-        for &Slice {
-            worker,
-            start,
-            end,
-            decodes,
-            prefills,
-            tokens,
-            load,
-        } in &self.slices
-        {
-            let ends = tracks.entry(worker).or_default();
-            if ends.is_empty() {
-                event(
-                    json!({"ph": "M", "name": "process_name", "pid": worker, "args": {"name": format!("worker {worker}")}}),
-                )?;
-            }
-            let track = ends
-                .iter()
-                .position(|&free| free <= start)
-                .unwrap_or(ends.len());
-            ends.resize(ends.len().max(track + 1), end);
-            ends[track] = end;
-            let kind = match (decodes, prefills) {
-                (_, 0) => "decode",
-                (0, _) => "prefill",
-                _ => "mixed",
-            };
-            let (ts, args) = (
-                start.micros(),
-                json!({"decodes": decodes, "prefills": prefills, "tokens": tokens}),
-            );
-            let dur = (end - start).micros();
-            event(
-                json!({"ph": "X", "name": kind, "pid": worker, "tid": track, "ts": ts, "dur": dur, "args": args}),
-            )?;
-            if shown.insert(worker, load) != Some(load) {
-                let args = json!({"running": load.running, "waiting": load.waiting, "used blocks": load.used_blocks});
-                event(json!({"ph": "C", "name": "load", "pid": worker, "ts": ts, "args": args}))?;
-            }
+    fn take_track(&mut self, step: &StepRow) -> usize {
+        if let Some(track) = self.free_at.iter().position(|&free| free <= step.start) {
+            self.free_at[track] = step.end;
+            return track;
         }
-        Ok(writeln!(out, "]}}")?)
+        self.free_at.push(step.end);
+        self.free_at.len() - 1
     }
+}
+
+fn name_event(worker: usize) -> Value {
+    json!({"ph": "M", "name": "process_name", "pid": worker, "args": {"name": format!("worker {worker}")}})
+}
+
+fn step_event(step: &StepRow, track: usize) -> Value {
+    let kind = match (step.decodes, step.prefills) {
+        (_, 0) => "decode",
+        (0, _) => "prefill",
+        _ => "mixed",
+    };
+    json!({
+        "ph": "X",
+        "name": kind,
+        "pid": step.worker,
+        "tid": track,
+        "ts": step.start.micros(),
+        "dur": (step.end - step.start).micros(),
+        "args": {"decodes": step.decodes, "prefills": step.prefills, "tokens": step.tokens},
+    })
+}
+
+fn load_event(step: &StepRow) -> Value {
+    let load = step.load;
+    json!({
+        "ph": "C",
+        "name": "load",
+        "pid": step.worker,
+        "ts": step.start.micros(),
+        "args": {"running": load.running, "waiting": load.waiting, "used blocks": load.used_blocks},
+    })
 }

@@ -1,174 +1,118 @@
-//! From a scenario to schedulers, and to a simulation of them.
+//! From a scenario to GPUs with planned memory, and to the schedulers that both twins drive.
 
-use anyhow::{Context, Result};
-use twinfer_model::{Fit, MemoryPlan, Preset, Shard};
-use twinfer_scheduler::{Cluster, Handoff, Role, Scheduler};
-use twinfer_sim::{Pricer, Simulation};
+use twinfer_model::{MemoryPlan, Preset, Shard};
+use twinfer_scheduler::{Cluster, Handoff, Role, Router, Scheduler, StepCost};
+use twinfer_sim::CostModel;
 
-use super::{Scenario, Side};
-use crate::registry::Plugins;
-use crate::report::{Collector, Summary};
-use crate::workload::Workload;
+use super::group::{GroupPlan, GroupSettings};
+use super::resolved::Scenario;
+use crate::error::{Locate, Result};
 
-/// A side that fits its GPUs.
-#[derive(Clone)]
-pub(crate) struct Placed {
-    pub(crate) side: Side,
-    pub(crate) shard: Shard,
-    pub(crate) plan: MemoryPlan,
-}
-
-impl Placed {
-    /// How many requests of these mean lengths fit on a worker, and the tokens that each holds there.
-    pub(crate) fn fit(&self, [input, output]: [u32; 2]) -> (Fit, u32) {
-        let tokens = input.saturating_add(if self.side.role == Role::Prefill {
-            0
-        } else {
-            output
-        });
-        (self.plan.fit(tokens), tokens)
-    }
-
-    pub(crate) fn workers(&self) -> usize {
-        (self.side.engine.replicas * self.side.engine.data_parallel_size) as usize
-    }
-}
-
-/// A scenario that fits its GPUs.
-#[derive(Clone)]
-pub(crate) struct Deployment {
-    pub(crate) scenario: Scenario,
-    pub(crate) sides: Vec<Placed>,
+/// A scenario that fits its GPUs. This is what `twinfer plan` shows.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Deployment {
+    /// What is deployed.
+    pub scenario: Scenario,
+    /// One worker group, or prefill and then decode.
+    pub groups: Vec<GroupPlan>,
 }
 
 impl Scenario {
-    /// Splits the model and plans its memory.
-    pub(crate) fn deploy(&self) -> Result<Deployment> {
-        let sides = self.sides.iter().map(|side| match side.role {
-            Role::Combined => self.place(side),
-            _ => self
-                .place(side)
-                .with_context(|| format!("[{}]", side.section())),
-        });
-        Ok(Deployment {
-            sides: sides.collect::<Result<_>>()?,
-            scenario: self.clone(),
-        })
+    /// Splits the model over the GPUs and plans their memory, with the checks that the engine makes at start-up.
+    pub fn deploy(&self) -> Result<Deployment> {
+        let mut groups = Vec::new();
+        for settings in &self.groups {
+            let planned = self.plan_group(settings);
+            groups.push(match settings.role {
+                Role::Combined => planned?,
+                _ => planned.at(format_args!("[{}]", settings.section()))?,
+            });
+        }
+        let scenario = self.clone();
+        Ok(Deployment { scenario, groups })
     }
 
-    pub(crate) fn place(&self, side: &Side) -> Result<Placed> {
-        let shard = Shard::new(&self.spec, &side.engine)?;
-        let mut plan = MemoryPlan::new(&shard, &side.engine, &self.profile.memory)?;
-        plan.scheduler.role = side.role;
-        Ok(Placed {
-            side: side.clone(),
+    fn plan_group(&self, settings: &GroupSettings) -> Result<GroupPlan> {
+        let shard = Shard::new(&self.spec, &settings.engine)?;
+        let mut memory = MemoryPlan::new(&shard, &settings.engine, &self.profile.memory)?;
+        memory.scheduler.role = settings.role;
+        Ok(GroupPlan {
+            settings: settings.clone(),
             shard,
-            plan,
+            memory,
         })
     }
 }
 
 impl Deployment {
-    /// The side whose tokens go to clients.
-    pub(crate) fn last(&self) -> &Placed {
-        &self.sides[self.sides.len() - 1]
+    /// The group whose tokens go to clients: decode, or the only one.
+    pub fn output_group(&self) -> &GroupPlan {
+        &self.groups[self.groups.len() - 1]
     }
 
-    /// Each worker's side, in the order in which the cluster counts them.
-    pub(crate) fn workers(&self) -> impl Iterator<Item = &Placed> {
-        self.sides
-            .iter()
-            .flat_map(|placed| std::iter::repeat_n(placed, placed.workers()))
+    /// What the engine that it imitates would object to.
+    pub fn warnings(&self) -> impl Iterator<Item = &str> {
+        let warnings = self.groups.iter().flat_map(|group| &group.memory.warnings);
+        warnings.map(String::as_str)
     }
 
-    pub(crate) fn warnings(&self) -> impl Iterator<Item = &String> {
-        self.sides.iter().flat_map(|placed| &placed.plan.warnings)
-    }
-
-    pub(crate) fn pricer(&self, placed: &Placed) -> Pricer {
-        Pricer::new(
-            &placed.shard,
-            &placed.side.engine,
-            self.scenario.profile.clone(),
-        )
-    }
-
-    pub(crate) fn cluster(&self, plugins: &Plugins) -> Result<Cluster> {
-        let side = |placed @ Placed { side, plan, .. }: &Placed| {
-            let scheduler = |_| {
-                Ok(Scheduler::new(
-                    plan.scheduler.clone(),
-                    plugins.policies.make(&side.engine.policy, &side.policy)?,
-                )?)
-            };
-            let schedulers = (0..placed.workers())
-                .map(scheduler)
-                .collect::<Result<_>>()?;
-            anyhow::Ok((
-                schedulers,
-                plugins.routers.make(&side.engine.router, &side.router)?,
-            ))
-        };
-        let handoff = if self.scenario.engine().preset == Preset::Sglang {
-            Handoff::DecodeFirst
-        } else {
-            Handoff::PrefillFirst
-        };
-        match &self.sides[..] {
-            [prefill, decode] => Ok(Cluster::split([side(prefill)?, side(decode)?], handoff)),
-            sides => side(&sides[0]).map(|(schedulers, router)| Cluster::new(schedulers, router)),
+    pub(crate) fn log_warnings(&self) {
+        for warning in self.warnings() {
+            tracing::warn!("{warning}");
         }
     }
 
-    pub(crate) fn simulation(&self, plugins: &Plugins) -> Result<Simulation> {
-        let Scenario {
-            hardware,
-            profile,
-            workload,
-            ..
-        } = &self.scenario;
-        let side = |placed: &Placed| {
-            twinfer_sim::Side::new(
-                &placed.shard,
-                &placed.side.engine,
-                profile.clone(),
-                workload.seed,
-            )
+    /// Each worker's group, in the order in which the cluster numbers its workers.
+    #[cfg(feature = "engine")]
+    pub(crate) fn workers(&self) -> impl Iterator<Item = &GroupPlan> {
+        let groups = self.groups.iter();
+        groups.flat_map(|group| std::iter::repeat_n(group, group.settings.num_workers()))
+    }
+
+    pub(crate) fn cost_model(&self, group: &GroupPlan) -> CostModel {
+        let profile = self.scenario.profile.clone();
+        CostModel::new(&group.shard, &group.settings.engine, profile)
+    }
+
+    /// The user's step cost for a group, if the scenario has one.
+    pub(crate) fn own_step_cost(&self, group: &GroupPlan) -> Option<Box<dyn StepCost + Send>> {
+        let factory = self.scenario.step_cost.as_ref()?;
+        Some(factory.0(group))
+    }
+
+    /// Empty schedulers behind their routers.
+    pub(crate) fn cluster(&self) -> Result<Cluster> {
+        let [prefill, decode] = &self.groups[..] else {
+            let (schedulers, router) = self.schedulers_and_router(&self.groups[0])?;
+            return Ok(Cluster::new(schedulers, router));
         };
-        let links = hardware.links(&profile.device, self.scenario.num_gpus());
-        Ok(Simulation::new(
-            self.cluster(plugins)?,
-            self.sides.iter().map(side).collect(),
-            links,
-        ))
+        let handoff = match self.scenario.engine().preset {
+            Preset::Sglang => Handoff::DecodeFirst,
+            _ => Handoff::PrefillFirst,
+        };
+        let prefill = self.schedulers_and_router(prefill)?;
+        let decode = self.schedulers_and_router(decode)?;
+        Ok(Cluster::split([prefill, decode], handoff))
     }
 
-    /// A collector for runs of this deployment.
-    pub(crate) fn collector(&self) -> Collector {
-        Collector::new(self.scenario.engine().stream_interval)
-    }
-
-    /// Plays `workload` in the simulator.
-    pub(crate) fn simulate(
+    fn schedulers_and_router(
         &self,
-        workload: &Workload,
-        plugins: &Plugins,
-        run: &mut Collector,
-    ) -> Result<Summary> {
-        let mut simulation = self.simulation(plugins)?;
-        simulation.play(&mut workload.clients(), run);
-        let spent: Vec<_> = simulation
-            .sides()
-            .iter()
-            .map(twinfer_sim::Side::spent)
-            .collect();
-        drop(simulation);
-        let mut summary = Summary::of(self, workload, run);
-        summary
-            .roles
-            .iter_mut()
-            .zip(spent)
-            .for_each(|(role, spent)| role.spent = Some(spent));
-        Ok(summary)
+        group: &GroupPlan,
+    ) -> Result<(Vec<Scheduler>, Box<dyn Router>)> {
+        let registry = &self.scenario.registry;
+        let GroupSettings {
+            engine,
+            policy_parameters,
+            router_parameters,
+            ..
+        } = &group.settings;
+        let mut schedulers = Vec::new();
+        for _ in 0..group.settings.num_workers() {
+            let policy = registry.policies.make(&engine.policy, policy_parameters)?;
+            schedulers.push(Scheduler::new(group.memory.scheduler.clone(), policy)?);
+        }
+        let router = registry.routers.make(&engine.router, router_parameters)?;
+        Ok((schedulers, router))
     }
 }

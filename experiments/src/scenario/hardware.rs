@@ -2,18 +2,21 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use twinfer_scheduler::Nanos;
 use twinfer_sim::{Device, Links, Profile};
 
-use super::anchor;
-use crate::input::{SETTINGS_MIB, choices, read_text};
+use crate::error::{Error, Locate, Result, require};
+use crate::input::{MAX_SETTINGS_MIB, absolute, read_text, suggest};
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Hardware {
-    #[serde(default = "h100")]
-    gpu: String,
+const DEFAULT_GPU: &str = "h100";
+const MIN_TRANSFER_GB_PER_S: f64 = 1e-6;
+const MAX_TRANSFER_LATENCY_MS: f64 = 1e6;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct HardwareSettings {
+    #[serde(default = "default_gpu")]
+    pub(super) gpu: String,
     linked_gpus: Option<u32>,
     link_gb_per_s: Option<f64>,
     network_gb_per_s: Option<f64>,
@@ -22,68 +25,89 @@ pub(super) struct Hardware {
     transfer_latency_ms: Option<f64>,
 }
 
-fn h100() -> String {
-    "h100".into()
+fn default_gpu() -> String {
+    DEFAULT_GPU.into()
 }
 
-/// A built-in GPU, or a profile's file or folder.
-pub(crate) fn load_profile(gpu: &str) -> Result<Profile> {
-    let path = Path::new(gpu);
-    match Profile::built_in(gpu) {
-        Some(profile) if !path.is_file() => Ok(profile),
-        _ if path.exists() => {
-            let file = if path.is_dir() {
-                path.join("profile.toml")
-            } else {
-                path.into()
-            };
-            Profile::from_toml(&read_text(&file, SETTINGS_MIB)?)
-                .with_context(|| file.display().to_string())
-        }
-        _ => bail!(
-            "hardware.gpu: `{gpu}` is neither a file nor a built-in GPU; {}",
-            choices(gpu, Profile::built_in_names())
-        ),
+/// The profile of a built-in GPU, or the one in a file, or in the folder that `calibrate` wrote.
+pub fn load_profile(gpu: &str) -> Result<Profile> {
+    built_in_profile(gpu).map_or_else(|| read_profile(gpu), Ok)
+}
+
+/// A file of the same name goes first.
+fn built_in_profile(gpu: &str) -> Option<Profile> {
+    if Path::new(gpu).is_file() {
+        return None;
     }
+    Profile::built_in(gpu)
 }
 
-impl Hardware {
+fn read_profile(gpu: &str) -> Result<Profile> {
+    let path = Path::new(gpu);
+    if !path.exists() {
+        let advice = suggest(gpu, Profile::built_in_names());
+        let message =
+            format!("hardware.gpu: `{gpu}` is neither a file nor a built-in GPU; {advice}");
+        return Err(Error::setting("hardware.gpu", message));
+    }
+    let file = if path.is_dir() {
+        path.join("profile.toml")
+    } else {
+        path.into()
+    };
+    Profile::from_toml(&read_text(&file, MAX_SETTINGS_MIB)?).at(file.display())
+}
+
+impl HardwareSettings {
+    /// The GPU's profile, with this table's links. A path in `gpu` is made absolute.
     pub(super) fn load(&mut self) -> Result<Profile> {
-        let mut profile = load_profile(&self.gpu)?;
-        if Path::new(&self.gpu).is_file() || Profile::built_in(&self.gpu).is_none() {
-            anchor(&mut self.gpu)?;
-        }
+        let mut profile = match built_in_profile(&self.gpu) {
+            Some(profile) => profile,
+            None => {
+                let profile = read_profile(&self.gpu)?;
+                self.gpu = absolute(&self.gpu)?;
+                profile
+            }
+        };
         let device = &mut profile.device;
         device.linked_gpus = self.linked_gpus.unwrap_or(device.linked_gpus);
         device.link_gb_per_s = self.link_gb_per_s.unwrap_or(device.link_gb_per_s);
         device.network_gb_per_s = self.network_gb_per_s.unwrap_or(device.network_gb_per_s);
         device.pcie_gb_per_s = self.pcie_gb_per_s.unwrap_or(device.pcie_gb_per_s);
-        profile.validate().context("[hardware]")?;
-        ensure!(
-            self.transfer_gb_per_s.is_none_or(|rate| rate >= 1e-6),
-            "hardware.transfer_gb_per_s must be above 0"
-        );
-        ensure!(
-            self.transfer_latency_ms
-                .is_none_or(|ms| (0.0..=1e6).contains(&ms)),
-            "hardware.transfer_latency_ms must be from 0 to a million"
-        );
+        profile.validate().at("[hardware]")?;
+        self.validate_transfers()?;
         Ok(profile)
     }
 
-    /// Caches cross the fast link if it joins all the `gpus`, and else the network.
-    pub(super) fn links(&self, device: &Device, gpus: u32) -> Links {
-        let usual = if gpus <= device.linked_gpus {
+    fn validate_transfers(&self) -> Result<()> {
+        require(
+            self.transfer_gb_per_s
+                .is_none_or(|rate| rate >= MIN_TRANSFER_GB_PER_S),
+            "hardware.transfer_gb_per_s",
+            "must be above 0",
+        )?;
+        require(
+            self.transfer_latency_ms
+                .is_none_or(|ms| (0.0..=MAX_TRANSFER_LATENCY_MS).contains(&ms)),
+            "hardware.transfer_latency_ms",
+            "must be from 0 to a million",
+        )
+    }
+
+    /// KV caches cross the fast link if it joins all the `gpus`, and else the network.
+    pub(super) fn transfer_links(&self, device: &Device, gpus: u32) -> Links {
+        let device_gb_per_s = if gpus <= device.linked_gpus {
             device.link_gb_per_s
         } else {
             device.network_gb_per_s
         };
-        let latency = self
-            .transfer_latency_ms
-            .map_or(device.transfer_micros, |ms| 1e3 * ms);
+        let latency_micros = match self.transfer_latency_ms {
+            Some(ms) => 1e3 * ms,
+            None => device.transfer_micros,
+        };
         Links::new(
-            self.transfer_gb_per_s.unwrap_or(usual),
-            Nanos::from_micros(latency),
+            self.transfer_gb_per_s.unwrap_or(device_gb_per_s),
+            Nanos::from_micros(latency_micros),
         )
     }
 }

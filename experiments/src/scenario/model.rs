@@ -1,16 +1,24 @@
 //! The `[model]` table.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use twinfer_model::{ModelSpec, Quantization, WeightFormat};
 
-use super::anchor;
-use crate::input::{SETTINGS_MIB, choices, hub, read_text};
+use crate::error::{Error, Locate, Result, require};
+use crate::input::{MAX_SETTINGS_MIB, absolute, hub, read_text, suggest};
 
-#[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct ModelChoice {
+/// How publishers spell the parts of a preset's name, which is taken in upper case.
+const PUBLISHED_SPELLINGS: [(&str, &str); 5] = [
+    ("QWEN", "Qwen/Qwen"),
+    ("NEXT", "Next"),
+    ("LLAMA", "meta-llama/Llama"),
+    ("SMOLLM", "HuggingFaceTB/SmolLM"),
+    ("INSTRUCT", "Instruct"),
+];
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct ModelSettings {
     pub(crate) name: String,
     quantization: Option<Quantization>,
     attention_quantization: Option<WeightFormat>,
@@ -21,75 +29,63 @@ pub(crate) struct ModelChoice {
 }
 
 pub(crate) fn read_config(file: &Path, quantization: Option<Quantization>) -> Result<ModelSpec> {
-    ModelSpec::from_config(&read_text(file, SETTINGS_MIB)?, quantization)
-        .with_context(|| file.display().to_string())
+    let text = read_text(file, MAX_SETTINGS_MIB)?;
+    ModelSpec::from_config(&text, quantization).at(file.display())
 }
 
-impl ModelChoice {
+impl ModelSettings {
+    /// Looks the name up as a path, a preset and a Hugging Face id, in that order. A path is made absolute.
     pub(super) fn load(&mut self) -> Result<ModelSpec> {
-        ensure!(
-            !self.name.is_empty(),
-            "model.name is empty; name a preset, a folder or a Hugging Face id"
-        );
-        let path = Path::new(&self.name);
-        let file = if path.exists() {
-            let file = if path.is_dir() {
+        let rule = "is empty; name a preset, a folder or a Hugging Face id";
+        require(!self.name.is_empty(), "model.name", rule)?;
+        let path = PathBuf::from(&self.name);
+        if path.exists() {
+            self.name = absolute(&path)?;
+            let config = if path.is_dir() {
                 path.join("config.json")
             } else {
-                path.into()
+                path
             };
-            anchor(&mut self.name)?;
-            file
-        } else if let Some(spec) = ModelSpec::preset(&self.name, self.quantization) {
-            return Ok(self.by_module(spec));
-        } else if hub::is_id(&self.name) {
-            hub::config(&self.name)?
-        } else {
-            let advice = choices(&self.name.to_lowercase(), ModelSpec::preset_names());
-            bail!(
-                "model.name: `{}` is not a file, a folder, a Hugging Face id or a preset; {advice}",
-                self.name
-            )
-        };
-        self.read(&file)
-    }
-
-    /// The name under which an engine finds it. A preset gets its publisher's spelling.
-    pub(crate) fn published_name(&self) -> String {
-        if self.name.contains('/') {
-            return self.name.clone();
+            return self.read(&config);
         }
-        let (name, suffix) = (
-            self.name.to_uppercase(),
-            if self.quantization == Some(Quantization::Fp8) {
-                "-FP8"
-            } else {
-                ""
-            },
+        if let Some(spec) = ModelSpec::preset(&self.name, self.quantization) {
+            return Ok(self.with_module_formats(spec));
+        }
+        if hub::is_id(&self.name) {
+            return self.read(&hub::config(&self.name)?);
+        }
+        let advice = suggest(&self.name.to_lowercase(), ModelSpec::preset_names());
+        let message = format!(
+            "model.name: `{}` is not a file, a folder, a Hugging Face id or a preset; {advice}",
+            self.name
         );
-        let families = [
-            ("QWEN", "Qwen/Qwen"),
-            ("NEXT", "Next"),
-            ("LLAMA", "meta-llama/Llama"),
-            ("SMOLLM", "HuggingFaceTB/SmolLM"),
-            ("INSTRUCT", "Instruct"),
-        ];
-        let name = families.iter().fold(name, |name, (plain, published)| {
-            name.replace(plain, published)
-        });
-        if name.starts_with("Qwen") && !name.ends_with(suffix) {
-            name + suffix
-        } else {
-            name
-        }
+        Err(Error::setting("model.name", message))
     }
 
     /// A config, in the formats that this table asks for.
-    pub(crate) fn read(&self, file: &Path) -> Result<ModelSpec> {
-        read_config(file, self.quantization).map(|spec| self.by_module(spec))
+    pub(crate) fn read(&self, config: &Path) -> Result<ModelSpec> {
+        let spec = read_config(config, self.quantization)?;
+        Ok(self.with_module_formats(spec))
     }
 
-    fn by_module(&self, mut spec: ModelSpec) -> ModelSpec {
+    /// The name under which an engine finds the model. A preset gets its publisher's spelling.
+    pub(super) fn published_name(&self) -> String {
+        if self.name.contains('/') {
+            return self.name.clone();
+        }
+        let mut name = self.name.to_uppercase();
+        for (plain, published) in PUBLISHED_SPELLINGS {
+            name = name.replace(plain, published);
+        }
+        // Qwen publishes its FP8 checkpoints under names of their own.
+        let is_fp8 = self.quantization == Some(Quantization::Fp8);
+        if is_fp8 && name.starts_with("Qwen") && !name.ends_with("-FP8") {
+            name += "-FP8";
+        }
+        name
+    }
+
+    fn with_module_formats(&self, mut spec: ModelSpec) -> ModelSpec {
         let formats = &mut spec.formats;
         for (format, asked) in [
             (&mut formats.attention, self.attention_quantization),
@@ -98,7 +94,9 @@ impl ModelChoice {
             (&mut formats.experts, self.experts_quantization),
             (&mut formats.shared_expert, self.shared_expert_quantization),
         ] {
-            *format = asked.unwrap_or(*format);
+            if let Some(asked) = asked {
+                *format = asked;
+            }
         }
         spec
     }

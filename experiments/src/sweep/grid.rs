@@ -1,15 +1,25 @@
 //! The `[sweep]` table.
 
-use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
+use super::load_axis::LoadAxis;
+use crate::error::{Error, Locate, Result, require};
 use crate::input::strict;
-use crate::scenario::{Source, check_key, plain_key};
+use crate::scenario::{Document, check_key};
 
-pub(super) const MOST_POINTS: usize = 100_000;
+pub(super) const MAX_POINTS: usize = 100_000;
+const MAX_SEEDS: u32 = 1000;
+const MAX_SEARCH_GPUS: u32 = 4096;
+const DEFAULT_ATTAINMENT: f64 = 0.9;
+
+// What is swept when nothing else is.
+const DEFAULT_RATE_MULTIPLIERS: [f64; 5] = [0.25, 0.5, 1.0, 2.0, 4.0];
+const DEFAULT_CONCURRENCIES: [u32; 9] = [1, 2, 4, 8, 16, 32, 64, 128, 256];
+const DEFAULT_PROMPTS_PER_CLIENT: u32 = 8;
+
 /// Keys whose one value may be a list. In a listed point, a list for any other key is an axis.
-const LISTS: [&str; 7] = [
+const LIST_VALUED_KEYS: [&str; 7] = [
     "input_len",
     "output_len",
     "priorities",
@@ -20,28 +30,18 @@ const LISTS: [&str; 7] = [
 ];
 
 /// Dotted keys, and what a point sets them to.
-pub(super) type Settings = Table;
-
-/// What is turned up to find the most load that meets the SLO.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum Dial {
-    /// Requests per second
-    #[serde(alias = "request_rate")]
-    Rate,
-    /// Clients in a closed loop
-    #[serde(alias = "max_concurrency")]
-    Users,
-}
+pub type Settings = Table;
 
 #[derive(Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Grid {
+    /// As read, the listed points. Afterwards, every point.
     pub(super) points: Vec<Settings>,
     pub(super) seeds: u32,
-    max_load: Option<Dial>,
+    pub(super) max_load: Option<LoadAxis>,
     /// The share of requests that must meet the SLO.
     pub(super) attainment: f64,
+    /// The GPUs of a search.
     pub(super) gpus: Option<u32>,
     pub(super) exhaustive: bool,
 }
@@ -52,158 +52,155 @@ impl Default for Grid {
             points: Vec::new(),
             seeds: 1,
             max_load: None,
-            attainment: 0.9,
+            attainment: DEFAULT_ATTAINMENT,
             gpus: None,
             exhaustive: false,
         }
     }
 }
 
-/// Keys with their sections, whether or not they were written in quotes.
-fn dotted(table: Table) -> Table {
-    let entries = table.into_iter().flat_map(|(name, value)| match value {
-        Value::Table(inner) => inner
-            .into_iter()
-            .map(|(key, value)| (format!("{name}.{key}"), value))
-            .collect(),
-        value => vec![(name, value)],
-    });
-    entries
-        .map(|(key, value)| {
-            (
-                if key.contains("policy.") || key.contains("router.") {
-                    key
-                } else {
-                    plain_key(&key)
-                },
-                value,
-            )
-        })
-        .collect()
-}
-
-/// Each of `points` with each value of `key`.
-fn cross(points: Vec<Settings>, key: &str, values: &[Value]) -> Result<Vec<Settings>> {
-    check_key(key).context("[sweep]")?;
-    ensure!(
-        !values.is_empty(),
-        "[sweep] lists no value for `{key}`; add one, or remove the key"
-    );
-    ensure!(
-        points.len() * values.len() <= MOST_POINTS,
-        "the sweep has over {MOST_POINTS} points; list fewer values"
-    );
-    let with = |point: &Settings, value: &Value| {
-        point
-            .clone()
-            .into_iter()
-            .chain([(key.into(), value.clone())])
-            .collect()
-    };
-    Ok(points
-        .iter()
-        .flat_map(|point| values.iter().map(|value| with(point, value)))
-        .collect())
-}
-
-fn expand(point: Settings) -> Result<Vec<Settings>> {
-    dotted(point)
-        .iter()
-        .try_fold(vec![Settings::new()], |points, (key, value)| match value {
-            Value::Array(values) if !LISTS.iter().any(|list| key.ends_with(list)) => {
-                cross(points, key, values)
-            }
-            value => cross(points, key, std::slice::from_ref(value)),
-        })
-}
-
-/// With nothing to vary, the load is.
-fn rising_load(base: &mut Source) -> Result<Vec<Settings>> {
-    if base.get("workload", "trace").is_some() {
-        return cross(
-            vec![Settings::new()],
-            "workload.rate_multiplier",
-            &[0.25, 0.5, 1.0, 2.0, 4.0].map(Value::from),
-        );
-    }
-    ["request_rate", "num_prompts"]
-        .into_iter()
-        .for_each(|key| base.remove("workload", key));
-    base.default_to("workload", "prompts_per_client", 8);
-    cross(
-        vec![Settings::new()],
-        "workload.max_concurrency",
-        &Vec::from_iter((0..9).map(|power| Value::from(1 << power))),
-    )
-}
-
 impl Grid {
-    pub(super) fn take_from(base: &mut Source) -> Result<Self> {
-        let Value::Table(table) = base.0.remove("sweep").unwrap_or(Table::new().into()) else {
-            bail!("[sweep] is no table")
-        };
-        let (axes, options): (Table, Table) = dotted(table)
-            .into_iter()
-            .partition(|(key, _)| key.contains('.'));
+    /// Takes `[sweep]` out of `base`, and leaves there what all points have in common.
+    pub(super) fn take_from(base: &mut Document) -> Result<Self> {
+        let entries = base.take_section("sweep").into_iter();
+        let (axes, options): (Table, Table) = entries.partition(|(key, _)| key.contains('.'));
         let mut grid: Self = strict("sweep", options)
-            .context("a key to sweep needs its section, as in \"engine.max_num_seqs\"")?;
-        ensure!(
-            (1..=1000).contains(&grid.seeds),
-            "sweep.seeds must be from 1 to 1000"
-        );
-        ensure!(
-            grid.attainment > 0.0 && grid.attainment <= 1.0,
-            "sweep.attainment must be above 0 and at most 1"
-        );
-        ensure!(
-            grid.gpus.is_none_or(|gpus| (1..=4096).contains(&gpus)),
-            "sweep.gpus must be from 1 to 4096"
-        );
-        let mut points = Vec::new();
-        for point in std::mem::take(&mut grid.points) {
-            points.extend(expand(point)?);
-            ensure!(
-                points.len() <= MOST_POINTS,
-                "the sweep has over {MOST_POINTS} points; list fewer"
-            );
-        }
+            .at("a key to sweep needs its section, as in \"engine.max_num_seqs\"")?;
+        grid.validate()?;
         if grid.gpus.is_some() {
-            ["prefill", "decode"]
-                .into_iter()
-                .for_each(|section| _ = base.0.remove(section));
-            let closed = base.get("workload", "max_concurrency").is_some();
-            grid.max_load
-                .get_or_insert(if closed { Dial::Users } else { Dial::Rate });
+            grid.prepare_search(base);
         }
-        if points.is_empty() {
-            let is_bare = axes.is_empty() && grid.max_load.is_none() && grid.seeds == 1;
-            points = if is_bare {
-                rising_load(base)?
-            } else {
-                vec![Settings::new()]
-            };
+
+        let varies_nothing = axes.is_empty() && grid.max_load.is_none() && grid.seeds == 1;
+        let mut points = if !grid.points.is_empty() {
+            expand_listed(&grid.points)?
+        } else if varies_nothing {
+            rising_load(base)?
+        } else {
+            vec![Settings::new()]
+        };
+        for (key, values) in &axes {
+            let values = values
+                .as_array()
+                .map_or(std::slice::from_ref(values), Vec::as_slice);
+            points = cross(&points, key, values)?;
         }
-        grid.points = axes.iter().try_fold(points, |points, (key, value)| {
-            cross(
-                points,
-                key,
-                value
-                    .as_array()
-                    .map_or(std::slice::from_ref(value), Vec::as_slice),
-            )
-        })?;
+        grid.points = points;
         Ok(grid)
     }
 
-    pub(super) fn dial(&self) -> Option<Dial> {
-        self.max_load
+    /// Whether any point sets a key of this section.
+    pub(super) fn varies_section(&self, section: &str) -> bool {
+        let mut keys = self.points.iter().flat_map(Settings::keys);
+        keys.any(|key| key.split('.').next() == Some(section))
     }
 
-    /// Whether any point sets a key that begins so.
-    pub(super) fn varies(&self, start: &str) -> bool {
-        self.points
-            .iter()
-            .flat_map(Settings::keys)
-            .any(|key| key.starts_with(start))
+    fn validate(&self) -> Result<()> {
+        require(
+            (1..=MAX_SEEDS).contains(&self.seeds),
+            "sweep.seeds",
+            format_args!("must be from 1 to {MAX_SEEDS}"),
+        )?;
+        require(
+            self.attainment > 0.0 && self.attainment <= 1.0,
+            "sweep.attainment",
+            "must be above 0 and at most 1",
+        )?;
+        require(
+            (1..=MAX_SEARCH_GPUS).contains(&self.gpus.unwrap_or(1)),
+            "sweep.gpus",
+            format_args!("must be from 1 to {MAX_SEARCH_GPUS}"),
+        )
     }
+
+    /// A search chooses the split itself, and looks for the most load of the kind that the workload has.
+    fn prepare_search(&mut self, base: &mut Document) {
+        base.take_section("prefill");
+        base.take_section("decode");
+        let axis = match base.get("workload", "max_concurrency") {
+            Some(_) => LoadAxis::Users,
+            None => LoadAxis::Rate,
+        };
+        self.max_load.get_or_insert(axis);
+    }
+}
+
+fn too_many_points(cure: &str) -> Error {
+    let message = format!("the sweep has over {MAX_POINTS} points; {cure}");
+    Error::setting("sweep", message)
+}
+
+/// Each of `points` with each value of `key`.
+fn cross(points: &[Settings], key: &str, values: &[Value]) -> Result<Vec<Settings>> {
+    check_key(key).at("[sweep]")?;
+    if values.is_empty() {
+        let message = format!("[sweep] lists no value for `{key}`; add one, or remove the key");
+        return Err(Error::setting(key, message));
+    }
+    if points.len() * values.len() > MAX_POINTS {
+        return Err(too_many_points("list fewer values"));
+    }
+    let mut crossed = Vec::new();
+    for point in points {
+        for value in values {
+            let mut point = point.clone();
+            point.insert(key.into(), value.clone());
+            crossed.push(point);
+        }
+    }
+    Ok(crossed)
+}
+
+/// Each listed point may be a small grid of its own.
+fn expand_listed(listed: &[Settings]) -> Result<Vec<Settings>> {
+    let mut all = Vec::new();
+    for settings in listed {
+        let mut points = vec![Settings::new()];
+        for (key, value) in settings {
+            let takes_a_list = LIST_VALUED_KEYS.iter().any(|name| key.ends_with(name));
+            let values = match value {
+                Value::Array(values) if !takes_a_list => values,
+                value => std::slice::from_ref(value),
+            };
+            points = cross(&points, key, values)?;
+        }
+        all.extend(points);
+        if all.len() > MAX_POINTS {
+            return Err(too_many_points("list fewer"));
+        }
+    }
+    Ok(all)
+}
+
+/// With nothing to vary, the load is: a trace's pace, or else the clients of a closed loop.
+fn rising_load(base: &mut Document) -> Result<Vec<Settings>> {
+    if base.get("workload", "trace").is_some() {
+        let multipliers = DEFAULT_RATE_MULTIPLIERS.map(Value::from);
+        return default_axis(base, "rate_multiplier", &multipliers);
+    }
+    for key in ["request_rate", "num_prompts"] {
+        if base.is_overridden(&format!("workload.{key}")) {
+            tracing::warn!(
+                "with nothing else to vary, the sweep runs closed loops, so workload.{key} has no effect; \
+                 list it under [sweep] to keep it"
+            );
+        }
+        base.remove("workload", key);
+    }
+    base.insert_default("workload", "prompts_per_client", DEFAULT_PROMPTS_PER_CLIENT);
+    default_axis(
+        base,
+        "max_concurrency",
+        &DEFAULT_CONCURRENCIES.map(Value::from),
+    )
+}
+
+/// As on any axis, a key of `[workload]` that was set on top of the file keeps that one value.
+fn default_axis(base: &Document, key: &str, values: &[Value]) -> Result<Vec<Settings>> {
+    let dotted = format!("workload.{key}");
+    let values = match base.get("workload", key) {
+        Some(value) if base.is_overridden(&dotted) => std::slice::from_ref(value),
+        _ => values,
+    };
+    cross(&[Settings::new()], &dotted, values)
 }

@@ -1,162 +1,247 @@
-//! A sweep in parts, which any launcher can run on hosts that share its folder. A part leaves its simulations in the
+//! A sweep in shards, which any launcher can run on hosts that share its folder. A shard leaves its simulations in the
 //! store, and a receipt once it is complete.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::process::Command;
 use std::str::FromStr;
 
-use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
 
-use super::Sweep;
-use crate::report::{FORMAT, OutDir, Report, tell};
+use super::builder::Sweep;
+use super::evaluator::Evaluator;
+use super::result::SweepResult;
+use crate::error::{Error, Result};
+use crate::input::{absolute, list_folder};
+use crate::metrics::FORMAT;
+use crate::out_dir::OutDir;
+use crate::progress;
 
-/// How often a part is submitted before it is given up.
-const ATTEMPTS: usize = 3;
-pub(crate) const MOST_PARTS: usize = 10_000;
+/// How often a shard is submitted to Slurm before it is given up.
+const MAX_ATTEMPTS: usize = 3;
 
-/// One of `count` parts. Part `count` is part 0, so a launcher may count from either end.
-#[derive(Clone, Copy)]
-pub(crate) struct Part {
+/// One of several shards of a sweep.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SweepShard {
+    /// Below `count`.
     index: usize,
     count: usize,
 }
 
-impl FromStr for Part {
-    type Err = String;
+impl SweepShard {
+    /// The most shards of one sweep.
+    pub const MAX_COUNT: usize = 10_000;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let numbers = text.split_once('/').and_then(|(index, count)| {
-            Some((
-                index.trim().parse::<usize>().ok()?,
-                count.trim().parse().ok()?,
-            ))
-        });
-        let valid =
-            numbers.filter(|&(index, count)| index <= count && (1..=MOST_PARTS).contains(&count));
-        valid
-            .map(|(index, count)| Self {
-                index: index % count,
-                count,
-            })
-            .ok_or(format!(
-                "write it as K/N, with K at most N and N at most {MOST_PARTS}"
-            ))
+    /// Shard `number` of `count`. Shard `count` is shard 0, so a launcher may count from 0 or from 1.
+    pub fn new(number: usize, count: usize) -> Result<Self> {
+        if number > count || !(1..=Self::MAX_COUNT).contains(&count) {
+            return Err(Self::usage());
+        }
+        let index = number % count;
+        Ok(Self { index, count })
+    }
+
+    fn usage() -> Error {
+        let max = Self::MAX_COUNT;
+        let message = format!("write it as K/N, with K at most N and N at most {max}");
+        Error::setting("shard", message)
+    }
+
+    /// Points are dealt out in turn, the first to shard 1.
+    fn has_point(self, point: usize) -> bool {
+        (point + 1) % self.count == self.index
+    }
+
+    fn receipt_name(self) -> String {
+        format!("{}.{}", self.index, self.count)
     }
 }
 
-impl Sweep<'_> {
-    /// The folder for the receipts of this very sweep.
-    fn receipts(&self, out: &OutDir) -> Result<OutDir> {
-        let name = self
-            .store
-            .name(|| Ok((self.base.0.to_string(), toml::to_string(&self.grid)?)))?
-            .unwrap_or_default();
-        OutDir::create(&out.0.join(format!("shards/{name:016x}")))
+/// Reads `K/N`.
+impl FromStr for SweepShard {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (number, count) = text.split_once('/').ok_or_else(Self::usage)?;
+        let parse = |part: &str| part.trim().parse().map_err(|_| Self::usage());
+        Self::new(parse(number)?, parse(count)?)
+    }
+}
+
+/// What one shard found.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct ShardResult {
+    /// Its own points alone.
+    pub sweep: SweepResult,
+    /// Whether it had run before.
+    pub repeated: bool,
+}
+
+impl Sweep {
+    /// Runs one shard into the folder of [`Sweep::resume_in`].
+    pub fn run_shard(&self, shard: SweepShard) -> Result<ShardResult> {
+        let evaluator = self.evaluator()?;
+        let receipts = Receipts::open(&evaluator)?;
+        let repeated = receipts.has(shard);
+        let sweep = evaluator.run(|point| shard.has_point(point))?;
+        receipts.add(shard)?;
+        Ok(ShardResult { sweep, repeated })
     }
 
-    /// The parts of `count`, numbered from 1, that have no receipt.
-    fn missing(&self, out: &OutDir, count: usize) -> Result<Vec<String>> {
-        let folder = self.receipts(out)?.0;
-        Ok((1..=count)
-            .filter(|part| !folder.join(format!("{}.{count}", part % count)).exists())
-            .map(|part| part.to_string())
-            .collect())
+    /// The whole sweep, from the shards that have run into its folder. It fails if one is missing. Shards save only
+    /// summaries, so unless [`Sweep::keep`] asks for no more, everything is simulated again.
+    pub fn merge(&self) -> Result<SweepResult> {
+        let mut evaluator = self.evaluator()?;
+        Receipts::open(&evaluator)?.check_complete()?;
+        evaluator.is_merging = true;
+        evaluator.run(|_| true)
     }
 
-    pub(crate) fn run_part(&self, Part { index, count }: Part, out: &OutDir) -> Result<Report> {
-        let (receipts, name) = (self.receipts(out)?, format!("{index}.{count}"));
-        let repeated = receipts.0.join(&name).exists();
-        let mut report = self.report(&self.run(|point| (point + 1) % count == index)?, None)?;
-        receipts.json(&name, &json!({"format": FORMAT}))?;
-        report.json["repeated"] = repeated.into();
-        report.text = if repeated {
-            "This shard had run before, and its results were kept."
-        } else {
-            "This shard is done."
-        }
-        .into();
-        Ok(report)
-    }
-
-    /// Fails unless every part of some division has run.
-    pub(crate) fn check_parts(&self, out: &OutDir) -> Result<()> {
-        let files = self.receipts(out)?.0.read_dir()?;
-        let counts: BTreeSet<usize> = files
-            .filter_map(|file| file.ok()?.path().extension()?.to_str()?.parse().ok())
-            .collect();
-        let missing = counts
-            .into_iter()
-            .filter(|&count| count <= MOST_PARTS)
-            .map(|count| Ok((self.missing(out, count)?, count)));
-        match missing
-            .collect::<Result<Vec<_>>>()?
-            .into_iter()
-            .min_by_key(|(missing, _)| missing.len())
-        {
-            None => bail!(
-                "no shard of this sweep has run into {}; give the merge the same scenario, options and program",
-                out.0.display()
-            ),
-            Some((missing, _)) if missing.is_empty() => Ok(()),
-            Some((missing, count)) => bail!(
-                "shard {} of {count} is missing; run it with --shard, or leave out --merge to run what is missing here",
-                missing.join(", ")
-            ),
-        }
-    }
-
-    /// Submits the missing parts as a job array and waits, until none is missing. `arguments` repeat this sweep.
-    pub(crate) fn run_on_slurm(
+    /// Runs the sweep as a Slurm job array of `count` shards, waits, and merges. A task starts this program with
+    /// `arguments`, which must repeat this sweep, and `--shard K/N`. `sbatch_options` go to `sbatch`.
+    pub fn run_on_slurm(
         &self,
         count: usize,
         arguments: &[String],
-        sbatch: &[String],
-        out: &OutDir,
-    ) -> Result<()> {
-        let program = std::env::current_exe()?.to_string_lossy().into_owned();
-        let line = shlex::try_join([&program].into_iter().chain(arguments).map(String::as_str))?;
-        let logs = std::path::absolute(&out.0)?
-            .to_string_lossy()
-            .replace('%', "%%")
-            + "/slurm-%A-%a.log";
+        sbatch_options: &[String],
+    ) -> Result<SweepResult> {
+        SweepShard::new(0, count)?;
+        let mut evaluator = self.evaluator()?;
+        let receipts = Receipts::open(&evaluator)?;
+        let out = receipts.out.path();
         for attempt in 0.. {
-            let missing = self.missing(out, count)?.join(",");
+            let missing = receipts.missing(count).join(",");
             if missing.is_empty() {
                 break;
             }
-            ensure!(
-                attempt < ATTEMPTS,
-                "shard {missing} of {count} failed {ATTEMPTS} times; see the slurm logs in {}",
-                out.0.display()
-            );
-            tell(format_args!(
+            if attempt == MAX_ATTEMPTS {
+                return Err(Error::external(format!(
+                    "shard {missing} of {count} failed {MAX_ATTEMPTS} times; see the slurm logs in {}",
+                    out.display()
+                )));
+            }
+            progress::notice(format_args!(
                 "Submitting shard {missing} of {count}, and waiting."
             ));
-            let mut command = Command::new("sbatch");
-            command
-                .args([
-                    "--wait",
-                    "--parsable",
-                    "--job-name=twinfer-sweep",
-                    "--array",
-                    &missing,
-                    "--output",
-                    &logs,
-                ])
-                .args(sbatch);
-            command.arg("--wrap").arg(format!(
-                "exec {line} --shard \"$SLURM_ARRAY_TASK_ID\"/{count}"
-            ));
-            let output = command
-                .output()
-                .context("cannot run sbatch; use --slurm on a host that can submit jobs")?;
-            ensure!(
-                !output.stdout.is_empty(),
-                "sbatch refused the job: {}",
-                String::from_utf8_lossy(&output.stderr).trim()
-            );
+            submit_and_wait(
+                &missing,
+                &task_script(arguments, count)?,
+                out,
+                sbatch_options,
+            )?;
         }
+        evaluator.is_merging = true;
+        evaluator.run(|_| true)
+    }
+}
+
+/// The receipts of one very sweep: the same settings, by the same program.
+struct Receipts {
+    /// The sweep's folder.
+    out: OutDir,
+    folder: OutDir,
+}
+
+impl Receipts {
+    fn open(evaluator: &Evaluator) -> Result<Self> {
+        let Some(store) = &evaluator.store else {
+            let message = "shards need a folder; give one with Sweep::resume_in";
+            return Err(Error::setting("out", message));
+        };
+        let scenario = evaluator.base.document.sections().to_string();
+        let grid = toml::to_string(&evaluator.grid).map_err(Error::malformed)?;
+        let folder = store
+            .out
+            .path()
+            .join("shards")
+            .join(store.name((scenario, grid)));
+        Ok(Self {
+            out: store.out.clone(),
+            folder: OutDir::create(folder)?,
+        })
+    }
+
+    fn has(&self, shard: SweepShard) -> bool {
+        self.folder.path().join(shard.receipt_name()).exists()
+    }
+
+    fn add(&self, shard: SweepShard) -> Result<()> {
+        let receipt = json!({"format": FORMAT});
+        self.folder.write_json(&shard.receipt_name(), &receipt)?;
         Ok(())
     }
+
+    /// The shards of `count`, numbered from 1, that have no receipt.
+    fn missing(&self, count: usize) -> Vec<String> {
+        let is_missing = |&number: &usize| {
+            let index = number % count;
+            !self.has(SweepShard { index, count })
+        };
+        (1..=count)
+            .filter(is_missing)
+            .map(|number| number.to_string())
+            .collect()
+    }
+
+    /// Fails unless every shard of some count has run.
+    fn check_complete(&self) -> Result<()> {
+        let count_of = |path: &Path| path.extension()?.to_str()?.parse::<usize>().ok();
+        let files = list_folder(self.folder.path())?;
+        let mut counts: BTreeSet<usize> = files.iter().filter_map(|path| count_of(path)).collect();
+        counts.retain(|&count| count <= SweepShard::MAX_COUNT);
+
+        let Some(count) = counts
+            .into_iter()
+            .min_by_key(|&count| self.missing(count).len())
+        else {
+            return Err(Error::no_result(format!(
+                "no shard of this sweep has run into {}; give the merge the same scenario, options and program",
+                self.out.path().display()
+            )));
+        };
+        let missing = self.missing(count).join(", ");
+        if missing.is_empty() {
+            return Ok(());
+        }
+        Err(Error::no_result(format!(
+            "shard {missing} of {count} is missing; run it with --shard, or leave out --merge to run what is missing here"
+        )))
+    }
+}
+
+/// The shell line with which a task of the array runs its shard.
+fn task_script(arguments: &[String], count: usize) -> Result<String> {
+    let program = std::env::current_exe().map_err(Error::external)?;
+    let program = program.to_string_lossy();
+    let words = [&*program]
+        .into_iter()
+        .chain(arguments.iter().map(String::as_str));
+    let line = shlex::try_join(words).map_err(Error::malformed)?;
+    Ok(format!(
+        "exec {line} --shard \"$SLURM_ARRAY_TASK_ID\"/{count}"
+    ))
+}
+
+fn submit_and_wait(shards: &str, script: &str, out: &Path, options: &[String]) -> Result<()> {
+    // Slurm expands what follows a percent sign.
+    let logs = absolute(out)?.replace('%', "%%") + "/slurm-%A-%a.log";
+    let output = Command::new("sbatch")
+        .args(["--wait", "--parsable", "--job-name=twinfer-sweep"])
+        .args(["--array", shards, "--output", &logs])
+        .args(options)
+        .args(["--wrap", script])
+        .output();
+    let output = output.map_err(|cause| {
+        Error::external(cause).at("cannot run sbatch; use --slurm on a host that can submit jobs")
+    })?;
+    // A job that was accepted prints its id, even if its tasks then fail.
+    if output.stdout.is_empty() {
+        let reason = String::from_utf8_lossy(&output.stderr);
+        return Err(Error::external(format!(
+            "sbatch refused the job: {}",
+            reason.trim()
+        )));
+    }
+    Ok(())
 }

@@ -1,68 +1,59 @@
 //! Finished simulations, a file each, so that an interrupted or sharded sweep repeats none.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::Path;
 
-use anyhow::{Context, Result};
-use serde_json::Value;
-
-use crate::report::OutDir;
+use crate::error::{Error, Result};
+use crate::metrics::Summary;
+use crate::out_dir::OutDir;
+use crate::scenario::Scenario;
+use crate::workload::Workload;
 
 pub(super) struct Store {
-    folder: Option<OutDir>,
-    /// Of the running program, whose policies and built-in profiles decide results too.
-    program: u64,
-}
-
-pub(super) fn fingerprint(content: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    content.hash(&mut hasher);
-    hasher.finish()
+    /// The sweep's folder.
+    pub(super) out: OutDir,
+    runs: OutDir,
+    /// Has hashed the running program, whose policies and built-in profiles decide results too.
+    program: DefaultHasher,
 }
 
 impl Store {
-    pub(super) fn open(out: Option<&OutDir>) -> Result<Self> {
-        let Some(out) = out else {
-            return Ok(Self {
-                folder: None,
-                program: 0,
-            });
-        };
-        let program = std::env::current_exe()
-            .and_then(std::fs::read)
-            .context("cannot read this program's own file")?;
+    pub(super) fn open(out: &OutDir) -> Result<Self> {
+        let file = std::env::current_exe().and_then(std::fs::read);
+        let file =
+            file.map_err(|cause| Error::io("read", Path::new("this program's own file"), cause))?;
+        let mut program = DefaultHasher::new();
+        file.hash(&mut program);
         Ok(Self {
-            folder: Some(OutDir::create(&out.0.join("runs"))?),
-            program: fingerprint(program),
+            out: out.clone(),
+            runs: OutDir::create(out.path().join("runs"))?,
+            program,
         })
     }
 
-    /// A name for `inputs` under this program; `None` if nothing is kept.
-    pub(super) fn name<T: Hash>(&self, inputs: impl FnOnce() -> Result<T>) -> Result<Option<u64>> {
-        self.folder
-            .as_ref()
-            .map(|_| Ok(fingerprint((self.program, inputs()?))))
-            .transpose()
+    /// A name that stands for `inputs` under this program.
+    pub(super) fn name(&self, inputs: impl Hash) -> String {
+        let mut hasher = self.program.clone();
+        inputs.hash(&mut hasher);
+        format!("{:016x}", hasher.finish())
     }
 
-    /// What is kept under `name`, or else what `compute` gives, which is then kept.
-    pub(super) fn get_or(
-        &self,
-        name: Option<u64>,
-        compute: impl FnOnce() -> Result<Value>,
-    ) -> Result<Value> {
-        let Some((folder, file)) = self
-            .folder
-            .as_ref()
-            .zip(name.map(|name| format!("{name:016x}.json")))
-        else {
-            return compute();
-        };
-        let kept = std::fs::read(folder.0.join(&file))
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        kept.map_or_else(
-            || compute().and_then(|summary| folder.json(&file, &summary).map(|_| summary)),
-            Ok,
-        )
+    /// The name of a simulation's file. It covers the content of every file that the scenario names.
+    pub(super) fn file_name(&self, scenario: &Scenario, workload: &Workload) -> Result<String> {
+        let mut trace = DefaultHasher::new();
+        workload.hash_trace(&mut trace);
+        let loaded = format!("{:?} {:?}", scenario.model(), scenario.profile());
+        Ok(self.name((scenario.to_toml()?, loaded, trace.finish())) + ".json")
+    }
+
+    /// `None` if the file is missing or damaged.
+    pub(super) fn read(&self, file_name: &str) -> Option<Summary> {
+        let bytes = std::fs::read(self.runs.path().join(file_name)).ok()?;
+        serde_json::from_slice(&bytes).ok()
+    }
+
+    pub(super) fn write(&self, file_name: &str, summary: &Summary) -> Result<()> {
+        self.runs.write_json(file_name, &summary.to_json())?;
+        Ok(())
     }
 }

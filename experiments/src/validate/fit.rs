@@ -1,264 +1,357 @@
 //! Fits engines' overheads to measured serving.
 //!
-//! The unknowns are the logarithms of the constants of [`Host`]: for each engine a part that all GPUs share, and for
-//! each GPU a small part of its own. Each round simulates every case with each constant nudged, and then solves the
+//! The unknowns are the logarithms of the constants of [`Host`]: for each engine an offset that all GPUs share, and for
+//! each GPU a small offset of its own. Each round simulates every case with each constant nudged, and then solves the
 //! linear problem. Errors count by their size and not their square, so a run with unknown flags cannot bend the fit.
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, ensure};
 use rayon::prelude::*;
-use twinfer_sim::Host;
+use twinfer_sim::{Host, Profile};
 
-use super::Case;
-use crate::registry::Plugins;
-use crate::report::progress_bar;
+use super::case::Case;
+use super::measurement::Metric;
+use crate::error::{Error, Result};
+use crate::metrics::Keep;
+use crate::progress;
 
 const ROUNDS: usize = 6;
-/// Slopes are measured in every other round, and on runs of at most this many requests for each client.
-const BRIEF: u64 = 3;
+/// How often a round's solver goes over all the unknowns.
+const SOLVER_PASSES: usize = 300;
+/// Slopes are measured on runs of at most this many requests for each client.
+const BRIEF_REQUESTS_PER_CLIENT: u64 = 3;
 /// The change of a logarithm by which slopes are measured. Step counts are whole, so a small one would see only noise.
 const NUDGE: f64 = 0.2;
-/// How much an error in TTFT, TPOT and throughput counts. TTFT depends most on how the client was run.
-const WEIGHTS: [f64; 3] = [0.35, 1.0, 0.5];
+/// How far a logarithm may move in one round. The slopes hold only near where they were measured.
+const MAX_MOVE: f64 = 0.6;
 /// Errors below this count by their square.
 const SMALL_ERROR: f64 = 0.03;
-/// How firmly the shared part and a GPU's own are held near zero, for a time and for a factor.
-const STIFFNESS: [[f64; 2]; 2] = [[0.15, 0.6], [1.5, 8.0]];
+/// The row of [`Offsets`] that all GPUs share.
+const SHARED: usize = 0;
 
-/// The shared part, then the part of each GPU. An engine has one for each constant.
-type Parts = Vec<Vec<f64>>;
+/// How much an error counts. TTFT depends most on how the client was run.
+fn weight_of(metric: Metric) -> f64 {
+    match metric {
+        Metric::Ttft => 0.35,
+        Metric::Tpot => 1.0,
+        Metric::Throughput => 0.5,
+    }
+}
 
-/// One figure of a case: its log error, and how that changes with each constant.
+/// How firmly an offset is held near zero. A factor on kernel times is known better than a time, and GPUs differ
+/// little.
+fn stiffness(constant: &str, row: usize) -> f64 {
+    let is_factor = constant.ends_with("factor");
+    match (is_factor, row) {
+        (false, SHARED) => 0.15,
+        (false, _) => 0.6,
+        (true, SHARED) => 1.5,
+        (true, _) => 8.0,
+    }
+}
+
+/// Where a fit of the engines' overheads starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum StartFrom {
+    /// Each profile's own figures.
+    Profile,
+    /// Round guesses, so that the result owes nothing to an earlier fit.
+    Guesses,
+}
+
+/// One engine's unknowns: the [`SHARED`] row and then a row for each GPU, each with an offset for every constant.
+type Offsets = Vec<Vec<f64>>;
+
+/// One measured figure: the logarithm of predicted over measured, and how that changes with each constant.
 #[derive(Clone)]
-struct Line {
-    case: usize,
-    metric: usize,
-    error: f64,
+struct Equation {
+    metric: Metric,
+    log_error: f64,
     slopes: Vec<f64>,
 }
 
-pub(crate) struct Fit<'a> {
-    cases: Vec<&'a Case>,
-    from_scratch: bool,
-    names: Vec<String>,
-    gpus: Vec<&'a str>,
-    parts: BTreeMap<&'static str, Parts>,
-    /// The last linear problem, and the point around which it holds.
-    lines: Vec<Line>,
-    around: BTreeMap<&'static str, Parts>,
+/// An equation as the solver holds it.
+struct Residual<'a> {
+    equation: &'a Equation,
+    gpu_row: usize,
+    /// What is left of the error after the moves so far.
+    log_error: f64,
 }
 
-impl<'a> Fit<'a> {
-    /// It starts from each profile's own constants, or `from_scratch` from guesses.
-    pub(crate) fn new(cases: Vec<&'a Case>, from_scratch: bool, plugins: &Plugins) -> Result<Self> {
-        ensure!(
-            cases
-                .iter()
-                .any(|case| case.figures.iter().any(Option::is_some)),
-            "no row can be simulated and has a measured figure; `twinfer validate` says why"
-        );
-        let names: Vec<String> = toml::Table::try_from(Host::default())?
-            .keys()
-            .cloned()
-            .collect();
+pub(super) struct OverheadFit<'a> {
+    cases: Vec<&'a Case>,
+    start: StartFrom,
+    /// The names of the fields of [`Host`], in order.
+    constants: Vec<String>,
+    /// Sorted.
+    gpus: Vec<&'a str>,
+    /// By engine.
+    offsets: BTreeMap<&'static str, Offsets>,
+    /// The last linear problem: the equations of each case, and the offsets around which they hold.
+    equations: Vec<Vec<Equation>>,
+    linearized_at: BTreeMap<&'static str, Offsets>,
+}
+
+fn constants_of(host: Host) -> toml::Table {
+    toml::Table::try_from(host).expect("the constants are numbers")
+}
+
+/// Keeps the profiles short, and the same on every machine.
+fn to_three_digits(exact: f64) -> f64 {
+    format!("{exact:.2e}").parse().unwrap_or(exact)
+}
+
+impl<'a> OverheadFit<'a> {
+    pub(super) fn new(cases: Vec<&'a Case>, start: StartFrom) -> Result<Self> {
+        if cases.iter().all(|case| case.figures.is_empty()) {
+            return Err(Error::no_result(
+                "no row can be simulated and has a measured figure; `twinfer validate` says why",
+            ));
+        }
+        let constants: Vec<String> = constants_of(Host::default()).keys().cloned().collect();
         let mut gpus: Vec<&str> = cases.iter().map(|case| case.gpu.as_str()).collect();
         gpus.sort_unstable();
         gpus.dedup();
-        let parts = cases
-            .iter()
-            .map(|case| (case.engine(), vec![vec![0.0; names.len()]; 1 + gpus.len()]))
-            .collect();
+        let zeros = vec![vec![0.0; constants.len()]; 1 + gpus.len()];
         let mut fit = Self {
+            offsets: cases
+                .iter()
+                .map(|case| (case.engine(), zeros.clone()))
+                .collect(),
             cases,
-            from_scratch,
-            names,
+            start,
+            constants,
             gpus,
-            parts,
-            lines: Vec::new(),
-            around: BTreeMap::new(),
+            equations: Vec::new(),
+            linearized_at: BTreeMap::new(),
         };
-        let bar = progress_bar((ROUNDS * fit.cases.len()) as u64, "rows fitted");
-        for round in 0..ROUNDS {
-            let old = |case: usize| {
-                fit.lines
-                    .iter()
-                    .filter(|line| line.case == case && round % 2 == 1)
-                    .collect::<Vec<_>>()
-            };
-            let lines = (0..fit.cases.len())
-                .into_par_iter()
-                .with_max_len(1)
-                .map(|case| fit.linearize(case, &old(case), plugins));
-            fit.lines = lines
-                .inspect(|_| bar.inc(1))
-                .collect::<Result<Vec<_>>>()?
-                .into_iter()
-                .flatten()
-                .collect();
-            fit.around = fit.parts.clone();
-            fit.parts = fit
-                .around
-                .keys()
-                .map(|&engine| (engine, fit.solve(engine, |_| true)))
-                .collect();
-        }
+        fit.iterate()?;
         Ok(fit)
     }
 
-    fn own_part(&self, case: &Case) -> usize {
-        1 + self.gpus.partition_point(|&gpu| gpu < case.gpu.as_str())
-    }
-
-    fn host(&self, case: &Case, parts: &Parts, nudged: Option<usize>) -> Host {
-        let start = if self.from_scratch {
-            Host::guessed()
-        } else {
-            case.deployment.scenario.profile.host(case.engine())
-        };
-        let mut table = toml::Table::try_from(start).expect("the constants are numbers");
-        for (index, (_, value)) in table.iter_mut().enumerate() {
-            let change = parts[0][index]
-                + parts[self.own_part(case)][index]
-                + NUDGE * f64::from(nudged == Some(index));
-            let exact = value.as_float().unwrap_or_default() * change.exp();
-            *value = format!("{exact:.2e}").parse().unwrap_or(exact).into();
-        }
-        table.try_into().expect("the keys are the same")
-    }
-
-    /// The lines of a case, with the slopes of the `old` ones if there are any.
-    fn linearize(&self, index: usize, old: &[&Line], plugins: &Plugins) -> Result<Vec<Line>> {
-        let (case, mut brief) = (self.cases[index], self.cases[index].clone());
-        let spec = &case.deployment.scenario.spec;
-        let errors = |case: &Case, nudged: Option<usize>| {
-            let summary = case.predict(
-                Some(self.host(case, &self.parts[case.engine()], nudged)),
-                plugins,
-            )?;
-            anyhow::Ok(
-                case.ratios(&summary)
-                    .map(|ratio| ratio.filter(|&ratio| ratio > 0.0).map(f64::ln)),
-            )
-        };
-        let whole = errors(case, None)?;
-        if !old.is_empty() {
-            return Ok(old
-                .iter()
-                .map(|&line| Line {
-                    error: whole[line.metric].unwrap_or(0.0),
-                    ..line.clone()
-                })
-                .collect());
-        }
-        let clients = case
-            .workload
-            .settings
-            .max_concurrency
-            .map_or(u64::MAX, |clients| BRIEF * u64::from(clients));
-        brief.workload.settings.num_prompts = Some(case.workload.len().min(clients));
-        let base = errors(&brief, None)?;
-        let matters = |name: &str| match name {
-            "gdn_prefill_micros" => spec.gdn.is_some(),
-            "routing_factor" | "shared_expert_factor" => spec.moe.is_some(),
-            _ => name != "graph_micros",
-        };
-        let nudged = self.names.iter().enumerate().map(|(index, name)| {
-            if matters(name) {
-                errors(&brief, Some(index))
-            } else {
-                Ok(base)
-            }
-        });
-        let nudged = nudged.collect::<Result<Vec<_>>>()?;
-        let line = |metric: usize| {
-            let error = base[metric]?;
-            let slopes = nudged
-                .iter()
-                .map(|errors| (errors[metric].unwrap_or(error) - error) / NUDGE)
-                .collect();
-            Some(Line {
-                case: index,
-                metric,
-                error: whole[metric]?,
-                slopes,
-            })
-        };
-        Ok((0..3).filter_map(line).collect())
-    }
-
-    /// Reweighted least squares, one unknown at a time, on the cases that are `kept`.
-    fn solve(&self, engine: &str, kept: impl Fn(&Case) -> bool) -> Parts {
-        let lines = self
-            .lines
-            .iter()
-            .map(|line| (line, self.cases[line.case]))
-            .filter(|(_, case)| case.engine() == engine && kept(case));
-        let mut lines: Vec<(&Line, usize, f64)> = lines
-            .map(|(line, case)| (line, self.own_part(case), line.error))
-            .collect();
-        let (around, mut parts) = (&self.around[engine], self.around[engine].clone());
-        for (part, constant) in (0..300)
-            .flat_map(|_| 0..around.len())
-            .flat_map(|part| (0..self.names.len()).map(move |constant| (part, constant)))
-        {
-            let stiffness =
-                STIFFNESS[usize::from(self.names[constant].ends_with("factor"))][part.min(1)];
-            let (mut pull, mut mass) = (stiffness * parts[part][constant], stiffness);
-            for (line, _, error) in lines.iter().filter(|line| part == 0 || line.1 == part) {
-                let (weight, slope) = (
-                    WEIGHTS[line.metric] / error.abs().max(SMALL_ERROR),
-                    line.slopes[constant],
-                );
-                (pull, mass) = (pull + weight * slope * error, mass + weight * slope * slope);
-            }
-            // The slopes hold only near where they were measured.
-            let moved = (parts[part][constant] - pull / mass)
-                .clamp(around[part][constant] - 0.6, around[part][constant] + 0.6);
-            let change = moved - std::mem::replace(&mut parts[part][constant], moved);
-            lines
-                .iter_mut()
-                .filter(|line| part == 0 || line.1 == part)
-                .for_each(|(line, _, error)| *error += change * line.slopes[constant]);
-        }
-        parts
-    }
-
     /// For each deployment, the constants that the last round gives without it.
-    pub(super) fn left_out(&self) -> BTreeMap<String, Host> {
-        let deployments: BTreeMap<String, &Case> = self
+    pub(super) fn without_each_deployment(&self) -> BTreeMap<String, Host> {
+        let named = self
             .cases
             .iter()
-            .map(|&case| (case.deployment_name(), case))
-            .collect();
+            .map(|&case| (case.deployment_name(), case));
+        let deployments: BTreeMap<String, &Case> = named.collect();
         let without = |(name, case): (String, &Case)| {
-            let parts = self.solve(case.engine(), |other| other.deployment_name() != name);
-            (name, self.host(case, &parts, None))
+            let offsets = self.solve(case.engine(), |other| other.deployment_name() != name);
+            (name, self.host(case, &offsets, None))
         };
         deployments.into_par_iter().map(without).collect()
     }
 
-    /// For each GPU, its profile with the fitted constants. An engine that has no rows on it gets the shared part.
-    pub(crate) fn profiles(&self, source: &str) -> BTreeMap<&'a str, twinfer_sim::Profile> {
+    /// For each GPU, its profile with the fitted constants. In a fit from guesses, an engine that has no rows on that
+    /// GPU gets the shared offsets.
+    pub(super) fn profiles(&self, source: &str) -> BTreeMap<String, Profile> {
         let mut profiles = BTreeMap::new();
         for case in &self.cases {
-            let profile = profiles
-                .entry(case.gpu.as_str())
-                .or_insert_with(|| twinfer_sim::Profile::clone(&case.deployment.scenario.profile));
-            for (&engine, parts) in self
-                .parts
-                .iter()
-                .filter(|&(&engine, _)| self.from_scratch || engine == case.engine())
-            {
-                profile
-                    .host
-                    .insert(engine.into(), self.host(case, parts, None));
+            let unfitted = || case.deployment.scenario.profile().clone();
+            let profile = profiles.entry(case.gpu.clone()).or_insert_with(unfitted);
+            for (&engine, offsets) in &self.offsets {
+                if self.start == StartFrom::Guesses || engine == case.engine() {
+                    profile
+                        .host
+                        .insert(engine.into(), self.host(case, offsets, None));
+                }
             }
-            profile.sources.insert(
-                "host".into(),
-                format!("Fitted by `twinfer calibrate --measured` to {source}."),
-            );
+            let note = format!("Fitted by `twinfer calibrate --measured` to {source}.");
+            profile.sources.insert("host".into(), note);
         }
         profiles
+    }
+
+    fn iterate(&mut self) -> Result<()> {
+        let bar = progress::bar((ROUNDS * self.cases.len()) as u64, "rows fitted");
+        for round in 0..ROUNDS {
+            // Slopes cost a simulation for each constant, so they serve for two rounds.
+            let keeps_slopes = round % 2 == 1;
+            let linearize = |index: usize| {
+                let earlier: &[Equation] = if keeps_slopes {
+                    &self.equations[index]
+                } else {
+                    &[]
+                };
+                self.linearize(self.cases[index], earlier)
+            };
+            let each = (0..self.cases.len()).into_par_iter().with_max_len(1);
+            self.equations = each
+                .map(linearize)
+                .inspect(|_| bar.inc(1))
+                .collect::<Result<_>>()?;
+            self.linearized_at = self.offsets.clone();
+            let engines = self.linearized_at.keys();
+            self.offsets = engines
+                .map(|&engine| (engine, self.solve(engine, |_| true)))
+                .collect();
+            tracing::info!("fitted round {} of {ROUNDS}", round + 1);
+        }
+        Ok(())
+    }
+
+    fn gpu_row(&self, case: &Case) -> usize {
+        1 + self.gpus.partition_point(|&gpu| gpu < case.gpu.as_str())
+    }
+
+    /// A case's constants under `offsets`, with the one of index `nudged` raised a little.
+    fn host(&self, case: &Case, offsets: &Offsets, nudged: Option<usize>) -> Host {
+        let mut constants = constants_of(match self.start {
+            StartFrom::Guesses => Host::guessed(),
+            StartFrom::Profile => case.deployment.scenario.profile().host(case.engine()),
+        });
+        for (index, (_, value)) in constants.iter_mut().enumerate() {
+            let mut offset = offsets[SHARED][index] + offsets[self.gpu_row(case)][index];
+            if nudged == Some(index) {
+                offset += NUDGE;
+            }
+            let start = value.as_float().unwrap_or_default();
+            *value = to_three_digits(start * offset.exp()).into();
+        }
+        constants.try_into().expect("the keys are the same")
+    }
+
+    fn log_errors(&self, case: &Case, nudged: Option<usize>) -> Result<LogErrors> {
+        let host = self.host(case, &self.offsets[case.engine()], nudged);
+        let mut errors = Vec::new();
+        for comparison in case.predict(Some(host), Keep::Summary)?.comparisons {
+            if comparison.ratio() > 0.0 {
+                errors.push((comparison.metric, comparison.ratio().ln()));
+            }
+        }
+        Ok(LogErrors(errors))
+    }
+
+    /// A case's equations around the current offsets, with the slopes of the `earlier` ones if there are any.
+    fn linearize(&self, case: &Case, earlier: &[Equation]) -> Result<Vec<Equation>> {
+        let errors = self.log_errors(case, None)?;
+        if !earlier.is_empty() {
+            let updated = |equation: &Equation| Equation {
+                log_error: errors.get(equation.metric).unwrap_or(0.0),
+                ..equation.clone()
+            };
+            return Ok(earlier.iter().map(updated).collect());
+        }
+
+        let brief = briefly(case);
+        let baseline = self.log_errors(&brief, None)?;
+        let mut nudged = Vec::new();
+        for (index, name) in self.constants.iter().enumerate() {
+            nudged.push(if can_matter(name, case) {
+                self.log_errors(&brief, Some(index))?
+            } else {
+                baseline.clone()
+            });
+        }
+        let equation = |metric: Metric| {
+            let before = baseline.get(metric)?;
+            let slope = |after: &LogErrors| (after.get(metric).unwrap_or(before) - before) / NUDGE;
+            Some(Equation {
+                metric,
+                log_error: errors.get(metric)?,
+                slopes: nudged.iter().map(slope).collect(),
+            })
+        };
+        Ok(Metric::ALL.into_iter().filter_map(equation).collect())
+    }
+
+    /// Reweighted least squares, one unknown at a time, on an engine's cases that are `kept`.
+    fn solve(&self, engine: &str, kept: impl Fn(&Case) -> bool) -> Offsets {
+        let mut residuals = Vec::new();
+        for (case, equations) in self.cases.iter().zip(&self.equations) {
+            if case.engine() == engine && kept(case) {
+                residuals.extend(equations.iter().map(|equation| Residual {
+                    equation,
+                    gpu_row: self.gpu_row(case),
+                    log_error: equation.log_error,
+                }));
+            }
+        }
+        let origin = &self.linearized_at[engine];
+        let mut offsets = origin.clone();
+        for _ in 0..SOLVER_PASSES {
+            for (row, row_offsets) in offsets.iter_mut().enumerate() {
+                for (constant, offset) in row_offsets.iter_mut().enumerate() {
+                    let unknown = Unknown {
+                        row,
+                        constant,
+                        origin: origin[row][constant],
+                        stiffness: stiffness(&self.constants[constant], row),
+                    };
+                    unknown.improve(offset, &mut residuals);
+                }
+            }
+        }
+        offsets
+    }
+}
+
+/// The logarithm of predicted over measured, for each metric that has one.
+#[derive(Clone)]
+struct LogErrors(Vec<(Metric, f64)>);
+
+impl LogErrors {
+    fn get(&self, metric: Metric) -> Option<f64> {
+        let (_, error) = self.0.iter().find(|(each, _)| *each == metric)?;
+        Some(*error)
+    }
+}
+
+/// One offset of the linear problem.
+struct Unknown {
+    row: usize,
+    constant: usize,
+    /// Its value where the slopes were measured.
+    origin: f64,
+    stiffness: f64,
+}
+
+impl Unknown {
+    fn affects(&self, residual: &Residual) -> bool {
+        self.row == SHARED || residual.gpu_row == self.row
+    }
+
+    /// One Newton step in this unknown alone.
+    fn improve(&self, offset: &mut f64, residuals: &mut [Residual]) {
+        let mut gradient = self.stiffness * *offset;
+        let mut curvature = self.stiffness;
+        for residual in residuals.iter().filter(|each| self.affects(each)) {
+            let size = residual.log_error.abs().max(SMALL_ERROR);
+            let weight = weight_of(residual.equation.metric) / size;
+            let slope = residual.equation.slopes[self.constant];
+            gradient += weight * slope * residual.log_error;
+            curvature += weight * slope * slope;
+        }
+        let best = *offset - gradient / curvature;
+        let moved = best.clamp(self.origin - MAX_MOVE, self.origin + MAX_MOVE);
+        let change = moved - *offset;
+        *offset = moved;
+        for residual in residuals.iter_mut().filter(|each| self.affects(each)) {
+            residual.log_error += change * residual.equation.slopes[self.constant];
+        }
+    }
+}
+
+/// The case with few enough requests to be simulated once for every constant.
+fn briefly(case: &Case) -> Case {
+    let mut requests = case.workload.num_requests();
+    if let Some(clients) = case.workload.settings.max_concurrency {
+        requests = requests.min(BRIEF_REQUESTS_PER_CLIENT * u64::from(clients));
+    }
+    let mut brief = case.clone();
+    brief.workload.settings.num_prompts = Some(requests);
+    brief
+}
+
+/// Whether a constant's slope is worth a simulation of this case.
+fn can_matter(constant: &str, case: &Case) -> bool {
+    let model = case.deployment.scenario.model();
+    match constant {
+        "gdn_prefill_micros" => model.gdn.is_some(),
+        "routing_factor" | "shared_expert_factor" => model.moe.is_some(),
+        "graph_micros" => false,
+        _ => true,
     }
 }

@@ -1,36 +1,122 @@
 //! A table of measured runs, a row each. docs/accuracy.md lists the columns, and what is assumed of an empty one.
 
-use anyhow::{Context, Result, bail, ensure};
-use serde_json::Value;
+use super::measurement::{Figure, Measurement, RowId, Statistic};
+use crate::error::{Error, Result};
+use crate::input::{CsvRow, CsvTable};
+use crate::scenario::{Document, flags};
 
-use super::{Figure, Measurement, flags};
-use crate::input::{Row, Sheet};
-use crate::scenario::Source;
-
-/// The first release of vLLM that schedules asynchronously by default, and the first that `vllm` stands for.
-const VLLM_ASYNC: [u32; 2] = [0, 14];
-const VLLM_CURRENT: [u32; 2] = [0, 31];
+/// The first release of vLLM that schedules asynchronously by default.
+const VLLM_FIRST_ASYNC: [u32; 2] = [0, 14];
+/// The first that the preset `vllm` stands for.
+const VLLM_FIRST_CURRENT: [u32; 2] = [0, 31];
 /// NVIDIA's runs of earlier releases of SGLang show prefills that were not mixed with decodes.
-const SGLANG_GENERATED: [u32; 3] = [0, 5, 6];
+const SGLANG_FIRST_MIXED: [u32; 3] = [0, 5, 6];
+/// What NVIDIA's launcher adds to a prompt and the concurrency, to get its token budget.
+const NVIDIA_BUDGET_MARGIN: u32 = 1500;
 
-struct Cells<'a>(&'a Sheet<'a>, &'a Row<'a>);
+// What is assumed where a row is silent.
+const CONTEXT_MARGIN: u32 = 20;
+const PROMPTS_PER_CLIENT: u32 = 10;
+const DRAFTS: u32 = 3;
+const OPEN_LOOP_CONCURRENCY: u32 = 512;
 
-impl Cells<'_> {
+/// Columns that set a key as they stand.
+const COUNT_COLUMNS: [(&str, &str); 5] = [
+    ("tp", "engine.tensor_parallel_size"),
+    ("pp", "engine.pipeline_parallel_size"),
+    ("dp", "engine.data_parallel_size"),
+    ("num_prompts", "workload.num_prompts"),
+    ("concurrency", "workload.max_concurrency"),
+];
+/// The same, in a row whose `mode` is disaggregated.
+const DISAGGREGATED_COLUMNS: [(&str, &str); 4] = [
+    ("decode_workers", "decode.replicas"),
+    ("prefill_workers", "prefill.replicas"),
+    ("prefill_tp", "prefill.tensor_parallel_size"),
+    ("prefill_pp", "prefill.pipeline_parallel_size"),
+];
+
+pub(super) fn read(text: &str) -> Result<Vec<Measurement>> {
+    let table = CsvTable::new(
+        text,
+        &[&["model"], &["gpu"], &["engine"], &["isl"], &["osl"]],
+    )?;
+    let mut number = 0;
+    let measurements = table.rows(|row| {
+        number += 1;
+        measurement(&OptionalCells(row), number)
+    })?;
+    if measurements.is_empty() {
+        return Err(Error::malformed("it has no rows; add one"));
+    }
+    Ok(measurements)
+}
+
+/// A cell that cannot be read is an error in the file, where a run that cannot be simulated is only skipped.
+fn measurement(cells: &OptionalCells, number: u64) -> Result<Measurement> {
+    let id = match cells.text("id")? {
+        "" => RowId::Number(number),
+        text => text
+            .parse()
+            .map_or_else(|_| RowId::Text(text.into()), RowId::Number),
+    };
+    let run = StatedRun::read(cells)?;
+    let (settings, unmodelled_flags) = match run.settings() {
+        Ok((settings, unmodelled)) => (Ok(settings), unmodelled),
+        Err(reason) => (Err(reason.to_string()), Vec::new()),
+    };
+    Ok(Measurement {
+        id,
+        settings,
+        figures: figures(cells)?,
+        unmodelled_flags,
+    })
+}
+
+/// For each metric, the first of its columns that is filled in.
+fn figures(cells: &OptionalCells) -> Result<Vec<Figure>> {
+    let column = |name: &str, statistic: Statistic| -> Result<Option<Figure>> {
+        Ok(cells
+            .positive(name)?
+            .map(|value| Figure { statistic, value }))
+    };
+    let ttft = column("ttft_mean_ms", Statistic::MEAN_TTFT)?;
+
+    let mean_tpot = column("tpot_mean_ms", Statistic::MEAN_TPOT)?;
+    let median_tpot = column("tpot_p50_ms", Statistic::MEDIAN_TPOT)?;
+    let tpot_from_rate = cells.positive("tok_s_per_user")?.map(|rate| Figure {
+        statistic: Statistic::MEDIAN_TPOT,
+        value: 1e3 / rate,
+    });
+    let tpot = mean_tpot.or(median_tpot).or(tpot_from_rate);
+
+    let total = column("total_tok_s_per_gpu", Statistic::TOTAL_TOKENS_PER_GPU)?;
+    let output = column("output_tok_s_per_gpu", Statistic::OUTPUT_TOKENS_PER_GPU)?;
+    Ok([ttft, tpot, total.or(output)]
+        .into_iter()
+        .flatten()
+        .collect())
+}
+
+/// A row's cells by name. A column may be missing, and a cell empty.
+struct OptionalCells<'a>(&'a CsvRow<'a>);
+
+impl<'a> OptionalCells<'a> {
     fn filled(&self, name: &str) -> Result<Option<usize>> {
-        Ok(self.1.filled(self.0.find(&[name])?))
+        Ok(self.0.filled(self.0.table.find(&[name])?))
     }
 
-    fn text(&self, name: &str) -> Result<&str> {
-        Ok(self.filled(name)?.map_or("", |column| self.1.text(column)))
+    fn text(&self, name: &str) -> Result<&'a str> {
+        Ok(self.filled(name)?.map_or("", |column| self.0.text(column)))
     }
 
     fn word(&self, name: &str) -> Result<String> {
-        self.text(name).map(str::to_lowercase)
+        Ok(self.text(name)?.to_lowercase())
     }
 
     fn count(&self, name: &str) -> Result<Option<u32>> {
         self.filled(name)?
-            .map(|column| self.1.integer(column))
+            .map(|column| self.0.integer(column))
             .transpose()
     }
 
@@ -38,267 +124,207 @@ impl Cells<'_> {
         let Some(column) = self.filled(name)? else {
             return Ok(None);
         };
-        let number = self.1.number(column)?;
-        ensure!(
-            number > 0.0,
-            self.1.error(
-                column,
-                "is not above 0; correct it, or leave the cell empty"
-            )
-        );
+        let number = self.0.number(column)?;
+        if number <= 0.0 {
+            let problem = "is not above 0; correct it, or leave the cell empty";
+            return Err(self.0.error(column, problem));
+        }
         Ok(Some(number))
+    }
+
+    /// The dotted keys that these columns set, with their values.
+    fn keyed_counts(&self, columns: &[(&str, &'static str)]) -> Result<Vec<(&'static str, u32)>> {
+        let mut counts = Vec::new();
+        for &(name, key) in columns {
+            if let Some(count) = self.count(name)? {
+                counts.push((key, count));
+            }
+        }
+        Ok(counts)
     }
 }
 
-pub(super) fn read(text: &str) -> Result<Vec<Measurement>> {
-    let sheet = Sheet::new(
-        text,
-        &[&["model"], &["gpu"], &["engine"], &["isl"], &["osl"]],
-    )?;
-    let mut count = 0;
-    let rows = sheet.rows(|row| {
-        let (cells, mut unmodelled) = (Cells(&sheet, row), Vec::new());
-        count += 1;
-        let id = cells.text("id")?;
-        let id = if id.is_empty() {
-            count.into()
-        } else {
-            id.parse::<u64>()
-                .map_or_else(|_| Value::from(id), Value::from)
-        };
-        // A cell that cannot be read is an error in the file, where a run that cannot be simulated is only skipped.
-        let numbers = Numbers::read(&cells)?;
-        let source = source(&cells, &numbers, &mut unmodelled);
-        Ok(Measurement {
-            id,
-            figures: figures(&cells)?,
-            source,
-            unmodelled,
-        })
-    })?;
-    ensure!(!rows.is_empty(), "it has no rows; add one");
-    Ok(rows)
-}
-
-fn figures(cells: &Cells) -> Result<[Option<Figure>; 3]> {
-    let first = |columns: &[(&str, &'static str)]| {
-        let figures = columns
-            .iter()
-            .map(|&(name, key)| Ok(cells.positive(name)?.map(|value| Figure { key, value })));
-        figures
-            .collect::<Result<Vec<_>>>()
-            .map(|figures| figures.into_iter().flatten().next())
-    };
-    let per_user = cells.positive("tok_s_per_user")?.map(|rate| Figure {
-        key: "median_tpot_ms",
-        value: 1e3 / rate,
-    });
-    Ok([
-        first(&[("ttft_mean_ms", "mean_ttft_ms")])?,
-        first(&[
-            ("tpot_mean_ms", "mean_tpot_ms"),
-            ("tpot_p50_ms", "median_tpot_ms"),
-        ])?
-        .or(per_user),
-        first(&[
-            ("total_tok_s_per_gpu", "total_token_throughput_per_gpu"),
-            ("output_tok_s_per_gpu", "output_throughput_per_gpu"),
-        ])?,
-    ])
-}
-
-/// A row's numbers that describe the run.
-struct Numbers {
-    /// Each with the key that it sets.
-    settings: Vec<(&'static str, Option<u32>)>,
-    lengths: [Option<u32>; 2],
+/// What a row says of how its run was set up. Its numbers have been read; its words are read as they are needed.
+struct StatedRun<'a> {
+    cells: &'a OptionalCells<'a>,
+    counts: Vec<(&'static str, u32)>,
+    disaggregated_counts: Vec<(&'static str, u32)>,
+    input_len: Option<u32>,
+    output_len: Option<u32>,
     range_ratio: Option<f64>,
     request_rate: Option<f64>,
     concurrency: Option<u32>,
-    /// All of them, and those that experts are spread over.
-    gpus: [Option<u32>; 2],
+    num_gpus: Option<u32>,
+    expert_parallel_size: Option<u32>,
 }
 
-impl Numbers {
-    fn read(cells: &Cells) -> Result<Self> {
-        let columns = [
-            ("tp", "engine.tensor_parallel_size"),
-            ("pp", "engine.pipeline_parallel_size"),
-            ("dp", "engine.data_parallel_size"),
-            ("num_prompts", "workload.num_prompts"),
-            ("concurrency", "workload.max_concurrency"),
-            ("decode_workers", "decode.replicas"),
-            ("prefill_workers", "prefill.replicas"),
-            ("prefill_tp", "prefill.tensor_parallel_size"),
-            ("prefill_pp", "prefill.pipeline_parallel_size"),
-        ];
+impl<'a> StatedRun<'a> {
+    fn read(cells: &'a OptionalCells<'a>) -> Result<Self> {
         Ok(Self {
-            settings: columns
-                .into_iter()
-                .map(|(name, key)| Ok((key, cells.count(name)?)))
-                .collect::<Result<_>>()?,
-            lengths: [cells.count("isl")?, cells.count("osl")?],
+            cells,
+            counts: cells.keyed_counts(&COUNT_COLUMNS)?,
+            disaggregated_counts: cells.keyed_counts(&DISAGGREGATED_COLUMNS)?,
+            input_len: cells.count("isl")?,
+            output_len: cells.count("osl")?,
             range_ratio: cells.positive("range_ratio")?,
             request_rate: cells.positive("request_rate")?,
             concurrency: cells.count("concurrency")?,
-            gpus: [cells.count("num_gpus")?, cells.count("ep")?],
+            num_gpus: cells.count("num_gpus")?,
+            expert_parallel_size: cells.count("ep")?,
         })
     }
-}
 
-fn source(cells: &Cells, numbers: &Numbers, unmodelled: &mut Vec<String>) -> Result<Source> {
-    let mut source = Source::default();
-    ensure!(
-        numbers.concurrency.is_some() || numbers.request_rate.is_some(),
-        "it states no concurrency and no request_rate"
-    );
-    let is_split = cells.word("mode")?.starts_with("disagg");
-    for &(key, count) in numbers
-        .settings
-        .iter()
-        .filter(|(key, _)| is_split || key.starts_with(['e', 'w']))
-    {
-        count
-            .map(|count| source.set(key, count.into()))
-            .transpose()?;
+    /// The run's scenario, and the flags that have no effect on it.
+    fn settings(&self) -> Result<(Document, Vec<String>)> {
+        if self.concurrency.is_none() && self.request_rate.is_none() {
+            return Err(Error::malformed(
+                "it states no concurrency and no request_rate",
+            ));
+        }
+        let mut settings = Document::default();
+        settings.insert("model", "name", self.cells.text("model")?);
+        settings.insert("hardware", "gpu", self.cells.text("gpu")?);
+        for &(key, count) in &self.counts {
+            settings.insert_dotted(key, count)?;
+        }
+        self.set_engine(&mut settings)?;
+        self.set_precision(&mut settings)?;
+        self.set_drafts(&mut settings)?;
+        self.set_layout(&mut settings)?;
+        let context = self.set_workload(&mut settings)?;
+        settings.insert("engine", "max_model_len", context);
+        let unmodelled = flags::apply(&self.flags(context)?, &mut settings)?;
+        Ok((settings, unmodelled))
     }
-    source.insert("model", "name", cells.text("model")?.into());
-    source.insert("hardware", "gpu", cells.text("gpu")?.into());
-    engine(cells, &mut source)?;
-    topology(numbers, is_split, &mut source);
-    let context = workload(numbers, &mut source)?;
-    source.insert("engine", "max_model_len", context.into());
-    let stated = Some(cells.text("flags")?.to_owned()).filter(|flags| !flags.is_empty());
-    let flags = stated
-        .map_or_else(|| generated_flags(cells, numbers), Ok)?
-        .replace(
-            "<concurrency>",
-            &numbers.concurrency.unwrap_or(512).to_string(),
-        );
-    *unmodelled = flags::apply(
-        &flags.replace("<isl+osl+20>", &context.to_string()),
-        &mut source,
-    )?;
-    Ok(source)
-}
 
-/// The leading numbers of the engine's version.
-fn version(cells: &Cells) -> Result<Vec<u32>> {
-    Ok(cells
-        .word("engine_version")?
-        .trim_start_matches('v')
-        .split('.')
-        .map_while(|part| part.parse().ok())
-        .collect())
-}
+    /// The leading numbers of the engine's version.
+    fn version(&self) -> Result<Vec<u32>> {
+        let text = self.cells.word("engine_version")?;
+        let parts = text.trim_start_matches('v').split('.');
+        Ok(parts.map_while(|part| part.parse().ok()).collect())
+    }
 
-/// NVIDIA's runs state no flags. These are what its launcher sets (aiconfigurator 0.12.0, `generator/rule_plugin`).
-fn generated_flags(cells: &Cells, numbers: &Numbers) -> Result<String> {
-    let budget = [numbers.lengths[0], numbers.concurrency]
-        .into_iter()
-        .flatten()
-        .fold(1500, u32::saturating_add);
-    Ok(
-        match (
-            cells.word("source")?.contains("nvidia"),
-            cells.word("engine")?.as_str(),
-        ) {
-            (true, "vllm") => format!("--max-num-batched-tokens {budget}"),
-            (true, _) if version(cells)?[..] >= SGLANG_GENERATED[..] => {
-                format!("--enable-mixed-chunk --chunked-prefill-size {budget}")
+    fn set_engine(&self, settings: &mut Document) -> Result<()> {
+        let version = self.version()?;
+        let is_known = version.len() >= 2;
+        let (preset, is_async) = match self.cells.word("engine")?.as_str() {
+            "sglang" => ("sglang", true),
+            "vllm" if !is_known => ("vllm-0.26", true),
+            "vllm" if version[..] >= VLLM_FIRST_CURRENT[..] => ("vllm", true),
+            "vllm" => ("vllm-0.26", version[..] >= VLLM_FIRST_ASYNC[..]),
+            other => {
+                return Err(Error::unsupported(format!(
+                    "the engine `{other}` is not modelled; there are vllm and sglang"
+                )));
             }
-            _ => String::new(),
-        },
-    )
-}
+        };
+        settings.insert("engine", "preset", preset);
+        settings.insert("engine", "async_scheduling", is_async);
+        // Random prompts share nothing.
+        settings.insert("engine", "enable_prefix_caching", false);
+        Ok(())
+    }
 
-fn engine(cells: &Cells, source: &mut Source) -> Result<()> {
-    let version = version(cells)?;
-    let is_before = |release: [u32; 2]| version.len() >= 2 && version[..] < release[..];
-    let preset = match cells.word("engine")?.as_str() {
-        "sglang" => "sglang",
-        "vllm" if version.len() >= 2 && !is_before(VLLM_CURRENT) => "vllm",
-        "vllm" => "vllm-0.26",
-        other => bail!("the engine `{other}` is not modelled; there are vllm and sglang"),
-    };
-    source.insert("engine", "preset", preset.into());
-    source.insert(
-        "engine",
-        "async_scheduling",
-        (preset == "sglang" || !is_before(VLLM_ASYNC)).into(),
-    );
-    // Random prompts share nothing.
-    source.insert("engine", "enable_prefix_caching", false.into());
-    let precision = cells.word("precision")?;
-    if !precision.is_empty() {
-        source.insert("model", "quantization", precision.clone().into());
+    fn set_precision(&self, settings: &mut Document) -> Result<()> {
+        let precision = self.cells.word("precision")?;
+        if ["fp8", "fp4", "nvfp4"].contains(&precision.as_str()) {
+            settings.insert("engine", "kv_cache_dtype", "fp8");
+        }
+        if !precision.is_empty() {
+            settings.insert("model", "quantization", precision);
+        }
+        Ok(())
     }
-    if ["fp8", "fp4", "nvfp4"].contains(&precision.as_str()) {
-        source.insert("engine", "kv_cache_dtype", "fp8".into());
-    }
-    let speculation = cells.word("spec_decode")?;
-    if !["", "none"].contains(&speculation.as_str()) {
-        let drafts = speculation
-            .strip_prefix("mtp")
-            .with_context(|| format!("the speculation `{speculation}` is not modelled"))?;
-        source.insert(
-            "engine",
-            "num_speculative_tokens",
-            drafts.parse::<u32>().unwrap_or(3).into(),
-        );
-    }
-    Ok(())
-}
 
-fn topology(
-    Numbers {
-        gpus: [gpus, experts],
-        ..
-    }: &Numbers,
-    is_split: bool,
-    source: &mut Source,
-) {
-    let size = |key: &str| {
-        source
-            .get("engine", key)
-            .and_then(toml::Value::as_integer)
-            .unwrap_or(1)
-            .max(1)
-    };
-    let replica = size("tensor_parallel_size")
-        .saturating_mul(size("data_parallel_size"))
-        .saturating_mul(size("pipeline_parallel_size"));
-    if is_split {
-        source.default_to("decode", "replicas", 1);
-        source.default_to("prefill", "data_parallel_size", 1);
-    } else if let Some(gpus) = gpus {
-        source.insert(
-            "engine",
-            "replicas",
-            (i64::from(*gpus) / replica).max(1).into(),
-        );
+    fn set_drafts(&self, settings: &mut Document) -> Result<()> {
+        let method = self.cells.word("spec_decode")?;
+        if method.is_empty() || method == "none" {
+            return Ok(());
+        }
+        let Some(count) = method.strip_prefix("mtp") else {
+            return Err(Error::unsupported(format!(
+                "the speculation `{method}` is not modelled"
+            )));
+        };
+        let drafts = count.parse().unwrap_or(DRAFTS);
+        settings.insert("engine", "num_speculative_tokens", drafts);
+        Ok(())
     }
-    if let Some(sets @ 2..) = experts {
-        source.insert(
-            if is_split { "decode" } else { "engine" },
-            "expert_parallel_size",
-            (*sets).into(),
-        );
-    }
-}
 
-/// Returns a context that holds its requests.
-fn workload(numbers: &Numbers, source: &mut Source) -> Result<u32> {
-    let mut context = 20u32;
-    for (key, length) in ["input_len", "output_len"].into_iter().zip(numbers.lengths) {
-        let length = length.context("it lacks isl or osl")?;
-        let least = (f64::from(length) * numbers.range_ratio.unwrap_or(1.0)) as u32;
-        source.insert("workload", key, vec![least.max(1), length].into());
-        context = context.saturating_add(length);
+    fn set_layout(&self, settings: &mut Document) -> Result<()> {
+        let is_disaggregated = self.cells.word("mode")?.starts_with("disagg");
+        if is_disaggregated {
+            for &(key, count) in &self.disaggregated_counts {
+                settings.insert_dotted(key, count)?;
+            }
+            settings.insert_default("decode", "replicas", 1);
+            settings.insert_default("prefill", "data_parallel_size", 1);
+        } else if let Some(gpus) = self.num_gpus {
+            let replicas = gpus / self.gpus_per_replica();
+            settings.insert("engine", "replicas", replicas.max(1));
+        }
+        if let Some(size @ 2..) = self.expert_parallel_size {
+            let section = if is_disaggregated { "decode" } else { "engine" };
+            settings.insert(section, "expert_parallel_size", size);
+        }
+        Ok(())
     }
-    source.insert("workload", "prompts_per_client", 10.into());
-    numbers
-        .request_rate
-        .map(|rate| source.insert("workload", "request_rate", rate.into()));
-    Ok(context)
+
+    fn gpus_per_replica(&self) -> u32 {
+        let sizes = self
+            .counts
+            .iter()
+            .filter(|(key, _)| key.ends_with("parallel_size"));
+        sizes
+            .map(|&(_, size)| size.max(1))
+            .fold(1, u32::saturating_mul)
+    }
+
+    /// Returns a context that holds the workload's requests.
+    fn set_workload(&self, settings: &mut Document) -> Result<u32> {
+        let mut context = CONTEXT_MARGIN;
+        for (key, length) in [
+            ("input_len", self.input_len),
+            ("output_len", self.output_len),
+        ] {
+            let longest = length.ok_or_else(|| Error::malformed("it lacks isl or osl"))?;
+            let shortest = (f64::from(longest) * self.range_ratio.unwrap_or(1.0)) as u32;
+            settings.insert("workload", key, vec![shortest.max(1), longest]);
+            context = context.saturating_add(longest);
+        }
+        settings.insert("workload", "prompts_per_client", PROMPTS_PER_CLIENT);
+        if let Some(rate) = self.request_rate {
+            settings.insert("workload", "request_rate", rate);
+        }
+        Ok(context)
+    }
+
+    /// The server's flags, with the placeholders of a template filled in.
+    fn flags(&self, context: u32) -> Result<String> {
+        let flags = match self.cells.text("flags")? {
+            "" => self.nvidia_launcher_flags()?,
+            stated => stated.into(),
+        };
+        let concurrency = self.concurrency.unwrap_or(OPEN_LOOP_CONCURRENCY);
+        Ok(flags
+            .replace("<concurrency>", &concurrency.to_string())
+            .replace("<isl+osl+20>", &context.to_string()))
+    }
+
+    /// NVIDIA's runs state no flags. These are what its launcher sets (aiconfigurator 0.12.0, `generator/rule_plugin`).
+    fn nvidia_launcher_flags(&self) -> Result<String> {
+        if !self.cells.word("source")?.contains("nvidia") {
+            return Ok(String::new());
+        }
+        let budget = NVIDIA_BUDGET_MARGIN
+            .saturating_add(self.input_len.unwrap_or(0))
+            .saturating_add(self.concurrency.unwrap_or(0));
+        Ok(if self.cells.word("engine")? == "vllm" {
+            format!("--max-num-batched-tokens {budget}")
+        } else if self.version()?[..] >= SGLANG_FIRST_MIXED[..] {
+            format!("--enable-mixed-chunk --chunked-prefill-size {budget}")
+        } else {
+            String::new()
+        })
+    }
 }

@@ -178,7 +178,7 @@ fn assert_picks_smollm2s_tokens(backend: Box<dyn twinfer_model::backend::Backend
         backend,
         &shard,
         &plan,
-        twinfer_engine::Source::Checkpoint(&weights),
+        twinfer_engine::WeightSource::Checkpoint(&weights),
     )
     .unwrap();
     for case in expected["cases"].as_array().unwrap() {

@@ -1,12 +1,12 @@
 //! How many requests a memory plan has room for.
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::plan::{MemoryPlan, PLACEHOLDER_BLOCKS};
 use crate::error::MIN_REQUEST_TOKENS;
 
 /// What keeps more requests from running.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Limit {

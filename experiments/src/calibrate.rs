@@ -1,0 +1,37 @@
+//! Making a hardware [`Profile`]. There are three ways:
+//!
+//! | From | Fits | By |
+//! |---|---|---|
+//! | Published tables of kernel times | The kernel models | [`from_tables`] |
+//! | A backend's own kernels, timed here | The kernel models and the host's overheads | `from_backend`, with the feature `engine` |
+//! | Measured runs of vLLM or SGLang | Those engines' overheads | [`Measurements::fit_overheads`](crate::validate::Measurements::fit_overheads) |
+
+use std::path::Path;
+
+use twinfer_sim::{KernelModel, Profile};
+
+use crate::error::Result;
+use crate::input::KernelTables;
+
+/// `base` with kernel models that are fitted to one GPU's folder of tables, in the layout of NVIDIA's aiconfigurator.
+pub fn from_tables(folder: impl AsRef<Path>, base: &Profile) -> Result<Profile> {
+    let tables = KernelTables::read(folder.as_ref())?;
+    let mut profile = base.clone();
+    profile.laws.clear();
+    for (engine, timings) in &tables.by_engine {
+        profile
+            .laws
+            .extend(KernelModel::fit(engine, &base.device, timings));
+    }
+    let files = tables.files.join(", ");
+    let source = format!("Fitted by `twinfer calibrate --tables` to {files}.");
+    profile.sources.insert("laws".into(), source);
+    Ok(profile)
+}
+
+/// The profile of the scenario's backend, from timing one rank's share of its model for about half a minute.
+#[cfg(feature = "engine")]
+pub fn from_backend(scenario: &crate::scenario::Scenario) -> Result<Profile> {
+    scenario.warn_of_unused_keys();
+    crate::twins::time_backend(scenario)
+}

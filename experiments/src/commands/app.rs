@@ -1,0 +1,111 @@
+//! The `twinfer` command, for a program to run as its own.
+
+use std::ffi::OsString;
+use std::io::{self, ErrorKind, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+use serde::de::DeserializeOwned;
+use twinfer_scheduler::{Policy, Router};
+
+use super::cli::Cli;
+use super::logging;
+use crate::error::Error;
+use crate::progress::show_progress;
+use crate::scenario::Registry;
+
+const CHECK_FAILED: u8 = 1;
+const BAD_INPUT: u8 = 2;
+/// An error may quote a line of a file, which can be megabytes long.
+const MAX_ERROR_LINE: usize = 1000;
+
+/// The `twinfer` command, with any policies and routers of your own.
+///
+/// ```
+/// use twinfer::{App, Policy, Rank, Request};
+///
+/// #[derive(serde::Deserialize)]
+/// struct LongestFirst;
+///
+/// impl Policy for LongestFirst {
+///     fn rank(&self, request: &Request) -> Rank {
+///         Rank::from(u32::MAX - request.prompt_len())
+///     }
+/// }
+///
+/// let app = App::new().policy::<LongestFirst>("longest-first");
+/// let summary = app.call(["simulate", "--set", "engine.policy=longest-first", "--set", "workload.num_prompts=20"])?;
+/// assert_eq!(summary["completed"], 20);
+/// # Ok::<(), anyhow::Error>(())
+/// ```
+#[derive(Default)]
+pub struct App {
+    registry: Registry,
+}
+
+impl App {
+    /// The command with its built-in policies and routers.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The command with those of a registry, which may have been added by closures.
+    pub fn with_registry(registry: Registry) -> Self {
+        Self { registry }
+    }
+
+    /// Adds a policy whose fields are read from `[policy]`, as [`Registry::policy`] does.
+    #[must_use]
+    pub fn policy<P: Policy + DeserializeOwned + 'static>(self, name: &str) -> Self {
+        Self::with_registry(self.registry.policy::<P>(name))
+    }
+
+    /// Adds a router whose fields are read from `[router]`, as [`Registry::router`] does.
+    #[must_use]
+    pub fn router<R: Router + DeserializeOwned + 'static>(self, name: &str) -> Self {
+        Self::with_registry(self.registry.router::<R>(name))
+    }
+
+    /// Runs the process's command line. The code is 2 for bad input, and 1 for a check that failed.
+    pub fn run(&self) -> ExitCode {
+        let cli = Cli::parse();
+        show_progress(true);
+        logging::install(cli.verbose);
+        let report = match cli.command.run(&self.registry) {
+            Ok(report) => report,
+            Err(error) => return fail(error),
+        };
+        let text = if cli.json {
+            format!("{:#}", report.json)
+        } else {
+            report.text
+        };
+        match writeln!(io::stdout(), "{}", text.trim_end()) {
+            // A reader such as `head` may close the pipe when it has had enough.
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => fail(error),
+            _ if report.passed => ExitCode::SUCCESS,
+            _ => ExitCode::from(CHECK_FAILED),
+        }
+    }
+
+    /// Runs a command, given without the program's name, and returns what `--json` would print. The library's own
+    /// functions, such as [`simulate`](crate::simulate), give typed results and errors.
+    pub fn call(
+        &self,
+        args: impl IntoIterator<Item = impl Into<OsString>>,
+    ) -> anyhow::Result<serde_json::Value> {
+        let args = args.into_iter().map(Into::into);
+        let cli = Cli::try_parse_from(["twinfer".into()].into_iter().chain(args))?;
+        show_progress(true);
+        let report = logging::during(cli.verbose, || cli.command.run(&self.registry));
+        Ok(report.map_err(Error::into_anyhow)?.json)
+    }
+}
+
+fn fail(error: impl std::fmt::Display) -> ExitCode {
+    for line in format!("error: {error}").lines() {
+        // If stderr is closed there is nobody left to tell.
+        let _ = writeln!(io::stderr(), "{line:.MAX_ERROR_LINE$}");
+    }
+    ExitCode::from(BAD_INPUT)
+}

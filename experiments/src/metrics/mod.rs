@@ -1,0 +1,18 @@
+//! From the record stream of either twin to typed results: a [`Run`], with its [`Summary`] and its records.
+
+mod collector;
+mod roles;
+mod run;
+mod stats;
+mod summary;
+
+pub(crate) use collector::Collector;
+pub use roles::{RoleSummary, TransferSummary};
+pub use run::{Keep, Run, StepRow};
+pub use stats::Stats;
+pub use summary::Summary;
+pub(crate) use summary::{FORMAT, describe_ending};
+pub use twinfer_model::Limit;
+pub use twinfer_scheduler::{
+    Emitted, Ending, Observer, Refusal, RequestRecord, StepRecord, TransferRecord,
+};

@@ -1,0 +1,138 @@
+//! The memory budget of one GPU, and the limit that binds.
+
+use serde_json::{Value, json};
+use twinfer_model::{Bytes, MemoryPlan, WeightBytes};
+use twinfer_scheduler::StateLayout;
+
+use super::memory::memory_parts;
+use super::output::{Report, table};
+use super::run::write_scenario;
+use super::summary::describe_fit;
+use crate::error::Result;
+use crate::metrics::FORMAT;
+use crate::out_dir::OutDir;
+use crate::scenario::{Deployment, GroupPlan, MeanLengths};
+use crate::workload::Workload;
+
+/// A deployment's memory, and how many of its workload's requests fit. Its files are `plan.json` and the resolved
+/// scenario.
+pub fn plan(deployment: &Deployment, out: Option<&OutDir>) -> Result<Report> {
+    let scenario = &deployment.scenario;
+    scenario.warn_of_unused_keys();
+    let lengths = Workload::new(scenario)?.mean_lengths();
+    deployment.log_warnings();
+
+    let mut json = group_json(deployment.output_group(), lengths);
+    let mut lines = vec![scenario.title()];
+    for group in &deployment.groups {
+        if deployment.groups.len() > 1 {
+            let section = group.settings.section();
+            json[section] = group_json(group, lengths);
+            lines.push(format!("\n[{section}]"));
+        }
+        lines.push(budget_table(&group.memory));
+        lines.push(describe_graphs(&group.memory));
+        lines.push(describe_pool(&group.memory));
+        lines.push(describe_fit(group.request_fit(lengths)));
+    }
+    if let Some(out) = out {
+        write_scenario(scenario, out)?;
+        out.write_json("plan.json", &json)?;
+    }
+    Ok(Report::new(json, lines.join("\n")))
+}
+
+fn group_json(group: &GroupPlan, lengths: MeanLengths) -> Value {
+    let plan = &group.memory;
+    let budget = &plan.budget;
+    let fit = group.request_fit(lengths).fit;
+    json!({
+        "format": FORMAT,
+        "total_gib": budget.total.gib(),
+        "weights_gib": budget.weights.total().gib(),
+        "weights_bytes": budget.weights.total(),
+        "weights_bytes_by_rank": weights_by_rank(group),
+        "offloaded_gib": budget.weights.offloaded.gib(),
+        "context_gib": budget.context.gib(),
+        "non_torch_gib": budget.non_torch.gib(),
+        "activations_gib": budget.activations.gib(),
+        "graphs": plan.graphs.count(),
+        "graphs_reserved_gib": budget.graphs_reserved.gib(),
+        "graphs_used_gib": budget.graphs_used.gib(),
+        "kv_cache_gib": budget.cache.gib(),
+        "state_pool_gib": plan.state_pool.gib(),
+        "state_bytes": plan.state_bytes,
+        "state_padding_percent": 100.0 * plan.state_padding,
+        "block_size": plan.scheduler.block_size,
+        "block_bytes": plan.block_bytes,
+        "num_blocks": plan.scheduler.num_blocks,
+        "kv_cache_tokens": plan.kv_cache_tokens(),
+        "max_concurrency": plan.max_concurrency(),
+        "requests_that_fit": fit.requests,
+        "limit": fit.limit,
+    })
+}
+
+/// `None` in a pipeline, whose stages differ too.
+fn weights_by_rank(group: &GroupPlan) -> Option<Vec<Bytes>> {
+    let engine = &group.settings.engine;
+    if engine.pipeline_parallel_size > 1 {
+        return None;
+    }
+    let of_rank = |rank| WeightBytes::of_rank(&group.shard, engine, rank).total();
+    Some((0..group.shard.ranks).map(of_rank).collect())
+}
+
+fn budget_table(plan: &MemoryPlan) -> String {
+    let total = plan.budget.total;
+    let row = |name: String, bytes: Bytes| {
+        let percent = 100.0 * bytes.gib() / total.gib();
+        vec![
+            name,
+            format!("{:.2}", bytes.gib()),
+            format!("{percent:.1}%"),
+        ]
+    };
+    let mut rows = Vec::new();
+    for part in memory_parts(plan) {
+        let indent = if part.is_within_weights { "  " } else { "" };
+        rows.push(row(format!("{indent}{}", part.name), part.bytes));
+    }
+    rows.push(row("Total".into(), total));
+    table(&["One GPU", "GiB", "share"], 1, rows)
+}
+
+fn describe_graphs(plan: &MemoryPlan) -> String {
+    format!(
+        "{} CUDA graphs take {}, and {} is reserved for them.",
+        plan.graphs.count(),
+        plan.budget.graphs_used,
+        plan.budget.graphs_reserved
+    )
+}
+
+fn describe_pool(plan: &MemoryPlan) -> String {
+    let config = &plan.scheduler;
+    let state = plan.state_bytes;
+    let states = match config.state {
+        StateLayout::Shared { groups } => format!(
+            " A request's GDN state is {state}, in {groups} blocks with {:.2}% padding.",
+            100.0 * plan.state_padding
+        ),
+        // One slot is the placeholder.
+        StateLayout::Separate { slots } => {
+            format!(" There are {} slots of {state} for GDN state.", slots - 1)
+        }
+        _ => String::new(),
+    };
+    format!(
+        "The pool has {} blocks of {} tokens ({} each).{states}\n\
+         As vLLM logs it: {} tokens, and a concurrency of {:.2} at max_model_len {}.",
+        config.num_blocks,
+        config.block_size,
+        plan.block_bytes,
+        plan.kv_cache_tokens(),
+        plan.max_concurrency(),
+        config.max_model_len
+    )
+}

@@ -1,0 +1,73 @@
+//! The profiles that a calibration makes.
+
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+use twinfer_sim::{KernelModel, Profile};
+
+use super::output::{Report, table};
+use crate::error::Result;
+use crate::out_dir::OutDir;
+use crate::validate::FittedProfiles;
+
+/// Writes `profile.toml`, and lists its kernel models with their errors.
+pub fn profile(profile: &Profile, out: &OutDir) -> Result<Report> {
+    let path = out.write_text("profile.toml", &profile.to_toml())?;
+    let header = ["Engine", "Kernel", "size", "rows", "held-out error", "p90"];
+    let models = table(&header, 2, profile.laws.iter().map(model_row));
+    let listed: Vec<Value> = profile.laws.iter().map(model_json).collect();
+    let json = json!({"profile": path, "laws": listed});
+    Ok(Report::new(
+        json,
+        format!("{models}\n{}", describe_file(&path)),
+    ))
+}
+
+/// Writes a file for each GPU. That of the first run is `profile.toml` too.
+pub fn fitted_profiles(fitted: &FittedProfiles, out: &OutDir) -> Result<Report> {
+    let mut lines = vec![format!("Fitted to {}.", fitted.source)];
+    let mut hosts = Map::new();
+    for (gpu, profile) in &fitted.by_gpu {
+        let stem = Path::new(gpu).file_stem().unwrap_or_default();
+        let stem = stem.to_string_lossy().to_lowercase();
+        let name = format!("{}.toml", stem.trim_end_matches("_sxm"));
+        lines.push(describe_file(&out.write_text(&name, &profile.to_toml())?));
+        hosts.insert(profile.device.name.clone(), json!(profile.host));
+    }
+    let first = out.write_text("profile.toml", &fitted.by_gpu[&fitted.first_gpu].to_toml())?;
+    Ok(Report::new(
+        json!({"profile": first, "hosts": hosts}),
+        lines.join("\n"),
+    ))
+}
+
+fn describe_file(path: &Path) -> String {
+    format!(
+        "Wrote {0}. Use it with --set hardware.gpu={0}",
+        path.display()
+    )
+}
+
+fn model_row(model: &KernelModel) -> Vec<String> {
+    let [median, p90] = model.held_out_error;
+    vec![
+        model.engine.clone(),
+        model.kernel.to_string(),
+        model.size.to_string(),
+        model.rows.to_string(),
+        format!("{median:.1}%"),
+        format!("{p90:.1}%"),
+    ]
+}
+
+fn model_json(model: &KernelModel) -> Value {
+    let [median, p90] = model.held_out_error;
+    json!({
+        "engine": model.engine,
+        "kernel": model.kernel.to_string(),
+        "size": model.size,
+        "rows": model.rows,
+        "median_error_percent": median,
+        "p90_error_percent": p90,
+    })
+}

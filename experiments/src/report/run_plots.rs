@@ -1,0 +1,131 @@
+//! The plots of one run.
+
+use twinfer_model::MemoryPlan;
+use twinfer_scheduler::RequestRecord;
+
+use super::charts::{Chart, Plot, SeriesStyle, parts_of_whole};
+use super::memory::memory_parts;
+use crate::error::Result;
+use crate::metrics::{RoleSummary, Run, StepRow};
+use crate::scenario::Deployment;
+
+/// The points on a curve over time.
+const TIME_BINS: usize = 240;
+
+/// What tells one worker group's plots from the other's. Both are empty where there is one group.
+#[derive(Default)]
+struct RoleNames {
+    file_prefix: String,
+    title_suffix: String,
+}
+
+pub(super) fn all(deployment: &Deployment, run: &Run) -> Result<Vec<Plot>> {
+    let mut plots = vec![latencies(&run.requests)?];
+    let mut first_worker = 0;
+    for (group, (role_name, role)) in deployment.groups.iter().zip(run.summary.roles()) {
+        let mut names = RoleNames::default();
+        if deployment.groups.len() > 1 {
+            names.file_prefix = format!("{role_name}-");
+            names.title_suffix = format!(", {role_name}");
+        }
+        let workers = first_worker..first_worker + group.settings.num_workers();
+        first_worker = workers.end;
+        let steps: Vec<&StepRow> = run
+            .steps
+            .iter()
+            .filter(|step| workers.contains(&step.worker))
+            .collect();
+
+        plots.push(load(&steps, &names)?);
+        plots.push(memory(&group.memory, &names)?);
+        if role.step_time_shares().len() > 0 {
+            plots.push(step_time(role, &names)?);
+        }
+    }
+    Ok(plots)
+}
+
+fn latencies(requests: &[RequestRecord]) -> Result<Plot> {
+    let chart = |name: &str, latency: fn(&RequestRecord) -> Option<f64>| {
+        let completed = requests
+            .iter()
+            .filter(|request| request.ending.is_success());
+        let mut chart = Chart::of_latency(name);
+        chart.add_distribution(name, completed.filter_map(latency));
+        chart
+    };
+    let charts = [
+        chart("TTFT", RequestRecord::ttft_ms),
+        chart("TPOT", RequestRecord::tpot_ms),
+    ];
+    Chart::plot("latency", &charts)
+}
+
+fn load(steps: &[&StepRow], names: &RoleNames) -> Result<Plot> {
+    let suffix = &names.title_suffix;
+    let mut pool = Chart::new(&format!("Pool use{suffix}"), "time, s", "blocks held, %");
+    pool.add("held", SeriesStyle::Line, over_time(steps, percent_of_pool));
+
+    let mut queue = Chart::new(
+        &format!("Batch and queue{suffix}"),
+        "time, s",
+        "requests per worker",
+    );
+    let batch = over_time(steps, |step| (step.decodes + step.prefills).into());
+    queue.add("in the batch", SeriesStyle::Line, batch);
+    let waiting = over_time(steps, |step| step.load.waiting.into());
+    queue.add("waiting", SeriesStyle::Line, waiting);
+    Chart::plot(&format!("{}load", names.file_prefix), &[pool, queue])
+}
+
+fn percent_of_pool(StepRow { load, .. }: &StepRow) -> f64 {
+    100.0 * f64::from(load.used_blocks) / f64::from(load.used_blocks + load.free_blocks)
+}
+
+/// The mean of `value` over the steps in each stretch of time, a long step counting for more.
+fn over_time(steps: &[&StepRow], value: fn(&StepRow) -> f64) -> Vec<(f64, f64)> {
+    let end_s = steps
+        .iter()
+        .map(|step| step.end.secs())
+        .fold(1e-9, f64::max);
+    let bin_s = end_s / TIME_BINS as f64;
+    let mut weighted_sums = [0.0; TIME_BINS + 1];
+    let mut durations = [0.0; TIME_BINS + 1];
+    for step in steps {
+        let bin = (step.start.secs() / bin_s) as usize;
+        let duration = (step.end - step.start).secs();
+        weighted_sums[bin] += duration * value(step);
+        durations[bin] += duration;
+    }
+    // A stretch with no step has no mean, and the chart leaves it out.
+    let point = |bin: usize| (bin as f64 * bin_s, weighted_sums[bin] / durations[bin]);
+    (0..=TIME_BINS).map(point).collect()
+}
+
+fn memory(plan: &MemoryPlan, names: &RoleNames) -> Result<Plot> {
+    let parts = memory_parts(plan).filter(|part| !part.is_within_weights);
+    let parts: Vec<_> = parts
+        .map(|part| (part.name.into(), part.bytes.gib()))
+        .collect();
+    let title = format!("Memory of one GPU{}", names.title_suffix);
+    parts_of_whole(
+        &format!("{}memory", names.file_prefix),
+        &title,
+        "GiB",
+        &parts,
+    )
+}
+
+fn step_time(role: &RoleSummary, names: &RoleNames) -> Result<Plot> {
+    let shares = role.step_time_shares().filter(|&(_, share)| share > 0.0);
+    let parts: Vec<_> = shares
+        .map(|(name, share)| (name.replace('_', " "), 100.0 * share))
+        .collect();
+    let title = format!("Where step time goes{}", names.title_suffix);
+    parts_of_whole(
+        &format!("{}step-time", names.file_prefix),
+        &title,
+        "%",
+        &parts,
+    )
+}

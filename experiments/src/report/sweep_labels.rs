@@ -1,0 +1,92 @@
+//! What tells the points of a sweep apart.
+
+use crate::sweep::{Point, SweepResult};
+
+pub(super) const TOPOLOGY: &str = "topology";
+pub(super) const POLICY: &str = "policy";
+/// A key with one of these in it is shown as part of the topology.
+const LAYOUT_WORDS: [&str; 3] = ["parallel", "replicas", "num_speculative_tokens"];
+
+/// One way in which a point differs from the others.
+#[derive(Clone)]
+pub(super) struct Label {
+    /// A key without its section, or [`TOPOLOGY`].
+    pub(super) name: String,
+    pub(super) value: String,
+}
+
+/// The dotted keys that any point sets, in order of first appearance.
+pub(super) fn all_keys(points: &[Point]) -> Vec<&str> {
+    let mut keys = Vec::new();
+    for key in points.iter().flat_map(|point| point.settings.keys()) {
+        if !keys.contains(&key.as_str()) {
+            keys.push(key);
+        }
+    }
+    keys
+}
+
+/// What a point sets a key to, as plain text; empty if it does not.
+pub(super) fn setting_text(point: &Point, key: &str) -> String {
+    match point.settings.get(key) {
+        None => String::new(),
+        Some(toml::Value::String(text)) => text.clone(),
+        Some(value) => value.to_string(),
+    }
+}
+
+pub(super) struct Labeller<'a> {
+    sweep: &'a SweepResult,
+    topology_varies: bool,
+    other_varying_keys: Vec<&'a str>,
+}
+
+impl<'a> Labeller<'a> {
+    pub(super) fn new(sweep: &'a SweepResult) -> Self {
+        let points = &sweep.points;
+        let varies = |key: &&str| {
+            let differs = |point: &Point| point.settings.get(*key) != points[0].settings.get(*key);
+            points.len() == 1 || points.iter().any(differs)
+        };
+        let is_layout = |key: &&str| LAYOUT_WORDS.iter().any(|word| key.contains(word));
+        let varying = all_keys(points).into_iter().filter(varies);
+        let (layout_keys, other_varying_keys): (Vec<_>, Vec<_>) = varying.partition(is_layout);
+        Self {
+            sweep,
+            topology_varies: !layout_keys.is_empty(),
+            other_varying_keys,
+        }
+    }
+
+    /// The point's topology, where that varies, and each other key that does.
+    pub(super) fn labels(&self, point: &Point) -> Vec<Label> {
+        let mut labels = Vec::new();
+        if self.topology_varies {
+            let topology = self
+                .sweep
+                .scenario(point)
+                .map(|scenario| scenario.topology());
+            labels.push(Label {
+                name: TOPOLOGY.into(),
+                value: topology.unwrap_or_default(),
+            });
+        }
+        for key in &self.other_varying_keys {
+            let (_section, name) = key.split_once('.').unwrap_or_default();
+            labels.push(Label {
+                name: name.into(),
+                value: setting_text(point, key),
+            });
+        }
+        labels
+    }
+}
+
+/// As in `TP8, fcfs, max_num_seqs 64`.
+pub(super) fn describe<'a>(labels: impl IntoIterator<Item = &'a Label>) -> String {
+    let text = |Label { name, value }: &Label| match name.as_str() {
+        TOPOLOGY | POLICY => value.clone(),
+        _ => format!("{name} {value}"),
+    };
+    Vec::from_iter(labels.into_iter().map(text)).join(", ")
+}

@@ -1,0 +1,260 @@
+//! Policies and routers by name.
+
+use std::collections::BTreeMap;
+use std::convert::identity;
+use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::de::value::UnitDeserializer;
+use toml::Table;
+use twinfer_scheduler::{Policy, Router, policy, router};
+
+use crate::error::{Error, Result};
+use crate::input::{field_names, strict, suggest};
+
+/// The policies and routers that a scenario can name. It starts with the built-in ones.
+///
+/// Every scheduler gets a policy of its own, and every worker group a router, so what is registered is a way to make
+/// one: a type that is read from the scenario, or a closure, which may carry data.
+///
+/// ```
+/// use std::sync::Arc;
+/// use twinfer::{Policy, Rank, Registry, Request, ScenarioBuilder};
+///
+/// struct ByTable(Arc<Vec<u32>>);
+///
+/// impl Policy for ByTable {
+///     fn rank(&self, request: &Request) -> Rank {
+///         Rank::from(self.0[request.id().0 as usize % self.0.len()])
+///     }
+/// }
+///
+/// let table = Arc::new(vec![3, 1, 2]);
+/// let registry = Registry::new().policy_fn("by-table", move || ByTable(table.clone()));
+/// let scenario = ScenarioBuilder::new("qwen3-8b").registry(&registry).policy("by-table").build()?;
+/// # Ok::<(), twinfer::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Registry {
+    pub(crate) policies: Factories<dyn Policy>,
+    pub(super) routers: Factories<dyn Router>,
+}
+
+impl Default for Registry {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Registry {
+    /// The built-in policies and routers.
+    pub fn new() -> Self {
+        let empty = Self {
+            policies: Factories::new("policy"),
+            routers: Factories::new("router"),
+        };
+        empty
+            .policy::<policy::DelayedPrefill>("delayed-prefill")
+            .policy::<policy::Fcfs>("fcfs")
+            .policy::<policy::Priority>("priority")
+            .policy::<policy::Sglang>("sglang")
+            .policy::<policy::ShortestPrompt>("shortest-prompt")
+            .policy::<policy::SloAware>("slo-aware")
+            .router::<router::LeastLoaded>("least-loaded")
+            .router::<router::PowerOfTwo>("power-of-two")
+            .router::<router::PrefixAware>("prefix-aware")
+            .router::<router::RoundRobin>("round-robin")
+    }
+
+    /// Adds a policy whose fields are read from the scenario's `[policy]` table. A scenario picks it with
+    /// `engine.policy = name`. It takes the place of any other of that name.
+    #[must_use]
+    pub fn policy<P: Policy + DeserializeOwned + 'static>(self, name: &str) -> Self {
+        self.add_policy::<P, P>(name, Origin::Type, identity)
+    }
+
+    /// Adds a policy that `make` gives, and that has no parameters.
+    #[must_use]
+    pub fn policy_fn<P: Policy + 'static>(
+        self,
+        name: &str,
+        make: impl Fn() -> P + Send + Sync + 'static,
+    ) -> Self {
+        self.policy_with(name, move |()| make())
+    }
+
+    /// Adds a policy that `make` gives from a struct of parameters, whose fields are read from `[policy]`.
+    #[must_use]
+    pub fn policy_with<Parameters: DeserializeOwned, P: Policy + 'static>(
+        self,
+        name: &str,
+        make: impl Fn(Parameters) -> P + Send + Sync + 'static,
+    ) -> Self {
+        self.add_policy(name, Origin::Closure, make)
+    }
+
+    /// Adds a router whose fields are read from `[router]`. A scenario picks it with `engine.router = name`.
+    #[must_use]
+    pub fn router<R: Router + DeserializeOwned + 'static>(self, name: &str) -> Self {
+        self.add_router::<R, R>(name, Origin::Type, identity)
+    }
+
+    /// Adds a router that `make` gives, and that has no parameters.
+    #[must_use]
+    pub fn router_fn<R: Router + 'static>(
+        self,
+        name: &str,
+        make: impl Fn() -> R + Send + Sync + 'static,
+    ) -> Self {
+        self.router_with(name, move |()| make())
+    }
+
+    /// Adds a router that `make` gives from a struct of parameters, whose fields are read from `[router]`.
+    #[must_use]
+    pub fn router_with<Parameters: DeserializeOwned, R: Router + 'static>(
+        self,
+        name: &str,
+        make: impl Fn(Parameters) -> R + Send + Sync + 'static,
+    ) -> Self {
+        self.add_router(name, Origin::Closure, make)
+    }
+
+    fn add_policy<Parameters: DeserializeOwned, P: Policy + 'static>(
+        mut self,
+        name: &str,
+        origin: Origin,
+        make: impl Fn(Parameters) -> P + Send + Sync + 'static,
+    ) -> Self {
+        self.policies
+            .add(name, origin, move |parameters| Box::new(make(parameters)));
+        self
+    }
+
+    fn add_router<Parameters: DeserializeOwned, R: Router + 'static>(
+        mut self,
+        name: &str,
+        origin: Origin,
+        make: impl Fn(Parameters) -> R + Send + Sync + 'static,
+    ) -> Self {
+        self.routers
+            .add(name, origin, move |parameters| Box::new(make(parameters)));
+        self
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    /// The program and the scenario decide all that it does.
+    Type,
+    /// It may carry data that neither shows.
+    Closure,
+}
+
+type Make<T> = dyn Fn(&Table) -> Result<Box<T>> + Send + Sync;
+
+/// How to make one policy or router.
+struct Factory<T: ?Sized> {
+    /// The assertion keeps `App` unwind-safe, as it was released. A `Fn` changes nothing that it does not guard itself.
+    make: AssertUnwindSafe<Box<Make<T>>>,
+    parameter_names: &'static [&'static str],
+    origin: Origin,
+}
+
+/// The factories of one kind, policies or routers.
+pub(crate) struct Factories<T: ?Sized> {
+    /// The key of `[engine]` that names one, which is also the section of its parameters.
+    kind: &'static str,
+    by_name: BTreeMap<String, Arc<Factory<T>>>,
+}
+
+fn canonical_name(name: &str) -> String {
+    name.to_lowercase().replace('_', "-")
+}
+
+impl<T: ?Sized> Factories<T> {
+    fn new(kind: &'static str) -> Self {
+        let by_name = BTreeMap::new();
+        Self { kind, by_name }
+    }
+
+    fn add<Parameters: DeserializeOwned>(
+        &mut self,
+        name: &str,
+        origin: Origin,
+        make: impl Fn(Parameters) -> Box<T> + Send + Sync + 'static,
+    ) {
+        let section = self.kind;
+        let from_table = move |table: &Table| Ok(make(read_parameters(section, table)?));
+        let factory = Factory {
+            make: AssertUnwindSafe(Box::new(from_table)),
+            parameter_names: field_names::<Parameters>(),
+            origin,
+        };
+        self.by_name.insert(canonical_name(name), Arc::new(factory));
+    }
+
+    fn find(&self, name: &str) -> Result<&Factory<T>> {
+        if let Some(factory) = self.by_name.get(&canonical_name(name)) {
+            return Ok(factory);
+        }
+        let key = format!("engine.{}", self.kind);
+        let advice = suggest(name, self.by_name.keys());
+        let message = format!("{key}: there is no {} `{name}`; {advice}", self.kind);
+        Err(Error::setting(&key, message))
+    }
+
+    pub(crate) fn make(&self, name: &str, parameters: &Table) -> Result<Box<T>> {
+        (self.find(name)?.make.0)(parameters)
+    }
+
+    pub(super) fn parameter_names(&self, name: &str) -> Result<&'static [&'static str]> {
+        Ok(self.find(name)?.parameter_names)
+    }
+
+    pub(super) fn is_closure(&self, name: &str) -> bool {
+        self.find(name)
+            .is_ok_and(|factory| factory.origin == Origin::Closure)
+    }
+
+    /// The part of `parameters` that is for `name`, where other worker groups use `all_names`. A parameter that none
+    /// of them has stays in, so that it is refused.
+    pub(super) fn own_parameters(
+        &self,
+        name: &str,
+        all_names: &[String],
+        parameters: &Table,
+    ) -> Result<Table> {
+        let own_keys = self.parameter_names(name)?;
+        let mut own = parameters.clone();
+        for other in all_names {
+            let other_keys = self.parameter_names(other)?;
+            own.retain(|key, _| own_keys.contains(&key) || !other_keys.contains(&key));
+        }
+        Ok(own)
+    }
+}
+
+impl<T: ?Sized> Clone for Factories<T> {
+    fn clone(&self) -> Self {
+        Self {
+            kind: self.kind,
+            by_name: self.by_name.clone(),
+        }
+    }
+}
+
+impl<T: ?Sized> fmt::Debug for Factories<T> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.debug_list().entries(self.by_name.keys()).finish()
+    }
+}
+
+/// A struct with no braces has no parameters, and serde reads it from nothing rather than from an empty table.
+fn read_parameters<T: DeserializeOwned>(section: &str, table: &Table) -> Result<T> {
+    match T::deserialize(UnitDeserializer::<serde::de::value::Error>::new()) {
+        Ok(unit) if table.is_empty() => Ok(unit),
+        _ => strict(section, table.clone()),
+    }
+}

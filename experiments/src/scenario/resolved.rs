@@ -1,0 +1,225 @@
+//! A scenario with every default filled in and every name looked up.
+
+use std::fmt;
+use std::sync::Arc;
+
+use toml::Table;
+use twinfer_model::{EngineSettings, ModelSpec};
+use twinfer_scheduler::{Role, StepCost};
+use twinfer_sim::{Links, Profile};
+
+use super::document::Document;
+use super::group::{GroupPlan, GroupSettings};
+use super::hardware::HardwareSettings;
+use super::model::ModelSettings;
+use super::registry::Registry;
+use super::sections::{Sections, to_table};
+use super::slo::Slo;
+use super::workload::{SYNTHETIC_KEYS, WorkloadSettings};
+use crate::error::{Error, Locate, Result};
+use crate::input::{absolute, strict};
+
+type MakeStepCost = dyn Fn(&GroupPlan) -> Box<dyn StepCost + Send> + Send + Sync;
+
+/// Makes a user's own step cost for a worker group.
+#[derive(Clone)]
+pub(super) struct StepCostFactory(pub(super) Arc<MakeStepCost>);
+
+impl fmt::Debug for StepCostFactory {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a step cost of the user's")
+    }
+}
+
+/// A scenario that is ready to run on either twin. A [`ScenarioBuilder`](crate::ScenarioBuilder) makes one.
+#[derive(Clone, Debug)]
+pub struct Scenario {
+    pub(crate) model: ModelSettings,
+    pub(crate) spec: ModelSpec,
+    pub(crate) profile: Arc<Profile>,
+    /// One, or prefill and then decode.
+    pub(crate) groups: Vec<GroupSettings>,
+    pub(crate) workload: WorkloadSettings,
+    pub(crate) slo: Slo,
+    pub(crate) registry: Registry,
+    /// As the user gave it.
+    pub(crate) document: Document,
+    pub(super) step_cost: Option<StepCostFactory>,
+    hardware: HardwareSettings,
+}
+
+impl Scenario {
+    pub(crate) fn resolve(document: Document, registry: &Registry) -> Result<Self> {
+        let sections: Sections = strict("", document.sections().clone())?;
+        if sections.model.is_empty() {
+            let message =
+                "the scenario names no model; add [model] with name = \"qwen3.5-27b\", say";
+            return Err(Error::setting("model.name", message));
+        }
+        let mut model: ModelSettings = strict("model", sections.model.clone())?;
+        let mut hardware: HardwareSettings = strict("hardware", sections.hardware.clone())?;
+        let spec = model.load()?;
+        let profile = hardware.load()?;
+        let slo: Slo = strict("slo", sections.slo.clone())?;
+        slo.validate()?;
+
+        let mut groups = sections.groups(&spec, &profile)?;
+        sections.assign_policy_parameters(&mut groups, &slo, registry)?;
+        sections.assign_router_parameters(&mut groups, registry)?;
+
+        let mut workload: WorkloadSettings = strict("workload", sections.workload)?;
+        if let Some(trace) = &workload.trace {
+            workload.trace = Some(absolute(trace).at("workload.trace")?);
+        }
+        Ok(Self {
+            model,
+            spec,
+            profile: Arc::new(profile),
+            groups,
+            workload: workload.resolve()?,
+            slo,
+            registry: registry.clone(),
+            document,
+            step_cost: None,
+            hardware,
+        })
+    }
+
+    /// A scenario of other settings, with this one's registry and step cost.
+    #[cfg(feature = "engine")]
+    pub(crate) fn with_document(&self, document: Document) -> Result<Self> {
+        let mut scenario = Self::resolve(document, &self.registry)?;
+        scenario.step_cost = self.step_cost.clone();
+        Ok(scenario)
+    }
+
+    /// The model's name, or its absolute path.
+    pub fn model_name(&self) -> &str {
+        &self.model.name
+    }
+
+    /// The model's shape.
+    pub fn model(&self) -> &ModelSpec {
+        &self.spec
+    }
+
+    /// The GPU.
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    /// One worker group, or prefill and then decode.
+    pub fn groups(&self) -> &[GroupSettings] {
+        &self.groups
+    }
+
+    /// The settings of the group whose tokens go to clients.
+    pub fn engine(&self) -> &EngineSettings {
+        &self.groups[self.groups.len() - 1].engine
+    }
+
+    /// The requests, and when they are sent.
+    pub fn workload(&self) -> &WorkloadSettings {
+        &self.workload
+    }
+
+    /// The bounds within which a request counts towards goodput.
+    pub fn slo(&self) -> &Slo {
+        &self.slo
+    }
+
+    /// The GPUs of all worker groups.
+    pub fn num_gpus(&self) -> u32 {
+        let gpus = self.groups.iter().map(|group| group.engine.gpus());
+        gpus.fold(0, u32::saturating_add)
+    }
+
+    /// As in `TP8`, or `prefill 2 x TP4, decode TP8`.
+    pub fn topology(&self) -> String {
+        match &self.groups[..] {
+            [prefill, decode] => format!(
+                "prefill {}, decode {}",
+                prefill.topology(),
+                decode.topology()
+            ),
+            groups => groups[0].topology(),
+        }
+    }
+
+    /// The text of a scenario file that gives this one again, but for what a program has added by closures.
+    pub fn to_toml(&self) -> Result<String> {
+        let mut sections = Table::new();
+        let mut add = |name: &str, table: Table| sections.insert(name.into(), table.into());
+        add("model", to_table(&self.model)?);
+        add("hardware", to_table(&self.hardware)?);
+        let mut router_parameters = Table::new();
+        for group in &self.groups {
+            let policy_section = match group.role {
+                Role::Combined => "policy".into(),
+                _ => format!("{}_policy", group.section()),
+            };
+            add(group.section(), to_table(&group.engine)?);
+            add(&policy_section, group.policy_parameters.clone());
+            router_parameters.extend(group.router_parameters.clone());
+        }
+        add("router", router_parameters);
+        add("workload", to_table(&self.workload)?);
+        add("slo", to_table(self.slo)?);
+        Ok(sections.to_string())
+    }
+
+    /// `hardware.gpu`: a built-in GPU, or the absolute path of a profile.
+    pub(crate) fn gpu_name(&self) -> &str {
+        &self.hardware.gpu
+    }
+
+    /// Logs the settings that have no effect.
+    pub(crate) fn warn_of_unused_keys(&self) {
+        let mut unused = SYNTHETIC_KEYS.to_vec();
+        unused.retain(|key| self.document.get("workload", key).is_some());
+        if self.workload.trace.is_some() && !unused.is_empty() {
+            tracing::warn!("the trace takes the place of {}", unused.join(", "));
+        }
+    }
+
+    pub(crate) fn has_own_step_cost(&self) -> bool {
+        self.step_cost.is_some()
+    }
+
+    /// Whether a closure of the user's takes part, whose data neither the scenario nor the program's file shows.
+    pub(crate) fn uses_closures(&self) -> bool {
+        let uses_closure = |group: &GroupSettings| {
+            self.registry.policies.is_closure(&group.engine.policy)
+                || self.registry.routers.is_closure(&group.engine.router)
+        };
+        self.has_own_step_cost() || self.groups.iter().any(uses_closure)
+    }
+
+    /// The links over which KV caches go from prefill to decode workers.
+    pub(crate) fn transfer_links(&self) -> Links {
+        self.hardware
+            .transfer_links(&self.profile.device, self.num_gpus())
+    }
+
+    /// One line that says what runs on the profile's GPUs.
+    pub(crate) fn title(&self) -> String {
+        let gpus = format!("{} x {}", self.num_gpus(), self.profile.device.name);
+        self.title_on(&gpus)
+    }
+
+    /// One line that says what runs on `device`.
+    pub(crate) fn title_on(&self, device: &str) -> String {
+        let engine = self.engine();
+        let format = match self.spec.moe {
+            Some(_) => self.spec.formats.experts,
+            None => self.spec.formats.mlp,
+        };
+        format!(
+            "{} ({format}) on {device} ({}); {}, policy {}",
+            self.model.name,
+            self.topology(),
+            engine.preset,
+            engine.policy
+        )
+    }
+}

@@ -1,0 +1,159 @@
+//! The sections that a scenario may have, and the worker groups that they describe.
+
+use serde::Deserialize;
+use toml::Table;
+use twinfer_model::{EngineSettings, ModelSpec, Preset};
+use twinfer_scheduler::Role;
+use twinfer_sim::Profile;
+
+use super::document::{canonical_dotted, split_key};
+use super::group::GroupSettings;
+use super::hardware::HardwareSettings;
+use super::model::ModelSettings;
+use super::registry::Registry;
+use super::slo::Slo;
+use super::workload::WorkloadSettings;
+use crate::error::{Error, Locate, Result};
+use crate::input::{field_names, strict, typed, unknown_key};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub(super) struct Sections {
+    pub(super) model: Table,
+    pub(super) hardware: Table,
+    engine: Table,
+    prefill: Option<Table>,
+    decode: Option<Table>,
+    policy: Table,
+    prefill_policy: Table,
+    decode_policy: Table,
+    router: Table,
+    pub(super) workload: Table,
+    pub(super) slo: Table,
+    #[serde(rename = "sweep")]
+    _sweep: Table,
+}
+
+/// Refuses a dotted key that no scenario has. Those of policies and routers are checked when one is made.
+pub(crate) fn check_key(dotted: &str) -> Result<()> {
+    let dotted = canonical_dotted(dotted);
+    let (section, key) = split_key(&dotted)?;
+    let (name, known) = match section {
+        "model" => (key, field_names::<ModelSettings>()),
+        "hardware" => (key, field_names::<HardwareSettings>()),
+        "engine" | "prefill" | "decode" => (key, field_names::<EngineSettings>()),
+        "workload" => (key, field_names::<WorkloadSettings>()),
+        "slo" => (key, field_names::<Slo>()),
+        _ => (section, field_names::<Sections>()),
+    };
+    if known.contains(&name) {
+        Ok(())
+    } else {
+        Err(unknown_key(&dotted, name, known))
+    }
+}
+
+/// A value for a dotted key that exists.
+pub(crate) fn checked_setting(key: &str, value: impl serde::Serialize) -> Result<toml::Value> {
+    check_key(key)?;
+    toml::Value::try_from(value).map_err(|cause| Error::setting(key, format!("{key}: {cause}")))
+}
+
+/// Settings as the table that a scenario would have for them.
+pub(super) fn to_table(settings: impl serde::Serialize) -> Result<Table> {
+    Table::try_from(settings).map_err(Error::malformed)
+}
+
+impl Sections {
+    /// One group, or prefill and then decode. Their policies and routers have no parameters yet.
+    pub(super) fn groups(&self, spec: &ModelSpec, profile: &Profile) -> Result<Vec<GroupSettings>> {
+        let has_role_policy = !self.prefill_policy.is_empty() || !self.decode_policy.is_empty();
+        match (&self.prefill, &self.decode) {
+            (Some(prefill), Some(decode)) => Ok(vec![
+                self.group(Role::Prefill, prefill, spec, profile)?,
+                self.group(Role::Decode, decode, spec, profile)?,
+            ]),
+            (None, None) if !has_role_policy => {
+                let combined = self.group(Role::Combined, &Table::new(), spec, profile)?;
+                Ok(vec![combined])
+            }
+            _ => Err(Error::setting(
+                "prefill",
+                "a split deployment needs both [prefill] and [decode]; add the other, with `replicas = 1` say",
+            )),
+        }
+    }
+
+    /// The preset's defaults, then `[engine]`, then the group's `own` table.
+    fn group(
+        &self,
+        role: Role,
+        own: &Table,
+        spec: &ModelSpec,
+        profile: &Profile,
+    ) -> Result<GroupSettings> {
+        let preset: Preset = match own.get("preset").or(self.engine.get("preset")) {
+            Some(name) => typed("engine.preset", name.clone())?,
+            None => Preset::default(),
+        };
+        let defaults = EngineSettings::defaults(preset, spec, profile.memory.total());
+        let mut table = to_table(defaults)?;
+        table.extend(self.engine.clone());
+        // [engine] is read by itself first, so that an error names the section that has it.
+        let mut group = GroupSettings {
+            role,
+            engine: strict("engine", table.clone())?,
+            policy_parameters: Table::new(),
+            router_parameters: Table::new(),
+        };
+        if !own.is_empty() {
+            table.extend(own.clone());
+            group.engine = strict(group.section(), table)?;
+        }
+        Ok(group)
+    }
+
+    /// Gives each group's policy its parameters, and checks them. A parameter that is named like a bound of the SLO
+    /// gets that bound, unless it is given another.
+    pub(super) fn assign_policy_parameters(
+        &self,
+        groups: &mut [GroupSettings],
+        slo: &Slo,
+        registry: &Registry,
+    ) -> Result<()> {
+        let policies = &registry.policies;
+        let all_names = Vec::from_iter(groups.iter().map(|group| group.engine.policy.clone()));
+        for group in groups {
+            let name = &group.engine.policy;
+            let parameter_names = policies.parameter_names(name)?;
+            let mut parameters = to_table(slo)?;
+            parameters.retain(|key, _| parameter_names.contains(&key));
+            parameters.extend(policies.own_parameters(name, &all_names, &self.policy)?);
+            parameters.extend(match group.role {
+                Role::Prefill => self.prefill_policy.clone(),
+                _ => self.decode_policy.clone(),
+            });
+            policies.make(name, &parameters).at(format_args!(
+                "the policy `{name}` takes its parameters from [policy] and [slo]"
+            ))?;
+            group.policy_parameters = parameters;
+        }
+        Ok(())
+    }
+
+    /// Gives each group's router its parameters, and checks them.
+    pub(super) fn assign_router_parameters(
+        &self,
+        groups: &mut [GroupSettings],
+        registry: &Registry,
+    ) -> Result<()> {
+        let routers = &registry.routers;
+        let all_names = Vec::from_iter(groups.iter().map(|group| group.engine.router.clone()));
+        for group in groups {
+            let name = &group.engine.router;
+            group.router_parameters = routers.own_parameters(name, &all_names, &self.router)?;
+            routers.make(name, &group.router_parameters)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,147 @@
+//! What a sweep found: its points, their Pareto front and the winner.
+
+use std::cmp::Ordering;
+
+use rayon::prelude::*;
+
+use super::evaluator::{Evaluator, scenario_at};
+use super::grid::Settings;
+use super::load_axis::LoadAxis;
+use super::point::{Point, PointResult};
+use crate::error::Result;
+use crate::progress;
+use crate::scenario::{Scenario, ScenarioBuilder};
+
+/// What a sweep found.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct SweepResult {
+    /// In the order of the grid, whose last axis varies fastest.
+    pub points: Vec<Point>,
+    /// Candidates of a search that cannot win, and so were not simulated.
+    pub pruned: Vec<Settings>,
+    /// What was turned up, if the most load was looked for.
+    pub load_axis: Option<LoadAxis>,
+    pub(crate) is_search: bool,
+    pub(crate) base: ScenarioBuilder,
+}
+
+impl Evaluator {
+    /// Evaluates the points whose place in the list of them all `is_selected`.
+    pub(super) fn run(&self, is_selected: impl Fn(usize) -> bool) -> Result<SweepResult> {
+        let all = match self.grid.gpus {
+            Some(gpus) => self.candidates(gpus)?,
+            None => self.grid.points.clone(),
+        };
+        let numbered = all.into_iter().enumerate();
+        let selected = numbered.filter(|&(index, _)| is_selected(index));
+        let selected: Vec<Settings> = selected.map(|(_, settings)| settings).collect();
+        tracing::info!("sweeping {} points", selected.len());
+
+        let bar = progress::bar(selected.len() as u64, "points");
+        let is_search = self.grid.gpus.is_some();
+        let (points, pruned) = if is_search && !self.grid.exhaustive {
+            self.search(selected, &bar)
+        } else {
+            // Points differ greatly in cost, so threads take one at a time.
+            let each = selected.into_par_iter().with_max_len(1);
+            let points = each.map(|settings| self.evaluate(settings, None));
+            (points.inspect(|_| bar.inc(1)).collect(), Vec::new())
+        };
+        let mut result = SweepResult {
+            points,
+            pruned,
+            load_axis: self.grid.max_load,
+            is_search,
+            base: self.base.clone(),
+        };
+        result.mark_pareto_front();
+        Ok(result)
+    }
+}
+
+impl SweepResult {
+    /// The point that takes the most load within the SLO, if that was looked for. Otherwise the one with the most
+    /// goodput per GPU or, with no SLO, throughput per GPU.
+    pub fn winner(&self) -> Option<&Point> {
+        Some(&self.points[self.winner_index()?])
+    }
+
+    /// The whole scenario of a point: to look into, to run again, or for its
+    /// [launch commands](Scenario::launch_commands). It has the first seed, and the scenario's own load.
+    pub fn scenario(&self, point: &Point) -> Result<Scenario> {
+        scenario_at(&self.base, &point.settings)
+    }
+
+    pub(crate) fn winner_index(&self) -> Option<usize> {
+        let best = self.contenders().min_by(|a, b| better_first(a.1, b.1))?;
+        Some(best.0)
+    }
+
+    /// The feasible points, with their places. Where the most load was looked for, only those for which it was found.
+    pub(crate) fn finished(&self) -> impl Iterator<Item = (usize, &PointResult)> {
+        self.points.iter().enumerate().filter_map(|(index, point)| {
+            let result = point.result.as_ref().ok()?;
+            let is_finished = self.load_axis.is_none() || result.max_load.is_some();
+            is_finished.then_some((index, result))
+        })
+    }
+
+    /// Those in order of merit.
+    pub(crate) fn ranked(&self) -> Vec<(usize, &PointResult)> {
+        let mut ranked: Vec<_> = self.finished().collect();
+        ranked.sort_by(|a, b| better_first(a.1, b.1));
+        ranked
+    }
+
+    fn contenders(&self) -> impl Iterator<Item = (usize, &PointResult)> {
+        let completes_any =
+            |result: &PointResult| result.runs.iter().any(|run| run.summary.completed > 0);
+        self.finished()
+            .filter(move |(_, result)| completes_any(result))
+    }
+
+    fn mark_pareto_front(&mut self) {
+        let mut places: Vec<(usize, FrontPlace)> = self
+            .contenders()
+            .map(|(index, result)| (index, FrontPlace::of(result)))
+            .collect();
+        // From the fastest for one user down, a point is on the front if it serves more per GPU than all before it.
+        places.sort_by(|a, b| b.1.partial_cmp(&a.1).unwrap_or(Ordering::Equal));
+        let mut last_on_front: Option<FrontPlace> = None;
+        for (index, place) in places {
+            if last_on_front.is_none_or(|last| place.per_gpu > last.per_gpu || place == last) {
+                self.points[index].pareto = true;
+                last_on_front = Some(place);
+            }
+        }
+    }
+}
+
+/// Tokens per second.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+struct FrontPlace {
+    per_user: f64,
+    per_gpu: f64,
+}
+
+impl FrontPlace {
+    fn of(result: &PointResult) -> Self {
+        Self {
+            per_user: result.tokens_per_s_per_user(),
+            per_gpu: result.tokens_per_s_per_gpu(),
+        }
+    }
+}
+
+/// By the most load, and then by goodput, or with no SLO throughput, per GPU.
+fn better_first(a: &PointResult, b: &PointResult) -> Ordering {
+    let merit = |result: &PointResult| {
+        let per_gpu = match result.request_goodput() {
+            Some(goodput) => goodput / result.num_gpus(),
+            None => result.tokens_per_s_per_gpu(),
+        };
+        (result.max_load.unwrap_or(0.0), per_gpu)
+    };
+    merit(b).partial_cmp(&merit(a)).unwrap_or(Ordering::Equal)
+}

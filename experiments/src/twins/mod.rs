@@ -1,0 +1,17 @@
+//! Playing a scenario on either twin: [`simulate`] on the simulator and, with the feature `engine`, `run` on the real
+//! engine. The same scheduler makes the decisions for both, and both give a [`Run`](crate::metrics::Run).
+
+mod options;
+#[cfg(feature = "engine")]
+mod real;
+#[cfg(feature = "engine")]
+mod real_time;
+mod replay;
+mod simulate;
+
+pub use options::RunOptions;
+#[cfg(feature = "engine")]
+pub use real::*;
+pub use replay::{Mismatch, Replay, RunRecording, VllmReplay, VllmStep, replay};
+pub(crate) use simulate::simulate_quietly;
+pub use simulate::{simulate, simulate_with};

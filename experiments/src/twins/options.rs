@@ -1,0 +1,110 @@
+//! What a program can bring to a run on either twin.
+
+use twinfer_scheduler::{Arrivals, Observer};
+
+use crate::error::Result;
+use crate::metrics::{Collector, Keep, Run};
+use crate::scenario::{Deployment, Scenario};
+use crate::workload::Workload;
+
+/// A program's own parts of one run. Its own step cost belongs to the scenario, so that sweeps have it too: see
+/// [`ScenarioBuilder::step_cost`](crate::ScenarioBuilder::step_cost).
+#[must_use]
+pub struct RunOptions<'a> {
+    arrivals: Option<&'a mut dyn Arrivals>,
+    observer: Option<&'a mut dyn Observer>,
+    pub(super) keep: Keep,
+}
+
+impl Default for RunOptions<'_> {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl<'a> RunOptions<'a> {
+    /// The scenario's workload, with the records of requests and steps kept.
+    pub fn new() -> Self {
+        Self {
+            arrivals: None,
+            observer: None,
+            keep: Keep::Steps,
+        }
+    }
+
+    /// Takes the requests from `arrivals`, in place of the scenario's workload.
+    pub fn arrivals(mut self, arrivals: &'a mut dyn Arrivals) -> Self {
+        self.arrivals = Some(arrivals);
+        self
+    }
+
+    /// Shows `observer` every step, token, transfer and ended request as the run goes.
+    pub fn observer(mut self, observer: &'a mut dyn Observer) -> Self {
+        self.observer = Some(observer);
+        self
+    }
+
+    /// Which records the [`Run`] keeps.
+    pub fn keep(mut self, keep: Keep) -> Self {
+        self.keep = keep;
+        self
+    }
+
+    /// Reads the scenario's workload, if it is needed.
+    pub(super) fn load(self, scenario: &Scenario) -> Result<Playback<'a>> {
+        let requests = match self.arrivals {
+            Some(arrivals) => RequestSource::Own(arrivals),
+            None => RequestSource::Workload(Box::new(Workload::new(scenario)?)),
+        };
+        let mut collector = Collector::new(scenario.engine().stream_interval, self.keep);
+        if let Some(observer) = self.observer {
+            collector.forward_to(observer);
+        }
+        Ok(Playback {
+            requests,
+            collector,
+        })
+    }
+}
+
+enum RequestSource<'a> {
+    Workload(Box<Workload>),
+    Own(&'a mut dyn Arrivals),
+}
+
+/// The two ends of a run: where its requests come from, and where its records go.
+pub(super) struct Playback<'a> {
+    requests: RequestSource<'a>,
+    collector: Collector<'a>,
+}
+
+impl Playback<'_> {
+    /// Whether any request has an image. `None` for a program's own arrivals.
+    #[cfg(feature = "engine")]
+    pub(super) fn has_images(&self) -> Option<bool> {
+        match &self.requests {
+            RequestSource::Workload(workload) => Some(workload.has_images()),
+            RequestSource::Own(_) => None,
+        }
+    }
+
+    /// Gives `twin` the two ends, and sums up what it does with them.
+    pub(super) fn play(
+        mut self,
+        deployment: &Deployment,
+        twin: impl FnOnce(&mut dyn Arrivals, &mut dyn Observer) -> Result<()>,
+    ) -> Result<Run> {
+        let lengths = match self.requests {
+            RequestSource::Own(arrivals) => {
+                twin(arrivals, &mut self.collector)?;
+                None
+            }
+            RequestSource::Workload(workload) => {
+                self.collector.show_progress(workload.num_requests());
+                twin(&mut workload.arrivals(), &mut self.collector)?;
+                Some(workload.mean_lengths())
+            }
+        };
+        Ok(self.collector.finish(deployment, lengths))
+    }
+}

@@ -1,0 +1,199 @@
+//! Plays a workload against an OpenAI-compatible server, with a thread for each request under way.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::mpsc::channel;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+use twinfer_engine::Submission;
+use twinfer_scheduler::{
+    Arrival, Arrivals, Emitted, Ending, Nanos, Observer, Refusal, RequestRecord,
+};
+
+use super::endpoint::Endpoint;
+use crate::error::{Error, Locate, Result};
+use crate::metrics::{Collector, Keep, Run};
+use crate::scenario::Scenario;
+use crate::workload::Workload;
+
+const MAX_OPEN_REQUESTS: usize = 16_384;
+const TOO_MANY_OPEN: &str = "too many requests are under way; set workload.max_concurrency";
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// Where and how [`bench`] sends its requests.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct BenchOptions {
+    /// The server, as in `http://127.0.0.1:8000`.
+    pub url: String,
+    /// Its key, if it needs one.
+    pub api_key: Option<String>,
+    /// The model to ask for. With none, the first that the server lists.
+    pub model_name: Option<String>,
+    /// The longest that one request may take.
+    pub timeout: Duration,
+}
+
+impl BenchOptions {
+    /// No key, the server's first model, and ten minutes for a request.
+    pub fn new(url: impl Into<String>) -> Self {
+        Self {
+            url: url.into(),
+            api_key: None,
+            model_name: None,
+            timeout: DEFAULT_TIMEOUT,
+        }
+    }
+}
+
+/// A workload as a server's client measured it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BenchRun {
+    /// It has no steps, and the figures that only a scheduler knows, such as `preemptions`, are 0.
+    pub run: Run,
+    /// The model that was asked for.
+    pub model_name: String,
+}
+
+/// Sends a scenario's workload to any OpenAI-compatible server, as token ids.
+pub fn bench(scenario: &Scenario, options: &BenchOptions) -> Result<BenchRun> {
+    let workload = Workload::new(scenario)?;
+    if workload.has_images() {
+        return Err(Error::unsupported(
+            "bench sends token ids, which cannot carry images; remove them from [workload]",
+        ));
+    }
+    let endpoint = Endpoint::new(&options.url, options.api_key.clone(), options.timeout);
+    let model_name = match &options.model_name {
+        Some(name) => name.clone(),
+        None => endpoint
+            .first_model()
+            .at("--url: the server did not list its models")?,
+    };
+    let client = BenchClient {
+        endpoint,
+        model_name: &model_name,
+        vocab: scenario.model().vocab,
+        token_shift: RandomState::new().hash_one(0),
+        started: Instant::now(),
+    };
+    // Chunks are counted as they come, whatever the server's stream interval.
+    let mut collector = Collector::new(1, Keep::Requests);
+    collector.show_progress(workload.num_requests());
+    client.play(&mut workload.arrivals(), &mut collector)?;
+
+    let run = collector.finish_as_client(scenario);
+    if run.summary.completed == 0
+        && let Some(reason) = run.summary.failure_reasons.keys().next()
+    {
+        return Err(Error::no_result(format!(
+            "every request failed ({reason}); check that the scenario describes this server"
+        )));
+    }
+    Ok(BenchRun { run, model_name })
+}
+
+struct BenchClient<'a> {
+    endpoint: Endpoint,
+    model_name: &'a str,
+    vocab: usize,
+    /// Added to every token id, so that a second run finds nothing in the server's prefix cache.
+    token_shift: u64,
+    started: Instant,
+}
+
+/// A request that has ended, and the gaps between its chunks.
+struct EndedRequest {
+    record: RequestRecord,
+    chunks: Vec<Emitted>,
+}
+
+impl BenchClient<'_> {
+    fn now(&self) -> Nanos {
+        self.started.elapsed().into()
+    }
+
+    fn play(&self, arrivals: &mut dyn Arrivals, observer: &mut dyn Observer) -> Result<()> {
+        let (sender, ended) = channel();
+        let mut open = 0;
+        thread::scope(|scope| {
+            while arrivals.next_time().is_some() || open > 0 {
+                while let Some(arrival) = arrivals.take(self.now()) {
+                    if open == MAX_OPEN_REQUESTS {
+                        return Err(Error::setting("workload.max_concurrency", TOO_MANY_OPEN));
+                    }
+                    let sender = sender.clone();
+                    let send = move || sender.send(self.send(&arrival)).is_ok();
+                    let spawned = thread::Builder::new().spawn_scoped(scope, send);
+                    spawned.map_err(Error::external).at(TOO_MANY_OPEN)?;
+                    open += 1;
+                }
+                let wait = match arrivals.next_time() {
+                    Some(due) => Duration::from_nanos((due - self.now()).0),
+                    None => Duration::MAX,
+                };
+                if let Ok(EndedRequest { record, chunks }) = ended.recv_timeout(wait) {
+                    observer.tokens(&chunks);
+                    observer.ended(&record);
+                    arrivals.one_ended(record.end);
+                    open -= 1;
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn send(&self, arrival: &Arrival) -> EndedRequest {
+        let body = self.body(arrival);
+        let mut record = RequestRecord::new(&arrival.request, Nanos::ZERO, Ending::Length);
+        record.arrival = self.now();
+        let answer = match self.endpoint.complete(&body) {
+            Ok(answer) => answer,
+            Err(error) => {
+                record.end = self.now();
+                record.ending = Ending::Refused(Refusal::Other(error.to_string()));
+                return EndedRequest {
+                    record,
+                    chunks: Vec::new(),
+                };
+            }
+        };
+        let since_start = |time: &Instant| Nanos::from(*time - self.started);
+        let times: Vec<Nanos> = answer.chunk_times.iter().map(since_start).collect();
+        record.first_token = Some(times[0]);
+        record.end = times[times.len() - 1];
+
+        let count = |value: &Value| value.as_u64().map(|count| count as u32);
+        let usage = &answer.usage;
+        record.prompt_len = count(&usage["prompt_tokens"]).unwrap_or(record.prompt_len);
+        record.output_len = count(&usage["completion_tokens"]).unwrap_or(times.len() as u32);
+        record.cached_tokens = count(&usage["prompt_tokens_details"]["cached_tokens"]).unwrap_or(0);
+
+        let chunk = |pair: &[Nanos]| Emitted::new(record.id, 1, Some(pair[1] - pair[0]));
+        let chunks = times.windows(2).map(chunk).collect();
+        EndedRequest { record, chunks }
+    }
+
+    fn body(&self, arrival: &Arrival) -> Value {
+        // Prompts stay below the vocabulary's last tenth, where the special tokens are.
+        let ordinary_tokens = (self.vocab - self.vocab / 10) as u64;
+        let shifted =
+            |id: u32| (u64::from(id) + self.token_shift % ordinary_tokens) % ordinary_tokens;
+        let prompt = Submission::made_up(arrival, self.vocab, None).prompt;
+        let mut body = json!({
+            "model": self.model_name,
+            "prompt": Vec::from_iter(prompt.into_iter().map(shifted)),
+            "max_tokens": arrival.output_len,
+            "temperature": 0,
+            "ignore_eos": true,
+            "stream": true,
+            "stream_options": {"include_usage": true},
+        });
+        if arrival.request.priority != 0 {
+            body["priority"] = arrival.request.priority.into();
+        }
+        body
+    }
+}

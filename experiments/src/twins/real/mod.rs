@@ -1,0 +1,18 @@
+//! All that needs the real engine, or HTTP.
+
+pub(crate) mod backends;
+mod bench;
+mod compare;
+mod endpoint;
+mod generate;
+mod run;
+mod serve;
+mod setup;
+mod timing;
+
+pub use bench::{BenchOptions, BenchRun, bench};
+pub use compare::{TwinComparison, compare, compare_with_replay_under};
+pub use generate::{GenerateRequest, Generation, Prompt, generate};
+pub use run::{MeasuredRun, run, run_with};
+pub use serve::{ServeOptions, serve};
+pub(crate) use timing::time_backend;

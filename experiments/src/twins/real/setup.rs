@@ -1,0 +1,327 @@
+//! From a scenario to a real engine: the scenario is fitted to its backend's device, and the weights are loaded.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use twinfer_engine::{Engine, WeightSource, Worker};
+use twinfer_model::backend::BackendInfo;
+use twinfer_model::{
+    Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, GraphMode, Mixer, ModelError, Reading,
+    Vision,
+};
+use twinfer_server::Tokenizer;
+
+use super::backends::{self, BackendEntry, RankPlacement};
+use crate::error::{Error, ErrorKind, Result};
+use crate::input::hub;
+use crate::progress;
+use crate::scenario::{Deployment, Document, Scenario, read_config};
+
+// Off a GPU, the pool is modest and the scheduler has vLLM's defaults for a small device.
+const HOST_POOL: Bytes = Bytes(1 << 30);
+/// Keeps one layer's cache within a software Vulkan device's buffers.
+const HOST_POOL_PER_LAYER: Bytes = Bytes(96 << 20);
+const HOST_MAX_NUM_BATCHED_TOKENS: u32 = 2048;
+const HOST_MAX_NUM_SEQS: u32 = 256;
+/// The most ranks of all workers together, each of which is a thread.
+const MAX_RANKS: u32 = 64;
+/// A prompt of one token, and one more.
+pub(super) const MIN_MODEL_LEN: u32 = 2;
+/// Only a checkpoint with a vision tower has this.
+const VISION_TENSOR: &str = "model.visual.pos_embed.weight";
+
+/// A scenario that has been fitted to its backend, and whose engine has yet to start.
+pub(super) struct EngineSetup {
+    pub(super) scenario: Scenario,
+    pub(super) backend: &'static BackendEntry,
+    pub(super) info: BackendInfo,
+    /// The settings before they were fitted.
+    given: Document,
+}
+
+/// An engine that is ready for requests.
+pub(super) struct StartedEngine {
+    pub(super) deployment: Deployment,
+    pub(super) engine: Engine,
+    /// The weights of each rank of each worker.
+    pub(super) loaded_bytes: Vec<Vec<Bytes>>,
+    pub(super) random_weights: bool,
+}
+
+pub(super) fn activation_dtype(engine: &EngineSettings) -> Dtype {
+    engine.dtype.unwrap_or(Dtype::Bf16)
+}
+
+/// The vision tower, unless a worker group leaves it out.
+pub(super) fn vision_tower(scenario: &Scenario) -> Option<Vision> {
+    let mut groups = scenario.groups().iter();
+    if groups.any(|group| group.engine.language_model_only) {
+        return None;
+    }
+    scenario.model().vision
+}
+
+impl EngineSetup {
+    pub(super) fn new(given: &Scenario) -> Result<Self> {
+        refuse_what_is_only_simulated(given)?;
+        let backend = backends::find(&given.engine().backend)?;
+        let info = backend.open_one(activation_dtype(given.engine()))?.info();
+        let ranks_per_device = if backend.has_device_per_rank {
+            1
+        } else {
+            given.num_gpus().max(1)
+        };
+        let scenario = match info.gpu_memory {
+            Some(_) => given.clone(),
+            None => with_host_defaults(given, ranks_per_device)?,
+        };
+        let mut setup = Self {
+            scenario,
+            backend,
+            info,
+            given: given.document.clone(),
+        };
+        setup.fit_graph_mode();
+        setup.fit_device_memory(ranks_per_device);
+        Ok(setup)
+    }
+
+    /// The engine captures whole decode steps or nothing.
+    fn fit_graph_mode(&mut self) {
+        let captures = self.info.captures;
+        for engine in self.engines() {
+            engine.cudagraph_mode = match engine.cudagraph_mode {
+                GraphMode::FullAndPiecewise | GraphMode::FullDecodeOnly if captures => {
+                    GraphMode::FullDecodeOnly
+                }
+                _ => GraphMode::None,
+            };
+        }
+    }
+
+    fn fit_device_memory(&mut self, ranks_per_device: u32) {
+        let memory = &mut Arc::make_mut(&mut self.scenario.profile).memory;
+        if self.info.gpu_memory.is_none() {
+            // A host has no CUDA context and no workspaces.
+            *memory = DeviceMemory::default();
+        }
+        let device = self.info.gpu_memory.unwrap_or_else(host_memory);
+        memory.total_gib = device.gib() / f64::from(ranks_per_device);
+    }
+
+    /// The settings of every worker group.
+    pub(super) fn engines(&mut self) -> impl Iterator<Item = &mut EngineSettings> {
+        self.scenario
+            .groups
+            .iter_mut()
+            .map(|group| &mut group.engine)
+    }
+
+    /// Whether the user has set a key of `[engine]`, there or for either role.
+    pub(super) fn is_given(&self, key: &str) -> bool {
+        let sections = ["engine", "prefill", "decode"];
+        sections
+            .iter()
+            .any(|section| self.given.get(section, key).is_some())
+    }
+
+    pub(super) fn leave_out_vision_tower(&mut self) {
+        for engine in self.engines() {
+            engine.language_model_only = true;
+        }
+    }
+
+    /// Plans the memory, and checks that the device has it.
+    pub(super) fn deploy(&mut self) -> Result<Deployment> {
+        let deployment = self.deploy_with_a_context_that_fits()?;
+        for group in &deployment.groups {
+            let budget = &group.memory.budget;
+            if budget.claimed() > budget.total {
+                let message = format!(
+                    "the run needs {} and the device has {}; choose a smaller model, or lower engine.kv_cache_memory_bytes",
+                    budget.claimed(),
+                    budget.total
+                );
+                return Err(Error::setting("engine.kv_cache_memory_bytes", message));
+            }
+        }
+        Ok(deployment)
+    }
+
+    /// Unless the user has set the context, it shrinks to what every pool holds.
+    fn deploy_with_a_context_that_fits(&mut self) -> Result<Deployment> {
+        loop {
+            let error = match self.scenario.deploy() {
+                Ok(deployment) => return Ok(deployment),
+                Err(error) => error,
+            };
+            let &ErrorKind::Model(ModelError::ContextDoesNotFit { longest, .. }) = error.kind()
+            else {
+                return Err(error);
+            };
+            let shorter = MIN_MODEL_LEN..self.scenario.engine().max_model_len;
+            if self.is_given("max_model_len") || !shorter.contains(&(longest as u32)) {
+                return Err(error);
+            }
+            tracing::info!("max_model_len is lowered to {longest}, which the pool holds");
+            for engine in self.engines() {
+                engine.max_model_len = longest as u32;
+            }
+        }
+    }
+
+    /// Finds the model's weights, and downloads them if need be. The scenario then has their config.
+    pub(super) fn find_weights(&mut self) -> Result<ModelFiles> {
+        let name = self.scenario.model_name().to_owned();
+        let path = Path::new(&name);
+        let folder = if path.is_dir() && Checkpoint::exists(path) {
+            path.into()
+        } else if !path.exists() && hub::is_id(&name) {
+            // What cannot fit is not downloaded.
+            self.deploy()?;
+            hub::checkpoint(&name)?
+        } else {
+            return Ok(ModelFiles(None));
+        };
+        let config = folder.join("config.json");
+        self.scenario.spec = read_config(&config, None)?;
+        if self.scenario.model.read(&config)? != self.scenario.spec {
+            let message = format!(
+                "model.quantization differs from how {name} is stored; remove it, or name the config.json alone for random weights"
+            );
+            return Err(Error::setting("model.quantization", message));
+        }
+        Ok(ModelFiles(Some(folder)))
+    }
+
+    pub(super) fn start(mut self, files: &ModelFiles) -> Result<StartedEngine> {
+        let deployment = self.deploy()?;
+        let checkpoint = files.open(self.scenario.engine().safetensors_load_strategy)?;
+        let weights = match &checkpoint {
+            Some(checkpoint) => WeightSource::Checkpoint(checkpoint),
+            None => {
+                tracing::warn!(
+                    "{} has no weights, so random ones are used",
+                    self.scenario.model_name()
+                );
+                WeightSource::Random
+            }
+        };
+        let workers = self.load_workers(&deployment, weights)?;
+        let loaded_bytes = workers.iter().map(Worker::loaded_bytes).collect();
+        Ok(StartedEngine {
+            engine: Engine::new(deployment.cluster()?, workers)?,
+            deployment,
+            loaded_bytes,
+            random_weights: checkpoint.is_none(),
+        })
+    }
+
+    fn load_workers(&self, deployment: &Deployment, weights: WeightSource) -> Result<Vec<Worker>> {
+        let sizes = deployment
+            .workers()
+            .map(|group| group.memory.budget.weights.total() * group.shard.ranks);
+        let bar = progress::bar(sizes.sum::<Bytes>().0, "bytes of weights");
+        let on_loaded = |size: Bytes| bar.inc(size.0);
+
+        let mut workers = Vec::new();
+        let mut first_rank = 0;
+        for group in deployment.workers() {
+            let backends = self.backend.open_ranks(&RankPlacement {
+                dtype: activation_dtype(&group.settings.engine),
+                ranks: first_rank..first_rank + group.shard.ranks,
+                total_ranks: self.scenario.num_gpus() as usize,
+            })?;
+            first_rank += group.shard.ranks;
+            let cost = deployment.own_step_cost(group);
+            let cost = cost.unwrap_or_else(|| Box::new(deployment.cost_model(group)));
+            workers.push(Worker::load(
+                backends,
+                &group.shard,
+                &group.memory,
+                weights,
+                cost,
+                &on_loaded,
+            )?);
+        }
+        Ok(workers)
+    }
+}
+
+/// A checkpoint's folder; `None` where the model is only a config, and gets random weights.
+pub(super) struct ModelFiles(Option<PathBuf>);
+
+impl ModelFiles {
+    /// With no folder, one that takes only token ids.
+    pub(super) fn tokenizer(&self) -> Result<Tokenizer> {
+        match &self.0 {
+            Some(folder) => Ok(Tokenizer::open(folder)?),
+            None => Ok(Tokenizer::default()),
+        }
+    }
+
+    /// Random weights have a vision tower if the config has one.
+    pub(super) fn may_have_vision_tower(&self) -> Result<bool> {
+        let checkpoint = self.open(Reading::default())?;
+        Ok(checkpoint.is_none_or(|checkpoint| checkpoint.contains(VISION_TENSOR)))
+    }
+
+    fn open(&self, reading: Reading) -> Result<Option<Checkpoint>> {
+        match &self.0 {
+            Some(folder) => Ok(Some(Checkpoint::open(folder, reading)?)),
+            None => Ok(None),
+        }
+    }
+}
+
+fn host_memory() -> Bytes {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    let container_limit = system.cgroup_limits().map(|limits| limits.total_memory);
+    Bytes(container_limit.unwrap_or(system.total_memory()))
+}
+
+fn with_host_defaults(given: &Scenario, ranks_per_device: u32) -> Result<Scenario> {
+    let pool = HOST_POOL.min(HOST_POOL_PER_LAYER * given.model().mixers(Mixer::Attention));
+    let pool_per_rank = pool.0 as i64 / i64::from(ranks_per_device);
+    let mut document = given.document.clone();
+    document.insert_default(
+        "engine",
+        "max_num_batched_tokens",
+        HOST_MAX_NUM_BATCHED_TOKENS,
+    );
+    document.insert_default("engine", "max_num_seqs", HOST_MAX_NUM_SEQS);
+    document.insert_default("engine", "kv_cache_memory_bytes", pool_per_rank);
+    given.with_document(document)
+}
+
+fn refuse_what_is_only_simulated(scenario: &Scenario) -> Result<()> {
+    for group in scenario.groups() {
+        let engine = &group.engine;
+        let shares_experts = engine.data_parallel_size > 1 && scenario.model().moe.is_some();
+        for (key, is_asked) in [
+            ("pipeline_parallel_size", engine.pipeline_parallel_size > 1),
+            ("data_parallel_size", shares_experts),
+            ("cpu_offload_gb", engine.cpu_offload_gb > 0.0),
+        ] {
+            if is_asked {
+                return Err(Error::unsupported(format!(
+                    "{}.{key} is only simulated for this model; remove it for a real run",
+                    group.section()
+                )));
+            }
+        }
+        if engine.backend != scenario.engine().backend {
+            return Err(Error::unsupported(
+                "[prefill] and [decode] differ in backend; name one, in [engine]",
+            ));
+        }
+    }
+    let ranks = scenario.num_gpus();
+    if ranks > MAX_RANKS {
+        return Err(Error::unsupported(format!(
+            "the real engine runs on one host, with up to {MAX_RANKS} ranks, and this scenario has {ranks}"
+        )));
+    }
+    Ok(())
+}

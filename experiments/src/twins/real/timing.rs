@@ -1,0 +1,90 @@
+//! A profile from a backend's own kernel times.
+
+use std::time::Duration;
+
+use twinfer_engine::{Runner, WeightSource};
+use twinfer_model::{Bytes, Mixer, Shard, WeightBytes};
+use twinfer_scheduler::Role;
+use twinfer_sim::{Host, Profile, Timing};
+
+use super::backends::RankPlacement;
+use super::setup::{EngineSetup, activation_dtype};
+use crate::error::Result;
+use crate::progress;
+use crate::scenario::Scenario;
+
+/// No round of timings begins later than this.
+const TIME_BUDGET: Duration = Duration::from_secs(25);
+/// Layers are kept until their weights are this large, which is several times any processor's cache.
+const ENOUGH_WEIGHTS: Bytes = Bytes(200 << 20);
+
+/// Times one rank's share of the scenario's model, with random weights and only as many layers as it takes.
+pub(crate) fn time_backend(scenario: &Scenario) -> Result<Profile> {
+    let mut setup = EngineSetup::new(scenario)?;
+    keep_one_plain_group(&mut setup.scenario);
+    keep_enough_layers(&mut setup.scenario)?;
+    let device = setup.info.device.clone();
+    progress::notice(format_args!(
+        "Timing the kernels on {device}, for about half a minute."
+    ));
+
+    let deployment = setup.deploy()?;
+    let group = deployment.output_group();
+    // The rank gets the share of the device that it has in the whole run.
+    let mut backends = setup.backend.open_ranks(&RankPlacement {
+        dtype: activation_dtype(&group.settings.engine),
+        ranks: 0..1,
+        total_ranks: scenario.num_gpus() as usize,
+    })?;
+    let mut runner = Runner::new(
+        backends.remove(0),
+        &group.shard,
+        &group.memory,
+        WeightSource::Random,
+    )?;
+    let measured = runner.calibrate(TIME_BUDGET)?;
+
+    let to_timing = |&(op, micros)| Timing { op, micros };
+    let timings: Vec<Timing> = measured.timings.iter().map(to_timing).collect();
+    let mut host = Host::default();
+    host.gap_micros = measured.gap_micros;
+    host.eager_op_micros = measured.launch_micros;
+    let profile = setup.scenario.profile().clone();
+    let backend = setup.backend.name;
+    Ok(match setup.info.gpu_memory {
+        Some(_) => profile.with_timings(backend, &timings, host),
+        None => profile.with_timings_alone(&device, backend, &timings, host),
+    })
+}
+
+/// Keeps the group that decodes, without graphs, drafts or a vision tower.
+fn keep_one_plain_group(scenario: &mut Scenario) {
+    let mut group = scenario
+        .groups
+        .pop()
+        .expect("a scenario has a worker group");
+    group.role = Role::Combined;
+    let engine = &mut group.engine;
+    engine.enforce_eager = true;
+    engine.language_model_only = true;
+    engine.num_speculative_tokens = 0;
+    engine.synthetic_acceptance_rates = None;
+    engine.synthetic_acceptance_length = None;
+    scenario.groups = vec![group];
+}
+
+/// Cuts the model after an attention layer, once it has enough weights and every kind of layer.
+fn keep_enough_layers(scenario: &mut Scenario) -> Result<()> {
+    let shard = Shard::new(scenario.model(), scenario.engine())?;
+    let weights = WeightBytes::new(&shard, scenario.engine());
+    let layers = &mut scenario.spec.layers;
+    let enough = ENOUGH_WEIGHTS * layers.len() / (weights.total() - weights.embeddings);
+    let is_representative = |&count: &usize| {
+        let kept = &layers[..count];
+        kept[count - 1].mixer == Mixer::Attention && layers.iter().all(|layer| kept.contains(layer))
+    };
+    if let Some(count) = (enough.max(1) as usize..layers.len()).find(is_representative) {
+        layers.truncate(count);
+    }
+    Ok(())
+}
