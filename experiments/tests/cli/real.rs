@@ -137,7 +137,7 @@ fn run_says_when_weights_are_random() {
 }
 
 #[test]
-fn every_policy_makes_the_same_decisions_on_both_twins() {
+fn compare_replays_the_real_runs_decisions_under_every_policy() {
     #[derive(serde::Deserialize)]
     struct Aging {
         nanos_per_token: u64,
@@ -209,7 +209,7 @@ fn a_replay_under_another_policy_differs() {
 }
 
 #[test]
-fn calibrate_writes_a_profile_with_a_law_for_every_operation() {
+fn calibrate_writes_a_profile_with_a_kernel_model_for_every_operation() {
     let (folder, model) = (
         TempDir::new().unwrap(),
         set(&format!(

@@ -1,0 +1,106 @@
+//! The real engine through the library, and the promise that a policy decides on it as in simulation.
+
+use twinfer::metrics::{Emitted, StepRecord};
+use twinfer::workload::ArrivalList;
+use twinfer::{Load, Observer, Policy, Rank, Registry, Request, RunOptions};
+
+use super::*;
+
+/// A small hybrid under pressure, whose prompts differ in length and priority and all arrive at once.
+const BUSY: &str = "
+[engine]
+max_num_seqs = 3
+max_num_batched_tokens = 96
+num_gpu_blocks_override = 24
+[workload]
+num_prompts = 16
+input_len = [5, 200]
+output_len = [1, 40]
+priorities = [0, 1, 2]
+prefix_len = 130
+max_tokens = 100";
+
+fn tiny_hybrid(settings: &str) -> ScenarioBuilder {
+    let checkpoint = concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../engine/tests/checkpoints/qwen3-next"
+    );
+    ScenarioBuilder::from_toml(settings)
+        .unwrap()
+        .model(checkpoint)
+}
+
+/// What each step computed, the blocks that it left free, and whose tokens it gave, in order.
+#[derive(Default)]
+struct Decisions {
+    steps: Vec<(StepShape, Load)>,
+    served: Vec<Vec<RequestId>>,
+}
+
+impl Observer for Decisions {
+    fn step(&mut self, step: &StepRecord) {
+        self.steps.push((step.shape.clone(), step.load));
+    }
+
+    fn tokens(&mut self, emitted: &[Emitted]) {
+        self.served
+            .push(emitted.iter().map(|each| each.id).collect());
+    }
+}
+
+#[test]
+fn every_policy_makes_the_same_decisions_on_both_twins() {
+    struct LongestFirst;
+    impl Policy for LongestFirst {
+        fn rank(&self, request: &Request) -> Rank {
+            Rank::from(u32::MAX - request.prompt_len())
+        }
+    }
+    let registry = Registry::new().policy_fn("longest-first", || LongestFirst);
+    // The twins' clocks differ, so policies that read the time get limits that neither clock comes near.
+    let policies = [
+        ("fcfs", ""),
+        ("priority", ""),
+        ("sglang", ""),
+        ("shortest-prompt", ""),
+        ("delayed-prefill", "delay_ms = 1e9"),
+        ("slo-aware", "ttft_ms = 1e9\ntpot_ms = 0.0"),
+        ("longest-first", ""),
+    ];
+    let mut seen: Vec<Vec<Vec<RequestId>>> = Vec::new();
+    for (policy, parameters) in policies {
+        let builder = tiny_hybrid(&format!("{BUSY}\n[policy]\n{parameters}")).registry(&registry);
+        let by_tokens = |_: &_| |shape: &StepShape| Nanos::from_millis(shape.tokens().into());
+        let scenario = builder.policy(policy).step_cost(by_tokens).build().unwrap();
+
+        let mut real = Decisions::default();
+        let measured = twinfer::run_with(&scenario, RunOptions::new().observer(&mut real)).unwrap();
+        let mut simulated = Decisions::default();
+        let as_it_ran = &measured.deployment.scenario;
+        twinfer::simulate_with(as_it_ran, RunOptions::new().observer(&mut simulated)).unwrap();
+
+        assert_eq!(simulated.served, real.served, "{policy}");
+        assert_eq!(simulated.steps, real.steps, "{policy}");
+        assert_eq!(measured.run.summary.completed, 16, "{policy}");
+        assert!(
+            !seen.contains(&real.served),
+            "{policy} decides as an earlier policy does"
+        );
+        seen.push(real.served);
+    }
+}
+
+#[test]
+fn the_real_engine_takes_a_programs_own_arrivals() {
+    let scenario = tiny_hybrid("").build().unwrap();
+    let mut arrivals = ArrivalList::from_iter([arrival(4, 0.0, 30, 5), arrival(9, 20.0, 7, 2)]);
+    let measured = twinfer::run_with(&scenario, RunOptions::new().arrivals(&mut arrivals)).unwrap();
+    let lengths = measured
+        .run
+        .requests
+        .iter()
+        .map(|each| (each.id.0, each.prompt_len, each.output_len));
+    assert_eq!(Vec::from_iter(lengths), [(4, 30, 5), (9, 7, 2)]);
+    assert!(measured.run.requests[1].first_token > Some(Nanos::from_millis(20.0)));
+    assert_eq!(measured.run.steps.len() as u64, measured.run.summary.steps);
+}
