@@ -242,3 +242,16 @@ proptest! {
         prop_assert!(answer.map_or_else(|error| !error.to_string().is_empty(), |json| json.is_object()));
     }
 }
+
+/// Otherwise the damage above would be done to files that are refused anyway.
+#[test]
+fn the_undamaged_files_are_read() {
+    let folder = TempDir::new().unwrap();
+    for (name, good, line) in READERS {
+        let answer = json(&format!("{line}{}", write(&folder, name, good)));
+        assert!(
+            answer.is_object() && !answer.to_string().contains("skipped"),
+            "{name}"
+        );
+    }
+}

@@ -205,3 +205,25 @@ fn a_policy_from_outside_takes_its_parameters_and_may_ask_the_cost_model() {
     assert!(format!("{:#}", run("policy.milis=30").unwrap_err()).contains("did you mean `millis`"));
     assert!(format!("{:#}", run("").unwrap_err()).contains("missing field `millis`"));
 }
+
+#[test]
+fn logs_go_to_stderr_when_a_flag_or_rust_log_asks_for_them() {
+    let stderr = |flag: &str, rust_log: &str| {
+        let settings = set("workload.num_prompts=2 engine.max_model_len=200000");
+        let mut command = command(&format!("simulate llama8b-h100 --json {settings} {flag}"));
+        let output = command.env("RUST_LOG", rust_log).output().unwrap();
+        assert!(serde_json::from_slice::<Value>(&output.stdout).is_ok());
+        let text = String::from_utf8(output.stderr).unwrap();
+        [
+            "warning: max_model_len",
+            "INFO twinfer::",
+            "DEBUG twinfer_model",
+        ]
+        .map(|words| text.contains(words))
+    };
+    assert_eq!(stderr("", ""), [true, false, false]);
+    assert_eq!(stderr("-v", ""), [true, true, false]);
+    assert_eq!(stderr("-vv", ""), [true, true, true]);
+    assert_eq!(stderr("", "twinfer_model=debug"), [true, false, true]);
+    assert_eq!(stderr("", "error"), [false, false, false]);
+}

@@ -188,3 +188,30 @@ fn the_ends_of_the_gb300_front_are_near_the_published_ones() {
     assert_near(&best("tokens_per_s_per_gpu"), 5000.0, 0.2);
     assert_near(&best("tokens_per_s_per_user"), 180.0, 0.2);
 }
+
+#[test]
+fn set_takes_the_place_of_an_axis_whose_key_is_not_quoted() {
+    let folder = TempDir::new().unwrap();
+    let file = write(&folder, "a.toml", GRID);
+    let report = json(&format!("sweep {file} --set engine.tensor_parallel_size=2"));
+    let gpus = points(&report)
+        .iter()
+        .map(|point| &point["summary"]["num_gpus"]);
+    assert_eq!(Vec::from_iter(gpus), [2, 2]);
+}
+
+#[test]
+fn a_value_that_the_sweep_will_choose_itself_gets_a_warning() {
+    let small = "sweep llama8b-h100 --set workload.output_len=2";
+    let stderr = process(&format!("{small} --set workload.request_rate=3")).2;
+    assert!(
+        stderr.starts_with("warning:") && stderr.contains("workload.request_rate has no effect"),
+        "{stderr}"
+    );
+    let search = set("workload.num_prompts=4 slo.tpot_ms=50 engine.replicas=2");
+    let stderr = process(&format!("{small} --gpus 1 {search}")).2;
+    assert!(
+        stderr.contains("the search chooses engine.replicas"),
+        "{stderr}"
+    );
+}

@@ -94,3 +94,23 @@ fn overheads_that_are_fitted_to_a_users_runs_predict_them_better() {
     };
     assert!(error(&format!("--set hardware.gpu={out}/profile.toml")) < error("") / 3.0);
 }
+
+/// Two deployments that contradict each other: one was measured as the profile predicts, and one far slower.
+#[test]
+fn cross_validation_predicts_each_deployment_from_the_other_alone() {
+    let table = |tpot_ms: [f64; 2]| {
+        format!(
+            "model,gpu,engine,isl,osl,concurrency,tpot_mean_ms\n\
+             llama-3.1-8b,h100,vllm,100,20,2,{}\nqwen3-8b,h100,vllm,100,20,2,{}",
+            tpot_ms[0], tpot_ms[1]
+        )
+    };
+    let plain = validate(table([1.0, 1.0]))["rows"].take();
+    let [llama, qwen] = [0, 1].map(|row| number(&plain[row]["predicted"]["mean_tpot_ms"]));
+
+    let folder = TempDir::new().unwrap();
+    let file = write(&folder, "a.csv", table([llama, 1.5 * qwen]));
+    let crossed = json(&format!("validate {file} --cross-validate"))["rows"].take();
+    assert_near(&crossed[0]["predicted"]["mean_tpot_ms"], 1.5 * llama, 0.05);
+    assert_near(&crossed[1]["predicted"]["mean_tpot_ms"], qwen, 0.05);
+}
