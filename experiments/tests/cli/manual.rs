@@ -4,6 +4,12 @@ use super::*;
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 
+/// The manual's Rust is quoted from these, which are compiled.
+const EXAMPLES: [&str; 2] = [
+    include_str!("../../examples/aging.rs"),
+    include_str!("../../examples/predictor.rs"),
+];
+
 /// Each fenced block, with its language.
 fn blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
     page.split("```")
@@ -67,7 +73,7 @@ fn the_manuals_commands_work() {
                     block,
                 )),
                 "rust" => assert!(
-                    include_str!("../../examples/aging.rs").contains(block),
+                    EXAMPLES.iter().any(|example| example.contains(block)),
                     "{block}"
                 ),
                 _ => block
