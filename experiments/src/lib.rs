@@ -38,6 +38,8 @@ mod error;
 
 mod progress;
 
+mod parallel;
+
 mod out_dir;
 
 mod input;

@@ -66,7 +66,7 @@ pub(crate) fn typed<'de, T: DeserializeOwned>(
 /// As [`typed`], but a key that `T` does not have is an error.
 pub(crate) fn strict<T: DeserializeOwned>(section: &str, table: toml::Table) -> Result<T> {
     check_keys(section, &table, field_names::<T>())?;
-    typed(section, table)
+    typed(section, toml::Value::Table(table))
 }
 
 fn check_keys(section: &str, table: &toml::Table, known: &[&str]) -> Result<()> {

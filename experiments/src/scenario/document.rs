@@ -1,6 +1,6 @@
 //! A scenario's settings as the user gave them: a file or a built-in scenario, and the overrides on top.
 
-use std::collections::BTreeSet;
+use std::collections::HashSet;
 use std::path::Path;
 
 use toml::{Table, Value};
@@ -41,7 +41,7 @@ const LISTED_POINTS: &str = "points";
 pub(crate) struct Document {
     sections: Table,
     /// The dotted keys that were set on top of the file.
-    overridden: BTreeSet<String>,
+    overridden: HashSet<String>,
 }
 
 impl Document {
@@ -197,7 +197,7 @@ impl Document {
         if let Value::Array(points) = points
             && was_listed
         {
-            let mut seen = BTreeSet::new();
+            let mut seen = HashSet::new();
             points.retain(|point| seen.insert(point.to_string()));
         }
     }

@@ -63,8 +63,8 @@ impl Evaluator {
 
     /// With `to_beat`, the most load is looked for only if the SLO holds at about that one. A fault in a point, even a
     /// panic in the user's policy, makes it infeasible and no more.
-    pub(super) fn evaluate(&self, settings: Settings, to_beat: Option<f64>) -> Point {
-        let attempt = AssertUnwindSafe(|| self.try_evaluate(&settings, to_beat));
+    pub(super) fn evaluate(&self, settings: &Settings, to_beat: Option<f64>) -> Point {
+        let attempt = AssertUnwindSafe(|| self.try_evaluate(settings, to_beat));
         let panicked = |_| Err(Error::no_result("the simulation panicked"));
         let result = catch_unwind(attempt).unwrap_or_else(panicked);
         tracing::debug!(
@@ -73,7 +73,7 @@ impl Evaluator {
             toml::Value::from(settings.clone())
         );
         Point {
-            settings,
+            settings: settings.clone(),
             result,
             pareto: false,
         }

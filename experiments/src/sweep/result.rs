@@ -2,15 +2,13 @@
 
 use std::cmp::Ordering;
 
-use rayon::prelude::*;
-
 use super::evaluator::{Evaluator, scenario_at};
 use super::grid::Settings;
 use super::load_axis::LoadAxis;
 use super::point::{Point, PointResult};
 use crate::error::Result;
-use crate::progress;
 use crate::scenario::{Scenario, ScenarioBuilder};
+use crate::{parallel, progress};
 
 /// What a sweep found.
 #[derive(Debug)]
@@ -41,12 +39,14 @@ impl Evaluator {
         let bar = progress::bar(selected.len() as u64, "points");
         let is_search = self.grid.gpus.is_some();
         let (points, pruned) = if is_search && !self.grid.exhaustive {
-            self.search(selected, &bar)
+            self.search(&selected, &bar)
         } else {
-            // Points differ greatly in cost, so threads take one at a time.
-            let each = selected.into_par_iter().with_max_len(1);
-            let points = each.map(|settings| self.evaluate(settings, None));
-            (points.inspect(|_| bar.inc(1)).collect(), Vec::new())
+            let points = parallel::map(&selected, |settings| {
+                let point = self.evaluate(settings, None);
+                bar.inc(1);
+                point
+            });
+            (points, Vec::new())
         };
         let mut result = SweepResult {
             points,

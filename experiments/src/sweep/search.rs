@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 
 use indicatif::ProgressBar;
-use rayon::prelude::*;
 use twinfer_model::ModelSpec;
 
 use super::bound::max_request_rate;
@@ -12,6 +11,7 @@ use super::grid::{MAX_POINTS, Settings};
 use super::load_axis::LoadAxis;
 use super::point::Point;
 use crate::error::{Error, Result};
+use crate::parallel;
 use crate::scenario::{Document, Scenario};
 use crate::workload::Workload;
 
@@ -121,13 +121,6 @@ pub(super) fn warn_of_searched_keys(base: &Document) {
     }
 }
 
-/// A candidate, and where it stands among them all.
-struct Bounded {
-    index: usize,
-    settings: Settings,
-    max_load: f64,
-}
-
 impl Evaluator {
     /// Each point of the grid under each layout, combined and split, with and without drafts.
     pub(super) fn candidates(&self, gpus: u32) -> Result<Vec<Settings>> {
@@ -190,53 +183,39 @@ impl Evaluator {
         Ok(max_request_rate(&deployment, lengths, self.grid.attainment))
     }
 
-    fn most_promising_first(&self, candidates: Vec<Settings>) -> Vec<Bounded> {
-        let bounded = |(index, settings)| Bounded {
-            index,
-            // What cannot be bounded is evaluated, which says what is wrong with it.
-            max_load: self.bound(&settings).unwrap_or(f64::INFINITY),
-            settings,
-        };
-        let mut queue: Vec<Bounded> = candidates
-            .into_par_iter()
-            .enumerate()
-            .map(bounded)
-            .collect();
-        queue.sort_by(|a, b| b.max_load.total_cmp(&a.max_load));
-        queue
-    }
-
     /// Branch and bound. Returns the points that were evaluated, in the order of `candidates`, and the candidates
     /// that were passed over because their bound is below the best load so far.
     pub(super) fn search(
         &self,
-        candidates: Vec<Settings>,
+        candidates: &[Settings],
         bar: &ProgressBar,
     ) -> (Vec<Point>, Vec<Settings>) {
-        let mut evaluated: Vec<(usize, Point)> = Vec::new();
+        // What cannot be bounded goes first, and its evaluation says what is wrong with it.
+        let bounds = parallel::map(candidates, |each| self.bound(each).unwrap_or(f64::INFINITY));
+        let mut most_promising_first: Vec<usize> = (0..candidates.len()).collect();
+        most_promising_first.sort_by(|&a, &b| bounds[b].total_cmp(&bounds[a]));
+
+        let mut evaluated: Vec<Option<Point>> = candidates.iter().map(|_| None).collect();
         let mut pruned = Vec::new();
         let mut best_load: Option<f64> = None;
-        for round in self
-            .most_promising_first(candidates)
-            .chunks(CANDIDATES_PER_ROUND)
-        {
-            let could_win = |each: &&Bounded| best_load.is_none_or(|best| each.max_load >= best);
-            let (hopeful, hopeless): (Vec<_>, Vec<_>) = round.iter().partition(could_win);
-            pruned.extend(hopeless.iter().map(|each| each.settings.clone()));
+        for round in most_promising_first.chunks(CANDIDATES_PER_ROUND) {
+            let could_win = |&index: &usize| best_load.is_none_or(|best| bounds[index] >= best);
+            let (hopeful, hopeless): (Vec<_>, Vec<_>) = round.iter().copied().partition(could_win);
+            pruned.extend(hopeless.iter().map(|&index| candidates[index].clone()));
 
-            let evaluate =
-                |each: &Bounded| (each.index, self.evaluate(each.settings.clone(), best_load));
-            let points: Vec<_> = hopeful.into_par_iter().map(evaluate).collect();
+            let points = parallel::map(&hopeful, |&index| {
+                self.evaluate(&candidates[index], best_load)
+            });
             let loads = points
                 .iter()
-                .filter_map(|(_, point)| point.result.as_ref().ok()?.max_load);
+                .filter_map(|point| point.result.as_ref().ok()?.max_load);
             best_load = loads.chain(best_load).reduce(f64::max);
-            evaluated.extend(points);
+            for (index, point) in hopeful.into_iter().zip(points) {
+                evaluated[index] = Some(point);
+            }
             bar.inc(round.len() as u64);
         }
-        evaluated.sort_by_key(|&(index, _)| index);
-        let points = evaluated.into_iter().map(|(_, point)| point).collect();
-        (points, pruned)
+        (evaluated.into_iter().flatten().collect(), pruned)
     }
 }
 

@@ -1,7 +1,6 @@
 //! A sweep in shards, which any launcher can run on hosts that share its folder. A shard leaves its simulations in the
 //! store, and a receipt once it is complete.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 use std::process::Command;
 use std::str::FromStr;
@@ -188,7 +187,9 @@ impl Receipts {
     fn check_complete(&self) -> Result<()> {
         let count_of = |path: &Path| path.extension()?.to_str()?.parse::<usize>().ok();
         let files = list_folder(self.folder.path())?;
-        let mut counts: BTreeSet<usize> = files.iter().filter_map(|path| count_of(path)).collect();
+        let mut counts: Vec<usize> = files.iter().filter_map(|path| count_of(path)).collect();
+        counts.sort_unstable();
+        counts.dedup();
         counts.retain(|&count| count <= SweepShard::MAX_COUNT);
 
         let Some(count) = counts

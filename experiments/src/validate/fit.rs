@@ -4,16 +4,15 @@
 //! each GPU a small offset of its own. Each round simulates every case with each constant nudged, and then solves the
 //! linear problem. Errors count by their size and not their square, so a run with unknown flags cannot bend the fit.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
-use rayon::prelude::*;
 use twinfer_sim::{Host, Profile};
 
 use super::case::Case;
 use super::measurement::Metric;
 use crate::error::{Error, Result};
 use crate::metrics::Keep;
-use crate::progress;
+use crate::{parallel, progress};
 
 const ROUNDS: usize = 6;
 /// How often a round's solver goes over all the unknowns.
@@ -131,17 +130,17 @@ impl<'a> OverheadFit<'a> {
     }
 
     /// For each deployment, the constants that the last round gives without it.
-    pub(super) fn without_each_deployment(&self) -> BTreeMap<String, Host> {
+    pub(super) fn without_each_deployment(&self) -> HashMap<String, Host> {
         let named = self
             .cases
             .iter()
             .map(|&case| (case.deployment_name(), case));
-        let deployments: BTreeMap<String, &Case> = named.collect();
-        let without = |(name, case): (String, &Case)| {
-            let offsets = self.solve(case.engine(), |other| other.deployment_name() != name);
-            (name, self.host(case, &offsets, None))
-        };
-        deployments.into_par_iter().map(without).collect()
+        let one_case_each = Vec::from_iter(named.collect::<HashMap<String, &Case>>());
+        let hosts = parallel::map(&one_case_each, |(name, case)| {
+            let offsets = self.solve(case.engine(), |other| other.deployment_name() != *name);
+            (name.clone(), self.host(case, &offsets, None))
+        });
+        hosts.into_iter().collect()
     }
 
     /// For each GPU, its profile with the fitted constants. In a fit from guesses, an engine that has no rows on that
@@ -169,19 +168,18 @@ impl<'a> OverheadFit<'a> {
         for round in 0..ROUNDS {
             // Slopes cost a simulation for each constant, so they serve for two rounds.
             let keeps_slopes = round % 2 == 1;
-            let linearize = |index: usize| {
+            let indices: Vec<usize> = (0..self.cases.len()).collect();
+            let equations = parallel::map(&indices, |&index| {
                 let earlier: &[Equation] = if keeps_slopes {
                     &self.equations[index]
                 } else {
                     &[]
                 };
-                self.linearize(self.cases[index], earlier)
-            };
-            let each = (0..self.cases.len()).into_par_iter().with_max_len(1);
-            self.equations = each
-                .map(linearize)
-                .inspect(|_| bar.inc(1))
-                .collect::<Result<_>>()?;
+                let equations = self.linearize(self.cases[index], earlier);
+                bar.inc(1);
+                equations
+            });
+            self.equations = equations.into_iter().collect::<Result<_>>()?;
             self.linearized_at = self.offsets.clone();
             let engines = self.linearized_at.keys();
             self.offsets = engines

@@ -1,9 +1,8 @@
 //! A set of measured runs, and what can be done with it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use rayon::prelude::*;
 use serde::Serialize;
 use twinfer_sim::{Host, Profile};
 
@@ -16,8 +15,8 @@ use super::{bench_results, table};
 use crate::error::{Error, Locate, Result};
 use crate::input::{MAX_DATA_MIB, read_text};
 use crate::metrics::Keep;
-use crate::progress;
 use crate::scenario::{Registry, checked_setting};
+use crate::{parallel, progress};
 
 /// Runs of vLLM or SGLang that somebody measured, each with how it was run.
 ///
@@ -109,20 +108,20 @@ impl Measurements {
 
     /// Predicts each run under its profile as it is. One that cannot be simulated has the reason in its row.
     pub fn validate(&self) -> Validation {
-        self.predict(self.cases(), &BTreeMap::new(), self.basis)
+        self.predict(&HashMap::new(), self.basis)
     }
 
     /// Predicts each deployment under overheads that are fitted to the others alone.
     pub fn cross_validate(&self) -> Result<Validation> {
         let cases = self.cases();
-        let fit = OverheadFit::new(cases.iter().flatten().collect(), StartFrom::Guesses)?;
+        let fit = OverheadFit::new(cases.iter().collect(), StartFrom::Guesses)?;
         let hosts = fit.without_each_deployment();
-        Ok(self.predict(cases, &hosts, Basis::CrossValidated))
+        Ok(self.predict(&hosts, Basis::CrossValidated))
     }
 
     /// Fits the engines' overheads to the runs that can be simulated.
     pub fn fit_overheads(&self, start: StartFrom) -> Result<FittedProfiles> {
-        let cases: Vec<Case> = self.cases().into_iter().flatten().collect();
+        let cases = self.cases();
         let fit = OverheadFit::new(cases.iter().collect(), start)?;
         let source = format!("{} runs in {}", cases.len(), self.name);
         Ok(FittedProfiles {
@@ -132,31 +131,31 @@ impl Measurements {
         })
     }
 
-    fn cases(&self) -> Vec<Result<Case>> {
-        let rows = self.rows.par_iter();
-        rows.map(|row| Case::new(row, &self.registry)).collect()
+    /// The runs that can be simulated.
+    fn cases(&self) -> Vec<Case> {
+        let rows = self.rows.iter();
+        rows.filter_map(|row| Case::new(row, &self.registry).ok())
+            .collect()
     }
 
     /// `hosts` has the overheads, by deployment, that take the place of the profile's.
-    fn predict(
-        &self,
-        cases: Vec<Result<Case>>,
-        hosts: &BTreeMap<String, Host>,
-        basis: Basis,
-    ) -> Validation {
-        let bar = progress::bar(cases.len() as u64, "rows");
-        let predict_row = |(case, measurement): (Result<Case>, &Measurement)| ValidationRow {
-            id: measurement.id.clone(),
-            prediction: case.and_then(|case| predict_case(&case, hosts, self.keep)),
-            unmodelled_flags: measurement.unmodelled_flags.clone(),
-        };
-        let each = cases.into_par_iter().zip(&self.rows).with_max_len(1);
-        let rows = each.map(predict_row).inspect(|_| bar.inc(1)).collect();
+    fn predict(&self, hosts: &HashMap<String, Host>, basis: Basis) -> Validation {
+        let bar = progress::bar(self.rows.len() as u64, "rows");
+        let rows = parallel::map(&self.rows, |measurement| {
+            let case = Case::new(measurement, &self.registry);
+            let prediction = case.and_then(|case| predict_case(&case, hosts, self.keep));
+            bar.inc(1);
+            ValidationRow {
+                id: measurement.id.clone(),
+                prediction,
+                unmodelled_flags: measurement.unmodelled_flags.clone(),
+            }
+        });
         Validation { rows, basis }
     }
 }
 
-fn predict_case(case: &Case, hosts: &BTreeMap<String, Host>, keep: Keep) -> Result<Prediction> {
+fn predict_case(case: &Case, hosts: &HashMap<String, Host>, keep: Keep) -> Result<Prediction> {
     let host = hosts.get(&case.deployment_name()).cloned();
     let prediction = case.predict(host, keep)?;
     let summary = &prediction.run.summary;

@@ -16,6 +16,7 @@ const VLLM: &[Engine] = &[Engine::Vllm];
 const SGLANG: &[Engine] = &[Engine::Sglang];
 const BOTH: &[Engine] = &[Engine::Vllm, Engine::Sglang];
 
+/// What `serve` accepts for a flag's value.
 #[derive(Clone, Copy)]
 pub(crate) enum ValueKind {
     Count,
@@ -27,7 +28,10 @@ pub(crate) enum ValueKind {
 #[derive(Clone, Copy)]
 pub(crate) enum Meaning {
     /// The key takes the flag's value.
-    Value(&'static str, ValueKind),
+    Value(
+        &'static str,
+        #[cfg_attr(not(feature = "engine"), expect(dead_code))] ValueKind,
+    ),
     /// The flag has no value, and the key takes this one.
     Switch(&'static str, bool),
     /// The value is a JSON object with `num_speculative_tokens`.
