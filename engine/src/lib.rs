@@ -9,6 +9,7 @@ mod collective;
 mod engine;
 mod error;
 mod forward;
+mod hashing;
 mod loader;
 mod play;
 mod pool;

@@ -10,6 +10,7 @@ use twinfer_model::backend::Segment;
 use twinfer_scheduler::{BlockHash, BlockId, Chunk, Outcome, RequestId, Role, Sampled, Sequence};
 
 use crate::forward::Hidden;
+use crate::hashing::PrefixHasher;
 use crate::runner::Input;
 use crate::{Result, Runner, Submission, Token};
 
@@ -76,7 +77,7 @@ struct Live {
     request: Arc<Submission>,
     /// The prompt and the output so far, and their hash.
     tokens: Vec<u32>,
-    hash: BlockHash,
+    hash: PrefixHasher,
     rng: Pcg64Mcg,
     drafts: Vec<u32>,
     /// Where its state is, if drafts have been accepted since the scheduler's blocks were written.
@@ -149,7 +150,7 @@ impl Rank {
     pub(crate) fn add(&mut self, request: Arc<Submission>) {
         let (rng, hash) = (
             Pcg64Mcg::seed_from_u64(request.sampling.seed),
-            request.running_hashes().last().unwrap_or_default(),
+            request.hash_prompt(self.runner.config.block_size).1,
         );
         self.live.insert(
             request.id,
@@ -183,7 +184,7 @@ impl Rank {
             );
             input
                 .positions
-                .extend(places.map(|place| request.position(place)));
+                .extend(places.map(|place| request.rope_position(place)));
             input.segments.push(segment.clone());
         }
         input
@@ -294,12 +295,12 @@ impl Rank {
                 sampling.draw(logits, best[row], &mut live.rng)
             });
             live.tokens.push(token);
-            live.hash = live.hash.then(token.into());
+            live.hash.push_token(token);
             outcome.hashes.extend(
                 live.tokens
                     .len()
                     .is_multiple_of(self.runner.config.block_size as usize)
-                    .then_some((*id, live.hash)),
+                    .then_some((*id, live.hash.hash())),
             );
             tokens.push(Token {
                 request: *id,

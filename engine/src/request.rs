@@ -1,18 +1,18 @@
 //! What goes into the engine, and what comes out.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
 use twinfer_model::Vision;
 use twinfer_scheduler::{BlockHash, Image, Nanos, NewRequest, RequestId};
 
-use crate::Sampling;
+use crate::hashing::{PrefixHasher, keyed_hash};
+use crate::sampling::Sampling;
 
 /// A still image, or the frames of a video that share patches.
 #[derive(Clone, Debug)]
 pub struct Picture {
     pub(crate) image: Image,
-    /// Its tokens across and down.
+    /// The picture's tokens across and down.
     pub(crate) grid: [u32; 2],
     pub(crate) frames: Arc<[Vec<u8>]>,
 }
@@ -24,18 +24,22 @@ impl Picture {
     /// # Panics
     /// If there is no frame, or one is not of that size.
     pub fn new(tower: &Vision, start: u32, size: [u32; 2], frames: Vec<Vec<u8>>) -> Self {
-        let (side, mut hasher) = ((tower.patch * tower.merge) as u32, DefaultHasher::new());
-        let is_whole = |frame: &Vec<u8>| frame.len() == Self::frame_bytes(size);
+        let token_side = (tower.patch * tower.merge) as u32;
+        assert!(!frames.is_empty(), "a picture has a frame");
         assert!(
-            !frames.is_empty()
-                && frames.iter().all(is_whole)
-                && size.iter().all(|&length| length > 0 && length % side == 0)
+            frames
+                .iter()
+                .all(|frame| frame.len() == Self::frame_bytes(size)),
+            "each frame has the picture's size"
         );
-        (size, &frames).hash(&mut hasher);
-        let image = Image::new(BlockHash(hasher.finish()), start, tower.tokens(size));
+        assert!(
+            size.iter()
+                .all(|&length| length > 0 && length % token_side == 0),
+            "a picture's sides are whole numbers of tokens"
+        );
         Self {
-            image,
-            grid: size.map(|length| length / side),
+            image: Image::new(keyed_hash((size, &frames)), start, tower.tokens(size)),
+            grid: size.map(|length| length / token_side),
             frames: frames.into(),
         }
     }
@@ -45,14 +49,14 @@ impl Picture {
         3 * width as usize * height as usize
     }
 
-    /// Makes it count towards the limit on frames, and not that on images.
+    /// Makes the picture count towards the limit on frames, and not that on images.
     #[must_use]
     pub fn of_video(mut self) -> Self {
         self.image.frames = self.frames.len() as u32;
         self
     }
 
-    /// What a scheduler knows of it.
+    /// What a scheduler knows of the picture. Its hash has a secret key, and so differs between processes.
     pub fn image(&self) -> Image {
         self.image
     }
@@ -62,41 +66,40 @@ impl Picture {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Submission {
-    /// Its name, which is used once.
+    /// The request's id, which no other open request may have.
     pub id: RequestId,
     /// When the client sent it, on the engine's clock.
     pub arrival: Nanos,
-    /// Its token ids.
+    /// The prompt's token ids.
     pub prompt: Vec<u32>,
-    /// The most tokens that it may generate.
+    /// The most tokens to generate.
     pub max_tokens: u32,
     /// Smaller is more urgent.
     pub priority: i32,
-    /// How it picks tokens.
+    /// How tokens are picked.
     pub sampling: Sampling,
-    /// Tokens that end it.
+    /// Tokens that end the request.
     pub stop_tokens: Vec<u32>,
-    /// Ends it after this many tokens as a stop token would, unknown to the scheduler.
+    /// Ends the request after this many tokens as a stop token would, unknown to the scheduler.
     pub stop_after: Option<u32>,
     /// Whether each [`Token`] comes with its logits.
     pub wants_logits: bool,
-    /// The pictures in its prompt, in order.
+    /// The pictures in the prompt, in order.
     pub pictures: Vec<Picture>,
-    /// A guess at its output. As far as it goes, it takes the place of the MTP head's drafts.
+    /// A guess at the output. As far as the guess goes, it takes the place of the MTP head's drafts.
     pub prediction: Vec<u32>,
 }
 
 impl Submission {
     /// A greedy request that runs to `max_tokens`.
     pub fn new(id: RequestId, arrival: Nanos, prompt: Vec<u32>, max_tokens: u32) -> Self {
-        let sampling = Sampling::default();
         Self {
             id,
             arrival,
             prompt,
             max_tokens,
             priority: 0,
-            sampling,
+            sampling: Sampling::default(),
             stop_tokens: Vec::new(),
             stop_after: None,
             wants_logits: false,
@@ -104,17 +107,104 @@ impl Submission {
             prediction: Vec::new(),
         }
     }
+
+    /// What a scheduler is told of the request, but for the block hashes.
+    pub fn describe(&self) -> NewRequest {
+        let prompt_len = self.prompt.len().try_into().unwrap_or(u32::MAX);
+        let mut request = NewRequest::new(self.id, self.arrival, prompt_len, self.max_tokens);
+        request.priority = self.priority;
+        if !self.pictures.is_empty() {
+            request.images = Some(Arc::new(self.images().collect()));
+        }
+        request
+    }
+
+    pub(crate) fn images(&self) -> impl Iterator<Item = Image> {
+        self.pictures.iter().map(Picture::image)
+    }
+
+    /// A hash for each full block of the prompt. The hashes have a secret key, and so differ between processes.
+    pub fn block_hashes(&self, block_size: u32) -> Vec<BlockHash> {
+        self.hash_prompt(block_size).0
+    }
+
+    /// The prompt's block hashes, and the hasher after the prompt's last token.
+    pub(crate) fn hash_prompt(&self, block_size: u32) -> (Vec<BlockHash>, PrefixHasher) {
+        let mut hasher = PrefixHasher::new();
+        let mut hashes = Vec::new();
+        let mut images = self.images().peekable();
+        let mut position = 0;
+        for block in self.prompt.chunks(block_size as usize) {
+            for &token in block {
+                // All pictures have the same placeholders, so a picture's own hash must go in too.
+                if let Some(image) = images.next_if(|image| image.start == position) {
+                    hasher.push_picture(image.hash);
+                }
+                hasher.push_token(token);
+                position += 1;
+            }
+            if block.len() == block_size as usize {
+                hashes.push(hasher.hash());
+            }
+        }
+        (hashes, hasher)
+    }
+
+    /// The time, row and column by which the token at `index` is rotated (M-RoPE). A picture takes only as many
+    /// positions as its longer side has tokens, so the text after it has positions below its indices.
+    pub(crate) fn rope_position(&self, index: u32) -> [u32; 3] {
+        let mut positions_saved = 0;
+        for Picture { image, grid, .. } in &self.pictures {
+            if index < image.start {
+                break;
+            }
+            let [across, down] = *grid;
+            let offset = index - image.start;
+            if offset < image.tokens {
+                let first = image.start - positions_saved;
+                return [first, first + offset / across, first + offset % across];
+            }
+            positions_saved += image.tokens - across.max(down);
+        }
+        [index - positions_saved; 3]
+    }
+
+    /// Why a model with this vocabulary cannot serve the request, if it cannot.
+    pub fn problem(&self, vocab: usize) -> Option<String> {
+        let mut tokens = self.prompt.iter().chain(&self.prediction);
+        if let Some(token) = tokens.find(|&&token| token as usize >= vocab) {
+            let last = vocab - 1;
+            return Some(format!(
+                "the token id {token} is outside the vocabulary, which ends at {last}"
+            ));
+        }
+        if !self.pictures_are_in_place() {
+            return Some("the pictures overlap, or pass the end of the prompt".into());
+        }
+        self.sampling.problem().map(String::from)
+    }
+
+    fn pictures_are_in_place(&self) -> bool {
+        let mut end = 0;
+        for image in self.images() {
+            if u64::from(image.start) < end {
+                return false;
+            }
+            end = u64::from(image.start) + u64::from(image.tokens);
+        }
+        end <= self.prompt.len() as u64
+    }
 }
 
 /// A generated token.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Token {
-    /// Whose it is.
+    /// The request that generated the token.
     pub request: RequestId,
-    /// Its id in the vocabulary.
+    /// The token's id in the vocabulary.
     pub id: u32,
-    /// The logits that it was picked from, if they were asked for.
+    /// The logits that the token was picked from, if they were asked for.
     pub logits: Option<Vec<f32>>,
     /// With them, for the last token of a step, the logits of the MTP head's first draft.
     pub draft_logits: Option<Vec<f32>>,
@@ -129,91 +219,5 @@ impl Token {
             logits: None,
             draft_logits: None,
         }
-    }
-}
-
-impl Submission {
-    /// What a scheduler is told of it, but for the hashes.
-    pub fn describe(&self) -> NewRequest {
-        let mut request = NewRequest::new(
-            self.id,
-            self.arrival,
-            self.prompt.len().try_into().unwrap_or(u32::MAX),
-            self.max_tokens,
-        );
-        request.priority = self.priority;
-        request.images = (!self.pictures.is_empty())
-            .then(|| Arc::new(self.pictures.iter().map(Picture::image).collect()));
-        request
-    }
-
-    /// The hash of the prompt up to each token. Placeholders look alike, so each picture's own hash goes in too.
-    pub(crate) fn running_hashes(&self) -> impl Iterator<Item = BlockHash> {
-        let mut images = self.pictures.iter().map(Picture::image).peekable();
-        (0..)
-            .zip(&self.prompt)
-            .scan(BlockHash::default(), move |hash, (place, &token)| {
-                let image = images.next_if(|image| image.start == place);
-                *hash = image
-                    .map_or(*hash, |image| hash.then(image.hash.0))
-                    .then(token.into());
-                Some(*hash)
-            })
-    }
-
-    /// A hash for each full block of the prompt.
-    pub fn block_hashes(&self, block_size: u32) -> Vec<BlockHash> {
-        self.running_hashes()
-            .skip(block_size as usize - 1)
-            .step_by(block_size as usize)
-            .collect()
-    }
-
-    /// A token's time, row and column. A picture takes only as many positions as its longer side has tokens.
-    pub(crate) fn position(&self, place: u32) -> [u32; 3] {
-        let mut saved = 0;
-        for &Picture {
-            image,
-            grid: [across, down],
-            ..
-        } in self
-            .pictures
-            .iter()
-            .take_while(|each| each.image.start <= place)
-        {
-            let (first, within) = (image.start - saved, place - image.start);
-            if within < image.tokens {
-                return [first, first + within / across, first + within % across];
-            }
-            saved += image.tokens - across.max(down);
-        }
-        [place - saved; 3]
-    }
-
-    /// Why a model with this vocabulary cannot serve it, if it cannot.
-    pub fn problem(&self, vocab: usize) -> Option<String> {
-        let stray = self
-            .prompt
-            .iter()
-            .chain(&self.prediction)
-            .find(|&&token| token as usize >= vocab);
-        let end = self
-            .pictures
-            .iter()
-            .try_fold(0, |end, Picture { image, .. }| {
-                image
-                    .start
-                    .checked_add(image.tokens)
-                    .filter(|_| image.start >= end)
-            });
-        let misplaced = end.is_none_or(|end| end as usize > self.prompt.len());
-        (stray.map(|token| {
-            format!(
-                "the token id {token} is outside the vocabulary, which ends at {}",
-                vocab - 1
-            )
-        }))
-        .or(misplaced.then(|| "the pictures overlap, or pass the end of the prompt".into()))
-        .or(self.sampling.problem().map(String::from))
     }
 }

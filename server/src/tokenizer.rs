@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
@@ -19,7 +20,7 @@ const PLAIN_TEMPLATE: &str =
 /// The length of a token of a simulated model that has no `tokenizer.json`.
 const ESTIMATED_TOKEN_BYTES: usize = 4;
 /// Estimated tokens have ids below this, so that they fit the vocabulary of a tiny model too.
-const ESTIMATED_VOCAB_SIZE: u32 = 251;
+const ESTIMATED_VOCAB_SIZE: u64 = 251;
 
 type Cause = Box<dyn Error + Send + Sync>;
 
@@ -63,6 +64,7 @@ pub struct Tokenizer {
     preprocessor_config: Value,
     /// Whether a missing `tokenizer.json` or template is replaced by an estimate.
     estimates: bool,
+    estimate_key: RandomState,
 }
 
 /// Where the decoding of one request's tokens stands. A token's text can depend on its neighbours.
@@ -86,7 +88,7 @@ impl Tokenizer {
             tokenizer_config,
             generation_config: read_json(folder, "generation_config.json")?,
             preprocessor_config: read_json(folder, "preprocessor_config.json")?,
-            estimates: false,
+            ..Self::default()
         })
     }
 
@@ -141,7 +143,7 @@ impl Tokenizer {
                 let encoding = inner.encode_fast(text, add_special_tokens);
                 Ok(encoding.map_err(TokenizerError::Encode)?.get_ids().into())
             }
-            None if self.estimates => Ok(estimate_tokens(text)),
+            None if self.estimates => Ok(estimate_tokens(text, &self.estimate_key)),
             None => Err(TokenizerError::NoTokenizer),
         }
     }
@@ -207,11 +209,14 @@ impl Tokenizer {
     }
 }
 
-/// Equal texts get equal tokens, so the prefix cache sees what prompts share.
-fn estimate_tokens(text: &str) -> Vec<u32> {
-    let mix = |id, &byte| (id * 31 + u32::from(byte)) % ESTIMATED_VOCAB_SIZE;
-    let chunks = text.as_bytes().chunks(ESTIMATED_TOKEN_BYTES);
-    chunks.map(|bytes| bytes.iter().fold(0, mix)).collect()
+/// Equal texts get equal tokens, so the prefix cache sees what prompts share. The ids are hashes under a secret key,
+/// so that a client cannot choose another text that gets the same ones.
+fn estimate_tokens(text: &str, key: &RandomState) -> Vec<u32> {
+    let token = |bytes| (key.hash_one(bytes) % ESTIMATED_VOCAB_SIZE) as u32;
+    text.as_bytes()
+        .chunks(ESTIMATED_TOKEN_BYTES)
+        .map(token)
+        .collect()
 }
 
 /// Renders a Jinja template with the settings that transformers uses.

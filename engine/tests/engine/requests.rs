@@ -1,10 +1,20 @@
+//! What one request can and cannot do to another, and what is refused.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use twinfer_engine::Picture;
+use twinfer_scheduler::BlockHash;
+
 use super::*;
 
 #[test]
 fn a_next_turn_resumes_from_generated_tokens() {
-    let (folder, mut log) = (committed("moe-fp8"), Log::default());
-    let (case, mut engine) = (&cases(&folder)[2], start(&folder, &cpu, &|_| ()).unwrap().0);
-    let (prompt, greedy) = (ids(&case["input_ids"]), ids(&case["greedy"]));
+    let folder = committed("moe-fp8");
+    let mut log = Log::default();
+    let case = &cases(&folder)[2];
+    let mut engine = start(&folder, &cpu, &|_| ()).unwrap().0;
+    let prompt = ids(&case["input_ids"]);
+    let greedy = ids(&case["greedy"]);
     log.serve(&mut engine, [request(0, prompt.clone())]);
     log.serve(&mut engine, [request(1, [&prompt, &greedy[..10]].concat())]);
     assert_eq!(
@@ -13,19 +23,56 @@ fn a_next_turn_resumes_from_generated_tokens() {
     );
 }
 
+/// The two beginnings were found by a birthday search of a few seconds.
+#[test]
+fn a_prompt_that_collides_without_a_key_gets_no_hit_from_the_other() {
+    let [victim, crafted] = [
+        [97, 73, 137, 49, 195, 211, 59, 121],
+        [75, 227, 0, 163, 115, 6, 246, 217],
+    ]
+    .map(|beginning| [&beginning[..], &[7; 62]].concat());
+    let unkeyed = |prompt: &[u32]| {
+        prompt
+            .iter()
+            .fold(BlockHash::default(), |hash, &token| hash.then(token.into()))
+    };
+    assert_eq!(unkeyed(&victim), unkeyed(&crafted));
+
+    let (mut engine, _) = start(&committed("moe-fp8"), &cpu, &|_| ()).unwrap();
+    let mut log = Log::default();
+    for (id, prompt) in (0..).zip([&victim, &crafted, &victim]) {
+        log.serve(&mut engine, [request(id, prompt.clone())]);
+    }
+    let cached = log.ended.values().map(|record| record.cached_tokens);
+    assert_eq!(Vec::from_iter(cached), [0, 0, 64]);
+}
+
+#[test]
+fn a_pictures_hash_follows_from_its_pixels_and_a_key() {
+    let tower = ModelSpec::preset("qwen3.5-0.8b", None)
+        .unwrap()
+        .vision
+        .unwrap();
+    let size = [32, 32];
+    let frames = |grey| vec![vec![grey; 3 * 32 * 32]];
+    let hash = |grey| Picture::new(&tower, 0, size, frames(grey)).image().hash;
+    assert_eq!(hash(1), hash(1));
+    assert_ne!(hash(1), hash(2));
+
+    let mut unkeyed = DefaultHasher::new();
+    (size, frames(1)).hash(&mut unkeyed);
+    assert_ne!(hash(1).0, unkeyed.finish());
+}
+
 #[test]
 fn a_seeded_request_draws_the_same_tokens_whatever_runs_beside_it() {
-    let (mut engine, mut log) = (
-        start(&committed("llama"), &cpu, &|_| ()).unwrap().0,
-        Log::default(),
-    );
+    let mut engine = start(&committed("llama"), &cpu, &|_| ()).unwrap().0;
+    let mut log = Log::default();
     let sampled = |id, seed| {
         let mut request = request(id, vec![1, 2, 3]);
-        (
-            request.sampling.temperature,
-            request.sampling.top_p,
-            request.sampling.seed,
-        ) = (1.0, 0.9, seed);
+        request.sampling.temperature = 1.0;
+        request.sampling.top_p = 0.9;
+        request.sampling.seed = seed;
         request
     };
     log.serve(&mut engine, [sampled(0, 7)]);
@@ -35,11 +82,15 @@ fn a_seeded_request_draws_the_same_tokens_whatever_runs_beside_it() {
 
 #[test]
 fn bad_cancelled_and_stopped_requests_leave_the_others_alone() {
-    let (folder, mut log) = (committed("moe-fp8"), Log::default());
-    let (case, mut engine) = (&cases(&folder)[1], start(&folder, &cpu, &|_| ()).unwrap().0);
-    let (prompt, greedy) = (ids(&case["input_ids"]), ids(&case["greedy"]));
+    let folder = committed("moe-fp8");
+    let mut log = Log::default();
+    let case = &cases(&folder)[1];
+    let mut engine = start(&folder, &cpu, &|_| ()).unwrap().0;
+    let prompt = ids(&case["input_ids"]);
+    let greedy = ids(&case["greedy"]);
     let [mut stopping, mut hot] = [4, 5].map(|id| request(id, prompt.clone()));
-    (stopping.stop_tokens, hot.sampling.temperature) = (vec![greedy[0]], f32::NAN);
+    stopping.stop_tokens = vec![greedy[0]];
+    hot.sampling.temperature = f32::NAN;
     engine.submit(request(6, prompt.clone()));
     engine.advance(None, &mut log).unwrap();
     engine.abort(RequestId(6), None);

@@ -272,6 +272,29 @@ fn bad_requests_get_openais_error_shape() {
     assert!((102..130).contains(&answer["usage"]["prompt_tokens"].as_u64().unwrap()));
 }
 
+/// The prompts are those of the engine's own test: `BlockHash::then`, which has no key, takes them for the same.
+#[test]
+fn a_crafted_prompt_gets_no_hit_from_another_clients() {
+    let [victim, crafted] = [
+        [97, 73, 137, 49, 195, 211, 59, 121],
+        [75, 227, 0, 163, 115, 6, 246, 217],
+    ]
+    .map(|beginning| [&beginning[..], &[7; 62]].concat());
+    for server in [
+        Server::of("moe-fp8", "--enable-prefix-caching"),
+        Server::start("llama8b-h100 --simulated --enable-prefix-caching"),
+    ] {
+        let cached_tokens = |prompt| {
+            let (_, answer) = server.post(&json!({"prompt": prompt, "max_tokens": 1}));
+            answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+                .as_u64()
+                .unwrap()
+        };
+        let cached = [&victim, &crafted, &victim].map(cached_tokens);
+        assert!(cached[..2] == [0, 0] && cached[2] > 0, "{cached:?}");
+    }
+}
+
 #[test]
 fn a_reader_that_stalls_holds_up_nobody_and_a_full_queue_gets_429() {
     let (server, short) = (

@@ -1,0 +1,42 @@
+//! Keyed hashes of what clients send.
+//!
+//! The prefix cache and the encoder cache take equal hashes for equal content. A client that could compute a hash
+//! could craft a collision, and so read from another client's prompt or plant a false cache entry for it. Every hash
+//! is therefore std's SipHash under a key that is drawn once for each process.
+
+use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
+use std::sync::LazyLock;
+
+use twinfer_scheduler::BlockHash;
+
+static SECRET_KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+/// Goes before a picture's hash. No token has this value, so no run of tokens can pass for a picture.
+const PICTURE_MARK: u64 = u64::MAX;
+
+pub(crate) fn keyed_hash(content: impl Hash) -> BlockHash {
+    BlockHash(SECRET_KEY.hash_one(content))
+}
+
+/// Hashes a sequence as it grows. A block's hash is that of the whole sequence up to the block's end.
+pub(crate) struct PrefixHasher(DefaultHasher);
+
+impl PrefixHasher {
+    pub(crate) fn new() -> Self {
+        Self(SECRET_KEY.build_hasher())
+    }
+
+    pub(crate) fn push_token(&mut self, token: u32) {
+        self.0.write_u64(token.into());
+    }
+
+    pub(crate) fn push_picture(&mut self, hash: BlockHash) {
+        self.0.write_u64(PICTURE_MARK);
+        self.0.write_u64(hash.0);
+    }
+
+    /// The hash of everything so far.
+    pub(crate) fn hash(&self) -> BlockHash {
+        BlockHash(self.0.finish())
+    }
+}
