@@ -1,114 +1,118 @@
-//! The step loop: plan, run, complete. Schedulers stay on the caller's thread, and ranks run on their own.
+//! The step loop: schedule, run, complete. Schedulers stay on the caller's thread, and ranks run on their own.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
-use std::sync::mpsc::{Receiver, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use twinfer_model::Vision;
 use twinfer_scheduler::{
-    Arrival, Arrivals, Batch, BlockHash, Cluster, Event, Load, Nanos, Observer, RequestId,
-    StepRecord, StepShape, TransferRecord,
+    Arrival, Arrivals, Batch, BlockHash, Cluster, Emitted, Event, Load, Nanos, Observer, RequestId,
+    StepCost, StepRecord, StepShape, TransferRecord,
 };
 
+use crate::error::{EngineError, Result};
 use crate::play::play_arrivals;
-use crate::rank::{Answer, Entry, Step};
+use crate::rank_threads::{EngineMessage, FinishedStep, RankCommand, RankThreads};
+use crate::request::{Submission, Token};
+use crate::runner::GraphReport;
+use crate::scheduler_output::{ScheduledRequest, SchedulerOutput};
 use crate::transfer::{Cache, Place};
 use crate::twin::{Twin, Waker};
-use crate::worker::{Job, Reply, Threads};
-use crate::{EngineError, GraphReport, Result, Submission, Token, Worker};
-
-/// A worker, and what has been asked of it.
-struct Lane {
-    threads: Threads,
-    /// The steps that have been planned and have not come back.
-    in_flight: VecDeque<(StepShape, Load)>,
-    /// When its scheduler should next be asked for a step.
-    due: Option<Nanos>,
-    /// The images that its ranks keep encoded.
-    encoded: FxHashSet<BlockHash>,
-}
-
-/// A cache on its way.
-struct Transfer {
-    start: Nanos,
-    receiver: usize,
-    tokens: std::ops::Range<u32>,
-    /// The sender's ranks that have yet to give their part.
-    missing: usize,
-    cache: Cache,
-    bytes: u64,
-}
+use crate::worker::Worker;
 
 /// Serves requests with a cluster's schedulers and a worker for each.
 pub struct Engine {
     cluster: Cluster,
-    lanes: Vec<Lane>,
-    replies: Receiver<Reply>,
+    workers: Vec<WorkerHandle>,
+    messages: Receiver<EngineMessage>,
     waker: Waker,
     started: Instant,
+    /// The requests that have not been reported as ended.
     requests: FxHashMap<RequestId, Arc<Submission>>,
-    transfers: FxHashMap<RequestId, Transfer>,
-    model: twinfer_model::ModelSpec,
+    transfers: FxHashMap<RequestId, CacheTransfer>,
+    vocab_size: usize,
+    /// The vision tower, if every worker has loaded it.
+    tower: Option<Vision>,
     graphs: GraphReport,
+}
+
+/// A running worker, and what has been asked of it.
+struct WorkerHandle {
+    ranks: RankThreads,
+    cost: Box<dyn StepCost + Send>,
+    /// The steps that have been scheduled and have not come back, the oldest first.
+    in_flight: VecDeque<(StepShape, Load)>,
+    /// When the worker's scheduler should next be asked for a step.
+    schedule_at: Option<Nanos>,
+    /// The images in the ranks' encoder caches.
+    encoded_images: FxHashSet<BlockHash>,
+}
+
+impl WorkerHandle {
+    fn start(index: usize, worker: Worker, engine: &Sender<EngineMessage>) -> Self {
+        Self {
+            ranks: RankThreads::start(index, worker.ranks, engine),
+            cost: worker.cost,
+            in_flight: VecDeque::new(),
+            schedule_at: None,
+            encoded_images: FxHashSet::default(),
+        }
+    }
+}
+
+/// A request's cache on its way from a prefill to a decode worker.
+struct CacheTransfer {
+    start: Nanos,
+    receiver: usize,
+    /// The tokens whose KV moves. The receiver has found those before them in its prefix cache.
+    tokens: Range<u32>,
+    /// The sender's ranks that have yet to export their part.
+    missing_ranks: usize,
+    cache: Cache,
+    bytes: u64,
 }
 
 impl Engine {
     /// Each worker has the memory plan of the cluster's scheduler of that number. The clock starts now.
     pub fn new(cluster: Cluster, workers: Vec<Worker>) -> Result<Self> {
-        assert_eq!(
-            cluster.workers(),
-            workers.len(),
-            "each scheduler has a worker"
-        );
-        let (last, (sender, replies)) = (&workers[workers.len() - 1].ranks[0], channel());
-        let (mut model, graphs, precision) =
-            (last.shard.model.clone(), last.report, last.shard.precision);
-        if workers
+        check_workers(&cluster, &workers)?;
+        let last = workers[workers.len() - 1].first_rank();
+        let vocab_size = last.shard.model.vocab;
+        let graphs = last.report;
+        let all_have_towers = workers
             .iter()
-            .any(|worker| worker.ranks[0].shard.precision != precision)
-        {
-            return Err(EngineError::Unsupported(
-                "prefill and decode workers whose caches have different formats".into(),
-            ));
-        }
-        model
-            .vision
-            .take_if(|_| workers.iter().any(|worker| worker.ranks[0].tower.is_none()));
-        let lane = |(index, worker): (usize, Worker)| {
-            assert_eq!(
-                cluster.scheduler(index).config(),
-                &worker.ranks[0].config,
-                "a scheduler hands out its worker's blocks"
-            );
-            Lane {
-                threads: Threads::start(index, worker, &sender),
-                in_flight: VecDeque::new(),
-                due: None,
-                encoded: FxHashSet::default(),
-            }
+            .all(|worker| worker.first_rank().tower.is_some());
+        let tower = if all_have_towers {
+            last.shard.model.vision
+        } else {
+            None
         };
-        let lanes = workers.into_iter().enumerate().map(lane).collect();
-        let (requests, transfers) = Default::default();
+
+        let (sender, messages) = channel();
+        let start = |(index, worker)| WorkerHandle::start(index, worker, &sender);
         Ok(Self {
             cluster,
-            lanes,
-            replies,
-            waker: Waker::new(move || _ = sender.send(Reply::Woken)),
+            workers: workers.into_iter().enumerate().map(start).collect(),
+            messages,
+            waker: Waker::new(move || _ = sender.send(EngineMessage::Wake)),
             started: Instant::now(),
-            requests,
-            transfers,
-            model,
+            requests: FxHashMap::default(),
+            transfers: FxHashMap::default(),
+            vocab_size,
+            tower,
             graphs,
         })
     }
 
-    /// The time on its clock.
+    /// The time on the engine's clock.
     pub fn now(&self) -> Nanos {
         self.started.elapsed().into()
     }
 
-    /// Its schedulers, to record or audit.
+    /// The schedulers, to record or audit.
     pub fn cluster(&mut self) -> &mut Cluster {
         &mut self.cluster
     }
@@ -118,34 +122,38 @@ impl Engine {
         self.graphs
     }
 
-    /// What interrupts its waits.
+    /// What interrupts [`Engine::advance`].
     pub fn waker(&self) -> Waker {
         self.waker.clone()
     }
 
     /// Whether every request has been reported as ended, and every step has come back.
     pub fn is_idle(&self) -> bool {
-        self.requests.is_empty() && self.lanes.iter().all(|lane| lane.in_flight.is_empty())
+        self.requests.is_empty()
+            && self
+                .workers
+                .iter()
+                .all(|worker| worker.in_flight.is_empty())
     }
 
     /// Queues a request. One that cannot be served ends with the reason, which [`Engine::advance`] reports.
     ///
     /// # Panics
-    /// If a request of that name has not yet been reported as ended.
+    /// If a request with the same id has not yet been reported as ended.
     pub fn submit(&mut self, request: Submission) {
-        let is_blind = self.model.vision.is_none() && !request.pictures.is_empty();
-        let problem = request
-            .problem(self.model.vocab)
-            .or(is_blind.then(|| "no vision tower is loaded".into()));
-        let (now, request) = (self.now(), Arc::new(request));
-        assert!(
-            self.requests.insert(request.id, request.clone()).is_none(),
-            "a request's name is used once"
-        );
-        self.cluster
-            .add(now, request.describe(), |size| request.block_hashes(size));
-        if problem.is_some() {
-            self.cluster.abort(now, request.id, problem.as_deref());
+        let mut problem = request.problem(self.vocab_size);
+        if self.tower.is_none() && !request.pictures.is_empty() {
+            problem.get_or_insert_with(|| "no vision tower is loaded".into());
+        }
+        let request = Arc::new(request);
+        let previous = self.requests.insert(request.id, request.clone());
+        assert!(previous.is_none(), "a request's id is used once");
+
+        let now = self.now();
+        let block_hashes = |block_size| request.block_hashes(block_size);
+        self.cluster.add(now, request.describe(), block_hashes);
+        if let Some(problem) = &problem {
+            self.cluster.abort(now, request.id, Some(problem));
         }
     }
 
@@ -154,46 +162,36 @@ impl Engine {
         self.cluster.abort(self.now(), id, reason);
     }
 
-    /// Keeps the workers busy until a step has ended, a request has ended, the time is `until`, or it is woken. It
-    /// returns the step's tokens, whose requests `observer` may already have seen end.
+    /// Keeps the workers busy until a step has ended, a request has ended, the time is `until`, or the engine is
+    /// woken. Returns the step's tokens, whose requests `observer` may already have seen end.
     pub fn advance(
         &mut self,
         until: Option<Nanos>,
         observer: &mut dyn Observer,
     ) -> Result<Vec<Token>> {
-        let open = self.requests.len();
-        self.feed(observer);
-        let due = self
-            .lanes
-            .iter()
-            .filter_map(|lane| lane.due)
-            .chain(until)
-            .min();
-        let wait = due.map_or(Duration::MAX, |due| {
-            Duration::from_nanos((due - self.now()).0)
-        });
-        let mut tokens = Vec::new();
-        match self.replies.recv_timeout(if self.requests.len() < open {
+        let open_requests = self.requests.len();
+        self.schedule_due_workers(observer);
+        let has_any_ended = self.requests.len() < open_requests;
+        let timeout = if has_any_ended {
             Duration::ZERO
         } else {
-            wait
-        }) {
-            Ok(Reply::Stepped {
-                worker,
-                times,
-                answer,
-            }) => tokens = self.complete(worker, times, answer, observer),
-            Ok(Reply::Exported(id, part)) => self.exported(id, part),
-            Ok(Reply::Imported(id)) => self.imported(id, observer),
-            Ok(Reply::Failed(error)) => {
-                self.lanes
-                    .iter_mut()
-                    .for_each(|lane| lane.threads.abandon());
+            self.time_until_due(until)
+        };
+
+        let mut tokens = Vec::new();
+        match self.messages.recv_timeout(timeout) {
+            Ok(EngineMessage::StepFinished(step)) => tokens = self.complete_step(step, observer),
+            Ok(EngineMessage::CacheExported(id, part)) => self.forward_cache(id, part),
+            Ok(EngineMessage::CacheImported(id)) => self.finish_transfer(id, observer),
+            Ok(EngineMessage::RankFailed(error)) => {
+                for worker in &mut self.workers {
+                    worker.ranks.detach();
+                }
                 return Err(error);
             }
-            Ok(Reply::Woken) | Err(_) => {}
+            Ok(EngineMessage::Wake) | Err(_) => {}
         }
-        self.settle(observer);
+        self.handle_events(observer);
         Ok(tokens)
     }
 
@@ -204,114 +202,112 @@ impl Engine {
         play_arrivals(self, arrivals, observer)
     }
 
-    /// Plans until each worker has a step to run and, if it schedules ahead, another to follow it.
-    fn feed(&mut self, observer: &mut dyn Observer) {
+    /// How long until `until`, or until a scheduler should be asked again.
+    fn time_until_due(&self, until: Option<Nanos>) -> Duration {
+        let schedule_times = self.workers.iter().filter_map(|worker| worker.schedule_at);
+        match schedule_times.chain(until).min() {
+            Some(due) => Duration::from_nanos((due - self.now()).0),
+            None => Duration::MAX,
+        }
+    }
+
+    /// Schedules until each worker has a step to run and, with async scheduling, another to follow it.
+    fn schedule_due_workers(&mut self, observer: &mut dyn Observer) {
         loop {
-            self.settle(observer);
+            self.handle_events(observer);
             let now = self.now();
-            let Some(worker) = self
-                .lanes
-                .iter_mut()
-                .position(|lane| lane.due.take_if(|due| *due <= now).is_some())
-            else {
+            let is_due = |worker: &WorkerHandle| worker.schedule_at.is_some_and(|time| time <= now);
+            let Some(index) = self.workers.iter().position(is_due) else {
                 return;
             };
-            if self.lanes[worker].in_flight.len()
-                <= self
-                    .cluster
-                    .scheduler(worker)
-                    .config()
-                    .async_scheduling
-                    .into()
-            {
-                self.plan(now, worker);
+            self.workers[index].schedule_at = None;
+            let is_async = self.cluster.scheduler(index).config().async_scheduling;
+            let max_in_flight = if is_async { 2 } else { 1 };
+            if self.workers[index].in_flight.len() < max_in_flight {
+                self.schedule_step(now, index);
             }
         }
     }
 
-    fn plan(&mut self, now: Nanos, worker: usize) {
-        let lane = &mut self.lanes[worker];
-        let copy = |batch: Batch| {
+    /// Asks a worker's scheduler for a step, and sends it to the ranks.
+    fn schedule_step(&mut self, now: Nanos, index: usize) {
+        let worker = &mut self.workers[index];
+        let copy_batch = |batch: Batch| {
             let mut shape = StepShape::default();
             batch.shape_into(&mut shape);
-            lane.in_flight.push_back((shape, batch.load()));
+            worker.in_flight.push_back((shape, batch.load()));
             for sequence in batch.sequences() {
-                let images = self.requests[&sequence.id()]
-                    .pictures
-                    .iter()
-                    .map(|picture| picture.image);
-                lane.encoded.extend(
-                    images
-                        .filter(|image| image.overlaps(sequence.chunk()))
-                        .map(|image| image.hash),
-                );
+                let images = self.requests[&sequence.id()].images();
+                let in_step = images.filter(|image| image.overlaps(sequence.chunk()));
+                worker
+                    .encoded_images
+                    .extend(in_step.map(|image| image.hash));
             }
-            batch.sequences().map(Entry::new).collect()
+            batch.sequences().map(ScheduledRequest::new).collect()
         };
-        lane.due = match self
-            .cluster
-            .plan(now, worker, &mut *lane.threads.cost, copy)
-        {
-            Ok(entries) => {
-                let evicted = lane
-                    .encoded
-                    .extract_if(|&hash| !self.cluster.scheduler(worker).is_encoded(hash))
-                    .collect();
-                lane.threads.send(Job::Step(Step { entries, evicted }));
-                Some(now)
+        match self.cluster.plan(now, index, &mut *worker.cost, copy_batch) {
+            Ok(requests) => {
+                let scheduler = self.cluster.scheduler(index);
+                let evicted = worker
+                    .encoded_images
+                    .extract_if(|&hash| !scheduler.is_encoded(hash));
+                worker
+                    .ranks
+                    .broadcast(RankCommand::ExecuteModel(SchedulerOutput {
+                        requests,
+                        evicted_images: evicted.collect(),
+                    }));
+                worker.schedule_at = Some(now);
             }
-            Err(until) => until,
-        };
+            Err(idle_until) => worker.schedule_at = idle_until,
+        }
     }
 
-    fn complete(
-        &mut self,
-        worker: usize,
-        times: [Instant; 2],
-        answer: Answer,
-        observer: &mut dyn Observer,
-    ) -> Vec<Token> {
-        let (now, [start, end]) = (
-            self.now(),
-            times.map(|time| Nanos::from(time - self.started)),
-        );
-        let (shape, load) = self.lanes[worker]
+    /// Reports a step to its scheduler and to `observer`, and returns the tokens that count.
+    fn complete_step(&mut self, step: FinishedStep, observer: &mut dyn Observer) -> Vec<Token> {
+        let now = self.now();
+        let worker = &mut self.workers[step.worker];
+        worker.schedule_at = Some(now);
+        let (shape, load) = worker
             .in_flight
             .pop_front()
-            .expect("the step was planned");
-        observer.step(&StepRecord::new(worker, start, end, &shape, load));
-        (self.lanes[worker].due, self.graphs.replays) =
-            (Some(now), self.graphs.replays + u64::from(answer.replayed));
-        let mut tokens = answer.tokens;
+            .expect("the step was scheduled");
+        let start = Nanos::from(step.start - self.started);
+        let end = Nanos::from(step.end - self.started);
+        observer.step(&StepRecord::new(step.worker, start, end, &shape, load));
+        if step.output.replayed_graph {
+            self.graphs.replays += 1;
+        }
+
+        let mut tokens = step.output.tokens;
         self.cluster
-            .complete(now, worker, &answer.outcome, |emitted| {
+            .complete(now, step.worker, &step.output.outcome, |emitted| {
                 observer.tokens(emitted);
-                // Tokens past a request's end do not count.
-                let mut counted = emitted
-                    .iter()
-                    .flat_map(|each| std::iter::repeat_n(each.id, each.tokens as usize))
-                    .peekable();
-                tokens.retain(|token| counted.next_if_eq(&token.request).is_some());
+                keep_emitted(&mut tokens, emitted);
             });
         tokens
     }
 
-    fn settle(&mut self, observer: &mut dyn Observer) {
+    /// Acts on what the cluster has decided since the last call.
+    fn handle_events(&mut self, observer: &mut dyn Observer) {
         while let Some(event) = self.cluster.next_event() {
             match event {
-                Event::Added(worker, id) => {
-                    self.lanes[worker]
-                        .threads
-                        .send(Job::Add(self.requests[&id].clone()));
-                    self.lanes[worker].due = Some(Nanos::ZERO);
+                Event::Added(index, id) => {
+                    let worker = &mut self.workers[index];
+                    worker
+                        .ranks
+                        .broadcast(RankCommand::AddRequest(self.requests[&id].clone()));
+                    worker.schedule_at = Some(Nanos::ZERO);
                 }
-                Event::Freed(worker) => self.lanes[worker].due = Some(Nanos::ZERO),
-                Event::Left(worker, id) => self.lanes[worker].threads.send(Job::Leave(id)),
+                Event::Freed(index) => self.workers[index].schedule_at = Some(Nanos::ZERO),
+                Event::Left(index, id) => self.workers[index]
+                    .ranks
+                    .broadcast(RankCommand::RemoveRequest(id)),
                 Event::Transfer {
                     id,
-                    between,
+                    between: [sender, receiver],
                     tokens,
-                } => self.export(id, between, tokens),
+                } => self.start_transfer(id, sender, receiver, tokens),
                 Event::Ended(record) => {
                     self.requests.remove(&record.id);
                     self.transfers.remove(&record.id);
@@ -321,64 +317,92 @@ impl Engine {
         }
     }
 
-    /// A rank does its jobs in order, so blocks that are held now keep their content until this job has run.
-    fn export(&mut self, id: RequestId, between @ [sender, receiver]: [usize; 2], tokens: u32) {
-        let [Some(from), Some(to)] = between.map(|worker| self.cluster.scheduler(worker).held(id))
-        else {
+    /// A rank carries out its commands in order, so blocks that are held now keep their content until it has exported
+    /// them. A request that has ended in the meantime holds none.
+    fn start_transfer(&mut self, id: RequestId, sender: usize, receiver: usize, num_tokens: u32) {
+        let source = self.cluster.scheduler(sender).held(id);
+        let destination = self.cluster.scheduler(receiver).held(id);
+        let (Some(source), Some(destination)) = (source, destination) else {
             return;
         };
-        let (tokens, threads) = (
-            to.cached_tokens.min(tokens)..tokens,
-            &self.lanes[sender].threads,
-        );
-        threads.send(Job::Export(id, Place::new(from, tokens.clone())));
-        self.transfers.insert(
+        let tokens = destination.cached_tokens.min(num_tokens)..num_tokens;
+        let ranks = &self.workers[sender].ranks;
+        ranks.broadcast(RankCommand::ExportCache(
             id,
-            Transfer {
-                start: self.now(),
-                receiver,
-                tokens,
-                missing: threads.ranks(),
-                cache: Cache::default(),
-                bytes: 0,
-            },
-        );
+            Place::new(source, tokens.clone()),
+        ));
+        let transfer = CacheTransfer {
+            start: self.now(),
+            receiver,
+            tokens,
+            missing_ranks: ranks.num_ranks(),
+            cache: Cache::default(),
+            bytes: 0,
+        };
+        self.transfers.insert(id, transfer);
     }
 
-    fn exported(&mut self, id: RequestId, part: Cache) {
+    /// Takes one rank's part of a cache. With the last part, the whole goes to the receiver's ranks.
+    fn forward_cache(&mut self, id: RequestId, part: Cache) {
         let Some(transfer) = self.transfers.get_mut(&id) else {
             return;
         };
         transfer.cache.extend(part);
-        transfer.missing -= 1;
-        if let Some(held) = self
-            .cluster
-            .scheduler(transfer.receiver)
-            .held(id)
-            .filter(|_| transfer.missing == 0)
-        {
-            transfer.bytes = transfer
-                .cache
-                .values()
-                .map(|bytes| bytes.len() as u64)
-                .sum();
-            let job = Job::Import(
-                id,
-                Place::new(held, transfer.tokens.clone()),
-                std::mem::take(&mut transfer.cache),
-            );
-            self.lanes[transfer.receiver].threads.send(job);
+        transfer.missing_ranks -= 1;
+        if transfer.missing_ranks > 0 {
+            return;
         }
-    }
-
-    fn imported(&mut self, id: RequestId, observer: &mut dyn Observer) {
-        let (now, Some(Transfer { start, bytes, .. })) = (self.now(), self.transfers.remove(&id))
-        else {
+        let Some(destination) = self.cluster.scheduler(transfer.receiver).held(id) else {
             return;
         };
-        observer.transfer(&TransferRecord::new(now - start, [now - start; 2], bytes));
+        let cache = std::mem::take(&mut transfer.cache);
+        transfer.bytes = cache.values().map(|bytes| bytes.len() as u64).sum();
+        let location = Place::new(destination, transfer.tokens.clone());
+        let ranks = &self.workers[transfer.receiver].ranks;
+        ranks.broadcast(RankCommand::ImportCache(id, location, cache));
+    }
+
+    fn finish_transfer(&mut self, id: RequestId, observer: &mut dyn Observer) {
+        let Some(transfer) = self.transfers.remove(&id) else {
+            return;
+        };
+        let now = self.now();
+        let time = now - transfer.start;
+        observer.transfer(&TransferRecord::new(time, [time; 2], transfer.bytes));
         self.cluster.transferred(now, id);
     }
+}
+
+fn check_workers(cluster: &Cluster, workers: &[Worker]) -> Result<()> {
+    assert_eq!(
+        cluster.workers(),
+        workers.len(),
+        "each scheduler has a worker"
+    );
+    let precision = workers[0].first_rank().shard.precision;
+    for (index, worker) in workers.iter().enumerate() {
+        let runner = worker.first_rank();
+        if runner.shard.precision != precision {
+            let mixed = "prefill and decode workers whose caches have different formats";
+            return Err(EngineError::Unsupported(mixed.into()));
+        }
+        let config = cluster.scheduler(index).config();
+        assert_eq!(
+            config, &runner.config,
+            "a scheduler hands out its worker's blocks"
+        );
+    }
+    Ok(())
+}
+
+/// Drops the tokens that the scheduler has not counted, which lie past their request's end. Both lists are in the
+/// order of the step's requests.
+fn keep_emitted(tokens: &mut Vec<Token>, emitted: &[Emitted]) {
+    let mut counted = emitted
+        .iter()
+        .flat_map(|each| std::iter::repeat_n(each.id, each.tokens as usize))
+        .peekable();
+    tokens.retain(|token| counted.next_if_eq(&token.request).is_some());
 }
 
 impl Twin for Engine {
@@ -395,7 +419,7 @@ impl Twin for Engine {
         let last_worker = self.cluster.workers() - 1;
         let max_model_len = self.cluster.scheduler(last_worker).config().max_model_len;
         arrival.request.prompt_len = arrival.request.prompt_len.min(max_model_len);
-        let request = Submission::made_up(&arrival, self.model.vocab, self.model.vision);
+        let request = Submission::made_up(&arrival, self.vocab_size, self.tower);
         Engine::submit(self, request);
     }
 

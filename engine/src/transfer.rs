@@ -8,7 +8,7 @@ use twinfer_model::backend::{Buffer, KvCache, States};
 use twinfer_scheduler::Held;
 
 use crate::pool::LayerCache;
-use crate::rank::numbers;
+use crate::scheduler_output::block_numbers as numbers;
 use crate::{Result, Runner};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -1,40 +1,22 @@
-//! A worker's ranks: loading them, and the thread that drives each.
+//! Loading a worker's ranks, each on a thread of its own.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Arc;
-use std::sync::mpsc::{Sender, channel};
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::Instant;
 
-use twinfer_model::backend::{Backend, BackendError, Breaker};
+use twinfer_model::backend::{AbortHandle, Backend, BackendError};
 use twinfer_model::{Bytes, MemoryPlan, Shard};
-use twinfer_scheduler::{RequestId, StepCost};
+use twinfer_scheduler::StepCost;
 
-use crate::rank::{Answer, Rank, Step};
-use crate::transfer::{Cache, Place};
-use crate::{EngineError, Result, Runner, Submission, WeightSource, connect};
+use crate::collective::connect;
+use crate::error::{EngineError, Result};
+use crate::loader::WeightSource;
+use crate::runner::Runner;
 
 /// The ranks that share a model, and run one scheduler's steps together.
 pub struct Worker {
     pub(crate) ranks: Vec<Runner>,
-    cost: Box<dyn StepCost + Send>,
-}
-
-/// Lets the other ranks go if this one fails or panics.
-fn breaking_on_failure<T>(breaker: Option<Breaker>, work: impl FnOnce() -> Result<T>) -> Result<T> {
-    let done = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
-        let text = panic
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(panic.downcast_ref::<&str>().copied());
-        Err(BackendError::Device(format!("it panicked: {}", text.unwrap_or_default())).into())
-    });
-    done.inspect_err(|_| breaker.iter().for_each(|breaker| breaker()))
-}
-
-/// Whether it only follows from another rank's.
-fn is_echo(error: &EngineError) -> bool {
-    matches!(error, EngineError::Backend(BackendError::Abandoned))
+    pub(crate) cost: Box<dyn StepCost + Send>,
 }
 
 impl Worker {
@@ -51,22 +33,26 @@ impl Worker {
         progress: &(dyn Fn(Bytes) + Sync),
     ) -> Result<Self> {
         assert_eq!(backends.len(), shard.ranks, "each rank has a backend");
-        let load = |rank, backend: Box<dyn Backend>| {
-            breaking_on_failure(backend.breaker(), || {
-                Runner::load(backend, rank, shard, plan, source, progress)?.captured(plan)
+        let load_rank = |rank, backend: Box<dyn Backend>| {
+            abort_peers_on_failure(backend.breaker(), || {
+                let started = Instant::now();
+                let runner = Runner::load(backend, rank, shard, plan, source, progress)?;
+                tracing::info!(rank, size = %runner.loaded, took = ?started.elapsed(), "weights loaded");
+                runner.captured(plan)
             })
         };
         let mut loaded: Vec<Result<Runner>> = thread::scope(|scope| {
-            let threads: Vec<_> = (0..)
-                .zip(connect(backends))
-                .map(|(rank, backend)| scope.spawn(move || load(rank, backend)))
-                .collect();
-            threads
-                .into_iter()
-                .map(|thread| thread.join().expect("panics are caught"))
+            let mut threads = Vec::new();
+            for (rank, backend) in connect(backends).into_iter().enumerate() {
+                threads.push(scope.spawn(move || load_rank(rank, backend)));
+            }
+            let results = threads.into_iter().map(|thread| thread.join());
+            results
+                .map(|result| result.expect("panics are caught"))
                 .collect()
         });
-        loaded.sort_by_key(|runner| runner.as_ref().is_err_and(is_echo));
+        // The first error is the one that is reported, and it should be the cause of the others.
+        loaded.sort_by_key(|runner| runner.as_ref().is_err_and(is_caused_by_a_peer));
         Ok(Self {
             ranks: loaded.into_iter().collect::<Result<_>>()?,
             cost,
@@ -77,119 +63,35 @@ impl Worker {
     pub fn loaded_bytes(&self) -> Vec<Bytes> {
         self.ranks.iter().map(|runner| runner.loaded).collect()
     }
+
+    /// All ranks have the same shard, settings and graphs, so the first can stand for them.
+    pub(crate) fn first_rank(&self) -> &Runner {
+        &self.ranks[0]
+    }
 }
 
-/// What every rank of a worker does, in the same order.
-pub(crate) enum Job {
-    Add(Arc<Submission>),
-    Step(Step),
-    Export(RequestId, Place),
-    Import(RequestId, Place, Cache),
-    Leave(RequestId),
-}
-
-/// Every rank exports its part. Otherwise the first speaks for all.
-pub(crate) enum Reply {
-    Stepped {
-        worker: usize,
-        times: [Instant; 2],
-        answer: Answer,
-    },
-    Exported(RequestId, Cache),
-    Imported(RequestId),
-    Failed(EngineError),
-    Woken,
-}
-
-/// A worker at work.
-pub(crate) struct Threads {
-    pub(crate) cost: Box<dyn StepCost + Send>,
-    jobs: Vec<Sender<Arc<Job>>>,
-    handles: Vec<JoinHandle<()>>,
-}
-
-fn perform(worker: usize, rank: &mut Rank, job: &Job) -> Result<Option<Reply>> {
-    let (start, speaks) = (Instant::now(), rank.runner.rank == 0);
-    Ok(match job {
-        Job::Add(request) => {
-            rank.add(request.clone());
-            None
-        }
-        Job::Leave(id) => {
-            rank.remove(*id);
-            None
-        }
-        Job::Step(step) => {
-            let answer = rank.step(step)?;
-            speaks.then(|| Reply::Stepped {
-                worker,
-                times: [start, Instant::now()],
-                answer,
-            })
-        }
-        Job::Export(id, place) => Some(Reply::Exported(*id, rank.runner.export(place)?)),
-        Job::Import(id, place, cache) => rank
-            .runner
-            .import(place, cache)
-            .map(|()| speaks.then_some(Reply::Imported(*id)))?,
-    })
-}
-
-impl Threads {
-    pub(crate) fn start(
-        worker: usize,
-        Worker { ranks, cost }: Worker,
-        replies: &Sender<Reply>,
-    ) -> Self {
-        let spawn = |runner: Runner| {
-            let ((sender, jobs), replies) = (channel::<Arc<Job>>(), replies.clone());
-            let handle = thread::spawn(move || {
-                let (number, breaker, mut rank) =
-                    (runner.rank, runner.backend.breaker(), Rank::new(runner));
-                let tell = |reply| _ = replies.send(reply);
-                let done = breaking_on_failure(breaker, || {
-                    jobs.iter().try_for_each(|job| {
-                        perform(worker, &mut rank, &job)
-                            .map(|reply| reply.into_iter().for_each(tell))
-                    })
-                });
-                if let Some(error) = done.err().filter(|error| !is_echo(error)) {
-                    tell(Reply::Failed(EngineError::Rank {
-                        worker,
-                        rank: number,
-                        cause: error.to_string(),
-                    }));
-                }
-            });
-            (sender, handle)
+/// Does a rank's `work`. If that fails or panics, the other ranks are let go, or they would wait in a collective for
+/// ever.
+pub(crate) fn abort_peers_on_failure<T>(
+    abort: Option<AbortHandle>,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let message = match panic.downcast_ref::<String>() {
+            Some(formatted) => formatted,
+            None => panic.downcast_ref::<&str>().copied().unwrap_or_default(),
         };
-        let (jobs, handles) = ranks.into_iter().map(spawn).unzip();
-        Self {
-            cost,
-            jobs,
-            handles,
-        }
+        Err(BackendError::Device(format!("it panicked: {message}")).into())
+    });
+    if result.is_err()
+        && let Some(abort) = abort
+    {
+        abort();
     }
-
-    pub(crate) fn ranks(&self) -> usize {
-        self.jobs.len()
-    }
-
-    /// A rank that has gone has said why, or will.
-    pub(crate) fn send(&self, job: Job) {
-        let job = Arc::new(job);
-        self.jobs.iter().for_each(|rank| _ = rank.send(job.clone()));
-    }
-
-    /// After a failure nobody waits for the threads, since a device that has failed may never answer.
-    pub(crate) fn abandon(&mut self) {
-        self.handles.clear();
-    }
+    result
 }
 
-impl Drop for Threads {
-    fn drop(&mut self) {
-        self.jobs.clear();
-        self.handles.drain(..).for_each(|handle| _ = handle.join());
-    }
+/// Whether a rank's error only follows from another rank's.
+pub(crate) fn is_caused_by_a_peer(error: &EngineError) -> bool {
+    matches!(error, EngineError::Backend(BackendError::Abandoned))
 }

@@ -3,17 +3,15 @@
 mod drafts;
 mod ranks;
 mod requests;
+mod spy;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
 
 use serde_json::Value;
 use twinfer_engine::{Engine, EngineError, Submission, Token, WeightSource, Worker};
 use twinfer_kernels_cpu::{Cpu, Reference};
-use twinfer_model::backend::{
-    Backend, BackendInfo, Buffer, Call, Graph, HostMatrix, Matrix, Result,
-};
+use twinfer_model::backend::{Backend, Call};
 use twinfer_model::{
     Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, MemoryPlan, ModelSpec, Op, Preset,
     Reading, Shard,
@@ -22,6 +20,8 @@ use twinfer_scheduler::{
     Cluster, Ending, Nanos, Observer, RequestId, RequestRecord, Scheduler, StepRecord, StepShape,
     policy::Fcfs, router::RoundRobin,
 };
+
+use crate::spy::SpyLog;
 
 const STEPS: u32 = 24;
 
@@ -49,24 +49,19 @@ fn start(
     )
     .unwrap();
     let mut settings = EngineSettings::defaults(Preset::Vllm, &model, Bytes(0));
-    (
-        settings.dtype,
-        settings.max_model_len,
-        settings.kv_cache_memory_bytes,
-    ) = (Some(Dtype::F32), 256, Some(Bytes(64 << 20)));
-    (settings.max_num_seqs, settings.language_model_only) = (16, true);
+    settings.dtype = Some(Dtype::F32);
+    settings.max_model_len = 256;
+    settings.kv_cache_memory_bytes = Some(Bytes(64 << 20));
+    settings.max_num_seqs = 16;
+    settings.language_model_only = true;
     tweak(&mut settings);
-    let (shard, mut device) = (
-        Shard::new(&model, &settings).unwrap(),
-        DeviceMemory::default(),
-    );
+    let shard = Shard::new(&model, &settings).unwrap();
+    let mut device = DeviceMemory::default();
     device.total_gib = 1.0;
     let plan = MemoryPlan::new(&shard, &settings, &device).unwrap();
     let checkpoint = Checkpoint::open(folder, settings.safetensors_load_strategy)?;
-    let (backends, cost) = (
-        (0..shard.ranks).map(|_| open()).collect(),
-        Box::new(|_: &StepShape| Nanos::ZERO),
-    );
+    let backends = (0..shard.ranks).map(|_| open()).collect();
+    let cost = Box::new(|_: &StepShape| Nanos::ZERO);
     let worker = Worker::load(
         backends,
         &shard,
@@ -104,14 +99,13 @@ impl Observer for Log {
 
 impl Log {
     fn serve(&mut self, engine: &mut Engine, requests: impl IntoIterator<Item = Submission>) {
-        requests
-            .into_iter()
-            .for_each(|request| engine.submit(request));
+        for request in requests {
+            engine.submit(request);
+        }
         while !engine.is_idle() {
-            let tokens = engine.advance(None, self).unwrap();
-            tokens
-                .into_iter()
-                .for_each(|token| self.tokens.entry(token.request.0).or_default().push(token));
+            for token in engine.advance(None, self).unwrap() {
+                self.tokens.entry(token.request.0).or_default().push(token);
+            }
         }
         let scheduler = engine.cluster().scheduler(0);
         assert_eq!(
@@ -122,6 +116,13 @@ impl Log {
 
     fn ids(&self, request: u64) -> Vec<u32> {
         self.tokens[&request].iter().map(|token| token.id).collect()
+    }
+
+    fn decode_steps(&self) -> usize {
+        self.shapes
+            .iter()
+            .filter(|shape| shape.prefills.is_empty())
+            .count()
     }
 
     fn total(&self, count: fn(&RequestRecord) -> u32) -> u32 {
@@ -149,11 +150,9 @@ fn request(id: u64, prompt: Vec<u32>) -> Submission {
 
 /// Sends every case `rounds` times, together or one by one, and holds each answer to the expected one.
 fn check(folder: &Path, open: Open, together: bool, rounds: usize, tweak: Tweak) -> Log {
-    let (mut engine, cases, mut log) = (
-        start(folder, open, tweak).unwrap().0,
-        cases(folder),
-        Log::default(),
-    );
+    let mut engine = start(folder, open, tweak).unwrap().0;
+    let cases = cases(folder);
+    let mut log = Log::default();
     let all: Vec<(u64, &Value)> = (0..)
         .zip(cases.iter().cycle().take(rounds * cases.len()))
         .collect();
@@ -180,7 +179,8 @@ fn check(folder: &Path, open: Open, together: bool, rounds: usize, tweak: Tweak)
 
 #[track_caller]
 fn assert_near(got: &Option<Vec<f32>>, expected: &Value) {
-    let (got, expected) = (got.as_ref().unwrap(), expected.as_array().unwrap());
+    let got = got.as_ref().unwrap();
+    let expected = expected.as_array().unwrap();
     assert_eq!(got.len(), expected.len());
     assert!(
         got.iter()
@@ -196,7 +196,8 @@ fn check_every_way(folder: &Path) {
     });
     for budget in [1, 7, 65] {
         check(folder, &cpu, true, 1, &|settings| {
-            (settings.max_num_batched_tokens, settings.async_scheduling) = (budget, budget != 7)
+            settings.max_num_batched_tokens = budget;
+            settings.async_scheduling = budget != 7;
         });
     }
     let repeated = check(folder, &cpu, true, 2, &|settings| {
@@ -210,10 +211,9 @@ fn check_every_way(folder: &Path) {
 
 #[test]
 fn every_architecture_matches_transformers_alone_batched_chunked_and_after_a_prefix_hit() {
-    ["moe-fp8", "qwen3-next", "qwen3-moe", "qwen3", "llama"]
-        .map(committed)
-        .iter()
-        .for_each(|folder| check_every_way(folder));
+    for name in ["moe-fp8", "qwen3-next", "qwen3-moe", "qwen3", "llama"] {
+        check_every_way(&committed(name));
+    }
 }
 
 #[test]
@@ -221,16 +221,17 @@ fn every_architecture_matches_transformers_alone_batched_chunked_and_after_a_pre
 fn the_other_qwen35_checkpoints_match_too() {
     let root = PathBuf::from(std::env::var("TWINFER_REFERENCE_DIR").unwrap())
         .join("reference/checkpoints");
-    ["dense", "moe"]
-        .iter()
-        .for_each(|name| check_every_way(&root.join(name)));
+    for name in ["dense", "moe"] {
+        check_every_way(&root.join(name));
+    }
 }
 
 #[test]
 fn states_that_share_the_pool_with_kv_are_saved_and_resumed_from() {
     for preset in [Preset::Vllm, Preset::Vllm026] {
         let tweak = |settings: &mut EngineSettings| {
-            (settings.preset, settings.enable_prefix_caching) = (preset, true)
+            settings.preset = preset;
+            settings.enable_prefix_caching = true;
         };
         assert!(
             check(&committed("moe-fp8"), &cpu, false, 2, &tweak)
@@ -249,11 +250,9 @@ fn tokens_stay_the_same_after_preemption() {
         ("llama", 20, false),
     ] {
         let tweak = |settings: &mut EngineSettings| {
-            (
-                settings.num_gpu_blocks_override,
-                settings.enable_prefix_caching,
-                settings.block_size,
-            ) = (Some(blocks), caching, 16);
+            settings.num_gpu_blocks_override = Some(blocks);
+            settings.enable_prefix_caching = caching;
+            settings.block_size = 16;
         };
         let log = check(&committed(name), &cpu, true, 2, &tweak);
         assert!(
@@ -263,110 +262,44 @@ fn tokens_stay_the_same_after_preemption() {
     }
 }
 
-/// The tuned backend, noting the operations of each step. Its graphs, if it has any, are lists of calls.
-struct Spy {
-    inner: Box<dyn Backend>,
-    steps: Arc<Mutex<Vec<BTreeMap<Op, usize>>>>,
-    graphs: Option<Vec<Vec<Call>>>,
-}
-
-impl Backend for Spy {
-    fn info(&self) -> BackendInfo {
-        let mut info = self.inner.info();
-        info.captures = self.graphs.is_some();
-        info
-    }
-    fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
-        self.inner.alloc(bytes)
-    }
-    fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
-        self.inner.load(matrix)
-    }
-    fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.inner.write_at(buffer, offset, bytes)
-    }
-    fn read(&mut self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        self.inner.read(buffer, offset, bytes)
-    }
-    fn run(&mut self, calls: &[Call]) -> Result<()> {
-        self.steps
-            .lock()
-            .unwrap()
-            .push(tally(calls.iter().map(|call| (call.op(), 1))));
-        self.inner.run(calls)
-    }
-    fn capture(&mut self, calls: &[Call]) -> Result<Graph> {
-        let graphs = self.graphs.as_mut().unwrap();
-        graphs.push(calls.into());
-        Ok(Graph(graphs.len() - 1))
-    }
-    fn replay(&mut self, graph: Graph) -> Result<()> {
-        self.inner.run(&self.graphs.as_ref().unwrap()[graph.0])
-    }
-}
-
 fn tally(ops: impl IntoIterator<Item = (Op, usize)>) -> BTreeMap<Op, usize> {
     let mut calls = BTreeMap::new();
-    ops.into_iter()
-        .for_each(|(op, count)| *calls.entry(op).or_default() += count);
+    for (op, count) in ops {
+        *calls.entry(op).or_default() += count;
+    }
     calls
 }
 
 #[test]
 fn the_operations_that_run_are_the_list_that_the_simulator_prices() {
     for folder in ["moe-fp8", "qwen3-next", "qwen3-moe", "llama"].map(committed) {
-        let (steps, tweak) = (Arc::default(), |settings: &mut EngineSettings| {
-            settings.max_num_batched_tokens = 80
-        });
-        let log = check(
-            &folder,
-            &|| {
-                Box::new(Spy {
-                    inner: cpu(),
-                    steps: Arc::clone(&steps),
-                    graphs: None,
-                })
-            },
-            true,
-            1,
-            &tweak,
-        );
+        let spies = SpyLog::default();
+        let tweak = |settings: &mut EngineSettings| settings.max_num_batched_tokens = 80;
+        let log = check(&folder, &|| spies.spy_on(cpu()), true, 1, &tweak);
+        let is_mixed = |shape: &StepShape| shape.decodes > 0 && !shape.prefills.is_empty();
+        assert!(log.shapes.iter().any(is_mixed));
+
         let shard = start(&folder, &cpu, &tweak).unwrap().1;
-        assert!(
-            log.shapes
-                .iter()
-                .any(|shape| shape.decodes > 0 && !shape.prefills.is_empty())
-        );
-        assert_eq!(
-            *steps.lock().unwrap(),
-            log.shapes
-                .iter()
-                .map(|shape| tally(shard.operations(shape)))
-                .collect::<Vec<_>>()
-        );
+        let priced = log
+            .shapes
+            .iter()
+            .map(|shape| tally(shard.operations(shape)));
+        let seen = spies.get();
+        let run = seen
+            .runs
+            .iter()
+            .map(|calls| tally(calls.iter().map(|call| (call.op(), 1))));
+        assert_eq!(Vec::from_iter(run), Vec::from_iter(priced));
     }
 }
 
 #[test]
 fn decode_steps_replay_padded_graphs_and_give_the_same_tokens() {
-    let steps = Arc::default();
-    let spy = || Spy {
-        inner: Box::new(Reference::default()),
-        steps: Arc::clone(&steps),
-        graphs: Some(Vec::new()),
-    };
-    let log = check(
-        &committed("qwen3-next"),
-        &|| Box::new(spy()),
-        true,
-        1,
-        &|_| (),
-    );
-    assert_eq!(
-        steps.lock().unwrap().len(),
-        log.shapes
-            .iter()
-            .filter(|shape| !shape.prefills.is_empty())
-            .count()
-    );
+    let spies = SpyLog::default();
+    let open = || spies.spy_with_graphs_on(Box::new(Reference::default()));
+    let log = check(&committed("qwen3-next"), &open, true, 1, &|_| ());
+    let seen = spies.get();
+    assert_eq!(seen.runs.len(), log.shapes.len() - log.decode_steps());
+    assert_eq!(seen.replays.len(), log.decode_steps());
+    assert!(seen.written_blocks.contains_key(&0), "no step was padded");
 }

@@ -1,11 +1,13 @@
+//! Tensor and expert parallelism.
+
+use std::cell::{Cell, RefCell};
+
 use super::*;
 
 fn split(ranks: u32, experts: bool) -> impl Fn(&mut EngineSettings) {
     move |settings| {
-        (
-            settings.tensor_parallel_size,
-            settings.enable_expert_parallel,
-        ) = (ranks, experts)
+        settings.tensor_parallel_size = ranks;
+        settings.enable_expert_parallel = experts;
     }
 }
 
@@ -24,17 +26,42 @@ fn ranks_match_transformers() {
     }
 }
 
+/// The spies' backends are a group already, as GPUs are under NCCL, so the engine leaves the all-reduces to them.
 #[test]
 fn graphs_hold_the_all_reduces() {
-    let steps = Arc::default();
-    let spy = || {
-        Box::new(Spy {
-            inner: cpu(),
-            steps: Arc::clone(&steps),
-            graphs: Some(Vec::new()),
-        }) as _
+    let spies = SpyLog::default();
+    let group = RefCell::new(twinfer_engine::connect(vec![cpu(), cpu()]));
+    let open = || spies.spy_with_graphs_on(group.borrow_mut().remove(0));
+    let folder = committed("qwen3-next");
+    let log = check(&folder, &open, true, 1, &split(2, true));
+
+    let all_reduces = |calls: &Vec<Call>| {
+        calls
+            .iter()
+            .filter(|call| matches!(call, Call::AllReduce(_)))
+            .count()
     };
-    check(&committed("qwen3-next"), &spy, true, 1, &split(2, true));
+    let seen = spies.get();
+    let in_eager_step = seen.runs.iter().map(all_reduces).max().unwrap();
+    assert!(in_eager_step > 2 && log.decode_steps() > 0);
+    let in_replays = Vec::from_iter(seen.replays.iter().map(all_reduces));
+    assert_eq!(in_replays, vec![in_eager_step; 2 * log.decode_steps()]);
+}
+
+#[test]
+fn graphs_are_replayed_in_pieces_between_all_reduces_through_the_host() {
+    let spies = SpyLog::default();
+    let open = || spies.spy_with_graphs_on(cpu());
+    let log = check(&committed("qwen3-next"), &open, true, 1, &split(2, true));
+
+    let seen = spies.get();
+    let replayed = || seen.replays.iter().flatten();
+    assert!(!replayed().any(|call| matches!(call, Call::AllReduce(_))));
+    let whole_steps = replayed()
+        .filter(|call| matches!(call, Call::Argmax(_)))
+        .count();
+    assert!(whole_steps > 0);
+    assert_eq!(whole_steps, 2 * log.decode_steps());
 }
 
 #[test]
@@ -50,19 +77,14 @@ fn two_ranks_match_the_other_qwen35_checkpoints() {
 /// The second rank's spy panics in its first step, on a lock that is poisoned.
 #[test]
 fn a_rank_that_fails_ends_the_run_with_its_error() {
-    let (locks, opened) = (
-        [Arc::default(), Arc::<Mutex<Vec<_>>>::default()],
-        std::cell::Cell::new(0),
-    );
-    std::panic::catch_unwind(|| locks[1].lock().map(|_held| panic!("to poison it")).is_ok())
-        .unwrap_err();
-    let spy = || {
-        Box::new(Spy {
-            inner: cpu(),
-            steps: locks[opened.replace(1)].clone(),
-            graphs: None,
-        }) as _
-    };
+    let logs = [SpyLog::default(), SpyLog::default()];
+    std::panic::catch_unwind(|| {
+        let _held = logs[1].get();
+        panic!("to poison the lock")
+    })
+    .unwrap_err();
+    let opened = Cell::new(0);
+    let spy = || logs[opened.replace(1)].spy_on(cpu());
     let mut engine = start(&committed("llama"), &spy, &split(2, false))
         .unwrap()
         .0;

@@ -1,0 +1,158 @@
+//! The threads that drive a worker's ranks, and the messages between them and the engine.
+
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread::{self, JoinHandle};
+use std::time::Instant;
+
+use twinfer_scheduler::RequestId;
+
+use crate::error::{EngineError, Result};
+use crate::rank::RankExecutor;
+use crate::request::Submission;
+use crate::runner::Runner;
+use crate::scheduler_output::{ModelRunnerOutput, SchedulerOutput};
+use crate::transfer::{Cache, Place};
+use crate::worker::{abort_peers_on_failure, is_caused_by_a_peer};
+
+/// What every rank of a worker does, in the same order.
+pub(crate) enum RankCommand {
+    AddRequest(Arc<Submission>),
+    RemoveRequest(RequestId),
+    ExecuteModel(SchedulerOutput),
+    ExportCache(RequestId, Place),
+    ImportCache(RequestId, Place, Cache),
+}
+
+/// What the engine waits for. Every rank exports its own part of a cache; otherwise the first rank answers for all.
+pub(crate) enum EngineMessage {
+    StepFinished(FinishedStep),
+    CacheExported(RequestId, Cache),
+    CacheImported(RequestId),
+    RankFailed(EngineError),
+    /// From a [`Waker`](crate::Waker).
+    Wake,
+}
+
+pub(crate) struct FinishedStep {
+    pub(crate) worker: usize,
+    pub(crate) start: Instant,
+    pub(crate) end: Instant,
+    pub(crate) output: ModelRunnerOutput,
+}
+
+/// The threads of one worker's ranks. Dropping them waits for the commands that have been sent.
+pub(crate) struct RankThreads {
+    commands: Vec<Sender<Arc<RankCommand>>>,
+    handles: Vec<JoinHandle<()>>,
+}
+
+impl RankThreads {
+    pub(crate) fn start(worker: usize, ranks: Vec<Runner>, engine: &Sender<EngineMessage>) -> Self {
+        let mut commands = Vec::new();
+        let mut handles = Vec::new();
+        for runner in ranks {
+            let (sender, receiver) = channel();
+            let engine = engine.clone();
+            commands.push(sender);
+            handles.push(thread::spawn(move || {
+                run_rank(worker, runner, receiver, engine)
+            }));
+        }
+        Self { commands, handles }
+    }
+
+    pub(crate) fn num_ranks(&self) -> usize {
+        self.commands.len()
+    }
+
+    /// A rank that has stopped misses the command, and its error is on the way to the engine.
+    pub(crate) fn broadcast(&self, command: RankCommand) {
+        let command = Arc::new(command);
+        for rank in &self.commands {
+            let _ = rank.send(command.clone());
+        }
+    }
+
+    /// After a failure nobody waits for the threads, since a device that has failed may never answer.
+    pub(crate) fn detach(&mut self) {
+        self.handles.clear();
+    }
+}
+
+impl Drop for RankThreads {
+    fn drop(&mut self) {
+        // Closing a thread's channel ends its loop.
+        self.commands.clear();
+        for handle in self.handles.drain(..) {
+            let _ = handle.join();
+        }
+    }
+}
+
+/// Carries out commands until the channel is closed or the rank fails.
+fn run_rank(
+    worker: usize,
+    runner: Runner,
+    commands: Receiver<Arc<RankCommand>>,
+    engine: Sender<EngineMessage>,
+) {
+    let rank = runner.rank;
+    let abort = runner.backend.breaker();
+    let mut executor = RankExecutor::new(runner);
+    let result = abort_peers_on_failure(abort, || {
+        for command in &commands {
+            if let Some(message) = execute(worker, &mut executor, &command)? {
+                let _ = engine.send(message);
+            }
+        }
+        Ok(())
+    });
+    if let Err(error) = result
+        && !is_caused_by_a_peer(&error)
+    {
+        let cause = error.to_string();
+        let _ = engine.send(EngineMessage::RankFailed(EngineError::Rank {
+            worker,
+            rank,
+            cause,
+        }));
+    }
+}
+
+/// Returns what this rank must tell the engine, if anything.
+fn execute(
+    worker: usize,
+    executor: &mut RankExecutor,
+    command: &RankCommand,
+) -> Result<Option<EngineMessage>> {
+    let answers_for_all = executor.runner.rank == 0;
+    match command {
+        RankCommand::AddRequest(request) => executor.add_request(request.clone()),
+        RankCommand::RemoveRequest(id) => executor.remove_request(*id),
+        RankCommand::ExecuteModel(step) => {
+            let start = Instant::now();
+            let output = executor.execute_model(step)?;
+            if answers_for_all {
+                let end = Instant::now();
+                return Ok(Some(EngineMessage::StepFinished(FinishedStep {
+                    worker,
+                    start,
+                    end,
+                    output,
+                })));
+            }
+        }
+        RankCommand::ExportCache(id, location) => {
+            let part = executor.runner.export(location)?;
+            return Ok(Some(EngineMessage::CacheExported(*id, part)));
+        }
+        RankCommand::ImportCache(id, location, cache) => {
+            executor.runner.import(location, cache)?;
+            if answers_for_all {
+                return Ok(Some(EngineMessage::CacheImported(*id)));
+            }
+        }
+    }
+    Ok(None)
+}

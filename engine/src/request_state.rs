@@ -1,0 +1,130 @@
+//! What a rank remembers of its requests between steps, and the model's input that is made from that.
+
+use std::sync::Arc;
+
+use rand::SeedableRng;
+use rand_pcg::Pcg64Mcg;
+use rustc_hash::FxHashMap;
+use twinfer_model::backend::Segment;
+use twinfer_scheduler::{RequestId, Role};
+
+use crate::hashing::PrefixHasher;
+use crate::request::Submission;
+use crate::runner::Input;
+use crate::scheduler_output::ScheduledRequest;
+
+/// A request as a rank knows it. The scheduler knows only its lengths and its blocks.
+pub(crate) struct CachedRequestState {
+    pub(crate) request: Arc<Submission>,
+    /// The prompt and the output so far.
+    pub(crate) tokens: Vec<u32>,
+    /// Has hashed all of `tokens`.
+    pub(crate) hasher: PrefixHasher,
+    pub(crate) rng: Pcg64Mcg,
+    /// The guesses at what follows `tokens`, which the next step verifies.
+    pub(crate) drafts: Vec<u32>,
+    /// Where the GDN state is if the last step accepted drafts. The scheduler names the state before the drafts.
+    pub(crate) state_after_drafts: Option<Vec<u32>>,
+}
+
+impl CachedRequestState {
+    pub(crate) fn new(request: Arc<Submission>, block_size: u32) -> Self {
+        let (_, hasher) = request.hash_prompt(block_size);
+        Self {
+            tokens: request.prompt.clone(),
+            hasher,
+            rng: Pcg64Mcg::seed_from_u64(request.sampling.seed),
+            drafts: Vec::new(),
+            state_after_drafts: None,
+            request,
+        }
+    }
+
+    pub(crate) fn num_output_tokens(&self) -> usize {
+        self.tokens.len() - self.request.prompt.len()
+    }
+
+    /// Adds a sampled token, and says whether it ends the request.
+    pub(crate) fn append(&mut self, token: u32) -> bool {
+        self.tokens.push(token);
+        self.hasher.push_token(token);
+        self.request.stop_tokens.contains(&token)
+            || self.request.stop_after == Some(self.num_output_tokens() as u32)
+    }
+
+    /// The scheduled segment, with what the scheduler cannot know: the token ids, and which drafts were accepted.
+    pub(crate) fn complete_segment(&mut self, scheduled: &ScheduledRequest, role: Role) -> Segment {
+        let mut segment = scheduled.segment.clone();
+        if scheduled.is_admitted {
+            self.drafts.clear();
+            self.state_after_drafts = None;
+        }
+        if role == Role::Prefill {
+            segment.samples = 0;
+        }
+        let num_drafts = segment.samples.saturating_sub(1) as usize;
+        self.drafts.truncate(num_drafts);
+        if segment.samples > 0 {
+            // The scheduler's start assumes that all drafts in flight were accepted.
+            segment.start = (self.tokens.len() + num_drafts - segment.tokens.len()) as u32;
+        }
+        let known = self.tokens[segment.start as usize..]
+            .iter()
+            .chain(&self.drafts);
+        for (slot, &token) in segment.tokens.iter_mut().zip(known) {
+            *slot = token;
+        }
+        if let Some(blocks) = self.state_after_drafts.take() {
+            segment.read = blocks;
+        }
+        segment
+    }
+}
+
+/// A request's rows in a pass of the model.
+pub(crate) struct BatchedRequest {
+    pub(crate) id: RequestId,
+    /// The request's place in the scheduler's output. A pass has another order, with decodes first.
+    pub(crate) scheduled_index: usize,
+    pub(crate) segment: Segment,
+}
+
+/// The state of each request that a rank has.
+#[derive(Default)]
+pub(crate) struct RequestStates(FxHashMap<RequestId, CachedRequestState>);
+
+impl RequestStates {
+    pub(crate) fn insert(&mut self, state: CachedRequestState) {
+        self.0.insert(state.request.id, state);
+    }
+
+    pub(crate) fn remove(&mut self, id: RequestId) {
+        self.0.remove(&id);
+    }
+
+    pub(crate) fn get(&self, id: RequestId) -> &CachedRequestState {
+        self.0
+            .get(&id)
+            .expect("a request is removed after its last step")
+    }
+
+    pub(crate) fn get_mut(&mut self, id: RequestId) -> &mut CachedRequestState {
+        self.0
+            .get_mut(&id)
+            .expect("a request is removed after its last step")
+    }
+
+    /// The input of a pass over `batch`, without the embeddings of pictures.
+    pub(crate) fn model_input(&self, batch: &[BatchedRequest]) -> Input {
+        let mut input = Input::default();
+        for BatchedRequest { id, segment, .. } in batch {
+            let request = &self.get(*id).request;
+            let indices = segment.start..segment.start + segment.tokens.len() as u32;
+            input
+                .positions
+                .extend(indices.map(|index| request.rope_position(index)));
+            input.segments.push(segment.clone());
+        }
+        input
+    }
+}
