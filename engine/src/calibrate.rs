@@ -8,13 +8,33 @@ use twinfer_model::Op;
 use twinfer_model::backend::{Call, Segment};
 use twinfer_scheduler::StateLayout;
 
-use crate::runner::Input;
-use crate::{Result, Runner};
+use crate::error::Result;
+use crate::runner::{ModelInput, Runner};
 
-/// A series of growing steps ends with the first that takes longer than this.
-const LONGEST_STEP: Duration = Duration::from_millis(600);
-const LONGEST_ATTENTION: Duration = Duration::from_millis(40);
-const MOST_ROUNDS: usize = 9;
+/// A series of growing steps ends with the first whose timed calls take longer than this.
+const MAX_STEP_TIME: Duration = Duration::from_millis(600);
+const MAX_ATTENTION_TIME: Duration = Duration::from_millis(40);
+/// Otherwise it ends at this size, or at the engine's limits.
+const MAX_SERIES_SIZE: u32 = 1 << 17;
+/// The most times that each step is measured.
+const MAX_ROUNDS: usize = 9;
+/// No call is taken to be faster than this, even if the clock says that it took no time.
+const MIN_CALL_MICROS: f64 = 0.01;
+/// The cached tokens of the decodes in whole steps. They are few, so that attention takes little of the time.
+const SHORT_CONTEXT: u32 = 32;
+/// The sequences, and the new tokens of each, for which attention is timed over growing contexts.
+const ATTENTION_BATCHES: [(u32, u32); 10] = [
+    (1, 1),
+    (4, 1),
+    (16, 1),
+    (64, 1),
+    (256, 1),
+    (1, 32),
+    (1, 128),
+    (1, 512),
+    (4, 128),
+    (1, 2048),
+];
 
 /// What [`Runner::calibrate`] measured.
 #[derive(Clone, Debug, Default)]
@@ -28,236 +48,233 @@ pub struct Calibration {
     pub launch_micros: f64,
 }
 
-/// `count` sequences with `tokens` new tokens after `start`.
+/// The microseconds of one call of each operation, for each time that it was measured.
+type OpSamples = BTreeMap<Op, Vec<f64>>;
+
+/// A step whose sequences are all alike.
 #[derive(Clone, Copy)]
-struct Shape {
-    count: u32,
-    start: u32,
-    tokens: u32,
+struct UniformStep {
+    sequences: u32,
+    cached_tokens: u32,
+    new_tokens: u32,
 }
 
-fn median(mut samples: Vec<f64>) -> f64 {
-    samples.sort_by(f64::total_cmp);
-    (samples[(samples.len() - 1) / 2] + samples[samples.len() / 2]) / 2.0
+/// Steps that grow in one way.
+struct StepSeries {
+    steps: Vec<UniformStep>,
+    only_attention: bool,
 }
 
-/// Series of steps, and whether only their attention is timed.
-fn series() -> Vec<(Vec<Shape>, bool)> {
-    let powers = |from: u32| (from..18).map(|power| 1 << power);
-    let mut series = vec![
-        (
-            powers(0)
-                .map(|count| Shape {
-                    count,
-                    start: 32,
-                    tokens: 1,
-                })
-                .collect(),
-            false,
-        ),
-        (
-            powers(2)
-                .map(|tokens| Shape {
-                    count: 1,
-                    start: 0,
-                    tokens,
-                })
-                .collect(),
-            false,
-        ),
-        (
-            powers(3)
-                .step_by(2)
-                .map(|tokens| Shape {
-                    count: 4,
-                    start: 0,
-                    tokens,
-                })
-                .collect(),
-            false,
-        ),
-    ];
-    for (count, tokens) in [
-        (1, 1),
-        (4, 1),
-        (16, 1),
-        (64, 1),
-        (256, 1),
-        (1, 32),
-        (1, 128),
-        (1, 512),
-        (4, 128),
-        (1, 2048),
-    ] {
-        series.push((
-            [0].into_iter()
-                .chain(powers(6))
-                .map(|start| Shape {
-                    count,
-                    start,
-                    tokens,
-                })
-                .collect(),
-            true,
-        ));
+impl StepSeries {
+    fn all() -> Vec<Self> {
+        let decodes = |sequences| UniformStep {
+            sequences,
+            cached_tokens: SHORT_CONTEXT,
+            new_tokens: 1,
+        };
+        let prefills = |sequences, new_tokens| UniformStep {
+            sequences,
+            cached_tokens: 0,
+            new_tokens,
+        };
+        let mut series = vec![
+            Self::of_whole_steps(doubling_from(1).map(decodes)),
+            Self::of_whole_steps(doubling_from(4).map(|tokens| prefills(1, tokens))),
+            Self::of_whole_steps(
+                doubling_from(8)
+                    .step_by(2)
+                    .map(|tokens| prefills(4, tokens)),
+            ),
+        ];
+        for (sequences, new_tokens) in ATTENTION_BATCHES {
+            let contexts = std::iter::once(0).chain(doubling_from(64));
+            let steps = contexts.map(|cached_tokens| UniformStep {
+                sequences,
+                cached_tokens,
+                new_tokens,
+            });
+            series.push(Self {
+                steps: steps.collect(),
+                only_attention: true,
+            });
+        }
+        series
     }
-    series
+
+    fn of_whole_steps(steps: impl Iterator<Item = UniformStep>) -> Self {
+        Self {
+            steps: steps.collect(),
+            only_attention: false,
+        }
+    }
+}
+
+fn doubling_from(first: u32) -> impl Iterator<Item = u32> {
+    std::iter::successors(Some(first), |size| Some(2 * size))
+        .take_while(|&size| size <= MAX_SERIES_SIZE)
 }
 
 impl Runner {
     /// Runs steps of many shapes, over and over for about `budget`.
     pub fn calibrate(&mut self, budget: Duration) -> Result<Calibration> {
         let started = Instant::now();
-        let mut samples = BTreeMap::<Op, Vec<f64>>::new();
-        for _ in (0..MOST_ROUNDS).take_while(|&round| round == 0 || started.elapsed() < budget) {
-            for (shapes, attention_only) in series() {
-                for shape in shapes {
-                    let Some(segments) = self.segments(shape) else {
-                        break;
-                    };
-                    let mut calls = self.own_calls(&segments)?;
-                    calls.retain(|call| !attention_only || matches!(call, Call::Attend(_)));
-                    if self.time_by_op(calls, &mut samples)?
-                        > if attention_only {
-                            LONGEST_ATTENTION
-                        } else {
-                            LONGEST_STEP
-                        }
-                    {
-                        break;
-                    }
-                }
+        let mut samples = OpSamples::new();
+        for round in 0..MAX_ROUNDS {
+            for series in StepSeries::all() {
+                self.time_series(&series, &mut samples)?;
+            }
+            tracing::debug!(round, operations = samples.len(), "calibration round ended");
+            if started.elapsed() >= budget {
+                break;
             }
         }
         let timings = samples
             .into_iter()
-            .map(|(op, samples)| (op, median(samples).max(0.01)))
+            .map(|(op, samples)| (op, median(samples).max(MIN_CALL_MICROS)))
             .collect();
         Ok(Calibration {
             timings,
-            ..self.overheads()?
+            ..self.time_overheads()?
         })
     }
 
-    /// There are no other ranks to sum with.
-    fn own_calls(&mut self, segments: &[Segment]) -> Result<Vec<Call>> {
-        let mut calls = self.prepare(Input::of_text(segments.iter().cloned()))?;
+    fn time_series(&mut self, series: &StepSeries, samples: &mut OpSamples) -> Result<()> {
+        for &step in &series.steps {
+            let Some(segments) = self.segments(step) else {
+                break;
+            };
+            let mut calls = self.local_calls(&segments)?;
+            let mut max_time = MAX_STEP_TIME;
+            if series.only_attention {
+                calls.retain(|call| matches!(call, Call::Attend(_)));
+                max_time = MAX_ATTENTION_TIME;
+            }
+            if self.time_by_op(&calls, samples)? > max_time {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// A step's calls without its all-reduces, since there are no other ranks to sum with.
+    fn local_calls(&mut self, segments: &[Segment]) -> Result<Vec<Call>> {
+        let mut calls = self.prepare(ModelInput::of_text(segments.iter().cloned()))?;
         calls.retain(|call| !matches!(call, Call::AllReduce(_)));
         Ok(calls)
     }
 
-    /// Times the calls of each operation together, which gives its share, and then all in their true order.
-    fn time_by_op(
-        &mut self,
-        calls: Vec<Call>,
-        samples: &mut BTreeMap<Op, Vec<f64>>,
-    ) -> Result<Duration> {
-        let mut groups = Vec::<(Op, Vec<Call>)>::new();
-        for &call in &calls {
-            match groups.iter_mut().find(|(op, _)| *op == call.op()) {
-                Some((_, group)) => group.push(call),
-                None => groups.push((call.op(), vec![call])),
-            }
+    /// Times the calls of each operation together, which gives its share, and then all calls in their true order,
+    /// which gives the total. Returns the total.
+    fn time_by_op(&mut self, calls: &[Call], samples: &mut OpSamples) -> Result<Duration> {
+        let groups = group_by_op(calls);
+        let mut group_times = Vec::new();
+        for (_, group) in &groups {
+            group_times.push(self.backend.time(group)?);
         }
-        let apart = groups
-            .iter()
-            .map(|(_, calls)| self.backend.time(calls))
-            .collect::<std::result::Result<Vec<_>, _>>()?;
-        let total = if groups.len() > 1 {
-            self.backend.time(&calls)?
-        } else {
-            apart[0]
+        let total = match group_times[..] {
+            [only] => only,
+            _ => self.backend.time(calls)?,
         };
-        let scale = total.div_duration_f64(apart.iter().sum());
-        for ((op, calls), time) in groups.iter().zip(apart) {
-            samples
-                .entry(*op)
-                .or_default()
-                .push(scale * time.as_secs_f64() * 1e6 / calls.len() as f64);
+        let scale = total.div_duration_f64(group_times.iter().sum());
+        for ((op, group), time) in groups.iter().zip(group_times) {
+            let micros_per_call = scale * micros(time) / group.len() as f64;
+            samples.entry(*op).or_default().push(micros_per_call);
         }
         Ok(total)
     }
 
-    fn overheads(&mut self) -> Result<Calibration> {
+    /// The host's times around the smallest step. The result has no timings of operations.
+    fn time_overheads(&mut self) -> Result<Calibration> {
+        let one_token = UniformStep {
+            sequences: 1,
+            cached_tokens: 0,
+            new_tokens: 1,
+        };
         let segments = self
-            .segments(Shape {
-                count: 1,
-                start: 0,
-                tokens: 1,
-            })
+            .segments(one_token)
             .expect("the pool holds one request");
-        let (mut gaps, mut launches) = (Vec::new(), Vec::new());
-        for _ in 0..MOST_ROUNDS {
+        let is_gpu = self.backend.info().gpu_memory.is_some();
+        let mut gaps = Vec::new();
+        let mut launches = Vec::new();
+        for _ in 0..MAX_ROUNDS {
             let start = Instant::now();
-            let calls = self.own_calls(&segments)?;
-            self.best(1)?;
-            gaps.push(start.elapsed().as_secs_f64() * 1e6);
-            if self.backend.info().gpu_memory.is_some() {
+            let calls = self.local_calls(&segments)?;
+            self.best_tokens(1)?;
+            gaps.push(micros(start.elapsed()));
+            if is_gpu {
                 let start = Instant::now();
                 self.backend.run(&calls)?;
-                launches.push(start.elapsed().as_secs_f64() * 1e6 / calls.len() as f64);
-                self.best(1)?;
+                launches.push(micros(start.elapsed()) / calls.len() as f64);
+                self.best_tokens(1)?;
             }
         }
-        let launch_micros = if launches.is_empty() {
-            0.0
-        } else {
-            median(launches)
-        };
         Ok(Calibration {
             timings: Vec::new(),
             gap_micros: median(gaps),
-            launch_micros,
+            launch_micros: if is_gpu { median(launches) } else { 0.0 },
         })
     }
 
-    /// `None` if the engine's limits do not allow the step.
-    fn segments(
-        &self,
-        Shape {
-            count,
-            start,
-            tokens,
-        }: Shape,
-    ) -> Option<Vec<Segment>> {
-        let (config, groups) = (&self.config, self.config.state.groups());
-        let (blocks, slots) = (
-            (start + tokens).div_ceil(config.block_size),
-            if let StateLayout::Separate { slots } = config.state {
-                Some(slots)
-            } else {
-                None
-            },
-        );
-        let each = blocks + if slots.is_some() { 0 } else { groups };
-        let fits = count <= config.max_num_seqs
-            && count * tokens <= config.max_num_batched_tokens
-            && start + tokens < config.max_model_len
-            && count * each < config.num_blocks
-            && slots.is_none_or(|slots| count < slots);
+    /// The step's sequences, each with blocks of its own. `None` if the engine's limits do not allow the step.
+    fn segments(&self, step: UniformStep) -> Option<Vec<Segment>> {
+        let config = &self.config;
+        let context = step.cached_tokens + step.new_tokens;
+        let kv_blocks = context.div_ceil(config.block_size);
+        let (state_blocks, has_state_slots) = match config.state {
+            StateLayout::Separate { slots } => (0, step.sequences < slots),
+            _ => (config.state.groups(), true),
+        };
+        let blocks_each = kv_blocks + state_blocks;
+        let fits = step.sequences <= config.max_num_seqs
+            && step.sequences * step.new_tokens <= config.max_num_batched_tokens
+            && context < config.max_model_len
+            && step.sequences * blocks_each < config.num_blocks
+            && has_state_slots;
+        if !fits {
+            return None;
+        }
         let segment = |index: u32| {
-            let first = 1 + index * each;
-            let state = if slots.is_some() {
-                vec![1 + index]
-            } else {
-                (first + blocks..first + each).collect()
+            // Block 0 and slot 0 stand for none.
+            let first_block = 1 + index * blocks_each;
+            let state = match config.state {
+                StateLayout::Separate { .. } => vec![1 + index],
+                _ => (first_block + kv_blocks..first_block + blocks_each).collect(),
             };
-            let tokens: Vec<u32> = (index * tokens..(index + 1) * tokens)
-                .map(|row| row % self.shard.vocab as u32)
-                .collect();
-            let (read, saves) = (
-                if start > 0 { state.clone() } else { Vec::new() },
-                vec![(tokens.len() as u32, state)],
-            );
+            let rows = index * step.new_tokens..(index + 1) * step.new_tokens;
             Segment {
-                start,
-                tokens,
+                start: step.cached_tokens,
+                tokens: rows.map(|row| row % self.shard.vocab as u32).collect(),
                 samples: 1,
-                blocks: (first..first + blocks).collect(),
-                read,
-                saves,
+                blocks: (first_block..first_block + kv_blocks).collect(),
+                read: if step.cached_tokens > 0 {
+                    state.clone()
+                } else {
+                    Vec::new()
+                },
+                saves: vec![(step.new_tokens, state)],
             }
         };
-        fits.then(|| (0..count).map(segment).collect())
+        Some((0..step.sequences).map(segment).collect())
     }
+}
+
+/// The calls of each operation, in the order in which the operations first appear.
+fn group_by_op(calls: &[Call]) -> Vec<(Op, Vec<Call>)> {
+    let mut groups = Vec::<(Op, Vec<Call>)>::new();
+    for &call in calls {
+        match groups.iter_mut().find(|(op, _)| *op == call.op()) {
+            Some((_, group)) => group.push(call),
+            None => groups.push((call.op(), vec![call])),
+        }
+    }
+    groups
+}
+
+fn micros(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e6
+}
+
+fn median(mut samples: Vec<f64>) -> f64 {
+    samples.sort_by(f64::total_cmp);
+    (samples[(samples.len() - 1) / 2] + samples[samples.len() / 2]) / 2.0
 }

@@ -19,7 +19,7 @@ use crate::rank_threads::{EngineMessage, FinishedStep, RankCommand, RankThreads}
 use crate::request::{Submission, Token};
 use crate::runner::GraphReport;
 use crate::scheduler_output::{ScheduledRequest, SchedulerOutput};
-use crate::transfer::{Cache, Place};
+use crate::transfer::{CacheLocation, HostCache};
 use crate::twin::{Twin, Waker};
 use crate::worker::Worker;
 
@@ -71,7 +71,7 @@ struct CacheTransfer {
     tokens: Range<u32>,
     /// The sender's ranks that have yet to export their part.
     missing_ranks: usize,
-    cache: Cache,
+    cache: HostCache,
     bytes: u64,
 }
 
@@ -329,21 +329,21 @@ impl Engine {
         let ranks = &self.workers[sender].ranks;
         ranks.broadcast(RankCommand::ExportCache(
             id,
-            Place::new(source, tokens.clone()),
+            CacheLocation::new(source, tokens.clone()),
         ));
         let transfer = CacheTransfer {
             start: self.now(),
             receiver,
             tokens,
             missing_ranks: ranks.num_ranks(),
-            cache: Cache::default(),
+            cache: HostCache::default(),
             bytes: 0,
         };
         self.transfers.insert(id, transfer);
     }
 
     /// Takes one rank's part of a cache. With the last part, the whole goes to the receiver's ranks.
-    fn forward_cache(&mut self, id: RequestId, part: Cache) {
+    fn forward_cache(&mut self, id: RequestId, part: HostCache) {
         let Some(transfer) = self.transfers.get_mut(&id) else {
             return;
         };
@@ -357,7 +357,7 @@ impl Engine {
         };
         let cache = std::mem::take(&mut transfer.cache);
         transfer.bytes = cache.values().map(|bytes| bytes.len() as u64).sum();
-        let location = Place::new(destination, transfer.tokens.clone());
+        let location = CacheLocation::new(destination, transfer.tokens.clone());
         let ranks = &self.workers[transfer.receiver].ranks;
         ranks.broadcast(RankCommand::ImportCache(id, location, cache));
     }

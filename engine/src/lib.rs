@@ -2,6 +2,16 @@
 //! thread for each of its ranks, and an [`Engine`] feeds its workers the batches of a cluster's schedulers.
 //!
 //! An engine is one kind of [`Twin`], and [`play`] is the loop that passes requests to a twin and tokens back.
+//!
+//! A step passes through these files:
+//!
+//! | File | Thread | Job |
+//! |---|---|---|
+//! | `engine.rs` | The caller's | Asks a scheduler for a batch, and later reports the outcome |
+//! | `scheduler_output.rs`, `rank_threads.rs` | Both | Carry the batch to each rank, and the tokens back |
+//! | `rank.rs`, `request_state.rs` | A rank's | Fill in the token ids, and sample |
+//! | `runner.rs`, `forward.rs` | A rank's | Write the input, and run the model's calls or replay their graph |
+//! | `drafter.rs` | A rank's | Proposes the drafts that the next step verifies |
 
 mod activations;
 mod calibrate;
@@ -33,7 +43,6 @@ pub use calibrate::Calibration;
 pub use collective::connect;
 pub use engine::Engine;
 pub use error::EngineError;
-use error::Result;
 pub use loader::WeightSource;
 pub use play::{RequestSource, play, play_arrivals};
 pub use request::{Picture, Submission, Token};

@@ -7,7 +7,7 @@ use std::ops::Range;
 use twinfer_model::backend::{Backend, Buffer, HostMatrix, Matrix, MatrixShape};
 use twinfer_model::{Bytes, Checkpoint, CheckpointError, Dtype, Stored, StoredAs, WeightFormat};
 
-use crate::{EngineError, Result};
+use crate::error::{EngineError, Result};
 
 /// Rows and columns that share a scale in an FP8 checkpoint.
 const SCALE_BLOCK: usize = 128;

@@ -5,7 +5,7 @@ use twinfer_model::layers::CacheKind;
 use twinfer_model::{Gdn, Heads, MemoryPlan, Shard};
 use twinfer_scheduler::StateLayout;
 
-use crate::Result;
+use crate::error::Result;
 use crate::weights::{LoadedBlock, RankWeights};
 
 /// Each of SGLang's slots for a state begins at a multiple of this many bytes.

@@ -13,7 +13,7 @@ use crate::drafter::propose_drafts;
 use crate::error::Result;
 use crate::request::{Submission, Token};
 use crate::request_state::{BatchedRequest, CachedRequestState, RequestStates};
-use crate::runner::Runner;
+use crate::runner::{PictureRows, Runner};
 use crate::scheduler_output::{ModelRunnerOutput, SchedulerOutput};
 
 /// A [`Runner`], and the state of the requests that it runs. Together they do the job of vLLM's model runner.
@@ -79,8 +79,8 @@ impl RankExecutor {
         batch
     }
 
-    /// The runs of rows that pictures fill: the first row of each, and its bytes. New pictures are encoded here.
-    fn picture_embeddings(&mut self, batch: &[BatchedRequest]) -> Result<Vec<(usize, Vec<u8>)>> {
+    /// The rows of the step that pictures fill. Pictures that are not in the encoder cache are encoded here.
+    fn picture_embeddings(&mut self, batch: &[BatchedRequest]) -> Result<Vec<PictureRows>> {
         let mut runs = Vec::new();
         let mut first_row = 0;
         for BatchedRequest { id, segment, .. } in batch {
@@ -99,8 +99,10 @@ impl RankExecutor {
                 let offset_of = |index: u32| (index - image.start) as usize * row_bytes;
                 let start = image.start.max(chunk.start);
                 let end = (image.start + image.tokens).min(chunk.start + chunk.tokens);
-                let row = (first_row + start - chunk.start) as usize;
-                runs.push((row, embeddings[offset_of(start)..offset_of(end)].to_vec()));
+                runs.push(PictureRows {
+                    first_row: (first_row + start - chunk.start) as usize,
+                    bytes: embeddings[offset_of(start)..offset_of(end)].to_vec(),
+                });
             }
             first_row += chunk.tokens;
         }
@@ -114,7 +116,7 @@ impl RankExecutor {
         outcome: &mut Outcome,
     ) -> Result<Vec<Vec<Token>>> {
         let num_logit_rows = batch.iter().map(|request| request.segment.samples as usize);
-        let best = self.runner.best(num_logit_rows.sum())?;
+        let best = self.runner.best_tokens(num_logit_rows.sum())?;
         outcome.sampled.resize(batch.len(), Sampled::default());
         let mut tokens = vec![Vec::new(); batch.len()];
         let mut first_row = 0;

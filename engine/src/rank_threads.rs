@@ -12,7 +12,7 @@ use crate::rank::RankExecutor;
 use crate::request::Submission;
 use crate::runner::Runner;
 use crate::scheduler_output::{ModelRunnerOutput, SchedulerOutput};
-use crate::transfer::{Cache, Place};
+use crate::transfer::{CacheLocation, HostCache};
 use crate::worker::{abort_peers_on_failure, is_caused_by_a_peer};
 
 /// What every rank of a worker does, in the same order.
@@ -20,14 +20,14 @@ pub(crate) enum RankCommand {
     AddRequest(Arc<Submission>),
     RemoveRequest(RequestId),
     ExecuteModel(SchedulerOutput),
-    ExportCache(RequestId, Place),
-    ImportCache(RequestId, Place, Cache),
+    ExportCache(RequestId, CacheLocation),
+    ImportCache(RequestId, CacheLocation, HostCache),
 }
 
 /// What the engine waits for. Every rank exports its own part of a cache; otherwise the first rank answers for all.
 pub(crate) enum EngineMessage {
     StepFinished(FinishedStep),
-    CacheExported(RequestId, Cache),
+    CacheExported(RequestId, HostCache),
     CacheImported(RequestId),
     RankFailed(EngineError),
     /// From a [`Waker`](crate::Waker).

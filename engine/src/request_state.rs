@@ -10,7 +10,7 @@ use twinfer_scheduler::{RequestId, Role};
 
 use crate::hashing::PrefixHasher;
 use crate::request::Submission;
-use crate::runner::Input;
+use crate::runner::ModelInput;
 use crate::scheduler_output::ScheduledRequest;
 
 /// A request as a rank knows it. The scheduler knows only its lengths and its blocks.
@@ -115,8 +115,8 @@ impl RequestStates {
     }
 
     /// The input of a pass over `batch`, without the embeddings of pictures.
-    pub(crate) fn model_input(&self, batch: &[BatchedRequest]) -> Input {
-        let mut input = Input::default();
+    pub(crate) fn model_input(&self, batch: &[BatchedRequest]) -> ModelInput {
+        let mut input = ModelInput::default();
         for BatchedRequest { id, segment, .. } in batch {
             let request = &self.get(*id).request;
             let indices = segment.start..segment.start + segment.tokens.len() as u32;

@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use twinfer_model::{RopeScaling, Rotary};
 
-use crate::{EngineError, Result};
+use crate::error::{EngineError, Result};
 
 /// A position has a time, a row and a column. For text all three are the same.
 const AXES: usize = 3;

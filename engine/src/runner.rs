@@ -1,17 +1,18 @@
-//! One rank's model, pool and graphs.
+//! One rank's model, cache pool and graphs, and the passes that it runs on them.
 
 use twinfer_model::backend::{Backend, Call, Graph, Segment, StepParts, Tables};
 use twinfer_model::{Bytes, MemoryPlan, Shard};
 use twinfer_scheduler::Config;
 
 use crate::activations::Activations;
+use crate::error::{EngineError, Result};
 use crate::forward::{Hidden, Pass};
 use crate::loader::{Loader, WeightSource};
 use crate::pool::Pool;
+use crate::request::Picture;
 use crate::rope::Rope;
 use crate::vision::Tower;
 use crate::weights::RankWeights;
-use crate::{EngineError, Picture, Result};
 
 /// What capturing the decode steps came to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,50 +30,96 @@ pub struct GraphReport {
 
 /// What a pass takes from the host.
 #[derive(Default)]
-pub(crate) struct Input {
+pub(crate) struct ModelInput {
     /// Decodes come first.
     pub(crate) segments: Vec<Segment>,
-    /// The time, row and column of each row.
+    /// The M-RoPE time, row and column of each row.
     pub(crate) positions: Vec<[u32; 3]>,
-    /// Runs of rows whose embeddings come from pictures: the first row, and the bytes.
-    pub(crate) embeddings: Vec<(usize, Vec<u8>)>,
+    pub(crate) embeddings: Vec<PictureRows>,
 }
 
-impl Input {
+/// Consecutive rows of a pass whose embeddings come from a picture, and not from their tokens.
+pub(crate) struct PictureRows {
+    pub(crate) first_row: usize,
+    /// In the format of activations.
+    pub(crate) bytes: Vec<u8>,
+}
+
+impl ModelInput {
     pub(crate) fn of_text(segments: impl IntoIterator<Item = Segment>) -> Self {
         let mut input = Self::default();
-        segments
-            .into_iter()
-            .for_each(|segment| input.push_text(segment));
+        for segment in segments {
+            input.push_text(segment);
+        }
         input
     }
 
     fn push_text(&mut self, segment: Segment) {
-        self.positions.extend(
-            (segment.start..)
-                .take(segment.tokens.len())
-                .map(|place| [place; 3]),
-        );
+        let indices = (segment.start..).take(segment.tokens.len());
+        self.positions.extend(indices.map(|index| [index; 3]));
         self.segments.push(segment);
     }
 }
 
-/// One rank's share of a model on a backend, with its pool.
+/// The largest step that a scheduler or a graph can ask for, which sizes the buffers.
+struct StepLimits {
+    sequences: usize,
+    blocks_per_sequence: usize,
+    rows: usize,
+    logit_rows: usize,
+}
+
+impl StepLimits {
+    fn new(plan: &MemoryPlan) -> Self {
+        let config = &plan.scheduler;
+        let decode_len = decode_len(config);
+        let largest_graph = plan.graphs.full_sizes().last().copied().unwrap_or(0);
+        let scheduled = config.max_num_seqs.min(config.max_num_batched_tokens);
+        let sequences = scheduled.max(largest_graph / decode_len) as usize;
+        let logit_rows = sequences * decode_len as usize;
+        let context_tokens = sequences * config.max_model_len as usize;
+        // Both bounds leave room for drafts.
+        let context_blocks = (config.max_model_len + 2 * decode_len).div_ceil(config.block_size);
+        let pool_blocks = config.num_blocks + decode_len;
+        Self {
+            sequences,
+            blocks_per_sequence: context_blocks.min(pool_blocks) as usize,
+            rows: context_tokens
+                .min(config.max_num_batched_tokens as usize)
+                .max(logit_rows),
+            logit_rows,
+        }
+    }
+}
+
+/// The rows of one request in a decode step: its newest token, and the drafts after it.
+fn decode_len(config: &Config) -> u32 {
+    1 + config.num_speculative_tokens
+}
+
+/// A captured decode step.
+#[derive(Clone, Copy)]
+struct DecodeGraph {
+    sequences: usize,
+    graph: Graph,
+}
+
+/// One rank's share of a model on a backend, with its cache pool.
 pub struct Runner {
     pub(crate) backend: Box<dyn Backend>,
     pub(crate) shard: Shard,
     pub(crate) rank: usize,
     pub(crate) config: Config,
     pub(crate) pool: Pool,
-    pub(crate) weights: RankWeights,
     pub(crate) tower: Option<Tower>,
     pub(crate) loaded: Bytes,
-    pub(crate) buffers: Activations,
     pub(crate) report: GraphReport,
+    weights: RankWeights,
+    buffers: Activations,
     tables: Tables,
     rope: Rope,
-    /// Decode steps by their number of sequences, the smallest first.
-    graphs: Vec<(usize, Graph)>,
+    /// The smallest comes first.
+    graphs: Vec<DecodeGraph>,
 }
 
 impl Runner {
@@ -94,23 +141,8 @@ impl Runner {
         source: WeightSource,
         progress: &dyn Fn(Bytes),
     ) -> Result<Self> {
-        let (config, rope) = (&plan.scheduler, Rope::new(&shard.attention.rotary)?);
-        let (each, largest) = (
-            1 + config.num_speculative_tokens,
-            plan.graphs.full_sizes().last().copied().unwrap_or(0),
-        );
-        let sequences = config
-            .max_num_seqs
-            .min(config.max_num_batched_tokens)
-            .max(largest / each) as usize;
-        let blocks = (config.max_model_len + 2 * each)
-            .div_ceil(config.block_size)
-            .min(config.num_blocks + each) as usize;
-        let samples = sequences * each as usize;
-        let rows = (config.max_num_batched_tokens as usize)
-            .min(sequences * config.max_model_len as usize)
-            .max(samples);
-
+        let config = &plan.scheduler;
+        let rope = Rope::new(&shard.attention.rotary)?;
         let mut loader = Loader {
             source,
             backend: &mut *backend,
@@ -118,103 +150,168 @@ impl Runner {
             loaded: Bytes(0),
             seed: 0,
         };
-        let weights = RankWeights::load(&mut loader, shard, rank, each > 1)?;
-        let tower = shard
-            .model
-            .vision
-            .filter(|_| plan.budget.weights.vision > Bytes(0));
-        let mut runner = Self {
-            tower: tower
-                .map(|tower| Tower::load(&mut loader, shard, rank, tower))
-                .transpose()?,
-            loaded: loader.loaded,
-            pool: Pool::new(&mut *backend, shard, &weights, plan)?,
-            buffers: Activations::new(&mut *backend, shard, &weights, rows, samples)?,
-            tables: Tables::new(
-                &mut *backend,
-                config.state.groups() as usize,
-                [rows, sequences, sequences * blocks],
-            )?,
+        let has_drafts = config.num_speculative_tokens > 0;
+        let weights = RankWeights::load(&mut loader, shard, rank, has_drafts)?;
+        let tower = match shard.model.vision {
+            Some(vision) if plan.budget.weights.vision > Bytes(0) => {
+                Some(Tower::load(&mut loader, shard, rank, vision)?)
+            }
+            _ => None,
+        };
+        let loaded = loader.loaded;
+
+        let limits = StepLimits::new(plan);
+        let pool = Pool::new(&mut *backend, shard, &weights, plan)?;
+        let buffers = Activations::new(
+            &mut *backend,
+            shard,
+            &weights,
+            limits.rows,
+            limits.logit_rows,
+        )?;
+        let blocks = limits.sequences * limits.blocks_per_sequence;
+        let groups = config.state.groups() as usize;
+        let tables = Tables::new(
+            &mut *backend,
+            groups,
+            [limits.rows, limits.sequences, blocks],
+        )?;
+        touch_host_pages(&mut *backend, &pool)?;
+        Ok(Self {
+            backend,
+            shard: shard.clone(),
+            rank,
+            config: config.clone(),
+            pool,
+            tower,
+            loaded,
             report: GraphReport {
                 reserved: plan.budget.graphs_reserved,
                 ..GraphReport::default()
             },
-            graphs: Vec::new(),
-            shard: shard.clone(),
-            config: config.clone(),
             weights,
-            rank,
-            backend,
+            buffers,
+            tables,
             rope,
-        };
-        let is_cpu = runner.backend.info().gpu_memory.is_none();
-        // A CPU's page faults then come now, and not in a timed step.
-        for &(buffer, bytes) in runner.pool.buffers.iter().filter(|_| is_cpu) {
-            runner.backend.write(buffer, &vec![0; bytes])?;
-        }
-        Ok(runner)
+            graphs: Vec::new(),
+        })
     }
 
     /// Captures a decode step at each of the plan's sizes, if the backend has graphs.
-    pub(crate) fn captured(mut self, plan: &MemoryPlan) -> Result<Self> {
-        let sizes = if self.backend.info().captures {
-            plan.graphs.full_sizes()
-        } else {
-            &[]
-        };
-        let free = self.backend.free_memory();
-        // The largest goes first, so that the others fit in the scratch memory that it makes the backend take.
-        for &size in sizes.iter().rev() {
-            let sequences = (size / (1 + self.config.num_speculative_tokens)) as usize;
-            let calls = self.prepare(Input::of_text(vec![self.padding(); sequences]))?;
-            // NCCL connects its ranks on first use, which it cannot do within a capture.
-            let sums = calls
-                .iter()
-                .filter(|call| matches!(call, Call::AllReduce(_)));
-            sums.rev()
-                .take(2)
-                .try_for_each(|&sum| self.backend.run(&[sum]))?;
-            self.graphs
-                .insert(0, (sequences, self.backend.capture(&calls)?));
+    pub(crate) fn with_graphs(mut self, plan: &MemoryPlan) -> Result<Self> {
+        let free_before = self.backend.free_memory();
+        if self.backend.info().captures {
+            // The largest goes first, so that the others fit in the scratch memory that it makes the backend take.
+            for &tokens in plan.graphs.full_sizes().iter().rev() {
+                let graph = self.capture((tokens / decode_len(&self.config)) as usize)?;
+                self.graphs.insert(0, graph);
+            }
+            tracing::info!(
+                rank = self.rank,
+                count = self.graphs.len(),
+                "graphs captured"
+            );
         }
-        self.report.count = sizes.len();
-        self.report.used = free
-            .zip(self.backend.free_memory())
-            .map(|(before, after)| before - after);
+        self.report.count = self.graphs.len();
+        if let (Some(before), Some(after)) = (free_before, self.backend.free_memory()) {
+            self.report.used = Some(before - after);
+        }
         Ok(self)
     }
 
-    /// Fills a captured step. Block 0 belongs to nobody, and it has no state.
+    fn capture(&mut self, sequences: usize) -> Result<DecodeGraph> {
+        let calls = self.prepare(ModelInput::of_text(vec![self.padding(); sequences]))?;
+        // NCCL connects its ranks on first use, which it cannot do within a capture. The last two all-reduces have
+        // the step's two sizes: that of the logits, and that of a layer's output.
+        let all_reduces = calls
+            .iter()
+            .filter(|call| matches!(call, Call::AllReduce(_)));
+        for &all_reduce in all_reduces.rev().take(2) {
+            self.backend.run(&[all_reduce])?;
+        }
+        let graph = self.backend.capture(&calls)?;
+        Ok(DecodeGraph { sequences, graph })
+    }
+
+    /// A sequence that fills a decode step up to the size of a graph. It has no GDN state, and its KV is in block 0.
+    ///
+    /// All padding thus writes the same slots at once. That is harmless on a GPU: no request holds block 0, so only
+    /// padding reads those slots, and its output is never used. The CPU backends refuse such a step, and never get
+    /// one, because they have no graphs.
     fn padding(&self) -> Segment {
-        let samples = 1 + self.config.num_speculative_tokens;
-        let blocks = vec![0; samples.div_ceil(self.config.block_size) as usize];
+        let len = decode_len(&self.config);
         Segment {
-            tokens: vec![0; samples as usize],
-            samples,
-            blocks,
+            tokens: vec![0; len as usize],
+            samples: len,
+            blocks: vec![0; len.div_ceil(self.config.block_size) as usize],
             ..Segment::default()
         }
     }
 
-    /// Tokens are counted from this rank's first word, so those of earlier ranks wrap around and lie past its last.
-    fn write(
-        &mut self,
-        Input {
-            mut segments,
-            positions,
-            ..
-        }: Input,
-    ) -> Result<StepParts> {
-        let first = self.shard.vocabulary_of(self.rank).start as u32;
-        segments
+    /// Starts a step, and says whether a graph runs it.
+    pub(crate) fn launch(&mut self, mut input: ModelInput) -> Result<bool> {
+        let Some(DecodeGraph { sequences, graph }) = self.graph_for(&input) else {
+            self.launch_eagerly(input)?;
+            return Ok(false);
+        };
+        while input.segments.len() < sequences {
+            input.push_text(self.padding());
+        }
+        self.write_input(input)?;
+        self.backend.replay(graph)?;
+        Ok(true)
+    }
+
+    /// The smallest graph that can run the step, if it has only decodes with all of their drafts.
+    fn graph_for(&self, input: &ModelInput) -> Option<DecodeGraph> {
+        let mut graphs = self.graphs.iter();
+        let smallest = graphs.find(|graph| graph.sequences >= input.segments.len())?;
+        let len = decode_len(&self.config);
+        let is_full_decode =
+            |segment: &Segment| segment.tokens.len() == len as usize && segment.samples == len;
+        let is_uniform = input.embeddings.is_empty() && input.segments.iter().all(is_full_decode);
+        is_uniform.then_some(*smallest)
+    }
+
+    fn launch_eagerly(&mut self, mut input: ModelInput) -> Result<()> {
+        let embeddings = std::mem::take(&mut input.embeddings);
+        let calls = self.prepare(input)?;
+        if embeddings.is_empty() {
+            return Ok(self.backend.run(&calls)?);
+        }
+        // The pictures' rows replace those of their placeholders, between the embedding and the first layer's norm.
+        let first_norm = calls.iter().position(|call| matches!(call, Call::Norm(_)));
+        let (embedding, layers) = calls.split_at(first_norm.expect("a pass has a norm"));
+        self.backend.run(embedding)?;
+        let view = self.buffers.update;
+        for PictureRows { first_row, bytes } in embeddings {
+            let offset = view.row(first_row).start * view.dtype.width();
+            self.backend.write_at(view.buffer, offset, &bytes)?;
+        }
+        Ok(self.backend.run(layers)?)
+    }
+
+    /// Writes a step's input to the device, and returns its calls.
+    pub(crate) fn prepare(&mut self, input: ModelInput) -> Result<Vec<Call>> {
+        let step = self.write_input(input)?;
+        Ok(self.pass(&step).trunk())
+    }
+
+    fn write_input(&mut self, mut input: ModelInput) -> Result<StepParts> {
+        // A rank embeds only its share of the vocabulary. The ids of earlier ranks wrap around, and so lie past the
+        // end of that share as those of later ranks do.
+        let first_id = self.shard.vocabulary_of(self.rank).start as u32;
+        for token in input
+            .segments
             .iter_mut()
             .flat_map(|segment| &mut segment.tokens)
-            .for_each(|token| *token = token.wrapping_sub(first));
-        self.backend.write(
-            self.buffers.angles.buffer,
-            bytemuck::cast_slice(&self.rope.angles(&positions)),
-        )?;
-        Ok(self.tables.write(&mut *self.backend, &segments)?)
+        {
+            *token = token.wrapping_sub(first_id);
+        }
+        let angles = self.rope.angles(&input.positions);
+        self.backend
+            .write(self.buffers.angles.buffer, bytemuck::cast_slice(&angles))?;
+        Ok(self.tables.write(&mut *self.backend, &input.segments)?)
     }
 
     fn pass<'a>(&'a self, step: &'a StepParts) -> Pass<'a> {
@@ -227,123 +324,88 @@ impl Runner {
         }
     }
 
-    /// Writes a step's inputs, and returns its calls.
-    pub(crate) fn prepare(&mut self, input: Input) -> Result<Vec<Call>> {
-        let step = self.write(input)?;
-        Ok(self.pass(&step).trunk())
-    }
-
-    /// Starts a step, and says whether a graph runs it.
-    pub(crate) fn launch(&mut self, mut input: Input) -> Result<bool> {
-        let (padding, embeddings) = (self.padding(), std::mem::take(&mut input.embeddings));
-        let is_like = |segment: &Segment| {
-            (segment.tokens.len(), segment.samples) == (padding.tokens.len(), padding.samples)
-        };
-        let fitting = self
-            .graphs
-            .iter()
-            .find(|&&(size, _)| size >= input.segments.len());
-        if let Some(&(size, graph)) =
-            fitting.filter(|_| embeddings.is_empty() && input.segments.iter().all(is_like))
-        {
-            (input.segments.len()..size).for_each(|_| input.push_text(padding.clone()));
-            self.write(input)?;
-            self.backend.replay(graph)?;
-            return Ok(true);
-        }
-        let (calls, change) = (self.prepare(input)?, self.buffers.update);
-        let first_norm = calls
-            .iter()
-            .position(|call| matches!(call, Call::Norm(_)))
-            .filter(|_| !embeddings.is_empty());
-        let (embedding, rest) = calls.split_at(first_norm.unwrap_or(0));
-        if !embedding.is_empty() {
-            self.backend.run(embedding)?;
-        }
-        for (row, bytes) in embeddings {
-            self.backend.write_at(
-                change.buffer,
-                change.row(row).start * change.dtype.width(),
-                &bytes,
-            )?;
-        }
-        self.backend.run(rest)?;
-        Ok(false)
-    }
-
     /// Runs a pass of the MTP head, and returns the best token of each `selected` row.
     pub(crate) fn draft(
         &mut self,
-        input: Input,
+        input: ModelInput,
         hidden: Hidden,
         selected: &[u32],
     ) -> Result<Vec<u32>> {
-        let step = self.write(input)?;
+        let step = self.write_input(input)?;
         self.backend
             .write(self.buffers.drafted.buffer, bytemuck::cast_slice(selected))?;
         let calls = self.pass(&step).drafter(hidden, selected.len());
         self.backend.run(&calls)?;
-        self.best(selected.len())
+        self.best_tokens(selected.len())
     }
 
     /// A picture's embeddings, in the format of activations.
     pub(crate) fn encode(&mut self, picture: &Picture) -> Result<Vec<u8>> {
-        let rows = self
+        let tower = self
             .tower
             .as_ref()
-            .expect("pictures are refused without a tower")
-            .encode(&mut *self.backend, picture)?;
+            .expect("pictures are refused without a tower");
+        let rows = tower.encode(&mut *self.backend, picture)?;
         Ok(self.buffers.update.dtype.encode(&Vec::from_iter(rows)))
     }
 
-    /// The best token after each position of `tokens`, from one prefill that overwrites the pool's first blocks. It
+    /// The best token after each position of `tokens`, from one prefill that overwrites the pool's first blocks. This
     /// tests a fast backend without letting one near tie change all that follows.
     pub fn best_next_tokens(&mut self, tokens: &[u32]) -> Result<Vec<u32>> {
-        let (config, count) = (&self.config, tokens.len() as u32);
-        let fits = (1..=config
+        let config = &self.config;
+        let len = tokens.len() as u32;
+        let max_len = config
             .max_num_seqs
             .min(config.max_num_batched_tokens)
-            .min(config.max_model_len))
-            .contains(&count);
-        let blocks: Vec<u32> = (1..=count.div_ceil(config.block_size)).collect();
-        if !fits
-            || blocks.len() >= config.num_blocks as usize
-            || tokens
-                .iter()
-                .any(|&token| token as usize >= self.shard.vocab)
-        {
-            return Err(EngineError::Unsupported(
-                "these tokens in one step with logits for each".into(),
-            ));
+            .min(config.max_model_len);
+        let num_blocks = len.div_ceil(config.block_size);
+        let fits = (1..=max_len).contains(&len) && num_blocks < config.num_blocks;
+        let are_known = tokens
+            .iter()
+            .all(|&token| (token as usize) < self.shard.vocab);
+        if !fits || !are_known {
+            let step = "these tokens in one step with logits for each";
+            return Err(EngineError::Unsupported(step.into()));
         }
-        let mut step = self.write(Input::of_text([Segment {
+        let mut step = self.write_input(ModelInput::of_text([Segment {
             tokens: tokens.into(),
-            samples: count,
-            blocks,
+            samples: len,
+            blocks: (1..=num_blocks).collect(),
             ..Segment::default()
         }]))?;
-        // With logits for every row it has the form of a decode with drafts.
+        // With logits for every row the segment looks like a decode with drafts, but it must run as a prefill.
         std::mem::swap(&mut step.decodes, &mut step.prefills);
         let calls = self.pass(&step).trunk();
         self.backend.run(&calls)?;
-        self.best(tokens.len())
+        self.best_tokens(tokens.len())
     }
 
-    /// Waits for the step, and returns the best token of each of its `samples` rows of logits.
-    pub(crate) fn best(&mut self, samples: usize) -> Result<Vec<u32>> {
-        let mut tokens = vec![0; samples];
+    /// Waits for the latest pass, and returns the best token of each of its rows of logits.
+    pub(crate) fn best_tokens(&mut self, num_rows: usize) -> Result<Vec<u32>> {
+        let mut tokens = vec![0; num_rows];
         self.backend
             .read(self.buffers.best, 0, bytemuck::cast_slice_mut(&mut tokens))?;
         Ok(tokens)
     }
 
-    pub(crate) fn logits(&mut self, sample: usize) -> Result<Vec<f32>> {
-        let (view, mut logits) = (self.buffers.logits, vec![0.0; self.shard.model.vocab]);
-        self.backend.read(
-            view.buffer,
-            4 * view.row(sample).start,
-            bytemuck::cast_slice_mut(&mut logits),
-        )?;
+    /// One of the latest pass's rows of logits.
+    pub(crate) fn logits(&mut self, row: usize) -> Result<Vec<f32>> {
+        let view = self.buffers.logits;
+        let offset = view.row(row).start * size_of::<f32>();
+        let mut logits = vec![0.0; self.shard.model.vocab];
+        self.backend
+            .read(view.buffer, offset, bytemuck::cast_slice_mut(&mut logits))?;
         Ok(logits)
     }
+}
+
+/// Makes the page faults of a pool in host memory come at start-up, and not in a timed step.
+fn touch_host_pages(backend: &mut dyn Backend, pool: &Pool) -> Result<()> {
+    if backend.info().gpu_memory.is_some() {
+        return Ok(());
+    }
+    for &(buffer, bytes) in &pool.buffers {
+        backend.write(buffer, &vec![0; bytes])?;
+    }
+    Ok(())
 }

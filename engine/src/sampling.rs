@@ -1,3 +1,7 @@
+//! Picking a token from a row of logits, on the host.
+
+use std::cmp::Ordering;
+
 use rand::{Rng, RngExt};
 
 /// How a request picks its tokens. The default is greedy.
@@ -25,13 +29,23 @@ impl Default for Sampling {
     }
 }
 
+/// A token that may be drawn.
+struct WeightedToken {
+    id: u32,
+    /// The token's probability, relative to that of the best token.
+    weight: f64,
+}
+
 impl Sampling {
     /// What is out of range, if anything.
     pub fn problem(&self) -> Option<&'static str> {
-        let bad_temperature = !(self.temperature >= 0.0 && self.temperature.is_finite());
-        let bad_top_p = !(self.top_p > 0.0 && self.top_p <= 1.0);
-        (bad_temperature.then_some("temperature must be 0 or more"))
-            .or(bad_top_p.then_some("top_p must be above 0 and at most 1"))
+        if !(self.temperature >= 0.0 && self.temperature.is_finite()) {
+            return Some("temperature must be 0 or more");
+        }
+        if !(self.top_p > 0.0 && self.top_p <= 1.0) {
+            return Some("top_p must be above 0 and at most 1");
+        }
+        None
     }
 
     pub(crate) fn is_greedy(&self) -> bool {
@@ -40,35 +54,47 @@ impl Sampling {
 
     /// `best` is the token with the largest logit.
     pub(crate) fn draw(&self, logits: &[f32], best: u32, rng: &mut impl Rng) -> u32 {
-        let weight =
-            |logit: &f32| f64::from(((logit - logits[best as usize]) / self.temperature).exp());
-        let mut kept: Vec<(u32, f64)> = (0..)
-            .zip(logits.iter().map(weight))
-            .filter(|&(_, weight)| weight > 0.0)
-            .collect();
-        let by_weight = |a: &(u32, f64), b: &(u32, f64)| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0));
-        let cut = (1..kept.len()).contains(&self.top_k);
-        if cut {
-            kept.select_nth_unstable_by(self.top_k, by_weight);
+        let mut kept = self.weigh(logits, logits[best as usize]);
+        let has_top_k = (1..kept.len()).contains(&self.top_k);
+        if has_top_k {
+            kept.select_nth_unstable_by(self.top_k, likeliest_first);
             kept.truncate(self.top_k);
         }
-        let total = |kept: &[(u32, f64)]| kept.iter().map(|(_, weight)| weight).sum::<f64>();
-        // The index at which the running sum reaches `mass`.
-        let reaching = |kept: &[(u32, f64)], mut mass: f64| {
-            kept.iter()
-                .take_while(|(_, weight)| {
-                    mass -= weight;
-                    mass > 0.0
-                })
-                .count()
-        };
-        if cut || self.top_p < 1.0 {
-            kept.sort_unstable_by(by_weight);
-            kept.truncate(reaching(&kept, f64::from(self.top_p) * total(&kept)) + 1);
+        // Selection leaves an order that is not specified, and a seeded draw must not depend on that.
+        if has_top_k || self.top_p < 1.0 {
+            kept.sort_unstable_by(likeliest_first);
+            kept.truncate(index_reaching(&kept, self.top_p.into()) + 1);
         }
-        kept.get(reaching(&kept, rng.random::<f64>() * total(&kept)))
-            .map_or(best, |&(token, _)| token)
+        let drawn = kept.get(index_reaching(&kept, rng.random()));
+        drawn.map_or(best, |token| token.id)
     }
+
+    /// The tokens whose probability is above zero.
+    fn weigh(&self, logits: &[f32], best_logit: f32) -> Vec<WeightedToken> {
+        let weigh = |(id, logit): (u32, &f32)| WeightedToken {
+            id,
+            weight: ((logit - best_logit) / self.temperature).exp().into(),
+        };
+        let tokens = (0..).zip(logits).map(weigh);
+        tokens.filter(|token| token.weight > 0.0).collect()
+    }
+}
+
+fn likeliest_first(a: &WeightedToken, b: &WeightedToken) -> Ordering {
+    b.weight.total_cmp(&a.weight).then(a.id.cmp(&b.id))
+}
+
+/// The index at which the running sum of weights reaches `share` of the total. Rounding can put it past the end.
+fn index_reaching(tokens: &[WeightedToken], share: f64) -> usize {
+    let total: f64 = tokens.iter().map(|token| token.weight).sum();
+    let mut remaining = share * total;
+    for (index, token) in tokens.iter().enumerate() {
+        remaining -= token.weight;
+        if remaining <= 0.0 {
+            return index;
+        }
+    }
+    tokens.len()
 }
 
 #[cfg(test)]
@@ -77,37 +103,35 @@ mod tests {
 
     use super::*;
 
+    #[track_caller]
+    fn assert_drawn_in_proportion(temperature: f32, top_k: usize, top_p: f32, weights: [f64; 4]) {
+        const DRAWS: u32 = 20_000;
+        let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
+        let sampling = Sampling {
+            temperature,
+            top_k,
+            top_p,
+            seed: 0,
+        };
+        let mut rng = rand_pcg::Pcg64Mcg::seed_from_u64(1);
+        let mut counts = [0; 4];
+        for _ in 0..DRAWS {
+            counts[sampling.draw(&logits, 1, &mut rng) as usize] += 1;
+        }
+        let total: f64 = weights.iter().sum();
+        for (count, weight) in counts.into_iter().zip(weights) {
+            let share = f64::from(count) / f64::from(DRAWS);
+            assert!((share - weight / total).abs() < 0.012, "{counts:?}");
+            assert_eq!(count == 0, weight == 0.0, "{counts:?}");
+        }
+    }
+
     #[test]
     fn tokens_are_drawn_in_proportion_among_those_that_are_kept() {
-        let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
-        let cases = [
-            ((1.0, 0, 1.0), [0.1, 0.4, 0.2, 0.3]),
-            (
-                (0.5, 0, 1.0),
-                [1.0 / 30.0, 16.0 / 30.0, 4.0 / 30.0, 9.0 / 30.0],
-            ),
-            ((1.0, 2, 1.0), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
-            ((1.0, 0, 0.75), [0.0, 4.0 / 9.0, 2.0 / 9.0, 3.0 / 9.0]),
-            ((1.0, 3, 0.75), [0.0, 4.0 / 7.0, 0.0, 3.0 / 7.0]),
-        ];
-        for ((temperature, top_k, top_p), expected) in cases {
-            let (mut rng, mut shares) = (rand_pcg::Pcg64Mcg::seed_from_u64(1), [0.0f64; 4]);
-            (0..20_000).for_each(|_| {
-                shares[Sampling {
-                    temperature,
-                    top_k,
-                    top_p,
-                    seed: 0,
-                }
-                .draw(&logits, 1, &mut rng) as usize] += 5e-5
-            });
-            assert!(
-                shares
-                    .iter()
-                    .zip(expected)
-                    .all(|(&got, want)| (got - want).abs() < 0.012 && (got == 0.0) == (want == 0.0)),
-                "{shares:?}"
-            );
-        }
+        assert_drawn_in_proportion(1.0, 0, 1.0, [1.0, 4.0, 2.0, 3.0]);
+        assert_drawn_in_proportion(0.5, 0, 1.0, [1.0, 16.0, 4.0, 9.0]);
+        assert_drawn_in_proportion(1.0, 2, 1.0, [0.0, 4.0, 0.0, 3.0]);
+        assert_drawn_in_proportion(1.0, 0, 0.75, [0.0, 4.0, 2.0, 3.0]);
+        assert_drawn_in_proportion(1.0, 3, 0.75, [0.0, 4.0, 0.0, 3.0]);
     }
 }

@@ -1,5 +1,5 @@
-//! Moves a request's cache between workers, through the host. It travels head by head, so the two may differ in their
-//! ranks, their block size and the layout of their pools.
+//! Moves a request's cache between workers, through the host. The cache travels head by head, so the two workers may
+//! differ in their ranks, their block size and the layout of their pools.
 
 use std::ops::Range;
 
@@ -7,157 +7,195 @@ use rustc_hash::FxHashMap;
 use twinfer_model::backend::{Buffer, KvCache, States};
 use twinfer_scheduler::Held;
 
+use crate::error::Result;
 use crate::pool::LayerCache;
-use crate::scheduler_output::block_numbers as numbers;
-use crate::{Result, Runner};
+use crate::runner::Runner;
+use crate::scheduler_output::block_numbers;
 
+/// A request's cache on the host, or one rank's part of it.
+pub(crate) type HostCache = FxHashMap<HeadKey, Vec<u8>>;
+
+/// Names what one head keeps. Layers and heads are counted over the whole model, and not within a rank.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Kind {
-    Keys,
-    Values,
-    State,
-    /// The convolution's latest queries, keys or values.
-    Window(usize),
+pub(crate) struct HeadKey {
+    layer: usize,
+    content: HeadContent,
+    head: usize,
 }
 
-/// A layer, a kind and a head, as the whole model counts them.
-type Name = (usize, Kind, usize);
-pub(crate) type Cache = FxHashMap<Name, Vec<u8>>;
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum HeadContent {
+    Keys,
+    Values,
+    GdnState,
+    // The latest inputs of a GDN layer's convolution.
+    ConvQueries,
+    ConvKeys,
+    ConvValues,
+}
 
-/// Where one side keeps the cache, and the tokens that move.
-pub(crate) struct Place {
-    kv: Vec<u32>,
-    state: Vec<u32>,
+/// Where one worker keeps a request's cache, and the tokens whose KV moves.
+pub(crate) struct CacheLocation {
+    kv_blocks: Vec<u32>,
+    state_blocks: Vec<u32>,
     tokens: Range<u32>,
 }
 
-impl Place {
+impl CacheLocation {
     pub(crate) fn new(held: Held, tokens: Range<u32>) -> Self {
         Self {
-            kv: numbers(held.kv),
-            state: numbers(held.state),
+            kv_blocks: block_numbers(held.kv),
+            state_blocks: block_numbers(held.state),
             tokens,
         }
     }
 }
 
-/// What one rank holds under a name: the offset and the length of each run of bytes.
-struct Piece(Name, Buffer, Vec<(usize, usize)>);
-
-fn attention_pieces(
-    layer: usize,
-    cache: KvCache,
-    heads: Range<usize>,
-    place: &Place,
-) -> Vec<Piece> {
-    let ([first, end], size) = (
-        [place.tokens.start, place.tokens.end].map(|token| token as usize),
-        cache.block_size,
-    );
-    let piece = |(own, head): (usize, usize), kind, offset: usize| {
-        let run = |block: usize| {
-            let tokens = first.max(block * size)..end.min((block + 1) * size);
-            (
-                cache.key_at(&place.kv, tokens.start, own) + offset,
-                tokens.len() * cache.heads.dim * cache.dtype.width(),
-            )
-        };
-        Piece(
-            (layer, kind, head),
-            cache.buffer,
-            (first / size..end.div_ceil(size)).map(run).collect(),
-        )
-    };
-    heads
-        .enumerate()
-        .flat_map(|head| {
-            [
-                piece(head, Kind::Keys, 0),
-                piece(head, Kind::Values, cache.value_offset()),
-            ]
-        })
-        .collect()
-}
-
-fn gdn_pieces(
-    layer: usize,
-    states @ States { gdn, buffer, .. }: States,
-    rank: usize,
-    place: &Place,
-) -> Vec<Piece> {
-    let (page, state) = (
-        place.state[states.group] as usize * states.page_bytes,
-        states.window_offset() / gdn.value_heads,
-    );
-    let own_state = |own: usize| {
-        Piece(
-            (layer, Kind::State, rank * gdn.value_heads + own),
-            buffer,
-            vec![(page + own * state, state)],
-        )
-    };
-    let mut pieces: Vec<Piece> = (0..gdn.value_heads).map(own_state).collect();
-    let (mut at, width) = (page + states.window_offset(), states.window_dtype.width());
-    let parts = [
-        (gdn.key_heads, gdn.key_dim),
-        (gdn.key_heads, gdn.key_dim),
-        (gdn.value_heads, gdn.value_dim),
-    ];
-    for (part, (heads, dim)) in parts.into_iter().enumerate() {
-        for head in rank * heads..(rank + 1) * heads {
-            let runs = (0..gdn.conv_kernel - 1)
-                .map(|age| (at + age * gdn.channels() * width, dim * width));
-            pieces.push(Piece(
-                (layer, Kind::Window(part), head),
-                buffer,
-                runs.collect(),
-            ));
-            at += dim * width;
-        }
-    }
-    pieces
+/// Where in its pool a rank has the content of one [`HeadKey`].
+struct HeadRegion {
+    key: HeadKey,
+    buffer: Buffer,
+    /// Ranges of the buffer's bytes, in the order in which they travel.
+    spans: Vec<Range<usize>>,
 }
 
 impl Runner {
-    fn pieces(&self, place: &Place) -> Vec<Piece> {
-        let pieces = |(layer, cache): (usize, &LayerCache)| match *cache {
-            LayerCache::Attention(cache) => {
-                attention_pieces(layer, cache, self.shard.kv_heads_of(self.rank), place)
-            }
-            LayerCache::Gdn(states) => gdn_pieces(layer, states, self.rank, place),
-        };
-        self.pool
-            .layers
-            .iter()
-            .enumerate()
-            .flat_map(pieces)
-            .collect()
-    }
-
-    pub(crate) fn export(&mut self, place: &Place) -> Result<Cache> {
-        let mut cache = Cache::default();
-        for Piece(name, buffer, runs) in self.pieces(place) {
-            let bytes = cache.entry(name).or_default();
-            for (offset, length) in runs {
+    /// Copies this rank's part of a cache to the host.
+    pub(crate) fn export(&mut self, location: &CacheLocation) -> Result<HostCache> {
+        let mut cache = HostCache::default();
+        for region in self.regions(location) {
+            let bytes = cache.entry(region.key).or_default();
+            for span in region.spans {
                 let start = bytes.len();
-                bytes.resize(start + length, 0);
-                self.backend.read(buffer, offset, &mut bytes[start..])?;
+                bytes.resize(start + span.len(), 0);
+                self.backend
+                    .read(region.buffer, span.start, &mut bytes[start..])?;
             }
         }
         Ok(cache)
     }
 
-    /// A sender that does not draft has nothing for the MTP head, whose cache is then zeros.
-    pub(crate) fn import(&mut self, place: &Place, cache: &Cache) -> Result<()> {
-        for Piece(name, buffer, runs) in self.pieces(place) {
-            let mut rest = cache.get(&name).map_or(&[][..], Vec::as_slice);
-            for (offset, length) in runs {
-                match rest.split_off(..length) {
-                    Some(bytes) => self.backend.write_at(buffer, offset, bytes)?,
-                    None => self.backend.write_at(buffer, offset, &vec![0; length])?,
+    /// Copies this rank's part of a cache from the host. A sender that does not draft has nothing for the MTP head,
+    /// whose cache is then zeros.
+    pub(crate) fn import(&mut self, location: &CacheLocation, cache: &HostCache) -> Result<()> {
+        for HeadRegion { key, buffer, spans } in self.regions(location) {
+            let mut rest = cache.get(&key).map_or(&[][..], Vec::as_slice);
+            for span in spans {
+                match rest.split_off(..span.len()) {
+                    Some(bytes) => self.backend.write_at(buffer, span.start, bytes)?,
+                    None => self
+                        .backend
+                        .write_at(buffer, span.start, &vec![0; span.len()])?,
                 }
             }
         }
         Ok(())
     }
+
+    fn regions(&self, location: &CacheLocation) -> Vec<HeadRegion> {
+        let mut regions = Vec::new();
+        for (layer, cache) in self.pool.layers.iter().enumerate() {
+            match cache {
+                LayerCache::Attention(cache) => {
+                    let heads = self.shard.kv_heads_of(self.rank);
+                    regions.extend(kv_regions(layer, cache, heads, location));
+                }
+                LayerCache::Gdn(states) => {
+                    let page = location.state_blocks[states.group] as usize * states.page_bytes;
+                    regions.extend(state_regions(layer, states, self.rank, page));
+                    regions.extend(conv_regions(layer, states, self.rank, page));
+                }
+            }
+        }
+        regions
+    }
+}
+
+/// The keys and the values of each of a rank's `heads`, with a span for each block.
+fn kv_regions(
+    layer: usize,
+    cache: &KvCache,
+    heads: Range<usize>,
+    location: &CacheLocation,
+) -> Vec<HeadRegion> {
+    let first_token = location.tokens.start as usize;
+    let end_token = location.tokens.end as usize;
+    let block_size = cache.block_size;
+    let token_bytes = cache.heads.dim * cache.dtype.width();
+    let mut regions = Vec::new();
+    for (local_head, head) in heads.enumerate() {
+        for (content, offset) in [
+            (HeadContent::Keys, 0),
+            (HeadContent::Values, cache.value_offset()),
+        ] {
+            let span_in = |block: usize| {
+                let tokens =
+                    first_token.max(block * block_size)..end_token.min((block + 1) * block_size);
+                let start = cache.key_at(&location.kv_blocks, tokens.start, local_head) + offset;
+                start..start + tokens.len() * token_bytes
+            };
+            let blocks = first_token / block_size..end_token.div_ceil(block_size);
+            regions.push(HeadRegion {
+                key: HeadKey {
+                    layer,
+                    content,
+                    head,
+                },
+                buffer: cache.buffer,
+                spans: blocks.map(span_in).collect(),
+            });
+        }
+    }
+    regions
+}
+
+/// The recurrent state of each of a rank's value heads, in the page that begins at the byte `page`.
+fn state_regions(layer: usize, states: &States, rank: usize, page: usize) -> Vec<HeadRegion> {
+    let num_heads = states.gdn.value_heads;
+    let head_bytes = states.window_offset() / num_heads;
+    let region = |local_head: usize| {
+        let start = page + local_head * head_bytes;
+        let span = start..start + head_bytes;
+        HeadRegion {
+            key: HeadKey {
+                layer,
+                content: HeadContent::GdnState,
+                head: rank * num_heads + local_head,
+            },
+            buffer: states.buffer,
+            spans: vec![span],
+        }
+    };
+    (0..num_heads).map(region).collect()
+}
+
+/// The convolution's window has a row for each of the latest tokens, with all queries, all keys and all values. So
+/// each head has a span in each row.
+fn conv_regions(layer: usize, states: &States, rank: usize, page: usize) -> Vec<HeadRegion> {
+    let gdn = states.gdn;
+    let width = states.window_dtype.width();
+    let row_bytes = gdn.channels() * width;
+    let mut first_row_offset = page + states.window_offset();
+    let mut regions = Vec::new();
+    for (content, num_heads, dim) in [
+        (HeadContent::ConvQueries, gdn.key_heads, gdn.key_dim),
+        (HeadContent::ConvKeys, gdn.key_heads, gdn.key_dim),
+        (HeadContent::ConvValues, gdn.value_heads, gdn.value_dim),
+    ] {
+        let head_bytes = dim * width;
+        for head in rank * num_heads..(rank + 1) * num_heads {
+            let starts = (0..gdn.conv_kernel - 1).map(|row| first_row_offset + row * row_bytes);
+            regions.push(HeadRegion {
+                key: HeadKey {
+                    layer,
+                    content,
+                    head,
+                },
+                buffer: states.buffer,
+                spans: starts.map(|start| start..start + head_bytes).collect(),
+            });
+            first_row_offset += head_bytes;
+        }
+    }
+    regions
 }

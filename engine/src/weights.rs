@@ -9,8 +9,8 @@ use twinfer_model::layers::{
     VectorWeight,
 };
 
+use crate::error::{EngineError, Result};
 use crate::loader::{Loader, TensorRows};
-use crate::{EngineError, Result};
 
 /// A block whose weights are on the backend.
 pub(crate) struct LoadedBlock {

@@ -38,7 +38,7 @@ impl Worker {
                 let started = Instant::now();
                 let runner = Runner::load(backend, rank, shard, plan, source, progress)?;
                 tracing::info!(rank, size = %runner.loaded, took = ?started.elapsed(), "weights loaded");
-                runner.captured(plan)
+                runner.with_graphs(plan)
             })
         };
         let mut loaded: Vec<Result<Runner>> = thread::scope(|scope| {

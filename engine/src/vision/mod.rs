@@ -12,8 +12,9 @@ use twinfer_model::{Shard, Vision};
 use self::linear::{Projector, TowerLinear};
 use self::math::PatchPlace;
 use self::weights::{TowerLoader, TowerWeights};
+use crate::error::{EngineError, Result};
 use crate::loader::Loader;
-use crate::{EngineError, Picture, Result};
+use crate::request::Picture;
 
 const COLOURS: usize = 3;
 /// The byte of a colour that becomes 0, as bytes are scaled to the range from -1 to 1.

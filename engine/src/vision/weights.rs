@@ -6,7 +6,7 @@ use twinfer_model::{Shard, Vision, WeightFormat};
 
 use super::linear::TowerLinear;
 use super::math::LayerNorm;
-use crate::Result;
+use crate::error::Result;
 use crate::loader::{Loader, TensorRows};
 
 /// What the names of the tower's tensors begin with.
