@@ -66,26 +66,29 @@ fn generate_takes_token_ids_and_needs_no_tokenizer() {
     }
 }
 
+/// The model stays in float32, and the prompt takes two steps, so that the second reads what the first has stored.
 #[test]
 fn narrow_caches_and_states_run() {
-    let tokens = |settings: &str| {
+    let generate = |setting: &str| {
+        let settings = format!("engine.dtype=float32 engine.max_num_batched_tokens=2 {setting}");
         json(&format!(
             "generate --model {} --token-ids 5,6,7 --max-tokens 1 --logits {}",
             checkpoint("qwen3-next"),
-            set(settings)
+            set(&settings)
         ))
     };
-    let exact = tokens("engine.dtype=float32");
-    for settings in [
+    let exact = generate("engine.kv_cache_dtype=auto");
+    assert_eq!(generate("engine.mamba_ssm_cache_dtype=float32"), exact);
+    for setting in [
         "engine.kv_cache_dtype=fp8",
         "engine.kv_cache_dtype=fp8_e5m2",
-        "engine.mamba_ssm_cache_dtype=float32",
+        "engine.mamba_ssm_cache_dtype=bfloat16",
     ] {
-        let answer = tokens(settings);
+        let answer = generate(setting);
+        assert_eq!(answer["token_ids"], exact["token_ids"], "{setting}");
         assert!(
-            answer["token_ids"] == exact["token_ids"]
-                && answer["prompt_logits"] != exact["prompt_logits"],
-            "{settings}"
+            answer["prompt_logits"] != exact["prompt_logits"],
+            "{setting}"
         );
     }
 }

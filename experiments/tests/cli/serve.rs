@@ -295,14 +295,18 @@ fn a_crafted_prompt_gets_no_hit_from_another_clients() {
     }
 }
 
+/// Each chunk repeats the model's name, so under a long one the stalled stream soon outgrows the sockets' buffers.
 #[test]
 fn a_reader_that_stalls_holds_up_nobody_and_a_full_queue_gets_429() {
-    let (server, short) = (
-        Server::of("llama", "--max-requests 2 --max-model-len 65536"),
-        json!({"prompt": [1], "max_tokens": 3}),
-    );
-    let stalled = server.begin(&endless());
-    server.wait_for("num_requests_running", 1.0);
+    let long_name = "x".repeat(50_000);
+    let options =
+        format!("--max-requests 2 --max-model-len 65536 --served-model-name llama {long_name}");
+    let server = Server::of("llama", &options);
+    let short = json!({"prompt": [1], "max_tokens": 3});
+    let mut bulky = endless();
+    bulky["model"] = long_name.into();
+    let stalled = server.begin(&bulky);
+    wait_until(|| server.metric("generation_tokens_total") > 1000.0);
     assert_eq!(server.post(&short).0, 200);
     let mut whole = endless();
     whole["stream"] = false.into();
