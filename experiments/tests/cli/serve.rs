@@ -1,3 +1,5 @@
+//! `twinfer serve` and `twinfer bench`, over real sockets.
+
 use std::io::{BufRead, BufReader, Lines, Read, Write};
 use std::net::TcpStream;
 use std::process::{Child, ChildStderr, Stdio};
@@ -134,14 +136,10 @@ fn endless() -> Value {
 
 #[test]
 fn completions_are_the_same_whole_and_streamed_and_stop_where_asked() {
-    let (server, expected) = (
-        Server::of("moe-fp8", "--set engine.num_speculative_tokens=2"),
-        read_json(checkpoint("moe-fp8/expected.json")),
-    );
-    let (case, greedy) = (
-        &expected["cases"][4],
-        expected["cases"][4]["greedy"].as_array().unwrap(),
-    );
+    let server = Server::of("moe-fp8", "--set engine.num_speculative_tokens=2");
+    let expected = read_json(checkpoint("moe-fp8/expected.json"));
+    let case = &expected["cases"][4];
+    let greedy = expected["cases"][4]["greedy"].as_array().unwrap();
     let mut body = json!({"prompt": case["input_ids"], "max_tokens": 24, "temperature": 0, "return_token_ids": true, "n": 1, "ignore_eos": true});
     let whole = server.post(&body).1;
     assert_eq!(
@@ -152,7 +150,8 @@ fn completions_are_the_same_whole_and_streamed_and_stop_where_asked() {
         [&case["greedy"], &json!(89)]
     );
 
-    (body["stream"], body["stream_options"]) = (true.into(), json!({"include_usage": true}));
+    body["stream"] = true.into();
+    body["stream_options"] = json!({"include_usage": true});
     let text = |chunks: &[Value]| {
         String::from_iter(
             chunks
@@ -336,15 +335,17 @@ fn clients_that_hang_up_at_random_leave_no_blocks_and_no_memory() {
     };
     let resident = [0, 1, 2, 3].map(|_| {
         thread::scope(|scope| {
-            (0..256).for_each(|number| drop(scope.spawn(move || client(number))))
+            for number in 0..256 {
+                scope.spawn(move || client(number));
+            }
         });
-        [
+        for name in [
             "num_requests_waiting",
             "num_requests_running",
             "kv_cache_usage_perc",
-        ]
-        .iter()
-        .for_each(|name| server.wait_for(name, 0.0));
+        ] {
+            server.wait_for(name, 0.0);
+        }
         server.resident_kib()
     });
     assert!(resident[3] < resident[1] + 8192, "{resident:?}");
@@ -382,10 +383,8 @@ fn sigterm_lets_a_request_finish_and_the_recorded_traffic_can_be_simulated() {
 
 #[test]
 fn bench_writes_results_that_validate_reads() {
-    let (server, folder) = (
-        Server::start("llama8b-h100 --simulated"),
-        TempDir::new().unwrap(),
-    );
+    let server = Server::start("llama8b-h100 --simulated");
+    let folder = TempDir::new().unwrap();
     let workload = set(
         "workload.num_prompts=6 workload.max_concurrency=3 workload.input_len=300 workload.output_len=10",
     );
@@ -404,10 +403,8 @@ fn bench_writes_results_that_validate_reads() {
             .status
             .success()
     );
-    let (measured, checked) = (
-        read_json(folder.path().join("summary.json")),
-        json(&format!("validate {}", folder.path().display())),
-    );
+    let measured = read_json(folder.path().join("summary.json"));
+    let checked = json(&format!("validate {}", folder.path().display()));
     for (key, expected) in [
         ("completed", 6),
         ("total_input_tokens", 1800),
