@@ -12,7 +12,7 @@ use twinfer_model::backend::{
 pub fn connect(backends: Vec<Box<dyn Backend>>) -> Vec<Box<dyn Backend>> {
     let rendezvous = Arc::default();
     let num_ranks = backends.len();
-    let join = |(rank, inner): (usize, Box<dyn Backend>)| {
+    let join = |(rank, inner): (usize, Box<dyn Backend>)| -> Box<dyn Backend> {
         let has_own_group = inner.breaker().is_some();
         if has_own_group || num_ranks == 1 {
             return inner;

@@ -78,7 +78,7 @@ pub(crate) fn abort_peers_on_failure<T>(
 ) -> Result<T> {
     let result = catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let message = match panic.downcast_ref::<String>() {
-            Some(formatted) => formatted,
+            Some(formatted) => formatted.as_str(),
             None => panic.downcast_ref::<&str>().copied().unwrap_or_default(),
         };
         Err(BackendError::Device(format!("it panicked: {message}")).into())

@@ -12,7 +12,7 @@ use crate::api_error::{ApiError, parse_param};
 use crate::chat::normalize_messages;
 use crate::handle::GenerationRequest;
 use crate::model::ServedModel;
-use crate::response::{Endpoint, ResponseOptions};
+use crate::response::{ApiEndpoint, ResponseOptions};
 
 /// No tokenizer has tokens this long on average, so a longer text is refused before it is tokenized.
 const MAX_BYTES_PER_TOKEN: usize = 64;
@@ -61,7 +61,7 @@ struct StreamOptions {
 /// Checks and tokenizes a request. This can take long, so it must not run on the HTTP thread.
 pub(crate) fn parse_request(
     model: &ServedModel,
-    endpoint: Endpoint,
+    endpoint: ApiEndpoint,
     id: RequestId,
     bytes: &[u8],
 ) -> Result<(GenerationRequest, ResponseOptions), ApiError> {
@@ -119,14 +119,14 @@ impl RequestBody {
     fn take_prompt(
         &mut self,
         model: &ServedModel,
-        endpoint: Endpoint,
+        endpoint: ApiEndpoint,
         submission: &mut Submission,
     ) -> Result<(), ApiError> {
         match endpoint {
-            Endpoint::Chat => self
+            ApiEndpoint::Chat => self
                 .take_messages(model, submission)
                 .map_err(|error| error.for_param("messages")),
-            Endpoint::Completion => {
+            ApiEndpoint::Completion => {
                 let prompt = self.others.remove("prompt").unwrap_or_default();
                 submission.prompt =
                     completion_prompt(model, prompt).map_err(|error| error.for_param("prompt"))?;
@@ -173,7 +173,7 @@ impl RequestBody {
     fn set_limits(
         &self,
         model: &ServedModel,
-        endpoint: Endpoint,
+        endpoint: ApiEndpoint,
         submission: &mut Submission,
     ) -> Result<(), ApiError> {
         let prompt_len = submission.prompt.len();
@@ -181,8 +181,8 @@ impl RequestBody {
         let room = (context as usize).saturating_sub(prompt_len) as u32;
         let asked = self.max_completion_tokens.or(self.max_tokens);
         let max_tokens = asked.unwrap_or(match endpoint {
-            Endpoint::Chat => room,
-            Endpoint::Completion => room.min(DEFAULT_COMPLETION_TOKENS),
+            ApiEndpoint::Chat => room,
+            ApiEndpoint::Completion => room.min(DEFAULT_COMPLETION_TOKENS),
         });
         if room == 0 || max_tokens > room {
             let message = format!(

@@ -14,7 +14,7 @@ use crate::api_error::ApiError;
 use crate::handle::{OutputStream, RequestOutput};
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Endpoint {
+pub(crate) enum ApiEndpoint {
     /// `/v1/chat/completions`
     Chat,
     /// `/v1/completions`
@@ -25,7 +25,7 @@ pub(crate) enum Endpoint {
 pub(crate) struct ResponseOptions {
     pub(crate) id: RequestId,
     pub(crate) model_name: String,
-    pub(crate) endpoint: Endpoint,
+    pub(crate) endpoint: ApiEndpoint,
     pub(crate) prompt_tokens: usize,
     pub(crate) stream: bool,
     /// Whether a stream ends with a chunk that has only the usage.
@@ -121,9 +121,9 @@ impl ResponseWriter {
     fn to_json(&self, output: &RequestOutput) -> Value {
         let options = &self.options;
         let (id_prefix, object) = match options.endpoint {
-            Endpoint::Completion => ("cmpl", "text_completion"),
-            Endpoint::Chat if options.stream => ("chatcmpl", "chat.completion.chunk"),
-            Endpoint::Chat => ("chatcmpl", "chat.completion"),
+            ApiEndpoint::Completion => ("cmpl", "text_completion"),
+            ApiEndpoint::Chat if options.stream => ("chatcmpl", "chat.completion.chunk"),
+            ApiEndpoint::Chat => ("chatcmpl", "chat.completion"),
         };
         let mut json = json!({
             "id": format!("{id_prefix}-{}-{}", self.created, options.id.0),
@@ -142,9 +142,9 @@ impl ResponseWriter {
         let finish_reason = output.finished.map(|finished| finished.reason.name());
         let mut choice = json!({"index": 0, "logprobs": null, "finish_reason": finish_reason});
         match self.options.endpoint {
-            Endpoint::Completion => choice["text"] = json!(output.text),
-            Endpoint::Chat if self.options.stream => choice["delta"] = self.message(output),
-            Endpoint::Chat => choice["message"] = self.message(output),
+            ApiEndpoint::Completion => choice["text"] = json!(output.text),
+            ApiEndpoint::Chat if self.options.stream => choice["delta"] = self.message(output),
+            ApiEndpoint::Chat => choice["message"] = self.message(output),
         }
         if self.options.return_token_ids {
             choice["token_ids"] = json!(output.token_ids);

@@ -21,7 +21,7 @@ use crate::handle::TwinHandle;
 use crate::metrics::ServerMetrics;
 use crate::model::ServedModel;
 use crate::request::parse_request;
-use crate::response::{Endpoint, respond, unix_time};
+use crate::response::{ApiEndpoint, respond, unix_time};
 
 const MAX_BODY_MIB: usize = 32;
 const MAX_BODY_BYTES: usize = MAX_BODY_MIB << 20;
@@ -41,8 +41,8 @@ pub(crate) struct AppState {
 
 /// As in vLLM, the key guards /v1 alone.
 pub(crate) fn router(state: Arc<AppState>) -> Router {
-    let chat = |state, request| complete(state, Endpoint::Chat, request);
-    let completion = |state, request| complete(state, Endpoint::Completion, request);
+    let chat = |state, request| complete(state, ApiEndpoint::Chat, request);
+    let completion = |state, request| complete(state, ApiEndpoint::Completion, request);
     Router::new()
         .route("/v1/chat/completions", post(chat))
         .route("/v1/completions", post(completion))
@@ -83,7 +83,7 @@ fn has_bearer_token(headers: &HeaderMap, key: &str) -> bool {
 
 async fn complete(
     State(state): State<Arc<AppState>>,
-    endpoint: Endpoint,
+    endpoint: ApiEndpoint,
     request: Request,
 ) -> Result<Response, ApiError> {
     let received = Instant::now();
