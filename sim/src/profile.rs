@@ -7,9 +7,9 @@ use std::sync::OnceLock;
 use serde::{Deserialize, Serialize};
 use twinfer_model::DeviceMemory;
 
-use crate::cost::{KernelModel, Timing};
 use crate::device::Device;
 use crate::host::Host;
+use crate::kernel::{KernelModel, Timing};
 
 /// The version of the file format.
 const FORMAT: u32 = 1;

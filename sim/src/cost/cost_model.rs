@@ -9,8 +9,8 @@ use twinfer_scheduler::{Chunk, Nanos, StepCost, StepShape};
 use super::kernels::Kernels;
 use super::pass_cost::{PassCost, slowest};
 use super::time_breakdown::{TimeBreakdown, TimeCategory};
-use super::work::transfer_micros;
 use crate::host::Host;
+use crate::kernel::transfer_micros;
 use crate::profile::Profile;
 
 /// A pipeline stage hands on the hidden state and the residual, at two bytes each for a number.

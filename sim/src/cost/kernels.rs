@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use twinfer_model::Op;
 
-use super::kernel_model::unmeasured_micros;
 use super::time_breakdown::TimeBreakdown;
-use super::work::{Kernel, Work};
 use crate::host::Host;
+use crate::kernel::{Kernel, Work, unmeasured_micros};
 use crate::profile::Profile;
 
 /// The kernel model that has been chosen for a kernel of one [size](Work::size).

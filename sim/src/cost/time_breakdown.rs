@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Mul};
 
-use super::work::Kernel;
+use crate::kernel::Kernel;
 
 /// The least total that a share is taken of, so that an empty breakdown has shares of 0 and not NaN.
 const MIN_TOTAL_MICROS: f64 = 1e-9;

@@ -52,7 +52,7 @@ impl Kernel {
     }
 
     /// Whether the kernel model of `other` can stand in for this one's: they differ at most in number format.
-    pub(super) fn resembles(self, other: Self) -> bool {
+    pub(crate) fn resembles(self, other: Self) -> bool {
         match self {
             Self::Pointwise(_) => self == other,
             _ => std::mem::discriminant(&self) == std::mem::discriminant(&other),
@@ -63,23 +63,23 @@ impl Kernel {
 /// The demands of one operation. Times are microseconds at the datasheet's peak.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Work {
-    pub(super) kernel: Kernel,
+    pub(crate) kernel: Kernel,
     /// The head size or the number of ranks, where kernels differ by it; 1 for experts that are dealt out; else 0.
-    pub(super) size: u32,
+    pub(crate) size: u32,
     /// Reading and writing activations.
     pub(crate) activations: f64,
     /// Thousands of independent pieces that each cost a start.
-    pub(super) items: f64,
+    pub(crate) items: f64,
     /// Thousands of elements along the axis that is not spread over the device.
-    pub(super) serial: f64,
+    pub(crate) serial: f64,
     /// Streaming weights, cache or state; for a collective, crossing the link.
     pub(crate) streaming: f64,
     /// Arithmetic.
     pub(crate) compute: f64,
     /// Crossing the network, which no table covers.
-    pub(super) network: f64,
+    pub(crate) network: f64,
     /// Two sizes that place it on the correction grid.
-    pub(super) place: [f64; 2],
+    pub(crate) place: [f64; 2],
 }
 
 impl Work {
@@ -160,7 +160,7 @@ impl Work {
 }
 
 #[inline]
-pub(super) fn transfer_micros(bytes: f64, gb_per_s: f64) -> f64 {
+pub(crate) fn transfer_micros(bytes: f64, gb_per_s: f64) -> f64 {
     bytes / (gb_per_s * BYTES_PER_MICRO_AT_ONE_GB_PER_S)
 }
 

@@ -46,7 +46,7 @@ impl KernelModel {
     }
 
     #[inline]
-    pub(super) fn micros(&self, work: &Work) -> f64 {
+    pub(crate) fn micros(&self, work: &Work) -> f64 {
         let corners = self.grid().corners(work.place);
         let correction: f64 = corners
             .iter()
@@ -57,7 +57,7 @@ impl KernelModel {
 
     /// Whether `work` lies within an octave of the sizes that were measured.
     #[inline]
-    pub(super) fn covers(&self, work: &Work) -> bool {
+    pub(crate) fn covers(&self, work: &Work) -> bool {
         self.grid().covers(work.place)
     }
 
@@ -141,7 +141,7 @@ impl From<Coefficients> for CoefficientList {
 }
 
 /// The time of a kernel that the profile has no model for: the kernel reaches the device's assumed shares of the peak.
-pub(super) fn unmeasured_micros(work: &Work, device: &Device) -> f64 {
+pub(crate) fn unmeasured_micros(work: &Work, device: &Device) -> f64 {
     let memory_slowdown = 1.0 / device.bandwidth_share;
     let assumed = Coefficients {
         fixed_micros: device.kernel_micros,
