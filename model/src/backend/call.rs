@@ -1,11 +1,12 @@
 //! The operations that a backend runs. A call never writes to a buffer that it also reads under another name.
 #![expect(missing_docs, reason = "each call's comment covers its fields")]
 
-use super::{Buffer, Column, Matrix, SequenceRange, View};
+use super::tables::SequenceRange;
+use super::tensor::{Buffer, Column, Matrix, View};
 use crate::{Bytes, Dtype, Gdn, Heads, Op, Pointwise};
 
 /// One attention layer's keys and values. A page holds, for each KV head, `block_size` keys and then as many values.
-/// Beyond a request's context it holds anything, NaN included.
+/// Beyond a request's context a page holds anything, NaN included. No two rows of a call write to one slot.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct KvCache {
     pub buffer: Buffer,
@@ -16,11 +17,12 @@ pub struct KvCache {
 }
 
 impl KvCache {
-    /// The byte at which a token's key begins. Its value begins [`KvCache::value_offset`] later.
+    /// The byte at which a token's key begins. The value begins [`KvCache::value_offset`] later.
     #[inline]
     pub fn key_at(&self, blocks: &[u32], position: usize, head: usize) -> usize {
-        let within = (2 * head * self.block_size + position % self.block_size) * self.heads.dim;
-        blocks[position / self.block_size] as usize * self.page_bytes + within * self.dtype.width()
+        let page = blocks[position / self.block_size] as usize;
+        let vectors_before = 2 * head * self.block_size + position % self.block_size;
+        page * self.page_bytes + vectors_before * self.heads.dim * self.dtype.width()
     }
 
     /// Bytes from a key to its value.
@@ -30,7 +32,8 @@ impl KvCache {
 }
 
 /// One GDN layer's states, which `group` of the tables places. A page holds `[value head][value][key]` in `dtype`, and
-/// then the convolution's latest inputs, `[oldest first][channel]`, in `window_dtype`.
+/// then the convolution's latest inputs, `[oldest first][channel]`, in `window_dtype`. Within a call, no
+/// sequence saves to a page that another reads or saves to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct States {
     pub buffer: Buffer,
@@ -222,7 +225,7 @@ pub struct AllReduce {
 }
 
 impl AllReduce {
-    /// The bytes that it sums.
+    /// The bytes that the call sums.
     pub fn bytes(&self) -> usize {
         self.rows * self.x.width * self.x.dtype.width()
     }
@@ -247,120 +250,118 @@ pub enum Call {
 }
 
 impl Call {
+    /// The rows that the call computes. A call with none does nothing.
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Embed(Embed { rows, .. })
+            | Self::Norm(Norm { rows, .. })
+            | Self::Gemm(Gemm { rows, .. })
+            | Self::GatedNorm(GatedNorm { rows, .. })
+            | Self::Gate(Gate { rows, .. })
+            | Self::Experts(Experts { rows, .. })
+            | Self::Select(Select { rows, .. })
+            | Self::Argmax(Argmax { rows, .. })
+            | Self::AllReduce(AllReduce { rows, .. }) => *rows,
+            Self::Rotary(Rotary { part, .. })
+            | Self::Attend(Attend { part, .. })
+            | Self::Conv(Conv { part, .. })
+            | Self::Delta(Delta { part, .. }) => part.batch.tokens as usize,
+        }
+    }
+
     /// The operation as the cost model sees it.
     pub fn op(&self) -> Op {
-        let pointwise = |kind, rows: usize, view: View| Op::Pointwise {
+        let pointwise = |kind, view: View| Op::Pointwise {
             kind,
-            rows: rows as u32,
+            rows: self.rows() as u32,
             width: view.width,
         };
-        match *self {
-            Self::Embed(Embed { out, rows, .. }) => pointwise(Pointwise::Embed, rows, out),
-            Self::Norm(Norm { out, rows, .. }) => pointwise(Pointwise::Norm, rows, out),
-            Self::Rotary(Rotary { x, part, .. }) => {
-                pointwise(Pointwise::Rotary, part.rows().len(), x)
-            }
-            Self::GatedNorm(GatedNorm { out, rows, .. }) => {
-                pointwise(Pointwise::GatedNorm, rows, out)
-            }
-            Self::Select(Select { out, rows, .. }) => pointwise(Pointwise::Select, rows, out),
-            Self::Argmax(Argmax { logits, rows, .. }) => pointwise(Pointwise::Argmax, rows, logits),
-            Self::Gate(Gate {
-                gating, out, rows, ..
-            }) => match gating {
-                Gating::Sigmoid => pointwise(Pointwise::OutputGate, rows, out),
-                Gating::Silu => pointwise(Pointwise::Swiglu, rows, out),
-                Gating::AddScaled => pointwise(Pointwise::SharedAdd, rows, out),
+        match self {
+            Self::Embed(call) => pointwise(Pointwise::Embed, call.out),
+            Self::Norm(call) => pointwise(Pointwise::Norm, call.out),
+            Self::Rotary(call) => pointwise(Pointwise::Rotary, call.x),
+            Self::GatedNorm(call) => pointwise(Pointwise::GatedNorm, call.out),
+            Self::Select(call) => pointwise(Pointwise::Select, call.out),
+            Self::Argmax(call) => pointwise(Pointwise::Argmax, call.logits),
+            Self::Gate(call) => match call.gating {
+                Gating::Sigmoid => pointwise(Pointwise::OutputGate, call.out),
+                Gating::Silu => pointwise(Pointwise::Swiglu, call.out),
+                Gating::AddScaled => pointwise(Pointwise::SharedAdd, call.out),
             },
-            Self::Gemm(Gemm {
-                weights: Matrix { shape, .. },
-                rows,
-                ..
-            }) => Op::Gemm {
-                m: rows as u32,
-                n: shape.rows,
-                k: shape.columns,
-                weights: shape.format(),
+            Self::Gemm(call) => gemm_op(call),
+            Self::Experts(call) => experts_op(call),
+            Self::Attend(call) => attention_op(call),
+            Self::Delta(call) => gdn_op(call),
+            Self::Conv(call) => Op::Conv {
+                channels: call.x.width,
+                sequences: call.part.batch.sequences,
+                tokens: call.part.batch.tokens,
             },
-            Self::Experts(Experts {
-                down: Matrix { shape, .. },
-                logits,
-                top_k,
-                rows,
-                ..
-            }) => {
-                let (hidden, width, experts) = (shape.rows, shape.columns, logits.width);
-                let sets = experts.div_ceil(shape.stack);
-                Op::Experts {
-                    tokens: rows as u32,
-                    hidden,
-                    width,
-                    experts,
-                    sets,
-                    top_k,
-                    weights: shape.format(),
-                }
-            }
             Self::AllReduce(call) => Op::AllReduce {
                 bytes: Bytes(call.bytes() as u64),
                 ranks: call.ranks,
             },
-            Self::Attend(Attend {
-                phase,
-                cache:
-                    KvCache {
-                        heads,
-                        dtype: cache,
-                        ..
-                    },
-                part: SequenceRange { batch, .. },
-                ..
-            }) => match phase {
-                Phase::Decode => Op::AttentionDecode {
-                    heads,
-                    cache,
-                    batch,
-                },
-                Phase::Prefill => Op::AttentionPrefill {
-                    heads,
-                    cache,
-                    batch,
-                },
-            },
-            Self::Conv(Conv {
-                x,
-                part: SequenceRange { batch, .. },
-                ..
-            }) => Op::Conv {
-                channels: x.width,
-                sequences: batch.sequences,
-                tokens: batch.tokens,
-            },
-            Self::Delta(Delta {
-                phase,
-                states: States {
-                    gdn, dtype: state, ..
-                },
-                part: SequenceRange { batch, .. },
-                ..
-            }) => {
-                let (sequences, tokens) = (batch.sequences, batch.tokens);
-                match phase {
-                    Phase::Decode => Op::GdnDecode {
-                        gdn,
-                        state,
-                        sequences,
-                        tokens,
-                    },
-                    Phase::Prefill => Op::GdnPrefill {
-                        gdn,
-                        state,
-                        sequences,
-                        tokens,
-                        longest: batch.longest_chunk,
-                    },
-                }
-            }
         }
+    }
+}
+
+fn gemm_op(call: &Gemm) -> Op {
+    let shape = call.weights.shape;
+    Op::Gemm {
+        m: call.rows as u32,
+        n: shape.rows,
+        k: shape.columns,
+        weights: shape.format(),
+    }
+}
+
+fn experts_op(call: &Experts) -> Op {
+    let down = call.down.shape;
+    let experts = call.logits.width;
+    Op::Experts {
+        tokens: call.rows as u32,
+        hidden: down.rows,
+        width: down.columns,
+        experts,
+        sets: experts.div_ceil(down.stack),
+        top_k: call.top_k,
+        weights: down.format(),
+    }
+}
+
+fn attention_op(call: &Attend) -> Op {
+    let heads = call.cache.heads;
+    let cache = call.cache.dtype;
+    let batch = call.part.batch;
+    match call.phase {
+        Phase::Decode => Op::AttentionDecode {
+            heads,
+            cache,
+            batch,
+        },
+        Phase::Prefill => Op::AttentionPrefill {
+            heads,
+            cache,
+            batch,
+        },
+    }
+}
+
+fn gdn_op(call: &Delta) -> Op {
+    let batch = call.part.batch;
+    match call.phase {
+        Phase::Decode => Op::GdnDecode {
+            gdn: call.states.gdn,
+            state: call.states.dtype,
+            sequences: batch.sequences,
+            tokens: batch.tokens,
+        },
+        Phase::Prefill => Op::GdnPrefill {
+            gdn: call.states.gdn,
+            state: call.states.dtype,
+            sequences: batch.sequences,
+            tokens: batch.tokens,
+            longest: batch.longest_chunk,
+        },
     }
 }

@@ -1,3 +1,5 @@
+//! How a call names its activations and its weights.
+
 use crate::{Bytes, Dtype, WeightFormat};
 
 /// Names some memory of a backend.
@@ -31,7 +33,7 @@ impl View {
         }
     }
 
-    /// Some of its columns.
+    /// Some of the view's columns.
     #[must_use]
     pub fn columns(self, first: usize, width: usize) -> Self {
         Self {
@@ -54,7 +56,7 @@ impl View {
 pub struct Column {
     /// The buffer.
     pub buffer: Buffer,
-    /// Words before it in a record.
+    /// Words before the column in a record.
     pub offset: usize,
     /// Words in a record.
     pub stride: usize,
@@ -63,11 +65,11 @@ pub struct Column {
 /// The shape of a weight matrix, or of a stack of them, one per expert.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MatrixShape {
-    /// Matrices.
+    /// Matrices in the stack.
     pub stack: usize,
-    /// Outputs of each.
+    /// Outputs of each matrix.
     pub rows: usize,
-    /// Inputs.
+    /// Inputs of each matrix.
     pub columns: usize,
     /// For e4m3 weights, the rows and columns that share a scale; `None` for bfloat16. Both are 128, or a smaller
     /// power of two where matrices were cut or joined inside a block. The rows count through the whole stack.
@@ -75,7 +77,7 @@ pub struct MatrixShape {
 }
 
 impl MatrixShape {
-    /// The format that the cost model knows it by.
+    /// The format that the cost model knows these weights by.
     pub fn format(&self) -> WeightFormat {
         if self.block.is_some() {
             WeightFormat::Fp8Block
@@ -84,7 +86,7 @@ impl MatrixShape {
         }
     }
 
-    /// The format of its numbers.
+    /// The format of the stored numbers.
     pub fn dtype(&self) -> Dtype {
         if self.block.is_some() {
             Dtype::E4m3
@@ -93,27 +95,29 @@ impl MatrixShape {
         }
     }
 
-    /// Rows and columns of its scales.
+    /// Rows and columns of the grid of scales.
     pub fn scales(&self) -> [usize; 2] {
-        self.block.map_or([0; 2], |[rows, columns]| {
-            [
-                (self.stack * self.rows).div_ceil(rows),
-                self.columns.div_ceil(columns),
-            ]
-        })
+        let Some([block_rows, block_columns]) = self.block else {
+            return [0, 0];
+        };
+        [
+            (self.stack * self.rows).div_ceil(block_rows),
+            self.columns.div_ceil(block_columns),
+        ]
     }
 
-    /// Its numbers and scales.
+    /// The size of the numbers and the scales together.
     pub fn size(&self) -> Bytes {
-        self.dtype().size() * self.stack * self.rows * self.columns
-            + Dtype::F32.size() * self.scales().iter().product()
+        let numbers = self.dtype().size() * self.stack * self.rows * self.columns;
+        let scales = Dtype::F32.size() * self.scales().iter().product();
+        numbers + scales
     }
 }
 
 /// Weights on their way to a backend.
 #[derive(Clone, Copy, Debug)]
 pub struct HostMatrix<'a> {
-    /// Their shape.
+    /// The shape of the weights.
     pub shape: MatrixShape,
     /// The numbers, row by row.
     pub data: &'a [u8],
@@ -131,17 +135,19 @@ impl HostMatrix<'_> {
 
     /// What a stored number is multiplied by.
     pub fn scale(&self, row: usize, column: usize) -> f32 {
-        self.shape.block.map_or(1.0, |[rows, columns]| {
-            self.scales[row / rows * self.shape.scales()[1] + column / columns]
-        })
+        let Some([block_rows, block_columns]) = self.shape.block else {
+            return 1.0;
+        };
+        let [_, scales_per_row] = self.shape.scales();
+        self.scales[row / block_rows * scales_per_row + column / block_columns]
     }
 }
 
 /// Weights that a backend has loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Matrix {
-    /// The backend's name for them.
+    /// The backend's name for the weights.
     pub id: usize,
-    /// Their shape.
+    /// The shape of the weights.
     pub shape: MatrixShape,
 }

@@ -1,0 +1,104 @@
+//! The trait that every backend implements.
+
+use std::time::{Duration, Instant};
+
+use super::call::Call;
+use super::collective::AbortHandle;
+use super::error::{BackendError, Result};
+use super::tensor::{Buffer, HostMatrix, Matrix};
+use crate::{Bytes, Dtype};
+
+/// What the engine needs to know about a backend.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BackendInfo {
+    /// The device that runs the kernels.
+    pub device: String,
+    /// How activations are stored. In float32 mode this is [`Dtype::F32`]; the fast mode may choose either.
+    pub activations: Dtype,
+    /// The memory of the GPU, if a real one runs the kernels.
+    pub gpu_memory: Option<Bytes>,
+    /// Whether the backend implements [`Backend::capture`].
+    pub captures: bool,
+}
+
+impl BackendInfo {
+    /// A backend with no GPU and no graphs.
+    pub fn new(device: impl Into<String>, activations: Dtype) -> Self {
+        Self {
+            device: device.into(),
+            activations,
+            gpu_memory: None,
+            captures: false,
+        }
+    }
+}
+
+/// A captured list of calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Graph(pub usize);
+
+/// Memory and kernels on one device. Calls, copies and replays take effect in the order in which they are made, and
+/// may return before they have. Buffers and matrices live as long as the backend.
+///
+/// Any safe code can build a [`Call`]. A backend whose kernels trust their arguments first passes them through
+/// [`check`](super::check), and answers a bad one with [`BackendError::InvalidCall`].
+pub trait Backend: Send {
+    /// Describes the backend.
+    fn info(&self) -> BackendInfo;
+
+    /// A buffer of zeros that never moves.
+    fn alloc(&mut self, bytes: usize) -> Result<Buffer>;
+
+    /// Copies weights to the device, in whatever layout the kernels want.
+    fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix>;
+
+    /// Overwrites a buffer from `offset` on, which is a multiple of 4.
+    fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()>;
+
+    /// Waits for all work, and copies from a buffer.
+    fn read(&mut self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()>;
+
+    /// Starts the calls.
+    fn run(&mut self, calls: &[Call]) -> Result<()>;
+
+    /// Runs the calls, and measures them by the device's own clock. The default suits a backend whose `run` waits.
+    fn time(&mut self, calls: &[Call]) -> Result<Duration> {
+        let start = Instant::now();
+        self.run(calls)?;
+        Ok(start.elapsed())
+    }
+
+    /// Records calls without running them. They may be replayed with any contexts, whatever their
+    /// [`SequenceRange`](super::SequenceRange)s say.
+    fn capture(&mut self, _calls: &[Call]) -> Result<Graph> {
+        Err(BackendError::Unsupported("it has no graphs".into()))
+    }
+
+    /// Starts captured calls.
+    fn replay(&mut self, _graph: Graph) -> Result<()> {
+        Err(BackendError::Unsupported("it has no graphs".into()))
+    }
+
+    /// The device's free memory, if the backend can tell.
+    fn free_memory(&mut self) -> Option<Bytes> {
+        None
+    }
+
+    /// The handle that aborts the backend's [`Collective`](super::Collective), if there is one.
+    fn breaker(&self) -> Option<AbortHandle> {
+        None
+    }
+
+    /// Overwrites the start of a buffer.
+    fn write(&mut self, buffer: Buffer, bytes: &[u8]) -> Result<()> {
+        self.write_at(buffer, 0, bytes)
+    }
+
+    /// A buffer with this content.
+    fn upload(&mut self, bytes: &[u8]) -> Result<Buffer> {
+        let buffer = self.alloc(bytes.len())?;
+        self.write(buffer, bytes)?;
+        Ok(buffer)
+    }
+}
