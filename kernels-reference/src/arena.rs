@@ -1,69 +1,128 @@
-//! Buffers in host memory, for the backends that run on the CPU.
+//! Buffers in host memory, behind the checks that make a CPU backend safe to call.
+
+use std::sync::Arc;
 
 use memmap2::MmapMut;
-use twinfer_model::Bytes;
-use twinfer_model::backend::{BackendError, Buffer, Column, Result, TableWords, Tables};
+use twinfer_model::backend::check::CallChecker;
+use twinfer_model::backend::{
+    BackendError, Buffer, Call, Column, HostMatrix, Matrix, Result, TableWords, Tables,
+};
+use twinfer_model::{Bytes, Dtype};
 
-/// Zeroed, aligned memory that the system hands over only as it is touched.
+/// Zeroed, aligned memory that the system hands over only as it is touched. The length is rounded up to whole words.
 pub fn pages(bytes: usize) -> Result<MmapMut> {
-    let failed = |error: std::io::Error| BackendError::OutOfMemory {
+    let failed = |cause: String| BackendError::OutOfMemory {
         size: Bytes(bytes as u64),
-        cause: error.to_string(),
+        cause,
     };
-    let memory = MmapMut::map_anon(bytes.max(1).next_multiple_of(4)).map_err(failed)?;
+    let length = bytes
+        .max(1)
+        .checked_next_multiple_of(size_of::<u32>())
+        .ok_or_else(|| failed("the size overflows".into()))?;
+    let memory = MmapMut::map_anon(length).map_err(|error| failed(error.to_string()))?;
     // Only a hint. Where the kernel grants it, there are far fewer page faults and TLB misses.
     #[cfg(target_os = "linux")]
     let _ = memory.advise(memmap2::Advice::HugePage);
     Ok(memory)
 }
 
-/// The buffers of a CPU backend.
-#[derive(Default)]
+/// The buffers of a CPU backend whose activations are float32.
+///
+/// The methods that return a [`Result`] take any arguments. The others are for kernels, and panic on a buffer or an
+/// index that [`Arena::run`] would refuse.
 pub struct Arena {
-    /// A buffer is away while a call writes to it.
+    /// A buffer is `None` while [`Arena::writing`] lends it out.
     buffers: Vec<Option<MmapMut>>,
+    /// Shared, so that [`Arena::run`] can consult the checker while a kernel has the arena.
+    checker: Arc<CallChecker>,
 }
 
 const APART: &str = "a call's outputs are apart from its inputs";
+
+impl Default for Arena {
+    fn default() -> Self {
+        Self {
+            buffers: Vec::new(),
+            checker: Arc::new(CallChecker::new(Dtype::F32)),
+        }
+    }
+}
 
 impl Arena {
     /// A buffer of zeros.
     pub fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
         self.buffers.push(Some(pages(bytes)?));
-        Ok(Buffer(self.buffers.len() - 1))
+        Ok(Arc::make_mut(&mut self.checker).add_buffer(bytes))
+    }
+
+    /// Checks weights, and has `store` keep them. Ids count the matrices that were stored, from 0.
+    pub fn load(
+        &mut self,
+        matrix: &HostMatrix,
+        store: impl FnOnce() -> Result<()>,
+    ) -> Result<Matrix> {
+        self.checker.check_load(matrix)?;
+        store()?;
+        Ok(Arc::make_mut(&mut self.checker).add_matrix(matrix.shape))
+    }
+
+    /// Copies into a buffer.
+    pub fn write(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        self.checker.check_write(buffer, offset, bytes.len())?;
+        self.get_mut(buffer)[offset..][..bytes.len()].copy_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Copies from a buffer.
+    pub fn read(&self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        self.checker.check_read(buffer, offset, bytes.len())?;
+        bytes.copy_from_slice(&self.get(buffer)[offset..][..bytes.len()]);
+        Ok(())
+    }
+
+    /// Gives `kernel` each call that has rows to compute, once the call has passed every
+    /// [check](twinfer_model::backend::check). A bad shape anywhere in the list stops all of it. A bad index in a
+    /// table stops the list at the call that would follow the index.
+    pub fn run(
+        &mut self,
+        calls: &[Call],
+        mut kernel: impl FnMut(&mut Self, &Call) -> Result<()>,
+    ) -> Result<()> {
+        let checker = Arc::clone(&self.checker);
+        let mut tables = checker.check_calls(calls)?;
+        for (index, call) in calls.iter().enumerate() {
+            tables.check(index, |buffer| self.get(buffer))?;
+            if call.rows() > 0 {
+                kernel(self, call)?;
+            }
+        }
+        Ok(())
     }
 
     /// The content of a buffer.
+    #[inline]
     pub fn get<T: bytemuck::Pod>(&self, buffer: Buffer) -> &[T] {
         bytemuck::cast_slice(self.buffers[buffer.0].as_ref().expect(APART))
     }
 
     /// The content of a buffer, to change.
-    pub fn get_mut<T: bytemuck::Pod>(&mut self, buffer: Buffer) -> &mut [T] {
+    pub(crate) fn get_mut<T: bytemuck::Pod>(&mut self, buffer: Buffer) -> &mut [T] {
         bytemuck::cast_slice_mut(self.buffers[buffer.0].as_mut().expect(APART))
     }
 
-    /// Copies into a buffer.
-    pub fn write(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) {
-        self.get_mut(buffer)[offset..][..bytes.len()].copy_from_slice(bytes);
-    }
-
-    /// Copies from a buffer.
-    pub fn read(&self, buffer: Buffer, offset: usize, bytes: &mut [u8]) {
-        bytes.copy_from_slice(&self.get(buffer)[offset..][..bytes.len()]);
-    }
-
     /// The word of one record in a column.
+    #[inline]
     pub fn index(&self, column: Column, record: usize) -> usize {
         self.get::<u32>(column.buffer)[record * column.stride + column.offset] as usize
     }
 
     /// The content of the tables.
+    #[inline]
     pub fn tables(&self, tables: &Tables) -> TableWords<'_> {
         TableWords::new(tables, |buffer| self.get(buffer))
     }
 
-    /// Lends some buffers for writing, and the rest for reading.
+    /// Lends `work` some buffers for writing, and the rest for reading.
     pub fn writing<const N: usize>(
         &mut self,
         outputs: [Buffer; N],
@@ -71,9 +130,8 @@ impl Arena {
     ) {
         let mut lent = outputs.map(|buffer| self.buffers[buffer.0].take().expect(APART));
         work(self, lent.each_mut().map(|memory| &mut memory[..]));
-        outputs
-            .into_iter()
-            .zip(lent)
-            .for_each(|(buffer, memory)| self.buffers[buffer.0] = Some(memory));
+        for (buffer, memory) in outputs.into_iter().zip(lent) {
+            self.buffers[buffer.0] = Some(memory);
+        }
     }
 }

@@ -3,86 +3,51 @@
 
 use std::ops::Range;
 
-use twinfer_model::Heads;
-use twinfer_model::backend::{Attend, Rotary, SequenceEntry};
-
-use super::Kernels;
-use super::math::{Strided, add_product, exp, inverse_rms};
-use super::pointwise::row_of;
-use super::simd::{LANES, Lanes, vectorized};
-use super::tasks::{Shared, spread};
 use twinfer_kernels_reference::arena::Arena;
+use twinfer_model::Heads;
+use twinfer_model::backend::{Attend, SequenceEntry};
 
-/// Queries in a task, roughly, and keys between updates of the softmax.
-const QUERIES: usize = 128;
-const KEYS: usize = 32;
+use super::kernels::Kernels;
+use super::math::{Strided, add_product, exp};
+use super::simd::{LANES, Lanes, vectorized};
+use super::tasks::{SharedSlice, row_of, spread};
+
+/// Queries in a task, roughly.
+const TASK_QUERIES: usize = 128;
+/// Keys between updates of the softmax.
+const KEYS_PER_UPDATE: usize = 32;
 
 impl Kernels {
-    pub(super) fn rotary(
-        &self,
-        arena: &mut Arena,
-        call @ &Rotary {
-            x,
-            out,
-            cache,
-            part,
-            ..
-        }: &Rotary,
-    ) {
-        let Heads { query, kv, dim } = cache.heads;
-        arena.writing([out.buffer, cache.buffer], |arena, [queries, pages]| {
-            let (queries, pages, tables) = (Shared::<f32>::new(queries), Shared::<u8>::new(pages), arena.tables(&part.tables));
-            spread(part.rows().len(), x.width, |index| {
-                let (row, mut key) = (part.first_row + index, vec![0.0; dim]);
-                let (input, sequence) = (row_of(arena, x, row), tables.sequence_of(row));
-                // SAFETY: a task has one row.
-                let queries = unsafe { queries.part(out.row(row)) };
-                // SAFETY: it also has that row's place in the cache.
-                let stored = |at: usize| unsafe { pages.part(at..at + dim * cache.dtype.width()) };
-                vectorized!(self.isa, L => {
-                    for head in 0..query {
-                        rotate::<L>(arena, call, row, 0, &input[head * dim..], &mut queries[head * dim..][..dim]);
-                    }
-                    for head in 0..kv {
-                        let at = cache.key_at(sequence.blocks, sequence.position(row), head);
-                        rotate::<L>(arena, call, row, 1, &input[call.keys() + head * dim..], &mut key);
-                        cache.dtype.encode_into(&key, stored(at));
-                        cache.dtype.encode_into(&input[call.keys() + (kv + head) * dim..], stored(at + cache.value_offset()));
-                    }
-                })
-            });
-        });
-    }
-
-    pub(super) fn attend(
-        &self,
-        arena: &mut Arena,
-        call @ &Attend {
-            cache, out, part, ..
-        }: &Attend,
-    ) {
-        let Heads { query, kv, dim } = cache.heads;
-        let (group, height) = (
-            query / kv,
-            QUERIES.div_ceil(query / kv).next_multiple_of(LANES),
-        );
+    pub(super) fn attend(&self, arena: &mut Arena, call: &Attend) {
+        let &Attend { out, part, .. } = call;
+        let Heads { query, kv, dim } = call.cache.heads;
+        let group = query / kv;
+        let task_rows = TASK_QUERIES.div_ceil(group).next_multiple_of(LANES);
         arena.writing([out.buffer], |arena, [memory]| {
-            let (memory, tables) = (Shared::<f32>::new(memory), arena.tables(&part.tables));
-            let firsts: Vec<usize> =
-                part.sequences().flat_map(|index| tables.sequence(index).rows.step_by(height)).collect();
-            let work = (part.batch.pairs as usize * query * dim).div_ceil(firsts.len() * kv);
+            let memory = SharedSlice::<f32>::new(memory);
+            let tables = arena.tables(&part.tables);
+            let first_rows_of = |index| tables.sequence(index).rows.step_by(task_rows);
+            let first_rows: Vec<usize> = part.sequences().flat_map(first_rows_of).collect();
+            let tasks = first_rows.len() * kv;
+            let work = (part.batch.pairs as usize).saturating_mul(query * dim);
             // Later rows see more keys. With the head as the outer index, each half of the tasks has its share of them.
-            spread(firsts.len() * kv, work, |task| {
-                let (head, first) = (task / firsts.len(), firsts[task % firsts.len()]);
+            spread(tasks, work.div_ceil(tasks), |task| {
+                let head = task / first_rows.len();
+                let first = first_rows[task % first_rows.len()];
                 let sequence = tables.sequence_of(first);
-                let rows = first..sequence.rows.end.min(first + height);
-                let mixed = vectorized!(self.isa, L => mix::<L>(arena, call, &sequence, rows.clone(), head));
-                let width = mixed.len() / dim;
+                let rows = first..sequence.rows.end.min(first + task_rows);
+                let by_lane = vectorized!(self.isa, L => {
+                    attend_rows::<L>(arena, call, &sequence, rows.clone(), head)
+                });
+                let width = by_lane.len() / dim;
+                let out = out.columns(head * group * dim, group * dim);
                 for (index, row) in rows.enumerate() {
                     // SAFETY: no other task has both this row and this head.
-                    let out = unsafe { memory.part(out.columns(head * group * dim, group * dim).row(row)) };
+                    let out = unsafe { memory.part(out.row(row)) };
                     for (lane, out) in (index * group..).zip(out.chunks_mut(dim)) {
-                        out.iter_mut().zip(mixed[lane..].iter().step_by(width)).for_each(|(out, &value)| *out = value);
+                        for (out, values) in out.iter_mut().zip(by_lane.chunks_exact(width)) {
+                            *out = values[lane];
+                        }
                     }
                 }
             });
@@ -90,120 +55,143 @@ impl Kernels {
     }
 }
 
-/// The head at the start of `input`, under the query's norm (0) or the key's (1).
-#[inline(always)]
-fn rotate<L: Lanes>(
-    arena: &Arena,
-    call: &Rotary,
-    row: usize,
-    norm: usize,
-    input: &[f32],
-    out: &mut [f32],
-) {
-    out.copy_from_slice(&input[..out.len()]);
-    if let Some(norms) = call.norms {
-        let (factor, weight) = (
-            inverse_rms::<L>(out, call.eps),
-            &arena.get::<f32>(norms)[norm * out.len()..],
-        );
-        out.iter_mut()
-            .zip(weight)
-            .for_each(|(out, weight)| *out *= factor * weight);
-    }
-    let (cos, sin) = row_of(arena, call.angles, row).split_at(call.angles.width / 2);
-    let (first, second) = out.split_at_mut(cos.len());
-    for (((a, b), cos), sin) in first.iter_mut().zip(second).zip(cos).zip(sin) {
-        (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
-    }
-}
-
 /// The outputs of the queries of `rows` that share KV head `head`, as `[dim][query]`.
 #[inline(always)]
-fn mix<L: Lanes>(
+fn attend_rows<L: Lanes>(
     arena: &Arena,
     call: &Attend,
     sequence: &SequenceEntry,
     rows: Range<usize>,
     head: usize,
 ) -> Vec<f32> {
-    let (cache, pages) = (call.cache, arena.get::<u8>(call.cache.buffer));
-    let (group, dim) = (cache.heads.query / cache.heads.kv, cache.heads.dim);
-    let (width, start) = (
-        (rows.len() * group).next_multiple_of(LANES),
-        sequence.position(rows.start),
-    );
-    let (mut queries, scale) = (vec![0.0; dim * width], 1.0 / (dim as f32).sqrt());
-    for (index, row) in rows.clone().enumerate() {
-        let heads = row_of(
-            arena,
-            call.queries.columns(head * group * dim, group * dim),
-            row,
-        )
-        .chunks(dim);
-        for (lane, query) in (index * group..).zip(heads) {
-            queries[lane..]
-                .iter_mut()
-                .step_by(width)
-                .zip(query)
-                .for_each(|(out, value)| *out = value * scale);
-        }
-    }
+    let cache = call.cache;
+    let pages = arena.get::<u8>(cache.buffer);
+    let group = cache.heads.query / cache.heads.kv;
+    let dim = cache.heads.dim;
+    let width = (rows.len() * group).next_multiple_of(LANES);
+    let first_position = sequence.position(rows.start);
+    let context = first_position + rows.len();
+    let queries = queries_by_lane(arena, call, rows, head, width);
 
-    let (mut mixed, mut scores, mut cached) = (
-        vec![0.0; dim * width],
-        vec![0.0; KEYS * width],
-        vec![0.0; KEYS * dim],
-    );
-    let (mut largest, mut total, mut rescale) =
-        (vec![f32::MIN; width], vec![0.0; width], vec![0.0; width]);
-    let mut first = 0;
-    while first < start + rows.len() {
-        let count = KEYS
-            .min(start + rows.len() - first)
-            .min(cache.block_size - first % cache.block_size);
-        let (at, scores, cached) = (
-            cache.key_at(sequence.blocks, first, head),
-            &mut scores[..count * width],
-            &mut cached[..count * dim],
-        );
+    let mut outputs = vec![0.0; dim * width];
+    let mut scores = vec![0.0; KEYS_PER_UPDATE * width];
+    let mut cached = vec![0.0; KEYS_PER_UPDATE * dim];
+    let mut softmax = RunningSoftmax::new(width);
+    let mut first_key = 0;
+    while first_key < context {
+        let left_in_block = cache.block_size - first_key % cache.block_size;
+        let count = KEYS_PER_UPDATE.min(context - first_key).min(left_in_block);
+        let at = cache.key_at(sequence.blocks, first_key, head);
+        let scores = &mut scores[..count * width];
+        let cached = &mut cached[..count * dim];
+
         cache.dtype.decode_into(&pages[at..], cached);
         scores.fill(0.0);
         add_product::<L>(scores, Strided::rows(cached, dim), &queries, width);
-        rescale.copy_from_slice(&largest);
-        for (position, scores) in (first..).zip(scores.chunks_exact_mut(width)) {
-            scores[..position.saturating_sub(start) * group].fill(f32::NEG_INFINITY);
-            for (largest, &score) in largest.iter_mut().zip(&*scores) {
+        for (position, scores) in (first_key..).zip(scores.chunks_exact_mut(width)) {
+            let earlier_rows = position.saturating_sub(first_position);
+            scores[..earlier_rows * group].fill(f32::NEG_INFINITY);
+        }
+        softmax.weigh(scores);
+        scale_lanes::<L>(&mut outputs, &softmax.rescale);
+        cache
+            .dtype
+            .decode_into(&pages[at + cache.value_offset()..], cached);
+        add_product::<L>(
+            &mut outputs,
+            Strided::transposed(cached, dim),
+            scores,
+            width,
+        );
+        first_key += count;
+    }
+    scale_lanes::<L>(&mut outputs, &softmax.into_inverse_totals());
+    outputs
+}
+
+/// The queries of `rows` that share KV head `head`, scaled, as `[dim][query]` with `width` lanes.
+#[inline(always)]
+fn queries_by_lane(
+    arena: &Arena,
+    call: &Attend,
+    rows: Range<usize>,
+    head: usize,
+    width: usize,
+) -> Vec<f32> {
+    let Heads { query, kv, dim } = call.cache.heads;
+    let group = query / kv;
+    let scale = 1.0 / (dim as f32).sqrt();
+    let of_head = call.queries.columns(head * group * dim, group * dim);
+    let mut by_lane = vec![0.0; dim * width];
+    for (index, row) in rows.enumerate() {
+        for (lane, query) in (index * group..).zip(row_of(arena, of_head, row).chunks(dim)) {
+            for (lanes, value) in by_lane.chunks_exact_mut(width).zip(query) {
+                lanes[lane] = value * scale;
+            }
+        }
+    }
+    by_lane
+}
+
+/// An online softmax, as in FlashAttention, with one query in each lane.
+struct RunningSoftmax {
+    /// The largest score so far.
+    largest: Vec<f32>,
+    /// The sum of the weights so far, which are relative to `largest`.
+    total: Vec<f32>,
+    /// What the last update multiplied the earlier weights by.
+    rescale: Vec<f32>,
+}
+
+impl RunningSoftmax {
+    #[inline(always)]
+    fn new(width: usize) -> Self {
+        Self {
+            largest: vec![f32::MIN; width],
+            total: vec![0.0; width],
+            rescale: vec![0.0; width],
+        }
+    }
+
+    /// Turns the scores of some more keys, as `[key][query]`, into weights.
+    #[inline(always)]
+    fn weigh(&mut self, scores: &mut [f32]) {
+        let Self {
+            largest,
+            total,
+            rescale,
+        } = self;
+        let width = largest.len();
+        rescale.copy_from_slice(largest);
+        for scores in scores.chunks_exact(width) {
+            for (largest, &score) in largest.iter_mut().zip(scores) {
                 *largest = if score > *largest { score } else { *largest };
             }
         }
-        for ((rescale, largest), total) in rescale.iter_mut().zip(&largest).zip(&mut total) {
+        for ((rescale, largest), total) in rescale.iter_mut().zip(&*largest).zip(&mut *total) {
             *rescale = exp(*rescale - largest);
             *total *= *rescale;
         }
+        let (largest, _) = largest.as_chunks::<LANES>();
+        let (total, _) = total.as_chunks_mut::<LANES>();
         for scores in scores.chunks_exact_mut(width) {
-            for ((score, largest), total) in scores
-                .as_chunks_mut::<LANES>()
-                .0
-                .iter_mut()
-                .zip(largest.as_chunks::<LANES>().0)
-                .zip(total.as_chunks_mut::<LANES>().0)
-            {
+            let (scores, _) = scores.as_chunks_mut::<LANES>();
+            for ((score, largest), total) in scores.iter_mut().zip(largest).zip(&mut *total) {
                 for lane in 0..LANES {
                     score[lane] = exp(score[lane] - largest[lane]);
                     total[lane] += score[lane];
                 }
             }
         }
-        scale_lanes::<L>(&mut mixed, &rescale);
-        cache
-            .dtype
-            .decode_into(&pages[at + cache.value_offset()..], cached);
-        add_product::<L>(&mut mixed, Strided::transposed(cached, dim), scores, width);
-        first += count;
     }
-    total.iter_mut().for_each(|total| *total = 1.0 / *total);
-    scale_lanes::<L>(&mut mixed, &total);
-    mixed
+
+    #[inline(always)]
+    fn into_inverse_totals(mut self) -> Vec<f32> {
+        for total in &mut self.total {
+            *total = 1.0 / *total;
+        }
+        self.total
+    }
 }
 
 #[inline(always)]

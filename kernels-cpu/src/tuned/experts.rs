@@ -1,83 +1,133 @@
 //! Routed experts. Rows are sorted by expert, so each expert's weights are read once for all its tokens.
 
 use rayon::prelude::*;
+use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::backend::Experts;
 
-use super::Kernels;
-use super::gemm::Group;
+use super::gemm::RowGroup;
+use super::kernels::Kernels;
 use super::math::{exp, silu};
 use super::simd::vectorized;
-use twinfer_kernels_reference::arena::Arena;
+use super::tasks::{each_row, row_of};
 
-/// A row's experts, with their weights.
-fn route(logits: &[f32], top_k: usize, renormalize: bool) -> Vec<(usize, f32)> {
-    let mut chosen: Vec<(usize, f32)> = logits.iter().copied().enumerate().collect();
-    chosen.select_nth_unstable_by(top_k - 1, |a, b| b.1.total_cmp(&a.1).then(a.0.cmp(&b.0)));
-    let largest = chosen[..top_k]
+/// The fewest rows that a thread routes, and the fewest that it activates.
+const MIN_ROUTED_ROWS: usize = 16;
+const MIN_ACTIVATED_ROWS: usize = 32;
+
+/// One of a row's `top_k` experts.
+struct ExpertChoice {
+    expert: usize,
+    weight: f32,
+}
+
+fn route(logits: &[f32], top_k: usize, renormalize: bool) -> Vec<ExpertChoice> {
+    let mut ranked: Vec<(usize, f32)> = logits.iter().copied().enumerate().collect();
+    ranked.select_nth_unstable_by(top_k - 1, |(a, a_logit), (b, b_logit)| {
+        b_logit.total_cmp(a_logit).then(a.cmp(b))
+    });
+    let chosen = &ranked[..top_k];
+    let largest = chosen
         .iter()
-        .fold(f32::NEG_INFINITY, |largest, choice| largest.max(choice.1));
-    let counted = if renormalize {
-        &chosen[..top_k]
-    } else {
-        &chosen
+        .fold(f32::NEG_INFINITY, |largest, &(_, logit)| largest.max(logit));
+    let counted = if renormalize { chosen } else { &ranked };
+    let total: f32 = counted.iter().map(|(_, logit)| exp(logit - largest)).sum();
+    let choice = |&(expert, logit): &(usize, f32)| ExpertChoice {
+        expert,
+        weight: exp(logit - largest) / total,
     };
-    let total: f32 = counted.iter().map(|choice| exp(choice.1 - largest)).sum();
-    chosen[..top_k]
-        .iter()
-        .map(|&(expert, logit)| (expert, exp(logit - largest) / total))
-        .collect()
+    chosen.iter().map(choice).collect()
+}
+
+/// The choices of the experts that this rank holds, sorted by expert. Each gets one row of the experts' inputs.
+struct SortedChoices {
+    /// The choice of each sorted row.
+    order: Vec<usize>,
+    /// The sorted row of each choice, if this rank holds its expert.
+    sorted_row: Vec<Option<usize>>,
+    /// The sorted rows of each expert that has any.
+    groups: Vec<RowGroup>,
+}
+
+impl SortedChoices {
+    fn of(choices: &[ExpertChoice], call: &Experts) -> Self {
+        let held = call.first_expert..call.first_expert + call.down.shape.stack;
+        let expert_of = |choice: usize| choices[choice].expert;
+        let mut order =
+            Vec::from_iter((0..choices.len()).filter(|&choice| held.contains(&expert_of(choice))));
+        order.sort_by_key(|&choice| expert_of(choice));
+
+        let mut groups = Vec::new();
+        let mut first = 0;
+        for run in order.chunk_by(|&a, &b| expert_of(a) == expert_of(b)) {
+            groups.push(RowGroup {
+                rows: first..first + run.len(),
+                matrix: expert_of(run[0]) - call.first_expert,
+            });
+            first += run.len();
+        }
+        let mut sorted_row = vec![None; choices.len()];
+        for (row, &choice) in order.iter().enumerate() {
+            sorted_row[choice] = Some(row);
+        }
+        Self {
+            order,
+            sorted_row,
+            groups,
+        }
+    }
 }
 
 impl Kernels {
     pub(super) fn experts(&self, arena: &mut Arena, call: &Experts) {
-        let &Experts {
-            x,
-            logits,
-            top_k,
-            renormalize,
-            first_expert,
-            gate_up,
-            down,
-            out,
-            rows,
-        } = call;
-        let (hidden, width) = (down.shape.rows, down.shape.columns);
-        let routes = |row| {
-            route(
-                &arena.get(logits.buffer)[logits.row(row)],
-                top_k,
-                renormalize,
-            )
-        };
-        let choices: Vec<(usize, f32)> = (0..rows)
+        let top_k = call.top_k;
+        let hidden = call.down.shape.rows;
+        let choices: Vec<ExpertChoice> = (0..call.rows)
             .into_par_iter()
-            .with_min_len(16)
-            .flat_map_iter(routes)
+            .with_min_len(MIN_ROUTED_ROWS)
+            .flat_map_iter(|row| route(row_of(arena, call.logits, row), top_k, call.renormalize))
             .collect();
-        let is_held =
-            |choice: &usize| choices[*choice].0.wrapping_sub(first_expert) < down.shape.stack;
-        let mut order = Vec::from_iter((0..choices.len()).filter(is_held));
-        order.sort_by_key(|&choice| choices[choice].0);
-        let (mut groups, mut place) = (Vec::<Group>::new(), vec![0; choices.len()]);
-        for run in order.chunk_by(|&a, &b| choices[a].0 == choices[b].0) {
-            let first = groups.last().map_or(0, |(rows, _)| rows.end);
-            groups.push((first..first + run.len(), choices[run[0]].0 - first_expert));
-        }
-        order
-            .iter()
-            .enumerate()
-            .for_each(|(at, &choice)| place[choice] = at);
+        let sorted = SortedChoices::of(&choices, call);
+        let outputs = self.run_experts(arena, call, &sorted);
 
-        let (mut both, mut outputs) = (
-            vec![0.0; order.len() * 2 * width],
-            vec![0.0; order.len() * hidden],
-        );
-        let inputs = self.operand(order.len(), hidden, |at| {
-            &arena.get(x.buffer)[x.row(order[at] / top_k)]
+        each_row(arena, call.out, call.rows, |_, row, out| {
+            out.fill(0.0);
+            let own = row * top_k..(row + 1) * top_k;
+            for (choice, sorted_row) in choices[own.clone()].iter().zip(&sorted.sorted_row[own]) {
+                let Some(sorted_row) = sorted_row else {
+                    continue;
+                };
+                let weight = choice.weight;
+                vectorized!(
+                    self.isa,
+                    for (out, value) in out.iter_mut().zip(&outputs[sorted_row * hidden..]) {
+                        *out += weight * value;
+                    }
+                )
+            }
         });
-        self.multiply(&inputs, gate_up, &groups, &mut both, 2 * width);
-        both.par_chunks_mut(2 * width)
-            .with_min_len(32)
+    }
+
+    /// The output of each sorted row's expert.
+    fn run_experts(&self, arena: &Arena, call: &Experts, sorted: &SortedChoices) -> Vec<f32> {
+        let rows = sorted.order.len();
+        let hidden = call.down.shape.rows;
+        let width = call.down.shape.columns;
+        let mut gate_up = vec![0.0; rows * 2 * width];
+        let mut outputs = vec![0.0; rows * hidden];
+
+        let inputs = self.pack_inputs(rows, hidden, |row| {
+            row_of(arena, call.x, sorted.order[row] / call.top_k)
+        });
+        self.multiply(
+            &inputs,
+            call.gate_up,
+            &sorted.groups,
+            &mut gate_up,
+            2 * width,
+        );
+        let projected_rows = gate_up.par_chunks_mut(2 * width);
+        projected_rows
+            .with_min_len(MIN_ACTIVATED_ROWS)
             .for_each(|row| {
                 let (gate, up) = row.split_at_mut(width);
                 vectorized!(
@@ -87,19 +137,8 @@ impl Kernels {
                     }
                 )
             });
-        let activated = self.operand(order.len(), width, |at| &both[at * 2 * width..][..width]);
-        self.multiply(&activated, down, &groups, &mut outputs, hidden);
-
-        self.each_row(arena, out, rows, |_, row, out| {
-            out.fill(0.0);
-            for choice in (row * top_k..(row + 1) * top_k).filter(is_held) {
-                vectorized!(
-                    self.isa,
-                    for (out, value) in out.iter_mut().zip(&outputs[place[choice] * hidden..]) {
-                        *out += choices[choice].1 * value;
-                    }
-                )
-            }
-        });
+        let activated = self.pack_inputs(rows, width, |row| &gate_up[row * 2 * width..][..width]);
+        self.multiply(&activated, call.down, &sorted.groups, &mut outputs, hidden);
+        outputs
     }
 }

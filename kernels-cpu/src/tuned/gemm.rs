@@ -3,75 +3,85 @@
 
 use std::ops::Range;
 
+use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::backend::{Gemm, Matrix};
 use twinfer_model::numbers::{from_e4m3, to_bf16};
 
-use super::Kernels;
-use super::packed::{PANEL, Packed};
+use super::kernels::Kernels;
+use super::packed::{PANEL, PackedMatrix};
 use super::simd::vectorized;
-use super::tasks::{Shared, spread};
-use super::tiles::{Sums, TILE, Tile};
-use twinfer_kernels_reference::arena::Arena;
+use super::tasks::{SharedSlice, row_of, spread};
+use super::tiles::{PanelSums, TILE_ROWS, Tile};
 
 /// Rows whose activations stay in L2 while the weights pass.
-const BLOCK: usize = 8 * TILE;
+const BLOCK_ROWS: usize = 8 * TILE_ROWS;
 /// Weights in a task, roughly.
-const TASK: usize = 1 << 17;
+const TASK_WEIGHTS: usize = 1 << 17;
+/// 32-bit words in a cache line.
+const LINE_WORDS: usize = 16;
+/// Pairs of inputs in the widest block that shares a scale.
+const MAX_BLOCK_PAIRS: usize = 64;
 
-/// Activations as the tiles read them.
-pub(super) struct Operand {
+/// Activations as the tiles read them: rows of float32, or of bfloat16 pairs.
+pub(super) struct PackedInputs {
     words: Vec<u32>,
     stride: usize,
 }
 
 /// Some rows, and the matrix of a stack that they are multiplied by.
-pub(super) type Group = (Range<usize>, usize);
+pub(super) struct RowGroup {
+    pub(super) rows: Range<usize>,
+    pub(super) matrix: usize,
+}
+
+/// A block of rows times one panel.
+struct PanelProduct<'a> {
+    /// The rows, `stride` words apart.
+    x: &'a [u32],
+    stride: usize,
+    panel: &'a [u8],
+    /// The panels after this one, to prefetch.
+    following: &'a [u8],
+    /// The bytes that the panel has for each pair of inputs.
+    pair_bytes: usize,
+}
 
 impl Kernels {
-    pub(super) fn gemm(
-        &self,
-        arena: &mut Arena,
-        &Gemm {
+    pub(super) fn gemm(&self, arena: &mut Arena, call: &Gemm) {
+        let &Gemm {
             x,
             weights,
             out,
             rows,
-        }: &Gemm,
-    ) {
+        } = call;
         arena.writing([out.buffer], |arena, [memory]| {
-            let operand = self.operand(rows, x.width, |row| &arena.get(x.buffer)[x.row(row)]);
-            self.multiply(
-                &operand,
-                weights,
-                &[(0..rows, 0)],
-                &mut bytemuck::cast_slice_mut(memory)[out.offset..],
-                out.stride,
-            );
+            let inputs = self.pack_inputs(rows, x.width, |row| row_of(arena, x, row));
+            let all = RowGroup {
+                rows: 0..rows,
+                matrix: 0,
+            };
+            let outputs = &mut bytemuck::cast_slice_mut(memory)[out.offset..];
+            self.multiply(&inputs, weights, &[all], outputs, out.stride);
         });
     }
 
-    pub(super) fn operand<'a>(
+    pub(super) fn pack_inputs<'a>(
         &self,
         rows: usize,
         width: usize,
         row: impl Fn(usize) -> &'a [f32] + Sync,
-    ) -> Operand {
+    ) -> PackedInputs {
+        let lines = (width.div_ceil(2) * self.words_per_pair()).div_ceil(LINE_WORDS);
         // An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
-        let stride = 16
-            * ((if self.narrow {
-                width.div_ceil(32)
-            } else {
-                width.div_ceil(16)
-            }) | 1);
+        let stride = (lines | 1) * LINE_WORDS;
         let mut words = vec![0; rows * stride];
-        let shared = Shared::<u32>::new(&mut words);
+        let shared = SharedSlice::<u32>::new(&mut words);
+        // A copy is cheaper than the arithmetic that `spread` counts in.
         spread(rows, width / 4, |index| {
             // SAFETY: a task has one row.
-            let (out, values) = (
-                unsafe { shared.part(index * stride..(index + 1) * stride) },
-                row(index),
-            );
-            if self.narrow {
+            let out = unsafe { shared.part(index * stride..(index + 1) * stride) };
+            let values = row(index);
+            if self.bf16_inputs {
                 let out: &mut [u16] = bytemuck::cast_slice_mut(out);
                 vectorized!(
                     self.isa,
@@ -83,95 +93,79 @@ impl Kernels {
                 out[..width].copy_from_slice(bytemuck::cast_slice(values));
             }
         });
-        Operand { words, stride }
+        PackedInputs { words, stride }
     }
 
-    /// The groups have no row in common. Rows of `out` are `stride` apart.
+    /// The groups have no row in common. Rows of `out` are `stride` apart, which is at least their width.
     pub(super) fn multiply(
         &self,
-        x: &Operand,
+        x: &PackedInputs,
         weights: Matrix,
-        groups: &[Group],
+        groups: &[RowGroup],
         out: &mut [f32],
         stride: usize,
     ) {
-        let (packed, out) = (&self.matrices[weights.id], Shared::<f32>::new(out));
-        let blocks = |(rows, matrix): &Group| {
-            even_parts(rows.clone(), BLOCK)
-                .map(|rows| (rows, *matrix))
-                .collect::<Vec<_>>()
-        };
-        let blocks: Vec<Group> = groups.iter().flat_map(blocks).collect();
-        let threads = rayon::current_num_threads();
-        let runs = (packed.panels * packed.pairs * 2 * PANEL)
-            .div_ceil(TASK)
-            .next_multiple_of(threads)
-            .min(packed.panels);
-        spread(
-            blocks.len() * runs,
-            x.words.len().max(packed.panel_bytes()),
-            |task| {
-                let ((rows, matrix), run) = (&blocks[task / runs], task % runs);
-                let mut sums = vec![[0.0; PANEL]; rows.len()];
-                for panel in run * packed.panels / runs..(run + 1) * packed.panels / runs {
-                    self.panel(
-                        &x.words[rows.start * x.stride..],
-                        x.stride,
-                        packed,
-                        [*matrix, panel],
-                        &mut sums,
-                    );
-                    let width = PANEL.min(packed.shape.rows - panel * PANEL);
-                    for (row, sums) in rows.clone().zip(&sums) {
-                        let first = row * stride + panel * PANEL;
-                        // SAFETY: no other task has both this row and this panel.
-                        unsafe { out.part(first..first + width) }.copy_from_slice(&sums[..width]);
-                    }
+        let packed = &self.matrices[weights.id];
+        let out = SharedSlice::<f32>::new(out);
+        let blocks = row_blocks(groups);
+        let runs = panel_runs(packed);
+        let work = x.words.len().max(packed.panel_bytes());
+        spread(blocks.len() * runs, work, |task| {
+            let block = &blocks[task / runs];
+            let run = task % runs;
+            let mut sums = vec![[0.0; PANEL]; block.rows.len()];
+            for panel in run * packed.panels / runs..(run + 1) * packed.panels / runs {
+                self.multiply_panel(x, block, packed, panel, &mut sums);
+                let width = PANEL.min(packed.shape.rows - panel * PANEL);
+                for (row, sums) in block.rows.clone().zip(&sums) {
+                    let first = row * stride + panel * PANEL;
+                    // SAFETY: no other task has both this row and this panel.
+                    unsafe { out.part(first..first + width) }.copy_from_slice(&sums[..width]);
                 }
-            },
-        );
+            }
+        });
     }
 
-    fn panel(
+    /// Overwrites `sums`, which has a row for each of the block's.
+    fn multiply_panel(
         &self,
-        x: &[u32],
-        stride: usize,
-        packed: &Packed,
-        [matrix, panel]: [usize; 2],
-        sums: &mut Sums,
+        x: &PackedInputs,
+        block: &RowGroup,
+        packed: &PackedMatrix,
+        index: usize,
+        sums: &mut PanelSums,
     ) {
-        let (data, next) = packed
-            .panels_from(matrix, panel)
+        let (panel, following) = packed
+            .panels_from(block.matrix, index)
             .split_at(packed.panel_bytes());
-        // Multiplies by `weights`, which begin at pair `first`. Each tile fetches its share of as much of `next`.
-        let tiles = |weights: &[[u32; PANEL]], first: usize, sums: &mut Sums| {
-            let (pair_bytes, count) = (data.len() / packed.pairs, sums.len().div_ceil(TILE));
-            for (index, rows) in even_parts(0..sums.len(), TILE).enumerate() {
-                let from = (first + index * weights.len() / count) * pair_bytes;
-                let x = &x[rows.start * stride + first * if self.narrow { 1 } else { 2 }..];
-                let ahead = (next.get(from..).unwrap_or(data), pair_bytes.div_ceil(count));
-                self.tile(
-                    &Tile {
-                        x,
-                        stride,
-                        weights,
-                        ahead,
-                    },
-                    &mut sums[rows],
-                );
+        let product = PanelProduct {
+            x: &x.words[block.rows.start * x.stride..],
+            stride: x.stride,
+            panel,
+            following,
+            pair_bytes: panel.len() / packed.pairs,
+        };
+        match packed.shape.block {
+            None => self.multiply_pairs(&product, bytemuck::cast_slice(panel), 0, sums),
+            Some([_, block_columns]) => {
+                let scales = packed.scale_rows(block.matrix, index);
+                self.multiply_fp8(&product, block_columns, &scales, sums);
             }
-        };
-        let Some([_, block]) = packed.shape.block else {
-            return tiles(bytemuck::cast_slice(data), 0, sums);
-        };
+        }
+    }
 
-        let (scales, mut widened, mut partial) = (
-            packed.scale_rows(matrix, panel),
-            [[0u32; PANEL]; 64],
-            sums.to_vec(),
-        );
+    /// Widens each block of columns, multiplies by it, and adds the scaled result.
+    fn multiply_fp8(
+        &self,
+        product: &PanelProduct,
+        block_columns: usize,
+        scales: &[&[f32]; PANEL],
+        sums: &mut PanelSums,
+    ) {
+        let mut widened = [[0u32; PANEL]; MAX_BLOCK_PAIRS];
+        let mut partial = sums.to_vec();
         sums.fill([0.0; PANEL]);
-        for (index, bytes) in data.chunks(block * PANEL).enumerate() {
+        for (index, bytes) in product.panel.chunks(block_columns * PANEL).enumerate() {
             let widened = &mut widened[..bytes.len() / (2 * PANEL)];
             let halves: &mut [u16] = bytemuck::cast_slice_mut(widened);
             // Every e4m3 number is a bfloat16.
@@ -181,22 +175,74 @@ impl Kernels {
                     *half = (from_e4m3(byte).to_bits() >> 16) as u16;
                 }
             );
-            tiles(widened, index * block / 2, &mut partial);
+            self.multiply_pairs(product, widened, index * block_columns / 2, &mut partial);
             let scales = scales.map(|row| row[index]);
             vectorized!(
                 self.isa,
                 for (sums, partial) in sums.iter_mut().zip(&partial) {
-                    (0..PANEL).for_each(|lane| sums[lane] += scales[lane] * partial[lane]);
+                    for lane in 0..PANEL {
+                        sums[lane] += scales[lane] * partial[lane];
+                    }
                 }
             );
         }
     }
+
+    /// Overwrites `sums` with the product by `weights`, which begin at the panel's pair `first_pair`. The tiles share
+    /// out the prefetching of the same stretch of the next panel.
+    fn multiply_pairs(
+        &self,
+        product: &PanelProduct,
+        weights: &[[u32; PANEL]],
+        first_pair: usize,
+        sums: &mut PanelSums,
+    ) {
+        let tile_count = sums.len().div_ceil(TILE_ROWS);
+        for (index, rows) in even_parts(0..sums.len(), TILE_ROWS).enumerate() {
+            let first_word = rows.start * product.stride + first_pair * self.words_per_pair();
+            let prefetch_from =
+                (first_pair + index * weights.len() / tile_count) * product.pair_bytes;
+            let tile = Tile {
+                x: &product.x[first_word..],
+                stride: product.stride,
+                weights,
+                prefetched: product
+                    .following
+                    .get(prefetch_from..)
+                    .unwrap_or(product.panel),
+                prefetch_step: product.pair_bytes.div_ceil(tile_count),
+            };
+            self.tile(&tile, &mut sums[rows]);
+        }
+    }
 }
 
-/// The fewest parts of at most `most`, all about as long.
-fn even_parts(whole: Range<usize>, most: usize) -> impl Iterator<Item = Range<usize>> {
-    let count = whole.len().div_ceil(most);
-    (0..count).map(move |part| {
-        whole.start + part * whole.len() / count..whole.start + (part + 1) * whole.len() / count
-    })
+/// Cuts the groups into blocks of at most [`BLOCK_ROWS`].
+fn row_blocks(groups: &[RowGroup]) -> Vec<RowGroup> {
+    let mut blocks = Vec::new();
+    for group in groups {
+        for rows in even_parts(group.rows.clone(), BLOCK_ROWS) {
+            blocks.push(RowGroup {
+                rows,
+                matrix: group.matrix,
+            });
+        }
+    }
+    blocks
+}
+
+/// Into how many runs a matrix's panels are cut: about [`TASK_WEIGHTS`] to each, and equally many for each thread.
+fn panel_runs(packed: &PackedMatrix) -> usize {
+    let weights = packed.panels * packed.pairs * 2 * PANEL;
+    let runs = weights
+        .div_ceil(TASK_WEIGHTS)
+        .next_multiple_of(rayon::current_num_threads());
+    runs.min(packed.panels)
+}
+
+/// The fewest parts of at most `max_len`, all about as long.
+fn even_parts(whole: Range<usize>, max_len: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = whole.len().div_ceil(max_len);
+    let boundary = move |part: usize| whole.start + part * whole.len() / count;
+    (0..count).map(move |part| boundary(part)..boundary(part + 1))
 }

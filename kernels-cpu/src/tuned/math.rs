@@ -2,22 +2,29 @@
 
 use super::simd::{LANES, Lanes};
 
-/// `e^x` within two units in the last place, from arithmetic that vectorises. It is 0 below -87.
+/// `e^x` within two units in the last place, from arithmetic that vectorises. The result is 0 below -87.
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
     // Adding this leaves the nearest integer in the low bits of the mantissa.
     const ROUNDER: f32 = 12_582_912.0;
-    const LN_2: [f32; 2] = [0.693_359_4, -2.121_944_4e-4];
-    let clamped = x.clamp(-87.0, 88.0);
+    // ln 2 in two parts. The first has so few bits that its product with an exponent is exact.
+    const LN_2_HIGH: f32 = 0.693_359_4;
+    const LN_2_LOW: f32 = -2.121_944_4e-4;
+    // Between these, the result is a normal float32.
+    const MIN_X: f32 = -87.0;
+    const MAX_X: f32 = 88.0;
+    const EXPONENT_BIAS: u32 = 127;
+    const MANTISSA_BITS: u32 = 23;
+
+    // e^x = 2^n e^r, with an r small enough for the Taylor series to stop at r^7.
+    let clamped = x.clamp(MIN_X, MAX_X);
     let rounded = clamped * std::f32::consts::LOG2_E + ROUNDER;
-    let r = clamped - (rounded - ROUNDER) * LN_2[0] - (rounded - ROUNDER) * LN_2[1];
+    let n = rounded - ROUNDER;
+    let r = clamped - n * LN_2_HIGH - n * LN_2_LOW;
     let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
     let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
-    if x < -87.0 {
-        0.0
-    } else {
-        series * f32::from_bits(rounded.to_bits().wrapping_add(127) << 23)
-    }
+    let two_to_n = f32::from_bits(rounded.to_bits().wrapping_add(EXPONENT_BIAS) << MANTISSA_BITS);
+    if x < MIN_X { 0.0 } else { series * two_to_n }
 }
 
 #[inline(always)]
@@ -32,7 +39,8 @@ pub(super) fn silu(x: f32) -> f32 {
 
 #[inline(always)]
 pub(super) fn dot<L: Lanes>(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks(), b.as_chunks());
+    let (a, a_rest) = a.as_chunks();
+    let (b, b_rest) = b.as_chunks();
     let mut sum = L::splat(0.0);
     for (a, b) in a.iter().zip(b) {
         sum = sum.add_product(L::load(a), L::load(b));
@@ -53,25 +61,28 @@ pub(super) fn scale(x: &mut [f32], factor: f32) {
     }
 }
 
-/// A matrix whose element `(row, column)` is `values[row * steps[0] + column * steps[1]]`.
+/// A matrix whose element `(row, column)` is `values[row * row_step + column * column_step]`.
 #[derive(Clone, Copy)]
 pub(super) struct Strided<'a> {
-    pub(super) values: &'a [f32],
-    pub(super) steps: [usize; 2],
+    values: &'a [f32],
+    row_step: usize,
+    column_step: usize,
 }
 
 impl<'a> Strided<'a> {
     pub(super) fn rows(values: &'a [f32], width: usize) -> Self {
         Self {
             values,
-            steps: [width, 1],
+            row_step: width,
+            column_step: 1,
         }
     }
 
     pub(super) fn transposed(values: &'a [f32], width: usize) -> Self {
         Self {
             values,
-            steps: [1, width],
+            row_step: 1,
+            column_step: width,
         }
     }
 }
@@ -80,26 +91,25 @@ impl<'a> Strided<'a> {
 /// two sizes.
 #[inline(always)]
 pub(super) fn add_product<L: Lanes>(c: &mut [f32], a: Strided, b: &[f32], width: usize) {
-    let (rows, depth) = (c.len() / width, b.len() / width);
+    let rows = c.len() / width;
+    let depth = b.len() / width;
     if rows == 0 || depth == 0 {
         return;
     }
-    assert!(
-        width.is_multiple_of(LANES)
-            && (rows - 1) * a.steps[0] + (depth - 1) * a.steps[1] < a.values.len()
-    );
+    let last_of_a = (rows - 1) * a.row_step + (depth - 1) * a.column_step;
+    assert!(width.is_multiple_of(LANES) && last_of_a < a.values.len());
     let mut column = 0;
     while column < width {
+        // A tile of four rows by four vectors takes sixteen accumulators.
         let wide = L::REGISTERS >= 16 && column + 4 * LANES <= width;
         let mut row = 0;
         while row < rows {
-            let at = [row, column];
             row += match (wide, (rows - row).min(L::REGISTERS)) {
-                (true, 4..) => tile::<L, 4, 4>(c, a, b, width, at),
-                (true, _) => tile::<L, 1, 4>(c, a, b, width, at),
-                (false, 8..) => tile::<L, 8, 1>(c, a, b, width, at),
-                (false, 4..) => tile::<L, 4, 1>(c, a, b, width, at),
-                (false, _) => tile::<L, 1, 1>(c, a, b, width, at),
+                (true, 4..) => tile::<L, 4, 4>(c, a, b, width, row, column),
+                (true, _) => tile::<L, 1, 4>(c, a, b, width, row, column),
+                (false, 8..) => tile::<L, 8, 1>(c, a, b, width, row, column),
+                (false, 4..) => tile::<L, 4, 1>(c, a, b, width, row, column),
+                (false, _) => tile::<L, 1, 1>(c, a, b, width, row, column),
             };
         }
         column += if wide { 4 * LANES } else { LANES };
@@ -113,36 +123,30 @@ fn tile<L: Lanes, const R: usize, const V: usize>(
     a: Strided,
     b: &[f32],
     width: usize,
-    [row, column]: [usize; 2],
+    row: usize,
+    column: usize,
 ) -> usize {
     let mut sums = [[L::splat(0.0); V]; R];
     for (r, sums) in sums.iter_mut().enumerate() {
-        for (sum, values) in sums
-            .iter_mut()
-            .zip(c[(row + r) * width + column..][..V * LANES].as_chunks().0)
-        {
+        let (vectors, _) = c[(row + r) * width + column..][..V * LANES].as_chunks();
+        for (sum, values) in sums.iter_mut().zip(vectors) {
             *sum = L::load(values);
         }
     }
     for (k, b) in b.chunks_exact(width).enumerate() {
         let b = b[column..][..V * LANES].as_chunks().0;
         for (r, sums) in sums.iter_mut().enumerate() {
+            let at = (row + r) * a.row_step + k * a.column_step;
             // SAFETY: `add_product` has checked the last element.
-            let a = L::splat(unsafe {
-                *a.values
-                    .get_unchecked((row + r) * a.steps[0] + k * a.steps[1])
-            });
+            let a = L::splat(unsafe { *a.values.get_unchecked(at) });
             for (sum, b) in sums.iter_mut().zip(b) {
                 *sum = sum.add_product(a, L::load(b));
             }
         }
     }
     for (r, sums) in sums.iter().enumerate() {
-        for (sum, values) in sums.iter().zip(
-            c[(row + r) * width + column..][..V * LANES]
-                .as_chunks_mut()
-                .0,
-        ) {
+        let (vectors, _) = c[(row + r) * width + column..][..V * LANES].as_chunks_mut();
+        for (sum, values) in sums.iter().zip(vectors) {
             *values = sum.to_array();
         }
     }

@@ -1,45 +1,44 @@
 //! The fast CPU backend. Activations are stored in float32. In the fast mode, on a CPU with AVX-512 BF16, the inputs
 //! of matrix products are rounded to bfloat16.
+//!
+//! Kernels are reached only through [`Arena::run`]. Their `SAFETY` lines rest on what that has checked: the rows of a
+//! view do not overlap, each row belongs to one sequence, no two rows write one slot of the KV cache, and no sequence
+//! saves a state to a page that another uses.
 #![allow(
     unsafe_code,
     reason = "vector intrinsics, and tasks that write to interleaved parts of one buffer"
 )]
 
 mod attention;
+mod conv;
+mod delta;
 mod experts;
-mod gdn;
 mod gemm;
+mod kernels;
 mod math;
 mod packed;
 mod pointwise;
+mod rotary;
 mod simd;
 mod tasks;
 mod tiles;
 
 use std::time::{Duration, Instant};
 
-use packed::Packed;
+use kernels::Kernels;
+use packed::PackedMatrix;
 pub use simd::Isa;
+use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{
-    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Phase, Result,
+    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Result,
 };
-
-use twinfer_kernels_reference::arena::Arena;
 
 /// Threads and vector instructions, over weights that stay as narrow as they are stored.
 pub struct Cpu {
     arena: Arena,
     kernels: Kernels,
     threads: rayon::ThreadPool,
-}
-
-/// What every kernel needs besides its buffers.
-struct Kernels {
-    isa: Isa,
-    /// Whether matrix products take their inputs in bfloat16.
-    narrow: bool,
-    matrices: Vec<Packed>,
 }
 
 impl Cpu {
@@ -50,11 +49,9 @@ impl Cpu {
 
     /// One of `count` backends that share the cores out.
     pub fn one_of(count: usize, mode: Dtype) -> Result<Self> {
-        Self::build(
-            mode,
-            Isa::available()[0],
-            rayon::current_num_threads() / count.max(1),
-        )
+        let best_isa = Isa::available()[0];
+        let threads = rayon::current_num_threads() / count.max(1);
+        Self::build(mode, best_isa, threads)
     }
 
     /// A backend with chosen instructions.
@@ -63,13 +60,18 @@ impl Cpu {
     }
 
     fn build(mode: Dtype, isa: Isa, threads: usize) -> Result<Self> {
+        let allows_bf16 = match mode {
+            Dtype::F32 => false,
+            Dtype::Bf16 | Dtype::E4m3 | Dtype::E5m2 => true,
+            other => return Err(BackendError::Unsupported(format!("it has no {other} mode"))),
+        };
         let threads = rayon::ThreadPoolBuilder::new()
             .num_threads(threads.max(1))
-            .build();
-        let threads = threads.map_err(|error| BackendError::Unavailable(error.to_string()))?;
+            .build()
+            .map_err(|error| BackendError::Unavailable(error.to_string()))?;
         let kernels = Kernels {
             isa,
-            narrow: mode != Dtype::F32 && isa.has_bf16(),
+            bf16_inputs: allows_bf16 && isa.has_bf16(),
             matrices: Vec::new(),
         };
         Ok(Self {
@@ -80,37 +82,30 @@ impl Cpu {
     }
 }
 
-impl Kernels {
-    fn run(&self, arena: &mut Arena, call: &Call) -> Result<()> {
-        match call {
-            Call::Embed(call) => self.embed(arena, call),
-            Call::Norm(call) => self.norm(arena, call),
-            Call::Gemm(call) => self.gemm(arena, call),
-            Call::Rotary(call) => self.rotary(arena, call),
-            Call::Attend(call) => self.attend(arena, call),
-            Call::Conv(call) => self.conv(arena, call),
-            Call::Delta(call) => self.delta(arena, call, call.phase == Phase::Prefill),
-            Call::GatedNorm(call) => self.gated_norm(arena, call),
-            Call::Gate(call) => self.gate(arena, call),
-            Call::Experts(call) => self.experts(arena, call),
-            Call::Select(call) => self.select(arena, call),
-            Call::Argmax(call) => self.argmax(arena, call),
-            Call::AllReduce(_) => return Err(BackendError::alone()),
-        }
-        Ok(())
+fn dispatch(kernels: &Kernels, arena: &mut Arena, call: &Call) -> Result<()> {
+    match call {
+        Call::Embed(call) => kernels.embed(arena, call),
+        Call::Norm(call) => kernels.norm(arena, call),
+        Call::Gemm(call) => kernels.gemm(arena, call),
+        Call::Rotary(call) => kernels.rotary(arena, call),
+        Call::Attend(call) => kernels.attend(arena, call),
+        Call::Conv(call) => kernels.conv(arena, call),
+        Call::Delta(call) => kernels.delta(arena, call),
+        Call::GatedNorm(call) => kernels.gated_norm(arena, call),
+        Call::Gate(call) => kernels.gate(arena, call),
+        Call::Experts(call) => kernels.experts(arena, call),
+        Call::Select(call) => pointwise::select(arena, call),
+        Call::Argmax(call) => kernels.argmax(arena, call),
+        Call::AllReduce(_) => return Err(BackendError::alone()),
     }
+    Ok(())
 }
 
 impl Backend for Cpu {
     fn info(&self) -> BackendInfo {
-        BackendInfo::new(
-            format!(
-                "CPU, {} threads, {}",
-                self.threads.current_num_threads(),
-                self.kernels.isa
-            ),
-            Dtype::F32,
-        )
+        let threads = self.threads.current_num_threads();
+        let device = format!("CPU, {threads} threads, {}", self.kernels.isa);
+        BackendInfo::new(device, Dtype::F32)
     }
 
     fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
@@ -118,36 +113,32 @@ impl Backend for Cpu {
     }
 
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
-        self.kernels
-            .matrices
-            .push(self.threads.install(|| Packed::new(matrix))?);
-        Ok(Matrix {
-            id: self.kernels.matrices.len() - 1,
-            shape: matrix.shape,
+        self.arena.load(matrix, || {
+            let packed = self.threads.install(|| PackedMatrix::new(matrix))?;
+            self.kernels.matrices.push(packed);
+            Ok(())
         })
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.arena.write(buffer, offset, bytes);
-        Ok(())
+        self.arena.write(buffer, offset, bytes)
     }
 
     fn read(&mut self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        self.arena.read(buffer, offset, bytes);
-        Ok(())
+        self.arena.read(buffer, offset, bytes)
     }
 
     fn run(&mut self, calls: &[Call]) -> Result<()> {
-        self.time(calls).map(drop)
+        self.time(calls)?;
+        Ok(())
     }
 
     fn time(&mut self, calls: &[Call]) -> Result<Duration> {
         // Entering the pool once for the whole step keeps its threads awake between kernels.
         self.threads.install(|| {
             let start = Instant::now();
-            calls
-                .iter()
-                .try_for_each(|call| self.kernels.run(&mut self.arena, call))?;
+            self.arena
+                .run(calls, |arena, call| dispatch(&self.kernels, arena, call))?;
             Ok(start.elapsed())
         })
     }

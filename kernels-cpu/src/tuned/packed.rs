@@ -3,45 +3,56 @@
 
 use memmap2::MmapMut;
 use rayon::prelude::*;
-use twinfer_model::backend::{HostMatrix, MatrixShape, Result};
-use twinfer_model::numbers::from_bf16;
-
 use twinfer_kernels_reference::arena::pages;
+use twinfer_model::Dtype;
+use twinfer_model::backend::{BackendError, HostMatrix, MatrixShape, Result};
+use twinfer_model::numbers::from_bf16;
 
 /// Outputs in a panel.
 pub(super) const PANEL: usize = 32;
 
-pub(super) struct Packed {
+pub(super) struct PackedMatrix {
     pub(super) shape: MatrixShape,
     /// Panels of each matrix of the stack. The last is padded with zeros, as is an odd input.
     pub(super) panels: usize,
+    /// Pairs of inputs.
     pub(super) pairs: usize,
     data: MmapMut,
     scales: Vec<f32>,
 }
 
-impl Packed {
+impl PackedMatrix {
     pub(super) fn new(matrix: &HostMatrix) -> Result<Self> {
         let shape = matrix.shape;
-        let (panels, pairs, pair_bytes) = (
-            shape.rows.div_ceil(PANEL),
-            shape.columns.div_ceil(2),
-            2 * shape.dtype().width(),
-        );
-        let mut data = pages(shape.stack * panels * pairs * PANEL * pair_bytes)?;
-        data.par_chunks_mut(pairs * PANEL * pair_bytes)
-            .enumerate()
-            .for_each(|(index, panel)| {
-                let first = index % panels * PANEL;
-                for lane in 0..PANEL.min(shape.rows - first) {
-                    let row = matrix.row(index / panels * shape.rows + first + lane);
-                    if pair_bytes == 4 {
-                        interleave::<4>(panel, lane, row)
-                    } else {
-                        interleave::<2>(panel, lane, row)
-                    }
-                }
-            });
+        if let Some([_, 1]) = shape.block {
+            let cause = "it needs each scale to cover at least two columns of weights";
+            return Err(BackendError::Unsupported(cause.into()));
+        }
+        let interleave = match shape.dtype() {
+            Dtype::Bf16 => interleave::<4>,
+            Dtype::E4m3 => interleave::<2>,
+            other => {
+                return Err(BackendError::Unsupported(format!(
+                    "it cannot pack {other} weights"
+                )));
+            }
+        };
+        let panels = shape.rows.div_ceil(PANEL);
+        let pairs = shape.columns.div_ceil(2);
+        let panel_bytes = pairs * PANEL * 2 * shape.dtype().width();
+        let mut data = pages(shape.stack * panels * panel_bytes)?;
+        let all_panels = data.par_chunks_mut(panel_bytes).enumerate();
+        all_panels.for_each(|(index, panel)| {
+            let rows_of_earlier_matrices = index / panels * shape.rows;
+            let first = index % panels * PANEL;
+            for lane in 0..PANEL.min(shape.rows - first) {
+                interleave(
+                    panel,
+                    lane,
+                    matrix.row(rows_of_earlier_matrices + first + lane),
+                );
+            }
+        });
         Ok(Self {
             shape,
             panels,
@@ -60,15 +71,14 @@ impl Packed {
         self.pairs * PANEL * 2 * self.shape.dtype().width()
     }
 
-    /// For each output of a panel, where its row of scales begins.
+    /// For each output of a panel, where its row of scales begins. Padding gets the last output's.
     pub(super) fn scale_rows(&self, matrix: usize, panel: usize) -> [&[f32]; PANEL] {
-        let (rows, height) = (
-            self.shape.rows,
-            self.shape.block.map_or(1, |[height, _]| height),
-        );
-        let width = self.shape.scales()[1];
+        let rows = self.shape.rows;
+        let block_rows = self.shape.block.map_or(1, |[rows, _]| rows);
+        let [_, scales_per_row] = self.shape.scales();
         std::array::from_fn(|lane| {
-            &self.scales[(matrix * rows + (panel * PANEL + lane).min(rows - 1)) / height * width..]
+            let row = matrix * rows + (panel * PANEL + lane).min(rows - 1);
+            &self.scales[row / block_rows * scales_per_row..]
         })
     }
 
@@ -76,19 +86,21 @@ impl Packed {
     pub(super) fn row_into(&self, row: usize, out: &mut [f32]) {
         let panel: &[u16] = bytemuck::cast_slice(self.panels_from(0, row / PANEL));
         for (column, out) in out.iter_mut().enumerate() {
-            *out = from_bf16(panel[(column / 2 * PANEL + row % PANEL) * 2 + column % 2]);
+            let pair = column / 2 * PANEL + row % PANEL;
+            *out = from_bf16(panel[pair * 2 + column % 2]);
         }
     }
 }
 
-fn interleave<const PAIR: usize>(panel: &mut [u8], lane: usize, row: &[u8]) {
-    let (pairs, odd) = row.as_chunks::<PAIR>();
-    let mut places = panel.as_chunks_mut::<PAIR>().0[lane..]
-        .iter_mut()
-        .step_by(PANEL);
-    pairs
-        .iter()
-        .zip(&mut places)
-        .for_each(|(pair, place)| *place = *pair);
-    places.for_each(|place| place[..odd.len()].copy_from_slice(odd));
+/// Spreads a row of weights over its lane of a panel.
+fn interleave<const PAIR_BYTES: usize>(panel: &mut [u8], lane: usize, row: &[u8]) {
+    let (pairs, odd) = row.as_chunks::<PAIR_BYTES>();
+    let (all_places, _) = panel.as_chunks_mut::<PAIR_BYTES>();
+    let mut places = all_places[lane..].iter_mut().step_by(PANEL);
+    for (pair, place) in pairs.iter().zip(&mut places) {
+        *place = *pair;
+    }
+    if let Some(place) = places.next() {
+        place[..odd.len()].copy_from_slice(odd);
+    }
 }

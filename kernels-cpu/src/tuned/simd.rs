@@ -7,7 +7,7 @@ use std::fmt;
 pub(super) const LANES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Level {
+pub(super) enum IsaLevel {
     #[cfg(target_arch = "x86_64")]
     Avx512Bf16,
     #[cfg(target_arch = "x86_64")]
@@ -19,10 +19,10 @@ pub(super) enum Level {
 
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Isa(Level);
+pub struct Isa(IsaLevel);
 
 impl Isa {
-    /// All of them, the best first.
+    /// All that this CPU has, the best first.
     pub fn available() -> Vec<Self> {
         let mut levels = Vec::new();
         #[cfg(target_arch = "x86_64")]
@@ -31,29 +31,27 @@ impl Isa {
             let avx2 = has!("avx2") && has!("fma");
             let avx512 =
                 avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512vl") && has!("avx512dq");
-            let known = [
-                (avx512 && has!("avx512bf16"), Level::Avx512Bf16),
-                (avx512, Level::Avx512),
-                (avx2, Level::Avx2),
-            ];
-            levels.extend(
-                known
-                    .into_iter()
-                    .filter(|&(has, _)| has)
-                    .map(|(_, level)| Self(level)),
-            );
+            if avx512 && has!("avx512bf16") {
+                levels.push(Self(IsaLevel::Avx512Bf16));
+            }
+            if avx512 {
+                levels.push(Self(IsaLevel::Avx512));
+            }
+            if avx2 {
+                levels.push(Self(IsaLevel::Avx2));
+            }
         }
-        levels.push(Self(Level::Portable));
+        levels.push(Self(IsaLevel::Portable));
         levels
     }
 
-    pub(super) fn level(self) -> Level {
+    pub(super) fn level(self) -> IsaLevel {
         self.0
     }
 
     pub(super) fn has_bf16(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        return self.0 == Level::Avx512Bf16;
+        return self.0 == IsaLevel::Avx512Bf16;
         #[cfg(not(target_arch = "x86_64"))]
         false
     }
@@ -63,34 +61,34 @@ impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(match self.0 {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512Bf16 => "AVX-512 with BF16",
+            IsaLevel::Avx512Bf16 => "AVX-512 with BF16",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => "AVX-512",
+            IsaLevel::Avx512 => "AVX-512",
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => "AVX2",
-            Level::Portable => "portable code",
+            IsaLevel::Avx2 => "AVX2",
+            IsaLevel::Portable => "portable code",
         })
     }
 }
 
-/// Evaluates `$body` with the instructions of `$isa` enabled, and `$lanes` naming its vector type. Whatever it calls
-/// must be `#[inline(always)]` to share them.
+/// Evaluates `$body` with the instructions of `$isa` enabled, and `$lanes` naming its vector type. Whatever the
+/// body calls must be `#[inline(always)]` to share them.
 macro_rules! vectorized {
     ($isa:expr, $body:expr) => { vectorized!($isa, _Lanes => $body) };
     ($isa:expr, $lanes:ident => $body:expr) => {{
         use $crate::tuned::simd;
         match $isa.level() {
             #[cfg(target_arch = "x86_64")]
-            simd::Level::Avx512Bf16 | simd::Level::Avx512 => {
+            simd::IsaLevel::Avx512Bf16 | simd::IsaLevel::Avx512 => {
                 type $lanes = simd::x86::Avx512;
                 simd::x86::avx512($isa, #[inline(always)] || $body)
             }
             #[cfg(target_arch = "x86_64")]
-            simd::Level::Avx2 => {
+            simd::IsaLevel::Avx2 => {
                 type $lanes = simd::x86::Avx2;
                 simd::x86::avx2($isa, #[inline(always)] || $body)
             }
-            simd::Level::Portable => {
+            simd::IsaLevel::Portable => {
                 type $lanes = [f32; simd::LANES];
                 $body
             }
@@ -101,7 +99,7 @@ pub(super) use vectorized;
 
 /// Sixteen floats in registers. Only [`vectorized!`] names the x86 types, so their instructions exist where they run.
 pub(super) trait Lanes: Copy {
-    /// How many can be accumulators at once.
+    /// How many vectors can be accumulators at once.
     const REGISTERS: usize;
 
     fn splat(value: f32) -> Self;
@@ -113,12 +111,11 @@ pub(super) trait Lanes: Copy {
     /// The first and the second numbers of sixteen pairs of bfloat16.
     #[inline(always)]
     fn load_pairs(pairs: &[u32; LANES]) -> [Self; 2] {
-        let (mut first, mut second) = ([0.0; LANES], [0.0; LANES]);
+        let mut first = [0.0; LANES];
+        let mut second = [0.0; LANES];
         for lane in 0..LANES {
-            (first[lane], second[lane]) = (
-                f32::from_bits(pairs[lane] << 16),
-                f32::from_bits(pairs[lane] & 0xffff_0000),
-            );
+            first[lane] = f32::from_bits(pairs[lane] << 16);
+            second[lane] = f32::from_bits(pairs[lane] & 0xffff_0000);
         }
         [Self::load(&first), Self::load(&second)]
     }
@@ -149,7 +146,9 @@ impl Lanes for [f32; LANES] {
 
     #[inline(always)]
     fn add_product(mut self, a: Self, b: Self) -> Self {
-        (0..LANES).for_each(|lane| self[lane] += a[lane] * b[lane]);
+        for lane in 0..LANES {
+            self[lane] += a[lane] * b[lane];
+        }
         self
     }
 }
@@ -160,7 +159,7 @@ pub(super) mod x86 {
 
     use bytemuck::cast;
 
-    use super::{Isa, LANES, Lanes, Level};
+    use super::{Isa, IsaLevel, LANES, Lanes};
 
     #[inline(always)]
     pub(in crate::tuned) fn avx512<R>(isa: Isa, work: impl FnOnce() -> R) -> R {
@@ -168,7 +167,7 @@ pub(super) mod x86 {
         fn enabled<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        assert!(matches!(isa.0, Level::Avx512Bf16 | Level::Avx512));
+        assert!(matches!(isa.0, IsaLevel::Avx512Bf16 | IsaLevel::Avx512));
         // SAFETY: an `Isa` is made only for instructions that were detected.
         unsafe { enabled(work) }
     }
@@ -179,8 +178,8 @@ pub(super) mod x86 {
         fn enabled<R>(work: impl FnOnce() -> R) -> R {
             work()
         }
-        assert!(isa.0 == Level::Avx2);
-        // SAFETY: as above.
+        assert!(isa.0 == IsaLevel::Avx2);
+        // SAFETY: an `Isa` is made only for instructions that were detected.
         unsafe { enabled(work) }
     }
 

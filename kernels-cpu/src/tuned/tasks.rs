@@ -4,29 +4,53 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use rayon::prelude::*;
+use twinfer_kernels_reference::arena::Arena;
+use twinfer_model::backend::View;
 
 /// About how many numbers a thread must handle to be worth waking.
-const WORTHWHILE: usize = 1 << 14;
+const MIN_THREAD_WORK: usize = 1 << 14;
 
 /// Runs `count` tasks that each handle about `numbers`.
 pub(super) fn spread(count: usize, numbers: usize, task: impl Fn(usize) + Sync + Send) {
     (0..count)
         .into_par_iter()
-        .with_min_len(WORTHWHILE.div_ceil(numbers.max(1)))
+        .with_min_len(MIN_THREAD_WORK.div_ceil(numbers.max(1)))
         .for_each(task);
 }
 
+#[inline(always)]
+pub(super) fn row_of(arena: &Arena, view: View, row: usize) -> &[f32] {
+    &arena.get(view.buffer)[view.row(row)]
+}
+
+/// Runs a task for each row of `out`, with the row's index and its numbers.
+pub(super) fn each_row(
+    arena: &mut Arena,
+    out: View,
+    rows: usize,
+    task: impl Fn(&Arena, usize, &mut [f32]) + Sync,
+) {
+    arena.writing([out.buffer], |arena, [memory]| {
+        let memory = SharedSlice::new(memory);
+        spread(rows, out.width, |row| {
+            // SAFETY: a task has one row.
+            let out = unsafe { memory.part(out.row(row)) };
+            task(arena, row, out);
+        });
+    });
+}
+
 /// A buffer of which each task uses parts of its own.
-pub(super) struct Shared<'a, T> {
+pub(super) struct SharedSlice<'a, T> {
     start: *mut T,
     len: usize,
     borrow: PhantomData<&'a mut [T]>,
 }
 
-// SAFETY: threads reach the numbers only through `part`, whose callers keep their parts apart.
-unsafe impl<T: Send> Sync for Shared<'_, T> {}
+// SAFETY: threads reach the numbers only through `part` and `view`, whose callers keep writes apart from all else.
+unsafe impl<T: Send> Sync for SharedSlice<'_, T> {}
 
-impl<'a, T: bytemuck::Pod> Shared<'a, T> {
+impl<'a, T: bytemuck::Pod> SharedSlice<'a, T> {
     pub(super) fn new<U: bytemuck::Pod>(buffer: &'a mut [U]) -> Self {
         let buffer: &mut [T] = bytemuck::cast_slice_mut(buffer);
         Self {

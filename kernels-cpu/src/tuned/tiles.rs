@@ -1,40 +1,43 @@
 //! The GEMM's innermost loops: a few rows of activations times one panel of weights, in registers.
 
-use super::Kernels;
+use super::kernels::Kernels;
 use super::packed::PANEL;
 use super::simd::{LANES, Lanes, vectorized};
 
 /// The most rows in a tile: their 24 sums and two vectors of weights fill AVX-512's registers.
-pub(super) const TILE: usize = 12;
+pub(super) const TILE_ROWS: usize = 12;
 
-pub(super) type Sums = [[f32; PANEL]];
+/// Bytes in a cache line.
+#[cfg(target_arch = "x86_64")]
+const LINE_BYTES: usize = 64;
+
+/// For each row, its sum for each output of a panel.
+pub(super) type PanelSums = [[f32; PANEL]];
 
 pub(super) struct Tile<'a> {
-    /// Rows of float32, or of bfloat16 pairs if the kernels are narrow.
+    /// Rows of float32, or of bfloat16 pairs under `Kernels::bf16_inputs`.
     pub(super) x: &'a [u32],
     pub(super) stride: usize,
     /// The bfloat16 pairs to multiply by.
     pub(super) weights: &'a [[u32; PANEL]],
-    /// Memory to fetch meanwhile, at this many bytes for each pair.
-    pub(super) ahead: (&'a [u8], usize),
+    /// Memory to fetch meanwhile.
+    pub(super) prefetched: &'a [u8],
+    /// How many bytes of that to advance by for each pair.
+    pub(super) prefetch_step: usize,
 }
 
 impl Tile<'_> {
     #[inline(always)]
     fn prefetch(&self, pair: usize) {
         #[cfg(target_arch = "x86_64")]
-        for line in [0, 64] {
+        for line in [0, LINE_BYTES] {
             use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            let address = self
+                .prefetched
+                .as_ptr()
+                .wrapping_add(pair * self.prefetch_step + line);
             // SAFETY: a prefetch may name any address, and every x86-64 has the instruction.
-            unsafe {
-                _mm_prefetch::<_MM_HINT_T1>(
-                    self.ahead
-                        .0
-                        .as_ptr()
-                        .wrapping_add(pair * self.ahead.1 + line)
-                        .cast(),
-                )
-            }
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
         }
         let _ = pair;
     }
@@ -45,44 +48,43 @@ impl Tile<'_> {
     /// [`Kernels::tile`] has checked the row, and the words of every pair.
     #[inline(always)]
     unsafe fn word(&self, row: usize, word: usize) -> u32 {
-        // SAFETY: as above.
+        // SAFETY: the caller passes a row and a word that were checked.
         unsafe { *self.x.get_unchecked(row * self.stride + word) }
     }
 }
 
 impl Kernels {
-    /// Overwrites `sums`, which has from 1 to [`TILE`] rows.
-    pub(super) fn tile(&self, tile: &Tile, sums: &mut Sums) {
-        assert!(
-            (sums.len() - 1) * tile.stride + tile.weights.len() * if self.narrow { 1 } else { 2 }
-                <= tile.x.len()
-        );
+    /// Overwrites `sums`, which has from 1 to [`TILE_ROWS`] rows.
+    pub(super) fn tile(&self, tile: &Tile, sums: &mut PanelSums) {
+        let last_row = (sums.len() - 1) * tile.stride;
+        assert!(last_row + tile.weights.len() * self.words_per_pair() <= tile.x.len());
         #[cfg(target_arch = "x86_64")]
-        if self.narrow {
+        if self.bf16_inputs {
             macro_rules! by_rows {
-                ($($rows:literal)*) => { [$(narrow::<$rows> as unsafe fn(&Tile, &mut Sums)),*] };
+                ($($rows:literal)*) => { [$(bf16_tile::<$rows> as unsafe fn(&Tile, &mut PanelSums)),*] };
             }
             let kernel = by_rows!(1 2 3 4 5 6 7 8 9 10 11 12)[sums.len() - 1];
-            // SAFETY: kernels are narrow only where AVX-512 BF16 was detected.
+            // SAFETY: `bf16_inputs` is set only where AVX-512 BF16 was detected.
             return unsafe { kernel(tile, sums) };
         }
         vectorized!(self.isa, L => {
             let mut row = 0;
             while row < sums.len() {
                 row += match (sums.len() - row).min(L::REGISTERS) {
-                    8.. => wide::<L, 8>(tile, row, sums),
-                    4.. => wide::<L, 4>(tile, row, sums),
-                    2.. => wide::<L, 2>(tile, row, sums),
-                    _ => wide::<L, 1>(tile, row, sums),
+                    8.. => f32_tile::<L, 8>(tile, row, sums),
+                    4.. => f32_tile::<L, 4>(tile, row, sums),
+                    2.. => f32_tile::<L, 2>(tile, row, sums),
+                    _ => f32_tile::<L, 1>(tile, row, sums),
                 };
             }
         })
     }
 }
 
+/// `R` rows, with bfloat16 dot products.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512bf16")]
-fn narrow<const R: usize>(tile: &Tile, out: &mut Sums) {
+fn bf16_tile<const R: usize>(tile: &Tile, out: &mut PanelSums) {
     use std::arch::x86_64::{__m512bh, _mm512_dpbf16_ps, _mm512_setzero_ps};
     // SAFETY: any 64 bytes are a vector of bfloat16.
     let vector =
@@ -100,14 +102,14 @@ fn narrow<const R: usize>(tile: &Tile, out: &mut Sums) {
             ];
         }
     }
-    out.iter_mut()
-        .zip(sums)
-        .for_each(|(out, sums)| *out = bytemuck::cast(sums));
+    for (out, sums) in out.iter_mut().zip(sums) {
+        *out = bytemuck::cast(sums);
+    }
 }
 
 /// `R` rows from `first` on, in float32 and half a panel at a time. Returns `R`.
 #[inline(always)]
-fn wide<L: Lanes, const R: usize>(tile: &Tile, first: usize, out: &mut Sums) -> usize {
+fn f32_tile<L: Lanes, const R: usize>(tile: &Tile, first: usize, out: &mut PanelSums) -> usize {
     for half in 0..2 {
         let mut sums = [L::splat(0.0); R];
         for (pair, weights) in tile.weights.iter().enumerate() {

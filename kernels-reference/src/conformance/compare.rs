@@ -1,23 +1,17 @@
+//! How far two backends' outputs may differ, and how far they do.
+
 use twinfer_model::Dtype;
 
-use super::Case;
-
-/// Something that a call wrote, with the poison around it.
-#[derive(Clone, Debug)]
-pub struct Output {
-    pub(super) name: &'static str,
-    /// The format that the call itself asks for; `None` for an integer.
-    pub(super) stored: Option<Dtype>,
-    pub(super) width: usize,
-    pub(super) values: Vec<f32>,
-}
+use super::case::Case;
+use super::fixtures::Fixture;
+use super::output::{Output, OutputFormat};
 
 /// How near two backends came.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Verdict {
-    /// The worst difference, over the expected number's size plus the root mean square of its row. It is infinite
-    /// where only one backend left poison or NaN.
+    /// The worst difference, over the expected number's size plus the root mean square of its row. The error is
+    /// infinite where only one backend left poison or NaN.
     pub error: f32,
     /// The most that is allowed there.
     pub tolerance: f32,
@@ -32,105 +26,150 @@ impl Verdict {
     pub fn passed(&self) -> bool {
         self.error <= self.tolerance
     }
+
+    fn share_of_tolerance(&self) -> f32 {
+        self.error / self.tolerance.max(f32::MIN_POSITIVE)
+    }
 }
 
-fn tolerance(case: &Case, stored: Option<Dtype>) -> (f32, &'static str) {
-    let fast = case.mode != Dtype::F32;
-    match stored {
-        None => (0.0, "an index is exact"),
-        Some(Dtype::E5m2) => (
-            1.0 / 4.0,
-            "a value at a tie may round to either e5m2 neighbour",
-        ),
-        Some(Dtype::E4m3) => (
-            1.0 / 8.0,
-            "a value at a tie may round to either e4m3 neighbour",
-        ),
-        _ if case.op() == "moe_wgmma" => (
-            1.0 / 8.0,
-            "between the two products, a value at a tie may round to either e4m3 neighbour",
-        ),
-        _ if fast && case.fixture.rounds_inside() => (
-            1.0 / 32.0,
-            "terms are rounded to bfloat16 between products: a few roundings of 1/256 each, at the worst of many elements",
-        ),
-        _ if fast || stored == Some(Dtype::Bf16) => (
-            1.0 / 128.0,
-            "the result may round to either bfloat16 neighbour",
-        ),
-        _ => (
-            1e-4,
-            "float32 sums in another order, and exponentials a few units off in the last place",
-        ),
+struct Tolerance {
+    error: f32,
+    reason: &'static str,
+}
+
+impl Tolerance {
+    const INDEX: Self = Self {
+        error: 0.0,
+        reason: "an index is exact",
+    };
+    const E5M2: Self = Self {
+        error: 1.0 / 4.0,
+        reason: "a value at a tie may round to either e5m2 neighbour",
+    };
+    const E4M3: Self = Self {
+        error: 1.0 / 8.0,
+        reason: "a value at a tie may round to either e4m3 neighbour",
+    };
+    const E4M3_BETWEEN_PRODUCTS: Self = Self {
+        error: 1.0 / 8.0,
+        reason: "between the two products, a value at a tie may round to either e4m3 neighbour",
+    };
+    const BF16_BETWEEN_PRODUCTS: Self = Self {
+        error: 1.0 / 32.0,
+        reason: "terms are rounded to bfloat16 between products: a few roundings of 1/256 each, at the worst of many elements",
+    };
+    const BF16: Self = Self {
+        error: 1.0 / 128.0,
+        reason: "the result may round to either bfloat16 neighbour",
+    };
+    const F32: Self = Self {
+        error: 1e-4,
+        reason: "float32 sums in another order, and exponentials a few units off in the last place",
+    };
+
+    /// That of the coarsest rounding on the way to the output.
+    fn of(case: &Case, stored: OutputFormat) -> Self {
+        let is_fast = case.mode != Dtype::F32;
+        let is_fp8_moe = case.wgmma && matches!(case.fixture, Fixture::Experts(_));
+        match stored {
+            OutputFormat::Index => Self::INDEX,
+            OutputFormat::E5m2 => Self::E5M2,
+            OutputFormat::E4m3 => Self::E4M3,
+            OutputFormat::Bf16 | OutputFormat::F32 if is_fp8_moe => Self::E4M3_BETWEEN_PRODUCTS,
+            OutputFormat::Bf16 | OutputFormat::F32 if is_fast && case.fixture.rounds_inside() => {
+                Self::BF16_BETWEEN_PRODUCTS
+            }
+            OutputFormat::Bf16 => Self::BF16,
+            OutputFormat::F32 if is_fast => Self::BF16,
+            OutputFormat::F32 => Self::F32,
+        }
     }
 }
 
 /// The verdict on the output that comes nearest its tolerance, or passes it by most.
 pub fn compare(case: &Case, actual: &[Output], expected: &[Output]) -> Verdict {
-    let verdict = |(actual, expected): (&Output, &Output)| {
-        let ((tolerance, reason), mut worst) = (tolerance(case, expected.stored), (-1.0, 0));
-        for (row, values) in expected.values.chunks(expected.width).enumerate() {
-            let written = || values.iter().filter(|value| value.is_finite());
-            let rms = (written().map(|value| value * value).sum::<f32>()
-                / written().count().max(1) as f32)
-                .sqrt();
-            for (at, &wanted) in (row * expected.width..).zip(values) {
-                let got = actual.values[at];
-                let error = (got - wanted).abs() / (wanted.abs() + rms);
-                let error = if got == wanted || (got.is_nan() && wanted.is_nan()) {
-                    0.0
-                } else if error.is_nan() {
-                    f32::INFINITY
-                } else {
-                    error
-                };
-                worst = if error > worst.0 { (error, at) } else { worst };
-            }
-        }
-        let (error, at) = worst;
-        let (row, column, got, wanted) = (
-            at / expected.width,
-            at % expected.width,
-            actual.values[at],
-            expected.values[at],
-        );
-        Verdict {
-            error,
-            tolerance,
-            reason,
-            worst: format!(
-                "{}[{row}, {column}] is {got}, against {wanted}",
-                expected.name
-            ),
-        }
-    };
-    let share = |verdict: &Verdict| verdict.error / verdict.tolerance.max(f32::MIN_POSITIVE);
     actual
         .iter()
         .zip(expected)
-        .map(verdict)
-        .max_by(|a, b| share(a).total_cmp(&share(b)))
+        .map(|(actual, expected)| verdict(case, actual, expected))
+        .max_by(|a, b| a.share_of_tolerance().total_cmp(&b.share_of_tolerance()))
         .expect("a call has an output")
 }
 
-/// The largest root mean square of a row's differences, over that of the row. It suits results that are rounded
-/// differently throughout, and is infinite where only one has poison or NaN.
+fn verdict(case: &Case, actual: &Output, expected: &Output) -> Verdict {
+    let width = expected.width;
+    let mut worst_error = f32::NEG_INFINITY;
+    let mut worst_at = 0;
+    for (row, values) in expected.values.chunks(width).enumerate() {
+        let row_rms = rms_of_finite(values);
+        for (at, &wanted) in (row * width..).zip(values) {
+            let error = relative_error(actual.values[at], wanted, row_rms);
+            if error > worst_error {
+                worst_error = error;
+                worst_at = at;
+            }
+        }
+    }
+    let row = worst_at / width;
+    let column = worst_at % width;
+    let got = actual.values[worst_at];
+    let wanted = expected.values[worst_at];
+    let tolerance = Tolerance::of(case, expected.stored);
+    Verdict {
+        error: worst_error,
+        tolerance: tolerance.error,
+        reason: tolerance.reason,
+        worst: format!(
+            "{}[{row}, {column}] is {got}, against {wanted}",
+            expected.name
+        ),
+    }
+}
+
+/// Poison is NaN, so this counts only what was written.
+fn rms_of_finite(values: &[f32]) -> f32 {
+    let finite = || values.iter().filter(|value| value.is_finite());
+    let squares: f32 = finite().map(|value| value * value).sum();
+    (squares / finite().count().max(1) as f32).sqrt()
+}
+
+fn relative_error(got: f32, wanted: f32, row_rms: f32) -> f32 {
+    if got == wanted || are_both_poison(got, wanted) {
+        return 0.0;
+    }
+    infinite_if_nan((got - wanted).abs() / (wanted.abs() + row_rms))
+}
+
+fn are_both_poison(got: f32, wanted: f32) -> bool {
+    got.is_nan() && wanted.is_nan()
+}
+
+fn infinite_if_nan(error: f32) -> f32 {
+    if error.is_nan() { f32::INFINITY } else { error }
+}
+
+/// The largest root mean square of a row's differences, over that of the row. This measure suits results that are
+/// rounded differently throughout, and is infinite where only one has poison or NaN.
 pub fn worst_row_error(actual: &[Output], expected: &[Output]) -> f32 {
-    let row = |(actual, expected): (&[f32], &[f32])| {
-        let pairs = actual
-            .iter()
-            .zip(expected)
-            .filter(|(got, wanted)| !(got.is_nan() && wanted.is_nan()));
-        let (error, size) = pairs.fold((0.0, f32::MIN_POSITIVE), |(error, size), (got, wanted)| {
-            (error + (got - wanted).powi(2), size + wanted * wanted)
-        });
-        Some((error / size).sqrt())
-            .filter(|error| !error.is_nan())
-            .unwrap_or(f32::INFINITY)
-    };
-    let rows = actual
-        .iter()
-        .zip(expected)
-        .flat_map(|(a, b)| a.values.chunks(a.width).zip(b.values.chunks(b.width)));
-    rows.map(row).fold(0.0, f32::max)
+    let mut worst = 0.0f32;
+    for (actual, expected) in actual.iter().zip(expected) {
+        let actual_rows = actual.values.chunks(actual.width);
+        let expected_rows = expected.values.chunks(expected.width);
+        for (actual, expected) in actual_rows.zip(expected_rows) {
+            worst = worst.max(row_error(actual, expected));
+        }
+    }
+    worst
+}
+
+fn row_error(actual: &[f32], expected: &[f32]) -> f32 {
+    let mut squared_error = 0.0;
+    let mut squared_size = f32::MIN_POSITIVE;
+    for (&got, &wanted) in actual.iter().zip(expected) {
+        if !are_both_poison(got, wanted) {
+            squared_error += (got - wanted).powi(2);
+            squared_size += wanted * wanted;
+        }
+    }
+    infinite_if_nan((squared_error / squared_size).sqrt())
 }

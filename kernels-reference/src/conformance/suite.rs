@@ -1,362 +1,242 @@
+//! The shapes that every backend is tested at.
+
 use twinfer_model::backend::{MatrixShape, Phase};
-use twinfer_model::{Chunk, Dtype, Gdn, Heads, Op, Pointwise, Ragged, WeightFormat};
+use twinfer_model::{Dtype, Gdn, Heads};
 
-use super::Case;
-use super::fixtures::{Fixture, Paging};
+use super::case::Case;
+use super::fixtures::{
+    AttendFixture, CacheLayout, Chunks, ConvFixture, DeltaFixture, ExpertsFixture, FP8_BLOCK,
+    Fixture, GemmFixture, PointwiseFixture, RotaryFixture, RowOp,
+};
 
-const FP8: Option<[usize; 2]> = Some([128; 2]);
+/// The rows and columns that share a scale, or `None` for bfloat16 weights.
+type ScaleBlock = Option<[usize; 2]>;
+
+const BF16: ScaleBlock = None;
 
 /// Every case, in both modes. The first shape of each operation is one GPU's share of Qwen3.5-397B at TP8.
 pub fn suite() -> Vec<Case> {
     let fixtures = [pointwise(), gemms(), experts(), attention(), gdn()].concat();
-    let in_mode = |mode| {
-        fixtures.iter().map(move |fixture| Case {
-            fixture: fixture.clone(),
-            mode,
-            wgmma: false,
-        })
-    };
-    in_mode(Dtype::F32).chain(in_mode(Dtype::Bf16)).collect()
+    let mut cases = Vec::new();
+    for mode in [Dtype::F32, Dtype::Bf16] {
+        for fixture in fixtures.iter().cloned() {
+            cases.push(Case {
+                fixture,
+                mode,
+                wgmma: false,
+            });
+        }
+    }
+    cases
 }
 
 /// The cases for Hopper's own kernels, whose products with FP8 weights round the activations to FP8 too.
 pub fn wgmma_suite() -> Vec<Case> {
-    let gemm = |(rows, n, columns, float_out)| Fixture::Gemm {
-        rows,
-        shape: MatrixShape {
-            stack: 1,
-            rows: n,
-            columns,
-            block: FP8,
-        },
-        float_out,
-    };
     // The third of each kind has more tiles than an H100 has multiprocessors.
     let gemms = [
-        (65, 256, 4096, false),
-        (300, 200, 640, true),
-        (600, 5760, 128, false),
-    ]
-    .map(gemm);
-    let moe = |(rows, stack, top_k, hidden, width, others)| {
-        let shape = MatrixShape {
-            stack,
-            rows: hidden,
-            columns: width,
-            block: FP8,
-        };
-        Fixture::Experts {
-            rows,
-            shape,
-            top_k,
-            renormalize: true,
-            skewed: others == 0,
-            others,
-        }
-    };
-    let experts = [
-        (40, 12, 10, 1024, 128, 0),
-        (600, 2, 2, 256, 256, 1),
-        (500, 40, 3, 512, 128, 0),
-    ]
-    .map(moe);
-    let attend = |(query, kv, dim, dtype, block_size)| {
-        let paging = Paging {
-            heads: Heads { query, kv, dim },
-            dtype,
-            block_size,
-        };
-        Fixture::Attend {
-            paging,
-            phase: Phase::Prefill,
-            chunks: vec![(0, 63), (0, 64), (70, 65), (1100, 2)],
-        }
-    };
-    let attention = [
-        (4, 1, 256, Dtype::E4m3, 1088),
-        (9, 3, 64, Dtype::Bf16, 16),
-        (5, 1, 128, Dtype::E5m2, 48),
-        (2, 1, 256, Dtype::Bf16, 16),
+        gemm(65, 256, 4096, FP8_BLOCK),
+        gemm(300, 200, 640, FP8_BLOCK).float_out(),
+        gemm(600, 5760, 128, FP8_BLOCK),
     ];
-    let fixtures = gemms
-        .into_iter()
-        .chain(experts)
-        .chain(attention.map(attend));
-    fixtures
-        .map(|fixture| Case {
-            fixture,
-            mode: Dtype::Bf16,
-            wgmma: true,
-        })
-        .collect()
-}
-
-/// The operations to time, each with a short name: one GPU's share of Qwen3.5-397B at TP8 if `full`, and else the
-/// same heads and experts with work that a CPU does in moments.
-pub fn benchmarks(full: bool) -> Vec<(String, Op)> {
-    let (batch, long, experts, side) = if full {
-        (64, 8192, 512, 4096)
-    } else {
-        (4, 128, 16, 512)
+    let experts = [
+        moe(40, 10, 12, 1024, 128, FP8_BLOCK).skewed(),
+        moe(600, 2, 2, 256, 256, FP8_BLOCK).between_others(1),
+        moe(500, 3, 40, 512, 128, FP8_BLOCK).skewed(),
+    ];
+    let layouts = [
+        cache(4, 1, 256, Dtype::E4m3, 1088),
+        cache(9, 3, 64, Dtype::Bf16, 16),
+        cache(5, 1, 128, Dtype::E5m2, 48),
+        cache(2, 1, 256, Dtype::Bf16, 16),
+    ];
+    let mut fixtures = Vec::from(gemms.map(Fixture::Gemm));
+    fixtures.extend(experts.map(Fixture::Experts));
+    fixtures.extend(layouts.map(|layout| attention_prefill(layout, LONG_CONTEXT)));
+    let case = |fixture| Case {
+        fixture,
+        mode: Dtype::Bf16,
+        wgmma: true,
     };
-    let gdn = Gdn {
-        key_heads: 2,
-        value_heads: 8,
-        key_dim: 128,
-        value_dim: 128,
-        conv_kernel: 4,
-    };
-    let (heads, cache, state, weights) = (
-        Heads {
-            query: 4,
-            kv: 1,
-            dim: 256,
-        },
-        Dtype::E4m3,
-        Dtype::F32,
-        WeightFormat::Fp8Block,
-    );
-    let mut ops = Vec::new();
-    for count in [1, batch] {
-        let decodes = Ragged::of((0..count).map(|_| Chunk {
-            start: long - 1,
-            tokens: 1,
-        }));
-        ops.push((
-            format!("GDN decode, batch {count}"),
-            Op::GdnDecode {
-                gdn,
-                state,
-                sequences: count,
-                tokens: count,
-            },
-        ));
-        ops.push((
-            format!("Attention decode, {count} x {long}"),
-            Op::AttentionDecode {
-                heads,
-                cache,
-                batch: decodes,
-            },
-        ));
-    }
-    let prompt = Ragged::of([Chunk {
-        start: 0,
-        tokens: long,
-    }]);
-    ops.extend([
-        (
-            format!("Attention prefill, {long} tokens"),
-            Op::AttentionPrefill {
-                heads,
-                cache,
-                batch: prompt,
-            },
-        ),
-        (
-            format!("GDN prefill, {long} tokens"),
-            Op::GdnPrefill {
-                gdn,
-                state,
-                sequences: 1,
-                tokens: long,
-                longest: long,
-            },
-        ),
-        (
-            format!("GDN convolution, {long} tokens"),
-            Op::Conv {
-                channels: gdn.channels(),
-                sequences: 1,
-                tokens: long,
-            },
-        ),
-        (
-            format!("Norm, {long} tokens"),
-            Op::Pointwise {
-                kind: Pointwise::Norm,
-                rows: long,
-                width: 4096,
-            },
-        ),
-    ]);
-    for tokens in [1, batch, long] {
-        ops.push((
-            format!("FP8 MoE, {tokens} tokens"),
-            Op::Experts {
-                tokens,
-                hidden: side,
-                width: 128,
-                experts,
-                sets: 1,
-                top_k: 10,
-                weights,
-            },
-        ));
-    }
-    for (m, weights) in [
-        (1, weights),
-        (long, weights),
-        (1, WeightFormat::Bf16),
-        (long, WeightFormat::Bf16),
-    ] {
-        ops.push((
-            format!("GEMM {weights}, {m} rows"),
-            Op::Gemm {
-                m,
-                n: side,
-                k: side,
-                weights,
-            },
-        ));
-    }
-    ops.sort_by_key(|&(_, op)| op);
-    ops
+    fixtures.into_iter().map(case).collect()
 }
 
 fn pointwise() -> Vec<Fixture> {
-    use Pointwise::*;
-    let kinds = [
-        Embed, Norm, OutputGate, GatedNorm, Swiglu, SharedAdd, Select, Argmax,
-    ];
-    let sized = |(rows, width)| kinds.map(|kind| Fixture::Pointwise { kind, rows, width });
-    [(4, 4096), (65, 100)].into_iter().flat_map(sized).collect()
+    use RowOp::{Argmax, Embed, GatedNorm, Norm, OutputGate, Select, SharedAdd, Swiglu};
+    let mut fixtures = Vec::new();
+    for (rows, width) in [(4, 4096), (65, 100)] {
+        for op in [
+            Embed, Norm, OutputGate, GatedNorm, Swiglu, SharedAdd, Select, Argmax,
+        ] {
+            fixtures.push(Fixture::Pointwise(PointwiseFixture { op, rows, width }));
+        }
+    }
+    fixtures
+}
+
+fn gemm(m: usize, n: usize, k: usize, block: ScaleBlock) -> GemmFixture {
+    GemmFixture::new(
+        m,
+        MatrixShape {
+            stack: 1,
+            rows: n,
+            columns: k,
+            block,
+        },
+    )
 }
 
 fn gemms() -> Vec<Fixture> {
-    let cases = [
-        (1, 2560, 4096, FP8, false),
-        (3, 512, 4096, None, true),
-        (64, 256, 1024, FP8, false),
-        (65, 200, 320, FP8, false),
-        (63, 96, 160, Some([32, 16]), false),
-        (9, 40, 24, Some([8, 8]), false),
-        (200, 136, 576, None, false),
-        (130, 144, 256, FP8, false),
-        (17, 1, 96, None, false),
-        (5, 33, 35, None, true),
+    let fixtures = [
+        gemm(1, 2560, 4096, FP8_BLOCK),
+        gemm(3, 512, 4096, BF16).float_out(),
+        gemm(64, 256, 1024, FP8_BLOCK),
+        gemm(65, 200, 320, FP8_BLOCK),
+        gemm(63, 96, 160, Some([32, 16])),
+        gemm(9, 40, 24, Some([8, 8])),
+        gemm(200, 136, 576, BF16),
+        gemm(130, 144, 256, FP8_BLOCK),
+        gemm(17, 1, 96, BF16),
+        gemm(5, 33, 35, BF16).float_out(),
     ];
-    let gemm = |(rows, n, columns, block, float_out)| Fixture::Gemm {
-        rows,
-        shape: MatrixShape {
-            stack: 1,
-            rows: n,
-            columns,
-            block,
-        },
-        float_out,
+    fixtures.map(Fixture::Gemm).into()
+}
+
+fn moe(
+    tokens: usize,
+    top_k: usize,
+    experts: usize,
+    hidden: usize,
+    width: usize,
+    block: ScaleBlock,
+) -> ExpertsFixture {
+    let down = MatrixShape {
+        stack: experts,
+        rows: hidden,
+        columns: width,
+        block,
     };
-    cases.map(gemm).into()
+    ExpertsFixture::new(tokens, down, top_k)
 }
 
 fn experts() -> Vec<Fixture> {
-    let cases = [
-        (2, 12, 10, 4096, 128, FP8, false),
-        (1, 512, 10, 64, 32, Some([64, 128]), false),
-        (65, 8, 3, 256, 32, Some([32, 128]), true),
-        (250, 5, 2, 192, 160, Some([32, 128]), true),
-        (63, 9, 4, 128, 48, None, true),
-        (7, 4, 1, 36, 12, None, false),
-        (20, 3, 4, 128, 64, None, false),
-        (24, 1, 1, 128, 64, None, false),
+    let fixtures = [
+        moe(2, 10, 12, 4096, 128, FP8_BLOCK),
+        moe(1, 10, 512, 64, 32, Some([64, 128])),
+        moe(65, 3, 8, 256, 32, Some([32, 128])).skewed(),
+        moe(250, 2, 5, 192, 160, Some([32, 128]))
+            .skewed()
+            .unnormalized(),
+        moe(63, 4, 9, 128, 48, BF16).skewed().unnormalized(),
+        moe(7, 1, 4, 36, 12, BF16),
+        moe(20, 4, 3, 128, 64, BF16)
+            .between_others(5)
+            .unnormalized(),
+        moe(24, 1, 1, 128, 64, BF16)
+            .between_others(5)
+            .unnormalized(),
     ];
-    let moe = |(rows, stack, top_k, hidden, columns, block, skewed): (_, usize, _, _, _, _, _)| {
-        let shape = MatrixShape {
-            stack,
-            rows: hidden,
-            columns,
-            block,
-        };
-        Fixture::Experts {
-            rows,
-            shape,
-            top_k,
-            renormalize: stack % 2 == 0,
-            skewed,
-            others: if stack < 4 { 5 } else { 0 },
-        }
-    };
-    cases.map(moe).into()
+    fixtures.map(Fixture::Experts).into()
+}
+
+/// Contexts that span several pages: the long one is for Qwen3.5's pages of 1088 tokens.
+const LONG_CONTEXT: u32 = 1100;
+const MEDIUM_CONTEXT: u32 = 300;
+
+fn cache(query: usize, kv: usize, dim: usize, dtype: Dtype, block_size: usize) -> CacheLayout {
+    CacheLayout {
+        heads: Heads { query, kv, dim },
+        dtype,
+        block_size,
+    }
 }
 
 fn attention() -> Vec<Fixture> {
-    let cases = [
-        (4, 1, 256, Dtype::E4m3, 1088),
-        (9, 3, 64, Dtype::Bf16, 16),
-        (20, 1, 128, Dtype::E5m2, 48),
-        (2, 2, 64, Dtype::F32, 64),
-        (4, 2, 40, Dtype::Bf16, 5),
+    let layouts = [
+        (cache(4, 1, 256, Dtype::E4m3, 1088), LONG_CONTEXT),
+        (cache(9, 3, 64, Dtype::Bf16, 16), MEDIUM_CONTEXT),
+        (cache(20, 1, 128, Dtype::E5m2, 48), MEDIUM_CONTEXT),
+        (cache(2, 2, 64, Dtype::F32, 64), MEDIUM_CONTEXT),
+        (cache(4, 2, 40, Dtype::Bf16, 5), MEDIUM_CONTEXT),
     ];
-    let all = |(query, kv, dim, dtype, block_size)| {
-        let paging = Paging {
-            heads: Heads { query, kv, dim },
-            dtype,
-            block_size,
-        };
-        let long = if dim == 256 { 1100 } else { 300 };
-        [
-            Fixture::Rotary {
-                paging,
-                rotated: if kv == 1 { dim / 4 } else { dim },
-                hybrid: kv != 3,
-                chunks: vec![(63, 1), (long - 20, 19), (0, 3)],
-            },
-            Fixture::Attend {
-                paging,
-                phase: Phase::Decode,
-                chunks: vec![(0, 1), (62, 1), (63, 1), (64, 1), (long, 1), (30, 4)],
-            },
-            Fixture::Attend {
-                paging,
-                phase: Phase::Prefill,
-                chunks: vec![(0, 63), (0, 64), (70, 65), (long, 2)],
-            },
-        ]
-    };
-    cases.into_iter().flat_map(all).collect()
+    let mut fixtures = Vec::new();
+    for (layout, context) in layouts {
+        fixtures.push(rotary(layout, context));
+        fixtures.push(attention_decode(layout, context));
+        fixtures.push(attention_prefill(layout, context));
+    }
+    fixtures
+}
+
+/// The number of KV heads picks the variant, so that some cases rotate only part of a head and one has no gates.
+fn rotary(layout: CacheLayout, context: u32) -> Fixture {
+    let Heads { kv, dim, .. } = layout.heads;
+    Fixture::Rotary(RotaryFixture {
+        layout,
+        rotated: if kv == 1 { dim / 4 } else { dim },
+        gated: kv != 3,
+        chunks: Chunks::of(&[(63, 1), (context - 20, 19), (0, 3)]),
+    })
+}
+
+fn attention_decode(layout: CacheLayout, context: u32) -> Fixture {
+    Fixture::Attend(AttendFixture {
+        layout,
+        phase: Phase::Decode,
+        chunks: Chunks::of(&[(0, 1), (62, 1), (63, 1), (64, 1), (context, 1), (30, 4)]),
+    })
+}
+
+fn attention_prefill(layout: CacheLayout, context: u32) -> Fixture {
+    Fixture::Attend(AttendFixture {
+        layout,
+        phase: Phase::Prefill,
+        chunks: Chunks::of(&[(0, 63), (0, 64), (70, 65), (context, 2)]),
+    })
 }
 
 fn gdn() -> Vec<Fixture> {
-    let cases = [
-        (2, 8, 128, 128, Dtype::F32, 0.05),
-        (1, 2, 128, 128, Dtype::Bf16, 16.0),
-        (2, 2, 64, 64, Dtype::F32, 0.0005),
-        (2, 6, 32, 16, Dtype::F32, 1.0),
-        (1, 3, 24, 20, Dtype::Bf16, 1.0),
-    ];
-    let all = |(key_heads, value_heads, key_dim, value_dim, dtype, decay)| {
-        let gdn = Gdn {
-            key_heads,
-            value_heads,
-            key_dim,
-            value_dim,
-            conv_kernel: if key_dim == 24 { 3 } else { 4 },
-        };
-        let decodes = vec![(5, 1), (9, 1), (0, 1), (7, 4), (3, 2)];
-        // Long prompts are cut into segments, and slow decay carries an error in one through all that follow.
-        let prefills = match value_heads {
-            8 => vec![(0, 63), (64, 130)],
-            _ if decay < 0.01 => vec![(5, 450), (0, 64), (0, 300)],
-            _ => vec![(0, 63), (3, 64), (0, 65), (64, 150), (9, 2)],
-        };
-        [(Phase::Decode, decodes), (Phase::Prefill, prefills)]
-            .into_iter()
-            .flat_map(move |(phase, chunks)| {
-                [
-                    Fixture::Conv {
-                        gdn,
-                        phase,
-                        chunks: chunks.clone(),
-                    },
-                    Fixture::Delta {
-                        gdn,
-                        dtype,
-                        phase,
-                        chunks,
-                        decay,
-                    },
-                ]
-            })
+    let heads = |key_heads, value_heads, key_dim, value_dim| Gdn {
+        key_heads,
+        value_heads,
+        key_dim,
+        value_dim,
+        conv_kernel: 4,
     };
-    cases.into_iter().flat_map(all).collect()
+    let three_taps = Gdn {
+        conv_kernel: 3,
+        ..heads(1, 3, 24, 20)
+    };
+    let few = Chunks::of(&[(0, 63), (64, 130)]);
+    let mixed = Chunks::of(&[(0, 63), (3, 64), (0, 65), (64, 150), (9, 2)]);
+    // Long prompts are cut into segments, and slow decay carries an error in one through all that follow.
+    let long = Chunks::of(&[(5, 450), (0, 64), (0, 300)]);
+    [
+        gdn_layer(heads(2, 8, 128, 128), Dtype::F32, 0.05, &few),
+        gdn_layer(heads(1, 2, 128, 128), Dtype::Bf16, 16.0, &mixed),
+        gdn_layer(heads(2, 2, 64, 64), Dtype::F32, 0.0005, &long),
+        gdn_layer(heads(2, 6, 32, 16), Dtype::F32, 1.0, &mixed),
+        gdn_layer(three_taps, Dtype::Bf16, 1.0, &mixed),
+    ]
+    .concat()
+}
+
+/// The convolution and the delta rule of one layer, for decodes and for prefills.
+fn gdn_layer(gdn: Gdn, state_dtype: Dtype, decay: f32, prefills: &Chunks) -> Vec<Fixture> {
+    let decodes = Chunks::of(&[(5, 1), (9, 1), (0, 1), (7, 4), (3, 2)]);
+    let mut fixtures = Vec::new();
+    for (phase, chunks) in [(Phase::Decode, decodes), (Phase::Prefill, prefills.clone())] {
+        fixtures.push(Fixture::Conv(ConvFixture {
+            gdn,
+            phase,
+            chunks: chunks.clone(),
+        }));
+        fixtures.push(Fixture::Delta(DeltaFixture {
+            gdn,
+            state_dtype,
+            phase,
+            chunks,
+            decay,
+        }));
+    }
+    fixtures
 }

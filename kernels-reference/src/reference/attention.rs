@@ -1,115 +1,95 @@
+//! Rotary embedding into the paged KV cache, and attention over that cache.
+
 use ndarray::{Array1, Array2, s};
 use twinfer_model::Heads;
-use twinfer_model::backend::{Attend, Rotary};
+use twinfer_model::backend::{Attend, KvCache, Rotary, SequenceEntry};
 
-use super::{Reference, rms_normalized, softmax};
+use super::math::{rms_normalized, softmax};
+use super::memory::Memory;
 
-impl Reference {
-    pub(super) fn rotary(
-        &mut self,
-        call @ Rotary {
-            x,
-            out,
-            cache,
-            part,
-            ..
-        }: Rotary,
-    ) {
-        let Heads { query, kv, dim } = cache.heads;
-        for row in part.rows() {
-            for head in 0..query {
-                self.set_row(
-                    out.columns(head * dim, dim),
-                    row,
-                    &self.rotated(call, row, head * dim, 0),
-                );
-            }
-            for head in 0..kv {
-                let sequence = self.arena.tables(&part.tables).sequence_of(row);
-                let at = cache.key_at(sequence.blocks, sequence.position(row), head);
-                let value = self.row(x.columns(call.keys() + (kv + head) * dim, dim), row);
-                self.set_numbers(
-                    cache.buffer,
-                    cache.dtype,
-                    at,
-                    &self.rotated(call, row, call.keys() + head * dim, 1),
-                );
-                self.set_numbers(cache.buffer, cache.dtype, at + cache.value_offset(), &value);
-            }
+/// The order of the two norms in [`Rotary::norms`].
+const QUERY_NORM: usize = 0;
+const KEY_NORM: usize = 1;
+
+pub(super) fn rotary(memory: &mut Memory, call: &Rotary) {
+    let cache = call.cache;
+    let Heads { query, kv, dim } = cache.heads;
+    for row in call.part.rows() {
+        for head in 0..query {
+            let rotated = rotated_head(memory, call, row, head * dim, QUERY_NORM);
+            memory.set_row(call.out.columns(head * dim, dim), row, &rotated);
+        }
+        for head in 0..kv {
+            let key = rotated_head(memory, call, row, call.keys() + head * dim, KEY_NORM);
+            let value = memory.row(call.x.columns(call.keys() + (kv + head) * dim, dim), row);
+            let sequence = memory.arena.tables(&call.part.tables).sequence_of(row);
+            let at = cache.key_at(sequence.blocks, sequence.position(row), head);
+            memory.set_numbers(cache.buffer, cache.dtype, at, &key);
+            memory.set_numbers(cache.buffer, cache.dtype, at + cache.value_offset(), &value);
         }
     }
+}
 
-    /// The head at `column`, under the query's norm (0) or the key's (1).
-    fn rotated(
-        &self,
-        Rotary {
-            x,
-            norms,
-            eps,
-            angles,
-            cache,
-            ..
-        }: Rotary,
-        row: usize,
-        column: usize,
-        norm: usize,
-    ) -> Array1<f32> {
-        let (dim, half, angles) = (cache.heads.dim, angles.width / 2, self.row(angles, row));
-        let mut head = self.row(x.columns(column, dim), row);
-        if let Some(norms) = norms {
-            head = rms_normalized(head.view(), eps)
-                * self
-                    .vector(norms, 2 * dim)
-                    .slice(s![norm * dim..(norm + 1) * dim]);
-        }
-        for pair in 0..half {
-            let (a, b, cos, sin) = (
-                head[pair],
-                head[half + pair],
-                angles[pair],
-                angles[half + pair],
-            );
-            (head[pair], head[half + pair]) = (a * cos - b * sin, b * cos + a * sin);
-        }
-        head
+/// The head that begins at `column`, normalised and rotated.
+fn rotated_head(
+    memory: &Memory,
+    call: &Rotary,
+    row: usize,
+    column: usize,
+    norm: usize,
+) -> Array1<f32> {
+    let dim = call.cache.heads.dim;
+    let mut head = memory.row(call.x.columns(column, dim), row);
+    if let Some(norms) = call.norms {
+        let both_weights = memory.vector(norms, 2 * dim);
+        let weight = both_weights.slice(s![norm * dim..(norm + 1) * dim]);
+        head = rms_normalized(head.view(), call.eps) * weight;
     }
+    let angles = memory.row(call.angles, row);
+    let pairs = call.angles.width / 2;
+    for pair in 0..pairs {
+        let cos = angles[pair];
+        let sin = angles[pairs + pair];
+        let first = head[pair];
+        let second = head[pairs + pair];
+        head[pair] = first * cos - second * sin;
+        head[pairs + pair] = second * cos + first * sin;
+    }
+    head
+}
 
-    pub(super) fn attend(
-        &mut self,
-        Attend {
-            queries,
-            cache,
-            out,
-            part,
-            ..
-        }: Attend,
-    ) {
-        let Heads { query, kv, dim } = cache.heads;
-        for (index, head) in part
-            .sequences()
-            .flat_map(|index| (0..query).map(move |head| (index, head)))
-        {
-            let sequence = self.arena.tables(&part.tables).sequence(index);
-            let (rows, start) = (sequence.rows.clone(), sequence.start);
-            let [keys, values] = [0, cache.value_offset()].map(|offset| {
-                let mut cached = Array2::zeros((start + rows.len(), dim));
-                for (position, mut row) in cached.outer_iter_mut().enumerate() {
-                    let at = cache.key_at(sequence.blocks, position, head / (query / kv)) + offset;
-                    row.assign(&self.numbers(cache.buffer, cache.dtype, at, dim));
-                }
-                cached
-            });
-            for (position, row) in (start..).zip(rows) {
-                let scores = keys
-                    .slice(s![..=position, ..])
-                    .dot(&self.row(queries.columns(head * dim, dim), row));
-                let weights = softmax((scores / (dim as f32).sqrt()).view());
-                self.set_row(
-                    out.columns(head * dim, dim),
-                    row,
-                    &weights.dot(&values.slice(s![..=position, ..])),
-                );
+pub(super) fn attend(memory: &mut Memory, call: &Attend) {
+    let cache = &call.cache;
+    let Heads { query, kv, dim } = cache.heads;
+    for index in call.part.sequences() {
+        for head in 0..query {
+            let kv_head = head / (query / kv);
+            let sequence = memory.arena.tables(&call.part.tables).sequence(index);
+            let keys = context(memory, cache, &sequence, kv_head, 0);
+            let values = context(memory, cache, &sequence, kv_head, cache.value_offset());
+            for (position, row) in (sequence.start..).zip(sequence.rows) {
+                let query = memory.row(call.queries.columns(head * dim, dim), row);
+                let scores = keys.slice(s![..=position, ..]).dot(&query) / (dim as f32).sqrt();
+                let output = softmax(scores.view()).dot(&values.slice(s![..=position, ..]));
+                memory.set_row(call.out.columns(head * dim, dim), row, &output);
             }
         }
     }
+}
+
+/// For each position of a sequence, the vector that lies `offset` bytes after the key.
+fn context(
+    memory: &Memory,
+    cache: &KvCache,
+    sequence: &SequenceEntry,
+    kv_head: usize,
+    offset: usize,
+) -> Array2<f32> {
+    let dim = cache.heads.dim;
+    let mut vectors = Array2::zeros((sequence.start + sequence.rows.len(), dim));
+    for (position, mut vector) in vectors.outer_iter_mut().enumerate() {
+        let at = cache.key_at(sequence.blocks, position, kv_head) + offset;
+        vector.assign(&memory.numbers(cache.buffer, cache.dtype, at, dim));
+    }
+    vectors
 }

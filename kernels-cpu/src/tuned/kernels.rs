@@ -1,0 +1,20 @@
+//! What every kernel needs besides its buffers. Each file of kernels adds its own methods.
+
+use super::packed::PackedMatrix;
+use super::simd::Isa;
+
+pub(super) struct Kernels {
+    pub(super) isa: Isa,
+    /// Whether matrix products take their inputs in bfloat16. Set only where `isa` has AVX-512 BF16.
+    pub(super) bf16_inputs: bool,
+    /// Indexed by `Matrix::id`.
+    pub(super) matrices: Vec<PackedMatrix>,
+}
+
+impl Kernels {
+    /// The 32-bit words that two neighbouring inputs of a matrix product take.
+    #[inline(always)]
+    pub(super) fn words_per_pair(&self) -> usize {
+        if self.bf16_inputs { 1 } else { 2 }
+    }
+}
