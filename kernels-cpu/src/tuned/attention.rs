@@ -8,7 +8,7 @@ use twinfer_model::Heads;
 use twinfer_model::backend::{Attend, SequenceEntry};
 
 use super::kernels::Kernels;
-use super::math::{Strided, add_product, exp};
+use super::math::{Strided, add_product, exp, read_column, write_column};
 use super::simd::{LANES, Lanes, vectorized};
 use super::tasks::{SharedSlice, row_of, spread};
 
@@ -45,9 +45,7 @@ impl Kernels {
                     // SAFETY: no other task has both this row and this head.
                     let out = unsafe { memory.part(out.row(row)) };
                     for (lane, out) in (index * group..).zip(out.chunks_mut(dim)) {
-                        for (out, values) in out.iter_mut().zip(by_lane.chunks_exact(width)) {
-                            *out = values[lane];
-                        }
+                        read_column(&by_lane[lane..], width, out);
                     }
                 }
             });
@@ -125,9 +123,8 @@ fn queries_by_lane(
     let mut by_lane = vec![0.0; dim * width];
     for (index, row) in rows.enumerate() {
         for (lane, query) in (index * group..).zip(row_of(arena, of_head, row).chunks(dim)) {
-            for (lanes, value) in by_lane.chunks_exact_mut(width).zip(query) {
-                lanes[lane] = value * scale;
-            }
+            let scaled = query.iter().map(|value| value * scale);
+            write_column(&mut by_lane[lane..], width, scaled);
         }
     }
     by_lane
@@ -156,11 +153,9 @@ impl RunningSoftmax {
     /// Turns the scores of some more keys, as `[key][query]`, into weights.
     #[inline(always)]
     fn weigh(&mut self, scores: &mut [f32]) {
-        let Self {
-            largest,
-            total,
-            rescale,
-        } = self;
+        let largest = &mut self.largest[..];
+        let total = &mut self.total[..];
+        let rescale = &mut self.rescale[..];
         let width = largest.len();
         rescale.copy_from_slice(largest);
         for scores in scores.chunks_exact(width) {

@@ -7,7 +7,7 @@ use twinfer_model::Gdn;
 use twinfer_model::backend::{Delta, GDN_CHUNK, Phase};
 
 use super::kernels::Kernels;
-use super::math::{Strided, add_product, dot, exp, scale, sigmoid};
+use super::math::{Strided, add_product, dot, exp, scale, sigmoid, write_column};
 use super::simd::{LANES, Lanes, vectorized};
 use super::tasks::{SharedSlice, row_of, spread};
 
@@ -133,9 +133,7 @@ fn transposed(rows: &[f32], width: usize) -> Vec<f32> {
     let height = padded(rows.len() / width);
     let mut columns = vec![0.0; width * height];
     for (index, row) in rows.chunks(width).enumerate() {
-        for (column, &value) in columns.chunks_exact_mut(height).zip(row) {
-            column[index] = value;
-        }
+        write_column(&mut columns[index..], height, row.iter().copied());
     }
     columns
 }

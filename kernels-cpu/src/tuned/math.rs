@@ -61,6 +61,20 @@ pub(super) fn scale(x: &mut [f32], factor: f32) {
     }
 }
 
+/// Copies `values` to every `step`-th place of `out`, which is a column of a matrix with rows of `step`.
+#[inline(always)]
+pub(super) fn write_column(out: &mut [f32], step: usize, values: impl Iterator<Item = f32>) {
+    let places = out.iter_mut().step_by(step).zip(values);
+    places.for_each(|(place, value)| *place = value);
+}
+
+/// The reverse of [`write_column`].
+#[inline(always)]
+pub(super) fn read_column(values: &[f32], step: usize, out: &mut [f32]) {
+    let places = out.iter_mut().zip(values.iter().step_by(step));
+    places.for_each(|(place, &value)| *place = value);
+}
+
 /// A matrix whose element `(row, column)` is `values[row * row_step + column * column_step]`.
 #[derive(Clone, Copy)]
 pub(super) struct Strided<'a> {
