@@ -7,7 +7,7 @@ use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::Heads;
 use twinfer_model::backend::{Attend, SequenceEntry};
 
-use super::kernels::Kernels;
+use super::kernels::CpuKernels;
 use super::math::{Strided, add_product, exp, read_column, write_column};
 use super::simd::{LANES, Lanes, vectorized};
 use super::tasks::{SharedSlice, row_of, spread};
@@ -17,7 +17,7 @@ const TASK_QUERIES: usize = 128;
 /// Keys between updates of the softmax.
 const KEYS_PER_UPDATE: usize = 32;
 
-impl Kernels {
+impl CpuKernels {
     pub(super) fn attend(&self, arena: &mut Arena, call: &Attend) {
         let &Attend { out, part, .. } = call;
         let Heads { query, kv, dim } = call.cache.heads;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::backend::{Conv, SequenceEntry, TableWords};
 
-use super::kernels::Kernels;
+use super::kernels::CpuKernels;
 use super::math::silu;
 use super::simd::vectorized;
 use super::tasks::{SharedSlice, row_of, spread};
@@ -27,7 +27,7 @@ struct ConvTask<'a> {
     channels: usize,
 }
 
-impl Kernels {
+impl CpuKernels {
     pub(super) fn conv(&self, arena: &mut Arena, call: &Conv) {
         let &Conv {
             x,

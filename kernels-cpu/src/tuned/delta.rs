@@ -6,7 +6,7 @@ use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::Gdn;
 use twinfer_model::backend::{Delta, GDN_CHUNK, Phase};
 
-use super::kernels::Kernels;
+use super::kernels::CpuKernels;
 use super::math::{Strided, add_product, dot, exp, scale, sigmoid, write_column};
 use super::simd::{LANES, Lanes, vectorized};
 use super::tasks::{SharedSlice, row_of, spread};
@@ -28,7 +28,7 @@ struct DeltaTask<'a> {
     head: usize,
 }
 
-impl Kernels {
+impl CpuKernels {
     pub(super) fn delta(&self, arena: &mut Arena, call: &Delta) {
         let &Delta {
             states, out, part, ..

@@ -5,7 +5,7 @@ use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::backend::Experts;
 
 use super::gemm::RowGroup;
-use super::kernels::Kernels;
+use super::kernels::CpuKernels;
 use super::math::{exp, silu};
 use super::simd::vectorized;
 use super::tasks::{each_row, row_of};
@@ -77,7 +77,7 @@ impl SortedChoices {
     }
 }
 
-impl Kernels {
+impl CpuKernels {
     pub(super) fn experts(&self, arena: &mut Arena, call: &Experts) {
         let top_k = call.top_k;
         let hidden = call.down.shape.rows;

@@ -7,7 +7,7 @@ use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::backend::{Gemm, Matrix};
 use twinfer_model::numbers::{from_e4m3, to_bf16};
 
-use super::kernels::Kernels;
+use super::kernels::CpuKernels;
 use super::packed::{PANEL, PackedMatrix};
 use super::simd::vectorized;
 use super::tasks::{SharedSlice, row_of, spread};
@@ -46,7 +46,7 @@ struct PanelProduct<'a> {
     pair_bytes: usize,
 }
 
-impl Kernels {
+impl CpuKernels {
     pub(super) fn gemm(&self, arena: &mut Arena, call: &Gemm) {
         let &Gemm {
             x,

@@ -3,7 +3,7 @@
 use super::packed::PackedMatrix;
 use super::simd::Isa;
 
-pub(super) struct Kernels {
+pub(super) struct CpuKernels {
     pub(super) isa: Isa,
     /// Whether matrix products take their inputs in bfloat16. Set only where `isa` has AVX-512 BF16.
     pub(super) bf16_inputs: bool,
@@ -11,7 +11,7 @@ pub(super) struct Kernels {
     pub(super) matrices: Vec<PackedMatrix>,
 }
 
-impl Kernels {
+impl CpuKernels {
     /// The 32-bit words that two neighbouring inputs of a matrix product take.
     #[inline(always)]
     pub(super) fn words_per_pair(&self) -> usize {

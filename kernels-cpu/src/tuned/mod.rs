@@ -25,7 +25,7 @@ mod tiles;
 
 use std::time::{Duration, Instant};
 
-use kernels::Kernels;
+use kernels::CpuKernels;
 use packed::PackedMatrix;
 pub use simd::Isa;
 use twinfer_kernels_reference::arena::Arena;
@@ -37,7 +37,7 @@ use twinfer_model::backend::{
 /// Threads and vector instructions, over weights that stay as narrow as they are stored.
 pub struct Cpu {
     arena: Arena,
-    kernels: Kernels,
+    kernels: CpuKernels,
     threads: rayon::ThreadPool,
 }
 
@@ -69,7 +69,7 @@ impl Cpu {
             .num_threads(threads.max(1))
             .build()
             .map_err(|error| BackendError::Unavailable(error.to_string()))?;
-        let kernels = Kernels {
+        let kernels = CpuKernels {
             isa,
             bf16_inputs: allows_bf16 && isa.has_bf16(),
             matrices: Vec::new(),
@@ -82,7 +82,7 @@ impl Cpu {
     }
 }
 
-fn dispatch(kernels: &Kernels, arena: &mut Arena, call: &Call) -> Result<()> {
+fn dispatch(kernels: &CpuKernels, arena: &mut Arena, call: &Call) -> Result<()> {
     match call {
         Call::Embed(call) => kernels.embed(arena, call),
         Call::Norm(call) => kernels.norm(arena, call),

@@ -4,7 +4,7 @@ use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{Argmax, Embed, Gate, GatedNorm, Gating, Norm, Select, View};
 
-use super::kernels::Kernels;
+use super::kernels::CpuKernels;
 use super::math::{inverse_rms, sigmoid, silu};
 use super::simd::{LANES, vectorized};
 use super::tasks::{SharedSlice, each_row, row_of, spread};
@@ -16,7 +16,7 @@ pub(super) fn select(arena: &mut Arena, call: &Select) {
     });
 }
 
-impl Kernels {
+impl CpuKernels {
     pub(super) fn embed(&self, arena: &mut Arena, call: &Embed) {
         let table = &self.matrices[call.table.id];
         each_row(arena, call.out, call.rows, |arena, row, out| {

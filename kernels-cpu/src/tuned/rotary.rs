@@ -4,7 +4,7 @@ use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::Heads;
 use twinfer_model::backend::Rotary;
 
-use super::kernels::Kernels;
+use super::kernels::CpuKernels;
 use super::math::inverse_rms;
 use super::simd::{Lanes, vectorized};
 use super::tasks::{SharedSlice, row_of, spread};
@@ -13,7 +13,7 @@ use super::tasks::{SharedSlice, row_of, spread};
 const QUERY_NORM: usize = 0;
 const KEY_NORM: usize = 1;
 
-impl Kernels {
+impl CpuKernels {
     pub(super) fn rotary(&self, arena: &mut Arena, call: &Rotary) {
         let &Rotary {
             x,

@@ -1,6 +1,6 @@
 //! The GEMM's innermost loops: a few rows of activations times one panel of weights, in registers.
 
-use super::kernels::Kernels;
+use super::kernels::CpuKernels;
 use super::packed::PANEL;
 use super::simd::{LANES, Lanes, vectorized};
 
@@ -15,7 +15,7 @@ const LINE_BYTES: usize = 64;
 pub(super) type PanelSums = [[f32; PANEL]];
 
 pub(super) struct Tile<'a> {
-    /// Rows of float32, or of bfloat16 pairs under `Kernels::bf16_inputs`.
+    /// Rows of float32, or of bfloat16 pairs under `CpuKernels::bf16_inputs`.
     pub(super) x: &'a [u32],
     pub(super) stride: usize,
     /// The bfloat16 pairs to multiply by.
@@ -45,7 +45,7 @@ impl Tile<'_> {
     /// Word `word` of a row.
     ///
     /// # Safety
-    /// [`Kernels::tile`] has checked the row, and the words of every pair.
+    /// [`CpuKernels::tile`] has checked the row, and the words of every pair.
     #[inline(always)]
     unsafe fn word(&self, row: usize, word: usize) -> u32 {
         // SAFETY: the caller passes a row and a word that were checked.
@@ -53,7 +53,7 @@ impl Tile<'_> {
     }
 }
 
-impl Kernels {
+impl CpuKernels {
     /// Overwrites `sums`, which has from 1 to [`TILE_ROWS`] rows.
     pub(super) fn tile(&self, tile: &Tile, sums: &mut PanelSums) {
         let last_row = (sums.len() - 1) * tile.stride;

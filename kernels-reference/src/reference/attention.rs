@@ -5,13 +5,13 @@ use twinfer_model::Heads;
 use twinfer_model::backend::{Attend, KvCache, Rotary, SequenceEntry};
 
 use super::math::{rms_normalized, softmax};
-use super::memory::Memory;
+use super::memory::ReferenceMemory;
 
 /// The order of the two norms in [`Rotary::norms`].
 const QUERY_NORM: usize = 0;
 const KEY_NORM: usize = 1;
 
-pub(super) fn rotary(memory: &mut Memory, call: &Rotary) {
+pub(super) fn rotary(memory: &mut ReferenceMemory, call: &Rotary) {
     let cache = call.cache;
     let Heads { query, kv, dim } = cache.heads;
     for row in call.part.rows() {
@@ -32,7 +32,7 @@ pub(super) fn rotary(memory: &mut Memory, call: &Rotary) {
 
 /// The head that begins at `column`, normalised and rotated.
 fn rotated_head(
-    memory: &Memory,
+    memory: &ReferenceMemory,
     call: &Rotary,
     row: usize,
     column: usize,
@@ -58,7 +58,7 @@ fn rotated_head(
     head
 }
 
-pub(super) fn attend(memory: &mut Memory, call: &Attend) {
+pub(super) fn attend(memory: &mut ReferenceMemory, call: &Attend) {
     let cache = &call.cache;
     let Heads { query, kv, dim } = cache.heads;
     for index in call.part.sequences() {
@@ -79,7 +79,7 @@ pub(super) fn attend(memory: &mut Memory, call: &Attend) {
 
 /// For each position of a sequence, the vector that lies `offset` bytes after the key.
 fn context(
-    memory: &Memory,
+    memory: &ReferenceMemory,
     cache: &KvCache,
     sequence: &SequenceEntry,
     kv_head: usize,

@@ -5,7 +5,7 @@ use twinfer_model::backend::{Conv, Delta, States};
 use twinfer_model::{Dtype, Gdn};
 
 use super::math::{sigmoid, silu, softplus};
-use super::memory::Memory;
+use super::memory::ReferenceMemory;
 
 /// Keeps a query or a key of zeros finite when it is scaled to unit length.
 const UNIT_LENGTH_EPS: f32 = 1e-6;
@@ -22,7 +22,7 @@ struct PagedMatrix<'a> {
 
 impl PagedMatrix<'_> {
     /// With no page, zeros.
-    fn read(&self, memory: &Memory, page: Option<usize>) -> Array2<f32> {
+    fn read(&self, memory: &ReferenceMemory, page: Option<usize>) -> Array2<f32> {
         let shape = (self.rows, self.columns);
         let Some(page) = page else {
             return Array2::zeros(shape);
@@ -36,7 +36,7 @@ impl PagedMatrix<'_> {
 
     fn save<'v>(
         &self,
-        memory: &mut Memory,
+        memory: &mut ReferenceMemory,
         page: usize,
         values: impl IntoIterator<Item = &'v f32>,
     ) {
@@ -48,7 +48,7 @@ impl PagedMatrix<'_> {
     }
 }
 
-pub(super) fn conv(memory: &mut Memory, call: &Conv) {
+pub(super) fn conv(memory: &mut ReferenceMemory, call: &Conv) {
     let Conv {
         x, states, part, ..
     } = call;
@@ -80,7 +80,7 @@ pub(super) fn conv(memory: &mut Memory, call: &Conv) {
     }
 }
 
-pub(super) fn delta(memory: &mut Memory, call: &Delta) {
+pub(super) fn delta(memory: &mut ReferenceMemory, call: &Delta) {
     for sequence in call.part.sequences() {
         for head in 0..call.states.gdn.value_heads {
             delta_of_head(memory, call, sequence, head);
@@ -88,7 +88,7 @@ pub(super) fn delta(memory: &mut Memory, call: &Delta) {
     }
 }
 
-fn delta_of_head(memory: &mut Memory, call: &Delta, sequence: usize, head: usize) {
+fn delta_of_head(memory: &mut ReferenceMemory, call: &Delta, sequence: usize, head: usize) {
     let Delta { states, part, .. } = call;
     let Gdn {
         key_dim, value_dim, ..
@@ -127,7 +127,7 @@ struct DeltaInputs {
 }
 
 impl DeltaInputs {
-    fn of(memory: &Memory, call: &Delta, row: usize, head: usize) -> Self {
+    fn of(memory: &ReferenceMemory, call: &Delta, row: usize, head: usize) -> Self {
         let Gdn {
             key_heads,
             value_heads,

@@ -22,12 +22,12 @@ impl StoredMatrix {
 }
 
 /// All that an operation can read or write.
-pub(super) struct Memory<'a> {
+pub(super) struct ReferenceMemory<'a> {
     pub(super) arena: &'a mut Arena,
     pub(super) matrices: &'a [StoredMatrix],
 }
 
-impl Memory<'_> {
+impl ReferenceMemory<'_> {
     /// `count` numbers from byte `at` of a buffer.
     pub(super) fn numbers(
         &self,

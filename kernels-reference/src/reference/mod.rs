@@ -7,7 +7,7 @@ mod memory;
 mod pointwise;
 mod products;
 
-use memory::{Memory, StoredMatrix};
+use memory::{ReferenceMemory, StoredMatrix};
 use products::ProductInputs;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{
@@ -62,7 +62,7 @@ impl Backend for Reference {
     fn run(&mut self, calls: &[Call]) -> Result<()> {
         self.arena.run(calls, |arena, call| {
             let matrices = &self.matrices;
-            let memory = &mut Memory { arena, matrices };
+            let memory = &mut ReferenceMemory { arena, matrices };
             match call {
                 Call::Embed(call) => pointwise::embed(memory, call),
                 Call::Norm(call) => pointwise::norm(memory, call),

@@ -4,9 +4,9 @@ use ndarray::Array2;
 use twinfer_model::backend::{Argmax, Embed, Gate, GatedNorm, Gating, Norm, Select};
 
 use super::math::{rms_normalized, sigmoid, silu};
-use super::memory::Memory;
+use super::memory::ReferenceMemory;
 
-pub(super) fn embed(memory: &mut Memory, call: &Embed) {
+pub(super) fn embed(memory: &mut ReferenceMemory, call: &Embed) {
     for row in 0..call.rows {
         let token = memory.arena.index(call.tokens, row);
         let embedding = if token < call.table.shape.rows {
@@ -18,7 +18,7 @@ pub(super) fn embed(memory: &mut Memory, call: &Embed) {
     }
 }
 
-pub(super) fn norm(memory: &mut Memory, call: &Norm) {
+pub(super) fn norm(memory: &mut ReferenceMemory, call: &Norm) {
     let weight = memory.vector(call.weight, call.x.width);
     for row in 0..call.rows {
         let mut sum = memory.row(call.x, row);
@@ -31,7 +31,7 @@ pub(super) fn norm(memory: &mut Memory, call: &Norm) {
     }
 }
 
-pub(super) fn gated_norm(memory: &mut Memory, call: &GatedNorm) {
+pub(super) fn gated_norm(memory: &mut ReferenceMemory, call: &GatedNorm) {
     let dim = call.dim;
     let weight = memory.vector(call.weight, dim);
     for row in 0..call.rows {
@@ -44,7 +44,7 @@ pub(super) fn gated_norm(memory: &mut Memory, call: &GatedNorm) {
     }
 }
 
-pub(super) fn gate(memory: &mut Memory, call: &Gate) {
+pub(super) fn gate(memory: &mut ReferenceMemory, call: &Gate) {
     let x = memory.rows(call.x, 0..call.rows);
     let gate = memory.rows(call.gate, 0..call.rows);
     let result = match call.gating {
@@ -55,13 +55,13 @@ pub(super) fn gate(memory: &mut Memory, call: &Gate) {
     memory.set_rows(call.out, result.view());
 }
 
-pub(super) fn select(memory: &mut Memory, call: &Select) {
+pub(super) fn select(memory: &mut ReferenceMemory, call: &Select) {
     let indices = (0..call.rows).map(|row| memory.arena.index(call.indices, row));
     let selected = memory.rows(call.x, indices);
     memory.set_rows(call.out, selected.view());
 }
 
-pub(super) fn argmax(memory: &mut Memory, call: &Argmax) {
+pub(super) fn argmax(memory: &mut ReferenceMemory, call: &Argmax) {
     for row in 0..call.rows {
         let mut best_column = 0;
         let mut best_logit = f32::NEG_INFINITY;

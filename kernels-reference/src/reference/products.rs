@@ -5,7 +5,7 @@ use twinfer_model::Dtype;
 use twinfer_model::backend::{Experts, Gemm};
 
 use super::math::{silu, softmax};
-use super::memory::Memory;
+use super::memory::ReferenceMemory;
 
 /// The numbers of a row that share a scale, when activations are rounded to FP8.
 const FP8_GROUP: usize = 128;
@@ -45,7 +45,7 @@ fn rounded_to_fp8(mut x: Array2<f32>) -> Array2<f32> {
     x
 }
 
-pub(super) fn gemm(memory: &mut Memory, call: &Gemm, inputs: ProductInputs) {
+pub(super) fn gemm(memory: &mut ReferenceMemory, call: &Gemm, inputs: ProductInputs) {
     let x = inputs.prepare(memory.rows(call.x, 0..call.rows));
     let weights = memory.weights(call.weights, 0, call.weights.shape.rows);
     memory.set_rows(call.out, x.dot(&weights.t()).view());
@@ -59,7 +59,7 @@ struct RoutedRow {
 }
 
 /// The rows of each expert, those of other ranks included.
-fn route(memory: &Memory, call: &Experts) -> Vec<Vec<RoutedRow>> {
+fn route(memory: &ReferenceMemory, call: &Experts) -> Vec<Vec<RoutedRow>> {
     let expert_count = call.logits.width;
     let mut routed = vec![Vec::new(); expert_count];
     for row in 0..call.rows {
@@ -81,7 +81,7 @@ fn route(memory: &Memory, call: &Experts) -> Vec<Vec<RoutedRow>> {
     routed
 }
 
-pub(super) fn experts(memory: &mut Memory, call: &Experts, inputs: ProductInputs) {
+pub(super) fn experts(memory: &mut ReferenceMemory, call: &Experts, inputs: ProductInputs) {
     let hidden = call.down.shape.rows;
     let width = call.down.shape.columns;
     let routed = route(memory, call);

@@ -5,14 +5,14 @@ use crate::Dtype;
 use crate::backend::tensor::{Buffer, Column, Matrix, MatrixShape, View};
 
 #[derive(Clone, Debug)]
-pub(super) struct Allocations {
+pub(super) struct AllocatedSizes {
     /// The format of activations.
     pub(super) activations: Dtype,
     pub(super) buffer_bytes: Vec<usize>,
     pub(super) matrices: Vec<MatrixShape>,
 }
 
-impl Allocations {
+impl AllocatedSizes {
     /// The buffer exists, and has at least `bytes`.
     pub(super) fn holds(&self, name: &str, buffer: Buffer, bytes: usize) -> Checked {
         let Buffer(id) = buffer;

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::allocations::Allocations;
+use super::allocations::AllocatedSizes;
 use super::fault::{Checked, ensure};
 use super::operands;
 use crate::backend::call::{Call, KvCache, Select, States};
@@ -34,13 +34,13 @@ struct Walk {
 /// list.
 #[derive(Debug)]
 pub struct TableChecker<'a> {
-    allocations: &'a Allocations,
+    allocations: &'a AllocatedSizes,
     calls: &'a [Call],
     walks: Vec<Walk>,
 }
 
 impl<'a> TableChecker<'a> {
-    pub(super) fn new(allocations: &'a Allocations, calls: &'a [Call]) -> Self {
+    pub(super) fn new(allocations: &'a AllocatedSizes, calls: &'a [Call]) -> Self {
         Self {
             allocations,
             calls,

@@ -46,7 +46,7 @@ mod fault;
 mod operands;
 mod shapes;
 
-use allocations::Allocations;
+use allocations::AllocatedSizes;
 pub use contents::TableChecker;
 use fault::{Checked, ensure};
 
@@ -64,13 +64,13 @@ const WRITE_ALIGNMENT: usize = 4;
 /// Knows what a backend has allocated, and checks arguments against that.
 #[derive(Clone, Debug)]
 pub struct CallChecker {
-    allocations: Allocations,
+    allocations: AllocatedSizes,
 }
 
 impl CallChecker {
     /// For a backend that stores activations in this format, and has allocated nothing yet.
     pub fn new(activations: Dtype) -> Self {
-        let allocations = Allocations {
+        let allocations = AllocatedSizes {
             activations,
             buffer_bytes: Vec::new(),
             matrices: Vec::new(),

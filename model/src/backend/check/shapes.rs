@@ -1,6 +1,6 @@
 //! The shapes and formats that each kind of call must have.
 
-use super::allocations::Allocations;
+use super::allocations::AllocatedSizes;
 use super::fault::{Checked, ensure, product};
 use super::operands;
 use crate::backend::call::{
@@ -11,7 +11,7 @@ use crate::backend::tables::{SequenceRange, row_words, sequence_words};
 use crate::backend::tensor::{Matrix, View};
 use crate::{Dtype, Gdn, Heads};
 
-pub(super) fn check(memory: &Allocations, call: &Call) -> Checked {
+pub(super) fn check(memory: &AllocatedSizes, call: &Call) -> Checked {
     operands::check_apart(call)?;
     match call {
         Call::Embed(call) => embed(memory, call),
@@ -30,7 +30,7 @@ pub(super) fn check(memory: &Allocations, call: &Call) -> Checked {
     }
 }
 
-fn embed(memory: &Allocations, call: &Embed) -> Checked {
+fn embed(memory: &AllocatedSizes, call: &Embed) -> Checked {
     single_matrix(memory, "table", call.table)?;
     let table = call.table.shape;
     ensure!(
@@ -43,7 +43,7 @@ fn embed(memory: &Allocations, call: &Embed) -> Checked {
     memory.activations("out", call.out, call.rows, table.columns)
 }
 
-fn norm(memory: &Allocations, call: &Norm) -> Checked {
+fn norm(memory: &AllocatedSizes, call: &Norm) -> Checked {
     let width = nonzero_width("x", call.x)?;
     memory.activations("x", call.x, call.rows, width)?;
     memory.floats("residual", call.residual, call.rows, width)?;
@@ -51,14 +51,14 @@ fn norm(memory: &Allocations, call: &Norm) -> Checked {
     memory.activations("out", call.out, call.rows, width)
 }
 
-fn gemm(memory: &Allocations, call: &Gemm) -> Checked {
+fn gemm(memory: &AllocatedSizes, call: &Gemm) -> Checked {
     single_matrix(memory, "weights", call.weights)?;
     let weights = call.weights.shape;
     memory.activations("x", call.x, call.rows, weights.columns)?;
     memory.activations_or_floats("out", call.out, call.rows, weights.rows)
 }
 
-fn rotary(memory: &Allocations, call: &Rotary) -> Checked {
+fn rotary(memory: &AllocatedSizes, call: &Rotary) -> Checked {
     let rows = sequence_range(memory, &call.part)?;
     kv_cache(memory, &call.cache)?;
     let Heads { query, kv, dim } = call.cache.heads;
@@ -83,7 +83,7 @@ fn rotary(memory: &Allocations, call: &Rotary) -> Checked {
     memory.activations("out", call.out, rows, queries)
 }
 
-fn attend(memory: &Allocations, call: &Attend) -> Checked {
+fn attend(memory: &AllocatedSizes, call: &Attend) -> Checked {
     let rows = sequence_range(memory, &call.part)?;
     kv_cache(memory, &call.cache)?;
     let width = product([call.cache.heads.query, call.cache.heads.dim]);
@@ -91,7 +91,7 @@ fn attend(memory: &Allocations, call: &Attend) -> Checked {
     memory.activations("out", call.out, rows, width)
 }
 
-fn conv(memory: &Allocations, call: &Conv) -> Checked {
+fn conv(memory: &AllocatedSizes, call: &Conv) -> Checked {
     let rows = sequence_range(memory, &call.part)?;
     states(memory, &call.states, &call.part)?;
     let gdn = call.states.gdn;
@@ -104,7 +104,7 @@ fn conv(memory: &Allocations, call: &Conv) -> Checked {
     memory.activations("out", call.out, rows, gdn.channels())
 }
 
-fn delta(memory: &Allocations, call: &Delta) -> Checked {
+fn delta(memory: &AllocatedSizes, call: &Delta) -> Checked {
     let rows = sequence_range(memory, &call.part)?;
     states(memory, &call.states, &call.part)?;
     let gdn = call.states.gdn;
@@ -115,7 +115,7 @@ fn delta(memory: &Allocations, call: &Delta) -> Checked {
     memory.activations("out", call.out, rows, gdn.values())
 }
 
-fn gated_norm(memory: &Allocations, call: &GatedNorm) -> Checked {
+fn gated_norm(memory: &AllocatedSizes, call: &GatedNorm) -> Checked {
     let width = nonzero_width("x", call.x)?;
     ensure!(
         width.is_multiple_of(call.dim),
@@ -128,7 +128,7 @@ fn gated_norm(memory: &Allocations, call: &GatedNorm) -> Checked {
     memory.activations("out", call.out, call.rows, width)
 }
 
-fn gate(memory: &Allocations, call: &Gate) -> Checked {
+fn gate(memory: &AllocatedSizes, call: &Gate) -> Checked {
     let width = nonzero_width("x", call.x)?;
     let gate_width = match call.gating {
         Gating::Sigmoid | Gating::Silu => width,
@@ -139,7 +139,7 @@ fn gate(memory: &Allocations, call: &Gate) -> Checked {
     memory.activations("out", call.out, call.rows, width)
 }
 
-fn experts(memory: &Allocations, call: &Experts) -> Checked {
+fn experts(memory: &AllocatedSizes, call: &Experts) -> Checked {
     memory.matrix("gate_up", call.gate_up)?;
     memory.matrix("down", call.down)?;
     let gate_up = call.gate_up.shape;
@@ -168,7 +168,7 @@ fn experts(memory: &Allocations, call: &Experts) -> Checked {
     memory.activations("out", call.out, call.rows, hidden)
 }
 
-fn select(memory: &Allocations, call: &Select) -> Checked {
+fn select(memory: &AllocatedSizes, call: &Select) -> Checked {
     let width = nonzero_width("x", call.x)?;
     // How many rows of `x` are read depends on the indices. Any index needs the first.
     memory.activations("x", call.x, call.rows.min(1), width)?;
@@ -176,13 +176,13 @@ fn select(memory: &Allocations, call: &Select) -> Checked {
     memory.activations("out", call.out, call.rows, width)
 }
 
-fn argmax(memory: &Allocations, call: &Argmax) -> Checked {
+fn argmax(memory: &AllocatedSizes, call: &Argmax) -> Checked {
     let width = nonzero_width("logits", call.logits)?;
     memory.floats("logits", call.logits, call.rows, width)?;
     memory.holds_words("out", call.out, call.rows)
 }
 
-fn all_reduce(memory: &Allocations, call: &AllReduce) -> Checked {
+fn all_reduce(memory: &AllocatedSizes, call: &AllReduce) -> Checked {
     let width = nonzero_width("x", call.x)?;
     memory.activations_or_floats("x", call.x, call.rows, width)?;
     memory.view("out", call.out, call.x.dtype, call.rows, width)?;
@@ -198,7 +198,7 @@ fn nonzero_width(name: &str, view: View) -> Checked<usize> {
     Ok(view.width)
 }
 
-fn single_matrix(memory: &Allocations, name: &str, matrix: Matrix) -> Checked {
+fn single_matrix(memory: &AllocatedSizes, name: &str, matrix: Matrix) -> Checked {
     memory.matrix(name, matrix)?;
     let stack = matrix.shape.stack;
     ensure!(
@@ -210,7 +210,7 @@ fn single_matrix(memory: &Allocations, name: &str, matrix: Matrix) -> Checked {
 
 /// The tables have a record for each row and sequence. Returns the rows that the call's views must have, which
 /// include those before the range.
-fn sequence_range(memory: &Allocations, part: &SequenceRange) -> Checked<usize> {
+fn sequence_range(memory: &AllocatedSizes, part: &SequenceRange) -> Checked<usize> {
     let tables = part.tables;
     let rows = part.rows().end;
     let sequences = part.sequences().end;
@@ -228,7 +228,7 @@ fn sequence_range(memory: &Allocations, part: &SequenceRange) -> Checked<usize> 
     Ok(rows)
 }
 
-fn kv_cache(memory: &Allocations, cache: &KvCache) -> Checked {
+fn kv_cache(memory: &AllocatedSizes, cache: &KvCache) -> Checked {
     let Heads { query, kv, dim } = cache.heads;
     ensure!(
         query > 0 && dim > 0 && query.is_multiple_of(kv),
@@ -242,7 +242,7 @@ fn kv_cache(memory: &Allocations, cache: &KvCache) -> Checked {
 }
 
 /// Once this has passed, the sizes that [`Gdn`] computes cannot overflow.
-fn states(memory: &Allocations, states: &States, part: &SequenceRange) -> Checked {
+fn states(memory: &AllocatedSizes, states: &States, part: &SequenceRange) -> Checked {
     let Gdn {
         key_heads,
         value_heads,
