@@ -1,8 +1,12 @@
+//! The requests of a workload, as a driver draws them.
+
 use std::sync::Arc;
 
-use crate::{BlockHash, Nanos, NewRequest};
+use crate::new_request::NewRequest;
+use crate::units::{BlockHash, Nanos};
 
-/// The part of a prompt that other requests may have too: pieces of equal length, each named by a number.
+/// The part of a prompt that other requests may have too: pieces of equal length, each named by a
+/// number.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SharedPrefix {
     pieces: Arc<[u64]>,
@@ -23,21 +27,29 @@ impl SharedPrefix {
 
     /// The piece that holds the token at `position`, or `None` past the shared part.
     pub fn piece_at(&self, position: u32) -> Option<u64> {
-        (position < self.len).then(|| self.pieces[(position / self.piece_len) as usize])
+        if position >= self.len {
+            return None;
+        }
+        Some(self.pieces[(position / self.piece_len) as usize])
     }
 
     /// A hash for each block that lies wholly within the shared part.
     pub fn block_hashes(&self, block_size: u32) -> Vec<BlockHash> {
-        let (mut chain, mut chained) = (BlockHash::default(), 0);
-        let hash = |block: u32| {
-            let needed = ((block + 1) * block_size).div_ceil(self.piece_len) as usize;
-            chain = self.pieces[chained..needed]
-                .iter()
-                .fold(chain, |chain, &piece| chain.then(piece));
-            chained = needed;
-            chain.then(block.into())
-        };
-        (0..self.len / block_size).map(hash).collect()
+        let num_blocks = self.len / block_size;
+        let mut hashes = Vec::with_capacity(num_blocks as usize);
+        let mut prefix_hash = BlockHash::default();
+        let mut pieces_hashed = 0;
+        for block in 0..num_blocks {
+            let block_end = (block + 1) * block_size;
+            let pieces_needed = block_end.div_ceil(self.piece_len) as usize;
+            for &piece in &self.pieces[pieces_hashed..pieces_needed] {
+                prefix_hash = prefix_hash.then(piece);
+            }
+            pieces_hashed = pieces_needed;
+            // One piece can span several blocks, so a block's position is part of its hash.
+            hashes.push(prefix_hash.then(block.into()));
+        }
+        hashes
     }
 }
 
@@ -83,10 +95,12 @@ mod tests {
     #[test]
     fn a_block_is_shared_only_if_every_piece_up_to_its_end_is() {
         let hashes = |pieces: &[u64]| SharedPrefix::new(pieces.into(), 512, 1500).block_hashes(400);
-        let (a, b, c) = (hashes(&[1, 2, 3]), hashes(&[1, 2, 4]), hashes(&[9, 2, 3]));
-        assert_eq!(a.len(), 3);
-        assert_eq!(a[..2], b[..2]);
-        assert_ne!(a[2], b[2]);
-        assert!(a.iter().all(|hash| !c.contains(hash)));
+        let original = hashes(&[1, 2, 3]);
+        let other_end = hashes(&[1, 2, 4]);
+        let other_start = hashes(&[9, 2, 3]);
+        assert_eq!(original.len(), 3);
+        assert_eq!(original[..2], other_end[..2]);
+        assert_ne!(original[2], other_end[2]);
+        assert!(original.iter().all(|hash| !other_start.contains(hash)));
     }
 }

@@ -1,74 +1,81 @@
-use serde::{Deserialize, Serialize};
+//! A planned step as a driver sees it: vLLM's `SchedulerOutput`.
 
-use crate::books::Books;
-use crate::{BlockHash, BlockId, Chunk, Load, Request, RequestId, StepShape};
+use crate::allocation::NewStates;
+use crate::cost::{Chunk, StepShape};
+use crate::record::Load;
+use crate::request::{Request, RequestIndex};
+use crate::request_table::RequestTable;
+use crate::units::{BlockId, RequestId};
 
-/// One request's share of a step.
+/// One request's share of a step, kept until the step completes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Entry {
-    pub(crate) slot: u32,
+pub(crate) struct ScheduledChunk {
+    pub(crate) request: RequestIndex,
     pub(crate) chunk: Chunk,
     /// Trailing positions that need logits: 0 for an unfinished prefill, else 1 plus the drafts.
-    pub(crate) samples: u8,
-    /// States that this step added to the request's table.
-    pub(crate) new_states: u8,
-    pub(crate) admitted: bool,
+    pub(crate) num_samples: u8,
+    pub(crate) new_states: NewStates,
+    /// Whether this step took the request from the queue.
+    pub(crate) is_admission: bool,
 }
 
-pub(crate) fn shape_of(books: &Books, entries: &[Entry], shape: &mut StepShape) {
-    let mut fresh = StepShape {
-        prefills: std::mem::take(&mut shape.prefills),
-        ..StepShape::default()
-    };
-    fresh.prefills.clear();
-    for entry in entries {
-        fresh.push(entry.chunk, entry.samples.into());
+impl ScheduledChunk {
+    /// Whether the chunk has tokens besides those that it samples from.
+    pub(crate) fn is_prefill(&self) -> bool {
+        self.chunk.tokens > self.num_samples.into()
     }
-    fresh
-        .images
-        .extend(books.encoder.planned.iter().map(|(_, image)| image.tokens));
-    *shape = fresh;
 }
 
 /// A planned step. It borrows the scheduler, so a driver takes what it needs before its next call.
 #[derive(Clone, Copy)]
+#[doc(alias = "SchedulerOutput")]
 pub struct Batch<'a> {
-    pub(crate) books: &'a Books,
-    pub(crate) entries: &'a [Entry],
+    pub(crate) table: &'a RequestTable,
+    pub(crate) scheduled: &'a [ScheduledChunk],
 }
 
 impl<'a> Batch<'a> {
-    /// The requests of the step, in the order in which an [`Outcome`] answers them.
+    /// The requests of the step, in the order in which an [`Outcome`](crate::Outcome) answers them.
     pub fn sequences(&self) -> impl ExactSizeIterator<Item = Sequence<'a>> + use<'a> {
-        let books = self.books;
-        self.entries.iter().map(move |entry| Sequence {
-            entry,
-            request: books.request(entry.slot),
-            books,
+        let table = self.table;
+        self.scheduled.iter().map(move |scheduled| Sequence {
+            scheduled,
+            request: &table.requests[scheduled.request],
+            table,
         })
     }
 
     /// Writes the step's shape over `shape`, whose allocation it reuses.
     pub fn shape_into(&self, shape: &mut StepShape) {
-        shape_of(self.books, self.entries, shape);
+        // The sums stay in registers while the shape is a local.
+        let mut local = std::mem::take(shape);
+        local.clear();
+        for scheduled in self.scheduled {
+            local.push(scheduled.chunk, scheduled.num_samples.into());
+        }
+        local
+            .images
+            .extend(self.table.encoder_cache.scheduled_tokens());
+        *shape = local;
     }
 
     /// How full the scheduler is with this step planned.
     pub fn load(&self) -> Load {
-        self.books.load()
+        self.table.load()
     }
 }
 
 /// One request's part in a [`Batch`].
 #[derive(Clone, Copy)]
 pub struct Sequence<'a> {
-    entry: &'a Entry,
+    scheduled: &'a ScheduledChunk,
     request: &'a Request,
-    books: &'a Books,
+    table: &'a RequestTable,
 }
 
-/// The states that a step reads and writes for one request, each as one block per group of GDN layers. When `read`
-/// differs from `write` the state moves, and `read` must be left as it is: the prefix cache may hold it.
+/// The states that a step reads and writes for one request, each as one block per group of GDN
+/// layers. When `read` differs from `write` the state moves, and `read` must be left as it is: the
+/// prefix cache may hold it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StateAccess<'a> {
@@ -92,80 +99,67 @@ impl<'a> Sequence<'a> {
     /// The tokens to compute. With drafts in flight, `start` assumes that all of them are accepted.
     #[inline]
     pub fn chunk(&self) -> Chunk {
-        self.entry.chunk
+        self.scheduled.chunk
     }
 
     /// Trailing positions that need logits: 0 for an unfinished prefill, else 1 plus the drafts.
     #[inline]
     pub fn samples(&self) -> u32 {
-        self.entry.samples.into()
+        self.scheduled.num_samples.into()
     }
 
-    /// Whether this step took it from the queue; its chunk then starts where its prefix hit ends.
+    /// Whether this step took the request from the queue. Its chunk then starts where its prefix
+    /// cache hit ends.
     pub fn is_admitted(&self) -> bool {
-        self.entry.admitted
+        self.scheduled.is_admission
     }
 
-    /// The drafts that it verifies. A request that has just been transferred has none: vLLM pads it with placeholders,
-    /// so that the step keeps its graph.
+    /// The drafts that the step verifies. A request that has just been transferred has none: vLLM
+    /// pads it with placeholders, so that the step keeps its graph.
     #[inline]
     pub fn drafts(&self) -> u32 {
-        let is_first = self.samples() > 1
+        let is_padded = self.samples() > 1
             && self.request.output_len == 0
-            && self.request.pending == self.samples();
-        if is_first {
+            && self.request.num_output_placeholders == self.samples();
+        if is_padded {
             0
         } else {
             self.samples().saturating_sub(1)
         }
     }
 
-    /// Its attention blocks, in token order.
+    /// The request's attention blocks, in token order: its block table.
     pub fn kv_blocks(&self) -> &'a [BlockId] {
-        self.request
-            .holding
-            .as_ref()
-            .map_or(&[], |holding| holding.kv_blocks())
-    }
-
-    /// Its GDN states; `None` for a model that has none.
-    pub fn states(&self) -> Option<StateAccess<'a>> {
-        self.request
-            .holding
-            .as_ref()?
-            .state_access(&self.books.config, self.entry)
-    }
-}
-
-/// What a step gave one of its requests.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sampled {
-    /// Tokens: 0 for an unfinished prefill, else 1 plus the accepted drafts.
-    pub tokens: u8,
-    /// The last of them is a stop token.
-    pub stop: bool,
-}
-
-/// The result of running a [`Batch`].
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// One answer per sequence, in the batch's order.
-    pub sampled: Vec<Sampled>,
-    /// The hash of each block that these tokens filled, for drivers that let others reuse generated text.
-    pub hashes: Vec<(RequestId, BlockHash)>,
-}
-
-impl Outcome {
-    /// One token for each sequence that samples, and no stop.
-    pub fn plain(batch: &Batch) -> Self {
-        let answer = |sequence: Sequence| Sampled {
-            tokens: u8::from(sequence.samples() > 0),
-            stop: false,
-        };
-        Self {
-            sampled: batch.sequences().map(answer).collect(),
-            hashes: Vec::new(),
+        match &self.request.allocation {
+            Some(allocation) => &allocation.kv_blocks,
+            None => &[],
         }
+    }
+
+    /// The request's GDN states; `None` for a model that has none.
+    pub fn states(&self) -> Option<StateAccess<'a>> {
+        let allocation = self.request.allocation.as_ref()?;
+        let states = &allocation.states;
+        let running = states.running()?;
+        let ScheduledChunk {
+            chunk, new_states, ..
+        } = *self.scheduled;
+
+        let mut access = StateAccess {
+            read: None,
+            write: states.blocks(running),
+            snapshot: None,
+            drafts: &allocation.draft_state_blocks,
+        };
+        // No later step has been planned, so the states that this one added are the table's last.
+        if chunk.start > 0 {
+            access.read = Some(states.blocks(running - new_states.count() as usize));
+        }
+        if new_states == NewStates::SnapshotAndRunning {
+            let snapshot = running - 1;
+            let boundary = (states.positions[snapshot].block + 1) * self.table.config.block_size;
+            access.snapshot = Some((boundary - chunk.start, states.blocks(snapshot)));
+        }
+        Some(access)
     }
 }

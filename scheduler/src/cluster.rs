@@ -1,19 +1,26 @@
+//! Several schedulers behind routers, and a request's way from a prefill worker to a decode worker.
+
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use crate::{
-    Batch, BlockHash, Emitted, Ending, Nanos, NewRequest, Outcome, Plan, Refusal, RequestId,
-    RequestRecord, Router, Scheduler, StepCost, Workers,
-};
+use crate::batch::Batch;
+use crate::cost::StepCost;
+use crate::new_request::NewRequest;
+use crate::output::Outcome;
+use crate::record::{Emitted, Ending, Refusal, RequestRecord};
+use crate::routed_workers::{Assignment, RoutedWorkers};
+use crate::router::Router;
+use crate::scheduler::{Plan, Scheduler};
+use crate::units::{BlockHash, Nanos, RequestId};
 
-/// Which side of a split deployment a request goes to first.
+/// Which worker of a disaggregated deployment a request goes to first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Handoff {
-    /// vLLM with NIXL: it is prefilled, and waits there until the decode worker has room.
+    /// vLLM with NIXL: the request is prefilled, and waits there until the decode worker has room.
     PrefillFirst,
-    /// SGLang: it is prefilled only once the decode worker has made room.
+    /// SGLang: the request is prefilled only once the decode worker has made room.
     DecodeFirst,
 }
 
@@ -30,7 +37,7 @@ pub enum Event {
         id: RequestId,
         /// The prefill worker and the decode worker. [`Scheduler::held`] names the blocks of each.
         between: [usize; 2],
-        /// Its prompt, less one token.
+        /// The request's prompt, less one token.
         tokens: u32,
     },
     /// A request has left a worker.
@@ -39,190 +46,183 @@ pub enum Event {
     Ended(RequestRecord),
 }
 
-/// A request's visit to one side.
-struct Leg {
-    worker: usize,
-    /// The request, until it is added there.
-    unsent: Option<NewRequest>,
-    is_ready: bool,
-    is_over: bool,
+/// Which of a cluster's two groups a worker is in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum WorkerKind {
+    Prefill,
+    Decode,
 }
 
-/// A request on its way through a split deployment.
-struct Trip {
-    /// Prefill, then decode.
-    legs: [Leg; 2],
-    tokens: u32,
-    prefilled: Option<RequestRecord>,
+impl WorkerKind {
+    fn other(self) -> Self {
+        match self {
+            Self::Prefill => Self::Decode,
+            Self::Decode => Self::Prefill,
+        }
+    }
 }
 
-/// Routers, schedulers and the handoff between them: a pure state machine that both twins drive. Workers are numbered
-/// through the sides, prefill first.
+/// The part of a disaggregated request that one of its two workers serves.
+struct SubRequest {
+    assignment: Assignment,
+    is_ready_for_transfer: bool,
+    has_ended: bool,
+}
+
+impl SubRequest {
+    fn new(assignment: Assignment) -> Self {
+        Self {
+            assignment,
+            is_ready_for_transfer: false,
+            has_ended: false,
+        }
+    }
+}
+
+/// A request that is prefilled on one worker and decoded on another.
+struct DisaggregatedRequest {
+    prefill: SubRequest,
+    decode: SubRequest,
+    /// The prompt, less the last token, which the decode worker computes.
+    transferred_tokens: u32,
+    /// The prefill worker's record, once the request has left it.
+    prefill_record: Option<RequestRecord>,
+}
+
+impl DisaggregatedRequest {
+    fn part_on(&mut self, kind: WorkerKind) -> &mut SubRequest {
+        match kind {
+            WorkerKind::Prefill => &mut self.prefill,
+            WorkerKind::Decode => &mut self.decode,
+        }
+    }
+
+    /// The prefill worker and the decode worker.
+    fn workers(&self) -> [usize; 2] {
+        [
+            self.prefill.assignment.worker,
+            self.decode.assignment.worker,
+        ]
+    }
+
+    /// The record of the whole request, from that of the part that ended last.
+    fn into_record(self, mut record: RequestRecord) -> RequestRecord {
+        record.prompt_len = self.transferred_tokens + 1;
+        if let Some(prefill) = self.prefill_record {
+            record.cached_tokens = prefill.cached_tokens;
+            record.preemptions += prefill.preemptions;
+        }
+        record
+    }
+}
+
+/// Routers, schedulers and the handoff between them: a pure state machine that both twins drive.
+/// Workers are numbered from 0, the prefill workers first.
 pub struct Cluster {
-    sides: Vec<(Workers, Box<dyn Router>)>,
+    /// `None` unless prefill is disaggregated.
+    prefill: Option<RoutedWorkers>,
+    /// The workers that generate output. Without prefill workers they compute prompts too.
+    decode: RoutedWorkers,
     handoff: Handoff,
-    trips: FxHashMap<RequestId, Trip>,
+    disaggregated: FxHashMap<RequestId, DisaggregatedRequest>,
     events: VecDeque<Event>,
 }
 
 impl Cluster {
-    /// Workers that each serve requests whole. There is at least one, and all have the same block size.
+    /// Workers that each serve requests whole. There is at least one, and all have the same block
+    /// size.
     pub fn new(workers: Vec<Scheduler>, router: Box<dyn Router>) -> Self {
-        let sides = vec![(Workers::new(workers), router)];
         Self {
-            sides,
+            prefill: None,
+            decode: RoutedWorkers::new(0, workers, router),
             handoff: Handoff::PrefillFirst,
-            trips: FxHashMap::default(),
+            disaggregated: FxHashMap::default(),
             events: VecDeque::new(),
         }
     }
 
-    /// Prefill workers and decode workers, whose schedulers have those roles.
-    pub fn split(sides: [(Vec<Scheduler>, Box<dyn Router>); 2], handoff: Handoff) -> Self {
-        let sides = sides
-            .into_iter()
-            .map(|(workers, router)| (Workers::new(workers), router))
-            .collect();
+    /// Disaggregated prefill. `groups` has the prefill workers and then the decode workers, whose
+    /// schedulers have those roles.
+    pub fn split(groups: [(Vec<Scheduler>, Box<dyn Router>); 2], handoff: Handoff) -> Self {
+        let [
+            (prefill_workers, prefill_router),
+            (decode_workers, decode_router),
+        ] = groups;
+        let prefill = RoutedWorkers::new(0, prefill_workers, prefill_router);
+        let decode = RoutedWorkers::new(prefill.count(), decode_workers, decode_router);
         Self {
-            sides,
+            prefill: Some(prefill),
+            decode,
             handoff,
-            trips: FxHashMap::default(),
+            disaggregated: FxHashMap::default(),
             events: VecDeque::new(),
         }
     }
 
     /// How many workers there are.
     pub fn workers(&self) -> usize {
-        self.sides.iter().map(|(workers, _)| workers.count()).sum()
-    }
-
-    /// A worker's side, and its number there.
-    #[inline]
-    fn place(&self, worker: usize) -> (usize, usize) {
-        worker
-            .checked_sub(self.sides[0].0.count())
-            .map_or((0, worker), |index| (1, index))
+        self.decode.first_worker + self.decode.count()
     }
 
     /// A worker's scheduler.
     pub fn scheduler(&self, worker: usize) -> &Scheduler {
-        let (side, index) = self.place(worker);
-        &self.sides[side].0.schedulers[index]
+        match (self.kind_of(worker), &self.prefill) {
+            (WorkerKind::Prefill, Some(prefill)) => prefill.scheduler(worker),
+            _ => self.decode.scheduler(worker),
+        }
     }
 
     /// Every scheduler, to start or take recordings.
     pub fn schedulers(&mut self) -> impl Iterator<Item = &mut Scheduler> {
-        self.sides
-            .iter_mut()
-            .flat_map(|(workers, _)| &mut workers.schedulers)
+        let groups = self.prefill.iter_mut().chain([&mut self.decode]);
+        groups.flat_map(RoutedWorkers::schedulers_mut)
     }
 
-    #[inline]
-    fn scheduler_mut(&mut self, worker: usize) -> &mut Scheduler {
-        let (side, index) = self.place(worker);
-        &mut self.sides[side].0.schedulers[index]
-    }
-
-    /// Routes a request. `hashes` names its leading full blocks, given their size.
+    /// Routes a request. `hashes` gives the hashes of its leading full blocks, given their size.
     pub fn add(&mut self, now: Nanos, request: NewRequest, hashes: impl Fn(u32) -> Vec<BlockHash>) {
-        let (id, tokens, last) = (
-            request.id,
-            request.prompt_len.saturating_sub(1),
-            self.sides.len() - 1,
-        );
-        let prefill = (last > 0 && tokens > 0 && request.max_tokens > 0).then(|| {
-            self.route(
-                0,
-                NewRequest {
-                    prompt_len: tokens,
-                    max_tokens: 1,
-                    ..request.clone()
-                },
-                &hashes,
-            )
-        });
-        let mut decode = self.route(last, request, &hashes);
-        let Some(mut prefill) = prefill else {
-            self.send(&mut decode);
-            return self.settle(now, decode.worker);
-        };
-        let first = if self.handoff == Handoff::PrefillFirst {
-            &mut prefill
+        let id = request.id;
+        let transferred_tokens = request.prompt_len.saturating_sub(1);
+        let has_prefill_work = transferred_tokens > 0 && request.max_tokens > 0;
+        if has_prefill_work && let Some(prefill_workers) = &mut self.prefill {
+            let prefill_request = NewRequest {
+                prompt_len: transferred_tokens,
+                max_tokens: 1,
+                ..request.clone()
+            };
+            let disaggregated = DisaggregatedRequest {
+                prefill: SubRequest::new(prefill_workers.route(prefill_request, &hashes)),
+                decode: SubRequest::new(self.decode.route(request, &hashes)),
+                transferred_tokens,
+                prefill_record: None,
+            };
+            let first = match self.handoff {
+                Handoff::PrefillFirst => WorkerKind::Prefill,
+                Handoff::DecodeFirst => WorkerKind::Decode,
+            };
+            self.start_part(now, id, disaggregated, first);
         } else {
-            &mut decode
-        };
-        let worker = self.send(first);
-        self.trips.insert(
-            id,
-            Trip {
-                legs: [prefill, decode],
-                tokens,
-                prefilled: None,
-            },
-        );
-        self.settle(now, worker);
-    }
-
-    fn route(
-        &mut self,
-        side: usize,
-        mut request: NewRequest,
-        hashes: &impl Fn(u32) -> Vec<BlockHash>,
-    ) -> Leg {
-        let offset = side * self.sides[0].0.count();
-        let (workers, router) = &mut self.sides[side];
-        let config = workers.schedulers[0].config();
-        let hashes = config
-            .enable_prefix_caching
-            .then(|| hashes(config.block_size));
-        request.hashes = hashes.filter(|hashes| !hashes.is_empty()).map(Into::into);
-        let worker = offset + workers.choose(&mut **router, &request);
-        Leg {
-            worker,
-            unsent: Some(request),
-            is_ready: false,
-            is_over: false,
+            let mut assignment = self.decode.route(request, &hashes);
+            self.send(&mut assignment);
+            self.process_updates(now, assignment.worker);
         }
     }
 
-    /// Takes the request of a leg that has not begun, which its worker then no longer expects.
-    fn unpromise(&mut self, leg: &mut Leg) -> Option<NewRequest> {
-        let (request, (side, index)) = (leg.unsent.take()?, self.place(leg.worker));
-        self.sides[side].0.promised[index] -= 1;
-        Some(request)
-    }
-
-    fn send(&mut self, leg: &mut Leg) -> usize {
-        if let Some(request) = self.unpromise(leg) {
-            self.events.push_back(Event::Added(leg.worker, request.id));
-            self.scheduler_mut(leg.worker).add(request);
-        }
-        leg.worker
-    }
-
-    /// Ends a request wherever it is: as cancelled, or as failed if there is a `reason`. It asks every worker.
+    /// Ends a request wherever it is: as cancelled, or as failed if there is a `reason`. Finding
+    /// the request takes a look at every worker.
     pub fn abort(&mut self, now: Nanos, id: RequestId, reason: Option<&str>) {
-        let Some(worker) = (0..self.workers()).find(|&worker| self.scheduler(worker).knows(id))
+        let Some(worker) = (0..self.workers()).find(|&worker| self.scheduler(worker).contains(id))
         else {
             return;
         };
-        self.end_on(
-            now,
-            worker,
-            id,
-            reason.map_or(Ending::Cancelled, |text| {
-                Ending::Refused(Refusal::Other(text.into()))
-            }),
-        );
+        let ending = match reason {
+            Some(reason) => Ending::Refused(Refusal::Other(reason.into())),
+            None => Ending::Cancelled,
+        };
+        self.end_on(now, worker, id, ending);
     }
 
-    fn end_on(&mut self, now: Nanos, worker: usize, id: RequestId, ending: Ending) {
-        self.scheduler_mut(worker).end(now, id, ending);
-        self.events.push_back(Event::Freed(worker));
-        self.settle(now, worker);
-    }
-
-    /// Plans a step on a worker. Returns what `take` makes of its batch, or else the time until which it idles.
+    /// Plans a step on a worker. Returns what `take` makes of its batch, or else the time until
+    /// which the worker idles.
     #[inline]
     pub fn plan<T>(
         &mut self,
@@ -235,11 +235,12 @@ impl Cluster {
             Plan::Run(batch) => Ok(take(batch)),
             Plan::Idle(until) => Err(until),
         };
-        self.settle(now, worker);
+        self.process_updates(now, worker);
         planned
     }
 
-    /// Applies the outcome of a worker's oldest batch, and shows `take` the tokens that go to clients.
+    /// Applies the outcome of a worker's oldest batch, and shows `take` the tokens that go to
+    /// clients.
     #[inline]
     pub fn complete(
         &mut self,
@@ -249,21 +250,18 @@ impl Cluster {
         take: impl FnOnce(&[Emitted]),
     ) {
         take(self.scheduler_mut(worker).complete(now, outcome));
-        self.settle(now, worker);
+        self.process_updates(now, worker);
     }
 
     /// A transfer has ended. If its request has ended first, nothing happens.
     pub fn transferred(&mut self, now: Nanos, id: RequestId) {
-        for worker in self
-            .trips
-            .get(&id)
-            .map(|trip| trip.legs.each_ref().map(|leg| leg.worker))
-            .into_iter()
-            .flatten()
-        {
-            self.scheduler_mut(worker).transferred(now, id);
+        let Some(request) = self.disaggregated.get(&id) else {
+            return;
+        };
+        for worker in request.workers() {
+            self.scheduler_mut(worker).finish_transfer(now, id);
             self.events.push_back(Event::Freed(worker));
-            self.settle(now, worker);
+            self.process_updates(now, worker);
         }
     }
 
@@ -273,68 +271,132 @@ impl Cluster {
         self.events.pop_front()
     }
 
-    /// Follows up on what a worker's scheduler has done.
     #[inline]
-    fn settle(&mut self, now: Nanos, worker: usize) {
-        let (side, index) = self.place(worker);
-        self.sides[side].0.refresh(index);
-        let scheduler = self.scheduler_mut(worker);
-        if scheduler.has_news() {
-            let ready: Vec<RequestId> = scheduler.take_ready().collect();
-            let ended: Vec<RequestRecord> = scheduler.take_ended().collect();
-            ended
-                .into_iter()
-                .for_each(|record| self.leg_ended(now, worker, record));
-            ready
-                .into_iter()
-                .for_each(|id| self.leg_ready(now, side, id));
+    fn kind_of(&self, worker: usize) -> WorkerKind {
+        if worker < self.decode.first_worker {
+            WorkerKind::Prefill
+        } else {
+            WorkerKind::Decode
         }
     }
 
-    fn leg_ready(&mut self, now: Nanos, side: usize, id: RequestId) {
-        let Some(mut trip) = self.trips.remove(&id) else {
+    #[inline]
+    fn group_of(&mut self, worker: usize) -> &mut RoutedWorkers {
+        match (self.kind_of(worker), &mut self.prefill) {
+            (WorkerKind::Prefill, Some(prefill)) => prefill,
+            _ => &mut self.decode,
+        }
+    }
+
+    #[inline]
+    fn scheduler_mut(&mut self, worker: usize) -> &mut Scheduler {
+        self.group_of(worker).scheduler_mut(worker)
+    }
+
+    /// Adds a routed request to its worker, unless it has been added before.
+    fn send(&mut self, assignment: &mut Assignment) {
+        let worker = assignment.worker;
+        if let Some(request) = self.group_of(worker).take_unsent(assignment) {
+            self.events.push_back(Event::Added(worker, request.id));
+            self.scheduler_mut(worker).add(request);
+        }
+    }
+
+    /// Sends one part of a disaggregated request to its worker, and keeps track of the request.
+    fn start_part(
+        &mut self,
+        now: Nanos,
+        id: RequestId,
+        mut request: DisaggregatedRequest,
+        kind: WorkerKind,
+    ) {
+        let assignment = &mut request.part_on(kind).assignment;
+        let worker = assignment.worker;
+        self.send(assignment);
+        self.disaggregated.insert(id, request);
+        self.process_updates(now, worker);
+    }
+
+    fn end_on(&mut self, now: Nanos, worker: usize, id: RequestId, ending: Ending) {
+        self.scheduler_mut(worker).end(now, id, ending);
+        self.events.push_back(Event::Freed(worker));
+        self.process_updates(now, worker);
+    }
+
+    /// Follows every call of a worker's scheduler: tells the router the new load, and acts on the
+    /// requests that have ended or become ready for their transfer.
+    #[inline]
+    fn process_updates(&mut self, now: Nanos, worker: usize) {
+        let group = self.group_of(worker);
+        group.refresh_load(worker);
+        let scheduler = group.scheduler_mut(worker);
+        if !scheduler.has_ended_or_ready() {
+            return;
+        }
+        let ready: Vec<RequestId> = scheduler.take_ready_for_transfer().collect();
+        let ended: Vec<RequestRecord> = scheduler.take_ended().collect();
+        for record in ended {
+            self.on_ended(now, worker, record);
+        }
+        for id in ready {
+            self.on_ready_for_transfer(now, worker, id);
+        }
+    }
+
+    /// The first worker to be ready starts the other, and the second starts the transfer.
+    fn on_ready_for_transfer(&mut self, now: Nanos, worker: usize, id: RequestId) {
+        let Some(mut request) = self.disaggregated.remove(&id) else {
             return;
         };
-        trip.legs[side].is_ready = true;
-        if trip.legs.iter().all(|leg| leg.is_ready) {
-            let between = trip.legs.each_ref().map(|leg| leg.worker);
+        let kind = self.kind_of(worker);
+        request.part_on(kind).is_ready_for_transfer = true;
+        if request.part_on(kind.other()).is_ready_for_transfer {
             self.events.push_back(Event::Transfer {
                 id,
-                between,
-                tokens: trip.tokens,
+                between: request.workers(),
+                tokens: request.transferred_tokens,
             });
         }
-        let other = self.send(&mut trip.legs[1 - side]);
-        self.trips.insert(id, trip);
-        self.settle(now, other);
+        self.start_part(now, id, request, kind.other());
     }
 
-    fn leg_ended(&mut self, now: Nanos, worker: usize, mut record: RequestRecord) {
+    fn on_ended(&mut self, now: Nanos, worker: usize, record: RequestRecord) {
         self.events.push_back(Event::Left(worker, record.id));
-        let Some(mut trip) = self.trips.remove(&record.id) else {
-            return self.events.push_back(Event::Ended(record));
-        };
-        let (id, side) = (record.id, self.place(worker).0);
-        trip.legs[side].is_over = true;
-        let other = &mut trip.legs[1 - side];
-        if self.unpromise(other).is_some() || other.is_over {
-            let (side, index) = self.place(other.worker);
-            self.sides[side].0.refresh(index);
-            record.prompt_len = trip.tokens + 1;
-            if let Some(prefilled) = trip.prefilled {
-                (record.cached_tokens, record.preemptions) = (
-                    prefilled.cached_tokens,
-                    record.preemptions + prefilled.preemptions,
-                );
-            }
-            return self.events.push_back(Event::Ended(record));
+        match self.disaggregated.remove(&record.id) {
+            Some(request) => self.on_part_ended(now, request, self.kind_of(worker), record),
+            None => self.events.push_back(Event::Ended(record)),
         }
-        // The other leg is under way. If this one has failed it ends likewise, and reports for both.
-        let (other, ending) = (other.worker, record.ending.clone());
-        trip.prefilled = Some(record).filter(|_| side == 0);
-        self.trips.insert(id, trip);
+    }
+
+    /// A disaggregated request ends when neither worker has it any more.
+    fn on_part_ended(
+        &mut self,
+        now: Nanos,
+        mut request: DisaggregatedRequest,
+        kind: WorkerKind,
+        record: RequestRecord,
+    ) {
+        request.part_on(kind).has_ended = true;
+        let other = request.part_on(kind.other());
+        let other_worker = other.assignment.worker;
+        let other_group = self.group_of(other_worker);
+        let other_never_began = other_group.take_unsent(&mut other.assignment).is_some();
+        if other_never_began || other.has_ended {
+            other_group.refresh_load(other_worker);
+            self.events
+                .push_back(Event::Ended(request.into_record(record)));
+            return;
+        }
+
+        let id = record.id;
+        let ending = record.ending.clone();
+        if kind == WorkerKind::Prefill {
+            request.prefill_record = Some(record);
+        }
+        self.disaggregated.insert(id, request);
+        // If this part has failed, the other ends likewise, and its record stands for both.
         if !ending.is_success() {
-            self.end_on(now, other, id, ending);
+            self.end_on(now, other_worker, id, ending);
         }
     }
 }

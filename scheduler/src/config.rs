@@ -1,22 +1,50 @@
+//! The limits and options of one scheduler.
+
+use std::ops::RangeInclusive;
+
 use serde::{Deserialize, Serialize};
 
-use crate::Role;
+/// A sanity limit on [`StateLayout::Shared`], far above the layers of any model.
+const MAX_STATE_GROUPS: u32 = 4096;
+/// The most blocks in a pool.
+const MAX_BLOCKS: u32 = u32::MAX - 1;
+/// The null block, and one for requests.
+const MIN_BLOCKS: u32 = 2;
+/// One prompt token and one output token.
+const MIN_MODEL_LEN: u32 = 2;
 
-/// Where recurrent (GDN) state lives.
+/// What a worker does with the requests that it is given.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Role {
+    /// The worker prefills and decodes.
+    #[default]
+    Combined,
+    /// The worker computes prompts, and holds their cache until it has been transferred: vLLM's
+    /// `kv_producer`.
+    Prefill,
+    /// The worker receives a prompt's cache and decodes: vLLM's `kv_consumer`. It computes the last
+    /// prompt token itself, since a GDN state cannot be wound back.
+    Decode,
+}
+
+/// Where the recurrent state of Gated DeltaNet (GDN) layers lives. vLLM calls it Mamba state.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum StateLayout {
     /// The model has attention layers only.
     None,
-    /// vLLM's layout: a state is one block per group of layers, from the pool that also holds attention KV.
+    /// vLLM's layout: a state is one block per group of layers, from the pool that also holds
+    /// attention KV.
     Shared {
         /// Groups of GDN layers.
         groups: u32,
     },
     /// SGLang's layout: a state is one slot of a pool of its own.
     Separate {
-        /// Slots in that pool, the placeholder included.
+        /// Slots in that pool, the null block included.
         slots: u32,
     },
 }
@@ -38,7 +66,7 @@ impl StateLayout {
 pub struct Config {
     /// Tokens in a block.
     pub block_size: u32,
-    /// Blocks in the pool, the placeholder included.
+    /// Blocks in the pool, the null block included.
     pub num_blocks: u32,
     /// Where GDN state lives.
     pub state: StateLayout,
@@ -64,7 +92,7 @@ pub struct Config {
     pub num_speculative_tokens: u32,
     /// Whether the GDN kernel can save a state in the middle of a chunk.
     pub state_checkpoint_in_pass: bool,
-    /// What it does with its requests.
+    /// What the worker does with its requests.
     pub role: Role,
     /// SGLang's option: new requests are received only every so many decode steps.
     pub scheduler_recv_interval: u32,
@@ -76,8 +104,8 @@ pub struct Config {
     pub encoder_batch_size: u32,
     /// Tokens of encoded images that are kept.
     pub encoder_cache_size: u32,
-    /// vLLM leaves blocks in the prefix cache when it takes back the step that would have written them, and a later
-    /// hit then reads stale memory. Set this only to reproduce its recordings.
+    /// vLLM leaves blocks in the prefix cache when it takes back the step that would have written
+    /// them, and a later hit then reads stale memory. Set this only to reproduce its recordings.
     pub keep_unwritten_blocks: bool,
 }
 
@@ -125,58 +153,80 @@ impl Config {
 
     /// Names the first field that is out of range.
     pub fn validate(&self) -> Result<(), ConfigError> {
-        let within = |key, value: u32, least: u32, most: u32| {
-            let error = || ConfigError {
-                key,
-                value: value.into(),
-                allowed: format!("from {least} to {most}"),
-            };
-            (least..=most)
-                .contains(&value)
-                .then_some(())
-                .ok_or_else(error)
-        };
-        within("block_size", self.block_size, 1, Self::MAX_TOKENS)?;
-        within("num_blocks", self.num_blocks, 2, u32::MAX - 1)?;
-        within("max_model_len", self.max_model_len, 2, Self::MAX_TOKENS)?;
-        within("max_num_seqs", self.max_num_seqs, 1, Self::MAX_TOKENS)?;
-        within(
-            "max_num_batched_tokens",
-            self.max_num_batched_tokens,
-            1,
-            Self::MAX_TOKENS,
-        )?;
-        within(
-            "num_speculative_tokens",
-            self.num_speculative_tokens,
-            0,
-            Self::MAX_DRAFTS,
-        )?;
-        within(
-            "scheduler_recv_interval",
-            self.scheduler_recv_interval,
-            1,
-            u32::MAX,
-        )?;
-        within("encoder_batch_size", self.encoder_batch_size, 1, u32::MAX)?;
+        self.validate_sizes()?;
         match self.state {
             StateLayout::None => {}
-            StateLayout::Shared { groups } => within("state_groups", groups, 1, 4096)?,
-            StateLayout::Separate { slots } => within("state slots", slots, 2, u32::MAX - 1)?,
+            StateLayout::Shared { groups } => check("state_groups", groups, 1..=MAX_STATE_GROUPS)?,
+            StateLayout::Separate { slots } => {
+                check("state slots", slots, MIN_BLOCKS..=MAX_BLOCKS)?
+            }
         }
         if !(0.0..1.0).contains(&self.watermark) {
-            let allowed = "at least 0 and below 1".into();
             return Err(ConfigError {
                 key: "watermark",
                 value: self.watermark,
-                allowed,
+                allowed: "at least 0 and below 1".into(),
             });
         }
         Ok(())
     }
 
-    /// Whether states are saved at block boundaries, which is what prefix caching means for a hybrid.
-    pub(crate) fn saves_states(&self) -> bool {
+    fn validate_sizes(&self) -> Result<(), ConfigError> {
+        check("block_size", self.block_size, 1..=Self::MAX_TOKENS)?;
+        check("num_blocks", self.num_blocks, MIN_BLOCKS..=MAX_BLOCKS)?;
+        check(
+            "max_model_len",
+            self.max_model_len,
+            MIN_MODEL_LEN..=Self::MAX_TOKENS,
+        )?;
+        check("max_num_seqs", self.max_num_seqs, 1..=Self::MAX_TOKENS)?;
+        check(
+            "max_num_batched_tokens",
+            self.max_num_batched_tokens,
+            1..=Self::MAX_TOKENS,
+        )?;
+        check(
+            "num_speculative_tokens",
+            self.num_speculative_tokens,
+            0..=Self::MAX_DRAFTS,
+        )?;
+        check(
+            "scheduler_recv_interval",
+            self.scheduler_recv_interval,
+            1..=u32::MAX,
+        )?;
+        check("encoder_batch_size", self.encoder_batch_size, 1..=u32::MAX)
+    }
+
+    /// Whether states are cached at block boundaries, which is what prefix caching means for a
+    /// hybrid model: vLLM's Mamba cache mode `align`.
+    #[inline]
+    pub(crate) fn caches_states(&self) -> bool {
         self.enable_prefix_caching && self.state != StateLayout::None
     }
+
+    /// `long_prefill_token_threshold`, with `u32::MAX` for no limit.
+    #[inline]
+    pub(crate) fn long_prefill_limit(&self) -> u32 {
+        match self.long_prefill_token_threshold {
+            0 => u32::MAX,
+            threshold => threshold,
+        }
+    }
+
+    /// Whether a new request waits for `scheduler_recv_interval` before it joins the queue.
+    pub(crate) fn delays_new_requests(&self) -> bool {
+        self.scheduler_recv_interval > 1
+    }
+}
+
+fn check(key: &'static str, value: u32, allowed: RangeInclusive<u32>) -> Result<(), ConfigError> {
+    if allowed.contains(&value) {
+        return Ok(());
+    }
+    Err(ConfigError {
+        key,
+        value: value.into(),
+        allowed: format!("from {} to {}", allowed.start(), allowed.end()),
+    })
 }

@@ -1,12 +1,22 @@
-use crate::Nanos;
+//! The shape of a step, and the trait through which a policy asks what a shape costs.
+
+use crate::units::Nanos;
 
 /// Tokens of one request that a step computes together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Chunk {
-    /// Tokens already in its cache.
+    /// Tokens already in the request's cache.
     pub start: u32,
     /// Tokens computed now.
     pub tokens: u32,
+}
+
+impl Chunk {
+    /// The position just after the chunk's last token.
+    #[inline]
+    pub(crate) fn end(self) -> u32 {
+        self.start + self.tokens
+    }
 }
 
 /// All that the cost of a step depends on.
@@ -37,8 +47,9 @@ impl StepShape {
     pub fn push(&mut self, chunk: Chunk, samples: u32) {
         self.samples += samples;
         self.sampling += u32::from(samples > 0);
-        if chunk.tokens <= samples.max(1) {
-            let context = chunk.start + chunk.tokens;
+        let is_decode = chunk.tokens <= samples.max(1);
+        if is_decode {
+            let context = chunk.end();
             self.decodes += 1;
             self.decode_tokens += chunk.tokens;
             self.decode_context += u64::from(context);
@@ -46,6 +57,16 @@ impl StepShape {
         } else {
             self.prefills.push(chunk);
         }
+    }
+
+    /// Empties the shape, and keeps the allocation of its prefills.
+    pub(crate) fn clear(&mut self) {
+        let mut prefills = std::mem::take(&mut self.prefills);
+        prefills.clear();
+        *self = Self {
+            prefills,
+            ..Self::default()
+        };
     }
 
     /// Tokens in the step.

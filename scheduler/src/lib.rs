@@ -1,42 +1,74 @@
 //! The scheduler that twinfer's simulator and its real engine share.
 //!
-//! [`Scheduler`] is a pure state machine: it has no clock, I/O or threads, and it sees lengths and opaque block
-//! hashes, never token ids. A driver [adds](Scheduler::add) requests, asks for a [plan](Scheduler::plan), runs or
-//! prices the [`Batch`], and reports the [`Outcome`]. A [`Policy`] makes the decisions through the checked moves of a
-//! [`Step`]; the scheduler keeps the books. A [`Cluster`] puts several schedulers behind a [`Router`].
+//! [`Scheduler`] is a pure state machine: it has no clock, I/O or threads, and it sees lengths and
+//! opaque block hashes, never token ids. A driver [adds](Scheduler::add) requests, asks for a
+//! [plan](Scheduler::plan), runs or prices the [`Batch`], and reports the [`Outcome`]. A [`Policy`]
+//! makes the decisions through the checked moves of a [`Step`], and the scheduler keeps track of
+//! every request and block. A [`Cluster`] puts several schedulers behind a [`Router`].
+//!
+//! | In vLLM | Here | File |
+//! |---|---|---|
+//! | `Scheduler.add_request` | [`Scheduler::add`] | `request_table.rs` |
+//! | `Scheduler.schedule` | [`Scheduler::plan`], which calls [`Policy::plan`] | `policy/interface.rs`, `step.rs` |
+//! | `SchedulerOutput` | [`Batch`] | `batch.rs` |
+//! | `ModelRunnerOutput` | [`Outcome`] | `output.rs` |
+//! | `Scheduler.update_from_output` | [`Scheduler::complete`] | `output.rs` |
+//! | `KVCacheManager`, `BlockPool` | private | `kv_cache/` |
+//! | `EncoderCacheManager` | private | `encoder_cache.rs` |
+//! | The NIXL connector and its proxy | [`Cluster::split`] | `kv_transfer.rs`, `cluster.rs` |
 
+// Each module uses only those of earlier groups, and its own group's without a circle.
+
+// Plain data.
 mod arrivals;
-mod batch;
-mod books;
-mod chunk;
-mod cluster;
 mod config;
 mod cost;
-mod encoder;
-mod handoff;
-mod memory;
-pub mod policy;
+mod new_request;
+mod rank;
 mod record;
-mod recording;
-mod request;
-pub mod router;
-mod scheduler;
-mod step;
 mod units;
 
+// A request and its memory.
+mod alignment;
+mod allocation;
+mod encoder_cache;
+mod kv_cache;
+mod request;
+
+// All the requests of a worker, and one step over them.
+mod batch;
+mod kv_transfer;
+mod output;
+mod request_table;
+mod step;
+
+// One worker.
+pub mod policy;
+mod recording;
+mod replay;
+mod scheduler;
+mod stall;
+
+// Several workers.
+mod cluster;
+mod routed_workers;
+pub mod router;
+
 pub use arrivals::{Arrival, Arrivals, SharedPrefix};
-pub use batch::{Batch, Outcome, Sampled, Sequence, StateAccess};
+pub use batch::{Batch, Sequence, StateAccess};
 pub use cluster::{Cluster, Event, Handoff};
-pub use config::{Config, ConfigError, StateLayout};
+pub use config::{Config, ConfigError, Role, StateLayout};
 pub use cost::{Chunk, StepCost, StepShape};
-pub use encoder::Image;
-pub use handoff::Held;
+pub use kv_transfer::Held;
+pub use new_request::{Image, NewRequest};
+pub use output::{Outcome, Sampled};
 pub use policy::{Policy, Rank};
 pub use record::{
     Emitted, Ending, Load, Observer, Refusal, RequestRecord, StepRecord, TransferRecord,
 };
-pub use recording::{Decision, Difference, Recording};
-pub use request::{NewRequest, Request, Role};
+pub use recording::{Decision, Recording};
+pub use replay::Difference;
+pub use request::Request;
 pub use router::{Router, Workers};
 pub use scheduler::{Plan, Scheduler};
 pub use step::{Blocked, Step};

@@ -1,6 +1,8 @@
 //! The record stream that both twins write and every report reads.
 
-use crate::{Nanos, NewRequest, RequestId, StepShape};
+use crate::cost::StepShape;
+use crate::new_request::NewRequest;
+use crate::units::{Nanos, RequestId};
 
 /// Why a request was not served.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -9,7 +11,7 @@ pub enum Refusal {
     /// No prompt, or no output allowed.
     #[error("the prompt is empty or max_tokens is 0")]
     Empty,
-    /// A request of that name is already there.
+    /// A request with that id is already there.
     #[error("another request has the same id")]
     DuplicateId,
     /// The prompt leaves no room for output.
@@ -34,7 +36,7 @@ pub enum Refusal {
     Other(String),
 }
 
-/// How a request ended.
+/// How a request ended: vLLM's finish reason.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Ending {
@@ -61,7 +63,7 @@ impl Ending {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct RequestRecord {
-    /// Its name.
+    /// The request.
     pub id: RequestId,
     /// When the client sent it.
     pub arrival: Nanos,
@@ -113,7 +115,8 @@ impl RequestRecord {
         Some((first_token - self.arrival).millis())
     }
 
-    /// Mean time per output token after the first, in milliseconds. `None` with fewer than two tokens.
+    /// Mean time per output token after the first, in milliseconds. `None` with fewer than two
+    /// tokens.
     pub fn tpot_ms(&self) -> Option<f64> {
         let first_token = self.first_token?;
         if self.output_len < 2 {
@@ -151,7 +154,7 @@ impl Emitted {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Load {
-    /// Requests that have a seat.
+    /// Requests that have a running slot; at most `max_num_seqs`.
     pub running: u32,
     /// Requests in the queue, or waiting on a transfer.
     pub waiting: u32,
@@ -194,7 +197,7 @@ impl<'a> StepRecord<'a> {
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct TransferRecord {
-    /// From when both sides were ready until it had arrived.
+    /// From when both workers were ready until it had arrived.
     pub time: Nanos,
     /// For how long it kept the sender's and the receiver's links busy.
     pub busy: [Nanos; 2],

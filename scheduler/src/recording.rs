@@ -1,12 +1,14 @@
+//! A log of every call that a scheduler received, and of what it decided.
+
 use serde::{Deserialize, Serialize};
 
-use crate::batch::Entry;
-use crate::books::Books;
-use crate::{
-    Config, ConfigError, Nanos, NewRequest, Outcome, Policy, RequestId, Scheduler, StepShape,
-};
+use crate::batch::Batch;
+use crate::config::Config;
+use crate::new_request::NewRequest;
+use crate::output::Outcome;
+use crate::units::{Nanos, RequestId};
 
-/// What one call of [`Scheduler::plan`] decided.
+/// What one call of [`Scheduler::plan`](crate::Scheduler::plan) decided.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Decision {
@@ -23,28 +25,26 @@ pub struct Decision {
 }
 
 impl Decision {
-    pub(crate) fn new(books: &Books, entries: &[Entry], idle_until: Option<Nanos>) -> Self {
-        let id = |entry: &Entry| books.request(entry.slot).id();
+    pub(crate) fn new(batch: Batch, idle_until: Option<Nanos>) -> Self {
+        let scheduled = batch.sequences().map(|sequence| {
+            let chunk = sequence.chunk();
+            (sequence.id(), chunk.tokens, chunk.start)
+        });
+        let admitted = batch.sequences().filter(|sequence| sequence.is_admitted());
         Self {
-            scheduled: entries
-                .iter()
-                .map(|entry| (id(entry), entry.chunk.tokens, entry.chunk.start))
-                .collect(),
-            admitted: entries
-                .iter()
-                .filter(|entry| entry.admitted)
-                .map(id)
-                .collect(),
-            preempted: books.preempted.clone(),
-            free_blocks: books.memory.free_blocks(),
+            scheduled: scheduled.collect(),
+            admitted: admitted.map(|sequence| sequence.id()).collect(),
+            preempted: batch.table.preempted.clone(),
+            free_blocks: batch.load().free_blocks,
             idle_until,
         }
     }
 }
 
+/// One call of a scheduler's methods. The names of the variants and fields are the file format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum Call {
+pub(crate) enum RecordedCall {
     Add(NewRequest),
     Cancel {
         now: Nanos,
@@ -56,6 +56,7 @@ pub(crate) enum Call {
     },
     Plan {
         now: Nanos,
+        /// The cost model's answers, in the order in which the policy asked.
         estimates: Vec<Nanos>,
         decision: Decision,
     },
@@ -69,75 +70,15 @@ pub(crate) enum Call {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Recording {
     pub(crate) config: Config,
-    pub(crate) calls: Vec<Call>,
-}
-
-/// The first plan at which a replay parts from its recording.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
-pub struct Difference {
-    /// Plans before it.
-    pub step: usize,
-    /// What was decided then.
-    pub recorded: Decision,
-    /// What is decided now.
-    pub replayed: Decision,
+    pub(crate) calls: Vec<RecordedCall>,
 }
 
 impl Recording {
     /// The recorded decisions, in order.
     pub fn decisions(&self) -> impl Iterator<Item = &Decision> {
-        self.calls.iter().filter_map(|call| {
-            if let Call::Plan { decision, .. } = call {
-                Some(decision)
-            } else {
-                None
-            }
+        self.calls.iter().filter_map(|call| match call {
+            RecordedCall::Plan { decision, .. } => Some(decision),
+            _ => None,
         })
-    }
-
-    /// Makes the same calls on a new scheduler under `policy`. `None` means that every decision was the same.
-    pub fn replay(&self, policy: Box<dyn Policy>) -> Result<Option<Difference>, ConfigError> {
-        let mut scheduler = Scheduler::new(self.config.clone(), policy)?;
-        scheduler.start_recording();
-        let mut step = 0;
-        for call in &self.calls {
-            match call {
-                Call::Add(request) => scheduler.add(request.clone()),
-                Call::Cancel { now, id } => scheduler.cancel(*now, *id),
-                Call::Transferred { now, id } => scheduler.transferred(*now, *id),
-                Call::Complete { now, outcome } => {
-                    // An outcome that fits no batch is passed over, so a damaged file shows as a difference.
-                    if scheduler.oldest_batch_len() == Some(outcome.sampled.len()) {
-                        scheduler.complete(*now, outcome);
-                    }
-                }
-                Call::Plan {
-                    now,
-                    estimates,
-                    decision: recorded,
-                } => {
-                    let mut answers = estimates.iter().copied();
-                    scheduler.plan(*now, &mut |_: &StepShape| {
-                        answers.next().unwrap_or_default()
-                    });
-                    if let Some(Call::Plan {
-                        decision: replayed, ..
-                    }) = scheduler.take_last_call()
-                        && replayed != *recorded
-                    {
-                        return Ok(Some(Difference {
-                            step,
-                            recorded: recorded.clone(),
-                            replayed,
-                        }));
-                    }
-                    step += 1;
-                }
-            }
-            scheduler.take_ended().for_each(drop);
-            scheduler.take_ready().for_each(drop);
-        }
-        Ok(None)
     }
 }

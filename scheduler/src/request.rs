@@ -1,117 +1,83 @@
-use std::sync::Arc;
+//! One request's progress, from the time it is added until it ends.
 
-use serde::{Deserialize, Serialize};
+use std::ops::{Index, IndexMut};
 
-use crate::memory::Holding;
-use crate::{BlockHash, Image, Nanos, Rank, RequestId};
+use crate::allocation::Allocation;
+use crate::new_request::{Image, NewRequest};
+use crate::rank::QueueKey;
+use crate::record::{Ending, RequestRecord};
+use crate::units::{BlockHash, Nanos, RequestId};
 
-/// What a worker does with the requests that it is given.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Role {
-    /// It serves them whole.
-    #[default]
-    Combined,
-    /// It computes their prompts, and holds the result until it has been transferred.
-    Prefill,
-    /// It is sent the cache of all but the last prompt token, since a GDN state cannot be wound back, and goes on.
-    Decode,
-}
-
-/// What the scheduler is told about a request.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct NewRequest {
-    /// Its name.
-    pub id: RequestId,
-    /// When the client sent it.
-    pub arrival: Nanos,
-    /// Prompt tokens.
-    pub prompt_len: u32,
-    /// The most tokens that it may generate.
-    pub max_tokens: u32,
-    /// Smaller is more urgent.
-    pub priority: i32,
-    /// One hash for each leading full block. A block with no hash is taken to be unique to this request.
-    pub hashes: Option<Arc<Vec<BlockHash>>>,
-    /// The images and video frames in its prompt, in order.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub images: Option<Arc<Vec<Image>>>,
-}
-
-impl NewRequest {
-    /// A request of priority 0 that shares nothing with others.
-    pub fn new(id: RequestId, arrival: Nanos, prompt_len: u32, max_tokens: u32) -> Self {
-        Self {
-            id,
-            arrival,
-            prompt_len,
-            max_tokens,
-            priority: 0,
-            hashes: None,
-            images: None,
-        }
-    }
+/// Where a request stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum RequestStatus {
+    /// Added, but kept out of the queue by `scheduler_recv_interval`.
+    Unreceived,
+    /// In the queue: new, or preempted.
+    Waiting,
+    /// In the running list, with blocks.
+    Running,
+    /// Holding blocks for a KV transfer, with no running slot. On a decode worker this is vLLM's
+    /// `WAITING_FOR_REMOTE_KVS`.
+    InTransfer,
+    /// Ended. The request stays in the table only until its steps in flight complete.
+    Finished,
 }
 
 /// A request as a policy sees it: everything but where it will really stop.
 #[derive(Debug)]
 pub struct Request {
     pub(crate) new: NewRequest,
-    /// Its place among all the requests added.
-    pub(crate) serial: u64,
-    /// Its place in the queue, while it waits.
-    pub(crate) place: (Rank, u64),
-    /// Its memory, while it runs.
-    pub(crate) holding: Option<Box<Holding>>,
+    pub(crate) status: RequestStatus,
+    /// The request's number among all those added, from 1.
+    pub(crate) arrival_order: u64,
+    /// The request's key in the queue, while it waits.
+    pub(crate) queue_key: QueueKey,
+    /// The request's blocks, while it runs or is in a transfer.
+    pub(crate) allocation: Option<Box<Allocation>>,
     pub(crate) first_token: Nanos,
     pub(crate) last_token: Nanos,
     pub(crate) output_len: u32,
     /// Tokens computed once every planned step has run.
-    pub(crate) computed: u32,
-    /// Of those, the tokens whose step has not completed.
-    pub(crate) in_flight: u32,
+    pub(crate) num_computed_tokens: u32,
+    /// Tokens in steps that are planned and have not completed.
+    pub(crate) num_in_flight_tokens: u32,
     /// Output tokens that the steps in flight give if every draft is accepted.
-    pub(crate) pending: u32,
-    /// Steps in flight that give it at least one token.
-    pub(crate) pending_steps: u32,
-    pub(crate) cached_tokens: u32,
-    pub(crate) preemptions: u32,
-    /// The last step that had it.
-    pub(crate) planned_in: u32,
-    /// It has sampled since admission, so drafts exist for it.
-    pub(crate) decoding: bool,
-    /// It is out of the policy's reach: not yet received, or holding blocks for a transfer.
-    pub(crate) parked: bool,
-    /// It is gone, and only keeps its slot until its steps in flight complete.
-    pub(crate) ended: bool,
+    pub(crate) num_output_placeholders: u32,
+    /// Steps in flight that give the request at least one token.
+    pub(crate) num_sampling_steps: u32,
+    /// Prompt tokens that the first admission found in the prefix cache.
+    pub(crate) num_cached_tokens: u32,
+    pub(crate) num_preemptions: u32,
+    /// The number of the last step that scheduled the request; 0 for none.
+    pub(crate) last_scheduled_step: u32,
+    /// Whether the request has sampled since its admission, so that drafts exist for it.
+    pub(crate) is_decoding: bool,
 }
 
 impl Request {
-    pub(crate) fn new(new: NewRequest, serial: u64) -> Self {
+    pub(crate) fn new(new: NewRequest, arrival_order: u64) -> Self {
         Self {
             new,
-            serial,
-            place: (Rank::BACK, 0),
-            holding: None,
+            status: RequestStatus::Unreceived,
+            arrival_order,
+            queue_key: QueueKey::UNQUEUED,
+            allocation: None,
             first_token: Nanos::ZERO,
             last_token: Nanos::ZERO,
             output_len: 0,
-            computed: 0,
-            in_flight: 0,
-            pending: 0,
-            pending_steps: 0,
-            cached_tokens: 0,
-            preemptions: 0,
-            planned_in: 0,
-            decoding: false,
-            parked: false,
-            ended: false,
+            num_computed_tokens: 0,
+            num_in_flight_tokens: 0,
+            num_output_placeholders: 0,
+            num_sampling_steps: 0,
+            num_cached_tokens: 0,
+            num_preemptions: 0,
+            last_scheduled_step: 0,
+            is_decoding: false,
         }
     }
 
-    /// Its name.
+    /// The id by which the driver knows the request.
     pub fn id(&self) -> RequestId {
         self.new.id
     }
@@ -122,6 +88,7 @@ impl Request {
     }
 
     /// Prompt tokens.
+    #[doc(alias = "num_prompt_tokens")]
     pub fn prompt_len(&self) -> u32 {
         self.new.prompt_len
     }
@@ -137,28 +104,39 @@ impl Request {
     }
 
     /// Tokens generated so far.
+    #[doc(alias = "num_output_tokens")]
     pub fn output_len(&self) -> u32 {
         self.output_len
     }
 
     /// Prompt plus output so far.
-    pub fn known(&self) -> u32 {
+    #[inline]
+    pub fn num_tokens(&self) -> u32 {
         self.new.prompt_len + self.output_len
     }
 
-    /// Tokens in its cache once every planned step has run; 0 while it waits.
+    /// Prompt plus output so far.
+    #[deprecated(note = "use `Request::num_tokens`")]
+    pub fn known(&self) -> u32 {
+        self.num_tokens()
+    }
+
+    /// Tokens in its cache once every planned step has run; 0 while it waits. This is vLLM's
+    /// `num_computed_tokens`.
+    #[doc(alias = "num_computed_tokens")]
     pub fn computed(&self) -> u32 {
-        self.computed
+        self.num_computed_tokens
     }
 
     /// Whether it still has to compute its prompt (and, after a preemption, its output so far).
     pub fn is_prefilling(&self) -> bool {
-        !self.decoding
+        !self.is_decoding
     }
 
     /// How often it has been preempted.
+    #[doc(alias = "num_preemptions")]
     pub fn preemptions(&self) -> u32 {
-        self.preemptions
+        self.num_preemptions
     }
 
     /// When its first token came out.
@@ -176,17 +154,63 @@ impl Request {
         self.new.images.as_deref().map_or(&[], Vec::as_slice)
     }
 
+    /// Tokens computed by the steps that have completed.
+    #[inline]
+    pub(crate) fn num_completed_tokens(&self) -> u32 {
+        self.num_computed_tokens - self.num_in_flight_tokens
+    }
+
+    /// The request's length once the steps in flight complete, if every draft is accepted.
+    #[inline]
+    pub(crate) fn num_tokens_with_placeholders(&self) -> u32 {
+        self.num_tokens() + self.num_output_placeholders
+    }
+
     /// From this position on, a step is a decode.
     pub(crate) fn prefill_end(&self) -> u32 {
-        self.new.prompt_len.max(self.known() - 1)
+        self.new.prompt_len.max(self.num_tokens() - 1)
     }
 
-    pub(crate) fn shared_hash(&self, block: u32) -> Option<BlockHash> {
-        self.new.hashes.as_ref()?.get(block as usize).copied()
+    /// The hash that the driver gave for a block. Other requests can share only such a block.
+    pub(crate) fn shared_block_hash(&self, block: u32) -> Option<BlockHash> {
+        self.new.block_hashes().get(block as usize).copied()
     }
 
-    pub(crate) fn hash(&self, block: u32) -> BlockHash {
-        self.shared_hash(block)
-            .unwrap_or_else(|| BlockHash(!self.serial).then(block.into()))
+    /// The driver's hash for a block, or else one that is unique to this request.
+    pub(crate) fn block_hash(&self, block: u32) -> BlockHash {
+        self.shared_block_hash(block)
+            .unwrap_or_else(|| BlockHash(!self.arrival_order).then(block.into()))
+    }
+
+    /// The record of the request, were it to end at `now`.
+    pub(crate) fn record(&self, now: Nanos, ending: Ending) -> RequestRecord {
+        RequestRecord {
+            first_token: self.first_token(),
+            output_len: self.output_len,
+            cached_tokens: self.num_cached_tokens,
+            preemptions: self.num_preemptions,
+            ..RequestRecord::new(&self.new, now, ending)
+        }
+    }
+}
+
+/// A request's row in the request table. Queues and batches hold this rather than the id, which
+/// would cost a hash lookup per request and step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct RequestIndex(pub(crate) u32);
+
+impl Index<RequestIndex> for Vec<Request> {
+    type Output = Request;
+
+    #[inline]
+    fn index(&self, index: RequestIndex) -> &Request {
+        &self[index.0 as usize]
+    }
+}
+
+impl IndexMut<RequestIndex> for Vec<Request> {
+    #[inline]
+    fn index_mut(&mut self, index: RequestIndex) -> &mut Request {
+        &mut self[index.0 as usize]
     }
 }

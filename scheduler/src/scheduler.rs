@@ -1,35 +1,41 @@
+//! One worker's scheduler, as a driver calls it: add, plan, complete.
+
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashSet;
 
-use crate::batch::Entry;
-use crate::books::Books;
-use crate::policy::Fcfs;
-use crate::recording::{Call, Decision};
-use crate::{
-    Batch, BlockHash, BlockId, Config, ConfigError, Emitted, Ending, Held, Load, Nanos, NewRequest,
-    Outcome, Policy, Recording, RequestId, RequestRecord, Step, StepCost, StepShape,
-};
+use crate::batch::{Batch, ScheduledChunk};
+use crate::config::{Config, ConfigError};
+use crate::cost::{StepCost, StepShape};
+use crate::kv_transfer::Held;
+use crate::new_request::NewRequest;
+use crate::output::Outcome;
+use crate::policy::Policy;
+use crate::record::{Emitted, Ending, Load, RequestRecord};
+use crate::recording::{Decision, RecordedCall, Recording};
+use crate::request_table::RequestTable;
+use crate::stall::{StallDetector, force_progress};
+use crate::step::Step;
+use crate::units::{BlockHash, BlockId, Nanos, RequestId};
 
-/// After this many steps that preempt or idle with no token coming out, the scheduler takes over until one does.
-const MOST_SETBACKS: u32 = 1024;
-/// The longest that a policy may leave the device idle with work waiting and no token coming out.
-const LONGEST_IDLE: Nanos = Nanos(60_000_000_000);
-/// What a step with a prefill counts towards `scheduler_recv_interval`, where a decode step counts 1 (SGLang 0.5.12).
-const PREFILL_WEIGHT: u32 = 1000;
+// What a step counts towards `scheduler_recv_interval` (SGLang 0.5.12).
+const PREFILL_RECV_WEIGHT: u32 = 1000;
+const DECODE_RECV_WEIGHT: u32 = 1;
 
 /// The scheduler's answer to [`Scheduler::plan`].
 pub enum Plan<'a> {
     /// Run this, and report its outcome.
     Run(Batch<'a>),
-    /// Nothing to run. Plan again when a request arrives, a batch completes, or the time comes, if one is named.
+    /// Nothing to run. Plan again when a request arrives, a batch completes, or the time comes, if
+    /// one is named.
     Idle(Option<Nanos>),
 }
 
 /// Decides what each step computes, and keeps track of every request and block.
 ///
 /// ```
-/// use twinfer_scheduler::{Config, Nanos, NewRequest, Outcome, Plan, RequestId, Scheduler, StepShape, policy::Fcfs};
+/// use twinfer_scheduler::policy::Fcfs;
+/// use twinfer_scheduler::{Config, Nanos, NewRequest, Outcome, Plan, RequestId, Scheduler, StepShape};
 ///
 /// let mut scheduler = Scheduler::new(Config::new(16, 100, 512), Box::new(Fcfs::default()))?;
 /// scheduler.add(NewRequest::new(RequestId(0), Nanos::ZERO, 40, 3));
@@ -43,39 +49,19 @@ pub enum Plan<'a> {
 /// # Ok::<(), twinfer_scheduler::ConfigError>(())
 /// ```
 pub struct Scheduler {
-    books: Books,
+    table: RequestTable,
     policy: Box<dyn Policy>,
-    in_flight: VecDeque<Vec<Entry>>,
-    spare: Vec<Entry>,
+    /// Batches that are planned and have not completed, oldest first.
+    in_flight: VecDeque<Vec<ScheduledChunk>>,
+    /// An empty batch whose allocation the next plan reuses.
+    spare_batch: Vec<ScheduledChunk>,
+    /// The tokens of the batch that completed last.
     emitted: Vec<Emitted>,
-    stall: Stall,
-    /// Steps since new requests were last received, by their weight.
-    unreceived: u32,
-    calls: Option<Vec<Call>>,
-}
-
-/// What has happened since a token last came out.
-#[derive(Default)]
-struct Stall {
-    setbacks: u32,
-    idle_since: Option<Nanos>,
-    wake_at: Nanos,
-}
-
-impl Stall {
-    fn is_too_long(&self, now: Nanos) -> bool {
-        self.setbacks >= MOST_SETBACKS
-            || self
-                .idle_since
-                .is_some_and(|since| now >= since + LONGEST_IDLE)
-    }
-
-    /// Notes a wish to idle, and returns the time that is granted. Being woken early by an arrival costs nothing.
-    fn idle(&mut self, now: Nanos, until: Nanos) -> Nanos {
-        self.setbacks += u32::from(now >= self.wake_at);
-        self.wake_at = until.min(*self.idle_since.get_or_insert(now) + LONGEST_IDLE);
-        self.wake_at
-    }
+    stall: StallDetector,
+    /// The weights of the steps since new requests were last received.
+    weight_since_receive: u32,
+    /// The calls so far, while recording.
+    recorded_calls: Option<Vec<RecordedCall>>,
 }
 
 impl Scheduler {
@@ -83,36 +69,38 @@ impl Scheduler {
     pub fn new(config: Config, policy: Box<dyn Policy>) -> Result<Self, ConfigError> {
         config.validate()?;
         Ok(Self {
-            books: Books::new(config),
+            table: RequestTable::new(config),
             policy,
             in_flight: VecDeque::new(),
-            spare: Vec::new(),
+            spare_batch: Vec::new(),
             emitted: Vec::new(),
-            stall: Stall::default(),
-            unreceived: 0,
-            calls: None,
+            stall: StallDetector::default(),
+            weight_since_receive: 0,
+            recorded_calls: None,
         })
     }
 
-    /// Its limits.
+    /// The scheduler's limits.
     pub fn config(&self) -> &Config {
-        &self.books.config
+        &self.table.config
     }
 
-    /// How full it is.
+    /// How full the scheduler is.
     pub fn load(&self) -> Load {
-        self.books.load()
+        self.table.load()
     }
 
     /// Whether any request is waiting or running.
     pub fn has_work(&self) -> bool {
-        self.books.has_work()
+        self.table.has_work()
     }
 
-    /// Queues a request. One that can never run is refused at once, and shows up in [`Scheduler::take_ended`].
+    /// Queues a request. One that can never run is refused at once, and shows up in
+    /// [`Scheduler::take_ended`].
+    #[doc(alias = "add_request")]
     pub fn add(&mut self, request: NewRequest) {
-        self.note(|| Call::Add(request.clone()));
-        self.books.add(request, &*self.policy);
+        self.record(|| RecordedCall::Add(request.clone()));
+        self.table.add(request, |request| self.policy.rank(request));
     }
 
     /// Ends a request whose client gave up, and frees its memory. An unknown id is ignored.
@@ -120,209 +108,258 @@ impl Scheduler {
         self.end(now, id, Ending::Cancelled);
     }
 
-    pub(crate) fn end(&mut self, now: Nanos, id: RequestId, ending: Ending) {
-        self.note(|| Call::Cancel { now, id });
-        if let Some(slot) = self.books.slot(id) {
-            self.books.end(slot, now, ending);
-        }
-    }
-
-    pub(crate) fn knows(&self, id: RequestId) -> bool {
-        self.books.slot(id).is_some()
-    }
-
-    pub(crate) fn has_news(&self) -> bool {
-        !(self.books.ended.is_empty() && self.books.ready.is_empty())
-    }
-
-    /// The requests that have become ready for their transfer since this was last called: prefilled, on a prefill
-    /// worker, or given room, on a decode worker.
-    pub(crate) fn take_ready(&mut self) -> impl Iterator<Item = RequestId> {
-        self.books.ready.drain(..)
-    }
-
-    /// The blocks of a request that is ready for its transfer.
-    pub fn held(&self, id: RequestId) -> Option<Held<'_>> {
-        self.books.held(id)
-    }
-
-    /// A transfer has ended: a prefill worker frees the blocks, and a decode worker goes on with the request.
-    pub(crate) fn transferred(&mut self, now: Nanos, id: RequestId) {
-        self.note(|| Call::Transferred { now, id });
-        self.books.transferred(now, id);
-    }
-
-    /// Whether the encoder's cache holds an image.
-    pub fn is_encoded(&self, image: BlockHash) -> bool {
-        self.books.encoder.holds(image)
-    }
-
-    /// The prompt tokens that `request` would find in the prefix cache, from steps that have ended.
-    pub(crate) fn cached_tokens(&self, request: &NewRequest) -> u32 {
-        let size = self.books.config.block_size;
-        let writing = |entry: &Entry| {
-            let blocks = self.books.request(entry.slot).holding.as_ref()?.kv_blocks();
-            blocks
-                .get((entry.chunk.start / size) as usize..)
-                .filter(|_| entry.chunk.tokens > entry.samples.into())
-        };
-        let unwritten: FxHashSet<BlockId> = self
-            .in_flight
-            .iter()
-            .flatten()
-            .filter_map(writing)
-            .flatten()
-            .copied()
-            .collect();
-        self.books
-            .memory
-            .peek(request, |block| unwritten.contains(&block))
-    }
-
-    /// Plans a step. Earlier batches may still be in flight, and must run in the order in which they were planned.
+    /// Plans a step. Earlier batches may still be in flight, and must run in the order in which
+    /// they were planned.
+    #[doc(alias = "schedule")]
     pub fn plan(&mut self, now: Nanos, cost: &mut dyn StepCost) -> Plan<'_> {
-        let mut entries = std::mem::take(&mut self.spare);
+        let mut scheduled = std::mem::take(&mut self.spare_batch);
         let mut estimates = Vec::new();
-        let mut noted_cost = |shape: &StepShape| *estimates.push_mut(cost.step_time(shape));
-        let wake_at = self.build(now, &mut entries, &mut noted_cost);
-        if let Some(calls) = &mut self.calls {
-            calls.push(Call::Plan {
+        let mut logged_cost = |shape: &StepShape| {
+            let estimate = cost.step_time(shape);
+            estimates.push(estimate);
+            estimate
+        };
+        let wake_at = self.schedule(now, &mut scheduled, &mut logged_cost);
+
+        if let Some(calls) = &mut self.recorded_calls {
+            let batch = Batch {
+                table: &self.table,
+                scheduled: &scheduled,
+            };
+            let decision = Decision::new(batch, wake_at);
+            calls.push(RecordedCall::Plan {
                 now,
                 estimates,
-                decision: Decision::new(&self.books, &entries, wake_at),
+                decision,
             });
         }
-        if entries.is_empty() {
-            self.spare = entries;
+        if scheduled.is_empty() {
+            self.spare_batch = scheduled;
             return Plan::Idle(wake_at);
         }
         Plan::Run(Batch {
-            books: &self.books,
-            entries: self.in_flight.push_back_mut(entries),
+            table: &self.table,
+            scheduled: self.in_flight.push_back_mut(scheduled),
         })
     }
 
-    /// Fills `entries`, or returns the time until which to idle.
-    fn build(
+    /// Fills `scheduled`, or returns the time until which to idle.
+    fn schedule(
         &mut self,
         now: Nanos,
-        entries: &mut Vec<Entry>,
+        scheduled: &mut Vec<ScheduledChunk>,
         cost: &mut dyn StepCost,
     ) -> Option<Nanos> {
-        self.books.step = self.books.step.checked_add(1).unwrap_or(1);
-        self.books.preempted.clear();
-        if !self.books.has_work() {
-            self.stall = Stall::default();
+        self.table.begin_step();
+        if !self.has_work() {
+            self.stall.reset();
             return None;
         }
-        if self.unreceived >= self.books.config.scheduler_recv_interval
-            || self.books.running.is_empty()
-        {
-            self.unreceived = 0;
-            self.books.open_inbox(&*self.policy);
+        self.receive_if_due();
+        if let Some(wake_at) = self.run_policy(now, scheduled, cost) {
+            return Some(wake_at);
         }
-        let mut step = Step::new(&mut self.books, entries, cost, now);
-        if !self.stall.is_too_long(now) {
-            self.policy.plan(&mut step);
-        }
-        self.stall.setbacks = self
-            .stall
-            .setbacks
-            .saturating_add(u32::from(!step.preempted().is_empty()));
-        if step.is_empty() {
-            if let Some(until) = step.wake_at.filter(|&until| until > now) {
-                return Some(self.stall.idle(now, until));
-            }
-            if self.in_flight.is_empty() {
-                step.force_progress(&Fcfs::default());
-            }
-        }
-        if self.books.config.scheduler_recv_interval > 1 {
-            let prefills = entries
-                .iter()
-                .any(|entry| entry.chunk.tokens > entry.samples.into());
-            self.unreceived =
-                self.unreceived
-                    .saturating_add(if prefills { PREFILL_WEIGHT } else { 1 });
-            if entries.is_empty() && self.books.running.is_empty() && !self.books.inbox.is_empty() {
-                return self.build(now, entries, cost);
+        if self.config().delays_new_requests() {
+            self.count_towards_receive(scheduled);
+            // With nothing left to run, no later step would come to receive the new requests.
+            let is_drained = scheduled.is_empty() && self.table.running.is_empty();
+            if is_drained && !self.table.unreceived.is_empty() {
+                return self.schedule(now, scheduled, cost);
             }
         }
         None
     }
 
-    /// Applies the outcome of the oldest batch in flight, whose tokens reach their clients at `now`.
+    /// Lets the policy fill the step, and takes over if it has stalled or leaves the device with
+    /// nothing to do. Returns the time until which to idle, if the policy named one.
+    fn run_policy(
+        &mut self,
+        now: Nanos,
+        scheduled: &mut Vec<ScheduledChunk>,
+        cost: &mut dyn StepCost,
+    ) -> Option<Nanos> {
+        let mut step = Step::new(&mut self.table, scheduled, cost, now);
+        if !self.stall.is_stalled(now) {
+            self.policy.plan(&mut step);
+        }
+        if !step.preempted().is_empty() {
+            self.stall.count_stalled_step();
+        }
+        if !step.is_empty() {
+            return None;
+        }
+        if let Some(until) = step.wake_at
+            && until > now
+        {
+            return Some(self.stall.grant_idle(now, until));
+        }
+        if self.in_flight.is_empty() {
+            force_progress(&mut step);
+        }
+        None
+    }
+
+    /// Queues the new requests once `scheduler_recv_interval` has passed, or if nothing runs.
+    fn receive_if_due(&mut self) {
+        let has_interval_passed =
+            self.weight_since_receive >= self.config().scheduler_recv_interval;
+        if has_interval_passed || self.table.running.is_empty() {
+            self.weight_since_receive = 0;
+            self.table
+                .receive_new_requests(|request| self.policy.rank(request));
+        }
+    }
+
+    fn count_towards_receive(&mut self, scheduled: &[ScheduledChunk]) {
+        let weight = if scheduled.iter().any(ScheduledChunk::is_prefill) {
+            PREFILL_RECV_WEIGHT
+        } else {
+            DECODE_RECV_WEIGHT
+        };
+        self.weight_since_receive = self.weight_since_receive.saturating_add(weight);
+    }
+
+    /// Applies the outcome of the oldest batch in flight, whose tokens reach their clients at
+    /// `now`.
     ///
     /// # Panics
     /// If no batch is in flight, or the outcome does not answer each of its sequences.
+    #[doc(alias = "update_from_output")]
     pub fn complete(&mut self, now: Nanos, outcome: &Outcome) -> &[Emitted] {
-        self.note(|| Call::Complete {
+        self.record(|| RecordedCall::Complete {
             now,
             outcome: outcome.clone(),
         });
-        let mut entries = self.in_flight.pop_front().expect("a batch is in flight");
+        let mut batch = self.in_flight.pop_front().expect("a batch is in flight");
         assert_eq!(
-            entries.len(),
+            batch.len(),
             outcome.sampled.len(),
             "an outcome answers each sequence of its batch"
         );
-        outcome
-            .hashes
-            .iter()
-            .for_each(|&(id, hash)| self.books.push_hash(id, hash));
         self.emitted.clear();
-        for (entry, &sampled) in entries.iter().zip(&outcome.sampled) {
-            self.books.land(entry, sampled, now, &mut self.emitted);
+        self.table
+            .apply_output(&batch, outcome, now, &mut self.emitted);
+        // A prefill worker emits no tokens, so a finished prompt is its progress.
+        if !self.emitted.is_empty() || !self.table.ready_for_transfer.is_empty() {
+            self.stall.reset();
         }
-        if !self.emitted.is_empty() || !self.books.ready.is_empty() {
-            self.stall = Stall::default();
-        }
-        entries.clear();
-        self.spare = entries;
+        batch.clear();
+        self.spare_batch = batch;
         &self.emitted
     }
 
     /// The requests that have ended since this was last called. Any other call may end some.
     pub fn take_ended(&mut self) -> impl Iterator<Item = RequestRecord> {
-        self.books.ended.drain(..)
+        self.table.ended.drain(..)
     }
 
     /// The requests that the latest plan preempted.
     pub fn preempted(&self) -> &[RequestId] {
-        &self.books.preempted
+        &self.table.preempted
     }
 
-    /// Keeps every call from now on. To be replayed, a recording must start before the first request.
+    /// The blocks of a request that is ready for its transfer.
+    pub fn held(&self, id: RequestId) -> Option<Held<'_>> {
+        self.table.held(id)
+    }
+
+    /// Whether the encoder's cache holds an image.
+    pub fn is_encoded(&self, image: BlockHash) -> bool {
+        self.table.encoder_cache.contains(image)
+    }
+
+    /// Checks that no block is leaked or owned twice. The check takes time in proportion to the
+    /// pool, so it is for tests.
+    pub fn audit(&self) -> Result<(), String> {
+        self.table.kv_cache.audit(&self.table.requests)
+    }
+}
+
+/// Recording.
+impl Scheduler {
+    /// Keeps every call from now on. To be replayed, a recording must start before the first
+    /// request.
     pub fn start_recording(&mut self) {
-        self.calls = Some(Vec::new());
+        self.recorded_calls = Some(Vec::new());
     }
 
     /// Ends the recording, if there is one, and returns it.
     pub fn take_recording(&mut self) -> Option<Recording> {
-        self.calls.take().map(|calls| Recording {
-            config: self.books.config.clone(),
+        let calls = self.recorded_calls.take()?;
+        Some(Recording {
+            config: self.config().clone(),
             calls,
         })
     }
 
-    /// Checks that no block is leaked or owned twice. It takes time in proportion to the pool, so it is for tests.
-    pub fn audit(&self) -> Result<(), String> {
-        self.books.memory.audit(self.books.requests.iter())
+    /// Takes the calls recorded so far, and goes on recording.
+    pub(crate) fn take_recorded_calls(&mut self) -> Vec<RecordedCall> {
+        self.recorded_calls
+            .as_mut()
+            .map(std::mem::take)
+            .unwrap_or_default()
     }
 
     pub(crate) fn oldest_batch_len(&self) -> Option<usize> {
         self.in_flight.front().map(Vec::len)
     }
 
-    pub(crate) fn take_last_call(&mut self) -> Option<Call> {
-        self.calls
-            .as_mut()
-            .and_then(|calls| calls.drain(..).next_back())
-    }
-
-    fn note(&mut self, call: impl FnOnce() -> Call) {
-        if let Some(calls) = &mut self.calls {
+    fn record(&mut self, call: impl FnOnce() -> RecordedCall) {
+        if let Some(calls) = &mut self.recorded_calls {
             calls.push(call());
         }
+    }
+}
+
+// What a cluster and its routers need.
+impl Scheduler {
+    pub(crate) fn contains(&self, id: RequestId) -> bool {
+        self.table.index_of(id).is_some()
+    }
+
+    pub(crate) fn end(&mut self, now: Nanos, id: RequestId, ending: Ending) {
+        self.record(|| RecordedCall::Cancel { now, id });
+        if let Some(index) = self.table.index_of(id) {
+            self.table.end(index, now, ending);
+        }
+    }
+
+    /// Whether [`Self::take_ended`] or [`Self::take_ready_for_transfer`] has anything to give.
+    pub(crate) fn has_ended_or_ready(&self) -> bool {
+        !self.table.ended.is_empty() || !self.table.ready_for_transfer.is_empty()
+    }
+
+    /// The requests that have become ready for their transfer since this was last called:
+    /// prefilled, on a prefill worker, or given room, on a decode worker.
+    pub(crate) fn take_ready_for_transfer(&mut self) -> impl Iterator<Item = RequestId> {
+        self.table.ready_for_transfer.drain(..)
+    }
+
+    /// A prefill worker frees the request's blocks, and a decode worker goes on with the request.
+    pub(crate) fn finish_transfer(&mut self, now: Nanos, id: RequestId) {
+        self.record(|| RecordedCall::Transferred { now, id });
+        self.table.finish_transfer(now, id);
+    }
+
+    /// The prompt tokens that `request` would find in the prefix cache, from steps that have ended.
+    pub(crate) fn cached_tokens(&self, request: &NewRequest) -> u32 {
+        let being_written = self.blocks_being_prefilled();
+        self.table
+            .kv_cache
+            .count_cached_tokens(request, |id| being_written.contains(&id))
+    }
+
+    /// The attention blocks that the prefills in flight have yet to fill.
+    fn blocks_being_prefilled(&self) -> FxHashSet<BlockId> {
+        let mut blocks = FxHashSet::default();
+        for scheduled in self.in_flight.iter().flatten() {
+            if scheduled.is_prefill()
+                && let Some(allocation) = &self.table.requests[scheduled.request].allocation
+            {
+                let first_block = scheduled.chunk.start / self.config().block_size;
+                blocks.extend(allocation.kv_blocks.iter().skip(first_block as usize));
+            }
+        }
+        blocks
     }
 }

@@ -1,62 +1,75 @@
+//! A step under construction: what a policy sees of it, and the checked moves that fill it.
+//!
+//! The moves that consult a policy, `preempt` and `advance_running`, are beside the trait in
+//! `policy/interface.rs`.
+
 use std::cell::RefCell;
 
-use crate::batch::{Entry, shape_of};
-use crate::books::Books;
-use crate::{
-    Chunk, Config, Ending, Nanos, Policy, Refusal, Request, RequestId, StepCost, StepShape, chunk,
-};
+use crate::alignment::block_aligned_tokens;
+use crate::allocation::NewStates;
+use crate::batch::{Batch, ScheduledChunk};
+use crate::config::Config;
+use crate::cost::{Chunk, StepCost, StepShape};
+use crate::record::{Ending, Refusal};
+use crate::request::{Request, RequestIndex, RequestStatus};
+use crate::request_table::RequestTable;
+use crate::units::{Nanos, RequestId};
 
 /// Why a move was not made. Nothing has changed for the request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Blocked {
-    /// The request is unknown, or the move does not apply to it now: it is in this step already, say, or its
-    /// output is still in flight.
+    /// The request is unknown, or the move does not apply to it now: it is in this step already,
+    /// say, or its output is still in flight.
     NotEligible,
-    /// The token budget leaves it no chunk.
+    /// The token budget, `max_num_batched_tokens`, leaves the request no chunk.
     Budget,
-    /// `max_num_seqs` requests are running.
+    /// No running slot is free: `max_num_seqs` requests are running.
+    #[doc(alias = "max_num_seqs")]
     Seats,
-    /// Too few blocks are free.
+    /// Too few KV cache blocks are free.
     Memory,
 }
 
-/// A step under construction. A policy builds it from checked moves, none of which can leak a block or overspend.
+/// A step under construction. A policy builds it from checked moves, none of which can leak a block
+/// or overspend.
 pub struct Step<'a> {
-    books: &'a mut Books,
-    entries: &'a mut Vec<Entry>,
+    pub(crate) table: &'a mut RequestTable,
+    scheduled: &'a mut Vec<ScheduledChunk>,
     cost: RefCell<&'a mut dyn StepCost>,
     now: Nanos,
-    budget: u32,
+    token_budget: u32,
     /// `long_prefill_token_threshold`, where it applies.
-    cap: u32,
+    max_chunk_tokens: u32,
+    /// The time that the policy gave to [`Step::idle_until`].
     pub(crate) wake_at: Option<Nanos>,
 }
 
+/// What a policy sees.
 impl<'a> Step<'a> {
     pub(crate) fn new(
-        books: &'a mut Books,
-        entries: &'a mut Vec<Entry>,
+        table: &'a mut RequestTable,
+        scheduled: &'a mut Vec<ScheduledChunk>,
         cost: &'a mut dyn StepCost,
         now: Nanos,
     ) -> Self {
-        books.memory.begin_step();
-        books.encoder.planned.clear();
-        books.seat_arrived();
-        let crowded = books.running.len() + books.waiting.len() > 1;
-        let cap = if crowded && books.config.enable_chunked_prefill {
-            threshold(&books.config)
+        table.kv_cache.begin_step();
+        table.encoder_cache.begin_step();
+        table.start_received_requests();
+        // vLLM 0.35 lifts the threshold for a request that has the engine to itself.
+        let has_several_requests = table.running.len() + table.waiting.len() > 1;
+        let max_chunk_tokens = if has_several_requests && table.config.enable_chunked_prefill {
+            table.config.long_prefill_limit()
         } else {
             u32::MAX
         };
-        let budget = books.config.max_num_batched_tokens;
         Self {
-            books,
-            entries,
+            token_budget: table.config.max_num_batched_tokens,
+            table,
+            scheduled,
             cost: RefCell::new(cost),
             now,
-            budget,
-            cap,
+            max_chunk_tokens,
             wake_at: None,
         }
     }
@@ -68,59 +81,60 @@ impl<'a> Step<'a> {
 
     /// The scheduler's limits.
     pub fn config(&self) -> &Config {
-        &self.books.config
+        &self.table.config
     }
 
-    /// Tokens that the step can still take.
+    /// Tokens that the step can still take: vLLM's `token_budget`.
     pub fn budget(&self) -> u32 {
-        self.budget
+        self.token_budget
     }
 
     /// Tokens that the free blocks, cached ones included, could hold.
     pub fn free_tokens(&self) -> u64 {
-        u64::from(self.books.memory.free_blocks()) * u64::from(self.books.config.block_size)
+        u64::from(self.table.kv_cache.num_free_blocks()) * u64::from(self.config().block_size)
     }
 
     /// The running requests, in order of admission.
     pub fn running(&self) -> impl DoubleEndedIterator<Item = &Request> + ExactSizeIterator {
-        self.books
-            .running
-            .iter()
-            .map(|&slot| self.books.request(slot))
+        let table = &*self.table;
+        table.running.iter().map(|&index| &table.requests[index])
     }
 
     /// The queue, in order of rank.
     pub fn waiting(&self) -> impl DoubleEndedIterator<Item = &Request> + ExactSizeIterator {
-        self.books
-            .waiting
-            .values()
-            .map(|&slot| self.books.request(slot))
+        let table = &*self.table;
+        table.waiting.values().map(|&index| &table.requests[index])
     }
 
     /// The first request of the queue that has no output in flight.
     pub fn head(&self) -> Option<&Request> {
-        self.waiting().find(|request| request.in_flight == 0)
+        self.waiting()
+            .find(|request| request.num_in_flight_tokens == 0)
     }
 
     /// The tokens that a waiting request would find in the prefix cache.
     pub fn cached_tokens(&self, request: &Request) -> u32 {
-        self.books.memory.find_hit(request).tokens
+        self.table.kv_cache.find_longest_hit(request).num_tokens
     }
 
     /// The requests that this step has preempted.
     pub fn preempted(&self) -> &[RequestId] {
-        &self.books.preempted
+        &self.table.preempted
     }
 
     /// Whether no request is in the step yet.
     pub fn is_empty(&self) -> bool {
-        self.entries.is_empty()
+        self.scheduled.is_empty()
     }
 
     /// What the step holds so far. Add to it and pass it to [`Step::estimate`] to weigh a move.
     pub fn shape(&self) -> StepShape {
+        let batch = Batch {
+            table: self.table,
+            scheduled: self.scheduled,
+        };
         let mut shape = StepShape::default();
-        shape_of(self.books, self.entries, &mut shape);
+        batch.shape_into(&mut shape);
         shape
     }
 
@@ -128,99 +142,53 @@ impl<'a> Step<'a> {
     pub fn estimate(&self, shape: &StepShape) -> Nanos {
         self.cost.borrow_mut().step_time(shape)
     }
+}
 
+/// The moves.
+impl Step<'_> {
     /// Gives a running request its next tokens, at most `limit` of them, and returns how many.
     pub fn advance(&mut self, id: RequestId, limit: u32) -> Result<u32, Blocked> {
-        let slot = self.books.movable(id).ok_or(Blocked::NotEligible)?;
-        let chunk = self.next_chunk(slot, limit)?;
-        self.grow(slot, chunk)
-            .then_some(chunk.tokens)
-            .ok_or(Blocked::Memory)
-    }
-
-    /// Starts a waiting request with a chunk of at most `limit` tokens, and returns how many it got. On a decode
-    /// worker it makes room for the request's transfer instead, and returns 0.
-    pub fn admit(&mut self, id: RequestId, limit: u32) -> Result<u32, Blocked> {
-        let slot = self.books.movable(id).ok_or(Blocked::NotEligible)?;
-        let (config, request) = (&self.books.config, self.books.request(slot));
-        if request.holding.is_some() || request.in_flight > 0 {
-            return Err(Blocked::NotEligible);
-        }
-        if self.books.running.len() >= config.max_num_seqs as usize {
-            return Err(Blocked::Seats);
-        }
-        let watermark = (config.watermark * f64::from(config.num_blocks)) as u32;
-        let spare = if self.books.running.is_empty() {
-            0
-        } else {
-            watermark
-        };
-        if self.books.receives(request) {
-            let request = &mut self.books.requests[slot as usize];
-            request.cached_tokens = self
-                .books
-                .memory
-                .reserve(request, spare)
-                .ok_or(Blocked::Memory)?;
-            self.books.waiting.remove(&request.place);
-            self.books.hold_for_transfer(slot);
-            return Ok(0);
-        }
-        let hit = self.books.memory.find_hit(request);
-        let wanted = request.known() - hit.tokens;
-        if !config.enable_chunked_prefill && wanted > self.budget.min(limit) {
-            return Err(Blocked::Budget);
-        }
-        let chunk = self.cut(request, hit.tokens, wanted, limit, hit.junction)?;
-
-        let request = &mut self.books.requests[slot as usize];
-        let new_states = self
-            .books
-            .memory
-            .admit(request, hit, chunk, spare)
-            .ok_or(Blocked::Memory)?;
-        if request.preemptions == 0 {
-            request.cached_tokens = chunk.start;
-        }
-        self.books.waiting.remove(&request.place);
-        self.books.running.push(slot);
-        self.enter(Entry {
-            slot,
-            chunk,
-            samples: 0,
-            new_states,
-            admitted: true,
-        });
+        let index = self.waiting_or_running(id)?;
+        let chunk = self.next_chunk(index, limit)?;
+        self.schedule_running(index, chunk)?;
         Ok(chunk.tokens)
     }
 
-    /// Frees a running request's memory and returns it to the queue, where `policy` ranks it. It keeps its output,
-    /// and computes everything again. Tokens that it had in this step go back to the budget.
-    pub fn preempt(
-        &mut self,
-        id: RequestId,
-        policy: &(impl Policy + ?Sized),
-    ) -> Result<(), Blocked> {
-        let running = |&slot: &u32| self.books.request(slot).holding.is_some();
-        let slot = self
-            .books
-            .movable(id)
-            .filter(running)
-            .ok_or(Blocked::NotEligible)?;
-        self.withdraw(slot)?;
-        self.books.preempt(slot, policy);
-        Ok(())
+    /// Starts a waiting request with a chunk of at most `limit` tokens, and returns how many it
+    /// got. On a decode worker it makes room for the request's transfer instead, and returns 0.
+    pub fn admit(&mut self, id: RequestId, limit: u32) -> Result<u32, Blocked> {
+        let index = self.waiting_or_running(id)?;
+        let request = &self.table.requests[index];
+        if request.status != RequestStatus::Waiting || request.num_in_flight_tokens > 0 {
+            return Err(Blocked::NotEligible);
+        }
+        if !self.table.has_free_running_slot() {
+            return Err(Blocked::Seats);
+        }
+        if self.table.needs_remote_kvs(request) {
+            self.admit_for_transfer(index)?;
+            return Ok(0);
+        }
+        self.admit_for_prefill(index, limit)
+    }
+
+    /// vLLM's second pass: admits from the head of the queue until a request does not fit. Nobody
+    /// overtakes that request.
+    pub fn admit_waiting(&mut self) {
+        while self.token_budget > 0
+            && let Some(id) = self.head().map(Request::id)
+        {
+            if self.admit(id, u32::MAX).is_err() {
+                break;
+            }
+        }
     }
 
     /// Ends a request, waiting or running, as failed. Reports show `reason`.
     pub fn reject(&mut self, id: RequestId, reason: impl Into<String>) -> Result<(), Blocked> {
-        let slot = self.books.movable(id).ok_or(Blocked::NotEligible)?;
-        self.withdraw(slot)?;
-        self.books.end(
-            slot,
-            self.now,
-            Ending::Refused(Refusal::Other(reason.into())),
-        );
+        let index = self.waiting_or_running(id)?;
+        self.unschedule(index)?;
+        self.refuse(index, Refusal::Other(reason.into()));
         Ok(())
     }
 
@@ -229,221 +197,219 @@ impl<'a> Step<'a> {
         self.wake_at = Some(time);
     }
 
-    /// vLLM's first pass: advances the running requests in order of admission, and when blocks run short preempts
-    /// whom `policy` names.
-    pub fn advance_running(&mut self, policy: &(impl Policy + ?Sized)) {
-        let mut index = 0;
-        while index < self.books.running.len() && self.budget > 0 {
-            let slot = self.books.running[index];
-            index += 1;
-            if let Ok(chunk) = self.next_chunk(slot, u32::MAX)
-                && !self.grow(slot, chunk)
-            {
-                self.evict_for(slot, chunk, &mut index, policy);
-            }
+    /// The row of a request that a policy may move.
+    pub(crate) fn waiting_or_running(&self, id: RequestId) -> Result<RequestIndex, Blocked> {
+        let index = self.table.index_of(id).ok_or(Blocked::NotEligible)?;
+        match self.table.requests[index].status {
+            RequestStatus::Waiting | RequestStatus::Running => Ok(index),
+            _ => Err(Blocked::NotEligible),
         }
     }
 
-    /// vLLM's second pass: admits from the head of the queue until a request does not fit. Nobody overtakes it.
-    pub fn admit_waiting(&mut self) {
-        while self.budget > 0
-            && let Some(id) = self.head().map(Request::id)
-            && self.admit(id, u32::MAX).is_ok()
-        {}
+    pub(crate) fn refuse(&mut self, index: RequestIndex, refusal: Refusal) {
+        self.table.end(index, self.now, Ending::Refused(refusal));
     }
 
-    /// Schedules something, or refuses what can never run. Nothing is in flight. While blocks are held for a transfer,
-    /// their release is worth waiting for.
-    pub(crate) fn force_progress(&mut self, policy: &(impl Policy + ?Sized)) {
-        while self.is_empty()
-            && self.books.running.len() + self.books.waiting.len() + self.books.arrived.len() > 0
-        {
-            self.books.memory.begin_step();
-            self.books.seat_arrived();
-            self.advance_running(policy);
-            let is_drained = self.books.running.is_empty() && self.books.arrived.is_empty();
-            if let Some(id) = self.head().map(Request::id).filter(|_| is_drained) {
-                let refusal = match self.admit(id, u32::MAX) {
-                    Ok(_) => continue,
-                    Err(_) if self.books.pinned > 0 => return,
-                    Err(Blocked::Budget) => Refusal::OverBudget,
-                    Err(_) => Refusal::OutgrewPool,
-                };
-                self.books
-                    .slot(id)
-                    .into_iter()
-                    .for_each(|slot| self.refuse(slot, refusal.clone()));
-            }
+    fn admit_for_transfer(&mut self, index: RequestIndex) -> Result<(), Blocked> {
+        let watermark_blocks = self.watermark_blocks();
+        let table = &mut *self.table;
+        let request = &mut table.requests[index];
+        request.num_cached_tokens = table
+            .kv_cache
+            .allocate_for_transfer(request, watermark_blocks)
+            .ok_or(Blocked::Memory)?;
+        table.remove_from_waiting(index);
+        table.hold_for_transfer(index);
+        Ok(())
+    }
+
+    fn admit_for_prefill(&mut self, index: RequestIndex, limit: u32) -> Result<u32, Blocked> {
+        let request = &self.table.requests[index];
+        let hit = self.table.kv_cache.find_longest_hit(request);
+        let uncached = Chunk {
+            start: hit.num_tokens,
+            tokens: request.num_tokens() - hit.num_tokens,
+        };
+        if !self.config().enable_chunked_prefill && uncached.tokens > self.token_budget.min(limit) {
+            return Err(Blocked::Budget);
         }
-    }
+        let chunk = self.limit_chunk(request, uncached, limit, hit.shared_prefix_end)?;
 
-    /// Preempts until `slot` gets its chunk or is preempted itself. `next` indexes the running list.
-    #[cold]
-    fn evict_for(
-        &mut self,
-        slot: u32,
-        chunk: Chunk,
-        next: &mut usize,
-        policy: &(impl Policy + ?Sized),
-    ) {
-        loop {
-            if self.books.running.len() == 1
-                && self.books.pinned == 0
-                && self.books.request(slot).in_flight == 0
-            {
-                *next = 0;
-                return self.refuse(slot, Refusal::OutgrewPool);
-            }
-            let named = policy.victim(self).and_then(|id| self.books.slot(id));
-            let place = |victim: u32| self.books.running.iter().position(|&other| other == victim);
-            let (victim, place) = match named.and_then(|victim| Some((victim, place(victim)?))) {
-                Some((victim, place)) if self.withdraw(victim).is_ok() => (victim, place),
-                _ => (slot, *next - 1),
-            };
-            self.books.preempt(victim, policy);
-            *next -= usize::from(place < *next);
-            if victim == slot || self.grow(slot, chunk) {
-                return;
-            }
+        let watermark_blocks = self.watermark_blocks();
+        let table = &mut *self.table;
+        let request = &mut table.requests[index];
+        let new_states = table
+            .kv_cache
+            .allocate_first_chunk(request, hit, chunk, watermark_blocks)
+            .ok_or(Blocked::Memory)?;
+        if request.num_preemptions == 0 {
+            request.num_cached_tokens = chunk.start;
         }
+        table.remove_from_waiting(index);
+        table.start_running(index);
+        let scheduled = self.commit_chunk(index, chunk, new_states);
+        self.scheduled.push(ScheduledChunk {
+            is_admission: true,
+            ..scheduled
+        });
+        Ok(chunk.tokens)
     }
 
-    fn refuse(&mut self, slot: u32, refusal: Refusal) {
-        self.books.end(slot, self.now, Ending::Refused(refusal));
+    /// The blocks that an admission must leave free.
+    fn watermark_blocks(&self) -> u32 {
+        if self.table.running.is_empty() {
+            return 0;
+        }
+        let config = self.config();
+        (config.watermark * f64::from(config.num_blocks)) as u32
     }
 
+    /// The chunk that a running request would get in this step.
     #[inline(always)]
-    fn next_chunk(&self, slot: u32, limit: u32) -> Result<Chunk, Blocked> {
-        let (config, request) = (&self.books.config, self.books.request(slot));
-        let holding = request.holding.as_deref().ok_or(Blocked::NotEligible)?;
-        let must_land_first = request.pending_steps > 0
-            && (!config.async_scheduling
-                || request.output_len + request.pending_steps >= request.max_tokens());
-        let drafts = if request.decoding {
+    pub(crate) fn next_chunk(&self, index: RequestIndex, limit: u32) -> Result<Chunk, Blocked> {
+        let config = &self.table.config;
+        let request = &self.table.requests[index];
+        let allocation = request.allocation.as_deref().ok_or(Blocked::NotEligible)?;
+        let num_drafts = if request.is_decoding {
             config.num_speculative_tokens
         } else {
             0
         };
-        let end = (request.known() + request.pending + drafts).min(config.max_model_len - 1);
-        if must_land_first || end <= request.computed || self.is_scheduled(request) {
+        // The last token of a full context is sampled, but never fed back.
+        let end =
+            (request.num_tokens_with_placeholders() + num_drafts).min(config.max_model_len - 1);
+        let start = request.num_computed_tokens;
+        let is_in_step = request.last_scheduled_step == self.table.current_step;
+        if must_wait_for_output(config, request) || end <= start || is_in_step {
             return Err(Blocked::NotEligible);
         }
-        self.cut(
-            request,
-            request.computed,
-            end - request.computed,
-            limit,
-            holding.junction,
-        )
+        let wanted = Chunk {
+            start,
+            tokens: end - start,
+        };
+        self.limit_chunk(request, wanted, limit, allocation.shared_prefix_end)
     }
 
+    /// Shortens `wanted` to what the budget, the states' alignment and the encoder allow.
     #[inline(always)]
-    fn cut(
+    fn limit_chunk(
         &self,
         request: &Request,
-        start: u32,
-        wanted: u32,
+        wanted: Chunk,
         limit: u32,
-        junction: u32,
+        shared_prefix_end: Option<u32>,
     ) -> Result<Chunk, Blocked> {
-        let config = &self.books.config;
-        let mut tokens = wanted.min(self.cap).min(self.budget).min(limit);
-        if !request.decoding && tokens > 0 && config.saves_states() {
-            let most = config
-                .max_num_batched_tokens
-                .min(threshold(config))
-                .min(limit);
-            tokens = chunk::align(config, request, start, tokens, most, junction);
-        }
-        if !request.decoding && config.enable_chunked_prefill && request.new.images.is_some() {
-            tokens = self
-                .books
-                .encoder
-                .reach(config, request.images(), Chunk { start, tokens });
-        }
-        if tokens == 0 {
-            Err(Blocked::Budget)
-        } else {
-            Ok(Chunk { start, tokens })
-        }
-    }
-
-    #[inline(always)]
-    fn grow(&mut self, slot: u32, chunk: Chunk) -> bool {
-        let Some(new_states) = self
-            .books
-            .memory
-            .grow(&mut self.books.requests[slot as usize], chunk)
-        else {
-            return false;
+        let config = &self.table.config;
+        let max_tokens = self.max_chunk_tokens.min(self.token_budget).min(limit);
+        let mut chunk = Chunk {
+            start: wanted.start,
+            tokens: wanted.tokens.min(max_tokens),
         };
-        self.enter(Entry {
-            slot,
-            chunk,
-            samples: 0,
-            new_states,
-            admitted: false,
-        });
-        true
+        if request.is_prefilling() {
+            if chunk.tokens > 0 && config.caches_states() {
+                let largest_chunk = config
+                    .max_num_batched_tokens
+                    .min(config.long_prefill_limit())
+                    .min(limit);
+                chunk.tokens =
+                    block_aligned_tokens(config, request, chunk, largest_chunk, shared_prefix_end);
+            }
+            if config.enable_chunked_prefill && request.new.images.is_some() {
+                let encoder_cache = &self.table.encoder_cache;
+                chunk.tokens = encoder_cache.tokens_within_budget(config, request.images(), chunk);
+            }
+        }
+        if chunk.tokens == 0 {
+            return Err(Blocked::Budget);
+        }
+        Ok(chunk)
     }
 
-    /// Books a chunk whose blocks are allocated, as if every draft will be accepted.
+    /// Allocates the blocks for a running request's chunk, and adds the chunk to the step.
     #[inline(always)]
-    fn enter(&mut self, mut entry: Entry) {
-        let request = &mut self.books.requests[entry.slot as usize];
-        request.computed = entry.chunk.start + entry.chunk.tokens;
-        request.in_flight += entry.chunk.tokens;
-        request.planned_in = self.books.step;
-        if !request.decoding && request.new.images.is_some() {
-            self.books.encoder.enter(
-                &self.books.config,
-                entry.slot,
-                request.images(),
-                entry.chunk,
-            );
-        }
-        let samples = (request.computed + 1).saturating_sub(request.known() + request.pending);
-        if samples > 0 {
-            request.pending += samples;
-            request.pending_steps += 1;
-            request.decoding = true;
-        }
-        entry.samples = samples as u8;
-        self.budget -= entry.chunk.tokens;
-        self.entries.push(entry);
+    pub(crate) fn schedule_running(
+        &mut self,
+        index: RequestIndex,
+        chunk: Chunk,
+    ) -> Result<(), Blocked> {
+        let table = &mut *self.table;
+        let new_states = table
+            .kv_cache
+            .allocate_next_chunk(&mut table.requests[index], chunk)
+            .ok_or(Blocked::Memory)?;
+        let scheduled = self.commit_chunk(index, chunk, new_states);
+        self.scheduled.push(scheduled);
+        Ok(())
     }
 
-    fn is_scheduled(&self, request: &Request) -> bool {
-        request.planned_in == self.books.step
+    /// Charges a chunk to the budget, and moves its request on as if every draft will be accepted:
+    /// vLLM's `_update_after_schedule`. The chunk's blocks are allocated.
+    #[inline(always)]
+    fn commit_chunk(
+        &mut self,
+        index: RequestIndex,
+        chunk: Chunk,
+        new_states: NewStates,
+    ) -> ScheduledChunk {
+        let table = &mut *self.table;
+        let request = &mut table.requests[index];
+        request.num_computed_tokens = chunk.end();
+        request.num_in_flight_tokens += chunk.tokens;
+        request.last_scheduled_step = table.current_step;
+        if request.is_prefilling() && request.new.images.is_some() {
+            table
+                .encoder_cache
+                .schedule(&table.config, index, request.images(), chunk);
+        }
+        // The request's last token gives a sample, and so does each draft after it.
+        let num_samples = (chunk.end() + 1).saturating_sub(request.num_tokens_with_placeholders());
+        if num_samples > 0 {
+            request.num_output_placeholders += num_samples;
+            request.num_sampling_steps += 1;
+            request.is_decoding = true;
+        }
+        self.token_budget -= chunk.tokens;
+        ScheduledChunk {
+            request: index,
+            chunk,
+            num_samples: num_samples as u8,
+            new_states,
+            is_admission: false,
+        }
     }
 
-    /// Takes a request that is about to lose its memory out of this step. That is refused once a later admission
-    /// may rely on blocks that it was to write.
-    fn withdraw(&mut self, slot: u32) -> Result<(), Blocked> {
-        let Some(index) = self.entries.iter().rposition(|entry| entry.slot == slot) else {
+    /// Takes a request that is about to lose its blocks out of this step, if it is in it. That is
+    /// refused once a later admission has had a cache hit, which may be on blocks that the request
+    /// was to write.
+    pub(crate) fn unschedule(&mut self, index: RequestIndex) -> Result<(), Blocked> {
+        let Some(position) = self
+            .scheduled
+            .iter()
+            .rposition(|scheduled| scheduled.request == index)
+        else {
             return Ok(());
         };
-        if self.entries[index + 1..]
-            .iter()
-            .any(|later| later.admitted && later.chunk.start > 0)
-        {
+        let had_cache_hit = |later: &ScheduledChunk| later.is_admission && later.chunk.start > 0;
+        if self.scheduled[position + 1..].iter().any(had_cache_hit) {
             return Err(Blocked::NotEligible);
         }
-        let Entry { chunk, .. } = self.entries.remove(index);
-        self.books.encoder.withdraw(slot);
-        let request = &mut self.books.requests[slot as usize];
-        self.books.memory.unpublish_from(request, chunk.start);
-        (request.computed, request.planned_in) = (chunk.start, 0);
-        request.in_flight -= chunk.tokens;
-        self.budget += chunk.tokens;
+        let chunk = self.scheduled.remove(position).chunk;
+        self.table.encoder_cache.unschedule(index);
+        let request = &mut self.table.requests[index];
+        self.table.kv_cache.uncache_from(request, chunk.start);
+        request.num_computed_tokens = chunk.start;
+        request.num_in_flight_tokens -= chunk.tokens;
+        request.last_scheduled_step = 0;
+        self.token_budget += chunk.tokens;
         Ok(())
     }
 }
 
-fn threshold(config: &Config) -> u32 {
-    if config.long_prefill_token_threshold == 0 {
-        u32::MAX
-    } else {
-        config.long_prefill_token_threshold
-    }
+/// Whether a request's next chunk needs the tokens in flight. With async scheduling it does not,
+/// unless they are sure to reach `max_tokens`, which would make another step a waste.
+#[inline(always)]
+fn must_wait_for_output(config: &Config, request: &Request) -> bool {
+    request.num_sampling_steps > 0
+        && (!config.async_scheduling
+            || request.output_len + request.num_sampling_steps >= request.max_tokens())
 }

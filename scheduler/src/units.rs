@@ -1,3 +1,5 @@
+//! Times and identifiers, each a type of its own.
+
 use std::ops::{Add, AddAssign, Mul, Sub};
 use std::time::Duration;
 
@@ -13,17 +15,17 @@ impl Nanos {
     /// No time at all, or the start of the run.
     pub const ZERO: Self = Self(0);
 
-    /// Negative values and NaN give zero.
+    /// Rounds to the nearest nanosecond. Negative values and NaN give zero.
     pub fn from_secs(seconds: f64) -> Self {
         Self((seconds * 1e9 + 0.5) as u64)
     }
 
-    /// Negative values and NaN give zero.
+    /// Rounds to the nearest nanosecond. Negative values and NaN give zero.
     pub fn from_millis(millis: f64) -> Self {
         Self::from_secs(millis / 1e3)
     }
 
-    /// Negative values and NaN give zero.
+    /// Rounds to the nearest nanosecond. Negative values and NaN give zero.
     pub fn from_micros(micros: f64) -> Self {
         Self((micros * 1e3 + 0.5) as u64)
     }
@@ -81,7 +83,8 @@ impl Mul<u32> for Nanos {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RequestId(pub u64);
 
-/// A block of a pool. Block 0 is a placeholder that no request holds, so an engine may point padding at it.
+/// A block of a pool. Block 0 is vLLM's null block: no request holds it, so an engine may point
+/// padding at it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct BlockId(pub u32);
 
@@ -90,18 +93,21 @@ pub struct BlockId(pub u32);
 pub struct BlockHash(pub u64);
 
 impl BlockHash {
-    /// The identity of this content followed by `value`. It is not cryptographic: start from a secret value where
-    /// clients do not trust each other.
+    /// The identity of this content followed by `value`. It is not cryptographic: start from a
+    /// secret value where clients do not trust each other.
     #[must_use]
     pub fn then(self, value: u64) -> Self {
-        // The finaliser of SplitMix64 (Steele, Lea and Flood, 2014).
-        fn mix(mut z: u64) -> u64 {
-            z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-            z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-            z ^ (z >> 31)
-        }
-        Self(mix(
-            mix(self.0.wrapping_add(0x9e37_79b9_7f4a_7c15)).wrapping_add(value)
-        ))
+        let seed = splitmix64_finalise(self.0.wrapping_add(SPLITMIX64_GAMMA));
+        Self(splitmix64_finalise(seed.wrapping_add(value)))
     }
+}
+
+/// The increment of SplitMix64 (Steele, Lea and Flood, 2014).
+const SPLITMIX64_GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
+
+/// The output function of SplitMix64, with its published shifts and multipliers.
+fn splitmix64_finalise(mut z: u64) -> u64 {
+    z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31)
 }

@@ -1,6 +1,8 @@
+//! The `fcfs` policy, which is every default of the trait.
+
 use serde::Deserialize;
 
-use crate::Policy;
+use super::interface::Policy;
 
 /// vLLM's default: first come, first served, and the request admitted last is preempted first.
 #[derive(Debug, Default, Deserialize)]

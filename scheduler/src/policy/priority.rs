@@ -1,9 +1,15 @@
+//! The `priority` policy.
+
 use serde::Deserialize;
 
-use crate::{Policy, Rank, Request, RequestId, Step};
+use super::interface::Policy;
+use crate::rank::Rank;
+use crate::request::Request;
+use crate::step::Step;
+use crate::units::RequestId;
 
-/// vLLM's `priority`: the smallest priority is admitted first and preempted last. A waiting request never evicts a
-/// running one.
+/// vLLM's `priority`: the smallest priority is admitted first and preempted last. A waiting request
+/// never evicts a running one.
 #[derive(Debug, Default, Deserialize)]
 #[non_exhaustive]
 pub struct Priority {}

@@ -1,19 +1,31 @@
+//! The `sglang` policy. SGLang says "retract" where vLLM says "preempt".
+
 use std::cmp::Reverse;
 
 use serde::Deserialize;
 
-use super::not_negative;
-use crate::{Policy, Rank, Request, RequestId, Step};
+use super::interface::Policy;
+use super::options::not_negative;
+use crate::rank::Rank;
+use crate::request::Request;
+use crate::step::Step;
+use crate::units::RequestId;
 
 // The constants of SGLang 1.0.1's admission rule.
-const MOST_OUTPUT_RESERVED: u32 = 4096;
-const INITIAL_RATIO: f64 = 0.7;
-const FINAL_SHARE: f64 = 0.14;
-const DECAY_STEPS: f64 = 600.0;
-const STEPS_AFTER_RETRACTION: u64 = 20;
+/// The most future output that counts for one request.
+const MAX_RESERVED_OUTPUT: u32 = 4096;
+/// The new-token ratio at the start, before `schedule_conservativeness` scales it.
+const INITIAL_NEW_TOKEN_RATIO: f64 = 0.7;
+/// The ratio falls linearly to this share of its initial value.
+const MIN_NEW_TOKEN_RATIO_FACTOR: f64 = 0.14;
+/// The decode steps that the fall takes.
+const NEW_TOKEN_RATIO_DECAY_STEPS: f64 = 600.0;
+/// After a retraction, the ratio is set as if each request had decoded for this many more steps.
+const RETRACT_DECODE_STEPS: u64 = 20;
 
-/// SGLang's scheduler: a prefill batch runs alone whenever one can be formed, admission sets memory aside for future
-/// output, and the requests with the least output are retracted when decoding runs out of it.
+/// SGLang's scheduler: a prefill batch runs alone whenever one can be formed, admission sets memory
+/// aside for future output, and the requests with the least output are retracted when decoding runs
+/// out of memory.
 #[derive(Debug, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -21,11 +33,11 @@ pub struct Sglang {
     /// Scales the share of future output that is set aside. It matters only when memory binds.
     #[serde(deserialize_with = "not_negative")]
     pub schedule_conservativeness: f64,
-    /// Lets decodes ride along in a prefill batch.
+    /// Lets decodes share a step with a prefill batch.
     pub enable_mixed_chunk: bool,
-    /// That share, once it has left its initial value.
+    /// The share of future output that is set aside, once it has left its initial value.
     #[serde(skip)]
-    ratio: Option<f64>,
+    new_token_ratio: Option<f64>,
 }
 
 impl Default for Sglang {
@@ -33,89 +45,7 @@ impl Default for Sglang {
         Self {
             schedule_conservativeness: 1.0,
             enable_mixed_chunk: false,
-            ratio: None,
-        }
-    }
-}
-
-fn future_output(request: &Request) -> f64 {
-    (request.max_tokens() - request.output_len())
-        .min(MOST_OUTPUT_RESERVED)
-        .into()
-}
-
-impl Sglang {
-    fn initial_ratio(&self) -> f64 {
-        (INITIAL_RATIO * self.schedule_conservativeness).min(1.0)
-    }
-
-    fn ratio(&self) -> f64 {
-        self.ratio.unwrap_or_else(|| self.initial_ratio())
-    }
-
-    fn prefill(&self, step: &mut Step) {
-        let unfinished: Vec<RequestId> = step
-            .running()
-            .filter(|r| r.is_prefilling())
-            .map(Request::id)
-            .collect();
-        if !unfinished
-            .into_iter()
-            .all(|id| step.advance(id, u32::MAX).is_ok())
-            || step.head().is_none()
-        {
-            return;
-        }
-        let unfilled =
-            |request: &Request| f64::from(request.known().saturating_sub(request.computed()));
-        let mut promised: f64 = step
-            .running()
-            .map(|r| self.ratio() * future_output(r) + unfilled(r))
-            .sum();
-        while let Some(head) = step.head() {
-            let unfilled = f64::from(head.known() - step.cached_tokens(head));
-            let (id, need) = (head.id(), unfilled + future_output(head));
-            if step.running().len() > 0 && promised + need >= step.free_tokens() as f64 {
-                return;
-            }
-            let Ok(tokens) = step.admit(id, u32::MAX) else {
-                return;
-            };
-            // A transfer takes the blocks of the whole prompt at once.
-            promised += if tokens == 0 {
-                need - unfilled
-            } else {
-                need - f64::from(tokens)
-            };
-        }
-    }
-
-    fn decode(&mut self, step: &mut Step) {
-        step.advance_running(self);
-        if !step.preempted().is_empty() {
-            let generated: u64 = step
-                .running()
-                .map(|r| u64::from(r.output_len()) + STEPS_AFTER_RETRACTION)
-                .sum();
-            let allowed: u64 = step.running().map(|r| u64::from(r.max_tokens())).sum();
-            self.ratio = Some((generated as f64 / (allowed + 1) as f64).min(1.0));
-        } else if !step.is_empty() {
-            let floor = self.initial_ratio() * FINAL_SHARE;
-            self.ratio =
-                Some((self.ratio() - (self.initial_ratio() - floor) / DECAY_STEPS).max(floor));
-        }
-    }
-
-    /// Advances only the requests that decode, and retracts nobody.
-    fn ride_along(step: &mut Step) {
-        let decoding: Vec<RequestId> = step
-            .running()
-            .filter(|r| !r.is_prefilling())
-            .map(Request::id)
-            .collect();
-        for id in decoding {
-            // One that is blocked waits for the next decode step, which retracts if need be.
-            let _ = step.advance(id, u32::MAX);
+            new_token_ratio: None,
         }
     }
 }
@@ -133,15 +63,113 @@ impl Policy for Sglang {
 
     fn plan(&mut self, step: &mut Step) {
         if step.running().len() == 0 {
-            self.ratio = None;
+            self.new_token_ratio = None;
         }
         if self.enable_mixed_chunk {
-            Self::ride_along(step);
+            decode_without_retracting(step);
         }
-        let budget = step.budget();
+        let budget_before = step.budget();
         self.prefill(step);
-        if step.budget() == budget {
+        if step.budget() == budget_before {
             self.decode(step);
         }
+    }
+}
+
+impl Sglang {
+    /// Goes on with the unfinished prefills and, if they all got tokens, admits new requests.
+    fn prefill(&self, step: &mut Step) {
+        let unfinished: Vec<RequestId> = step
+            .running()
+            .filter(|request| request.is_prefilling())
+            .map(Request::id)
+            .collect();
+        for id in unfinished {
+            if step.advance(id, u32::MAX).is_err() {
+                return;
+            }
+        }
+        if step.head().is_some() {
+            self.admit_while_output_fits(step);
+        }
+    }
+
+    /// Admits from the head of the queue while the free blocks cover what is set aside.
+    fn admit_while_output_fits(&self, step: &mut Step) {
+        let mut reserved: f64 = step
+            .running()
+            .map(|request| self.reserved_tokens(request))
+            .sum();
+        while let Some(head) = step.head() {
+            let uncached = f64::from(head.num_tokens() - step.cached_tokens(head));
+            let needed = uncached + future_output(head);
+            if step.running().len() > 0 && reserved + needed >= step.free_tokens() as f64 {
+                return;
+            }
+            let allocated = match step.admit(head.id(), u32::MAX) {
+                // A transfer takes the blocks of the whole prompt at once.
+                Ok(0) => uncached,
+                Ok(tokens) => f64::from(tokens),
+                Err(_) => return,
+            };
+            reserved += needed - allocated;
+        }
+    }
+
+    /// The tokens that are set aside for a running request.
+    fn reserved_tokens(&self, request: &Request) -> f64 {
+        let uncomputed = request.num_tokens().saturating_sub(request.computed());
+        self.ratio() * future_output(request) + f64::from(uncomputed)
+    }
+
+    fn decode(&mut self, step: &mut Step) {
+        step.advance_running(self);
+        if !step.preempted().is_empty() {
+            self.new_token_ratio = Some(ratio_after_retraction(step));
+        } else if !step.is_empty() {
+            self.new_token_ratio = Some(self.decayed_ratio());
+        }
+    }
+
+    fn initial_ratio(&self) -> f64 {
+        (INITIAL_NEW_TOKEN_RATIO * self.schedule_conservativeness).min(1.0)
+    }
+
+    fn ratio(&self) -> f64 {
+        self.new_token_ratio.unwrap_or_else(|| self.initial_ratio())
+    }
+
+    /// The ratio after one more decode step.
+    fn decayed_ratio(&self) -> f64 {
+        let min_ratio = self.initial_ratio() * MIN_NEW_TOKEN_RATIO_FACTOR;
+        let decay = (self.initial_ratio() - min_ratio) / NEW_TOKEN_RATIO_DECAY_STEPS;
+        (self.ratio() - decay).max(min_ratio)
+    }
+}
+
+fn future_output(request: &Request) -> f64 {
+    let remaining = request.max_tokens() - request.output_len();
+    remaining.min(MAX_RESERVED_OUTPUT).into()
+}
+
+fn ratio_after_retraction(step: &Step) -> f64 {
+    let mut generated = 0;
+    let mut allowed = 0;
+    for request in step.running() {
+        generated += u64::from(request.output_len()) + RETRACT_DECODE_STEPS;
+        allowed += u64::from(request.max_tokens());
+    }
+    (generated as f64 / (allowed + 1) as f64).min(1.0)
+}
+
+fn decode_without_retracting(step: &mut Step) {
+    let decoding: Vec<RequestId> = step
+        .running()
+        .filter(|request| !request.is_prefilling())
+        .map(Request::id)
+        .collect();
+    for id in decoding {
+        // A request that is blocked waits for the next decode step, which retracts if need be.
+        let _ = step.advance(id, u32::MAX);
     }
 }

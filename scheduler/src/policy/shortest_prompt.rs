@@ -1,9 +1,13 @@
+//! The `shortest-prompt` policy.
+
 use serde::Deserialize;
 
-use crate::{Policy, Rank, Request};
+use super::interface::Policy;
+use crate::rank::Rank;
+use crate::request::Request;
 
-/// The shortest prompt first, which lowers mean TTFT under load and can starve long prompts. A preempted request
-/// goes to the front, since its client is already waiting between tokens.
+/// The shortest prompt first, which lowers mean TTFT under load and can starve long prompts. A
+/// preempted request goes to the front, since its client is already waiting between tokens.
 #[derive(Debug, Default, Deserialize)]
 #[non_exhaustive]
 pub struct ShortestPrompt {}

@@ -1,6 +1,10 @@
+//! The `least-loaded` router.
+
 use serde::Deserialize;
 
-use crate::{NewRequest, Router, Workers};
+use super::interface::Router;
+use super::workers::Workers;
+use crate::new_request::NewRequest;
 
 /// vLLM's data-parallel balancer, over every rank of every replica. See [`Workers::pressure`].
 #[derive(Debug, Default, Deserialize)]

@@ -1,18 +1,24 @@
+//! The `round-robin` router.
+
 use serde::Deserialize;
 
-use crate::{NewRequest, Router, Workers};
+use super::interface::Router;
+use super::workers::Workers;
+use crate::new_request::NewRequest;
 
 /// Each worker in turn.
 #[derive(Debug, Default, Deserialize)]
 #[non_exhaustive]
 pub struct RoundRobin {
     #[serde(skip)]
-    routed: usize,
+    num_routed: usize,
 }
 
 impl Router for RoundRobin {
     fn route(&mut self, _: &NewRequest, _: &Workers) -> usize {
-        self.routed += 1;
-        self.routed - 1
+        // The cluster wraps the number around.
+        let worker = self.num_routed;
+        self.num_routed += 1;
+        worker
     }
 }

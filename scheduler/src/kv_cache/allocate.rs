@@ -1,0 +1,330 @@
+//! Giving a request its blocks, and freeing them: vLLM's `allocate_slots` and `free`. An allocation
+//! that does not fit returns `None` and takes nothing.
+
+use super::lookup::CacheHit;
+use super::manager::KvCacheManager;
+use super::pools::BlockCount;
+use crate::alignment::{boundary_before, can_snapshot};
+use crate::allocation::{Allocation, NewStates, StatePosition};
+use crate::cost::Chunk;
+use crate::request::Request;
+
+impl KvCacheManager {
+    /// Gives a waiting request its cache hit and the blocks of its first chunk, if
+    /// `watermark_blocks` then remain free.
+    pub(crate) fn allocate_first_chunk(
+        &mut self,
+        request: &mut Request,
+        hit: CacheHit,
+        chunk: Chunk,
+        watermark_blocks: u32,
+    ) -> Option<NewStates> {
+        if let Some(hash) = hit.state_hash
+            && self.states_cached_this_step.contains(&hash)
+        {
+            return None;
+        }
+        if !self.can_admit(request, &hit, chunk, watermark_blocks) {
+            return None;
+        }
+        let mut allocation = self.take_hit(hit);
+        self.allocate_draft_states(&mut allocation);
+        let new_states = self.new_states(request, None, chunk);
+        self.allocate_chunk(request, &mut allocation, chunk, new_states);
+        request.allocation = Some(Box::new(allocation));
+        Some(new_states)
+    }
+
+    /// vLLM's admission test. The first chunk must fit with its lookahead, and under
+    /// `scheduler_reserve_full_isl` the whole prompt must fit without.
+    fn can_admit(
+        &self,
+        request: &Request,
+        hit: &CacheHit,
+        chunk: Chunk,
+        watermark_blocks: u32,
+    ) -> bool {
+        let hit_kv_evictable = self.pools.kv.count_evictable(&hit.kv_blocks);
+        let hit_states_evictable = self.pools.state().count_evictable(&hit.state_blocks);
+        let fits = |chunk: Chunk, total_kv_blocks: u32| {
+            let new_kv_blocks = total_kv_blocks - hit.kv_blocks.len() as u32;
+            let new_state_blocks = self.blocks_of(self.new_states(request, None, chunk));
+            self.pools.has_free(BlockCount {
+                kv: (new_kv_blocks + hit_kv_evictable).saturating_add(watermark_blocks),
+                state: new_state_blocks + self.num_draft_state_blocks() + hit_states_evictable,
+            })
+        };
+        if self.config.scheduler_reserve_full_isl {
+            let whole_prompt = Chunk {
+                start: chunk.start,
+                tokens: request.num_tokens() - chunk.start,
+            };
+            if !fits(
+                whole_prompt,
+                whole_prompt.end().div_ceil(self.config.block_size),
+            ) {
+                return false;
+            }
+        }
+        fits(chunk, self.kv_blocks_with_lookahead(chunk.end()))
+    }
+
+    /// Gives a waiting request room for a transferred prompt and for its first decode step, if
+    /// `watermark_blocks` then remain free. Returns the tokens that the prefix cache had. The state
+    /// comes with the transfer, so the hit needs none.
+    pub(crate) fn allocate_for_transfer(
+        &mut self,
+        request: &mut Request,
+        watermark_blocks: u32,
+    ) -> Option<u32> {
+        let first_step_end = (request.prompt_len() + self.config.num_speculative_tokens)
+            .min(self.config.max_model_len);
+        let total_kv_blocks = self.kv_blocks_with_lookahead(first_step_end);
+        let hit = self.find_attention_hit(request);
+        let new_kv_blocks = total_kv_blocks - hit.kv_blocks.len() as u32;
+        let hit_evictable = self.pools.kv.count_evictable(&hit.kv_blocks);
+        let needed = BlockCount {
+            kv: (new_kv_blocks + hit_evictable).saturating_add(watermark_blocks),
+            state: self.pools.num_state_groups + self.num_draft_state_blocks(),
+        };
+        if !self.pools.has_free(needed) {
+            return None;
+        }
+
+        let num_cached_tokens = hit.num_tokens;
+        let mut allocation = self.take_hit(hit);
+        allocation
+            .kv_blocks
+            .resize_with(total_kv_blocks as usize, || self.pools.kv.allocate());
+        self.allocate_draft_states(&mut allocation);
+        if self.pools.num_state_groups > 0 {
+            let position = StatePosition {
+                block: (first_step_end - 1) / self.config.block_size,
+                is_block_aligned: false,
+                is_snapshot: false,
+            };
+            allocation
+                .states
+                .push(position, self.pools.allocate_state());
+        }
+        request.allocation = Some(Box::new(allocation));
+        Some(num_cached_tokens)
+    }
+
+    /// Gives a running request the blocks of its next chunk.
+    #[inline(always)]
+    pub(crate) fn allocate_next_chunk(
+        &mut self,
+        request: &mut Request,
+        chunk: Chunk,
+    ) -> Option<NewStates> {
+        if chunk.end() < request.allocation.as_ref()?.fast_path_end {
+            return Some(NewStates::None);
+        }
+        self.with_allocation(request, |manager, request, allocation| {
+            manager.allocate_next_chunk_slow(request, allocation, chunk)
+        })?
+    }
+
+    #[inline(never)]
+    fn allocate_next_chunk_slow(
+        &mut self,
+        request: &Request,
+        allocation: &mut Allocation,
+        chunk: Chunk,
+    ) -> Option<NewStates> {
+        // As in vLLM, old states are freed first, and stay free even if the allocation fails.
+        if self.config.caches_states() {
+            self.free_old_states(request, allocation);
+        }
+        let new_states = self.new_states(request, allocation.states.positions.last(), chunk);
+        let total_kv_blocks = self.kv_blocks_with_lookahead(chunk.end());
+        let needed = BlockCount {
+            kv: total_kv_blocks.saturating_sub(allocation.kv_blocks.len() as u32),
+            state: self.blocks_of(new_states),
+        };
+        if !self.pools.has_free(needed) {
+            return None;
+        }
+        self.allocate_chunk(request, allocation, chunk, new_states);
+        Some(new_states)
+    }
+
+    /// Frees the blocks of a request that ran to its end.
+    pub(crate) fn free_finished(&mut self, request: &mut Request) {
+        if let Some(mut allocation) = request.allocation.take() {
+            self.cache_last_decode_state(request, &mut allocation);
+            self.deprioritize_superseded_state(request, &allocation);
+            self.free_blocks(&mut allocation);
+        }
+    }
+
+    /// Frees the blocks of a request that is preempted, cancelled or refused.
+    pub(crate) fn free_unfinished(&mut self, request: &mut Request) {
+        if let Some(mut allocation) = request.allocation.take() {
+            self.cache_last_decode_state(request, &mut allocation);
+            self.cache_private_blocks(request, &allocation);
+            self.free_blocks(&mut allocation);
+        }
+    }
+
+    /// The order of freeing is the order of eviction. vLLM frees the GDN groups first, and then the
+    /// attention blocks from last to first.
+    fn free_blocks(&mut self, allocation: &mut Allocation) {
+        let state_pool = self.pools.state_mut();
+        allocation
+            .states
+            .remove_before(u32::MAX, |id| state_pool.free(id));
+        for &id in &allocation.draft_state_blocks {
+            state_pool.free(id);
+        }
+        for &id in allocation.kv_blocks.iter().rev() {
+            self.pools.kv.free(id);
+        }
+    }
+
+    /// Starts an allocation with a reference to each block of a cache hit.
+    fn take_hit(&mut self, hit: CacheHit) -> Allocation {
+        for &id in &hit.kv_blocks {
+            self.pools.kv.touch(id);
+        }
+        for &id in &hit.state_blocks {
+            self.pools.state_mut().touch(id);
+        }
+        let mut allocation = Allocation {
+            kv_blocks: hit.kv_blocks,
+            num_offered_tokens: hit.num_tokens,
+            shared_prefix_end: hit.shared_prefix_end,
+            resumed_from: hit.state_hash,
+            ..Allocation::default()
+        };
+        if hit.state_hash.is_some() {
+            let position = StatePosition {
+                block: allocation.kv_blocks.len() as u32 - 1,
+                is_block_aligned: true,
+                is_snapshot: false,
+            };
+            allocation
+                .states
+                .push(position, hit.state_blocks.into_iter());
+        }
+        allocation
+    }
+
+    fn allocate_draft_states(&mut self, allocation: &mut Allocation) {
+        let count = self.num_draft_state_blocks();
+        allocation.draft_state_blocks = self.pools.allocate_state_blocks(count).collect();
+    }
+
+    /// Frees the states that no step in flight reads and that will not be cached: vLLM's
+    /// `remove_skipped_blocks`.
+    fn free_old_states(&mut self, request: &Request, allocation: &mut Allocation) {
+        let oldest_needed = match self.last_decode_state(request, allocation) {
+            Some(state) => allocation.states.positions[state].block,
+            None => request.num_completed_tokens().saturating_sub(1) / self.config.block_size,
+        };
+        let state_pool = self.pools.state_mut();
+        allocation
+            .states
+            .remove_before(oldest_needed, |id| state_pool.free(id));
+    }
+
+    /// The states that `chunk` adds to a request whose running state is `running`. Without prefix
+    /// caching one state serves throughout. With it, the state moves whenever a chunk ends in a new
+    /// block.
+    fn new_states(
+        &self,
+        request: &Request,
+        running: Option<&StatePosition>,
+        chunk: Chunk,
+    ) -> NewStates {
+        let config = &self.config;
+        if !config.caches_states() {
+            let needs_first = running.is_none() && self.pools.num_state_groups > 0;
+            return if needs_first {
+                NewStates::Running
+            } else {
+                NewStates::None
+            };
+        }
+        let last_block = (chunk.end() - 1) / config.block_size;
+        if running.is_some_and(|state| last_block <= state.block) {
+            return NewStates::None;
+        }
+        let boundary = boundary_before(config, chunk.end());
+        if request.is_prefilling() && can_snapshot(config, request, chunk, boundary) {
+            NewStates::SnapshotAndRunning
+        } else {
+            NewStates::Running
+        }
+    }
+
+    fn blocks_of(&self, new_states: NewStates) -> u32 {
+        new_states.count() * self.pools.num_state_groups
+    }
+
+    /// Takes the blocks that `chunk` needs, and caches those that it fills. The caller has checked
+    /// that enough are free.
+    fn allocate_chunk(
+        &mut self,
+        request: &Request,
+        allocation: &mut Allocation,
+        chunk: Chunk,
+        new_states: NewStates,
+    ) {
+        let total_kv_blocks = self.kv_blocks_with_lookahead(chunk.end());
+        while allocation.kv_blocks.len() < total_kv_blocks as usize {
+            allocation.kv_blocks.push(self.pools.kv.allocate());
+        }
+        self.advance_states(allocation, chunk, new_states);
+        self.cache_full_blocks(request, allocation, chunk.end().min(request.num_tokens()));
+        allocation.fast_path_end = self.fast_path_end(request, chunk);
+    }
+
+    /// Brings the state table to where it stands after `chunk`.
+    fn advance_states(&mut self, allocation: &mut Allocation, chunk: Chunk, new_states: NewStates) {
+        let block_size = self.config.block_size;
+        let states = &mut allocation.states;
+        if let Some(running) = states.positions.last_mut() {
+            // A state that gets a successor is only read, and stays at the chunk's start.
+            let is_overwritten = new_states == NewStates::None;
+            let position = if is_overwritten {
+                chunk.end()
+            } else {
+                chunk.start
+            };
+            running.is_block_aligned = position == (running.block + 1) * block_size;
+        }
+        if new_states == NewStates::None {
+            return;
+        }
+        let last_block = (chunk.end() - 1) / block_size;
+        if new_states == NewStates::SnapshotAndRunning {
+            let snapshot = StatePosition {
+                block: last_block - 1,
+                is_block_aligned: true,
+                is_snapshot: true,
+            };
+            states.push(snapshot, self.pools.allocate_state());
+        }
+        let running = StatePosition {
+            block: last_block,
+            is_block_aligned: chunk.end().is_multiple_of(block_size),
+            is_snapshot: false,
+        };
+        states.push(running, self.pools.allocate_state());
+    }
+
+    /// Later chunks need no work until they or their lookahead reach the next block boundary,
+    /// provided that `chunk` and every step in flight lie inside one block.
+    fn fast_path_end(&self, request: &Request, chunk: Chunk) -> u32 {
+        let block_size = self.config.block_size;
+        let completed = chunk.start - request.num_in_flight_tokens;
+        let block = chunk.end() / block_size;
+        if completed.is_multiple_of(block_size) || completed / block_size != block {
+            return 0;
+        }
+        let next_boundary = (block + 1) * block_size;
+        next_boundary.saturating_sub(self.config.num_speculative_tokens)
+    }
+}

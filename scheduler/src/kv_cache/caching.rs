@@ -1,0 +1,186 @@
+//! What a request leaves in the prefix cache. As in vLLM, a block is cached when the step that
+//! fills it is planned, so a later request of the same step can hit it.
+
+use super::manager::KvCacheManager;
+use crate::alignment::boundary_before;
+use crate::allocation::{Allocation, StatePosition};
+use crate::request::Request;
+use crate::units::BlockHash;
+
+/// The conversation tracker is pruned when it has this many entries per block of the state pool.
+/// At most one per block is still cached, so each pruning drops at least half.
+const TRACKED_STATES_PER_BLOCK: u32 = 2;
+
+impl KvCacheManager {
+    /// Caches the blocks that a completed step filled with tokens that were not known when it was
+    /// planned.
+    #[inline]
+    pub(crate) fn cache_completed_blocks(&mut self, request: &mut Request) {
+        let completed = request.num_completed_tokens();
+        if self.config.enable_prefix_caching
+            && let Some(allocation) = &request.allocation
+            && completed >= allocation.num_offered_tokens + self.config.block_size
+        {
+            let num_tokens = completed.min(request.num_tokens());
+            self.with_allocation(request, |manager, request, allocation| {
+                manager.cache_full_blocks(request, allocation, num_tokens);
+            });
+        }
+    }
+
+    /// Caches the full blocks among the first `num_tokens`, and the states worth keeping.
+    pub(super) fn cache_full_blocks(
+        &mut self,
+        request: &Request,
+        allocation: &mut Allocation,
+        num_tokens: u32,
+    ) {
+        if !self.config.enable_prefix_caching {
+            return;
+        }
+        let block_size = self.config.block_size;
+        while allocation.num_offered_tokens + block_size <= num_tokens {
+            let block = allocation.num_offered_tokens / block_size;
+            allocation.num_offered_tokens += block_size;
+            let id = allocation.kv_blocks[block as usize];
+            match request.shared_block_hash(block) {
+                Some(hash) => self.pools.kv.cache(id, hash),
+                None => self.pools.kv.mark_private(id),
+            }
+            if let Some(state) = allocation.states.find(block)
+                && self.is_worth_caching(request, allocation, allocation.states.positions[state])
+            {
+                let hash = self.cache_state(request, allocation, state);
+                self.states_cached_this_step.push(hash);
+            }
+        }
+    }
+
+    /// Whether a later request is likely to resume from a state.
+    fn is_worth_caching(
+        &self,
+        request: &Request,
+        allocation: &Allocation,
+        state: StatePosition,
+    ) -> bool {
+        let position = (state.block + 1) * self.config.block_size;
+        let serves_same_prompt = position == boundary_before(&self.config, request.prompt_len());
+        let serves_longer_prompt = position == request.prompt_len() && !state.is_snapshot;
+        let serves_other_branch = Some(position) == allocation.shared_prefix_end;
+        state.is_block_aligned
+            && (serves_same_prompt || serves_longer_prompt || serves_other_branch)
+    }
+
+    /// Caches the state at index `state` of the request's table, and returns its hash.
+    fn cache_state(
+        &mut self,
+        request: &Request,
+        allocation: &mut Allocation,
+        state: usize,
+    ) -> BlockHash {
+        let hash = request.block_hash(allocation.states.positions[state].block);
+        self.pools
+            .cache_state(allocation.states.blocks(state), hash);
+        allocation.last_cached_state = Some(hash);
+        hash
+    }
+
+    /// Makes the blocks without a driver's hash findable. Only the request itself can hit them,
+    /// after a preemption, so a request that finishes skips this.
+    pub(super) fn cache_private_blocks(&mut self, request: &Request, allocation: &Allocation) {
+        for (block, &id) in (0..).zip(&allocation.kv_blocks) {
+            if self.pools.kv.is_private(id) {
+                self.pools.kv.cache(id, request.block_hash(block));
+            }
+        }
+    }
+
+    /// The index of the state at the last block boundary that decoding has passed, from which the
+    /// next turn of a conversation resumes. Drafts step over boundaries, so with them there is
+    /// none.
+    pub(super) fn last_decode_state(
+        &self,
+        request: &Request,
+        allocation: &Allocation,
+    ) -> Option<usize> {
+        let block_size = self.config.block_size;
+        let block = (request.num_completed_tokens() / block_size).checked_sub(1)?;
+        let ends_in_prompt = block < request.prompt_len() / block_size;
+        if ends_in_prompt || self.config.num_speculative_tokens > 0 {
+            return None;
+        }
+        let states = &allocation.states;
+        states
+            .find(block)
+            .filter(|&state| states.positions[state].is_block_aligned)
+    }
+
+    pub(super) fn cache_last_decode_state(
+        &mut self,
+        request: &Request,
+        allocation: &mut Allocation,
+    ) {
+        if self.config.caches_states()
+            && let Some(state) = self.last_decode_state(request, allocation)
+        {
+            self.cache_state(request, allocation, state);
+        }
+    }
+
+    /// Uncaches what a request cached for a chunk from `start` that will not run after all.
+    pub(crate) fn uncache_from(&mut self, request: &Request, start: u32) {
+        if self.config.keep_unwritten_blocks {
+            return;
+        }
+        let Some(allocation) = &request.allocation else {
+            return;
+        };
+        let first_block = start / self.config.block_size;
+        for &id in &allocation.kv_blocks[first_block as usize..] {
+            self.pools.kv.uncache(id);
+        }
+        for (state, position) in allocation.states.positions.iter().enumerate() {
+            if position.block >= first_block {
+                for &id in allocation.states.blocks(state) {
+                    self.pools.state_mut().uncache(id);
+                }
+            }
+        }
+    }
+
+    /// Takes a finished request as a turn of a conversation, and moves the state that it has
+    /// superseded to the front of the free queue.
+    pub(super) fn deprioritize_superseded_state(
+        &mut self,
+        request: &Request,
+        allocation: &Allocation,
+    ) {
+        let shared_state = allocation
+            .shared_prefix_end
+            .map(|end| request.block_hash(end / self.config.block_size - 1));
+        if let Some(hash) = shared_state {
+            self.conversations.mark_shared(hash);
+        }
+        let Some(last_state) = allocation.last_cached_state else {
+            return;
+        };
+        if Some(last_state) == allocation.resumed_from || Some(last_state) == shared_state {
+            return;
+        }
+
+        let superseded = self
+            .conversations
+            .finish_turn(allocation.resumed_from, last_state);
+        if let Some(hash) = superseded
+            && let Some(blocks) = self.pools.cached_state(hash)
+        {
+            for id in blocks {
+                self.pools.state_mut().evict_next(id);
+            }
+        }
+        let num_blocks = self.pools.state().num_usable();
+        let limit = num_blocks.saturating_mul(TRACKED_STATES_PER_BLOCK);
+        self.conversations
+            .prune(limit, |hash| self.pools.may_have_state(hash));
+    }
+}

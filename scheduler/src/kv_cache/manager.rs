@@ -1,0 +1,90 @@
+//! The KV cache manager's state, and how many blocks a request needs.
+
+use super::conversations::ConversationTracker;
+use super::pools::{BlockCount, BlockPools};
+use crate::allocation::Allocation;
+use crate::config::Config;
+use crate::request::Request;
+use crate::units::BlockHash;
+
+/// Gives requests their blocks, all that they need or none, and keeps the prefix cache.
+pub(crate) struct KvCacheManager {
+    pub(super) config: Config,
+    pub(super) pools: BlockPools,
+    /// States cached by the step being planned. They exist only once it has run, so no request of
+    /// the same step can resume from them.
+    pub(super) states_cached_this_step: Vec<BlockHash>,
+    pub(super) conversations: ConversationTracker,
+}
+
+impl KvCacheManager {
+    pub(crate) fn new(config: &Config) -> Self {
+        Self {
+            config: config.clone(),
+            pools: BlockPools::new(config),
+            states_cached_this_step: Vec::new(),
+            conversations: ConversationTracker::default(),
+        }
+    }
+
+    pub(crate) fn begin_step(&mut self) {
+        self.states_cached_this_step.clear();
+    }
+
+    /// Blocks of the attention pool that nobody holds, cached ones included.
+    pub(crate) fn num_free_blocks(&self) -> u32 {
+        self.pools.kv.num_free()
+    }
+
+    pub(crate) fn num_used_blocks(&self) -> u32 {
+        self.pools.kv.num_usable() - self.num_free_blocks()
+    }
+
+    /// Whether a prompt would fit if it had the pools to itself.
+    pub(crate) fn could_ever_fit(&self, prompt_len: u32) -> bool {
+        self.pools.fits_when_empty(BlockCount {
+            kv: self.kv_blocks_with_lookahead(prompt_len),
+            state: self.pools.num_state_groups + self.num_draft_state_blocks(),
+        })
+    }
+
+    /// Attention blocks for `num_tokens`, and for the positions that the drafter writes after them.
+    pub(super) fn kv_blocks_with_lookahead(&self, num_tokens: u32) -> u32 {
+        (num_tokens + self.config.num_speculative_tokens)
+            .min(self.config.max_model_len)
+            .div_ceil(self.config.block_size)
+    }
+
+    /// Blocks for one state per draft token.
+    pub(super) fn num_draft_state_blocks(&self) -> u32 {
+        self.pools.num_state_groups * self.config.num_speculative_tokens
+    }
+
+    /// Lets `work` change a request's allocation while it reads the rest of the request. Returns
+    /// `None` if the request has no allocation.
+    pub(super) fn with_allocation<T>(
+        &mut self,
+        request: &mut Request,
+        work: impl FnOnce(&mut Self, &Request, &mut Allocation) -> T,
+    ) -> Option<T> {
+        let mut allocation = request.allocation.take()?;
+        let result = work(self, request, &mut allocation);
+        request.allocation = Some(allocation);
+        Some(result)
+    }
+
+    /// Checks the pools against what `requests` hold.
+    pub(crate) fn audit(&self, requests: &[Request]) -> Result<(), String> {
+        let allocations = requests
+            .iter()
+            .filter_map(|request| request.allocation.as_deref());
+        let kv_blocks = allocations
+            .clone()
+            .flat_map(|allocation| &allocation.kv_blocks);
+        let state_blocks = allocations.flat_map(|allocation| {
+            let states = allocation.states.all_blocks();
+            states.iter().chain(&allocation.draft_state_blocks)
+        });
+        self.pools.audit(kv_blocks.copied(), state_blocks.copied())
+    }
+}

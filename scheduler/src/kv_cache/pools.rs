@@ -1,0 +1,108 @@
+//! The pool of attention blocks and the pool of GDN states, which in vLLM's layout are one.
+
+use super::block_pool::BlockPool;
+use crate::config::{Config, StateLayout};
+use crate::units::{BlockHash, BlockId};
+
+/// A number of blocks of each kind.
+#[derive(Clone, Copy)]
+pub(super) struct BlockCount {
+    pub(super) kv: u32,
+    pub(super) state: u32,
+}
+
+pub(super) struct BlockPools {
+    pub(super) kv: BlockPool,
+    /// The states' pool, where they have one of their own.
+    separate_states: Option<BlockPool>,
+    /// Blocks that make up one state: one per group of GDN layers.
+    pub(super) num_state_groups: u32,
+}
+
+impl BlockPools {
+    pub(super) fn new(config: &Config) -> Self {
+        let separate_states = match config.state {
+            StateLayout::Separate { slots } => Some(BlockPool::new(slots)),
+            StateLayout::None | StateLayout::Shared { .. } => None,
+        };
+        Self {
+            kv: BlockPool::new(config.num_blocks),
+            separate_states,
+            num_state_groups: config.state.groups(),
+        }
+    }
+
+    /// The pool that states come from.
+    pub(super) fn state(&self) -> &BlockPool {
+        self.separate_states.as_ref().unwrap_or(&self.kv)
+    }
+
+    pub(super) fn state_mut(&mut self) -> &mut BlockPool {
+        self.separate_states.as_mut().unwrap_or(&mut self.kv)
+    }
+
+    pub(super) fn has_free(&self, needed: BlockCount) -> bool {
+        self.fits(needed, BlockPool::num_free)
+    }
+
+    pub(super) fn fits_when_empty(&self, needed: BlockCount) -> bool {
+        self.fits(needed, BlockPool::num_usable)
+    }
+
+    fn fits(&self, needed: BlockCount, room: impl Fn(&BlockPool) -> u32) -> bool {
+        match &self.separate_states {
+            Some(states) => needed.kv <= room(&self.kv) && needed.state <= room(states),
+            None => needed.kv.saturating_add(needed.state) <= room(&self.kv),
+        }
+    }
+
+    /// Takes `count` blocks for states, each as the iterator reaches it.
+    pub(super) fn allocate_state_blocks(&mut self, count: u32) -> impl Iterator<Item = BlockId> {
+        let pool = self.state_mut();
+        (0..count).map(|_| pool.allocate())
+    }
+
+    /// Takes the blocks of one state, each as the iterator reaches it.
+    pub(super) fn allocate_state(&mut self) -> impl Iterator<Item = BlockId> {
+        self.allocate_state_blocks(self.num_state_groups)
+    }
+
+    /// The blocks of the state after the prefix `hash`, if every group has it cached.
+    pub(super) fn cached_state(&self, hash: BlockHash) -> Option<Vec<BlockId>> {
+        (0..self.num_state_groups as usize)
+            .map(|group| self.state().cached_block(group_hash(hash, group)))
+            .collect()
+    }
+
+    /// Whether the first group still has the state after the prefix `hash`.
+    pub(super) fn may_have_state(&self, hash: BlockHash) -> bool {
+        self.state().cached_block(group_hash(hash, 0)).is_some()
+    }
+
+    /// Puts `blocks` in the prefix cache, as the state after the prefix `hash`.
+    pub(super) fn cache_state(&mut self, blocks: &[BlockId], hash: BlockHash) {
+        for (group, &id) in blocks.iter().enumerate() {
+            self.state_mut().cache(id, group_hash(hash, group));
+        }
+    }
+
+    /// Checks the pools against the blocks that are held, each listed once per holder.
+    pub(super) fn audit(
+        &self,
+        kv_blocks: impl Iterator<Item = BlockId>,
+        state_blocks: impl Iterator<Item = BlockId>,
+    ) -> Result<(), String> {
+        match &self.separate_states {
+            Some(states) => {
+                self.kv.audit(kv_blocks)?;
+                states.audit(state_blocks)
+            }
+            None => self.kv.audit(kv_blocks.chain(state_blocks)),
+        }
+    }
+}
+
+/// Groups hold different layers, so the same prefix has a different hash in each.
+fn group_hash(hash: BlockHash, group: usize) -> BlockHash {
+    hash.then(group as u64)
+}

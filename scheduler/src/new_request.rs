@@ -1,0 +1,83 @@
+//! A request as a driver hands it to the scheduler.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cost::Chunk;
+use crate::units::{BlockHash, Nanos, RequestId};
+
+/// What the scheduler is told about a request.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NewRequest {
+    /// The id by which the driver knows the request.
+    pub id: RequestId,
+    /// When the client sent it.
+    pub arrival: Nanos,
+    /// Prompt tokens.
+    pub prompt_len: u32,
+    /// The most tokens that it may generate.
+    pub max_tokens: u32,
+    /// Smaller is more urgent.
+    pub priority: i32,
+    /// One hash for each leading full block. A block with no hash is taken to be unique to this
+    /// request.
+    pub hashes: Option<Arc<Vec<BlockHash>>>,
+    /// The images and video frames in its prompt, in order.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub images: Option<Arc<Vec<Image>>>,
+}
+
+impl NewRequest {
+    /// A request of priority 0 that shares nothing with others.
+    pub fn new(id: RequestId, arrival: Nanos, prompt_len: u32, max_tokens: u32) -> Self {
+        Self {
+            id,
+            arrival,
+            prompt_len,
+            max_tokens,
+            priority: 0,
+            hashes: None,
+            images: None,
+        }
+    }
+
+    /// The hashes of the prompt's leading full blocks.
+    pub(crate) fn block_hashes(&self) -> &[BlockHash] {
+        self.hashes.as_deref().map_or(&[], Vec::as_slice)
+    }
+}
+
+/// Prompt tokens that the vision encoder gives in one piece: an image, or the frames of a video
+/// that share patches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Image {
+    /// The identity of its pixels.
+    pub hash: BlockHash,
+    /// The position of its first token.
+    pub start: u32,
+    /// Its tokens.
+    pub tokens: u32,
+    /// The video frames in it; 0 for a still image.
+    pub frames: u32,
+}
+
+impl Image {
+    /// A still image.
+    pub fn new(hash: BlockHash, start: u32, tokens: u32) -> Self {
+        Self {
+            hash,
+            start,
+            tokens,
+            frames: 0,
+        }
+    }
+
+    /// Whether `chunk` computes any of its tokens.
+    pub fn overlaps(&self, chunk: Chunk) -> bool {
+        let end = self.start.saturating_add(self.tokens);
+        self.start < chunk.end() && chunk.start < end
+    }
+}

@@ -1,0 +1,126 @@
+//! The trait that a policy implements, and the moves of a [`Step`] that consult a policy. The two
+//! call each other, so they share a file.
+
+use crate::cost::Chunk;
+use crate::rank::Rank;
+use crate::record::Refusal;
+use crate::request::{Request, RequestIndex, RequestStatus};
+use crate::step::{Blocked, Step};
+use crate::units::RequestId;
+
+/// The decisions of a scheduler. Each method has vLLM's behaviour as its default.
+///
+/// A policy must depend only on what it is shown (no clock, no unseeded randomness), or runs cannot
+/// be replayed. It need not be careful otherwise: every move is checked, and if the policy stops
+/// making progress the scheduler takes over.
+pub trait Policy: Send {
+    /// Where a request goes in the queue. Asked each time it joins: on arrival, and after a
+    /// preemption.
+    fn rank(&self, request: &Request) -> Rank {
+        if request.preemptions() > 0 {
+            Rank::FRONT
+        } else {
+            Rank::BACK
+        }
+    }
+
+    /// Whom to preempt when a running request needs a block and none is free. With `None`, or a
+    /// request that cannot be preempted, the one in need goes.
+    fn victim(&self, step: &Step) -> Option<RequestId> {
+        step.running().next_back().map(Request::id)
+    }
+
+    /// Builds a step.
+    fn plan(&mut self, step: &mut Step) {
+        step.advance_running(self);
+        if step.preempted().is_empty() {
+            step.admit_waiting();
+        }
+    }
+}
+
+/// The moves that consult a policy.
+impl Step<'_> {
+    /// vLLM's first pass: advances the running requests in order of admission, and when blocks run
+    /// short preempts whom `policy` names.
+    pub fn advance_running(&mut self, policy: &(impl Policy + ?Sized)) {
+        let mut position = 0;
+        while position < self.table.running.len() && self.budget() > 0 {
+            let index = self.table.running[position];
+            if let Ok(chunk) = self.next_chunk(index, u32::MAX)
+                && self.schedule_running(index, chunk).is_err()
+            {
+                position = self.preempt_until_it_fits(position, chunk, policy);
+            } else {
+                position += 1;
+            }
+        }
+    }
+
+    /// Frees a running request's memory and returns it to the queue, where `policy` ranks it. The
+    /// request keeps its output, and computes everything again. Tokens that it had in this step go
+    /// back to the budget.
+    pub fn preempt(
+        &mut self,
+        id: RequestId,
+        policy: &(impl Policy + ?Sized),
+    ) -> Result<(), Blocked> {
+        let index = self.waiting_or_running(id)?;
+        if self.table.requests[index].status != RequestStatus::Running {
+            return Err(Blocked::NotEligible);
+        }
+        self.unschedule(index)?;
+        self.table.preempt(index, |request| policy.rank(request));
+        Ok(())
+    }
+
+    /// Preempts until the request at `position` of the running list gets its chunk, or has to go
+    /// itself. Returns the position of the request that followed it.
+    #[cold]
+    fn preempt_until_it_fits(
+        &mut self,
+        mut position: usize,
+        chunk: Chunk,
+        policy: &(impl Policy + ?Sized),
+    ) -> usize {
+        let index = self.table.running[position];
+        loop {
+            if self.has_pool_to_itself(index) {
+                self.refuse(index, Refusal::OutgrewPool);
+                return position;
+            }
+            let victim_position = self.unschedule_victim(policy).unwrap_or(position);
+            let victim = self.table.running[victim_position];
+            self.table.preempt(victim, |request| policy.rank(request));
+            if victim == index {
+                return position;
+            }
+            if victim_position < position {
+                position -= 1;
+            }
+            if self.schedule_running(index, chunk).is_ok() {
+                return position + 1;
+            }
+        }
+    }
+
+    /// Whether no preemption, transfer or step in flight can give a running request more room.
+    fn has_pool_to_itself(&self, index: RequestIndex) -> bool {
+        self.table.running.len() == 1
+            && self.table.num_in_transfer == 0
+            && self.table.requests[index].num_in_flight_tokens == 0
+    }
+
+    /// Takes the policy's victim out of this step, and returns its position in the running list.
+    /// `None` if the policy names nobody who can be preempted.
+    fn unschedule_victim(&mut self, policy: &(impl Policy + ?Sized)) -> Option<usize> {
+        let victim = self.table.index_of(policy.victim(self)?)?;
+        let position = self
+            .table
+            .running
+            .iter()
+            .position(|&other| other == victim)?;
+        self.unschedule(victim).ok()?;
+        Some(position)
+    }
+}

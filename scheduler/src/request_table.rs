@@ -1,0 +1,245 @@
+//! Every request of a scheduler, and its moves between the waiting queue and the running list.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use rustc_hash::FxHashMap;
+
+use crate::config::{Config, Role};
+use crate::encoder_cache::EncoderCacheManager;
+use crate::kv_cache::KvCacheManager;
+use crate::new_request::{Image, NewRequest};
+use crate::rank::{QueueKey, Rank};
+use crate::record::{Ending, Load, Refusal, RequestRecord};
+use crate::request::{Request, RequestIndex, RequestStatus};
+use crate::units::{Nanos, RequestId};
+
+/// The requests, the lists that they are in, and the caches that hold their memory.
+///
+/// A method that puts a request in the queue takes `rank`, which asks the policy for its place.
+pub(crate) struct RequestTable {
+    pub(crate) config: Config,
+    pub(crate) kv_cache: KvCacheManager,
+    pub(crate) encoder_cache: EncoderCacheManager,
+
+    pub(crate) requests: Vec<Request>,
+    /// The rows of `requests` that a new request may take.
+    free_rows: Vec<RequestIndex>,
+    /// The requests that have not ended.
+    by_id: FxHashMap<RequestId, RequestIndex>,
+
+    /// Added, but kept out of the queue by `scheduler_recv_interval`.
+    pub(crate) unreceived: Vec<RequestIndex>,
+    pub(crate) waiting: BTreeMap<QueueKey, RequestIndex>,
+    /// In order of admission.
+    pub(crate) running: Vec<RequestIndex>,
+    /// How many requests have the status [`RequestStatus::InTransfer`].
+    pub(crate) num_in_transfer: u32,
+    /// Those of them whose cache has arrived, and which wait for a running slot.
+    pub(crate) finished_receiving: VecDeque<RequestIndex>,
+
+    /// Requests whose transfer can begin, until the cluster takes them.
+    pub(crate) ready_for_transfer: Vec<RequestId>,
+    /// Requests that have ended, until the driver takes them.
+    pub(crate) ended: Vec<RequestRecord>,
+    /// Requests that the latest step preempted.
+    pub(crate) preempted: Vec<RequestId>,
+
+    /// The number of the latest step, from 1.
+    pub(crate) current_step: u32,
+    num_added: u64,
+    num_enqueued: u64,
+}
+
+impl RequestTable {
+    pub(crate) fn new(config: Config) -> Self {
+        Self {
+            kv_cache: KvCacheManager::new(&config),
+            encoder_cache: EncoderCacheManager::default(),
+            config,
+            requests: Vec::new(),
+            free_rows: Vec::new(),
+            by_id: FxHashMap::default(),
+            unreceived: Vec::new(),
+            waiting: BTreeMap::new(),
+            running: Vec::new(),
+            num_in_transfer: 0,
+            finished_receiving: VecDeque::new(),
+            ready_for_transfer: Vec::new(),
+            ended: Vec::new(),
+            preempted: Vec::new(),
+            current_step: 0,
+            num_added: 0,
+            num_enqueued: 0,
+        }
+    }
+
+    /// The row of a request that has not ended.
+    pub(crate) fn index_of(&self, id: RequestId) -> Option<RequestIndex> {
+        self.by_id.get(&id).copied()
+    }
+
+    pub(crate) fn has_work(&self) -> bool {
+        !self.by_id.is_empty()
+    }
+
+    pub(crate) fn has_free_running_slot(&self) -> bool {
+        self.running.len() < self.config.max_num_seqs as usize
+    }
+
+    pub(crate) fn load(&self) -> Load {
+        let num_queued = self.waiting.len() + self.unreceived.len();
+        Load {
+            running: self.running.len() as u32,
+            waiting: num_queued as u32 + self.num_in_transfer,
+            used_blocks: self.kv_cache.num_used_blocks(),
+            free_blocks: self.kv_cache.num_free_blocks(),
+        }
+    }
+
+    pub(crate) fn begin_step(&mut self) {
+        // The count wraps to 1, since a request's `last_scheduled_step` is 0 for none.
+        self.current_step = self.current_step.checked_add(1).unwrap_or(1);
+        self.preempted.clear();
+    }
+
+    /// Queues a new request, or ends it at once if it can never run.
+    pub(crate) fn add(&mut self, new: NewRequest, rank: impl Fn(&Request) -> Rank) {
+        self.num_added += 1;
+        let request = Request::new(new, self.num_added);
+        if let Some(refusal) = self.reason_to_refuse(&request) {
+            let record = request.record(request.arrival(), Ending::Refused(refusal));
+            self.ended.push(record);
+            return;
+        }
+        let index = self.insert(request);
+        if self.config.delays_new_requests() {
+            self.unreceived.push(index);
+        } else {
+            self.enqueue(index, rank);
+        }
+    }
+
+    fn reason_to_refuse(&self, request: &Request) -> Option<Refusal> {
+        let config = &self.config;
+        let prompt_len = request.prompt_len();
+        let prefills_in_one_step = !config.enable_chunked_prefill && config.role != Role::Decode;
+        if prompt_len == 0 || request.max_tokens() == 0 {
+            Some(Refusal::Empty)
+        } else if self.by_id.contains_key(&request.id()) {
+            Some(Refusal::DuplicateId)
+        } else if prompt_len >= config.max_model_len {
+            Some(Refusal::TooLong)
+        } else if has_too_many_images(config, request.images()) {
+            Some(Refusal::TooManyImages)
+        } else if !self.kv_cache.could_ever_fit(prompt_len) {
+            Some(Refusal::LargerThanPool)
+        } else if prefills_in_one_step && prompt_len > config.max_num_batched_tokens {
+            Some(Refusal::OverBudget)
+        } else {
+            None
+        }
+    }
+
+    fn insert(&mut self, request: Request) -> RequestIndex {
+        let id = request.id();
+        let index = match self.free_rows.pop() {
+            Some(index) => {
+                self.requests[index] = request;
+                index
+            }
+            None => {
+                self.requests.push(request);
+                RequestIndex(self.requests.len() as u32 - 1)
+            }
+        };
+        self.by_id.insert(id, index);
+        index
+    }
+
+    /// Queues the requests that `scheduler_recv_interval` has kept out.
+    pub(crate) fn receive_new_requests(&mut self, rank: impl Fn(&Request) -> Rank) {
+        for index in std::mem::take(&mut self.unreceived) {
+            self.enqueue(index, &rank);
+        }
+    }
+
+    fn enqueue(&mut self, index: RequestIndex, rank: impl Fn(&Request) -> Rank) {
+        self.num_enqueued += 1;
+        let request = &mut self.requests[index];
+        request.status = RequestStatus::Waiting;
+        request.queue_key = QueueKey::new(rank(request), request.arrival_order, self.num_enqueued);
+        self.waiting.insert(request.queue_key, index);
+    }
+
+    pub(crate) fn remove_from_waiting(&mut self, index: RequestIndex) {
+        self.waiting.remove(&self.requests[index].queue_key);
+    }
+
+    /// Gives a running slot to a request that has its blocks.
+    pub(crate) fn start_running(&mut self, index: RequestIndex) {
+        self.requests[index].status = RequestStatus::Running;
+        self.running.push(index);
+    }
+
+    pub(crate) fn remove_from_running(&mut self, index: RequestIndex) {
+        self.running.retain(|&other| other != index);
+    }
+
+    /// Frees a running request's blocks and sends it back to the queue, to be computed again. The
+    /// request keeps its output, also what is still in flight.
+    pub(crate) fn preempt(&mut self, index: RequestIndex, rank: impl Fn(&Request) -> Rank) {
+        self.remove_from_running(index);
+        let request = &mut self.requests[index];
+        self.kv_cache.free_unfinished(request);
+        request.num_computed_tokens = 0;
+        request.num_output_placeholders = 0;
+        request.num_sampling_steps = 0;
+        request.is_decoding = false;
+        request.num_preemptions += 1;
+        self.preempted.push(request.id());
+        self.enqueue(index, rank);
+    }
+
+    /// Ends a request, whatever its status, and frees its blocks.
+    pub(crate) fn end(&mut self, index: RequestIndex, now: Nanos, ending: Ending) {
+        self.remove_from_its_list(index);
+        let request = &mut self.requests[index];
+        if ending.is_success() {
+            self.kv_cache.free_finished(request);
+        } else {
+            self.kv_cache.free_unfinished(request);
+        }
+        request.status = RequestStatus::Finished;
+        request.new.hashes = None;
+        self.by_id.remove(&request.id());
+        self.ended.push(request.record(now, ending));
+        self.free_row_if_unused(index);
+    }
+
+    fn remove_from_its_list(&mut self, index: RequestIndex) {
+        match self.requests[index].status {
+            RequestStatus::Unreceived => self.unreceived.retain(|&other| other != index),
+            RequestStatus::Waiting => self.remove_from_waiting(index),
+            RequestStatus::Running => self.remove_from_running(index),
+            RequestStatus::InTransfer => {
+                self.num_in_transfer -= 1;
+                self.finished_receiving.retain(|&other| other != index);
+            }
+            RequestStatus::Finished => {}
+        }
+    }
+
+    /// Lets a new request take the row of a finished one, unless a batch in flight refers to it.
+    #[inline]
+    pub(crate) fn free_row_if_unused(&mut self, index: RequestIndex) {
+        if self.requests[index].num_in_flight_tokens == 0 {
+            self.free_rows.push(index);
+        }
+    }
+}
+
+fn has_too_many_images(config: &Config, images: &[Image]) -> bool {
+    let stills = images.iter().filter(|image| image.frames == 0).count() as u64;
+    let frames: u64 = images.iter().map(|image| u64::from(image.frames)).sum();
+    stills > config.limit_images_per_prompt.into() || frames > config.limit_frames_per_prompt.into()
+}
