@@ -1,4 +1,5 @@
-//! Small cases with one right answer. Those with a source are failures that users of other tools reported.
+//! Small cases with one right answer. Those with a source are failures that users of other tools
+//! reported.
 
 mod common;
 
@@ -35,7 +36,9 @@ fn a_prompt_that_does_not_fit_whole_waits() {
     let mut config = Config::new(16, 401, 2048);
     config.max_num_batched_tokens = 256;
     let mut driver = Driver::new(config, Fcfs::default());
-    (0..5).for_each(|_| driver.add(1440, 60));
+    for _ in 0..5 {
+        driver.add(1440, 60);
+    }
     driver.finish();
     assert!(
         driver
@@ -57,15 +60,12 @@ fn a_budget_smaller_than_a_block_still_makes_progress() {
     let mut config = hybrid(528, 100);
     config.max_num_batched_tokens = 200;
     let mut driver = Driver::new(config, Fcfs::default());
-    (0..3).for_each(|_| driver.add_sharing(1200, 1300, 3));
+    for _ in 0..3 {
+        driver.add_sharing(1200, 1300, 3);
+    }
     driver.finish();
     assert!(driver.steps.iter().all(|step| !step.is_empty()));
-    assert!(
-        driver
-            .ended
-            .iter()
-            .all(|record| record.ending == Ending::Length)
-    );
+    driver.assert_all_reached_max_tokens();
 }
 
 /// Dynamo issue 11016.
@@ -80,12 +80,7 @@ fn a_request_that_is_not_admitted_holds_nothing() {
     assert_eq!(driver.step(), [(0, 60)]);
     assert_eq!(driver.scheduler.load().used_blocks, 4 + 3);
     driver.finish();
-    assert!(
-        driver
-            .ended
-            .iter()
-            .all(|record| record.ending == Ending::Length)
-    );
+    driver.assert_all_reached_max_tokens();
 }
 
 /// inference-sim issues 963 and 1057.
@@ -94,7 +89,9 @@ fn sustained_overload_ends_without_endless_eviction() {
     let mut config = Config::new(16, 40, 512);
     config.async_scheduling = true;
     let mut driver = Driver::new(config, Fcfs::default());
-    (0..200).for_each(|i| driver.add(40 + i % 50, 150));
+    for i in 0..200 {
+        driver.add(40 + i % 50, 150);
+    }
     driver.finish();
     let most = driver
         .ended
@@ -114,10 +111,9 @@ fn preemption_leaves_the_first_token_where_it_was() {
     driver.add(30, 50);
     driver.finish();
     let victim = driver.record(1);
-    assert_eq!(
-        (victim.preemptions, victim.first_token, victim.output_len),
-        (1, Some(STEP), 50)
-    );
+    assert_eq!(victim.preemptions, 1);
+    assert_eq!(victim.first_token, Some(STEP));
+    assert_eq!(victim.output_len, 50);
 }
 
 #[test]
@@ -125,10 +121,9 @@ fn a_lone_request_that_outgrows_the_pool_fails_with_the_reason() {
     let mut driver = Driver::new(Config::new(16, 4, 512), Fcfs::default());
     driver.add(30, 100);
     driver.finish();
-    assert_eq!(
-        (driver.record(0).output_len, &driver.record(0).ending),
-        (19, &Ending::Refused(Refusal::OutgrewPool))
-    );
+    let record = driver.record(0);
+    assert_eq!(record.output_len, 19);
+    assert_eq!(record.ending, Ending::Refused(Refusal::OutgrewPool));
 }
 
 #[test]
@@ -150,15 +145,16 @@ fn cancelling_frees_the_blocks_even_with_a_step_in_flight() {
     config.async_scheduling = true;
     let mut driver = Driver::new(config, Fcfs::default());
     driver.add(40, 100);
-    (0..5).for_each(|_| drop(driver.step()));
+    for _ in 0..5 {
+        driver.step();
+    }
+    assert_eq!(driver.in_flight.len(), 1);
     driver.scheduler.cancel(driver.now, RequestId(0));
     assert_eq!(driver.scheduler.load().used_blocks, 0);
     driver.add(10, 3);
     driver.finish();
-    assert_eq!(
-        (&driver.record(0).ending, driver.record(1).output_len),
-        (&Ending::Cancelled, 3)
-    );
+    assert_eq!(driver.record(0).ending, Ending::Cancelled);
+    assert_eq!(driver.record(1).output_len, 3);
 }
 
 #[test]
@@ -166,7 +162,9 @@ fn separate_state_slots_limit_how_many_run() {
     let mut config = Config::new(16, 1000, 512);
     config.state = StateLayout::Separate { slots: 4 };
     let mut driver = Driver::new(config, Fcfs::default());
-    (0..5).for_each(|_| driver.add(16, 2));
+    for _ in 0..5 {
+        driver.add(16, 2);
+    }
     assert_eq!(driver.step().len(), 3);
     assert_eq!(driver.scheduler.load().used_blocks, 3);
 }
@@ -183,9 +181,9 @@ fn a_waiting_request_never_evicts_a_running_one() {
 #[test]
 fn the_shortest_prompt_is_admitted_first() {
     let mut driver = Driver::new(Config::new(16, 100, 512), ShortestPrompt::default());
-    [30, 10, 20]
-        .into_iter()
-        .for_each(|prompt_len| driver.add(prompt_len, 2));
+    for prompt_len in [30, 10, 20] {
+        driver.add(prompt_len, 2);
+    }
     assert_eq!(driver.step(), [(1, 10), (2, 20), (0, 30)]);
 }
 
@@ -208,21 +206,27 @@ fn sglang_trades_admissions_against_retractions() {
         let mut policy = Sglang::default();
         policy.schedule_conservativeness = conservativeness;
         let mut driver = Driver::new(Config::new(1, 1001, 512), policy);
-        (0..8).for_each(|_| driver.add(20, 300));
+        for _ in 0..8 {
+            driver.add(20, 300);
+        }
         driver.finish();
-        let widest = driver.steps.iter().map(Vec::len).max().unwrap();
-        (
-            widest,
-            driver
-                .ended
-                .iter()
-                .map(|record| record.preemptions)
-                .sum::<u32>(),
-        )
+        driver
     };
-    let (bold, careful) = (run(0.0), run(2.0));
-    assert_eq!((bold.0, careful), (8, (3, 0)));
-    assert!(bold.1 > 0);
+    let largest_batch = |driver: &Driver| driver.steps.iter().map(Vec::len).max().unwrap();
+    let retractions = |driver: &Driver| {
+        driver
+            .ended
+            .iter()
+            .map(|record| record.preemptions)
+            .sum::<u32>()
+    };
+
+    let bold = run(0.0);
+    assert_eq!(largest_batch(&bold), 8);
+    assert!(retractions(&bold) > 0);
+    let careful = run(2.0);
+    assert_eq!(largest_batch(&careful), 3);
+    assert_eq!(retractions(&careful), 0);
 }
 
 #[test]
@@ -232,15 +236,46 @@ fn sglang_retracts_the_request_with_the_least_output() {
     let mut driver = Driver::new(Config::new(1, 201, 512), policy);
     driver.add(30, 100);
     driver.add(10, 30);
-    (0..5).for_each(|_| drop(driver.step()));
+    for _ in 0..5 {
+        driver.step();
+    }
     driver.add(10, 100);
     driver.finish();
     assert_eq!([0, 1, 2].map(|id| driver.record(id).preemptions), [0, 0, 1]);
 }
 
-struct Planned<F>(F);
+/// The request with the least output is usually the one admitted last, which vLLM's rule would pick
+/// too. Here it is the middle one.
+#[test]
+fn sglang_retracts_by_output_and_not_by_order_of_admission() {
+    let leave_the_middle_behind = |step: &mut Step| {
+        if step.now() == Nanos::ZERO {
+            step.admit_waiting();
+        } else if step.now() == STEP {
+            step.advance(RequestId(0), 1).unwrap();
+            step.advance(RequestId(2), 1).unwrap();
+        } else {
+            let victim = Sglang::default().victim(step).unwrap();
+            step.preempt(victim, &Sglang::default()).unwrap();
+        }
+    };
+    let mut driver = Driver::new(
+        Config::new(16, 100, 512),
+        ClosurePolicy(leave_the_middle_behind),
+    );
+    for _ in 0..3 {
+        driver.add(10, 100);
+    }
+    for _ in 0..3 {
+        driver.step();
+    }
+    assert_eq!(driver.scheduler.preempted(), [RequestId(1)]);
+}
 
-impl<F: FnMut(&mut Step) + Send> Policy for Planned<F> {
+/// A policy whose `plan` is a closure.
+struct ClosurePolicy<F>(F);
+
+impl<F: FnMut(&mut Step) + Send> Policy for ClosurePolicy<F> {
     fn plan(&mut self, step: &mut Step) {
         self.0(step);
     }
@@ -254,24 +289,19 @@ fn no_policy_can_wedge_the_queue() {
         |step| step.idle_until(step.now() + Nanos(1)),
         |step| {
             let running: Vec<_> = step.running().map(Request::id).collect();
-            running
-                .into_iter()
-                .for_each(|id| step.preempt(id, &Fcfs::default()).unwrap());
+            for id in running {
+                step.preempt(id, &Fcfs::default()).unwrap();
+            }
             let head = step.head().unwrap().id();
             step.admit(head, 1).unwrap();
         },
     ];
     for plan in plans {
-        let mut driver = Driver::new(Config::new(16, 100, 512), Planned(plan));
+        let mut driver = Driver::new(Config::new(16, 100, 512), ClosurePolicy(plan));
         driver.add(40, 3);
         driver.add(40, 3);
         driver.finish();
-        assert!(
-            driver
-                .ended
-                .iter()
-                .all(|record| record.ending == Ending::Length)
-        );
+        driver.assert_all_reached_max_tokens();
     }
 }
 
@@ -284,7 +314,7 @@ fn a_policy_may_idle_until_a_time_of_its_choice() {
             step.admit_waiting()
         }
     };
-    let mut driver = Driver::new(Config::new(16, 100, 512), Planned(hold));
+    let mut driver = Driver::new(Config::new(16, 100, 512), ClosurePolicy(hold));
     driver.add(40, 1);
     driver.finish();
     assert_eq!(driver.record(0).end, STEP * 8);
@@ -299,12 +329,8 @@ fn a_replay_is_identical_only_under_the_same_policy() {
     driver.finish();
     let recording = driver.scheduler.take_recording().unwrap();
     assert_eq!(recording.replay(Box::new(Fcfs::default())).unwrap(), None);
-    assert_eq!(
-        recording
-            .replay(Box::new(ShortestPrompt::default()))
-            .unwrap()
-            .unwrap()
-            .step,
-        0
-    );
+    let difference = recording
+        .replay(Box::new(ShortestPrompt::default()))
+        .unwrap();
+    assert_eq!(difference.unwrap().step, 0);
 }

@@ -7,10 +7,11 @@ use twinfer_scheduler::router::{PrefixAware, RoundRobin};
 use twinfer_scheduler::*;
 
 /// A cluster whose steps and transfers end when the test says so.
-struct Rig {
+struct ManualCluster {
     cluster: Cluster,
     in_flight: Vec<VecDeque<Outcome>>,
     transfers: Vec<RequestId>,
+    /// `(worker, id)` of each request that a worker was given.
     added: Vec<(usize, u64)>,
     ended: BTreeMap<u64, Ending>,
 }
@@ -22,7 +23,7 @@ fn scheduler(role: Role, blocks: u32, edit: impl Fn(&mut Config)) -> Scheduler {
     Scheduler::new(config, Box::new(Fcfs::default())).unwrap()
 }
 
-impl Rig {
+impl ManualCluster {
     fn new(cluster: Cluster) -> Self {
         Self {
             in_flight: vec![VecDeque::new(); cluster.workers()],
@@ -34,14 +35,14 @@ impl Rig {
     }
 
     fn split(decode: Scheduler, handoff: Handoff) -> Self {
-        let side = |scheduler| {
+        let group = |scheduler| {
             (
                 vec![scheduler],
                 Box::new(RoundRobin::default()) as Box<dyn Router>,
             )
         };
         Self::new(Cluster::split(
-            [side(scheduler(Role::Prefill, 99, |_| ())), side(decode)],
+            [group(scheduler(Role::Prefill, 99, |_| ())), group(decode)],
             handoff,
         ))
     }
@@ -53,10 +54,10 @@ impl Rig {
             NewRequest::new(RequestId(id), Nanos::ZERO, prompt_len, max_tokens),
             hashes,
         );
-        self.settle();
+        self.handle_events();
     }
 
-    fn settle(&mut self) {
+    fn handle_events(&mut self) {
         while let Some(event) = self.cluster.next_event() {
             match event {
                 Event::Added(worker, id) => self.added.push((worker, id.0)),
@@ -75,14 +76,14 @@ impl Rig {
             |batch| Outcome::plain(&batch),
         );
         self.in_flight[worker].extend(planned);
-        self.settle();
+        self.handle_events();
     }
 
     fn complete(&mut self, worker: usize) {
         if let Some(outcome) = self.in_flight[worker].pop_front() {
             self.cluster.complete(Nanos::ZERO, worker, &outcome, |_| ());
         }
-        self.settle();
+        self.handle_events();
     }
 
     fn step_all(&mut self) {
@@ -95,9 +96,9 @@ impl Rig {
     fn finish(&mut self) {
         for _ in 0..200 {
             self.step_all();
-            std::mem::take(&mut self.transfers)
-                .into_iter()
-                .for_each(|id| self.cluster.transferred(Nanos::ZERO, id));
+            for id in self.transfers.drain(..) {
+                self.cluster.transferred(Nanos::ZERO, id);
+            }
         }
         assert_eq!(self.used_blocks(), [0, 0]);
     }
@@ -108,53 +109,58 @@ impl Rig {
 }
 
 #[test]
-fn both_sides_hold_blocks_during_a_transfer() {
+fn both_workers_hold_blocks_during_a_transfer() {
     for (handoff, first) in [(Handoff::PrefillFirst, 0), (Handoff::DecodeFirst, 1)] {
-        let mut rig = Rig::split(scheduler(Role::Decode, 99, |_| ()), handoff);
-        rig.add(0, 64, 5);
-        (0..9).for_each(|_| rig.step_all());
-        assert_eq!(
-            (rig.added[0].0, rig.transfers.len(), rig.used_blocks()),
-            (first, 1, [4, 4])
-        );
-        rig.cluster.transferred(Nanos::ZERO, RequestId(0));
-        assert_eq!(rig.used_blocks(), [0, 4]);
+        let mut harness = ManualCluster::split(scheduler(Role::Decode, 99, |_| ()), handoff);
+        harness.add(0, 64, 5);
+        for _ in 0..9 {
+            harness.step_all();
+        }
+        assert_eq!(harness.added[0], (first, 0));
+        assert_eq!(harness.transfers.len(), 1);
+        assert_eq!(harness.used_blocks(), [4, 4]);
+        harness.cluster.transferred(Nanos::ZERO, RequestId(0));
+        assert_eq!(harness.used_blocks(), [0, 4]);
     }
 }
 
-/// vLLM issue 57104.
+/// vLLM issue 57104. With three drafts, a prompt of 60 tokens reaches a fifth block only through
+/// the lookahead of its first decode step.
 #[test]
 fn the_first_decode_step_is_reserved_before_the_transfer() {
-    let mut rig = Rig::split(
-        scheduler(Role::Decode, 7, |config| config.num_speculative_tokens = 3),
-        Handoff::PrefillFirst,
-    );
-    rig.add(0, 64, 4);
-    rig.add(1, 48, 4);
-    rig.step_all();
-    assert_eq!(
-        (&rig.transfers[..], rig.used_blocks()[1]),
-        (&[RequestId(0)][..], 5)
-    );
-    rig.finish();
-    assert_eq!(
-        Vec::from_iter(rig.ended.into_values()),
-        [Ending::Length, Ending::Length]
-    );
+    for prompt_len in [60, 64] {
+        let decode = scheduler(Role::Decode, 7, |config| config.num_speculative_tokens = 3);
+        let mut harness = ManualCluster::split(decode, Handoff::PrefillFirst);
+        harness.add(0, prompt_len, 4);
+        harness.add(1, 48, 4);
+        harness.step_all();
+        assert_eq!(harness.transfers, [RequestId(0)]);
+        assert_eq!(harness.used_blocks()[1], 5);
+        harness.finish();
+        assert_eq!(
+            Vec::from_iter(harness.ended.into_values()),
+            [Ending::Length, Ending::Length]
+        );
+    }
 }
 
 /// vLLM issue 45388.
 #[test]
 fn a_request_that_holds_transferred_blocks_goes_before_a_head_that_cannot_fit() {
-    let mut rig = Rig::split(scheduler(Role::Decode, 8, |_| ()), Handoff::PrefillFirst);
-    rig.add(0, 40, 2);
-    rig.add(1, 110, 2);
-    (0..3).for_each(|_| rig.step_all());
-    rig.cluster.transferred(Nanos::ZERO, RequestId(0));
-    (0..2).for_each(|_| rig.step_all());
-    assert_eq!(rig.ended.get(&0), Some(&Ending::Length));
-    rig.finish();
-    assert_eq!(rig.ended[&1], Ending::Length);
+    let mut harness =
+        ManualCluster::split(scheduler(Role::Decode, 8, |_| ()), Handoff::PrefillFirst);
+    harness.add(0, 40, 2);
+    harness.add(1, 110, 2);
+    for _ in 0..3 {
+        harness.step_all();
+    }
+    harness.cluster.transferred(Nanos::ZERO, RequestId(0));
+    for _ in 0..2 {
+        harness.step_all();
+    }
+    assert_eq!(harness.ended.get(&0), Some(&Ending::Length));
+    harness.finish();
+    assert_eq!(harness.ended[&1], Ending::Length);
 }
 
 /// dynamo issue 12643.
@@ -166,14 +172,16 @@ fn a_router_sees_blocks_only_once_their_step_has_ended() {
                 config.enable_prefix_caching = true
             })
         });
-        let mut rig = Rig::new(Cluster::new(
+        let mut harness = ManualCluster::new(Cluster::new(
             workers.collect(),
             Box::new(PrefixAware::default()),
         ));
-        rig.add(0, 100, 9);
-        rig.plan(0);
-        ended.then(|| rig.complete(0));
-        rig.add(1, 100, 9);
-        assert_eq!(rig.added, [(0, 0), (worker, 1)]);
+        harness.add(0, 100, 9);
+        harness.plan(0);
+        if ended {
+            harness.complete(0);
+        }
+        harness.add(1, 100, 9);
+        assert_eq!(harness.added, [(0, 0), (worker, 1)]);
     }
 }

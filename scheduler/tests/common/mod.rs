@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use twinfer_scheduler::{
-    Config, Nanos, NewRequest, Outcome, Plan, Policy, RequestId, RequestRecord, Scheduler,
+    Config, Ending, Nanos, NewRequest, Outcome, Plan, Policy, RequestId, RequestRecord, Scheduler,
     SharedPrefix, StepShape,
 };
 
@@ -15,7 +15,7 @@ pub(crate) struct Driver {
     pub(crate) ended: Vec<RequestRecord>,
     /// `(id, tokens)` of each step so far.
     pub(crate) steps: Vec<Vec<(u64, u32)>>,
-    in_flight: VecDeque<Outcome>,
+    pub(crate) in_flight: VecDeque<Outcome>,
     added: u64,
 }
 
@@ -58,8 +58,10 @@ impl Driver {
         });
     }
 
+    /// Plans a step, and completes the oldest once no more may be in flight. Returns `(id, tokens)`
+    /// of what was planned.
     pub(crate) fn step(&mut self) -> Vec<(u64, u32)> {
-        let depth = if self.scheduler.config().async_scheduling {
+        let max_in_flight = if self.scheduler.config().async_scheduling {
             2
         } else {
             1
@@ -75,7 +77,7 @@ impl Driver {
             }
             Plan::Idle(until) => self.now = until.unwrap_or(self.now),
         }
-        if (scheduled.is_empty() || self.in_flight.len() == depth)
+        if (scheduled.is_empty() || self.in_flight.len() == max_in_flight)
             && let Some(outcome) = self.in_flight.pop_front()
         {
             self.now += STEP;
@@ -91,6 +93,13 @@ impl Driver {
         while self.scheduler.has_work() {
             self.step();
             assert!(self.steps.len() < 200_000, "the run does not end");
+        }
+    }
+
+    pub(crate) fn assert_all_reached_max_tokens(&self) {
+        assert_eq!(self.ended.len() as u64, self.added);
+        for record in &self.ended {
+            assert_eq!(record.ending, Ending::Length, "{record:?}");
         }
     }
 
