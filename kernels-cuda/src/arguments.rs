@@ -1,12 +1,18 @@
-//! Kernel arguments, laid out as the structs of the same names in `kernels/`.
+//! Kernel arguments, laid out as the structs in `kernels/common.cuh`.
 
-use twinfer_model::Dtype;
+use crate::format::NumberFormat;
+use crate::hardware::{VECTOR_BYTES, VECTOR_LEN};
 
-/// An address on the device; 0 is null.
+/// Room for the largest argument, `DeltaInputs` in `gdn.cuh`.
+const MAX_ARGUMENT_WORDS: usize = 8;
+
+/// An address on the device.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Address(pub(crate) u64);
 
 impl Address {
+    pub(crate) const NULL: Self = Self(0);
+
     pub(crate) fn plus(self, bytes: usize) -> Self {
         Self(self.0 + bytes as u64)
     }
@@ -15,29 +21,31 @@ impl Address {
 /// The bytes of one argument, aligned as the widest field is.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Argument {
-    pub(crate) words: [u64; 8],
+    pub(crate) words: [u64; MAX_ARGUMENT_WORDS],
+    /// The bytes in use.
     pub(crate) size: usize,
 }
 
 impl Argument {
-    fn of(bytes: &[u8]) -> Self {
-        let mut argument = Self {
-            size: bytes.len(),
-            ..Self::default()
-        };
-        bytemuck::bytes_of_mut(&mut argument.words)[..bytes.len()].copy_from_slice(bytes);
+    fn from_bytes(bytes: &[u8]) -> Self {
+        let mut argument = Self::default();
+        argument.append(bytes);
         argument
     }
 
     /// A struct. Those of the kernels put their wide fields first, so they have no padding.
-    pub(crate) fn join(fields: &[Self]) -> Self {
+    pub(crate) fn from_fields(fields: &[Self]) -> Self {
         let mut whole = Self::default();
         for field in fields {
-            bytemuck::bytes_of_mut(&mut whole.words)[whole.size..][..field.size]
-                .copy_from_slice(&bytemuck::bytes_of(&field.words)[..field.size]);
-            whole.size += field.size;
+            whole.append(&bytemuck::bytes_of(&field.words)[..field.size]);
         }
         whole
+    }
+
+    fn append(&mut self, bytes: &[u8]) {
+        let free = &mut bytemuck::bytes_of_mut(&mut self.words)[self.size..];
+        free[..bytes.len()].copy_from_slice(bytes);
+        self.size += bytes.len();
     }
 }
 
@@ -47,23 +55,22 @@ macro_rules! arguments {
 }
 pub(crate) use arguments;
 
+/// A pointer.
 impl From<Address> for Argument {
     fn from(address: Address) -> Self {
-        Self::of(&address.0.to_le_bytes())
+        Self::from_bytes(&address.0.to_le_bytes())
     }
 }
 
 /// An `int`.
 impl From<usize> for Argument {
     fn from(value: usize) -> Self {
-        Self::of(
-            &i32::try_from(value)
-                .expect("sizes fit in an int")
-                .to_le_bytes(),
-        )
+        let value = i32::try_from(value).expect("sizes fit in an int");
+        Self::from_bytes(&value.to_le_bytes())
     }
 }
 
+/// An `int` that is 0 or 1.
 impl From<bool> for Argument {
     fn from(value: bool) -> Self {
         usize::from(value).into()
@@ -72,68 +79,70 @@ impl From<bool> for Argument {
 
 impl From<f32> for Argument {
     fn from(value: f32) -> Self {
-        Self::of(&value.to_le_bytes())
+        Self::from_bytes(&value.to_le_bytes())
     }
 }
 
-/// The number of a format in `common.cuh`.
-pub(crate) fn code(dtype: Dtype) -> usize {
-    match dtype {
-        Dtype::F32 => 0,
-        Dtype::Bf16 => 1,
-        Dtype::E4m3 => 2,
-        _ => 3,
-    }
-}
-
-/// A `View`: rows of numbers at an address.
+/// Rows of numbers at an address: a kernel's `View`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Rows {
+pub(crate) struct DeviceView {
     pub(crate) start: Address,
+    /// Numbers from one row to the next.
     pub(crate) stride: usize,
     pub(crate) width: usize,
-    pub(crate) dtype: Dtype,
+    pub(crate) format: NumberFormat,
 }
 
-impl Rows {
-    pub(crate) fn dense(start: Address, dtype: Dtype, width: usize) -> Self {
+impl DeviceView {
+    /// Rows with no gaps between them.
+    pub(crate) fn contiguous(start: Address, format: NumberFormat, width: usize) -> Self {
         Self {
             start,
             stride: width,
             width,
-            dtype,
+            format,
         }
     }
 
-    /// Whether every row is whole 16-byte words of eight numbers.
+    /// Whether every row can be moved in whole, aligned vectors.
     pub(crate) fn is_aligned(&self) -> bool {
-        self.start.0.is_multiple_of(16) && (self.stride | self.width).is_multiple_of(8)
+        self.start.0.is_multiple_of(VECTOR_BYTES as u64)
+            && self.stride.is_multiple_of(VECTOR_LEN)
+            && self.width.is_multiple_of(VECTOR_LEN)
     }
 }
 
-impl From<Rows> for Argument {
-    fn from(rows: Rows) -> Self {
-        Self::join(&arguments![
-            rows.start,
-            rows.stride,
-            rows.width,
-            code(rows.dtype),
-            0usize
+impl From<DeviceView> for Argument {
+    fn from(view: DeviceView) -> Self {
+        let padding = 0usize;
+        Self::from_fields(&arguments![
+            view.start,
+            view.stride,
+            view.width,
+            view.format.code(),
+            padding
         ])
     }
 }
 
-/// A `Pages`.
-pub(crate) fn pages(
-    start: Address,
-    page_bytes: usize,
-    dtype: Dtype,
-    block_size: usize,
-) -> Argument {
-    Argument::join(&arguments![
-        start,
-        Argument::of(&(page_bytes as u64).to_le_bytes()),
-        code(dtype),
-        block_size
-    ])
+/// One layer's KV cache or GDN states: a kernel's `Pages`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct DevicePages {
+    pub(crate) start: Address,
+    pub(crate) page_bytes: usize,
+    pub(crate) format: NumberFormat,
+    /// Tokens in a page of the KV cache; 0 for states.
+    pub(crate) block_size: usize,
+}
+
+impl From<DevicePages> for Argument {
+    fn from(pages: DevicePages) -> Self {
+        let page_bytes = Self::from_bytes(&(pages.page_bytes as u64).to_le_bytes());
+        Self::from_fields(&arguments![
+            pages.start,
+            page_bytes,
+            pages.format.code(),
+            pages.block_size
+        ])
+    }
 }

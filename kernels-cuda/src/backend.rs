@@ -1,88 +1,106 @@
+//! The [`Backend`]: it keeps the buffers, turns calls into launches, and hands those to its device.
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::Duration;
 
+use twinfer_kernels_reference::conformance::Case;
 use twinfer_model::backend::{
-    Backend, BackendError, BackendInfo, Breaker, Buffer, Call, Graph, HostMatrix, Matrix, Result,
+    AbortHandle, Backend, BackendError, BackendInfo, Buffer, Call, Graph, HostMatrix, Matrix,
+    Result,
 };
 use twinfer_model::{Bytes, Dtype, Op};
 
 use crate::arguments::Address;
-use crate::device::{Device, Properties, Work};
-use crate::emulator::Emulated;
-use crate::gpu::Gpu;
-use crate::launches::Launcher;
-use crate::{Emulator, Module, Wgmma};
+use crate::device::{CudaDevice, Properties, StreamWork};
+use crate::emulator::{EmulatedGpu, Emulator};
+use crate::format::NumberFormat;
+use crate::gpu::CudaGpu;
+use crate::launches::{Launcher, add_call};
+use crate::memory::{Allocations, DeviceMatrix, DeviceRange};
+use crate::sources::Module;
+use crate::trials::{self, Wgmma};
 
-/// The CUDA kernels on a device. Activations are bfloat16 in the fast mode.
+/// The CUDA kernels on a device. Its `mode` is the format of activations: float32, or bfloat16 for the fast mode.
 pub struct Cuda {
-    pub(crate) device: Box<dyn Device>,
-    pub(crate) properties: Properties,
-    pub(crate) mode: Dtype,
-    /// Each buffer, with its size.
-    pub(crate) buffers: Vec<(Address, usize)>,
-    /// Each matrix's numbers and scales.
-    pub(crate) matrices: Vec<[Address; 2]>,
-    /// Memory for what one call's kernels hand each other. Outgrown ones stay, since graphs may use them.
-    pub(crate) scratch: (Address, usize),
-    pub(crate) wgmma: Wgmma,
-    /// Whether each has been passed.
-    pub(crate) trials: BTreeMap<Op, bool>,
+    device: Box<dyn CudaDevice>,
+    properties: Properties,
+    mode: NumberFormat,
+    allocations: Allocations,
+    wgmma: Wgmma,
+    /// For each trial that has been run, whether the `wgmma` kernels passed.
+    trials: BTreeMap<Op, bool>,
 }
 
 impl Cuda {
     /// One of the GPUs that CUDA shows, counted from 0.
     pub fn gpu(mode: Dtype, ordinal: usize) -> Result<Self> {
-        Ok(Self::on(Box::new(Gpu::open(ordinal)?), mode))
+        Self::new(Box::new(CudaGpu::open(ordinal)?), mode)
     }
 
     /// Some GPUs as the ranks of a group, whose all-reduces go through NCCL.
     pub fn ranks(mode: Dtype, ordinals: Range<usize>) -> Result<Vec<Self>> {
-        Ok(Gpu::group(ordinals)?
+        CudaGpu::open_group(ordinals)?
             .into_iter()
-            .map(|gpu| Self::on(Box::new(gpu), mode))
-            .collect())
+            .map(|gpu| Self::new(Box::new(gpu), mode))
+            .collect()
     }
 
     /// How many GPUs CUDA shows.
     pub fn count() -> Result<usize> {
-        Gpu::count()
+        CudaGpu::count()
     }
 
     /// An emulated H100.
     pub fn emulated(mode: Dtype, emulator: Emulator) -> Result<Self> {
-        Ok(Self::on(Box::new(Emulated::new(emulator)?), mode))
+        Self::new(Box::new(EmulatedGpu::new(emulator)?), mode)
     }
 
-    fn on(device: Box<dyn Device>, mode: Dtype) -> Self {
-        Self {
+    fn new(device: Box<dyn CudaDevice>, mode: Dtype) -> Result<Self> {
+        Ok(Self {
             properties: device.properties(),
             device,
-            mode,
-            buffers: Vec::new(),
-            matrices: Vec::new(),
-            scratch: Default::default(),
+            mode: NumberFormat::of_activations(mode)?,
+            allocations: Allocations::default(),
             wgmma: Wgmma::default(),
             trials: BTreeMap::new(),
+        })
+    }
+
+    /// With this rule for `wgmma`.
+    pub fn with_wgmma(self, wgmma: Wgmma) -> Result<Self> {
+        if wgmma == Wgmma::Only && !self.properties.has_wgmma {
+            return Err(BackendError::Unavailable(format!(
+                "{} has no wgmma",
+                self.properties.name
+            )));
         }
+        Ok(Self { wgmma, ..self })
     }
 
     /// The modules that these calls would launch.
     pub fn modules(&mut self, calls: &[Call]) -> Result<BTreeSet<Module>> {
-        Ok(self
-            .launches(calls)?
-            .iter()
-            .filter_map(Work::module)
-            .cloned()
-            .collect())
+        let work = self.launches(calls)?;
+        let modules = work.iter().filter_map(StreamWork::module);
+        Ok(modules.cloned().collect())
     }
 
-    pub(crate) fn launches(&mut self, calls: &[Call]) -> Result<Vec<Work>> {
-        let mut launcher = Launcher::new(self);
-        calls.iter().try_for_each(|call| launcher.add(call))?;
-        let work = launcher.work;
-        if self.wgmma == Wgmma::Only && !work.iter().filter_map(Work::module).any(Module::has_wgmma)
-        {
+    /// What goes on the stream for these calls.
+    pub(crate) fn launches(&mut self, calls: &[Call]) -> Result<Vec<StreamWork>> {
+        let mut work = Vec::new();
+        for call in calls {
+            let mut launcher = Launcher {
+                allows_wgmma: self.allows_wgmma(call),
+                mode: self.mode,
+                properties: &self.properties,
+                device: &mut *self.device,
+                allocations: &mut self.allocations,
+                work: &mut work,
+            };
+            add_call(&mut launcher, call)?;
+        }
+        let mut modules = work.iter().filter_map(StreamWork::module);
+        if self.wgmma == Wgmma::Only && !modules.any(Module::has_wgmma) {
             return Err(BackendError::Unsupported(
                 "no wgmma kernel suits this call".into(),
             ));
@@ -90,53 +108,80 @@ impl Cuda {
         Ok(work)
     }
 
-    fn range(&self, buffer: Buffer, offset: usize, length: usize) -> Address {
-        let (start, size) = self.buffers[buffer.0];
-        assert!(offset + length <= size, "a copy stays within its buffer");
-        start.plus(offset)
+    /// Whether `call` may use `wgmma`, if its layout allows. The first call of each kind runs its trial.
+    fn allows_wgmma(&mut self, call: &Call) -> bool {
+        if self.wgmma == Wgmma::Never
+            || !self.properties.has_wgmma
+            || self.mode != NumberFormat::Bf16
+        {
+            return false;
+        }
+        let Some(trial) = trials::trial_for(call) else {
+            return false;
+        };
+        if let Some(&passed) = self.trials.get(&trial) {
+            return passed;
+        }
+        self.wgmma == Wgmma::Only || self.run_trial(trial)
+    }
+
+    /// Runs `trial` with the `wgmma` kernels and without, and records whether the two agree.
+    fn run_trial(&mut self, trial: Op) -> bool {
+        let case = Case::of(trial, self.mode.dtype()).expect("a trial is never a collective");
+        // The case's own call comes back to `allows_wgmma`, where the entry picks its kernel.
+        self.trials.insert(trial, true);
+        let with_wgmma = case.run(self);
+        self.trials.insert(trial, false);
+        let portable = case.run(self);
+
+        let passed = trials::judge(&case, &self.properties.name, with_wgmma, portable);
+        self.trials.insert(trial, passed);
+        passed
+    }
+
+    fn upload_unless_empty(&mut self, bytes: &[u8]) -> Result<Address> {
+        if bytes.is_empty() {
+            return Ok(Address::NULL);
+        }
+        let buffer = self.upload(bytes)?;
+        Ok(self.allocations.address(buffer))
     }
 }
 
 impl Backend for Cuda {
     fn info(&self) -> BackendInfo {
-        let mut info = BackendInfo::new(&self.properties.name, self.mode);
-        (info.gpu_memory, info.captures) = (self.properties.memory, true);
+        let mut info = BackendInfo::new(&self.properties.name, self.mode.dtype());
+        info.gpu_memory = self.properties.memory;
+        info.captures = true;
         info
     }
 
     fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
-        self.buffers
-            .push((self.device.alloc(bytes.max(1), 0)?, bytes));
-        Ok(Buffer(self.buffers.len() - 1))
+        let start = self.device.alloc(bytes.max(1), 0)?;
+        let buffers = &mut self.allocations.buffers;
+        buffers.push(DeviceRange { start, bytes });
+        Ok(Buffer(buffers.len() - 1))
     }
 
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
-        let mut place = |bytes: &[u8]| {
-            if bytes.is_empty() {
-                Ok(Address(0))
-            } else {
-                self.upload(bytes).map(|buffer| self.buffers[buffer.0].0)
-            }
-        };
-        let parts = [
-            place(matrix.data)?,
-            place(bytemuck::cast_slice(matrix.scales))?,
-        ];
-        self.matrices.push(parts);
+        let numbers = self.upload_unless_empty(matrix.data)?;
+        let scales = self.upload_unless_empty(bytemuck::cast_slice(matrix.scales))?;
+        let matrices = &mut self.allocations.matrices;
+        matrices.push(DeviceMatrix { numbers, scales });
         Ok(Matrix {
-            id: self.matrices.len() - 1,
+            id: matrices.len() - 1,
             shape: matrix.shape,
         })
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.device
-            .write(self.range(buffer, offset, bytes.len()), bytes)
+        let to = self.allocations.copy_address(buffer, offset, bytes.len());
+        self.device.write(to, bytes)
     }
 
     fn read(&mut self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        self.device
-            .read(self.range(buffer, offset, bytes.len()), bytes)
+        let from = self.allocations.copy_address(buffer, offset, bytes.len());
+        self.device.read(from, bytes)
     }
 
     fn run(&mut self, calls: &[Call]) -> Result<()> {
@@ -158,8 +203,8 @@ impl Backend for Cuda {
         self.device.replay(graph.0)
     }
 
-    fn breaker(&self) -> Option<Breaker> {
-        self.device.breaker()
+    fn breaker(&self) -> Option<AbortHandle> {
+        self.device.abort_handle()
     }
 
     fn free_memory(&mut self) -> Option<Bytes> {

@@ -1,26 +1,58 @@
+//! What a GPU and its emulator have in common: memory, and a stream that takes launches.
+
 use std::time::Duration;
 
-use twinfer_model::backend::{Breaker, Result};
+use twinfer_model::backend::{AbortHandle, Result};
 use twinfer_model::{Bytes, Dtype};
 
-use crate::Module;
 use crate::arguments::{Address, Argument};
+use crate::sources::Module;
 
 /// One kernel launch.
 #[derive(Clone, Debug)]
-pub(crate) struct Launch {
+pub(crate) struct KernelLaunch {
     pub(crate) module: Module,
     pub(crate) kernel: &'static str,
+    /// Blocks along x, y and z.
     pub(crate) grid: [usize; 3],
+    /// Threads in a block.
     pub(crate) threads: usize,
-    /// At most that of its module.
+    /// The dynamic shared memory of a block, at most that of the module.
     pub(crate) shared_bytes: usize,
     pub(crate) arguments: Vec<Argument>,
 }
 
-/// An all-reduce.
+impl KernelLaunch {
+    /// A launch with all the shared memory of its module.
+    pub(crate) fn new(
+        module: Module,
+        kernel: &'static str,
+        grid: [usize; 3],
+        threads: usize,
+        arguments: &[Argument],
+    ) -> Self {
+        Self {
+            shared_bytes: module.shared_bytes,
+            module,
+            kernel,
+            grid,
+            threads,
+            arguments: arguments.into(),
+        }
+    }
+
+    /// For a kernel that needs less than its module's largest, so that more of its blocks fit on a multiprocessor.
+    pub(crate) fn with_shared_bytes(self, shared_bytes: usize) -> Self {
+        Self {
+            shared_bytes,
+            ..self
+        }
+    }
+}
+
+/// An all-reduce of `count` numbers.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Sum {
+pub(crate) struct DeviceAllReduce {
     pub(crate) from: Address,
     pub(crate) to: Address,
     pub(crate) count: usize,
@@ -29,48 +61,63 @@ pub(crate) struct Sum {
 
 /// What goes on a stream.
 #[derive(Clone, Debug)]
-pub(crate) enum Work {
-    Kernel(Launch),
-    Sum(Sum),
+pub(crate) enum StreamWork {
+    Kernel(KernelLaunch),
+    AllReduce(DeviceAllReduce),
 }
 
-impl Work {
-    pub(crate) fn module(&self) -> Option<&Module> {
-        if let Self::Kernel(launch) = self {
-            Some(&launch.module)
-        } else {
-            None
+impl StreamWork {
+    pub(crate) fn kernel(&self) -> Option<&KernelLaunch> {
+        match self {
+            Self::Kernel(launch) => Some(launch),
+            Self::AllReduce(_) => None,
         }
+    }
+
+    pub(crate) fn module(&self) -> Option<&Module> {
+        self.kernel().map(|launch| &launch.module)
     }
 }
 
-/// What launches are shaped by.
+/// What the choice of kernels and grids depends on.
 #[derive(Clone, Debug)]
 pub(crate) struct Properties {
     pub(crate) name: String,
     pub(crate) multiprocessors: usize,
-    /// The most shared memory of one block.
-    pub(crate) shared_bytes: usize,
+    /// Of one block.
+    pub(crate) max_shared_bytes: usize,
     pub(crate) has_wgmma: bool,
     /// `None` for the emulator.
     pub(crate) memory: Option<Bytes>,
 }
 
 /// A GPU or its emulator. Everything takes effect in order, on one stream.
-pub(crate) trait Device: Send {
+pub(crate) trait CudaDevice: Send {
     fn properties(&self) -> Properties;
-    /// Memory with this byte everywhere, which lives as long as the device.
+
+    /// Memory with `fill` in every byte, which lives as long as the device.
     fn alloc(&mut self, bytes: usize, fill: u8) -> Result<Address>;
-    /// The range lies within an allocation, as it does for `read`.
+
+    /// The caller sees to it that the range lies within an allocation.
     fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()>;
+
+    /// Waits for all work. The caller sees to it that the range lies within an allocation.
     fn read(&mut self, from: Address, bytes: &mut [u8]) -> Result<()>;
-    fn launch(&mut self, work: &[Work]) -> Result<()>;
+
+    fn launch(&mut self, work: &[StreamWork]) -> Result<()>;
+
     /// Freezes the launches, with their geometry and arguments, and returns the graph's number.
-    fn capture(&mut self, work: Vec<Work>) -> Result<usize>;
+    fn capture(&mut self, work: Vec<StreamWork>) -> Result<usize>;
+
     fn replay(&mut self, graph: usize) -> Result<()>;
-    fn time(&mut self, work: &[Work]) -> Result<Duration>;
+
+    /// Runs the work and measures it, leaving out the time to compile.
+    fn time(&mut self, work: &[StreamWork]) -> Result<Duration>;
+
     fn free_memory(&mut self) -> Option<Bytes>;
-    fn breaker(&self) -> Option<Breaker> {
+
+    /// `None` unless the device is one rank of a group.
+    fn abort_handle(&self) -> Option<AbortHandle> {
         None
     }
 }

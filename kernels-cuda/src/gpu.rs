@@ -8,30 +8,39 @@ use std::time::Duration;
 use cudarc::driver::sys::{
     self, CUdevice_attribute, CUevent_flags, CUfunction_attribute, CUstreamCaptureMode,
 };
-use cudarc::driver::{CudaContext, CudaFunction, CudaGraph, CudaStream, DriverError, result};
+use cudarc::driver::{
+    CudaContext, CudaEvent, CudaFunction, CudaGraph, CudaStream, DriverError, result,
+};
 use cudarc::nvrtc::Ptx;
 use twinfer_model::Bytes;
-use twinfer_model::backend::{BackendError, Breaker, Collective, Result};
+use twinfer_model::backend::{AbortHandle, BackendError, Collective, Result};
 
-use crate::Module;
 use crate::arguments::Address;
-use crate::device::{Device, Properties, Work};
-use crate::nccl::Nccl;
+use crate::device::{CudaDevice, KernelLaunch, Properties, StreamWork};
+use crate::nccl::NcclRank;
+use crate::sources::Module;
 
-pub(crate) struct Gpu {
+/// The major compute capability that brought `cp.async` and `mma.sync` on bfloat16, which the portable kernels use.
+const AMPERE: i32 = 8;
+/// The only major compute capability with `wgmma`.
+const HOPPER: i32 = 9;
+
+pub(crate) struct CudaGpu {
     graphs: Vec<CudaGraph>,
     /// NCCL does not let go of a communicator while a graph uses it, so this is dropped after them.
-    nccl: Option<Nccl>,
+    nccl: Option<NcclRank>,
+    /// The kernels of each loaded module, by name.
     functions: HashMap<Module, Vec<(&'static str, CudaFunction)>>,
     allocations: Vec<Address>,
     properties: Properties,
+    /// What NVRTC compiles for, such as `sm_90a`.
     architecture: String,
     stream: Arc<CudaStream>,
     context: Arc<CudaContext>,
 }
 
 // SAFETY: a graph must not be used from two threads at once, and every use here goes through `&mut self`.
-unsafe impl Send for Gpu {}
+unsafe impl Send for CudaGpu {}
 
 fn fault(error: DriverError) -> BackendError {
     BackendError::Device(format!("CUDA: {error}"))
@@ -43,24 +52,45 @@ fn unavailable(cause: String) -> BackendError {
     ))
 }
 
-impl Gpu {
+fn driver_unavailable(error: DriverError) -> BackendError {
+    unavailable(format!("the driver says {error}"))
+}
+
+fn query_properties(context: &CudaContext) -> std::result::Result<Properties, DriverError> {
+    use CUdevice_attribute::{
+        CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN as MAX_SHARED_BYTES,
+        CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT as MULTIPROCESSORS,
+    };
+    let (major, _) = context.compute_capability()?;
+    Ok(Properties {
+        name: context.name()?,
+        multiprocessors: context.attribute(MULTIPROCESSORS)? as usize,
+        max_shared_bytes: context.attribute(MAX_SHARED_BYTES)? as usize,
+        has_wgmma: major == HOPPER,
+        memory: Some(Bytes(context.total_mem()? as u64)),
+    })
+}
+
+/// NVRTC's name for the GPU's architecture, or an error if the GPU is too old.
+fn query_architecture(context: &CudaContext) -> Result<String> {
+    let (major, minor) = context.compute_capability().map_err(fault)?;
+    if major < AMPERE {
+        return Err(unavailable(format!(
+            "of compute capability {AMPERE}.0 or later, and this one has {major}.{minor}"
+        )));
+    }
+    let suffix = if major == HOPPER { "a" } else { "" };
+    Ok(format!("sm_{major}{minor}{suffix}"))
+}
+
+impl CudaGpu {
     pub(crate) fn count() -> Result<usize> {
-        // SAFETY: it only tries to load the library.
+        // SAFETY: this only tries to load the library.
         if !unsafe { sys::is_culib_present() } {
             return Err(unavailable("its driver (libcuda) is not installed".into()));
         }
-        CudaContext::device_count()
-            .map(|count| count as usize)
-            .map_err(|error| unavailable(format!("the driver says {error}")))
-    }
-
-    pub(crate) fn group(ordinals: Range<usize>) -> Result<Vec<Self>> {
-        let mut gpus = ordinals.map(Self::open).collect::<Result<Vec<_>>>()?;
-        let ends = Nccl::connect(gpus.iter().map(|gpu| gpu.stream.clone()).collect())?;
-        gpus.iter_mut()
-            .zip(ends)
-            .for_each(|(gpu, nccl)| gpu.nccl = Some(nccl));
-        Ok(gpus)
+        let count = CudaContext::device_count().map_err(driver_unavailable)?;
+        Ok(count as usize)
     }
 
     pub(crate) fn open(ordinal: usize) -> Result<Self> {
@@ -71,35 +101,10 @@ impl Gpu {
                 ordinal + 1
             )));
         }
-        let context = CudaContext::new(ordinal)
-            .map_err(|error| unavailable(format!("the driver says {error}")))?;
-        let (major, minor) = context.compute_capability().map_err(fault)?;
-        if major < 8 {
-            return Err(unavailable(format!(
-                "of compute capability 8.0 or later, and this one has {major}.{minor}"
-            )));
-        }
-        let attribute = |which| {
-            context
-                .attribute(which)
-                .map(|value| value as usize)
-                .map_err(fault)
-        };
-        let properties = Properties {
-            name: context.name().map_err(fault)?,
-            multiprocessors: attribute(
-                CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
-            )?,
-            shared_bytes: attribute(
-                CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN,
-            )?,
-            has_wgmma: major == 9,
-            memory: Some(Bytes(context.total_mem().map_err(fault)? as u64)),
-        };
-        let (stream, architecture) = (
-            context.new_stream().map_err(fault)?,
-            format!("sm_{major}{minor}{}", if major == 9 { "a" } else { "" }),
-        );
+        let context = CudaContext::new(ordinal).map_err(driver_unavailable)?;
+        let architecture = query_architecture(&context)?;
+        let properties = query_properties(&context).map_err(fault)?;
+        tracing::debug!(ordinal, architecture, "opened {}", properties.name);
         Ok(Self {
             graphs: Vec::new(),
             nccl: None,
@@ -107,53 +112,63 @@ impl Gpu {
             allocations: Vec::new(),
             properties,
             architecture,
-            stream,
+            stream: context.new_stream().map_err(fault)?,
             context,
         })
     }
 
-    /// Loads the modules, which may not happen during a capture.
-    fn prepare(&mut self, work: &[Work]) -> Result<()> {
+    /// GPUs that NCCL connects.
+    pub(crate) fn open_group(ordinals: Range<usize>) -> Result<Vec<Self>> {
+        let mut gpus = ordinals.map(Self::open).collect::<Result<Vec<_>>>()?;
+        let streams = gpus.iter().map(|gpu| gpu.stream.clone()).collect();
+        for (gpu, rank) in gpus.iter_mut().zip(NcclRank::connect(streams)?) {
+            gpu.nccl = Some(rank);
+        }
+        Ok(gpus)
+    }
+
+    /// Makes the context current, and loads the modules that `work` needs. CUDA forbids loading during a capture.
+    fn prepare(&mut self, work: &[StreamWork]) -> Result<()> {
         self.context.bind_to_thread().map_err(fault)?;
-        for module in work.iter().filter_map(Work::module) {
-            if self.functions.contains_key(module) {
-                continue;
+        for module in work.iter().filter_map(StreamWork::module) {
+            if !self.functions.contains_key(module) {
+                self.load_module(module)?;
             }
-            let loaded = self
-                .context
-                .load_module(Ptx::from_binary(module.cubin(&self.architecture)?))
-                .map_err(fault)?;
-            let function = |name: &'static str| {
-                let function = loaded.load_function(name)?;
-                function.set_attribute(
-                    CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                    module.shared_bytes as i32,
-                )?;
-                Ok((name, function))
-            };
-            self.functions.insert(
-                module.clone(),
-                module
-                    .kernels()
-                    .map(function)
-                    .collect::<std::result::Result<_, _>>()
-                    .map_err(fault)?,
-            );
         }
         Ok(())
     }
 
-    fn enqueue(&self, work: &Work) -> Result<()> {
-        let launch = match work {
-            Work::Kernel(launch) => launch,
-            &Work::Sum(mut sum) => {
-                return self
-                    .nccl
-                    .as_ref()
-                    .ok_or_else(BackendError::alone)?
-                    .all_reduce(&mut sum);
+    fn load_module(&mut self, module: &Module) -> Result<()> {
+        use CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES as MAX_SHARED_BYTES;
+        let cubin = Ptx::from_binary(module.cubin(&self.architecture)?);
+        let loaded = self.context.load_module(cubin).map_err(fault)?;
+        let mut functions = Vec::new();
+        for name in module.kernels() {
+            let function = loaded.load_function(name).map_err(fault)?;
+            // Without this a block gets at most 48 KiB.
+            function
+                .set_attribute(MAX_SHARED_BYTES, module.shared_bytes as i32)
+                .map_err(fault)?;
+            functions.push((name, function));
+        }
+        self.functions.insert(module.clone(), functions);
+        Ok(())
+    }
+
+    fn enqueue(&self, work: &[StreamWork]) -> Result<()> {
+        for item in work {
+            match item {
+                StreamWork::Kernel(launch) => self.enqueue_kernel(launch)?,
+                &StreamWork::AllReduce(mut numbers) => {
+                    let nccl = self.nccl.as_ref().ok_or_else(BackendError::alone)?;
+                    nccl.all_reduce(&mut numbers)?;
+                }
             }
-        };
+        }
+        Ok(())
+    }
+
+    fn enqueue_kernel(&self, launch: &KernelLaunch) -> Result<()> {
         let (_, function) = self.functions[&launch.module]
             .iter()
             .find(|(name, _)| *name == launch.kernel)
@@ -163,10 +178,8 @@ impl Gpu {
             .iter()
             .map(|argument| argument.words.as_ptr().cast_mut().cast())
             .collect();
-        let (grid, block) = (
-            launch.grid.map(|count| count as u32).into(),
-            (launch.threads as u32, 1, 1),
-        );
+        let grid = launch.grid.map(|count| count as u32).into();
+        let block = (launch.threads as u32, 1, 1);
         // SAFETY: the arguments have the kernel's layout, which the emulator checks for the same launches, and the
         // driver copies them before it returns.
         let launched = unsafe {
@@ -187,28 +200,37 @@ impl Gpu {
         })
     }
 
-    fn record(&mut self, work: &[Work]) -> Result<CudaGraph> {
+    fn capture_graph(&mut self, work: &[StreamWork]) -> Result<CudaGraph> {
         self.prepare(work)?;
         self.stream
             .begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
             .map_err(fault)?;
-        let enqueued = work.iter().try_for_each(|each| self.enqueue(each));
+        // The capture is ended even if a launch fails, or the stream would stay in it.
+        let enqueued = self.enqueue(work);
         let ended = self
             .stream
-            .end_capture(sys::CUgraphInstantiate_flags_enum(0))
-            .map_err(fault);
-        let graph = enqueued
-            .and(ended)?
-            .ok_or_else(|| BackendError::Device("CUDA: the capture gave no graph".into()))?;
-        graph
-            .upload()
-            .and_then(|()| self.stream.synchronize())
-            .map_err(fault)?;
+            .end_capture(sys::CUgraphInstantiate_flags_enum(0));
+        enqueued?;
+        let Some(graph) = ended.map_err(fault)? else {
+            return Err(BackendError::Device(
+                "CUDA: the capture gave no graph".into(),
+            ));
+        };
+        graph.upload().map_err(fault)?;
+        self.stream.synchronize().map_err(fault)?;
         Ok(graph)
+    }
+
+    /// Replays `graph`, and returns an event that marks its end.
+    fn replay_with_event(&self, graph: &CudaGraph) -> Result<CudaEvent> {
+        graph.launch().map_err(fault)?;
+        self.stream
+            .record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))
+            .map_err(fault)
     }
 }
 
-impl Device for Gpu {
+impl CudaDevice for CudaGpu {
     fn properties(&self) -> Properties {
         self.properties.clone()
     }
@@ -222,7 +244,7 @@ impl Device for Gpu {
         // SAFETY: the memory is filled before anything reads it.
         let start = unsafe { result::malloc_sync(bytes) }.map_err(exhausted)?;
         self.allocations.push(Address(start));
-        // SAFETY: it has just been allocated with this size.
+        // SAFETY: the memory has just been allocated with this size.
         unsafe { result::memset_d8_async(start, fill, bytes, self.stream.cu_stream()) }
             .map_err(fault)?;
         Ok(Address(start))
@@ -236,21 +258,24 @@ impl Device for Gpu {
 
     fn read(&mut self, from: Address, bytes: &mut [u8]) -> Result<()> {
         self.context.bind_to_thread().map_err(fault)?;
-        // SAFETY: the range lies within an allocation, and the copy has ended when this returns.
-        unsafe { result::memcpy_dtoh_async(bytes, from.0, self.stream.cu_stream()) }
-            .and(self.stream.synchronize())
-            .map_err(fault)?;
+        // SAFETY: the range lies within an allocation, and the stream is waited for before `bytes` is given back.
+        let copied = unsafe { result::memcpy_dtoh_async(bytes, from.0, self.stream.cu_stream()) };
+        let synchronized = self.stream.synchronize();
+        copied.and(synchronized).map_err(fault)?;
         // An aborted collective ends without an error, and leaves anything in its output.
-        self.nccl.as_ref().map_or(Ok(()), Nccl::check)
+        if let Some(nccl) = &self.nccl {
+            nccl.ensure_not_aborted()?;
+        }
+        Ok(())
     }
 
-    fn launch(&mut self, work: &[Work]) -> Result<()> {
+    fn launch(&mut self, work: &[StreamWork]) -> Result<()> {
         self.prepare(work)?;
-        work.iter().try_for_each(|each| self.enqueue(each))
+        self.enqueue(work)
     }
 
-    fn capture(&mut self, work: Vec<Work>) -> Result<usize> {
-        let graph = self.record(&work)?;
+    fn capture(&mut self, work: Vec<StreamWork>) -> Result<usize> {
+        let graph = self.capture_graph(&work)?;
         self.graphs.push(graph);
         Ok(self.graphs.len() - 1)
     }
@@ -259,40 +284,34 @@ impl Device for Gpu {
         self.graphs[graph].launch().map_err(fault)
     }
 
-    /// As a graph, so that the host's launches do not count. A first replay keeps the device busy meanwhile.
-    fn time(&mut self, work: &[Work]) -> Result<Duration> {
-        let graph = self.record(work)?;
-        let replay = || {
-            graph.launch().and_then(|()| {
-                self.stream
-                    .record_event(Some(CUevent_flags::CU_EVENT_DEFAULT))
-            })
-        };
-        let millis = replay()
-            .and_then(|start| start.elapsed_ms(&replay()?))
-            .map_err(fault)?;
+    /// The work runs as a graph, so that the host's launches do not count. A first replay keeps the device busy while
+    /// the timed one is launched.
+    fn time(&mut self, work: &[StreamWork]) -> Result<Duration> {
+        let graph = self.capture_graph(work)?;
+        let start = self.replay_with_event(&graph)?;
+        let end = self.replay_with_event(&graph)?;
+        let millis = start.elapsed_ms(&end).map_err(fault)?;
         Ok(Duration::from_secs_f32(millis / 1e3))
     }
 
-    fn breaker(&self) -> Option<Breaker> {
-        self.nccl.as_ref().map(Nccl::breaker)
+    fn free_memory(&mut self) -> Option<Bytes> {
+        let (free, _total) = self.context.mem_get_info().ok()?;
+        Some(Bytes(free as u64))
     }
 
-    fn free_memory(&mut self) -> Option<Bytes> {
-        self.context
-            .mem_get_info()
-            .ok()
-            .map(|(free, _)| Bytes(free as u64))
+    fn abort_handle(&self) -> Option<AbortHandle> {
+        self.nccl.as_ref().map(NcclRank::breaker)
     }
 }
 
-impl Drop for Gpu {
+impl Drop for CudaGpu {
     fn drop(&mut self) {
-        if self.stream.synchronize().is_ok() {
+        if self.stream.synchronize().is_err() {
+            return;
+        }
+        for start in &self.allocations {
             // SAFETY: no kernel is running, and nothing refers to the memory any more.
-            self.allocations
-                .iter()
-                .for_each(|start| _ = unsafe { result::free_sync(start.0) });
+            let _ = unsafe { result::free_sync(start.0) };
         }
     }
 }

@@ -1,5 +1,8 @@
 //! Hand-written CUDA kernels as a [`Backend`](twinfer_model::backend::Backend). The same sources and the same launches
 //! run on a GPU, compiled by NVRTC, or on the CPU, compiled by g++ against an [`Emulator`].
+//!
+//! A call goes from `backend.rs` to `launches/`, which picks its kernels and their grids, and then to a `CudaDevice`:
+//! `gpu.rs` or `emulator.rs`. The kernels themselves are in the crate's `kernels/` folder.
 #![allow(
     unsafe_code,
     reason = "the driver, NVRTC and the emulator are C interfaces"
@@ -7,10 +10,14 @@
 
 mod arguments;
 mod backend;
+mod cache;
 mod device;
 mod emulator;
+mod format;
 mod gpu;
+mod hardware;
 mod launches;
+mod memory;
 mod nccl;
 mod nvrtc;
 mod resources;

@@ -1,12 +1,14 @@
 //! CUDA source to machine code. It needs NVRTC, but no GPU and no headers.
 
 use std::ffi::{CStr, CString};
+use std::{fs, io};
 
-use cudarc::nvrtc::{result, sys};
+use cudarc::nvrtc::result::{self, NvrtcError};
+use cudarc::nvrtc::sys;
 use twinfer_model::backend::{BackendError, Result};
 
-use crate::Module;
-use crate::sources::cached;
+use crate::cache;
+use crate::sources::Module;
 
 /// What NVRTC made of a source.
 #[derive(Clone, Debug)]
@@ -25,82 +27,83 @@ impl Compiled {
             .lines()
             .any(|line| line.contains("spill stores") && !line.contains(" 0 bytes spill stores"))
     }
-}
 
-fn require_nvrtc() -> Result<()> {
-    // SAFETY: it only tries to load the library.
-    let present = unsafe { sys::is_culib_present() };
-    let advice =
-        "libnvrtc was not found; install CUDA 13, and put its lib folder on LD_LIBRARY_PATH";
-    if present {
-        Ok(())
-    } else {
-        Err(BackendError::Unavailable(advice.into()))
+    /// The registers of one thread of `kernel`.
+    pub(crate) fn registers(&self, kernel: &str) -> Option<usize> {
+        let (_, report) = self.log.split_once(&format!("entry function '{kernel}'"))?;
+        let (_, used) = report.split_once("Used ")?;
+        used.split(' ').next()?.parse().ok()
     }
 }
 
 /// Compiles for an architecture such as `sm_90a`, with further `options` for NVRTC.
 pub fn compile_for(architecture: &str, source: &str, options: &[&str]) -> Result<Compiled> {
     require_nvrtc()?;
-    let failed = |error: result::NvrtcError| BackendError::Device(format!("NVRTC: {error}"));
-    let (source, target) = (
-        CString::new(source).expect("sources have no NUL"),
-        format!("--gpu-architecture={architecture}"),
-    );
-    let options = [
-        &[
-            target.as_str(),
-            "--std=c++20",
-            "--ptxas-options=-v",
-            "--device-as-default-execution-space",
-        ],
-        options,
-    ]
-    .concat();
+    let target = format!("--gpu-architecture={architecture}");
+    let mut all_options = vec![
+        target.as_str(),
+        "--std=c++20",
+        "--ptxas-options=-v",
+        "--device-as-default-execution-space",
+    ];
+    all_options.extend(options);
+
+    let failed = |error: NvrtcError| BackendError::Device(format!("NVRTC: {error}"));
+    let source = CString::new(source).expect("sources have no NUL");
     let program = result::create_program(&source, None).map_err(failed)?;
-    // SAFETY: the program is live until it is destroyed below, `source` outlives it, and the buffer has the size that
-    // NVRTC asks for.
+    // SAFETY: the program is live until it is destroyed below, and `source` outlives it.
     unsafe {
-        let compiled = result::compile_program(program, &options);
+        let compiled = result::compile_program(program, &all_options);
         let log = result::get_program_log(program)
             .map(|log| CStr::from_ptr(log.as_ptr()).to_string_lossy().into_owned())
             .unwrap_or_default();
-        let (mut size, mut cubin) = (0, Vec::new());
-        let fetched = compiled
-            .and_then(|()| sys::nvrtcGetCUBINSize(program, &mut size).result())
-            .and_then(|()| {
-                cubin.resize(size, 0u8);
-                sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result()
-            });
+        let cubin = compiled.and_then(|()| read_cubin(program));
         result::destroy_program(program).map_err(failed)?;
-        fetched.map_err(|error| BackendError::Device(format!("NVRTC: {error}\n{log}")))?;
-        Ok(Compiled { cubin, log })
+        match cubin {
+            Ok(cubin) => Ok(Compiled { cubin, log }),
+            Err(error) => Err(BackendError::Device(format!("NVRTC: {error}\n{log}"))),
+        }
     }
+}
+
+fn require_nvrtc() -> Result<()> {
+    // SAFETY: this only tries to load the library.
+    if unsafe { sys::is_culib_present() } {
+        return Ok(());
+    }
+    Err(BackendError::Unavailable(
+        "libnvrtc was not found; install CUDA 13, and put its lib folder on LD_LIBRARY_PATH".into(),
+    ))
+}
+
+/// # Safety
+///
+/// `program` is live.
+unsafe fn read_cubin(program: sys::nvrtcProgram) -> std::result::Result<Vec<u8>, NvrtcError> {
+    let mut size = 0;
+    // SAFETY: the program is live.
+    unsafe { sys::nvrtcGetCUBINSize(program, &mut size) }.result()?;
+    let mut cubin = vec![0u8; size];
+    // SAFETY: the program is live, and the buffer has the size that NVRTC asked for.
+    unsafe { sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()) }.result()?;
+    Ok(cubin)
 }
 
 impl Module {
     /// Compiles it for an architecture such as `sm_90a`.
     pub fn compile(&self, architecture: &str) -> Result<Compiled> {
-        compile_for(
-            architecture,
-            &self.source(false, None),
-            &["--generate-line-info"],
-        )
+        compile_for(architecture, &self.gpu_source(), &["--generate-line-info"])
     }
 
-    /// The same, through the cache on disk.
+    /// Its machine code, through the cache on disk.
     pub(crate) fn cubin(&self, architecture: &str) -> Result<Vec<u8>> {
-        let failed = |error: std::io::Error| {
+        let failed = |error: io::Error| {
             BackendError::Unavailable(format!("the cache of compiled kernels: {error}"))
         };
-        let build = |path: &std::path::Path| {
-            std::fs::write(path, self.compile(architecture)?.cubin).map_err(failed)
-        };
-        std::fs::read(cached(
-            (self.source(false, None), architecture),
-            "cubin",
-            build,
-        )?)
-        .map_err(failed)
+        let key = (self.gpu_source(), architecture);
+        let path = cache::get_or_compile(self, key, "cubin", |path| {
+            fs::write(path, self.compile(architecture)?.cubin).map_err(failed)
+        })?;
+        fs::read(path).map_err(failed)
     }
 }

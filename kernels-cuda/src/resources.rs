@@ -2,8 +2,9 @@
 
 use twinfer_model::backend::{BackendError, Call, Result};
 
-use crate::Cuda;
-use crate::device::{Launch, Work};
+use crate::backend::Cuda;
+use crate::device::{KernelLaunch, StreamWork};
+use crate::hardware::{WARP_SIZE, h100};
 
 /// One launch on an H100.
 #[derive(Clone, Debug)]
@@ -22,57 +23,72 @@ pub struct Resources {
 }
 
 impl Resources {
-    /// The share of a multiprocessor's 64 warps that can be resident. It has 65,536 registers, given to warps 256 at a
-    /// time in each of four quarters, and 228 KiB of shared memory, of which each block takes 1 KiB more than it uses.
+    fn of(launch: &KernelLaunch) -> Result<Self> {
+        let kernel = launch.kernel;
+        let compiled = launch.module.compile(h100::ARCHITECTURE)?;
+        let registers = compiled
+            .registers(kernel)
+            .ok_or_else(|| BackendError::Device(format!("NVRTC says nothing of {kernel}")))?;
+        Ok(Self {
+            kernel,
+            blocks: launch.grid.iter().product(),
+            threads: launch.threads,
+            registers,
+            shared_bytes: launch.shared_bytes,
+        })
+    }
+
+    /// The share of a multiprocessor's 64 warps that its registers and shared memory let be resident.
     pub fn occupancy(&self) -> f64 {
-        let (warps, by_registers) = (
-            self.threads / 32,
-            16384 / (32 * self.registers).next_multiple_of(256) * 4,
-        );
-        let blocks = (by_registers.min(64) / warps)
-            .min((228 << 10) / (self.shared_bytes + 1024))
-            .min(32);
-        (blocks * warps) as f64 / 64.0
+        let warps_per_block = self.threads / WARP_SIZE;
+        let blocks = (self.warps_by_registers() / warps_per_block)
+            .min(self.blocks_by_shared_memory())
+            .min(h100::MAX_BLOCKS_PER_SM);
+        (blocks * warps_per_block) as f64 / h100::MAX_WARPS_PER_SM as f64
+    }
+
+    fn warps_by_registers(&self) -> usize {
+        let per_warp =
+            (WARP_SIZE * self.registers).next_multiple_of(h100::REGISTER_ALLOCATION_UNIT);
+        let warps_per_partition = h100::REGISTERS_PER_SM / h100::PARTITIONS_PER_SM / per_warp;
+        (warps_per_partition * h100::PARTITIONS_PER_SM).min(h100::MAX_WARPS_PER_SM)
+    }
+
+    fn blocks_by_shared_memory(&self) -> usize {
+        h100::SHARED_BYTES_PER_SM / (self.shared_bytes + h100::RESERVED_SHARED_BYTES_PER_BLOCK)
     }
 }
 
 impl Cuda {
     /// Each launch that `call` makes. It needs NVRTC.
     pub fn resources(&mut self, call: Call) -> Result<Vec<Resources>> {
-        let of = |Launch {
-                      module,
-                      kernel,
-                      grid,
-                      threads,
-                      shared_bytes,
-                      ..
-                  }: Launch| {
-            let log = module.compile("sm_90a")?.log;
-            let used = log
-                .split_once(&format!("entry function '{kernel}'"))
-                .and_then(|(_, rest)| rest.split_once("Used "));
-            let registers = used.and_then(|(_, rest)| rest.split(' ').next()?.parse().ok());
-            let registers = registers
-                .ok_or_else(|| BackendError::Device(format!("NVRTC says nothing of {kernel}")))?;
-            Ok(Resources {
-                kernel,
-                blocks: grid.iter().product(),
+        self.launches(&[call])?
+            .iter()
+            .filter_map(StreamWork::kernel)
+            .map(Resources::of)
+            .collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn occupancy_is_set_by_the_scarcest_resource() {
+        let resident_warps = |threads, registers, shared_bytes| {
+            let resources = Resources {
+                kernel: "",
+                blocks: 1,
                 threads,
                 registers,
                 shared_bytes,
-            })
+            };
+            64.0 * resources.occupancy()
         };
-        let kernel = |work| {
-            if let Work::Kernel(launch) = work {
-                Some(launch)
-            } else {
-                None
-            }
-        };
-        self.launches(&[call])?
-            .into_iter()
-            .filter_map(kernel)
-            .map(of)
-            .collect()
+        assert_eq!(resident_warps(128, 32, 0), 64.0);
+        assert_eq!(resident_warps(128, 34, 0), 48.0, "registers");
+        assert_eq!(resident_warps(128, 32, 114 << 10), 4.0, "shared memory");
+        assert_eq!(resident_warps(32, 32, 0), 32.0, "blocks");
     }
 }

@@ -1,14 +1,12 @@
-//! The kernels' sources, which are embedded, and the cache of what they compile to.
+//! The kernels' sources, which are embedded, and the text that a compiler is given for each module.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
-
-use twinfer_model::backend::{BackendError, Result};
+use std::fmt;
 
 macro_rules! embed {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../kernels/", $name)))),*] };
 }
+
+/// The name and the text of each file in `kernels/`.
 const FILES: &[(&str, &str)] = &embed![
     "attention.cu",
     "attention_plain.cu",
@@ -31,11 +29,13 @@ const FILES: &[(&str, &str)] = &embed![
     "wgmma.cuh"
 ];
 
+const EMULATOR_HEADERS: [&str; 2] = ["emulator.h", "emulator_wgmma.h"];
+
 /// A source file, specialised by macros.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Module {
-    pub(crate) file: &'static str,
-    pub(crate) macros: Vec<(&'static str, usize)>,
+    file: &'static str,
+    macros: Vec<(&'static str, usize)>,
     /// The most dynamic shared memory of its kernels, which is the macro `SHARED_BYTES`.
     pub(crate) shared_bytes: usize,
 }
@@ -43,38 +43,24 @@ pub struct Module {
 impl fmt::Display for Module {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(self.file)?;
-        self.macros
-            .iter()
-            .try_for_each(|(name, value)| write!(f, " {name}={value}"))
+        for (name, value) in &self.macros {
+            write!(f, " {name}={value}")?;
+        }
+        Ok(())
     }
 }
 
-/// Replaces some text of the sources, to plant a fault.
-pub(crate) type Edit = Option<(&'static str, &'static str)>;
-
 impl Module {
-    /// One text, with each header in the place where it is first included.
-    pub(crate) fn source(&self, emulated: bool, edit: Edit) -> String {
-        let fixed = [("SHARED_BYTES", self.shared_bytes)]
-            .into_iter()
-            .chain(emulated.then_some(("EMULATED", 1)));
-        let mut text: String = self
-            .macros
-            .iter()
-            .copied()
-            .chain(fixed)
-            .map(|(name, value)| format!("#define {name} {value}\n"))
-            .collect();
-        include(
-            self.file,
-            &mut if emulated {
-                Vec::new()
-            } else {
-                vec!["emulator.h", "emulator_wgmma.h"]
-            },
-            &mut text,
-        );
-        edit.map_or(text.clone(), |(from, to)| text.replace(from, to))
+    pub(crate) fn new(
+        file: &'static str,
+        macros: &[(&'static str, usize)],
+        shared_bytes: usize,
+    ) -> Self {
+        Self {
+            file,
+            macros: macros.into(),
+            shared_bytes,
+        }
     }
 
     /// Whether it needs Hopper.
@@ -84,64 +70,57 @@ impl Module {
 
     /// The kernels that it defines.
     pub(crate) fn kernels(&self) -> impl Iterator<Item = &'static str> {
-        content(self.file)
+        file_text(self.file)
             .lines()
             .filter_map(|line| line.strip_prefix("KERNEL(")?.split(',').next())
     }
+
+    /// The whole text for NVRTC.
+    pub(crate) fn gpu_source(&self) -> String {
+        let mut text = self.defines();
+        include(self.file, &mut EMULATOR_HEADERS.to_vec(), &mut text);
+        text
+    }
+
+    /// The whole text for g++.
+    pub(crate) fn emulator_source(&self) -> String {
+        let mut text = self.defines() + "#define EMULATED 1\n";
+        include(self.file, &mut Vec::new(), &mut text);
+        text
+    }
+
+    fn defines(&self) -> String {
+        let mut text = String::new();
+        for (name, value) in &self.macros {
+            text += &format!("#define {name} {value}\n");
+        }
+        text + &format!("#define SHARED_BYTES {}\n", self.shared_bytes)
+    }
 }
 
-fn content(name: &str) -> &'static str {
-    FILES
+fn file_text(name: &str) -> &'static str {
+    let (_, text) = FILES
         .iter()
         .find(|&&(file, _)| file == name)
-        .expect("every source is embedded")
-        .1
+        .expect("every source is embedded");
+    text
 }
 
-fn include(name: &'static str, seen: &mut Vec<&'static str>, text: &mut String) {
-    if seen.contains(&name) {
+/// Appends a file to `text`, with each header in the place where it is first included. Files in `skipped` are left
+/// out. `#line` directives keep the compiler's messages pointing at the real files.
+fn include(name: &'static str, skipped: &mut Vec<&'static str>, text: &mut String) {
+    if skipped.contains(&name) {
         return;
     }
-    seen.push(name);
+    skipped.push(name);
     *text += &format!("#line 1 \"{name}\"\n");
-    for (line, number) in content(name).lines().zip(2..) {
+    for (line, next_line_number) in file_text(name).lines().zip(2..) {
         if let Some(header) = line.strip_prefix("#include \"") {
-            include(header.trim_end_matches('"'), seen, text);
-            *text += &format!("#line {number} \"{name}\"");
+            include(header.trim_end_matches('"'), skipped, text);
+            *text += &format!("#line {next_line_number} \"{name}\"");
         } else if line != "#pragma once" {
             *text += line;
         }
         text.push('\n');
     }
-}
-
-/// The file that `build` makes from `key`, kept in the user's cache folder. It appears whole or not at all.
-pub(crate) fn cached(
-    key: impl Hash,
-    extension: &str,
-    build: impl FnOnce(&Path) -> Result<()>,
-) -> Result<PathBuf> {
-    let folder = dirs::cache_dir()
-        .unwrap_or_else(|| ".cache".into())
-        .join("twinfer/kernels");
-    let mut hasher = DefaultHasher::new();
-    key.hash(&mut hasher);
-    let path = folder.join(format!("{:016x}.{extension}", hasher.finish()));
-    if !path.exists() {
-        let failed = |error: io::Error| {
-            BackendError::Unavailable(format!(
-                "cannot keep compiled kernels in {}: {error}; set XDG_CACHE_HOME",
-                folder.display()
-            ))
-        };
-        let partial = fs::create_dir_all(&folder)
-            .and_then(|()| tempfile::NamedTempFile::new_in(&folder))
-            .map_err(failed)?
-            .into_temp_path();
-        build(&partial)?;
-        partial
-            .persist(&path)
-            .map_err(|error| failed(error.error))?;
-    }
-    Ok(path)
 }

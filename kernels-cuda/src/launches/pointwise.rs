@@ -1,221 +1,201 @@
-use twinfer_model::Dtype;
+//! Launches of `pointwise.cu`: the operations that pass over each row once.
+
 use twinfer_model::backend::{
-    Argmax, Column, Embed, Gate, GatedNorm, Gating, Norm, Rotary, Select,
+    Argmax, Column, Embed, Gate, GatedNorm, Gating, Norm, Result, Rotary, Select,
 };
 
-use super::{Launcher, module};
-use crate::Module;
-use crate::arguments::{Address, Rows, arguments, pages};
+use super::launcher::Launcher;
+use crate::arguments::{Address, Argument, DeviceView, arguments};
+use crate::device::KernelLaunch;
+use crate::format::{NumberFormat, WORD_BYTES};
+use crate::hardware::{MAX_THREADS_PER_BLOCK, VECTOR_LEN, WARP_SIZE};
+use crate::sources::Module;
 
-/// The module for these rows, and how many numbers its threads move at once.
-fn pointwise(rows: &[Rows]) -> (Module, usize) {
-    let vector = if rows.iter().all(Rows::is_aligned) {
-        8
-    } else {
-        1
-    };
-    (module("pointwise.cu", &[("VECTOR", vector)], 256), vector)
+/// Threads in a block, for every kernel but `add_norm` and `argmax`.
+const THREADS: usize = 128;
+const MAX_NORM_THREADS: usize = 512;
+/// `argmax` needs the most shared memory: a value and an index for each warp.
+const SHARED_BYTES: usize = 2 * WORD_BYTES * (MAX_THREADS_PER_BLOCK / WARP_SIZE);
+/// `gated_norm` gives half a warp to each head.
+const GATED_NORM_HEADS_PER_BLOCK: usize = THREADS / (WARP_SIZE / 2);
+/// `rotary` gives a warp to each head.
+const ROTARY_HEADS_PER_BLOCK: usize = THREADS / WARP_SIZE;
+/// Stands for the count of rows where an index is never past the end.
+const UNBOUNDED_ROWS: usize = i32::MAX as usize;
+
+/// `pointwise.cu`, specialised for how many numbers a thread moves at once.
+#[derive(Clone, Copy)]
+struct Vectorized {
+    vector_len: usize,
 }
 
-/// Whole warps for the vectors of a row, up to `most` threads.
-fn threads_for(width: usize, vector: usize, most: usize) -> usize {
-    width.div_ceil(vector).next_multiple_of(32).min(most)
-}
-
-impl Launcher<'_> {
-    fn gather(&mut self, x: Rows, count: usize, indices: Column, out: Rows, rows: usize) {
-        let ((module, vector), first) = (
-            pointwise(&[x, out]),
-            self.address(indices.buffer).plus(4 * indices.offset),
-        );
-        self.launch(
-            module,
-            "gather",
-            [rows, out.width.div_ceil(128 * vector), 1],
-            128,
-            &arguments![x, count, first, indices.stride, out],
-        );
+impl Vectorized {
+    /// Whole vectors if all these views allow, and else single numbers.
+    fn over(views: &[DeviceView]) -> Self {
+        let is_aligned = views.iter().all(DeviceView::is_aligned);
+        Self {
+            vector_len: if is_aligned { VECTOR_LEN } else { 1 },
+        }
     }
 
-    pub(super) fn embed(
-        &mut self,
-        Embed {
-            table,
-            tokens,
-            out,
-            rows,
-        }: Embed,
-    ) {
-        self.gather(
-            Rows::dense(self.cuda.matrices[table.id][0], Dtype::Bf16, out.width),
-            table.shape.rows,
-            tokens,
-            self.rows(out),
-            rows,
-        );
+    fn module(self) -> Module {
+        Module::new("pointwise.cu", &[("VECTOR", self.vector_len)], SHARED_BYTES)
     }
 
-    pub(super) fn select(
-        &mut self,
-        Select {
-            x,
-            indices,
-            out,
-            rows,
-        }: Select,
-    ) {
-        self.gather(
-            self.rows(x),
-            i32::MAX as usize,
-            indices,
-            self.rows(out),
-            rows,
-        );
-    }
-
-    pub(super) fn gate(
-        &mut self,
-        Gate {
-            gating,
-            x,
-            gate,
-            out,
-            rows,
-        }: Gate,
-    ) {
-        let [x, gate, out] = [x, gate, out].map(|view| self.rows(view));
-        let (code, (module, vector)): (usize, _) = match gating {
-            Gating::Sigmoid => (0, pointwise(&[x, gate, out])),
-            Gating::Silu => (1, pointwise(&[x, gate, out])),
-            Gating::AddScaled => (2, pointwise(&[x, out])),
-        };
-        self.launch(
-            module,
-            "gate",
-            [rows, out.width.div_ceil(128 * vector), 1],
-            128,
-            &arguments![code, x, gate, out],
-        );
-    }
-
-    pub(super) fn combine(
-        &mut self,
-        x: Rows,
-        weights: Address,
-        parts: usize,
-        out: Rows,
+    /// A launch with a thread for each vector of `rows` rows of `width` numbers.
+    fn thread_per_vector(
+        self,
+        kernel: &'static str,
         rows: usize,
-    ) {
-        let (module, vector) = pointwise(&[x, out]);
-        self.launch(
-            module,
-            "combine",
-            [rows, out.width.div_ceil(128 * vector), 1],
-            128,
-            &arguments![x, weights, parts, out],
-        );
+        width: usize,
+        arguments: &[Argument],
+    ) -> KernelLaunch {
+        let grid = [rows, width.div_ceil(THREADS * self.vector_len), 1];
+        KernelLaunch::new(self.module(), kernel, grid, THREADS, arguments)
     }
 
-    pub(super) fn norm(
-        &mut self,
-        Norm {
-            x,
-            residual,
-            first,
-            weight,
-            eps,
-            out,
-            rows,
-        }: Norm,
-    ) {
-        let ([x, residual, out], weight) = (
-            [x, residual, out].map(|view| self.rows(view)),
-            Rows::dense(self.address(weight), Dtype::F32, x.width),
-        );
-        let (module, vector) = pointwise(&[x, residual, out]);
-        self.launch(
-            module,
-            "add_norm",
-            [rows, 1, 1],
-            threads_for(x.width, vector, 512),
-            &arguments![x, residual, first, weight, eps, out],
-        );
+    /// Whole warps that cover a row of `width` numbers.
+    fn threads_for_row(self, width: usize) -> usize {
+        width.div_ceil(self.vector_len).next_multiple_of(WARP_SIZE)
     }
+}
 
-    pub(super) fn gated_norm(
-        &mut self,
-        GatedNorm {
-            x,
-            gate,
-            weight,
-            dim,
-            eps,
-            out,
-            rows,
-        }: GatedNorm,
-    ) {
-        let ([x, gate, out], weight) = (
-            [x, gate, out].map(|view| self.rows(view)),
-            Rows::dense(self.address(weight), Dtype::F32, dim),
-        );
-        let grid = [rows, x.width.div_ceil(8 * dim), 1];
-        self.launch(
-            pointwise(&[x, gate, weight, out]).0,
-            "gated_norm",
-            grid,
-            128,
-            &arguments![x, gate, weight, eps, out],
-        );
-    }
+pub(super) fn embed(launcher: &mut Launcher, call: &Embed) -> Result<()> {
+    let format = NumberFormat::of_embedding(call.table.shape.dtype())?;
+    let numbers = launcher.allocations.matrices[call.table.id].numbers;
+    let table = DeviceView::contiguous(numbers, format, call.out.width);
+    let out = launcher.view(call.out)?;
+    let vocabulary = call.table.shape.rows;
+    gather(launcher, table, vocabulary, call.tokens, out, call.rows);
+    Ok(())
+}
 
-    pub(super) fn argmax(&mut self, Argmax { logits, out, rows }: Argmax) {
-        let logits = self.rows(logits);
-        let (module, vector) = pointwise(&[logits]);
-        self.launch(
-            module,
-            "argmax",
-            [rows, 1, 1],
-            threads_for(logits.width, vector, 1024),
-            &arguments![logits, self.address(out)],
-        );
-    }
+pub(super) fn select(launcher: &mut Launcher, call: &Select) -> Result<()> {
+    let x = launcher.view(call.x)?;
+    let out = launcher.view(call.out)?;
+    gather(launcher, x, UNBOUNDED_ROWS, call.indices, out, call.rows);
+    Ok(())
+}
 
-    pub(super) fn rotary(
-        &mut self,
-        Rotary {
-            x,
-            norms,
-            eps,
-            angles,
-            out,
-            cache,
-            part,
-        }: Rotary,
-    ) {
-        let ([x, angles, out], heads) = ([x, angles, out].map(|view| self.rows(view)), cache.heads);
-        let (norms, tables) = (
-            norms.map_or(Address(0), |norms| self.address(norms)),
-            self.tables(part, 0),
-        );
-        let pages = pages(
-            self.address(cache.buffer),
-            cache.page_bytes,
-            cache.dtype,
-            cache.block_size,
-        );
-        let grid = [
-            part.rows().len(),
-            (heads.query + 2 * heads.kv).div_ceil(4),
-            1,
-        ];
-        self.launch(
-            pointwise(&[]).0,
-            "rotary",
-            grid,
-            128,
-            &arguments![
-                x, norms, eps, angles, out, pages, heads.kv, heads.dim, tables
-            ],
-        );
-    }
+/// `out[r] = x[indices[r]]`, or zeros for an index past `x_rows`.
+fn gather(
+    launcher: &mut Launcher,
+    x: DeviceView,
+    x_rows: usize,
+    indices: Column,
+    out: DeviceView,
+    rows: usize,
+) {
+    let first_index = launcher
+        .address(indices.buffer)
+        .plus(WORD_BYTES * indices.offset);
+    let arguments = arguments![x, x_rows, first_index, indices.stride, out];
+    let kernels = Vectorized::over(&[x, out]);
+    launcher.push(kernels.thread_per_vector("gather", rows, out.width, &arguments));
+}
+
+pub(super) fn gate(launcher: &mut Launcher, call: &Gate) -> Result<()> {
+    let x = launcher.view(call.x)?;
+    let gate = launcher.view(call.gate)?;
+    let out = launcher.view(call.out)?;
+    // As the `enum` in `pointwise.cu` numbers them.
+    let code: usize = match call.gating {
+        Gating::Sigmoid => 0,
+        Gating::Silu => 1,
+        Gating::AddScaled => 2,
+    };
+    let kernels = match call.gating {
+        Gating::Sigmoid | Gating::Silu => Vectorized::over(&[x, gate, out]),
+        // A row has a single gate, which is never read as a vector.
+        Gating::AddScaled => Vectorized::over(&[x, out]),
+    };
+    let arguments = arguments![code, x, gate, out];
+    launcher.push(kernels.thread_per_vector("gate", call.rows, out.width, &arguments));
+    Ok(())
+}
+
+/// Adds up the `parts` rows of `x` that belong to each row of `out`, under `weights` unless that is null.
+pub(super) fn combine(
+    launcher: &mut Launcher,
+    x: DeviceView,
+    weights: Address,
+    parts: usize,
+    out: DeviceView,
+    rows: usize,
+) {
+    let arguments = arguments![x, weights, parts, out];
+    let kernels = Vectorized::over(&[x, out]);
+    launcher.push(kernels.thread_per_vector("combine", rows, out.width, &arguments));
+}
+
+pub(super) fn norm(launcher: &mut Launcher, call: &Norm) -> Result<()> {
+    let x = launcher.view(call.x)?;
+    let residual = launcher.view(call.residual)?;
+    let out = launcher.view(call.out)?;
+    let weight = launcher.floats(call.weight, x.width);
+    let kernels = Vectorized::over(&[x, residual, out]);
+    launcher.push(KernelLaunch::new(
+        kernels.module(),
+        "add_norm",
+        [call.rows, 1, 1],
+        kernels.threads_for_row(x.width).min(MAX_NORM_THREADS),
+        &arguments![x, residual, call.first, weight, call.eps, out],
+    ));
+    Ok(())
+}
+
+pub(super) fn gated_norm(launcher: &mut Launcher, call: &GatedNorm) -> Result<()> {
+    let x = launcher.view(call.x)?;
+    let gate = launcher.view(call.gate)?;
+    let out = launcher.view(call.out)?;
+    let weight = launcher.floats(call.weight, call.dim);
+    let blocks_per_row = x.width.div_ceil(GATED_NORM_HEADS_PER_BLOCK * call.dim);
+    launcher.push(KernelLaunch::new(
+        Vectorized::over(&[x, gate, weight, out]).module(),
+        "gated_norm",
+        [call.rows, blocks_per_row, 1],
+        THREADS,
+        &arguments![x, gate, weight, call.eps, out],
+    ));
+    Ok(())
+}
+
+pub(super) fn argmax(launcher: &mut Launcher, call: &Argmax) -> Result<()> {
+    let logits = launcher.view(call.logits)?;
+    let out = launcher.address(call.out);
+    let kernels = Vectorized::over(&[logits]);
+    let threads = kernels.threads_for_row(logits.width);
+    launcher.push(KernelLaunch::new(
+        kernels.module(),
+        "argmax",
+        [call.rows, 1, 1],
+        threads.min(MAX_THREADS_PER_BLOCK),
+        &arguments![logits, out],
+    ));
+    Ok(())
+}
+
+pub(super) fn rotary(launcher: &mut Launcher, call: &Rotary) -> Result<()> {
+    let x = launcher.view(call.x)?;
+    let angles = launcher.view(call.angles)?;
+    let out = launcher.view(call.out)?;
+    let norms = match call.norms {
+        Some(norms) => launcher.address(norms),
+        None => Address::NULL,
+    };
+    let pages = launcher.kv_pages(call.cache)?;
+    let tables = launcher.attention_tables(call.part);
+    let heads = call.cache.heads;
+    let blocks_per_row = (heads.query + 2 * heads.kv).div_ceil(ROTARY_HEADS_PER_BLOCK);
+    launcher.push(KernelLaunch::new(
+        // This kernel moves single numbers in either module.
+        Vectorized::over(&[]).module(),
+        "rotary",
+        [call.part.rows().len(), blocks_per_row, 1],
+        THREADS,
+        &arguments![
+            x, norms, call.eps, angles, out, pages, heads.kv, heads.dim, tables
+        ],
+    ));
+    Ok(())
 }
