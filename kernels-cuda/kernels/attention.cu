@@ -9,6 +9,8 @@
 // launch serves any context.
 #include "softmax.cuh"
 
+static_assert(CACHE == BF16 || is_fp8(CACHE), "this kernel does not handle the cache's format");
+
 const int QUERIES = DECODE ? 16 : 64, OWN_KEYS = DECODE ? KEYS / 4 : KEYS;
 const int VECTOR_BYTES = DIM * width_of(CACHE), PITCH = VECTOR_BYTES + 16;
 

@@ -3,10 +3,10 @@
 // dimensions of their values.
 #include "common.cuh"
 
-const int MOST_DIM = 512;
+const int MAX_DIM = 512;
 
 struct Shared {
-    float query[MOST_DIM], mixed[MOST_DIM], weights[32];
+    float query[MAX_DIM], mixed[MAX_DIM], weights[32];
     const u8* values[32];
 };
 

@@ -6,6 +6,8 @@
 #include "softmax.cuh"
 #include "wgmma.cuh"
 
+static_assert(CACHE == BF16 || is_fp8(CACHE), "this kernel does not handle the cache's format");
+
 const int THREADS = 256, QUERIES = 128, KEYS = 64, PANELS = DIM / 64;
 // Four threads share a key and its value, and each has this many 16-byte words of either.
 const int VECTOR_BYTES = DIM * width_of(CACHE), WORDS = VECTOR_BYTES / 64;

@@ -3,11 +3,13 @@
 
 #include "prims.cuh"
 
+// The same numbers as in src/format.rs.
 enum { F32, BF16, E4M3, E5M2 };
 
 const u32 WHOLE_WARP = ~0u;
 #define MINUS_INFINITY __uint_as_float(0xff800000)
 
+DEVICE constexpr bool is_fp8(int dtype) { return dtype == E4M3 || dtype == E5M2; }
 DEVICE constexpr int width_of(int dtype) { return dtype == F32 ? 4 : dtype == BF16 ? 2 : 1; }
 DEVICE constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 DEVICE float sigmoid(float x) { return 1 / (1 + __expf(-x)); }
@@ -40,12 +42,14 @@ DEVICE float high_bf16(u32 pair) { return __uint_as_float(pair & 0xffff0000); }
 // The FP8 numbers in bytes 1 and 3 of a word, as bfloat16. Shifted into place they are too small by the difference
 // of the biases, subnormals included, so one product makes them exact. NaN becomes a finite number.
 DEVICE u32 widen_fp8(u32 word, int dtype) {
+    require_format(is_fp8(dtype));
     const u32 shifted = (word & 0x80008000) | (word & 0x7f007f00) >> (dtype == E4M3 ? 4 : 3);
     return multiply_bf16(shifted, dtype == E4M3 ? 0x7b807b80 : 0x77807780);
 }
 
 // Rounds to the nearest, ties to even, and saturates.
 DEVICE u8 to_fp8(float value, int dtype) {
+    require_format(is_fp8(dtype));
     const int mantissa = dtype == E4M3 ? 3 : 2, bias = dtype == E4M3 ? 7 : 15, shift = 23 - mantissa;
     const u32 bits = __float_as_uint(value) & 0x7fffffff;
     const int normal = ((bits + (1 << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift) - ((127 - bias) << mantissa);
@@ -71,6 +75,7 @@ template <int N> DEVICE void read(const u8* at, int dtype, float (&values)[N]) {
         const Words<4> low = read_words<4>(at), high = read_words<4>(at + 16);
         UNROLL for (int i = 0; i < 4; i++) values[i] = __uint_as_float(low.word[i]), values[4 + i] = __uint_as_float(high.word[i]);
     } else {
+        require_format(dtype == BF16);
         const Words<4> pairs = read_words<4>(at);
         UNROLL for (int i = 0; i < 4; i++) values[2 * i] = low_bf16(pairs.word[i]), values[2 * i + 1] = high_bf16(pairs.word[i]);
     }
@@ -84,6 +89,7 @@ template <int N> DEVICE void write(u8* at, int dtype, const float (&values)[N]) 
         UNROLL for (int i = 0; i < 4; i++) low.word[i] = __float_as_uint(values[i]), high.word[i] = __float_as_uint(values[4 + i]);
         write_words(at, low), write_words(at + 16, high);
     } else {
+        require_format(dtype == BF16);
         Words<4> pairs;
         UNROLL for (int i = 0; i < 4; i++) pairs.word[i] = pack_bf16(values[2 * i], values[2 * i + 1]);
         write_words(at, pairs);
@@ -110,7 +116,7 @@ struct Pages {
 
 DEVICE u8* page(Pages pages, u32 block) { return pages.start + block * pages.page_bytes; }
 
-// A step's tables, as twinfer_model::backend::Tables describes them, and where one part of the step begins.
+// A step's tables, as twinfer_model::backend::Tables describes them, and where the call's sequences begin.
 struct Tables {
     const int *rows, *sequences, *blocks;
     int groups, group, first_sequence, first_row;

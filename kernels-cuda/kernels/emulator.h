@@ -144,11 +144,11 @@ static Dim blockIdx, gridDim, blockDim;
 namespace emulator {
 
 // Returns what went wrong, or null.
-template <auto FUNCTION, class... Parameter> static const char* launch(void (*)(Parameter...), int most_threads, const Launch& launch) {
+template <auto FUNCTION, class... Parameter> static const char* launch(void (*)(Parameter...), int max_threads, const Launch& launch) {
     const int sizes[] = {sizeof(Parameter)...};
     if (launch.argument_count != sizeof...(Parameter) || memcmp(sizes, launch.argument_sizes, sizeof sizes)) return "the arguments do not match the kernel's parameters";
     const Dim grid = launch.grid;
-    if (launch.threads <= 0 || launch.threads % 32 || launch.threads > most_threads) return "the block's size is not whole warps within the kernel's bound";
+    if (launch.threads <= 0 || launch.threads % 32 || launch.threads > max_threads) return "the block's size is not whole warps within the kernel's bound";
     if (grid.x < 1 || grid.y < 1 || grid.z < 1 || grid.y > 65535 || grid.z > 65535) return "the grid is empty or too large";
     if (launch.shared_bytes > 227 << 10) return "a block has at most 227 KiB of shared memory";
 
@@ -205,6 +205,10 @@ DEVICE u8* shared_bytes() { return emulator::shared; }
 
 DEVICE void require_aligned(const void* address, int bytes) {
     if ((u64)address % bytes) emulator::fail("a vector access is misaligned");
+}
+
+DEVICE void require_format(bool is_handled) {
+    if (!is_handled) emulator::fail("a number format reaches code that does not handle it");
 }
 
 // The layout is the one in prims.cuh, from the PTX ISA's "Matrix Fragments for mma.m16n8k16".

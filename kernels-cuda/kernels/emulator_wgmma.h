@@ -33,14 +33,14 @@ struct Product {
     float before[64];
 };
 
-const int MOST_PRODUCTS = 16;
-static Product products[256][MOST_PRODUCTS];
+const int MAX_PRODUCTS = 16;
+static Product products[256][MAX_PRODUCTS];
 
 static void issue(Product product) {
     Product* own = products[current->index.x];
     if (!current->handed_over) fail("a wgmma has no fence before it");
     if (current->unpublished) fail("a wgmma may not see a copy, for want of a proxy fence");
-    if (current->products == MOST_PRODUCTS || current->index.x >= 256) fail("too many wgmma are in flight");
+    if (current->products == MAX_PRODUCTS || current->index.x >= 256) fail("too many wgmma are in flight");
     if (product.b >> 46 != 1 << 16 || (!product.registers && product.a >> 46 != 1 << 16)) fail("only the 128-byte swizzle is emulated");
     product.is_first = true;
     for (int earlier = 0; earlier < current->products; earlier++) product.is_first &= own[earlier].sums != product.sums;

@@ -9,6 +9,8 @@
 // If GATED, an mma tile has 8 gate rows above the 8 up rows that go with them, so one lane has both for the activation.
 #include "gemm.cuh"
 
+static_assert(WEIGHT == BF16 || WEIGHT == E4M3, "this kernel does not handle the weights' format");
+
 const int THREADS = 32 * WARPS_M * WARPS_N, ROWS = 16 * TILES_M * WARPS_M, TOKENS = 8 * TILES_N * WARPS_N;
 const int OUTPUTS = GATED ? ROWS / 2 : ROWS;
 // Rows of 128 bytes are padded, so that the lanes of a load fall in different banks.

@@ -25,6 +25,8 @@ DEVICE u8* shared_bytes() {
 
 // On a GPU a misaligned access is a fault by itself.
 DEVICE void require_aligned(const void*, int) {}
+// A kernel cannot return an error, so the host refuses formats first, in src/format.rs. The emulator checks that it has.
+DEVICE void require_format(bool) {}
 
 // c += a b for a 16 x 16 by 16 x 8 tile of bfloat16, spread over a warp. With g = lane / 4 and t = lane % 4:
 //   a[0..3] hold rows (g, g + 8, g, g + 8) at depths (2t, 2t, 2t + 8, 2t + 8), and the depth after each;

@@ -43,10 +43,10 @@ DEVICE int sum_before(int value) {
 }
 
 // One block sorts the choices by counting. Its first warp lays the experts out, a run of them to each lane.
-KERNEL(group, 1024)(const int* experts, int choices, int expert_count, int tile_rows, int* order, Tile* tiles, int most_tiles) {
+KERNEL(group, 1024)(const int* experts, int choices, int expert_count, int tile_rows, int* order, Tile* tiles, int max_tiles) {
     int* places = shared<int[SHARED_BYTES / 4]>();
     for (int expert = threadIdx.x; expert < expert_count; expert += blockDim.x) places[expert] = 0;
-    for (int tile = threadIdx.x; tile < most_tiles; tile += blockDim.x) tiles[tile] = {0, 0, 0};
+    for (int tile = threadIdx.x; tile < max_tiles; tile += blockDim.x) tiles[tile] = {0, 0, 0};
     __syncthreads();
     for (int choice = threadIdx.x; choice < choices; choice += blockDim.x) {
         if (experts[choice] >= 0) atomicAdd(&places[experts[choice]], 1);
