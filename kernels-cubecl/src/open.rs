@@ -1,134 +1,114 @@
 //! Finding a device. CubeCL panics where there is none, so each runtime's own library is asked first.
 
 use std::path::Path;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
-use cubecl::Compiler;
-use cubecl::cuda::{CudaCompiler, CudaRuntime};
+use cubecl::cuda::CudaRuntime;
 use cubecl::features::MmaConfig;
 use cubecl::ir::{ElemType, FloatKind};
 use cubecl::prelude::*;
 use cubecl::wgpu::{Vulkan, WgpuDevice, WgpuRuntime};
-use twinfer_model::backend::{Backend, BackendError, BackendInfo, Call, Result};
+use cudarc::driver::CudaContext;
+use twinfer_model::backend::{Backend, BackendError, BackendInfo, Result};
 use twinfer_model::{Bytes, Dtype};
 
-use crate::Tuning;
-use crate::backend::{Cube, fault};
+use crate::device::CubeDevice;
+use crate::error::{fault, unsupported_dtype};
+use crate::kernels::common::MIN_PLANE_UNITS;
+use crate::kernels::gemm::{MMA_PLANE_UNITS, MMA_TILE};
+use crate::tuning::Tuning;
 
 /// Earlier versions of Mesa's lavapipe end a loop after about 65,000 iterations, and say nothing.
 const OLDEST_MESA: u32 = 25;
 
 /// CubeCL on the CUDA GPU if there is one, and else on the system's Vulkan device.
 pub fn open(mode: Dtype) -> Result<Box<dyn Backend>> {
-    // SAFETY: it only tries to load the library.
-    let context = unsafe { cudarc::driver::sys::is_culib_present() }
-        .then(|| cudarc::driver::CudaContext::new(0).ok())
-        .flatten();
-    let Some(context) = context else {
-        return Ok(Box::new(on_vulkan(mode)?));
-    };
-    // SAFETY: as above.
-    if !unsafe { cudarc::nvrtc::sys::is_culib_present() }
-        || cubecl::cuda::install::cuda_path().is_none()
-    {
-        return Err(BackendError::Unavailable(
-            "CubeCL's CUDA runtime needs libnvrtc and the toolkit's headers; set CUDA_PATH".into(),
-        ));
-    }
-    let mut info = BackendInfo::new(
-        format!("{}, CubeCL on CUDA", context.name().map_err(fault)?),
-        Dtype::F32,
-    );
-    info.gpu_memory = Some(Bytes(context.total_mem().map_err(fault)? as u64));
-    Ok(Box::new(on(
-        CudaRuntime::client(&Default::default()),
-        info,
-        mode,
-    )?))
-}
-
-fn on<R: Runtime>(client: ComputeClient<R>, info: BackendInfo, mode: Dtype) -> Result<Cube<R>> {
-    let (hardware, features) = (&client.properties().hardware, client.features());
-    // CubeCL does not list plane operations for a software device, where they work all the same.
-    if hardware.plane_size_min < 8 {
-        return Err(BackendError::Unavailable(format!(
-            "{} has planes of fewer than 8 units",
-            info.device
-        )));
-    }
-    let [narrow, wide] = [FloatKind::BF16, FloatKind::F32].map(|kind| ElemType::Float(kind).into());
-    let tile = MmaConfig {
-        a_type: narrow,
-        b_type: narrow,
-        cd_type: wide,
-        m: 16,
-        n: 16,
-        k: 16,
-    };
-    let tensor_cores = mode != Dtype::F32
-        && features.matmul.cmma.contains(&tile)
-        && [hardware.plane_size_min, hardware.plane_size_max] == [32; 2];
-    Ok(Cube::new(client, info, tensor_cores))
-}
-
-fn on_vulkan(mode: Dtype) -> Result<Cube<WgpuRuntime>> {
-    static ADAPTER: LazyLock<Option<wgpu::AdapterInfo>> = LazyLock::new(|| {
-        let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-            backends: wgpu::Backends::VULKAN,
-            ..wgpu::InstanceDescriptor::new_without_display_handle()
-        });
-        let present =
-            !cubecl::future::block_on(instance.enumerate_adapters(wgpu::Backends::VULKAN))
-                .is_empty();
-        present.then(|| {
-            cubecl::wgpu::init_setup::<Vulkan>(&WgpuDevice::DefaultDevice, Default::default())
-                .adapter
-                .get_info()
-        })
-    });
-    let advice = format!(
-        "install a GPU's driver, or Mesa {OLDEST_MESA} or later (mesa-vulkan-drivers) to run on the CPU"
-    );
-    let adapter = ADAPTER.as_ref().ok_or_else(|| {
-        BackendError::Unavailable(format!(
-            "the backend `cubecl` found neither CUDA nor a Vulkan device; {advice}"
-        ))
-    })?;
-    let software = adapter.device_type == wgpu::DeviceType::Cpu;
-    if software && is_old_mesa(&adapter.driver_info) {
-        return Err(BackendError::Unavailable(format!(
-            "lavapipe from {} gives wrong results in long loops; {advice}",
-            adapter.driver_info
-        )));
-    }
-    let name = format!(
-        "{}, CubeCL on Vulkan{}",
-        adapter.name,
-        if software { " on the CPU" } else { "" }
-    );
-    let cube = on(
-        WgpuRuntime::client(&WgpuDevice::DefaultDevice),
-        BackendInfo::new(name, Dtype::F32),
-        mode,
-    )?;
-    // A software device is there to check results, and timing would make that several times slower.
-    Ok(Cube {
-        tuning: if software {
-            Tuning::Usual
-        } else {
-            Tuning::Timed
-        },
-        ..cube
+    Ok(match first_cuda_gpu() {
+        Some(context) => Box::new(on_cuda(&context, mode)?),
+        None => Box::new(on_vulkan(mode)?),
     })
 }
 
 /// CubeCL on the system's Vulkan device, with this `tuning`. Timed choices are kept in `folder`.
 pub fn open_on_vulkan(mode: Dtype, tuning: Tuning, folder: &Path) -> Result<Box<dyn Backend>> {
-    Ok(Box::new(Cube {
-        tuning,
-        tuning_folder: folder.into(),
-        ..on_vulkan(mode)?
-    }))
+    let mut device = on_vulkan(mode)?;
+    device.tuner.tuning = tuning;
+    device.tuner.folder = folder.into();
+    Ok(Box::new(device))
+}
+
+/// Whether `mode` lets products round their factors to bfloat16.
+pub(crate) fn is_fast_mode(mode: Dtype) -> Result<bool> {
+    match mode {
+        Dtype::F32 => Ok(false),
+        Dtype::Bf16 => Ok(true),
+        other => Err(unsupported_dtype("activations", other)),
+    }
+}
+
+fn first_cuda_gpu() -> Option<Arc<CudaContext>> {
+    // SAFETY: this only tries to load the library.
+    if !unsafe { cudarc::driver::sys::is_culib_present() } {
+        return None;
+    }
+    CudaContext::new(0).ok()
+}
+
+fn on_cuda(context: &CudaContext, mode: Dtype) -> Result<CubeDevice<CudaRuntime>> {
+    // SAFETY: this only tries to load the library.
+    let has_nvrtc = unsafe { cudarc::nvrtc::sys::is_culib_present() };
+    if !has_nvrtc || cubecl::cuda::install::cuda_path().is_none() {
+        return Err(BackendError::Unavailable(
+            "CubeCL's CUDA runtime needs libnvrtc and the toolkit's headers; set CUDA_PATH".into(),
+        ));
+    }
+    let name = format!("{}, CubeCL on CUDA", context.name().map_err(fault)?);
+    let mut info = BackendInfo::new(name, Dtype::F32);
+    info.gpu_memory = Some(Bytes(context.total_mem().map_err(fault)? as u64));
+    on_client(CudaRuntime::client(&Default::default()), info, mode)
+}
+
+pub(crate) fn on_vulkan(mode: Dtype) -> Result<CubeDevice<WgpuRuntime>> {
+    // CubeCL sets a device up once in a process.
+    static ADAPTER: LazyLock<Option<wgpu::AdapterInfo>> = LazyLock::new(set_up_vulkan);
+    let advice = format!(
+        "install a GPU's driver, or Mesa {OLDEST_MESA} or later (mesa-vulkan-drivers) to run on the CPU"
+    );
+    let Some(adapter) = &*ADAPTER else {
+        return Err(BackendError::Unavailable(format!(
+            "the backend `cubecl` found neither CUDA nor a Vulkan device; {advice}"
+        )));
+    };
+    let is_software = adapter.device_type == wgpu::DeviceType::Cpu;
+    if is_software && is_old_mesa(&adapter.driver_info) {
+        return Err(BackendError::Unavailable(format!(
+            "lavapipe from {} gives wrong results in long loops; {advice}",
+            adapter.driver_info
+        )));
+    }
+    let place = if is_software { " on the CPU" } else { "" };
+    let name = format!("{}, CubeCL on Vulkan{place}", adapter.name);
+    let client = WgpuRuntime::client(&WgpuDevice::DefaultDevice);
+    let mut device = on_client(client, BackendInfo::new(name, Dtype::F32), mode)?;
+    if is_software {
+        // A software device is there to check results, and timing would make that several times slower.
+        device.tuner.tuning = Tuning::Usual;
+    }
+    Ok(device)
+}
+
+/// Sets CubeCL up on the default Vulkan device, if there is any.
+fn set_up_vulkan() -> Option<wgpu::AdapterInfo> {
+    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
+        backends: wgpu::Backends::VULKAN,
+        ..wgpu::InstanceDescriptor::new_without_display_handle()
+    });
+    let adapters = cubecl::future::block_on(instance.enumerate_adapters(wgpu::Backends::VULKAN));
+    if adapters.is_empty() {
+        return None;
+    }
+    let setup = cubecl::wgpu::init_setup::<Vulkan>(&WgpuDevice::DefaultDevice, Default::default());
+    Some(setup.adapter.get_info())
 }
 
 fn is_old_mesa(driver: &str) -> bool {
@@ -138,38 +118,37 @@ fn is_old_mesa(driver: &str) -> bool {
         .is_some_and(|major| major < OLDEST_MESA)
 }
 
-/// The CUDA that CubeCL generates for a call on a GPU with tensor cores. `prepare` sets the call up on a Vulkan device,
-/// so no GPU is needed.
-pub fn cuda_sources(
+fn on_client<R: Runtime>(
+    client: ComputeClient<R>,
+    info: BackendInfo,
     mode: Dtype,
-    prepare: impl FnOnce(&mut dyn Backend) -> Result<Call>,
-) -> Result<Vec<String>> {
-    let mut cube = on_vulkan(mode)?;
-    let call = prepare(&mut cube)?;
-    (cube.tensor_cores, cube.sources) = (mode != Dtype::F32, Some(Default::default()));
-    let note = || {
-        (0..3).try_for_each(|index| {
-            cube.tuning = Tuning::Fixed(index);
-            cube.launch(&call)
-        })
-    };
-    // CubeCL gathers arguments in a thread's own storage, where those of a kernel that is never launched would stay.
-    std::thread::scope(|scope| scope.spawn(note).join())
-        .map_err(|_| fault("a kernel cannot be generated"))??;
-    cube.sources
-        .into_iter()
-        .flat_map(|noted| noted.into_inner().expect("no holder panics"))
-        .collect()
+) -> Result<CubeDevice<R>> {
+    // Only the size is checked: CubeCL does not list plane operations for a software device, where they work.
+    if (client.properties().hardware.plane_size_min as usize) < MIN_PLANE_UNITS {
+        return Err(BackendError::Unavailable(format!(
+            "{} has planes of fewer than {MIN_PLANE_UNITS} units",
+            info.device
+        )));
+    }
+    let uses_tensor_cores = is_fast_mode(mode)? && has_tensor_cores(&client);
+    tracing::debug!(uses_tensor_cores, "opened {}", info.device);
+    Ok(CubeDevice::new(client, info, uses_tensor_cores))
 }
 
-pub(crate) fn to_cuda(definition: KernelDefinition) -> Result<String> {
-    let compiled = CudaCompiler::default().compile(
-        definition,
-        &Default::default(),
-        ExecutionMode::Checked,
-        AddressType::U32.unsigned_type(),
-    );
-    compiled.map(|kernel| kernel.to_string()).map_err(fault)
+/// Whether the device has the tile and the planes that the GEMM kernel's tensor-core path is written for.
+fn has_tensor_cores<R: Runtime>(client: &ComputeClient<R>) -> bool {
+    let tile = MmaConfig {
+        a_type: ElemType::Float(FloatKind::BF16).into(),
+        b_type: ElemType::Float(FloatKind::BF16).into(),
+        cd_type: ElemType::Float(FloatKind::F32).into(),
+        m: MMA_TILE as u32,
+        n: MMA_TILE as u32,
+        k: MMA_TILE as u32,
+    };
+    let hardware = &client.properties().hardware;
+    client.features().matmul.cmma.contains(&tile)
+        && hardware.plane_size_min as usize == MMA_PLANE_UNITS
+        && hardware.plane_size_max as usize == MMA_PLANE_UNITS
 }
 
 #[cfg(test)]

@@ -1,58 +1,134 @@
 //! The kernels, really executed, and compiled for an H100.
 
-use std::collections::BTreeSet;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::SystemTime;
 
-use twinfer_kernels_cubecl::{Tuning, open_on_vulkan};
+use twinfer_kernels_cubecl::{Tuning, cuda_sources, open_on_vulkan};
 use twinfer_kernels_reference::conformance::{Case, benchmarks, compare, suite};
 use twinfer_model::Dtype;
+use twinfer_model::backend::{BackendError, Call};
 
 /// CubeCL has one client for the process, and a fault in it reaches whoever flushes next.
 static DEVICE: Mutex<()> = Mutex::new(());
 
-fn assert_pass(cases: impl IntoIterator<Item = Case>, tuning: Tuning, folder: &Path) {
+/// The operations whose kernels have several sizes.
+const TUNED_OPS: [&str; 3] = ["gemm", "moe", "gdn_prefill"];
+
+fn assert_pass(cases: &[Case], tuning: Tuning, folder: &Path) {
     let _alone = DEVICE.lock();
-    let failure = |case: Case| {
-        let actual = case.run(&mut *open_on_vulkan(case.mode, tuning, folder).unwrap());
-        let verdict = actual.map(|actual| compare(&case, &actual, &case.expected().unwrap()));
-        (!verdict.as_ref().is_ok_and(|verdict| verdict.passed()))
-            .then(|| format!("{} {}: {verdict:?}\n", case.op(), case.shape()))
-    };
-    let failures: String = cases.into_iter().filter_map(failure).collect();
+    let mut failures = String::new();
+    for case in cases {
+        let mut backend = open_on_vulkan(case.mode, tuning, folder).unwrap();
+        let actual = case.run(&mut *backend);
+        let verdict = actual.map(|actual| compare(case, &actual, &case.expected().unwrap()));
+        if !verdict.as_ref().is_ok_and(|verdict| verdict.passed()) {
+            failures += &format!("{} {}: {verdict:?}\n", case.op(), case.shape());
+        }
+    }
     assert!(failures.is_empty(), "{tuning:?}: {failures}");
 }
 
-fn tunable() -> impl Iterator<Item = Case> {
-    suite().into_iter().filter(|case| {
-        case.mode == Dtype::F32 && ["gemm", "moe", "gdn_prefill"].contains(&case.op())
-    })
+/// The cases of `op` in the float32 mode. There is at least one.
+fn cases_of(op: &str) -> Vec<Case> {
+    let mut cases = suite();
+    cases.retain(|case| case.mode == Dtype::F32 && case.op() == op);
+    assert!(!cases.is_empty(), "the suite has no {op}");
+    cases
 }
 
 #[test]
 #[ignore = "needs a Vulkan device, such as lavapipe"]
 fn every_case_passes_at_every_size() {
-    assert_pass(suite(), Tuning::Usual, Path::new(""));
-    (0..3).for_each(|index| assert_pass(tunable(), Tuning::Fixed(index), Path::new("")));
+    assert_pass(&suite(), Tuning::Usual, Path::new(""));
+    let tuned = TUNED_OPS.map(cases_of).concat();
+    for index in 0..3 {
+        assert_pass(&tuned, Tuning::Fixed(index), Path::new(""));
+    }
+}
+
+fn modification_times(folder: &Path) -> BTreeMap<PathBuf, SystemTime> {
+    let files = folder.read_dir().unwrap().map(Result::unwrap);
+    files
+        .map(|file| (file.path(), file.metadata().unwrap().modified().unwrap()))
+        .collect()
 }
 
 #[test]
 #[ignore = "needs a Vulkan device, such as lavapipe"]
 fn timing_leaves_results_alone_and_happens_once() {
     let folder = tempfile::tempdir().unwrap();
-    let written = [(); 2].map(|()| {
-        let cases = tunable().filter(|case| {
-            ["x 320", "heads of 32/16"]
-                .iter()
-                .any(|size| case.shape().contains(size))
+    let mut cases = TUNED_OPS.map(cases_of).concat();
+    cases.retain(|case| case.shape().contains("x 320") || case.shape().contains("heads of 32/16"));
+
+    assert_pass(&cases, Tuning::Timed, folder.path());
+    let written = modification_times(folder.path());
+    assert_eq!(written.len(), 2);
+
+    assert_pass(&cases, Tuning::Timed, folder.path());
+    assert_eq!(modification_times(folder.path()), written);
+}
+
+/// Asserts that the first case of `op` is refused with `reason` after `change`, and that the refusal leaves nothing
+/// behind to spoil the next launch.
+fn assert_refused(op: &str, reason: &str, change: impl FnOnce(&mut Call)) {
+    let case = cases_of(op).remove(0);
+    let outcome = {
+        let _alone = DEVICE.lock();
+        let mut backend = open_on_vulkan(case.mode, Tuning::Usual, Path::new("")).unwrap();
+        let mut call = case.prepare(&mut *backend).unwrap();
+        change(&mut call);
+        backend.run(&[call])
+    };
+    match outcome {
+        Err(BackendError::Unsupported(given)) => assert!(given.contains(reason), "{given}"),
+        other => panic!("{op}, {reason}: {other:?}"),
+    }
+    assert_pass(&[case], Tuning::Usual, Path::new(""));
+}
+
+#[test]
+#[ignore = "needs a Vulkan device, such as lavapipe"]
+fn a_format_that_no_kernel_takes_is_refused() {
+    for fp8 in [Dtype::E4m3, Dtype::E5m2] {
+        let opened = open_on_vulkan(fp8, Tuning::Usual, Path::new(""));
+        assert!(matches!(opened, Err(BackendError::Unsupported(_))));
+        assert_refused("gdn_decode", "GDN states", |call| {
+            let Call::Delta(delta) = call else { panic!() };
+            delta.states.dtype = fp8;
         });
-        assert_pass(cases, Tuning::Timed, folder.path());
-        BTreeSet::from_iter(folder.path().read_dir().unwrap().map(|file| {
-            file.map(|file| (file.path(), file.metadata().unwrap().modified().unwrap()))
-                .unwrap()
-        }))
+        assert_refused("gdn_conv", "GDN states", |call| {
+            let Call::Conv(conv) = call else { panic!() };
+            conv.states.window_dtype = fp8;
+        });
+    }
+    assert_refused("norm", "activations", |call| {
+        let Call::Norm(norm) = call else { panic!() };
+        norm.out.dtype = Dtype::Bf16;
     });
-    assert!(written[0].len() == 2 && written[0] == written[1]);
+    assert_refused("select", "activations", |call| {
+        let Call::Select(select) = call else { panic!() };
+        select.x.dtype = Dtype::Bf16;
+    });
+    assert_refused("embed", "an embedding", |call| {
+        let Call::Embed(embed) = call else { panic!() };
+        embed.table.shape.block = Some([128, 128]);
+    });
+}
+
+#[test]
+#[ignore = "needs a Vulkan device, such as lavapipe"]
+fn a_head_that_is_too_large_is_refused_and_the_next_call_still_runs() {
+    assert_refused("rotary", "at most 256 numbers", |call| {
+        let Call::Rotary(rotary) = call else { panic!() };
+        rotary.cache.heads.dim = 512;
+    });
+}
+
+fn sources_of(cases: &[Case]) -> BTreeSet<String> {
+    let sources = |case: &Case| cuda_sources(case.mode, |backend| case.prepare(backend)).unwrap();
+    cases.iter().flat_map(sources).collect()
 }
 
 /// The hot kernels are those of the 397B in the fast mode. At other sizes the assembler may spill a few bytes to fit more
@@ -61,27 +137,23 @@ fn timing_leaves_results_alone_and_happens_once() {
 #[ignore = "needs a Vulkan device, NVRTC, and CUDA's headers under CUDA_PATH"]
 fn every_kernel_compiles_for_an_h100_and_the_hot_ones_without_spills() {
     let _alone = DEVICE.lock();
-    let include = format!(
-        "--include-path={}/include",
-        std::env::var("CUDA_PATH").unwrap()
-    );
-    let sources = |case: &Case| {
-        twinfer_kernels_cubecl::cuda_sources(case.mode, |backend| case.prepare(backend)).unwrap()
-    };
-    let hot: BTreeSet<String> = benchmarks(false)
+    let cuda_path = std::env::var("CUDA_PATH").unwrap();
+    let include = format!("--include-path={cuda_path}/include");
+    let hot_cases: Vec<Case> = benchmarks(false)
         .into_iter()
-        .flat_map(|(_, op)| sources(&Case::of(op, Dtype::Bf16).unwrap()))
+        .map(|(_, op)| Case::of(op, Dtype::Bf16).unwrap())
         .collect();
-    let all: BTreeSet<String> = suite()
-        .iter()
-        .flat_map(sources)
-        .chain(hot.clone())
-        .collect();
-    assert!(hot.len() > 20 && hot.iter().any(|source| source.contains("mma_sync")));
-    let spilling = |source: &String| {
+    let hot = sources_of(&hot_cases);
+    assert!(hot.len() > 20);
+    assert!(hot.iter().any(|source| source.contains("mma_sync")));
+
+    let mut spills = String::new();
+    for source in sources_of(&suite()).union(&hot) {
         let compiled = twinfer_kernels_cuda::compile_for("sm_90a", source, &[&include])
             .unwrap_or_else(|error| panic!("{error}"));
-        (compiled.spills() && hot.contains(source)).then_some(compiled.log)
-    };
-    assert_eq!(all.iter().filter_map(spilling).collect::<String>(), "");
+        if compiled.spills() && hot.contains(source) {
+            spills += &compiled.log;
+        }
+    }
+    assert_eq!(spills, "");
 }

@@ -1,319 +1,317 @@
-//! The KV cache, and attention over it.
+//! Flash attention over the paged KV cache.
+//!
+//! The queries that share a KV head (`CUBE_POS_Y`) are numbered token by token. Sixteen units, or lanes, share a query:
+//! each scores one key of a tile, and sums a sixteenth of the output.
 
 use cubecl::prelude::*;
-use twinfer_model::{Dtype, Heads};
 
 use super::common::*;
+use super::kv_cache::{KEY_SECTION, KvLayout, VALUE_SECTION, vector_start};
+use super::packing::unpack;
 
-/// Queries in a cube of the attention kernel, and keys in a tile. It has a unit for each pair.
+/// Queries in a cube, which has a unit for each pair of a query and a key.
 pub const QUERIES: usize = 8;
+/// Keys in a tile.
 pub const KEYS: usize = 16;
+/// What follows the sums in a decode's partial result: the largest score, and the total weight.
+pub const SOFTMAX_WORDS: usize = 2;
+/// A score this far below the largest has next to no weight, and the exponential is not asked for less.
+const MIN_EXPONENT: f32 = -100.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Paging {
-    pub heads: Heads,
-    pub dtype: Dtype,
-    pub block_size: usize,
-    pub page_words: usize,
+/// Numbers from one query, key or value in shared memory to the next. The one extra puts a column in different banks.
+fn pitch_of(layout: KvLayout) -> usize {
+    layout.heads.dim + 1
 }
 
-impl Paging {
-    fn vector_words(self) -> usize {
-        self.heads.dim / per_word(self.dtype)
-    }
+/// Query heads that share a KV head.
+fn group_of(layout: KvLayout) -> usize {
+    layout.heads.query / layout.heads.kv
 }
 
-/// The word at which a token's key (`part` 0) or value (1) begins.
-#[cube]
-fn vector_at(
-    blocks: &Array<u32>,
-    table: usize,
-    position: usize,
-    head: usize,
-    part: usize,
-    #[comptime] paging: Paging,
-) -> usize {
-    let within = (2 * head + part) * paging.block_size + position % paging.block_size;
-    blocks[table + position / paging.block_size] as usize * paging.page_words
-        + within * comptime!(paging.vector_words())
+/// How many numbers of a query's output one lane sums.
+fn share_of(layout: KvLayout) -> usize {
+    layout.heads.dim.div_ceil(KEYS)
 }
 
-/// A cube has one head (`CUBE_POS_Y`) of one row: the queries come first, then the keys, then the values.
-#[cube(launch)]
-pub fn rotary(
-    x: &Rows,
-    keys: usize,
-    norms: &Array<f32>,
-    eps: f32,
-    angles: &Rows,
-    half: usize,
-    out: &mut Rows,
-    cache: &mut Array<u32>,
-    step: &Step,
-    blocks: &Array<u32>,
-    #[comptime] paging: Paging,
-    #[comptime] normalized: bool,
-) {
-    let dim = comptime!(paging.heads.dim);
-    let queries = comptime!(paging.heads.query);
-    let kv = comptime!(paging.heads.kv);
-    let mut head_values = SharedMemory::<f32>::new(dim);
-    let row = step.first_row + CUBE_POS_X as usize;
-    let head = CUBE_POS_Y as usize;
-    let first = select(
-        head < queries,
-        head * dim,
-        keys + head * dim - queries * dim,
-    );
-    let rotates = head < queries + kv;
-    let mut squares = 0.0f32;
-    for i in range_stepped(UNIT_POS as usize, dim, CUBE_DIM as usize) {
-        squares += x.get(row, first + i) * x.get(row, first + i);
-    }
-    let factor = 1.0 / (cube_reduce(squares, false) / dim as f32 + eps).sqrt();
-    for i in range_stepped(UNIT_POS as usize, dim, CUBE_DIM as usize) {
-        let mut value = x.get(row, first + i);
-        if comptime!(normalized) {
-            value *= select(
-                rotates,
-                factor * norms[select(head < queries, i, dim + i)],
-                1.0,
-            );
-        }
-        head_values[i] = value;
-    }
-    sync_cube();
-    for pair in range_stepped(
-        UNIT_POS as usize,
-        select(rotates, half, 0usize),
-        CUBE_DIM as usize,
-    ) {
-        let a = head_values[pair];
-        let b = head_values[half + pair];
-        head_values[pair] = a * angles.get(row, pair) - b * angles.get(row, half + pair);
-        head_values[half + pair] = b * angles.get(row, pair) + a * angles.get(row, half + pair);
-    }
-    sync_cube();
-    if head < queries {
-        for i in range_stepped(UNIT_POS as usize, dim, CUBE_DIM as usize) {
-            out.set(row, first + i, head_values[i]);
-        }
-    } else {
-        let count = comptime!(per_word(paging.dtype));
-        let cached = head - queries;
-        let to = vector_at(
-            blocks,
-            step.table_of(step.sequence_at(row)),
-            step.position_at(row),
-            cached % kv,
-            cached / kv,
-            paging,
-        );
-        for word in range_stepped(UNIT_POS as usize, dim / count, CUBE_DIM as usize) {
-            let mut bits = 0u32;
-            #[unroll]
-            for place in 0..count {
-                bits |= pack(head_values[word * count + place], place, paging.dtype);
-            }
-            cache[to + word] = bits;
-        }
-    }
-}
-
-/// Widens the keys or values from position `first` on. Past the context it repeats the last, since the page holds
-/// anything there.
-#[cube]
-fn stage(
-    cache: &Array<u32>,
-    blocks: &Array<u32>,
-    table: usize,
-    first: usize,
+/// The queries of a cube, and the tiles of keys that it goes through.
+#[derive(CubeType)]
+struct CubeQueries {
+    /// The row of query 0.
+    first_row: usize,
+    first_query: usize,
+    /// Queries in the sequence for a prefill, or in the row for a decode.
+    count: usize,
+    block_table: usize,
+    /// The keys that the cube's last query sees.
     context: usize,
-    part: usize,
-    tile: &mut SharedMemory<f32>,
-    #[comptime] paging: Paging,
-) {
-    let count = comptime!(per_word(paging.dtype));
-    let key = UNIT_POS as usize / QUERIES;
-    let from = vector_at(
-        blocks,
-        table,
-        (first + key).min(context - 1),
-        CUBE_POS_Y as usize,
-        part,
-        paging,
-    );
-    sync_cube();
-    for word in range_stepped(
-        UNIT_POS as usize % QUERIES,
-        comptime!(paging.vector_words()),
-        QUERIES,
-    ) {
-        let bits = cache[from + word];
-        #[unroll]
-        for place in 0..count {
-            tile[key * comptime!(paging.heads.dim + 1) + word * count + place] =
-                unpack(bits, place, paging.dtype);
-        }
-    }
-    sync_cube();
+    first_tile: usize,
+    end_tile: usize,
 }
 
-/// Flash attention. The queries that share a KV head (`CUBE_POS_Y`) are numbered token by token. Sixteen units share a
-/// query: each scores one key of a tile, and sums a sixteenth of the output.
-///
+#[cube]
+impl CubeQueries {
+    /// Ends the cube if it has no queries.
+    fn find(step: &StepTables, #[comptime] layout: KvLayout, #[comptime] is_decode: bool) -> Self {
+        let group = comptime!(group_of(layout));
+        let cubes_per_row = comptime!(group.div_ceil(QUERIES));
+        let mut first_row = step.first_row + CUBE_POS_X as usize / cubes_per_row;
+        let mut first_query = CUBE_POS_X as usize % cubes_per_row * QUERIES;
+        let mut count = group.runtime();
+        if comptime!(!is_decode) {
+            first_row = step.first_row_of(step.first_sequence + CUBE_POS_Z as usize);
+            first_query = CUBE_POS_X as usize * QUERIES;
+            count = step.row_count_of(step.first_sequence + CUBE_POS_Z as usize) * group;
+        }
+        if first_query >= count {
+            terminate!();
+        }
+        let block_table = step.block_table_of(step.sequence_at(first_row));
+        let context =
+            step.position_at(first_row) + (first_query + QUERIES - 1).min(count - 1) / group + 1;
+        let mut first_tile = 0usize;
+        let mut end_tile = (context + KEYS - 1) / KEYS;
+        if comptime!(is_decode) {
+            first_tile = CUBE_POS_Z as usize * end_tile / CUBE_COUNT_Z as usize;
+            end_tile = (CUBE_POS_Z as usize + 1) * end_tile / CUBE_COUNT_Z as usize;
+        }
+        CubeQueries {
+            first_row,
+            first_query,
+            count,
+            block_table,
+            context,
+            first_tile,
+            end_tile,
+        }
+    }
+
+    /// Widens the keys or the values of tile `index` into `tile`. Past the context it repeats the last, since the page
+    /// holds anything there.
+    fn load_tile(
+        &self,
+        cache: &Array<u32>,
+        blocks: &Array<u32>,
+        index: usize,
+        section: usize,
+        tile: &mut SharedMemory<f32>,
+        #[comptime] layout: KvLayout,
+    ) {
+        let per_word = comptime!(layout.packing.per_word());
+        let pitch = comptime!(pitch_of(layout));
+        let first = index * KEYS;
+        let key = UNIT_POS as usize / QUERIES;
+        let position = (first + key).min(self.context - 1);
+        let from = vector_start(
+            blocks,
+            self.block_table,
+            position,
+            CUBE_POS_Y as usize,
+            section,
+            layout,
+        );
+        sync_cube();
+        for word in range_stepped(
+            UNIT_POS as usize % QUERIES,
+            comptime!(layout.vector_words()),
+            QUERIES,
+        ) {
+            let bits = cache[from + word];
+            #[unroll]
+            for place in 0..per_word {
+                tile[key * pitch + word * per_word + place] = unpack(bits, place, layout.packing);
+            }
+        }
+        sync_cube();
+    }
+}
+
+/// One lane's share of a query's softmax over the keys so far.
+#[derive(CubeType)]
+struct OnlineSoftmax {
+    /// The weighted sums of the values, at every sixteenth dimension.
+    sums: Array<f32>,
+    /// The largest score, which has weight 1.
+    largest: f32,
+    /// The sum of the weights.
+    total: f32,
+}
+
+#[cube]
+impl OnlineSoftmax {
+    fn new(#[comptime] layout: KvLayout) -> Self {
+        let share = comptime!(share_of(layout));
+        let mut sums = Array::<f32>::new(share);
+        #[unroll]
+        for i in 0..share {
+            sums[i] = 0.0;
+        }
+        OnlineSoftmax {
+            sums,
+            largest: f32::new(LOWEST),
+            total: f32::new(0.0),
+        }
+    }
+
+    /// Adds the `values` of tile `index` under the scores of the cube's query `local`, up to the end of the `context`.
+    fn add_tile(
+        &mut self,
+        scores: &SharedMemory<f32>,
+        values: &SharedMemory<f32>,
+        local: usize,
+        lane: usize,
+        index: usize,
+        context: usize,
+        #[comptime] layout: KvLayout,
+    ) {
+        let dim = comptime!(layout.heads.dim);
+        let pitch = comptime!(pitch_of(layout));
+        let share = comptime!(share_of(layout));
+        let mut largest = self.largest;
+        for key in 0..KEYS {
+            largest = largest.max(scores[local * KEYS + key]);
+        }
+        let rescale = (self.largest - largest).max(MIN_EXPONENT).exp();
+        self.largest = largest;
+        self.total *= rescale;
+        #[unroll]
+        for i in 0..share {
+            self.sums[i] *= rescale;
+        }
+        for key in 0..KEYS.runtime().min(context - index * KEYS) {
+            let score = scores[local * KEYS + key];
+            let weight = select(
+                score > LOWEST,
+                (score - largest).max(MIN_EXPONENT).exp(),
+                0.0,
+            );
+            self.total += weight;
+            #[unroll]
+            for i in 0..share {
+                self.sums[i] += weight * values[key * pitch + (i * KEYS + lane).min(dim - 1)];
+            }
+        }
+    }
+}
+
 /// A prefill's cube has eight queries (`CUBE_POS_X`) of one sequence (`CUBE_POS_Z`). A decode's has those of one row, and a
-/// split of its context (`CUBE_POS_Z`); its row of `out` is the sum, the largest score and the total weight.
+/// split of its context (`CUBE_POS_Z`); its row of `out` is the sums, the largest score and the total weight.
 #[cube(launch)]
 pub fn attention(
-    queries: &Rows,
+    queries: &FloatRows,
     cache: &Array<u32>,
-    step: &Step,
+    step: &StepTables,
     blocks: &Array<u32>,
-    out: &mut Rows,
-    #[comptime] paging: Paging,
-    #[comptime] decode: bool,
+    out: &mut FloatRows,
+    #[comptime] layout: KvLayout,
+    #[comptime] is_decode: bool,
 ) {
-    let dim = comptime!(paging.heads.dim);
-    let group = comptime!(paging.heads.query / paging.heads.kv);
-    let pitch = comptime!(dim + 1);
-    let share = comptime!(dim.div_ceil(KEYS));
-    let mut own_queries = SharedMemory::<f32>::new(comptime!(QUERIES * pitch));
+    let dim = comptime!(layout.heads.dim);
+    let group = comptime!(group_of(layout));
+    let pitch = comptime!(pitch_of(layout));
+    let mut scaled_queries = SharedMemory::<f32>::new(comptime!(QUERIES * pitch));
     let mut tile = SharedMemory::<f32>::new(comptime!(KEYS * pitch));
     let mut scores = SharedMemory::<f32>::new(comptime!(QUERIES * KEYS));
+    let cube = CubeQueries::find(step, layout, is_decode);
 
-    let per_row = comptime!(group.div_ceil(QUERIES));
-    let mut first_row = step.first_row + CUBE_POS_X as usize / per_row;
-    let mut first_query = CUBE_POS_X as usize % per_row * QUERIES;
-    let mut count = group.runtime();
-    if comptime!(!decode) {
-        first_row = step.row_of(step.first_sequence + CUBE_POS_Z as usize);
-        first_query = CUBE_POS_X as usize * QUERIES;
-        count = step.count_of(step.first_sequence + CUBE_POS_Z as usize) * group;
-    }
-    if first_query >= count {
-        terminate!();
-    }
-    let table = step.table_of(step.sequence_at(first_row));
-    let context =
-        step.position_at(first_row) + (first_query + QUERIES - 1).min(count - 1) / group + 1;
-    let mut begin = 0usize;
-    let mut end = (context + KEYS - 1) / KEYS;
-    if comptime!(decode) {
-        begin = CUBE_POS_Z as usize * end / CUBE_COUNT_Z as usize;
-        end = (CUBE_POS_Z as usize + 1) * end / CUBE_COUNT_Z as usize;
-    }
-
+    // Units past the last query repeat it, so that they still load tiles, but write nothing.
     let local = UNIT_POS as usize / KEYS;
     let lane = UNIT_POS as usize % KEYS;
-    let exists = first_query + local < count;
-    let query = (first_query + local).min(count - 1);
-    let row = first_row + query / group;
+    let exists = cube.first_query + local < cube.count;
+    let query = (cube.first_query + local).min(cube.count - 1);
+    let row = cube.first_row + query / group;
     let head = CUBE_POS_Y as usize * group + query % group;
     for i in range_stepped(lane, dim, KEYS) {
-        own_queries[local * pitch + i] =
+        scaled_queries[local * pitch + i] =
             queries.get(row, head * dim + i) * comptime!(1.0 / (dim as f32).sqrt());
     }
-    let mut mixed = Array::<f32>::new(share);
-    #[unroll]
-    for i in 0..share {
-        mixed[i] = 0.0;
-    }
-    let mut largest = f32::new(LOWEST);
-    let mut total = 0.0f32;
+
+    let mut softmax = OnlineSoftmax::new(layout);
     let position = step.position_at(row);
-    for index in begin..end {
-        stage(
-            cache,
-            blocks,
-            table,
-            index * KEYS,
-            context,
-            0usize,
-            &mut tile,
-            paging,
-        );
+    for index in cube.first_tile..cube.end_tile {
+        cube.load_tile(cache, blocks, index, KEY_SECTION, &mut tile, layout);
         let mut score = f32::new(LOWEST);
         if exists && index * KEYS + lane <= position {
             score = 0.0;
             for i in 0..dim {
-                score += own_queries[local * pitch + i] * tile[lane * pitch + i];
+                score += scaled_queries[local * pitch + i] * tile[lane * pitch + i];
             }
         }
         scores[UNIT_POS as usize] = score;
-        stage(
-            cache,
-            blocks,
-            table,
-            index * KEYS,
-            context,
-            1usize,
-            &mut tile,
-            paging,
-        );
+        cube.load_tile(cache, blocks, index, VALUE_SECTION, &mut tile, layout);
         if exists {
-            let mut raised = largest;
-            for key in 0..KEYS {
-                raised = raised.max(scores[local * KEYS + key]);
-            }
-            let rescale = (largest - raised).max(-100.0).exp();
-            largest = raised;
-            total *= rescale;
-            #[unroll]
-            for i in 0..share {
-                mixed[i] *= rescale;
-            }
-            for key in 0..KEYS.runtime().min(context - index * KEYS) {
-                let next = scores[local * KEYS + key];
-                let weight = select(next > LOWEST, (next - raised).max(-100.0).exp(), 0.0);
-                total += weight;
-                #[unroll]
-                for i in 0..share {
-                    mixed[i] += weight * tile[key * pitch + (i * KEYS + lane).min(dim - 1)];
-                }
-            }
+            softmax.add_tile(&scores, &tile, local, lane, index, cube.context, layout);
         }
     }
+    write_result(
+        &softmax, out, step, row, head, lane, exists, layout, is_decode,
+    );
+}
 
-    let share_of_one = 1.0 / total;
-    let part = ((row - step.first_row) * comptime!(paging.heads.query) + head)
-        * CUBE_COUNT_Z as usize
-        + CUBE_POS_Z as usize;
+/// Writes a prefill's output, or a decode's partial result, if the lane's query `exists`.
+#[cube]
+fn write_result(
+    softmax: &OnlineSoftmax,
+    out: &mut FloatRows,
+    step: &StepTables,
+    row: usize,
+    head: usize,
+    lane: usize,
+    exists: bool,
+    #[comptime] layout: KvLayout,
+    #[comptime] is_decode: bool,
+) {
+    let dim = comptime!(layout.heads.dim);
+    let normalizer = 1.0 / softmax.total;
+    let query = (row - step.first_row) * comptime!(layout.heads.query) + head;
+    let partial = query * CUBE_COUNT_Z as usize + CUBE_POS_Z as usize;
     #[unroll]
-    for i in 0..share {
+    for i in 0..comptime!(share_of(layout)) {
         if exists && i * KEYS + lane < dim {
-            if comptime!(decode) {
-                out.set(part, i * KEYS + lane, mixed[i]);
+            if comptime!(is_decode) {
+                out.set(partial, i * KEYS + lane, softmax.sums[i]);
             } else {
-                out.set(row, head * dim + i * KEYS + lane, mixed[i] * share_of_one);
+                out.set(
+                    row,
+                    head * dim + i * KEYS + lane,
+                    softmax.sums[i] * normalizer,
+                );
             }
         }
     }
-    if decode && exists && lane < 2 {
-        out.set(part, dim + lane, select(lane == 0, largest, total));
+    if is_decode && exists && lane < SOFTMAX_WORDS {
+        out.set(
+            partial,
+            dim + lane,
+            select(lane == 0, softmax.largest, softmax.total),
+        );
     }
 }
 
 /// Joins the `splits` of one row (`CUBE_POS_X`) and head (`CUBE_POS_Y`).
 #[cube(launch)]
-pub fn merge(partials: &Rows, splits: usize, dim: usize, first_row: usize, out: &mut Rows) {
+pub fn merge(
+    partials: &FloatRows,
+    splits: usize,
+    dim: usize,
+    first_row: usize,
+    out: &mut FloatRows,
+) {
     let first = (CUBE_POS_X * CUBE_COUNT_Y + CUBE_POS_Y) as usize * splits;
     let mut largest = f32::new(LOWEST);
-    for part in first..first + splits {
-        largest = largest.max(partials.get(part, dim));
+    for partial in first..first + splits {
+        largest = largest.max(partials.get(partial, dim));
     }
     for i in range_stepped(UNIT_POS as usize, dim, CUBE_DIM as usize) {
         let mut sum = 0.0f32;
         let mut total = 0.0f32;
-        for part in first..first + splits {
-            let factor = (partials.get(part, dim) - largest).max(-100.0).exp();
-            sum += factor * partials.get(part, i);
-            total += factor * partials.get(part, dim + 1);
+        for partial in first..first + splits {
+            let factor = (partials.get(partial, dim) - largest)
+                .max(MIN_EXPONENT)
+                .exp();
+            sum += factor * partials.get(partial, i);
+            total += factor * partials.get(partial, dim + 1);
         }
-        out.set(
-            first_row + CUBE_POS_X as usize,
-            CUBE_POS_Y as usize * dim + i,
-            sum / total,
-        );
+        let row = first_row + CUBE_POS_X as usize;
+        out.set(row, CUBE_POS_Y as usize * dim + i, sum / total);
     }
 }

@@ -11,6 +11,11 @@
 pub(crate) mod attention;
 pub(crate) mod common;
 pub(crate) mod gdn;
+pub(crate) mod gdn_conv;
+pub(crate) mod gdn_decode;
+pub(crate) mod gdn_prefill;
 pub(crate) mod gemm;
+pub(crate) mod kv_cache;
+pub(crate) mod packing;
 pub(crate) mod pointwise;
 pub(crate) mod routing;

@@ -2,10 +2,10 @@
 //! `CUBE_POS_Y` and the units cover its columns.
 
 use cubecl::prelude::*;
-use twinfer_model::Dtype;
 use twinfer_model::backend::Gating;
 
 use super::common::*;
+use super::packing::{Packing, load};
 
 /// Copies `count` words to word `first` on, or zeros them if `clear`.
 #[cube(launch)]
@@ -26,6 +26,7 @@ pub fn copy(
     }
 }
 
+/// The unit's column.
 #[cube]
 fn column() -> usize {
     (CUBE_POS_Y * CUBE_DIM + UNIT_POS) as usize
@@ -42,23 +43,30 @@ pub fn gather(
     indices: &Array<u32>,
     offset: usize,
     stride: usize,
-    out: &mut Rows,
+    out: &mut FloatRows,
     width: usize,
-    #[comptime] dtype: Dtype,
+    #[comptime] packing: Packing,
 ) {
     let row = CUBE_POS_X as usize;
     if column() < width {
         let index = indices[offset + row * stride] as usize;
         let mut value = 0.0f32;
         if index < count {
-            value = load(words, first + index * pitch, column(), dtype);
+            value = load(words, first + index * pitch, column(), packing);
         }
         out.set(row, column(), value);
     }
 }
 
+/// Multiplies by a gate, as [`Gating`] says.
 #[cube(launch)]
-pub fn gate(x: &Rows, gates: &Rows, out: &mut Rows, width: usize, #[comptime] gating: Gating) {
+pub fn gate(
+    x: &FloatRows,
+    gates: &FloatRows,
+    out: &mut FloatRows,
+    width: usize,
+    #[comptime] gating: Gating,
+) {
     let row = CUBE_POS_X as usize;
     if column() < width {
         let value = x.get(row, column());
@@ -75,7 +83,13 @@ pub fn gate(x: &Rows, gates: &Rows, out: &mut Rows, width: usize, #[comptime] ga
 
 /// The weighted sum of each token's `parts` rows. A row of weight 0 may never have been written.
 #[cube(launch)]
-pub fn combine(x: &Rows, weights: &Array<f32>, parts: usize, out: &mut Rows, width: usize) {
+pub fn combine(
+    x: &FloatRows,
+    weights: &Array<f32>,
+    parts: usize,
+    out: &mut FloatRows,
+    width: usize,
+) {
     let row = CUBE_POS_X as usize;
     if column() < width {
         let mut sum = 0.0f32;
@@ -88,45 +102,42 @@ pub fn combine(x: &Rows, weights: &Array<f32>, parts: usize, out: &mut Rows, wid
     }
 }
 
-/// A cube has a row.
+/// Adds `x` to the residual, and normalises that by its root mean square. A cube has a row.
 #[cube(launch)]
 pub fn add_norm(
-    x: &Rows,
-    residual: &mut Rows,
+    x: &FloatRows,
+    residual: &mut FloatRows,
     weight: &Array<f32>,
     eps: f32,
-    out: &mut Rows,
+    out: &mut FloatRows,
     width: usize,
-    #[comptime] first: bool,
+    #[comptime] is_first: bool,
 ) {
     let row = CUBE_POS_X as usize;
     let mut squares = 0.0f32;
     for column in range_stepped(UNIT_POS as usize, width, CUBE_DIM as usize) {
         let mut sum = x.get(row, column);
-        if comptime!(!first) {
+        if comptime!(!is_first) {
             sum += residual.get(row, column);
         }
         residual.set(row, column, sum);
         squares += sum * sum;
     }
-    let factor = 1.0 / (cube_reduce(squares, false) / width as f32 + eps).sqrt();
+    let factor = 1.0 / (cube_sum(squares) / width as f32 + eps).sqrt();
     for column in range_stepped(UNIT_POS as usize, width, CUBE_DIM as usize) {
-        out.set(
-            row,
-            column,
-            residual.get(row, column) * factor * weight[column],
-        );
+        let normalized = residual.get(row, column) * factor * weight[column];
+        out.set(row, column, normalized);
     }
 }
 
-/// A cube has one head (`CUBE_POS_Y`).
+/// The RMS norm of each head, times `silu` of its gates. A cube has one head (`CUBE_POS_Y`).
 #[cube(launch)]
 pub fn gated_norm(
-    x: &Rows,
-    gates: &Rows,
+    x: &FloatRows,
+    gates: &FloatRows,
     weight: &Array<f32>,
     eps: f32,
-    out: &mut Rows,
+    out: &mut FloatRows,
     dim: usize,
 ) {
     let row = CUBE_POS_X as usize;
@@ -135,19 +146,16 @@ pub fn gated_norm(
     for column in range_stepped(first + UNIT_POS as usize, first + dim, CUBE_DIM as usize) {
         squares += x.get(row, column) * x.get(row, column);
     }
-    let factor = 1.0 / (cube_reduce(squares, false) / dim as f32 + eps).sqrt();
+    let factor = 1.0 / (cube_sum(squares) / dim as f32 + eps).sqrt();
     for column in range_stepped(first + UNIT_POS as usize, first + dim, CUBE_DIM as usize) {
-        out.set(
-            row,
-            column,
-            x.get(row, column) * factor * weight[column - first] * silu(gates.get(row, column)),
-        );
+        let normalized = x.get(row, column) * factor * weight[column - first];
+        out.set(row, column, normalized * silu(gates.get(row, column)));
     }
 }
 
-/// A cube has a row.
+/// The first column with the largest logit. A cube has a row.
 #[cube(launch)]
-pub fn argmax(logits: &Rows, out: &mut Array<u32>, width: usize) {
+pub fn argmax(logits: &FloatRows, out: &mut Array<u32>, width: usize) {
     let row = CUBE_POS_X as usize;
     let mut best = f32::new(LOWEST);
     let mut index = 0usize;
@@ -157,7 +165,7 @@ pub fn argmax(logits: &Rows, out: &mut Array<u32>, width: usize) {
             index = column;
         }
     }
-    let winner = first_with(best, cube_reduce(best, true), index);
+    let winner = lowest_index_with(best, cube_max(best), index);
     if UNIT_POS == 0 {
         out[row] = winner as u32;
     }

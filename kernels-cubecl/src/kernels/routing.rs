@@ -5,15 +5,21 @@ use cubecl::prelude::*;
 
 use super::common::*;
 
+// The words of a tile: its expert, its first place in the order of choices, and its count of them.
+pub const TILE_EXPERT: usize = 0;
+pub const TILE_FIRST: usize = 1;
+pub const TILE_COUNT: usize = 2;
+pub const TILE_WORDS: usize = 3;
+
 /// A cube has a token. It finds each expert as the best that comes after the one before. Experts are numbered from
-/// `first`, and a choice outside the `held` ones is `held`, with weight 0.
+/// `first_local`, and a choice of another rank's expert is `local_experts`, with weight 0.
 #[cube(launch)]
 pub fn route(
-    logits: &Rows,
-    count: usize,
+    logits: &FloatRows,
+    all_experts: usize,
     top_k: usize,
-    first: usize,
-    held: usize,
+    first_local: usize,
+    local_experts: usize,
     experts: &mut Array<u32>,
     weights: &mut Array<f32>,
     #[comptime] renormalize: bool,
@@ -26,29 +32,30 @@ pub fn route(
     for rank in 0..top_k {
         let mut best = f32::new(LOWEST);
         let mut index = 0usize;
-        for expert in range_stepped(UNIT_POS as usize, count, CUBE_DIM as usize) {
+        for expert in range_stepped(UNIT_POS as usize, all_experts, CUBE_DIM as usize) {
             let logit = logits.get(row, expert);
             if logit > best && (logit < last || (logit == last && expert > last_expert)) {
                 best = logit;
                 index = expert;
             }
         }
-        last = cube_reduce(best, true);
-        last_expert = first_with(best, last, index);
+        last = cube_max(best);
+        last_expert = lowest_index_with(best, last, index);
         largest = select(rank == 0, last, largest);
         total += (last - largest).exp();
         if UNIT_POS == 0 {
-            let is_held = last_expert >= first && last_expert < first + held;
-            experts[row * top_k + rank] = select(is_held, last_expert - first, held) as u32;
-            weights[row * top_k + rank] = select(is_held, (last - largest).exp(), 0.0f32);
+            let is_local = last_expert >= first_local && last_expert < first_local + local_experts;
+            experts[row * top_k + rank] =
+                select(is_local, last_expert - first_local, local_experts) as u32;
+            weights[row * top_k + rank] = select(is_local, (last - largest).exp(), 0.0f32);
         }
     }
     if comptime!(!renormalize) {
         let mut own = 0.0f32;
-        for expert in range_stepped(UNIT_POS as usize, count, CUBE_DIM as usize) {
+        for expert in range_stepped(UNIT_POS as usize, all_experts, CUBE_DIM as usize) {
             own += (logits.get(row, expert) - largest).exp();
         }
-        total = cube_reduce(own, false);
+        total = cube_sum(own);
     }
     if UNIT_POS == 0 {
         for choice in row * top_k..(row + 1) * top_k {
@@ -57,51 +64,64 @@ pub fn route(
     }
 }
 
-/// One cube sorts the choices by counting. A tile is three words: its expert, its first place in `order`, its count.
+/// One cube sorts the choices by counting, and cuts each expert's into tiles of at most `tile_tokens`.
 #[cube(launch)]
 pub fn group(
     experts: &Array<u32>,
     choices: usize,
-    tile_rows: u32,
+    tile_tokens: u32,
     order: &mut Array<u32>,
     tiles: &mut Array<u32>,
-    most_tiles: usize,
-    #[comptime] count: usize,
+    max_tiles: usize,
+    #[comptime] local_experts: usize,
 ) {
-    let places = SharedMemory::<Atomic<u32>>::new(count);
-    for expert in range_stepped(UNIT_POS as usize, count, CUBE_DIM as usize) {
+    // Each expert's count of choices, and later the place in `order` for its next one.
+    let places = SharedMemory::<Atomic<u32>>::new(local_experts);
+    for expert in range_stepped(UNIT_POS as usize, local_experts, CUBE_DIM as usize) {
         places[expert].store(0u32);
     }
     sync_cube();
     for choice in range_stepped(UNIT_POS as usize, choices, CUBE_DIM as usize) {
-        if (experts[choice] as usize) < count {
+        if (experts[choice] as usize) < local_experts {
             places[experts[choice] as usize].fetch_add(1u32);
         }
     }
     sync_cube();
     if UNIT_POS == 0 {
-        let mut place = 0u32;
-        let mut tile = 0usize;
-        for expert in 0..count {
-            let own = places[expert].load();
-            for done in range_stepped(0u32, own, tile_rows) {
-                tiles[3 * tile] = expert as u32;
-                tiles[3 * tile + 1] = place + done;
-                tiles[3 * tile + 2] = tile_rows.min(own - done);
-                tile += 1;
-            }
-            places[expert].store(place);
-            place += own;
-        }
-        for unused in tile..most_tiles {
-            tiles[3 * unused + 2] = 0u32;
-        }
+        lay_out_tiles(&places, tile_tokens, tiles, max_tiles, local_experts);
     }
     sync_cube();
     for choice in range_stepped(UNIT_POS as usize, choices, CUBE_DIM as usize) {
-        if (experts[choice] as usize) < count {
+        if (experts[choice] as usize) < local_experts {
             let place = places[experts[choice] as usize].fetch_add(1u32);
             order[place as usize] = choice as u32;
         }
+    }
+}
+
+/// Writes every tile, and turns each expert's count in `places` into its first place in the order.
+#[cube]
+fn lay_out_tiles(
+    places: &SharedMemory<Atomic<u32>>,
+    tile_tokens: u32,
+    tiles: &mut Array<u32>,
+    max_tiles: usize,
+    #[comptime] local_experts: usize,
+) {
+    let mut place = 0u32;
+    let mut tile = 0usize;
+    for expert in 0..local_experts {
+        let count = places[expert].load();
+        for done in range_stepped(0u32, count, tile_tokens) {
+            tiles[TILE_WORDS * tile + TILE_EXPERT] = expert as u32;
+            tiles[TILE_WORDS * tile + TILE_FIRST] = place + done;
+            tiles[TILE_WORDS * tile + TILE_COUNT] = tile_tokens.min(count - done);
+            tile += 1;
+        }
+        places[expert].store(place);
+        place += count;
+    }
+    for unused in tile..max_tiles {
+        tiles[TILE_WORDS * unused + TILE_COUNT] = 0u32;
     }
 }
