@@ -10,6 +10,15 @@ const EXAMPLES: [&str; 2] = [
     include_str!("../../examples/predictor.rs"),
 ];
 
+/// The README and the pages under docs/.
+fn pages() -> Vec<PathBuf> {
+    let files = Path::new(ROOT).join("docs").read_dir().unwrap();
+    let mut pages: Vec<PathBuf> = files.map(|file| file.unwrap().path()).collect();
+    pages.retain(|path| path.extension().is_some_and(|ending| ending == "md"));
+    pages.push(Path::new(ROOT).join("README.md"));
+    pages
+}
+
 /// Each fenced block, with its language.
 fn blocks(page: &str) -> impl Iterator<Item = (&str, &str)> {
     page.split("```")
@@ -47,15 +56,7 @@ fn try_command(line: &str, folder: &Path, only_check: bool) {
 /// block of `toml` or `csv` is saved under the name in its first line.
 #[test]
 fn the_manuals_commands_work() {
-    let pages = Path::new(ROOT)
-        .join("docs")
-        .read_dir()
-        .unwrap()
-        .map(|file| file.unwrap().path());
-    for page in pages
-        .chain([Path::new(ROOT).join("README.md")])
-        .filter(|path| path.extension().is_some_and(|own| own == "md"))
-    {
+    for page in pages() {
         let (text, folder) = (
             std::fs::read_to_string(page).unwrap(),
             TempDir::new().unwrap(),
@@ -115,4 +116,45 @@ fn init_writes_a_scenario_that_runs_and_overwrites_nothing() {
     json(&format!("init {file}"));
     assert_eq!(json(&format!("simulate {file}"))["completed"], 500);
     assert_refused(&format!("init {file}"), &["exists"]);
+}
+
+/// The walk through the code names files, which move.
+#[test]
+fn every_link_of_the_manual_leads_to_a_file_and_a_heading() {
+    let anchor = |heading: &str| {
+        let kept = heading.trim_start_matches('#').trim().to_lowercase();
+        kept.replace(|c: char| !c.is_alphanumeric() && !" -_".contains(c), "")
+            .replace(' ', "-")
+    };
+    let mut links = 0;
+    for page in pages() {
+        let text = std::fs::read_to_string(&page).unwrap();
+        for link in text
+            .split("](")
+            .skip(1)
+            .map(|rest| rest.split(')').next().unwrap())
+        {
+            if link.starts_with("http") {
+                continue;
+            }
+            let (file, heading) = link.split_once('#').unwrap_or((link, ""));
+            let target = if file.is_empty() {
+                page.clone()
+            } else {
+                page.with_file_name(file)
+            };
+            assert!(target.exists(), "{}: {link}", page.display());
+            if !heading.is_empty() {
+                let text = std::fs::read_to_string(target).unwrap();
+                let mut headings = text.lines().filter(|line| line.starts_with('#'));
+                assert!(
+                    headings.any(|line| anchor(line) == heading),
+                    "{}: {link}",
+                    page.display()
+                );
+            }
+            links += 1;
+        }
+    }
+    assert!(links > 50, "only {links} links were found");
 }
