@@ -300,21 +300,17 @@ fn a_split_scenario_is_saved_whole() {
 #[ignore = "needs TWINFER_REFERENCE_DIR"]
 fn the_memory_of_qwen38_on_gb300_is_as_published() {
     for row in csv_rows(reference("data/qwen38-gb300/memory.csv")) {
-        let (tp, dp, drafts) = (
-            &row["topology"][2..3],
-            row["topology"].get(5..).unwrap_or("1"),
-            3 * u32::from(row["mtp"] == "1"),
-        );
-        let (seats, budget) = (
-            row["max_num_seqs"].parse::<u32>().unwrap(),
-            &row["max_num_batched_tokens"],
-        );
+        let tp = &row["topology"][2..3];
+        let dp = row["topology"].get(5..).unwrap_or("1");
+        let drafts = 3 * u32::from(row["mtp"] == "1");
+        let max_num_seqs: u32 = row["max_num_seqs"].parse().unwrap();
+        let budget = &row["max_num_batched_tokens"];
         let plan = json(&format!(
             "plan qwen38-gb300 {}",
             set(&format!(
                 "decode.tensor_parallel_size={tp} decode.data_parallel_size={dp} decode.num_speculative_tokens={drafts} \
-             decode.max_num_seqs={seats} decode.max_num_batched_tokens={budget} decode.max_cudagraph_capture_size={}",
-                seats * (1 + drafts)
+             decode.max_num_seqs={max_num_seqs} decode.max_num_batched_tokens={budget} decode.max_cudagraph_capture_size={}",
+                max_num_seqs * (1 + drafts)
             ))
         ));
         println!(

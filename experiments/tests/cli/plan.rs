@@ -124,7 +124,7 @@ fn the_built_in_profile_is_what_calibrate_fits_to_the_tables() {
             .as_array()
             .unwrap()
             .iter()
-            .all(|law| number(&law["median_error_percent"]) < 10.0)
+            .all(|fit| number(&fit["median_error_percent"]) < 10.0)
     );
     let refitted = json(&format!(
         "simulate --set hardware.gpu={}",
