@@ -20,12 +20,16 @@ fn sources(path: PathBuf) -> Vec<PathBuf> {
     }
 }
 
-/// What follows each `crate::` outside comments.
+/// The module that follows each `crate::` outside comments, or the modules of `crate::{a, b}`.
 fn used_from_the_root(source: &str) -> Vec<&str> {
     let code = source
         .lines()
         .filter(|line| !line.trim_start().starts_with("//"));
     let paths = code.flat_map(|line| line.split("crate::").skip(1));
+    let paths = paths.flat_map(|path| match path.strip_prefix('{') {
+        Some(group) => group.split(", ").collect(),
+        None => vec![path],
+    });
     let is_in_name = |c: char| c.is_alphanumeric() || c == '_';
     paths
         .map(|path| path.split(|c| !is_in_name(c)).next().unwrap())
