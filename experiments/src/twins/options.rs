@@ -5,7 +5,7 @@ use twinfer_scheduler::{Arrivals, Observer};
 use crate::error::Result;
 use crate::metrics::{Collector, Keep, Run};
 use crate::scenario::{Deployment, Scenario};
-use crate::workload::Workload;
+use crate::workload::{UniqueIds, Workload};
 
 /// A program's own parts of one run. Its own step cost belongs to the scenario, so that sweeps have it too: see
 /// [`ScenarioBuilder::step_cost`](crate::ScenarioBuilder::step_cost).
@@ -32,7 +32,8 @@ impl<'a> RunOptions<'a> {
         }
     }
 
-    /// Takes the requests from `arrivals`, in place of the scenario's workload.
+    /// Takes the requests from `arrivals`, in place of the scenario's workload. Each needs an id of its own. The run
+    /// starts at time zero, and its duration and throughputs count from there.
     pub fn arrivals(mut self, arrivals: &'a mut dyn Arrivals) -> Self {
         self.arrivals = Some(arrivals);
         self
@@ -96,7 +97,9 @@ impl Playback<'_> {
     ) -> Result<Run> {
         let lengths = match self.requests {
             RequestSource::Own(arrivals) => {
-                twin(arrivals, &mut self.collector)?;
+                let mut arrivals = UniqueIds::new(arrivals);
+                twin(&mut arrivals, &mut self.collector)?;
+                arrivals.finish()?;
                 None
             }
             RequestSource::Workload(workload) => {

@@ -9,7 +9,9 @@ mod loaded;
 mod request;
 mod synthetic;
 mod trace;
+mod unique_ids;
 
 pub use list::ArrivalList;
 pub use loaded::Workload;
 pub use twinfer_scheduler::{Arrival, Arrivals, SharedPrefix};
+pub(crate) use unique_ids::UniqueIds;

@@ -1,5 +1,7 @@
 //! The real engine through the library, and the promise that a policy decides on it as in simulation.
 
+use std::path::Path;
+
 use twinfer::metrics::{Emitted, StepRecord};
 use twinfer::workload::ArrivalList;
 use twinfer::{Load, Observer, Policy, Rank, Registry, Request, RunOptions};
@@ -20,14 +22,15 @@ priorities = [0, 1, 2]
 prefix_len = 130
 max_tokens = 100";
 
+const TINY_HYBRID: &str = concat!(
+    env!("CARGO_MANIFEST_DIR"),
+    "/../engine/tests/checkpoints/qwen3-next"
+);
+
 fn tiny_hybrid(settings: &str) -> ScenarioBuilder {
-    let checkpoint = concat!(
-        env!("CARGO_MANIFEST_DIR"),
-        "/../engine/tests/checkpoints/qwen3-next"
-    );
     ScenarioBuilder::from_toml(settings)
         .unwrap()
-        .model(checkpoint)
+        .model(TINY_HYBRID)
 }
 
 /// What each step computed, the blocks that it left free, and whose tokens it gave, in order.
@@ -103,4 +106,18 @@ fn the_real_engine_takes_a_programs_own_arrivals() {
     assert_eq!(Vec::from_iter(lengths), [(4, 30, 5), (9, 7, 2)]);
     assert!(measured.run.requests[1].first_token > Some(Nanos::from_millis(20.0)));
     assert_eq!(measured.run.steps.len() as u64, measured.run.summary.steps);
+}
+
+#[test]
+fn both_twins_fail_alike_on_an_id_that_is_used_twice() {
+    for settings in ["", "engine.replicas = 2", "[prefill]\n[decode]"] {
+        let scenario = tiny_hybrid(settings).build().unwrap();
+        let twice = || ArrivalList::from_iter([arrival(4, 0.0, 30, 5), arrival(4, 0.0, 7, 2)]);
+        let simulated = twinfer::simulate_with(&scenario, RunOptions::new().arrivals(&mut twice()));
+        let measured = twinfer::run_with(&scenario, RunOptions::new().arrivals(&mut twice()));
+        for error in [simulated.err(), measured.err()] {
+            let message = error.expect("the run fails").to_string();
+            assert!(message.contains("two requests have the id 4"), "{message}");
+        }
+    }
 }
