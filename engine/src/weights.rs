@@ -31,6 +31,9 @@ impl LoadedBlock {
     }
 }
 
+/// What a config may call the one activation that the backends have.
+const SILU_NAMES: [&str; 2] = ["silu", "swish"];
+
 /// One rank's blocks, in the order in which they run.
 pub(crate) struct RankWeights {
     pub(crate) trunk: Vec<LoadedBlock>,
@@ -50,6 +53,11 @@ impl RankWeights {
                 "a vocabulary of {} on {} ranks",
                 shard.model.vocab, shard.ranks
             )));
+        }
+        let activation = shard.model.activation.as_str();
+        if !SILU_NAMES.contains(&activation) {
+            let what = format!("hidden_act `{activation}`");
+            return Err(EngineError::Unsupported(what));
         }
         // The engine has no pipeline, so whatever layers it is given lie between the embedding and the head.
         let mut whole = shard.clone();

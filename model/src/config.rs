@@ -21,6 +21,7 @@ const MAX_MERGE_SIZE: usize = 16;
 const MAX_PATCH_FRAMES: usize = 16;
 
 // What every family takes for a key that is left out.
+const DEFAULT_ACTIVATION: &str = "silu";
 const DEFAULT_NORM_EPS: f32 = 1e-6;
 const DEFAULT_ROPE_THETA: f64 = 10_000.0;
 
@@ -121,6 +122,7 @@ impl ModelSpec {
             gdn: gdn(&keys, &layers)?,
             state_dtype: state_dtype(&keys, family)?,
             mlp_width: mlp_width(&keys, &layers)?,
+            activation: keys.get_or("hidden_act", DEFAULT_ACTIVATION.into())?,
             moe: if has_moe_layers { moe } else { None },
             mtp_layers: keys.get_or("mtp_num_hidden_layers", mtp_layers)?.into(),
             vision: vision(&top)?,

@@ -200,6 +200,8 @@ pub struct ModelSpec {
     pub state_dtype: Option<Dtype>,
     /// The inner width of its dense MLPs; 0 if there are none.
     pub mlp_width: usize,
+    /// The config's `hidden_act`: the activation of its MLPs and experts.
+    pub activation: String,
     /// Its MoE layers, if it has any.
     pub moe: Option<Moe>,
     /// Layers of its multi-token prediction head.

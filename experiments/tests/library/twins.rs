@@ -121,3 +121,26 @@ fn both_twins_fail_alike_on_an_id_that_is_used_twice() {
         }
     }
 }
+
+#[test]
+fn an_activation_other_than_silu_is_simulated_but_not_run() {
+    let with_activation = |name: &str| {
+        let folder = tempfile::TempDir::new().unwrap();
+        let checkpoint = Path::new(TINY_HYBRID);
+        let text = std::fs::read_to_string(checkpoint.join("config.json")).unwrap();
+        let mut config: serde_json::Value = serde_json::from_str(&text).unwrap();
+        config["hidden_act"] = name.into();
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        let weights = "model.safetensors";
+        std::fs::copy(checkpoint.join(weights), folder.path().join(weights)).unwrap();
+
+        let two_requests = "[workload]\nnum_prompts = 2\ninput_len = 10\noutput_len = 2";
+        let builder = tiny_hybrid(two_requests).model(folder.path().to_str().unwrap());
+        let scenario = builder.build().unwrap();
+        assert_eq!(twinfer::simulate(&scenario).unwrap().summary.completed, 2);
+        twinfer::run(&scenario).map(|measured| measured.run.summary.completed)
+    };
+    assert_eq!(with_activation("swish").unwrap(), 2);
+    let message = with_activation("gelu").unwrap_err().to_string();
+    assert!(message.contains("hidden_act `gelu`"), "{message}");
+}
