@@ -1,6 +1,6 @@
 //! A scenario's settings as the user gave them: a file or a built-in scenario, and the overrides on top.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
 use toml::{Table, Value};
@@ -42,6 +42,16 @@ pub(crate) struct Document {
     sections: Table,
     /// The dotted keys that were set on top of the file.
     overridden: HashSet<String>,
+    /// Whether one of those was an axis of `[sweep]`.
+    has_lost_axis: bool,
+    pub(crate) rivals: Rivals,
+}
+
+/// The policies and routers of all the points of a sweep, which share one `[policy]` and one `[router]`.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Rivals {
+    pub(crate) policies: BTreeSet<String>,
+    pub(crate) routers: BTreeSet<String>,
 }
 
 impl Document {
@@ -101,6 +111,11 @@ impl Document {
 
     pub(crate) fn is_overridden(&self, dotted: &str) -> bool {
         self.overridden.contains(dotted)
+    }
+
+    /// Whether an override has taken an axis out of `[sweep]`.
+    pub(crate) fn has_lost_axis(&self) -> bool {
+        self.has_lost_axis
     }
 
     /// Sets a key, and returns what it held. In `[sweep]`, a later spelling of an axis just replaces the earlier.
@@ -185,7 +200,7 @@ impl Document {
         let Some(Value::Table(sweep)) = self.sections.get_mut(SWEEP) else {
             return;
         };
-        sweep.remove(dotted);
+        self.has_lost_axis |= sweep.remove(dotted).is_some();
         let Some(points) = sweep.get_mut(LISTED_POINTS) else {
             return;
         };

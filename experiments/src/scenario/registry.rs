@@ -1,6 +1,6 @@
 //! Policies and routers by name.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::convert::identity;
 use std::fmt;
 use std::panic::AssertUnwindSafe;
@@ -156,7 +156,7 @@ type Make<T> = dyn Fn(&Table) -> Result<Box<T>> + Send + Sync;
 
 /// How to make one policy or router.
 struct Factory<T: ?Sized> {
-    /// The assertion keeps `App` unwind-safe, as it was released. A `Fn` changes nothing that it does not guard itself.
+    /// The assertion keeps `App` unwind-safe, which is part of its API. A `Fn` changes nothing that it does not guard itself.
     make: AssertUnwindSafe<Box<Make<T>>>,
     parameter_names: &'static [&'static str],
     origin: Origin,
@@ -218,18 +218,19 @@ impl<T: ?Sized> Factories<T> {
             .is_ok_and(|factory| factory.origin == Origin::Closure)
     }
 
-    /// The part of `parameters` that is for `name`, where other worker groups use `all_names`. A parameter that none
-    /// of them has stays in, so that it is refused.
+    /// The part of `parameters` that is for `name`, where other worker groups or points of a sweep use `all_names`.
+    /// A parameter that none of them has stays in, so that it is refused.
     pub(super) fn own_parameters(
         &self,
         name: &str,
-        all_names: &[String],
+        all_names: &BTreeSet<String>,
         parameters: &Table,
     ) -> Result<Table> {
         let own_keys = self.parameter_names(name)?;
         let mut own = parameters.clone();
         for other in all_names {
-            let other_keys = self.parameter_names(other)?;
+            // An unknown name is refused where it is used.
+            let other_keys = self.parameter_names(other).unwrap_or_default();
             own.retain(|key, _| own_keys.contains(&key) || !other_keys.contains(&key));
         }
         Ok(own)

@@ -64,8 +64,9 @@ impl Scenario {
         slo.validate()?;
 
         let mut groups = sections.groups(&spec, &profile)?;
-        sections.assign_policy_parameters(&mut groups, &slo, registry)?;
-        sections.assign_router_parameters(&mut groups, registry)?;
+        let rivals = &document.rivals;
+        sections.assign_policy_parameters(&mut groups, &slo, registry, &rivals.policies)?;
+        sections.assign_router_parameters(&mut groups, registry, &rivals.routers)?;
 
         let mut workload: WorkloadSettings = strict("workload", sections.workload)?;
         if let Some(trace) = &workload.trace {

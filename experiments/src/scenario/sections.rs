@@ -1,5 +1,7 @@
 //! The sections that a scenario may have, and the worker groups that they describe.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 use toml::Table;
 use twinfer_model::{EngineSettings, ModelSpec, Preset};
@@ -120,9 +122,11 @@ impl Sections {
         groups: &mut [GroupSettings],
         slo: &Slo,
         registry: &Registry,
+        rivals: &BTreeSet<String>,
     ) -> Result<()> {
         let policies = &registry.policies;
-        let all_names = Vec::from_iter(groups.iter().map(|group| group.engine.policy.clone()));
+        let mut all_names = rivals.clone();
+        all_names.extend(groups.iter().map(|group| group.engine.policy.clone()));
         for group in groups {
             let name = &group.engine.policy;
             let parameter_names = policies.parameter_names(name)?;
@@ -146,9 +150,11 @@ impl Sections {
         &self,
         groups: &mut [GroupSettings],
         registry: &Registry,
+        rivals: &BTreeSet<String>,
     ) -> Result<()> {
         let routers = &registry.routers;
-        let all_names = Vec::from_iter(groups.iter().map(|group| group.engine.router.clone()));
+        let mut all_names = rivals.clone();
+        all_names.extend(groups.iter().map(|group| group.engine.router.clone()));
         for group in groups {
             let name = &group.engine.router;
             group.router_parameters = routers.own_parameters(name, &all_names, &self.router)?;

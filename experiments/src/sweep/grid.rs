@@ -1,5 +1,7 @@
 //! The `[sweep]` table.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
@@ -86,6 +88,8 @@ impl Grid {
             points = cross(&points, key, values)?;
         }
         grid.points = points;
+        base.rivals.policies = grid.names_for("policy");
+        base.rivals.routers = grid.names_for("router");
         Ok(grid)
     }
 
@@ -93,6 +97,15 @@ impl Grid {
     pub(super) fn varies_section(&self, section: &str) -> bool {
         let mut keys = self.points.iter().flat_map(Settings::keys);
         keys.any(|key| key.split('.').next() == Some(section))
+    }
+
+    /// Every name that a point gives to this key of `[engine]`, `[prefill]` or `[decode]`.
+    fn names_for(&self, key: &str) -> BTreeSet<String> {
+        let suffix = format!(".{key}");
+        let settings = self.points.iter().flatten();
+        let values = settings.filter(|(dotted, _)| dotted.ends_with(&suffix));
+        let names = values.filter_map(|(_, value)| value.as_str());
+        names.map(|name| name.trim().to_owned()).collect()
     }
 
     fn validate(&self) -> Result<()> {
@@ -179,7 +192,9 @@ fn rising_load(base: &mut Document) -> Result<Vec<Settings>> {
         return default_axis(base, "rate_multiplier", &multipliers);
     }
     for key in ["request_rate", "num_prompts"] {
-        if base.is_overridden(&format!("workload.{key}")) {
+        let was_just_set = base.is_overridden(&format!("workload.{key}"));
+        let held_before_the_override = base.has_lost_axis() && base.get("workload", key).is_some();
+        if was_just_set || held_before_the_override {
             tracing::warn!(
                 "with nothing else to vary, the sweep runs closed loops, so workload.{key} has no effect; \
                  list it under [sweep] to keep it"

@@ -208,6 +208,13 @@ fn a_value_that_the_sweep_will_choose_itself_gets_a_warning() {
         stderr.starts_with("warning:") && stderr.contains("workload.request_rate has no effect"),
         "{stderr}"
     );
+    let axis_removed = set("sweep.engine.max_num_seqs=[4,8] engine.max_num_seqs=16");
+    let stderr = process(&format!("{small} {axis_removed}")).2;
+    assert!(
+        stderr.contains("workload.request_rate has no effect"),
+        "{stderr}"
+    );
+    assert_eq!(process(small).2, "");
     let search = set("workload.num_prompts=4 slo.tpot_ms=50 engine.replicas=2");
     let stderr = process(&format!("{small} --gpus 1 {search}")).2;
     assert!(

@@ -1,7 +1,7 @@
 use tempfile::TempDir;
 use twinfer::report::OutDir;
 use twinfer::sweep::{LoadAxis, SweepResult};
-use twinfer::{Keep, Slo, Sweep};
+use twinfer::{Keep, Policy, Rank, Registry, Request, Slo, Sweep};
 
 use super::*;
 
@@ -174,4 +174,24 @@ fn a_resumed_sweep_does_not_reuse_what_a_closure_with_other_data_gave() {
             .mean_tpot_ms
     };
     assert_eq!([tpot_with(1.0), tpot_with(2.0)], [1.0, 2.0]);
+}
+
+#[test]
+fn a_parameter_goes_only_to_the_swept_policies_that_have_it() {
+    let sweep = |parameter: &str| {
+        let scenario = llama(4).set(parameter, 400).unwrap();
+        let policies = ["fcfs", "delayed-prefill", "no-such-policy"];
+        Sweep::new(scenario).axis("engine.policy", policies)?.run()
+    };
+    let result = sweep("policy.delay_ms").unwrap();
+    let feasible = result.points.iter().map(|point| point.result.is_ok());
+    assert_eq!(Vec::from_iter(feasible), [true, true, false]);
+    let has_delay = |place: usize| {
+        let scenario = result.scenario(&result.points[place]).unwrap();
+        scenario.to_toml().unwrap().contains("delay_ms = 400")
+    };
+    assert_eq!([has_delay(0), has_delay(1)], [false, true]);
+
+    let message = sweep("policy.dealy_ms").unwrap_err().to_string();
+    assert!(message.contains("policy.dealy_ms"), "{message}");
 }
