@@ -22,7 +22,6 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// assert!(matches!(error.kind(), ErrorKind::Model(ModelError::DoesNotFit { .. })));
 /// # Ok::<(), twinfer::Error>(())
 /// ```
-#[derive(Debug)]
 pub struct Error {
     kind: Box<ErrorKind>,
     /// Where it happened, the narrowest place first: a line, and then its file.
@@ -77,7 +76,8 @@ pub enum ErrorKind {
     /// The input is sound, but this build, or the twin that was asked, cannot do it.
     #[error("{0}")]
     Unsupported(String),
-    /// A run gave nothing to report: no request completed, no load met the SLO, or a policy panicked.
+    /// There is nothing to report. In a sweep, no load met the SLO or a policy panicked; in `validate`, `bench` or
+    /// `generate`, no request completed. `simulate` and `run` count failed requests in their summary instead.
     #[error("{0}")]
     NoResult(String),
     /// Something outside the process failed: the model hub, a server under test, or Slurm.
@@ -194,6 +194,13 @@ impl Display for Error {
             write!(f, "{place}: ")?;
         }
         write!(f, "{}", self.kind)
+    }
+}
+
+/// The message again, since this is what `unwrap` and a `main` that returns the error print.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        Display::fmt(self, f)
     }
 }
 

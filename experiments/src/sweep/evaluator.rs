@@ -1,5 +1,6 @@
 //! Simulates one point of a sweep, over its seeds and loads.
 
+use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::grid::{Grid, Settings};
@@ -65,8 +66,7 @@ impl Evaluator {
     /// panic in the user's policy, makes it infeasible and no more.
     pub(super) fn evaluate(&self, settings: &Settings, to_beat: Option<f64>) -> Point {
         let attempt = AssertUnwindSafe(|| self.try_evaluate(settings, to_beat));
-        let panicked = |_| Err(Error::no_result("the simulation panicked"));
-        let result = catch_unwind(attempt).unwrap_or_else(panicked);
+        let result = catch_unwind(attempt).unwrap_or_else(|payload| Err(panicked(&*payload)));
         tracing::debug!(
             feasible = result.is_ok(),
             "evaluated {}",
@@ -165,6 +165,13 @@ impl Evaluator {
         store.write(&file_name, &run.summary)?;
         Ok(run)
     }
+}
+
+fn panicked(payload: &(dyn Any + Send)) -> Error {
+    let formatted = payload.downcast_ref::<String>().map(String::as_str);
+    let literal = payload.downcast_ref::<&str>().copied();
+    let message = formatted.or(literal).unwrap_or("it gave no message");
+    Error::no_result(format!("the simulation panicked: {message}"))
 }
 
 /// `None` once the most load is known.

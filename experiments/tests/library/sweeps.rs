@@ -195,3 +195,21 @@ fn a_parameter_goes_only_to_the_swept_policies_that_have_it() {
     let message = sweep("policy.dealy_ms").unwrap_err().to_string();
     assert!(message.contains("policy.dealy_ms"), "{message}");
 }
+
+#[test]
+fn a_point_whose_policy_panics_has_the_panics_message() {
+    struct Faulty;
+    impl Policy for Faulty {
+        fn rank(&self, request: &Request) -> Rank {
+            panic!("no prediction for request {}", request.id().0)
+        }
+    }
+    let registry = Registry::new().policy_fn("faulty", || Faulty);
+    let sweep = Sweep::new(llama(1).registry(&registry)).axis("engine.policy", ["faulty", "fcfs"]);
+    let points = sweep.unwrap().run().unwrap().points;
+    let error = points[0].result.as_ref().unwrap_err();
+    let message = "the simulation panicked: no prediction for request 0";
+    assert_eq!(error.to_string(), message);
+    assert_eq!(format!("{error:?}"), message, "as `main` prints it");
+    assert!(points[1].result.is_ok());
+}
