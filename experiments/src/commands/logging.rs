@@ -41,7 +41,7 @@ fn subscriber(verbosity: u8) -> impl Subscriber + Send + Sync {
         .with(filter(verbosity))
 }
 
-/// `RUST_LOG` has levels and `target=level` pairs, parted by commas. `-v` has the last word on twinfer's own crates.
+/// `RUST_LOG` has levels and `target=level` pairs, parted by commas. `-v` can only add to that.
 fn filter(verbosity: u8) -> Targets {
     let directives = std::env::var("RUST_LOG").unwrap_or_default();
     let mut filter = match directives.trim().parse::<Targets>() {
@@ -55,11 +55,15 @@ fn filter(verbosity: u8) -> Targets {
     if filter.default_level().is_none() {
         filter = filter.with_default(Level::WARN);
     }
-    match verbosity {
-        0 => filter,
-        1 => filter.with_target(OWN_CRATES, Level::INFO),
-        _ => filter.with_target(OWN_CRATES, Level::DEBUG),
+    let level = match verbosity {
+        0 => return filter,
+        1 => Level::INFO,
+        _ => Level::DEBUG,
+    };
+    if filter.would_enable(OWN_CRATES, &level) {
+        return filter;
     }
+    filter.with_target(OWN_CRATES, level)
 }
 
 /// A warning is a plain line for the user. Anything else has its time and its source.

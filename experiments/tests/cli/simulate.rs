@@ -226,4 +226,6 @@ fn logs_go_to_stderr_when_a_flag_or_rust_log_asks_for_them() {
     assert_eq!(stderr("-vv", ""), [true, true, true]);
     assert_eq!(stderr("", "twinfer_model=debug"), [true, false, true]);
     assert_eq!(stderr("", "error"), [false, false, false]);
+    assert_eq!(stderr("-v", "debug"), [true, true, true]);
+    assert_eq!(stderr("-v", "error"), [true, true, false]);
 }
