@@ -37,7 +37,7 @@ impl Shard {
     #[deprecated(note = "use `operations`")]
     pub fn token_operations(&self, tokens: u32, emit: &mut impl FnMut(Op, usize)) {
         let mut table = OpTable::of_trunk(self);
-        table.retain_by_tokens(|is_experts| !is_experts);
+        table.remove_experts();
         table.by_tokens(on_one_rank(tokens), emit);
     }
 
@@ -51,7 +51,7 @@ impl Shard {
     #[deprecated(note = "use `operations`")]
     pub fn expert_operations(&self, most: u32, tokens: u32, emit: &mut impl FnMut(Op, usize)) {
         let mut table = OpTable::of_trunk(self);
-        table.retain_by_tokens(|is_experts| is_experts);
+        table.keep_only_experts();
         let tokens = TokenCounts {
             busiest: most,
             all: tokens,

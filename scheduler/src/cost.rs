@@ -23,7 +23,7 @@ impl Chunk {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct StepShape {
-    /// Requests that compute one token, plus their drafts.
+    /// Requests that decode: each computes one token, and its drafts if it has any.
     pub decodes: u32,
     /// Their tokens.
     pub decode_tokens: u32,
@@ -31,11 +31,11 @@ pub struct StepShape {
     pub decode_context: u64,
     /// The longest of those contexts.
     pub longest_context: u32,
-    /// Every other request.
+    /// The chunk of each request that does not decode.
     pub prefills: Vec<Chunk>,
-    /// Positions whose logits are needed.
+    /// The number of positions whose logits are needed.
     pub samples: u32,
-    /// Requests that have such positions.
+    /// The number of requests that have such positions.
     pub sampling: u32,
     /// The tokens of each image that is encoded first.
     pub images: Vec<u32>,

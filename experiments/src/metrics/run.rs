@@ -65,7 +65,7 @@ pub struct StepRow {
     pub start: Nanos,
     /// When the device finished it.
     pub end: Nanos,
-    /// Requests that computed one token, plus their drafts.
+    /// Requests that decoded, with or without drafts.
     pub decodes: u32,
     /// Requests that computed a chunk of their prompt.
     pub prefills: u32,

@@ -69,7 +69,8 @@ impl ScenarioBuilder {
     }
 
     /// Sets a dotted key, as `--set` does: a key that is set is no longer swept, and a trace takes the place of the
-    /// loaded scenario's synthetic workload. An unknown key fails here, and a bad value in [`ScenarioBuilder::build`].
+    /// loaded scenario's synthetic workload. An unknown key fails here, and a bad value in [`ScenarioBuilder::build`]
+    /// or [`Scenario::deploy`].
     pub fn set(mut self, key: &str, value: impl Serialize) -> Result<Self> {
         self.document
             .override_key(key, checked_setting(key, value)?)?;
@@ -96,7 +97,8 @@ impl ScenarioBuilder {
         self.set_name("engine.router", name)
     }
 
-    /// Replaces the whole of `[engine]`. [`Scenario::engine`] gives settings to start from.
+    /// Replaces the whole of `[engine]`. [`Scenario::engine`] gives settings to start from. Every key then counts as
+    /// given, so a later change of preset, model or GPU brings no defaults of its own.
     pub fn engine(self, settings: &EngineSettings) -> Result<Self> {
         self.replace_section("engine", settings)
     }
@@ -129,8 +131,8 @@ impl ScenarioBuilder {
         self
     }
 
-    /// Fills in the defaults, reads the model's config and the GPU's profile, and checks the settings. Whether the
-    /// model fits is found by [`Scenario::deploy`].
+    /// Fills in the defaults, reads the model's config and the GPU's profile, and checks the settings' names and
+    /// types. The ranges of `[engine]`'s values, and whether the model fits, are checked by [`Scenario::deploy`].
     pub fn build(&self) -> Result<Scenario> {
         let mut scenario = Scenario::resolve(self.document.clone(), &self.registry)?;
         scenario.step_cost = self.step_cost.clone();

@@ -89,7 +89,8 @@ impl Sweep {
         self
     }
 
-    /// Simulates every point. One that cannot run has the reason as its result; a mistake that all have is an error.
+    /// Simulates every point. One that cannot be deployed or run has the reason as its result. If not one point's
+    /// scenario can be [built](ScenarioBuilder::build), that is an error.
     pub fn run(&self) -> Result<SweepResult> {
         self.evaluator()?.run(|_| true)
     }

@@ -135,7 +135,7 @@ impl OpTable {
         for (block, count) in blocks.by_role() {
             table.add(&block, count);
         }
-        // Times are added up in this order, which shows in the last digits of results: states first, then contexts.
+        // States come before contexts. A sum of floats depends on its order, so another would change results.
         table
             .by_sequences
             .sort_by_key(|(op, _)| matches!(op, SequenceOp::Attention(_)));
@@ -276,10 +276,16 @@ impl OpTable {
         emit(op, entry.calls);
     }
 
-    /// Narrows [`OpTable::by_tokens`]. `keep` is told whether an entry is that of the routed experts.
-    pub(crate) fn retain_by_tokens(&mut self, keep: impl Fn(bool) -> bool) {
+    /// Narrows [`OpTable::by_tokens`] to the routed experts.
+    pub(crate) fn keep_only_experts(&mut self) {
         self.by_tokens
-            .retain(|entry| keep(matches!(entry.op, RowOp::Experts(_))));
+            .retain(|entry| matches!(entry.op, RowOp::Experts(_)));
+    }
+
+    /// Takes the routed experts out of [`OpTable::by_tokens`].
+    pub(crate) fn remove_experts(&mut self) {
+        self.by_tokens
+            .retain(|entry| !matches!(entry.op, RowOp::Experts(_)));
     }
 }
 
