@@ -1,7 +1,11 @@
-//! The families of models that are known, and everything in which they differ.
+//! The families of models that are known, and how they differ.
 //!
 //! To add one, give it a variant of [`Architecture`] and a row of [`FAMILIES`]. No other code names a family: the config
 //! reader and the [layer descriptions](crate::layers) read its row.
+//!
+//! A row assumes Llama's names of tensors, RMS norms, gated MLPs, no biases, and attention over the whole context. A family
+//! that differs in one of these needs [a new kind of layer](crate::layers), and `config.rs` must read or refuse its keys
+//! for it, such as Mistral's `sliding_window`.
 
 use crate::ModelError;
 use crate::quantization::{PublishedFp8, WeightFormat};

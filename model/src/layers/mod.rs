@@ -1,8 +1,8 @@
 //! The one description of a model's layers.
 //!
 //! A forward pass is a list of [`Module`]s, each a [`Block`] under its name in the checkpoint. A block is plain data for
-//! one rank: the weights that the rank holds, and an ordered list of [`Node`]s over [`Activation`]s. All else that
-//! concerns a layer is worked out from that, by code that knows the kinds of node and no kind of block:
+//! one rank: the weights that the rank holds, and an ordered list of [`Node`]s over [`Activation`]s. These are worked out
+//! from that, by code that knows the kinds of node, and of a block only its [`BlockRole`]:
 //!
 //! | What | Where |
 //! |---|---|
@@ -12,10 +12,18 @@
 //! | The engine's buffers and caches | the engine's `activations.rs` and `pool.rs` |
 //! | The calls that the engine makes, and `calibrate` times | the engine's `forward.rs` |
 //!
-//! **To add a kind of block,** write a file like `mlp.rs`, and choose it for its layers in `pass.rs`.
+//! # Adding a kind of layer
 //!
-//! **To add a kind of node,** give [`Node`] a variant. The compiler then asks for its operation in `op_table.rs` and for
-//! its call in the engine.
+//! `Layer`, `Mixer`, `Mlp`, `Op` and `Call` cannot grow; docs/compatibility.md says what goes beside them.
+//!
+//! 1. **Its block.** Write a file like `mlp.rs`, which also names its tensors. Read what selects it in `config.rs`, into
+//!    a new field of `ModelSpec`, and choose the block by that in `layer` in `pass.rs`. If it differs from layer to
+//!    layer, it is also a field of `LayerSpec` there. With the nodes and caches that exist, that is all.
+//! 2. **If it has a new kind of node,** give [`Node`] a variant. The compiler then asks for its operation in `op_table.rs`
+//!    and for its call in the engine. Arithmetic that no call does yet also needs a kernel in each backend.
+//! 3. **If it has a new kind of cache,** give [`CacheKind`] a variant, for the engine. The plan and the simulator do not
+//!    read that: they take a layer's bytes from `Shard::kv_bytes_per_token` and `Shard::state_bytes`, and the number of
+//!    such layers from `ModelSpec::mixers`. Change those, and check their callers in `memory/` and the simulator.
 //!
 //! The module is public for the simulator and the engine alone. It is not a stable interface, so its enums are
 //! exhaustive and may still grow.
