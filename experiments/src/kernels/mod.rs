@@ -1,4 +1,4 @@
-//! Tools for kernel developers: [`check`] holds backends to the reference, [`bench`] times them, and [`resources`]
+//! Tools for kernel developers: [`check`] holds backends to the reference, [`bench()`] times them, and [`resources`]
 //! shows what the CUDA kernels take of a GPU.
 
 mod all_reduce;

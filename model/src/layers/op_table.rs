@@ -98,7 +98,7 @@ struct RowEntry {
 /// The operations of a pass, ready to be given a step's sizes.
 ///
 /// They are grouped by what they depend on, so that the simulator can remember a group's time. Each method for a group
-/// calls `emit` with an operation and how often the pass makes it, and [`OpTable::all`] is all groups together.
+/// calls `emit` with an operation and how often the pass makes it, and `all` is all groups together.
 #[derive(Clone, Debug)]
 pub struct OpTable {
     shard: Shard,

@@ -21,7 +21,7 @@ const MAX_OPEN_REQUESTS: usize = 16_384;
 const TOO_MANY_OPEN: &str = "too many requests are under way; set workload.max_concurrency";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// Where and how [`bench`] sends its requests.
+/// Where and how [`bench()`] sends its requests.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct BenchOptions {
