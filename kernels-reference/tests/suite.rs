@@ -41,14 +41,8 @@ fn the_suite_notices_a_missed_row_a_wrong_constant_and_a_lost_expert() {
     let plant = |call: &mut Call| match call {
         Call::Gemm(gemm) => gemm.rows -= 1,
         Call::GatedNorm(norm) => norm.eps *= 8.0,
-        // With one expert for each row, losing that expert is losing the row.
-        Call::Experts(experts) if experts.top_k == 1 => experts.rows = 0,
         Call::Experts(experts) => experts.top_k -= 1,
-        // The last sequence of every case has two rows.
-        Call::Delta(delta) => {
-            delta.part.batch.sequences -= 1;
-            delta.part.batch.tokens -= 2;
-        }
+        Call::Delta(delta) => delta.part.batch.sequences -= 1,
         _ => {}
     };
     let faulty_ops = BTreeSet::from(["gemm", "gated_norm", "moe", "gdn_decode"]);

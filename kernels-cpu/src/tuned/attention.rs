@@ -31,7 +31,7 @@ impl CpuKernels {
             let tasks = first_rows.len() * kv;
             let work = (part.batch.pairs as usize).saturating_mul(query * dim);
             // Later rows see more keys. With the head as the outer index, each half of the tasks has its share of them.
-            spread(tasks, work.div_ceil(tasks), |task| {
+            spread(tasks, work.div_ceil(tasks.max(1)), |task| {
                 let head = task / first_rows.len();
                 let first = first_rows[task % first_rows.len()];
                 let sequence = tables.sequence_of(first);

@@ -38,7 +38,7 @@ impl CpuKernels {
         } = call;
         let tasks_per_sequence = x.width.div_ceil(TASK_CHANNELS);
         let sequences = part.sequences().len();
-        let work = USUAL_TAPS * TASK_CHANNELS * part.rows().len() / sequences;
+        let work = USUAL_TAPS * TASK_CHANNELS * part.rows().len() / sequences.max(1);
         arena.writing([out.buffer, states.buffer], |arena, [outputs, pages]| {
             let outputs = &SharedSlice::new(outputs);
             let pages = &SharedSlice::new(pages);

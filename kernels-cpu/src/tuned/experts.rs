@@ -21,6 +21,9 @@ struct ExpertChoice {
 }
 
 fn route(logits: &[f32], top_k: usize, renormalize: bool) -> Vec<ExpertChoice> {
+    if top_k == 0 {
+        return Vec::new();
+    }
     let mut ranked: Vec<(usize, f32)> = logits.iter().copied().enumerate().collect();
     ranked.select_nth_unstable_by(top_k - 1, |(a, a_logit), (b, b_logit)| {
         b_logit.total_cmp(a_logit).then(a.cmp(b))

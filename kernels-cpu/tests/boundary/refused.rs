@@ -68,6 +68,33 @@ fn the_step_is_valid_until_a_fault_is_planted() {
 }
 
 #[test]
+fn a_call_may_leave_out_its_last_sequences() {
+    for backend in backends() {
+        let mut step = TinyStep::on(backend);
+        for sequences in [2, 0] {
+            let mut part = step.attend.part;
+            part.batch.sequences = sequences;
+            (step.attend.part, step.conv.part, step.delta.part) = (part, part, part);
+            step.backend.run(&step.calls()).unwrap();
+        }
+    }
+}
+
+#[test]
+fn rows_that_go_to_no_expert_become_zeros() {
+    for backend in backends() {
+        let mut step = TinyStep::on(backend);
+        let out = step.experts.out;
+        step.set_word(out.buffer, 0, 1f32.to_bits()).unwrap();
+        step.experts.top_k = 0;
+        step.backend.run(&[Call::Experts(step.experts)]).unwrap();
+        let mut first_word = [1; 4];
+        step.backend.read(out.buffer, 0, &mut first_word).unwrap();
+        assert_eq!(first_word, [0; 4]);
+    }
+}
+
+#[test]
 fn a_step_with_no_sequences_does_nothing() {
     for backend in backends() {
         let mut step = TinyStep::on(backend);
@@ -163,7 +190,6 @@ fn bad_products_are_refused() {
         ("with `x`", |s| s.gemm.out = s.gemm.x),
     ]);
     assert_refused("Experts", |s| Call::Experts(s.experts), &[
-        ("`top_k` is 0", |s| s.experts.top_k = 0),
         ("`top_k` is 4", |s| s.experts.top_k = 4),
         ("`first_expert` is 2", |s| s.experts.first_expert = 2),
         ("`first_expert` is", |s| s.experts.first_expert = usize::MAX),
@@ -184,6 +210,7 @@ fn bad_calls_on_the_kv_cache_are_refused() {
         ("with `cache`", |s| s.rotary.cache.buffer = s.rotary.out.buffer),
         ("with `tables.rows`", |s| s.rotary.cache.buffer = s.tables.rows),
         ("block 6, but `cache` has 6 pages", |s| rewrite(s, |all| all[2].blocks[1] = 6)),
+        ("rows 3..8 belong to no sequence", |s| s.rotary.part.batch.sequences -= 1),
         ("sequences 2 and 0 both write slot 1 of block 2", |s| rewrite(s, |all| all[2].blocks[0] = 2)),
         ("sequences 2 and 2 both write slot 0 of block 4", |s| rewrite(s, |all| all[2].blocks[1] = 4)),
     ]);
@@ -232,7 +259,6 @@ fn tables_must_agree_with_the_call_and_with_each_other() {
         ("`tables.rows` needs", |s| s.attend.part.tables.groups = usize::MAX),
         ("`tables.sequences` needs", |s| s.attend.part.first_sequence = 1),
         ("`tables.blocks` names buffer 99", |s| s.attend.part.tables.blocks = NO_BUFFER),
-        ("rows 3..8 belong to no sequence", |s| s.attend.part.batch.sequences -= 1),
         ("sequence 2 has rows 3..8", |s| s.attend.part.batch.tokens -= 1),
         ("sequence 1 has rows 0..2", |s| set_sequence_word(s, 1, 0, 0)),
         ("block table at 6", |s| set_sequence_word(s, 1, 3, 6)),

@@ -110,7 +110,13 @@ impl<'a> TableChecker<'a> {
             return Ok(walk.pages_needed);
         }
         let tables = TableWords::new(&part.tables, words);
-        records_agree(&tables, &part)?;
+        let rows_left_over = records_agree(&tables, &part)?;
+        // Only KV writes go by row. The other kernels go by sequence, and never reach such rows.
+        let goes_by_row = matches!(access, PoolAccess::WriteKv { .. });
+        ensure!(
+            rows_left_over.is_empty() || !goes_by_row,
+            "rows {rows_left_over:?} belong to no sequence"
+        );
         let pages_needed = match access {
             PoolAccess::WriteKv { block_size } => kv_writes(&tables, &part, block_size)?,
             PoolAccess::ReadKv { block_size } => kv_reads(&tables, &part, block_size)?,
@@ -172,7 +178,8 @@ impl<'a> TableChecker<'a> {
 
 /// The sequences share out the range's rows in order, and each row's record names its own sequence and position.
 /// Kernels go from sequences to rows and from rows to sequences, so only then does each row belong to one task.
-fn records_agree(tables: &TableWords, part: &SequenceRange) -> Checked {
+/// Returns the range's rows after the last sequence.
+fn records_agree(tables: &TableWords, part: &SequenceRange) -> Checked<Range<usize>> {
     let rows = part.rows();
     let mut next_row = rows.start;
     for index in part.sequences() {
@@ -204,12 +211,7 @@ fn records_agree(tables: &TableWords, part: &SequenceRange) -> Checked {
         }
         next_row = sequence.rows.end;
     }
-    ensure!(
-        next_row == rows.end,
-        "rows {:?} belong to no sequence",
-        next_row..rows.end
-    );
-    Ok(())
+    Ok(next_row..rows.end)
 }
 
 /// The blocks of a sequence's context, new tokens included.

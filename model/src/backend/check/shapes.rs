@@ -151,10 +151,10 @@ fn experts(memory: &AllocatedSizes, call: &Experts) -> Checked {
             && gate_up.columns == hidden,
         "`gate_up` has {gate_up:?}, which does not go with `down`'s {down:?}"
     );
-    let experts = call.logits.width;
+    let experts = nonzero_width("logits", call.logits)?;
     ensure!(
-        (1..=experts).contains(&call.top_k),
-        "`top_k` is {}, but must be from 1 to the {experts} experts",
+        call.top_k <= experts,
+        "`top_k` is {}, but there are {experts} experts",
         call.top_k
     );
     ensure!(
