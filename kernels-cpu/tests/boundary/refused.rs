@@ -191,6 +191,7 @@ fn bad_products_are_refused() {
     ]);
     assert_refused("Experts", |s| Call::Experts(s.experts), &[
         ("`top_k` is 4", |s| s.experts.top_k = 4),
+        ("`logits` has no columns", |s| s.experts.logits.width = 0),
         ("`first_expert` is 2", |s| s.experts.first_expert = 2),
         ("`first_expert` is", |s| s.experts.first_expert = usize::MAX),
         ("does not go with", |s| s.experts.gate_up = s.experts.down),
