@@ -97,7 +97,7 @@ fn a_broken_or_ambiguous_row_is_named() {
     }
 }
 
-/// Vidur issue 60.
+/// Real traces have such rows, as users of the Vidur simulator have reported.
 #[test]
 fn rows_longer_than_the_context_fail_with_the_reason_and_the_rest_run() {
     let summary = play(format!("{CLEAN}1,200000,5\n")).unwrap();

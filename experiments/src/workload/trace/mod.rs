@@ -1,7 +1,7 @@
 //! Recorded traffic. A file's format is recognised from its content.
 //!
 //! To add a format: if it is a table with a time and two lengths, add its column names and its unit of time to `csv.rs`.
-//! Otherwise give it a file here with a `read` function, and in [`parse`] a test that tells it from the others.
+//! Otherwise give it a file here with a `read` function, and in [`parse`] a case that tells it from the others.
 
 mod csv;
 mod mooncake;
