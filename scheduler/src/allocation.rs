@@ -1,12 +1,18 @@
 //! The blocks that one request holds: its attention blocks and its GDN states.
 
+use std::ops::Range;
+
 use crate::units::{BlockHash, BlockId};
+
+/// The block that no request holds. It fills the gaps of a block table.
+pub(crate) const NULL_BLOCK: BlockId = BlockId(0);
 
 /// The memory of a request that runs or is in a transfer.
 #[derive(Debug, Default)]
 pub(crate) struct Allocation {
-    /// The attention blocks, in token order: vLLM's block table.
+    /// The blocks of the full-attention layers, in token order: vLLM's block table.
     pub(crate) kv_blocks: Vec<BlockId>,
+    pub(crate) windows: WindowTables,
     pub(crate) states: StateTable,
     /// Room for one state per draft token, so that rejected drafts can be rolled back.
     pub(crate) draft_state_blocks: Vec<BlockId>,
@@ -15,14 +21,75 @@ pub(crate) struct Allocation {
     pub(crate) fast_path_end: u32,
     /// Tokens in the leading blocks that have been offered to the prefix cache.
     pub(crate) num_offered_tokens: u32,
-    /// Where cached attention blocks stopped matching at admission, if no state was cached there.
-    /// Other requests are likely to branch off at the same place, so the state there is worth
+    /// Where cached attention blocks stopped matching at admission, if no state or window was cached
+    /// there. Other requests are likely to branch off at the same place, so that is worth
     /// caching. vLLM calls it the shared-prefix junction.
     pub(crate) shared_prefix_end: Option<u32>,
     /// The cached state that the request resumed from.
     pub(crate) resumed_from: Option<BlockHash>,
     /// The furthest state that the request has put in the prefix cache.
     pub(crate) last_cached_state: Option<BlockHash>,
+}
+
+/// A block table for each group of sliding-window layers. All have blocks at the same entries, and
+/// the null block before those.
+#[derive(Debug, Default)]
+pub(crate) struct WindowTables {
+    tables: Vec<Vec<BlockId>>,
+    held: Range<u32>,
+}
+
+impl WindowTables {
+    /// Tables with no blocks yet, whose first block will be at `entry`.
+    pub(crate) fn starting_at(entry: u32, num_groups: u32) -> Self {
+        Self {
+            tables: vec![vec![NULL_BLOCK; entry as usize]; num_groups as usize],
+            held: entry..entry,
+        }
+    }
+
+    /// The entries that have blocks.
+    pub(crate) fn held(&self) -> Range<u32> {
+        self.held.clone()
+    }
+
+    /// Each group's whole table.
+    pub(crate) fn tables(&self) -> impl ExactSizeIterator<Item = &[BlockId]> + Clone {
+        self.tables.iter().map(Vec::as_slice)
+    }
+
+    /// Each group's blocks, without the gaps.
+    pub(crate) fn held_blocks(&self) -> impl Iterator<Item = &[BlockId]> + Clone {
+        self.tables()
+            .map(|table| &table[self.held.start as usize..])
+    }
+
+    /// Lengthens the tables in turn, with the block that `block_for` gives for a group and an entry.
+    pub(crate) fn grow_to(
+        &mut self,
+        num_entries: u32,
+        mut block_for: impl FnMut(usize, u32) -> BlockId,
+    ) {
+        for (group, table) in self.tables.iter_mut().enumerate() {
+            table.extend((self.held.end..num_entries).map(|entry| block_for(group, entry)));
+        }
+        self.held.end = self.held.end.max(num_entries);
+    }
+
+    /// Drops the blocks before `entry`. They go to `free` group by group and newest first, as in
+    /// vLLM, which sets their order of eviction.
+    pub(crate) fn remove_before(&mut self, entry: u32, mut free: impl FnMut(BlockId)) {
+        let end = entry.clamp(self.held.start, self.held.end);
+        for table in &mut self.tables {
+            for id in table[self.held.start as usize..end as usize]
+                .iter_mut()
+                .rev()
+            {
+                free(std::mem::replace(id, NULL_BLOCK));
+            }
+        }
+        self.held.start = end;
+    }
 }
 
 /// Where in a request's tokens one of its states stands.

@@ -128,12 +128,19 @@ impl<'a> Sequence<'a> {
         }
     }
 
-    /// The request's attention blocks, in token order: its block table.
+    /// The blocks of the request's full-attention layers, in token order: its block table.
     pub fn kv_blocks(&self) -> &'a [BlockId] {
         match &self.request.allocation {
             Some(allocation) => &allocation.kv_blocks,
             None => &[],
         }
+    }
+
+    /// The request's block table in each [window group](crate::Config::window_groups). An entry
+    /// that the window has left has block 0.
+    pub fn window_blocks(&self) -> impl Iterator<Item = &'a [BlockId]> + use<'a> {
+        let allocation = self.request.allocation.iter();
+        allocation.flat_map(|allocation| allocation.windows.tables())
     }
 
     /// The request's GDN states; `None` for a model that has none.

@@ -4,8 +4,8 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-/// A sanity limit on [`StateLayout::Shared`], far above the layers of any model.
-const MAX_STATE_GROUPS: u32 = 4096;
+/// A sanity limit on groups of layers, far above the layers of any model.
+const MAX_GROUPS: u32 = 4096;
 /// The most blocks in a pool.
 const MAX_BLOCKS: u32 = u32::MAX - 1;
 /// The null block, and one for requests.
@@ -70,6 +70,16 @@ pub struct Config {
     pub num_blocks: u32,
     /// Where GDN state lives.
     pub state: StateLayout,
+    /// Groups of sliding-window layers, each of which takes blocks of its own from the pool. A
+    /// model with GDN states can have none.
+    #[serde(default)]
+    pub window_groups: u32,
+    /// The tokens that those layers attend to, the current one included.
+    #[serde(default)]
+    pub sliding_window: u32,
+    /// Whether every layer is in a window group, so that none keeps the whole context.
+    #[serde(default)]
+    pub only_window_groups: bool,
     /// The longest prompt plus output.
     pub max_model_len: u32,
     /// The most requests that run at once.
@@ -130,6 +140,9 @@ impl Config {
             block_size,
             num_blocks,
             state: StateLayout::None,
+            window_groups: 0,
+            sliding_window: 0,
+            only_window_groups: false,
             max_model_len,
             max_num_seqs: 256,
             max_num_batched_tokens: 8192,
@@ -156,11 +169,12 @@ impl Config {
         self.validate_sizes()?;
         match self.state {
             StateLayout::None => {}
-            StateLayout::Shared { groups } => check("state_groups", groups, 1..=MAX_STATE_GROUPS)?,
+            StateLayout::Shared { groups } => check("state_groups", groups, 1..=MAX_GROUPS)?,
             StateLayout::Separate { slots } => {
                 check("state slots", slots, MIN_BLOCKS..=MAX_BLOCKS)?
             }
         }
+        self.validate_windows()?;
         if !(0.0..1.0).contains(&self.watermark) {
             return Err(ConfigError {
                 key: "watermark",
@@ -196,6 +210,38 @@ impl Config {
             1..=u32::MAX,
         )?;
         check("encoder_batch_size", self.encoder_batch_size, 1..=u32::MAX)
+    }
+
+    fn validate_windows(&self) -> Result<(), ConfigError> {
+        if self.window_groups > 0 && self.state != StateLayout::None {
+            return Err(ConfigError {
+                key: "window_groups",
+                value: self.window_groups.into(),
+                allowed: "0 for a model with GDN states".into(),
+            });
+        }
+        let min_groups = u32::from(self.only_window_groups);
+        check("window_groups", self.window_groups, min_groups..=MAX_GROUPS)?;
+        let min_window = u32::from(self.has_windows());
+        check(
+            "sliding_window",
+            self.sliding_window,
+            min_window..=Self::MAX_TOKENS,
+        )
+    }
+
+    /// The most blocks that a request holds in one window group, as vLLM counts them: those of the
+    /// window and of the steps in flight, and one more since the window may begin inside a block.
+    pub fn max_window_blocks(&self) -> u32 {
+        let steps_in_flight = if self.async_scheduling { 2 } else { 1 };
+        let tokens_in_flight = self.max_num_batched_tokens.saturating_mul(steps_in_flight);
+        let tokens = tokens_in_flight.saturating_add(self.sliding_window.saturating_sub(1));
+        tokens.min(self.max_model_len).div_ceil(self.block_size) + 1
+    }
+
+    #[inline]
+    pub(crate) fn has_windows(&self) -> bool {
+        self.window_groups > 0
     }
 
     /// Whether states are cached at block boundaries, which is what prefix caching means for a

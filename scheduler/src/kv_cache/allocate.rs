@@ -5,7 +5,7 @@ use super::lookup::CacheHit;
 use super::manager::KvCacheManager;
 use super::pools::BlockCount;
 use crate::alignment::{boundary_before, can_snapshot};
-use crate::allocation::{Allocation, NewStates, StatePosition};
+use crate::allocation::{Allocation, NewStates, StatePosition, WindowTables};
 use crate::cost::Chunk;
 use crate::request::Request;
 
@@ -46,11 +46,15 @@ impl KvCacheManager {
     ) -> bool {
         let hit_kv_evictable = self.pools.kv.count_evictable(&hit.kv_blocks);
         let hit_states_evictable = self.pools.state().count_evictable(&hit.state_blocks);
-        let fits = |chunk: Chunk, total_kv_blocks: u32| {
-            let new_kv_blocks = total_kv_blocks - hit.kv_blocks.len() as u32;
+        let fits = |chunk: Chunk, num_entries: u32, window_entries: u32| {
+            let new_kv_blocks =
+                self.full_attention_blocks(num_entries) - hit.kv_blocks.len() as u32;
+            let window_blocks = self.window_blocks_to_admit(hit, window_entries);
             let new_state_blocks = self.blocks_of(self.new_states(request, None, chunk));
             self.pools.has_free(BlockCount {
-                kv: (new_kv_blocks + hit_kv_evictable).saturating_add(watermark_blocks),
+                kv: (new_kv_blocks + hit_kv_evictable)
+                    .saturating_add(window_blocks)
+                    .saturating_add(watermark_blocks),
                 state: new_state_blocks + self.num_draft_state_blocks() + hit_states_evictable,
             })
         };
@@ -59,19 +63,20 @@ impl KvCacheManager {
                 start: chunk.start,
                 tokens: request.num_tokens() - chunk.start,
             };
-            if !fits(
-                whole_prompt,
-                whole_prompt.end().div_ceil(self.config.block_size),
-            ) {
+            let num_entries = whole_prompt.end().div_ceil(self.config.block_size);
+            // A window group frees its blocks on the way, so it never holds those of a long prompt.
+            let window_entries = num_entries.min(self.config.max_window_blocks());
+            if !fits(whole_prompt, num_entries, window_entries) {
                 return false;
             }
         }
-        fits(chunk, self.kv_blocks_with_lookahead(chunk.end()))
+        let num_entries = self.entries_with_lookahead(chunk.end());
+        fits(chunk, num_entries, num_entries)
     }
 
     /// Gives a waiting request room for a transferred prompt and for its first decode step, if
     /// `watermark_blocks` then remain free. Returns the tokens that the prefix cache had. The state
-    /// comes with the transfer, so the hit needs none.
+    /// or the last window comes with the transfer, so the hit needs neither.
     pub(crate) fn allocate_for_transfer(
         &mut self,
         request: &mut Request,
@@ -79,12 +84,19 @@ impl KvCacheManager {
     ) -> Option<u32> {
         let first_step_end = (request.prompt_len() + self.config.num_speculative_tokens)
             .min(self.config.max_model_len);
-        let total_kv_blocks = self.kv_blocks_with_lookahead(first_step_end);
-        let hit = self.find_attention_hit(request);
-        let new_kv_blocks = total_kv_blocks - hit.kv_blocks.len() as u32;
+        let num_entries = self.entries_with_lookahead(first_step_end);
+        let mut hit = self.find_attention_hit(request);
+        if self.config.has_windows() {
+            let first_entry = self.first_entry_in_window(request.prompt_len() - 1);
+            hit.windows = WindowTables::starting_at(first_entry, self.config.window_groups);
+        }
+        let new_kv_blocks = self.full_attention_blocks(num_entries) - hit.kv_blocks.len() as u32;
+        let window_blocks = self.new_window_blocks(&hit.windows, num_entries);
         let hit_evictable = self.pools.kv.count_evictable(&hit.kv_blocks);
         let needed = BlockCount {
-            kv: (new_kv_blocks + hit_evictable).saturating_add(watermark_blocks),
+            kv: (new_kv_blocks + hit_evictable)
+                .saturating_add(window_blocks)
+                .saturating_add(watermark_blocks),
             state: self.pools.num_state_groups + self.num_draft_state_blocks(),
         };
         if !self.pools.has_free(needed) {
@@ -93,9 +105,7 @@ impl KvCacheManager {
 
         let num_cached_tokens = hit.num_tokens;
         let mut allocation = self.take_hit(hit);
-        allocation
-            .kv_blocks
-            .resize_with(total_kv_blocks as usize, || self.pools.kv.allocate());
+        self.grow_block_tables(&mut allocation, num_entries);
         self.allocate_draft_states(&mut allocation);
         if self.pools.num_state_groups > 0 {
             let position = StatePosition {
@@ -133,14 +143,20 @@ impl KvCacheManager {
         allocation: &mut Allocation,
         chunk: Chunk,
     ) -> Option<NewStates> {
-        // As in vLLM, old states are freed first, and stay free even if the allocation fails.
+        // As in vLLM, old states and windows are freed first, and stay free even if the allocation fails.
         if self.config.caches_states() {
             self.free_old_states(request, allocation);
         }
+        if self.config.has_windows() {
+            self.free_blocks_behind_window(request, &mut allocation.windows);
+        }
         let new_states = self.new_states(request, allocation.states.positions.last(), chunk);
-        let total_kv_blocks = self.kv_blocks_with_lookahead(chunk.end());
+        let num_entries = self.entries_with_lookahead(chunk.end());
+        let total_kv_blocks = self.full_attention_blocks(num_entries);
+        let new_kv_blocks = total_kv_blocks.saturating_sub(allocation.kv_blocks.len() as u32);
+        let window_blocks = self.new_window_blocks(&allocation.windows, num_entries);
         let needed = BlockCount {
-            kv: total_kv_blocks.saturating_sub(allocation.kv_blocks.len() as u32),
+            kv: new_kv_blocks.saturating_add(window_blocks),
             state: self.blocks_of(new_states),
         };
         if !self.pools.has_free(needed) {
@@ -168,8 +184,8 @@ impl KvCacheManager {
         }
     }
 
-    /// The order of freeing is the order of eviction. vLLM frees the GDN groups first, and then the
-    /// attention blocks from last to first.
+    /// The order of freeing is the order of eviction. vLLM frees the GDN or window groups first, and
+    /// then the full-attention blocks from last to first.
     fn free_blocks(&mut self, allocation: &mut Allocation) {
         let state_pool = self.pools.state_mut();
         allocation
@@ -178,6 +194,9 @@ impl KvCacheManager {
         for &id in &allocation.draft_state_blocks {
             state_pool.free(id);
         }
+        allocation
+            .windows
+            .remove_before(u32::MAX, |id| self.pools.kv.free(id));
         for &id in allocation.kv_blocks.iter().rev() {
             self.pools.kv.free(id);
         }
@@ -185,7 +204,7 @@ impl KvCacheManager {
 
     /// Starts an allocation with a reference to each block of a cache hit.
     fn take_hit(&mut self, hit: CacheHit) -> Allocation {
-        for &id in &hit.kv_blocks {
+        for &id in hit.windows.held_blocks().flatten().chain(&hit.kv_blocks) {
             self.pools.kv.touch(id);
         }
         for &id in &hit.state_blocks {
@@ -193,6 +212,7 @@ impl KvCacheManager {
         }
         let mut allocation = Allocation {
             kv_blocks: hit.kv_blocks,
+            windows: hit.windows,
             num_offered_tokens: hit.num_tokens,
             shared_prefix_end: hit.shared_prefix_end,
             resumed_from: hit.state_hash,
@@ -272,13 +292,24 @@ impl KvCacheManager {
         chunk: Chunk,
         new_states: NewStates,
     ) {
-        let total_kv_blocks = self.kv_blocks_with_lookahead(chunk.end());
-        while allocation.kv_blocks.len() < total_kv_blocks as usize {
-            allocation.kv_blocks.push(self.pools.kv.allocate());
-        }
+        self.grow_block_tables(allocation, self.entries_with_lookahead(chunk.end()));
         self.advance_states(allocation, chunk, new_states);
         self.cache_full_blocks(request, allocation, chunk.end().min(request.num_tokens()));
         allocation.fast_path_end = self.fast_path_end(request, chunk);
+        if self.config.has_windows() {
+            let next_release = self.next_window_release(&allocation.windows);
+            allocation.fast_path_end = allocation.fast_path_end.min(next_release);
+        }
+    }
+
+    /// Gives the window groups and then the full-attention group a block for each new entry.
+    fn grow_block_tables(&mut self, allocation: &mut Allocation, num_entries: u32) {
+        allocation
+            .windows
+            .grow_to(num_entries, |_, _| self.pools.kv.allocate());
+        while allocation.kv_blocks.len() < self.full_attention_blocks(num_entries) as usize {
+            allocation.kv_blocks.push(self.pools.kv.allocate());
+        }
     }
 
     /// Brings the state table to where it stands after `chunk`.

@@ -4,10 +4,8 @@ use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 
+use crate::allocation::NULL_BLOCK;
 use crate::units::{BlockHash, BlockId};
-
-/// No request holds the null block, so it also serves as both ends of the free queue.
-const NULL_BLOCK: BlockId = BlockId(0);
 
 #[derive(Clone)]
 struct KvCacheBlock {
@@ -37,7 +35,8 @@ impl KvCacheBlock {
 }
 
 /// Blocks with no cached content are reused first. The cached ones that nobody holds wait in the
-/// free queue, and the one that was freed longest ago is evicted first.
+/// free queue, and the one that was freed longest ago is evicted first. The null block serves as
+/// both ends of that queue.
 pub(super) struct BlockPool {
     /// Grows as blocks are first used, so a huge pool costs nothing until it fills.
     blocks: Vec<KvCacheBlock>,

@@ -28,7 +28,7 @@ impl KvCacheManager {
         }
     }
 
-    /// Caches the full blocks among the first `num_tokens`, and the states worth keeping.
+    /// Caches the full blocks among the first `num_tokens`, and the states and windows worth keeping.
     pub(super) fn cache_full_blocks(
         &mut self,
         request: &Request,
@@ -42,10 +42,14 @@ impl KvCacheManager {
         while allocation.num_offered_tokens + block_size <= num_tokens {
             let block = allocation.num_offered_tokens / block_size;
             allocation.num_offered_tokens += block_size;
-            let id = allocation.kv_blocks[block as usize];
-            match request.shared_block_hash(block) {
-                Some(hash) => self.pools.kv.cache(id, hash),
-                None => self.pools.kv.mark_private(id),
+            if let Some(&id) = allocation.kv_blocks.get(block as usize) {
+                match request.shared_block_hash(block) {
+                    Some(hash) => self.pools.kv.cache(id, hash),
+                    None => self.pools.kv.mark_private(id),
+                }
+            }
+            if self.config.has_windows() {
+                self.cache_window_entry(request, allocation, block);
             }
             if let Some(state) = allocation.states.find(block)
                 && self.is_worth_caching(request, allocation, allocation.states.positions[state])
@@ -136,8 +140,14 @@ impl KvCacheManager {
             return;
         };
         let first_block = start / self.config.block_size;
-        for &id in &allocation.kv_blocks[first_block as usize..] {
-            self.pools.kv.uncache(id);
+        for table in allocation
+            .windows
+            .tables()
+            .chain([&allocation.kv_blocks[..]])
+        {
+            for &id in table.iter().skip(first_block as usize) {
+                self.pools.kv.uncache(id);
+            }
         }
         for (state, position) in allocation.states.positions.iter().enumerate() {
             if position.block >= first_block {

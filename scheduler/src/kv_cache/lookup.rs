@@ -1,6 +1,7 @@
 //! What a request finds in the prefix cache. Nothing here changes the cache.
 
 use super::manager::KvCacheManager;
+use crate::allocation::WindowTables;
 use crate::config::Role;
 use crate::new_request::NewRequest;
 use crate::request::Request;
@@ -10,9 +11,11 @@ use crate::units::{BlockHash, BlockId};
 #[derive(Default)]
 pub(crate) struct CacheHit {
     pub(crate) num_tokens: u32,
-    /// Where the attention blocks stop matching, if that is past the last cached state.
+    /// Where the attention blocks stop matching, if that is past the last cached state or window.
     pub(crate) shared_prefix_end: Option<u32>,
     pub(super) kv_blocks: Vec<BlockId>,
+    /// For sliding-window layers, the blocks of the last window.
+    pub(super) windows: WindowTables,
     /// For a hybrid model, the state at the end of `kv_blocks`, and its hash.
     pub(super) state_blocks: Vec<BlockId>,
     pub(super) state_hash: Option<BlockHash>,
@@ -20,16 +23,19 @@ pub(crate) struct CacheHit {
 
 impl KvCacheManager {
     /// The longest cached prefix, as in vLLM's `find_longest_cache_hit`. A hybrid model also needs
-    /// the state at exactly its end.
+    /// the state at exactly its end, and sliding-window layers need the window before its end.
     pub(crate) fn find_longest_hit(&self, request: &Request) -> CacheHit {
         let mut hit = self.find_attention_hit(request);
         if self.config.caches_states() {
             self.shorten_to_cached_state(request, &mut hit);
         }
+        if self.config.has_windows() {
+            self.shorten_to_cached_window(request, &mut hit);
+        }
         hit
     }
 
-    /// The longest prefix whose attention blocks are cached, whatever the states.
+    /// The longest prefix whose full-attention blocks are cached, whatever the states and windows.
     pub(super) fn find_attention_hit(&self, request: &Request) -> CacheHit {
         let hashes = (0..).map(|block| request.block_hash(block));
         let kv_blocks = self.cached_kv_blocks(request.num_tokens(), hashes);
@@ -57,6 +63,22 @@ impl KvCacheManager {
         }
     }
 
+    fn shorten_to_cached_window(&self, request: &Request, hit: &mut CacheHit) {
+        let matched_tokens = hit.num_tokens;
+        let max_blocks = if self.config.only_window_groups {
+            self.max_hit_blocks(request.num_tokens())
+        } else {
+            hit.kv_blocks.len() as u32
+        };
+        let num_blocks = self.longest_cached_window(max_blocks, |block| request.block_hash(block));
+        hit.kv_blocks.truncate(num_blocks as usize);
+        hit.windows = self.cached_window(request, num_blocks);
+        hit.num_tokens = num_blocks * self.config.block_size;
+        if hit.num_tokens < matched_tokens {
+            hit.shared_prefix_end = Some(matched_tokens);
+        }
+    }
+
     /// The tokens that a request which has not been added would find, up to the first block that is
     /// still being written.
     pub(crate) fn count_cached_tokens(
@@ -70,25 +92,40 @@ impl KvCacheManager {
             .iter()
             .take_while(|&&id| !is_being_written(id))
             .count();
-        // A decode worker is sent the state with the transfer.
-        let needs_state = self.config.caches_states() && self.config.role != Role::Decode;
+        // A decode worker is sent the state or the window with the transfer.
+        let computes_prompt = self.config.role != Role::Decode;
+        if self.config.has_windows() && computes_prompt {
+            let max_blocks = if self.config.only_window_groups {
+                self.max_hit_blocks(request.prompt_len)
+                    .min(hashes.len() as u32)
+            } else {
+                num_written as u32
+            };
+            let num_blocks = self.longest_cached_window(max_blocks, |block| hashes[block as usize]);
+            return num_blocks * self.config.block_size;
+        }
+        let needs_state = self.config.caches_states() && computes_prompt;
         let last_block = hashes[..num_written]
             .iter()
             .rposition(|&hash| !needs_state || self.pools.cached_state(hash).is_some());
         last_block.map_or(0, |block| (block as u32 + 1) * self.config.block_size)
     }
 
-    /// The cached attention blocks for the leading `hashes`. At least one of `num_tokens` is left
-    /// to compute, since the request needs logits.
+    /// At least one of `num_tokens` is left to compute, since the request needs logits.
+    fn max_hit_blocks(&self, num_tokens: u32) -> u32 {
+        if !self.config.enable_prefix_caching {
+            return 0;
+        }
+        num_tokens.saturating_sub(1) / self.config.block_size
+    }
+
+    /// The cached full-attention blocks for the leading `hashes` of a request with `num_tokens`.
     fn cached_kv_blocks(
         &self,
         num_tokens: u32,
         hashes: impl Iterator<Item = BlockHash>,
     ) -> Vec<BlockId> {
-        if !self.config.enable_prefix_caching {
-            return Vec::new();
-        }
-        let max_blocks = num_tokens.saturating_sub(1) / self.config.block_size;
+        let max_blocks = self.full_attention_blocks(self.max_hit_blocks(num_tokens));
         hashes
             .take(max_blocks as usize)
             .map_while(|hash| self.pools.kv.cached_block(hash))

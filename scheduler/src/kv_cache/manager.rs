@@ -42,14 +42,29 @@ impl KvCacheManager {
 
     /// Whether a prompt would fit if it had the pools to itself.
     pub(crate) fn could_ever_fit(&self, prompt_len: u32) -> bool {
+        let num_entries = self.entries_with_lookahead(prompt_len);
+        let last_window = num_entries.min(self.config.sliding_window / self.config.block_size);
+        let window_blocks = last_window.saturating_mul(self.config.window_groups);
         self.pools.fits_when_empty(BlockCount {
-            kv: self.kv_blocks_with_lookahead(prompt_len),
+            kv: self
+                .full_attention_blocks(num_entries)
+                .saturating_add(window_blocks),
             state: self.pools.num_state_groups + self.num_draft_state_blocks(),
         })
     }
 
-    /// Attention blocks for `num_tokens`, and for the positions that the drafter writes after them.
-    pub(super) fn kv_blocks_with_lookahead(&self, num_tokens: u32) -> u32 {
+    /// The blocks that the full-attention layers take for a block table of `num_entries`.
+    pub(super) fn full_attention_blocks(&self, num_entries: u32) -> u32 {
+        if self.config.only_window_groups {
+            0
+        } else {
+            num_entries
+        }
+    }
+
+    /// A block table's entries for `num_tokens`, and for the positions that the drafter writes after
+    /// them.
+    pub(super) fn entries_with_lookahead(&self, num_tokens: u32) -> u32 {
         (num_tokens + self.config.num_speculative_tokens)
             .min(self.config.max_model_len)
             .div_ceil(self.config.block_size)
@@ -78,9 +93,10 @@ impl KvCacheManager {
         let allocations = requests
             .iter()
             .filter_map(|request| request.allocation.as_deref());
-        let kv_blocks = allocations
-            .clone()
-            .flat_map(|allocation| &allocation.kv_blocks);
+        let kv_blocks = allocations.clone().flat_map(|allocation| {
+            let window_blocks = allocation.windows.held_blocks().flatten();
+            allocation.kv_blocks.iter().chain(window_blocks)
+        });
         let state_blocks = allocations.flat_map(|allocation| {
             let states = allocation.states.all_blocks();
             states.iter().chain(&allocation.draft_state_blocks)

@@ -1,6 +1,6 @@
 //! The KV cache manager: which blocks each request holds, and which of them others can reuse.
 //!
-//! Each file uses only those above it.
+//! Each file uses only those above it, but that `lookup` asks `windows` for its part of a hit.
 //!
 //! | File | Job |
 //! |---|---|
@@ -9,6 +9,7 @@
 //! | `conversations` | Which cached states a later turn has superseded |
 //! | `manager` | [`KvCacheManager`] itself, and how many blocks a request needs |
 //! | `lookup` | What a request finds in the prefix cache |
+//! | `windows` | What sliding-window layers hold, find and leave in the prefix cache |
 //! | `caching` | What a request leaves in the prefix cache |
 //! | `allocate` | Giving a request its blocks, and freeing them |
 
@@ -19,5 +20,6 @@ mod conversations;
 mod lookup;
 mod manager;
 mod pools;
+mod windows;
 
 pub(crate) use manager::KvCacheManager;

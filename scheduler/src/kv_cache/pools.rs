@@ -103,6 +103,6 @@ impl BlockPools {
 }
 
 /// Groups hold different layers, so the same prefix has a different hash in each.
-fn group_hash(hash: BlockHash, group: usize) -> BlockHash {
+pub(super) fn group_hash(hash: BlockHash, group: usize) -> BlockHash {
     hash.then(group as u64)
 }

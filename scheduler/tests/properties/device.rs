@@ -100,19 +100,33 @@ impl Device {
         end: u32,
         accesses: &mut StepAccesses,
     ) {
-        let block_size = self.config.block_size;
-        let cell = |position: u32| Cell {
-            in_state_pool: false,
-            block: sequence.kv_blocks()[(position / block_size) as usize],
-            offset: position % block_size,
-        };
-        for position in start..start + sequence.chunk().tokens {
-            let digest = self.digest(sequence.id(), position);
-            self.write(cell(position), digest, &mut accesses.written);
+        // Each table, with the first position that the chunk reads from it.
+        let mut tables = Vec::new();
+        if !self.config.only_window_groups {
+            tables.push((sequence.kv_blocks(), 0));
         }
-        for position in 0..end {
-            let digest = self.digest(sequence.id(), position);
-            accesses.kv_reads.push((cell(position), digest));
+        let window_start = (start + 1).saturating_sub(self.config.sliding_window);
+        tables.extend(sequence.window_blocks().map(|table| (table, window_start)));
+        assert_eq!(
+            sequence.window_blocks().count() as u32,
+            self.config.window_groups
+        );
+
+        let block_size = self.config.block_size;
+        for (group, (table, first_read)) in (0..).zip(tables) {
+            let cell = |position: u32| Cell {
+                in_state_pool: false,
+                block: table[(position / block_size) as usize],
+                offset: position % block_size,
+            };
+            for position in start..start + sequence.chunk().tokens {
+                let digest = self.digest(sequence.id(), position).then(group);
+                self.write(cell(position), digest, &mut accesses.written);
+            }
+            for position in first_read..end {
+                let digest = self.digest(sequence.id(), position).then(group);
+                accesses.kv_reads.push((cell(position), digest));
+            }
         }
     }
 

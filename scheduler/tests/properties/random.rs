@@ -96,6 +96,11 @@ pub(crate) fn random_config(rng: &mut Pcg64) -> Config {
     config.encoder_batch_size = rng.random_range(1..4);
     config.encoder_cache_size = rng.random_range(0..40);
     config.num_speculative_tokens = one_of(rng, &[0, 0, 3]);
+    if config.state == StateLayout::None && rng.random() {
+        config.window_groups = rng.random_range(1..4);
+        config.sliding_window = rng.random_range(1..50);
+        config.only_window_groups = rng.random_bool(0.3);
+    }
     config
 }
 
