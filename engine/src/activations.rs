@@ -25,6 +25,10 @@ pub(crate) struct Activations {
     pub(crate) drafted: Column,
     /// The best token of each row of logits.
     pub(crate) best: Buffer,
+    /// A token 0 for each row.
+    pub(crate) zero_tokens: Column,
+    /// A gate of 0 for each row.
+    pub(crate) zero_gates: View,
 }
 
 impl Activations {
@@ -44,6 +48,7 @@ impl Activations {
         }
         let hidden = shard.model.hidden;
         let one_token_each = samples * size_of::<u32>();
+        let zeros = backend.alloc(rows * size_of::<u32>())?;
         Ok(Self {
             dtype,
             residual: float_rows(backend, rows, hidden)?,
@@ -56,6 +61,12 @@ impl Activations {
                 stride: 1,
             },
             best: backend.alloc(one_token_each)?,
+            zero_tokens: Column {
+                buffer: zeros,
+                offset: 0,
+                stride: 1,
+            },
+            zero_gates: View::new(zeros, dtype, 1),
             slots,
         })
     }

@@ -2,8 +2,8 @@
 
 use twinfer_model::Shard;
 use twinfer_model::backend::{
-    AllReduce, Argmax, Attend, Call, Column, Conv, Delta, Embed, Experts, Gate, GatedNorm, Gemm,
-    Norm, Phase, Rotary, Select, SequenceRange, StepParts, View,
+    AllReduce, Argmax, Attend, Call, Column, Conv, Delta, Embed, Experts, Gate, GatedNorm, Gating,
+    Gemm, Norm, Phase, Rotary, Select, SequenceRange, StepParts, View,
 };
 use twinfer_model::layers::{Activation, ExpertsNode, Node, RowCount, Slot};
 
@@ -133,6 +133,22 @@ impl<'a> CallList<'a> {
                 out: self.view(out),
                 rows,
             }),
+            // No call adds a vector to every row, so one copies it to each row and another adds the rows.
+            Node::AddBias { bias, scratch, out } => {
+                self.calls.push(Call::Embed(Embed {
+                    table: block.biases[bias],
+                    tokens: buffers.zero_tokens,
+                    out: self.view(scratch),
+                    rows,
+                }));
+                Call::Gate(Gate {
+                    gating: Gating::AddScaled,
+                    x: self.view(scratch),
+                    gate: buffers.zero_gates,
+                    out: self.view(out),
+                    rows,
+                })
+            }
             Node::Rotary {
                 x,
                 qk_norms,
@@ -231,6 +247,9 @@ impl<'a> CallList<'a> {
             }),
             // The engine keeps all weights on the device.
             Node::HostRead { .. } => return,
+            Node::Add { .. } | Node::LatentRotary { .. } | Node::LatentAttention { .. } => {
+                unreachable!("`check_supported` refuses the families that have these")
+            }
         };
         self.calls.push(call);
     }

@@ -49,6 +49,7 @@ pub use request::{Picture, Submission, Token};
 pub use runner::{GraphReport, Runner};
 pub use sampling::Sampling;
 pub use twin::{Twin, Waker};
+pub use weights::check_supported;
 pub use worker::Worker;
 
 /// Where weights come from.

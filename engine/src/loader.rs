@@ -70,6 +70,22 @@ impl Loader<'_> {
         Ok(self.backend.upload(bytemuck::cast_slice(values))?)
     }
 
+    /// `values`, rounded to bfloat16, as a table that an embedding's call reads.
+    pub(crate) fn table_of_one_row(&mut self, values: &[f32]) -> Result<Matrix> {
+        self.loaded = self.loaded + WeightFormat::Bf16.size(1, values.len());
+        let table = HostMatrix {
+            shape: MatrixShape {
+                stack: 1,
+                rows: 1,
+                columns: values.len(),
+                block: None,
+            },
+            data: &Dtype::Bf16.encode(values),
+            scales: &[],
+        };
+        Ok(self.backend.load(&table)?)
+    }
+
     /// Some `columns` of the pieces, one below the other, as a stack of equal matrices. Real weights keep the format
     /// that they are stored in, and random ones get `format`.
     pub(crate) fn matrix(

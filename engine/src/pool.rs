@@ -52,6 +52,7 @@ impl Pool {
             layers.push(match kind {
                 CacheKind::Kv(heads) => LayerCache::Attention(builder.next_kv_cache(heads)),
                 CacheKind::State(gdn) => LayerCache::Gdn(builder.next_states(gdn)?),
+                CacheKind::Latent(_) => unreachable!("`check_supported` refuses latent attention"),
             });
         }
         Ok(Self {

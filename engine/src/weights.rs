@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use twinfer_model::Shard;
 use twinfer_model::backend::{Buffer, Matrix};
 use twinfer_model::layers::{
     self, Block, BlockRole, ExpertStack, MatrixRef, MatrixWeight, Module, TensorSlice, VectorRef,
     VectorWeight,
 };
+use twinfer_model::{ModelSpec, Shard};
 
 use crate::error::{EngineError, Result};
 use crate::loader::{Loader, TensorRows};
@@ -19,6 +19,8 @@ pub(crate) struct LoadedBlock {
     pub(crate) cache_index: usize,
     matrices: Vec<Matrix>,
     vectors: Vec<Buffer>,
+    /// Each is a table of one row, which has the bias times [`BIAS_SCALE`].
+    pub(crate) biases: Vec<Matrix>,
 }
 
 impl LoadedBlock {
@@ -33,6 +35,28 @@ impl LoadedBlock {
 
 /// What a config may call the one activation that the backends have.
 const SILU_NAMES: [&str; 2] = ["silu", "swish"];
+
+/// A bias is added by the call that computes `out += x σ(gate)`. With gates of zero that adds exactly half of `x`.
+const BIAS_SCALE: f32 = 2.0;
+
+/// Refuses a model that needs a kernel which no backend has.
+pub fn check_supported(model: &ModelSpec) -> Result<()> {
+    let family = model.architecture;
+    let activation = model.activation.as_str();
+    let what = if let Some(kernels) = family.missing_kernels() {
+        format!("{family}, which needs {kernels} and can only be simulated")
+    } else if let Some(window) = &model.sliding_window {
+        format!(
+            "{family}'s sliding window; keep max_model_len within its {} tokens",
+            window.tokens
+        )
+    } else if !SILU_NAMES.contains(&activation) {
+        format!("hidden_act `{activation}`")
+    } else {
+        return Ok(());
+    };
+    Err(EngineError::Unsupported(what))
+}
 
 /// One rank's blocks, in the order in which they run.
 pub(crate) struct RankWeights {
@@ -54,11 +78,7 @@ impl RankWeights {
                 shard.model.vocab, shard.ranks
             )));
         }
-        let activation = shard.model.activation.as_str();
-        if !SILU_NAMES.contains(&activation) {
-            let what = format!("hidden_act `{activation}`");
-            return Err(EngineError::Unsupported(what));
-        }
+        check_supported(&shard.model)?;
         // The engine has no pipeline, so whatever layers it is given lie between the embedding and the head.
         let mut whole = shard.clone();
         whole.is_first = true;
@@ -126,6 +146,7 @@ impl BlockLoader<'_, '_> {
     }
 
     fn load(&mut self, module: Module) -> Result<LoadedBlock> {
+        let module = self.as_stored(module);
         let path = module.path(self.trunk_root);
         let block = module.block;
         let matrices = match self.tables.get(&path) {
@@ -137,6 +158,11 @@ impl BlockLoader<'_, '_> {
             .iter()
             .map(|vector| self.vector(&path, vector))
             .collect::<Result<_>>()?;
+        let biases = block
+            .biases
+            .iter()
+            .map(|bias| self.bias(&path, bias))
+            .collect::<Result<_>>()?;
         let cache_index = self.caches;
         if block.cache.is_some() {
             self.caches += 1;
@@ -146,10 +172,23 @@ impl BlockLoader<'_, '_> {
             cache_index,
             matrices,
             vectors,
+            biases,
         })
     }
 
+    /// The module under the name that this checkpoint has for it.
+    fn as_stored(&self, module: Module) -> Module {
+        let unified = module.clone().under_unified_name();
+        let router = format!("{}.gate.weight", unified.path(self.trunk_root));
+        if self.loader.contains(&router) {
+            unified
+        } else {
+            module
+        }
+    }
+
     fn matrices(&mut self, path: &str, block: &Block) -> Result<Vec<Matrix>> {
+        self.refuse_other_biases(path, block)?;
         let load = |matrix| self.matrix(path, matrix);
         block.matrices.iter().map(load).collect()
     }
@@ -160,12 +199,9 @@ impl BlockLoader<'_, '_> {
             Some(experts) if self.has_fused(path, experts) => fused_expert_rows(path, experts),
             Some(experts) => separate_expert_rows(path, &weight.slices, experts),
         };
-        for piece in &pieces {
-            self.refuse_bias(&piece.name)?;
-        }
         let columns = weight.columns.clone();
         self.loader
-            .matrix(&pieces, columns, weight.count(), weight.format)
+            .matrix(&pieces, columns, weight.count(), weight.storage.format)
     }
 
     fn has_fused(&self, path: &str, experts: &ExpertStack) -> bool {
@@ -173,21 +209,36 @@ impl BlockLoader<'_, '_> {
         experts.fused.iter().any(is_there)
     }
 
-    /// No node adds a bias, and leaving one out would give wrong tokens in silence.
-    fn refuse_bias(&self, tensor: &str) -> Result<()> {
-        let Some(projection) = tensor.strip_suffix(".weight") else {
-            return Ok(());
-        };
-        let bias = format!("{projection}.bias");
-        if self.loader.contains(&bias) {
-            return Err(EngineError::Unsupported(format!(
-                "projections with a bias, such as `{bias}`"
-            )));
+    /// Leaving out a bias that the checkpoint has would give wrong tokens in silence.
+    fn refuse_other_biases(&self, path: &str, block: &Block) -> Result<()> {
+        let bias_slices = block.biases.iter().flat_map(|bias| &bias.slices);
+        let added: Vec<String> = bias_slices
+            .map(|slice| tensor_name(path, &slice.tensor))
+            .collect();
+        for slice in block.matrices.iter().flat_map(|matrix| &matrix.slices) {
+            let weight = tensor_name(path, slice).replace("{expert}", "0");
+            let bias = format!("{}.bias", weight.trim_end_matches(".weight"));
+            if self.loader.contains(&bias) && !added.contains(&bias) {
+                return Err(EngineError::Unsupported(format!(
+                    "projections with a bias, such as `{bias}`"
+                )));
+            }
         }
         Ok(())
     }
 
+    fn bias(&mut self, path: &str, weight: &VectorWeight) -> Result<Matrix> {
+        let numbers = self.numbers(path, weight)?;
+        let scaled: Vec<f32> = numbers.iter().map(|number| BIAS_SCALE * number).collect();
+        self.loader.table_of_one_row(&scaled)
+    }
+
     fn vector(&mut self, path: &str, weight: &VectorWeight) -> Result<Buffer> {
+        let numbers = self.numbers(path, weight)?;
+        self.loader.upload(&numbers)
+    }
+
+    fn numbers(&mut self, path: &str, weight: &VectorWeight) -> Result<Vec<f32>> {
         let mut numbers = Vec::new();
         for slice in &weight.slices {
             let tensor = &slice.tensor;
@@ -202,7 +253,7 @@ impl BlockLoader<'_, '_> {
         if weight.is_transposed {
             numbers = transposed(&numbers, weight.slices[0].tensor.row_len());
         }
-        self.loader.upload(&numbers)
+        Ok(numbers)
     }
 }
 

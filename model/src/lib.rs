@@ -12,6 +12,7 @@ pub mod layers;
 mod memory;
 pub mod numbers;
 mod ops;
+mod parameters;
 mod presets;
 mod quantization;
 mod settings;
@@ -26,12 +27,14 @@ pub use checkpoint::{Checkpoint, CheckpointError, Reading, Stored, StoredAs};
 pub use error::ModelError;
 pub use graphs::{Graphs, Launch};
 pub use memory::{Budget, DeviceMemory, Fit, Limit, MemoryPlan, WeightBytes};
-pub use ops::{Op, Pointwise, Ragged, touched_share};
-pub use quantization::{Quantization, WeightFormat, WeightFormats};
+pub use ops::{Op, Operation, Pointwise, Ragged, touched_share};
+pub use parameters::Parameters;
+pub use quantization::{ModuleKind, Quantization, WeightFormat, WeightFormats};
 pub use settings::{EngineSettings, GraphMode, Preset};
 pub use shard::{Precision, Shard};
 pub use spec::{
-    Attention, Gdn, Heads, Layer, Mixer, Mlp, ModelSpec, Moe, RopeScaling, Rotary, Vision,
+    Attention, Gdn, Heads, Latent, Layer, Mixer, Mlp, ModelSpec, Moe, RopeScaling, Rotary,
+    SlidingWindow, Vision,
 };
 pub use twinfer_scheduler::Chunk;
 pub use units::{Bytes, Dtype};

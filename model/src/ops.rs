@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use twinfer_scheduler::{Chunk, StepShape};
 
-use crate::{Bytes, Dtype, Gdn, Heads, WeightFormat};
+use crate::{Bytes, Dtype, Gdn, Heads, Latent, WeightFormat};
 
 /// An operation that touches each number of its rows once or twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -78,10 +78,39 @@ impl Ragged {
         }
         batch
     }
+
+    /// These decodes, when each sees no more than `window` tokens. A step's shape has only the sum of their contexts, so
+    /// that is too large while some contexts are shorter than the window and others longer.
+    pub(crate) fn decodes_in_window(shape: &StepShape, window: u32) -> Self {
+        let mut batch = Self::decodes(shape);
+        let seen = window + batch.longest_chunk - 1;
+        batch.context = batch
+            .context
+            .min(u64::from(batch.sequences) * u64::from(seen));
+        batch.longest_context = batch.longest_context.min(seen);
+        batch.pairs = batch.pairs.min(u64::from(batch.tokens) * u64::from(window));
+        batch
+    }
+
+    /// These chunks, when each query sees no more than `window` tokens.
+    pub fn in_window(chunks: impl IntoIterator<Item = Chunk>, window: u32) -> Self {
+        let mut hidden_pairs = 0;
+        let visible = chunks.into_iter().map(|Chunk { start, tokens }| {
+            let start = start.min(window.saturating_sub(1));
+            // The queries past the window lose one key, then two, and so on.
+            let past_window = u64::from((start + tokens).saturating_sub(window));
+            hidden_pairs += past_window * (past_window + 1) / 2;
+            Chunk { start, tokens }
+        });
+        let mut batch = Self::of(visible);
+        batch.pairs -= hidden_pairs;
+        batch.longest_context = batch.longest_context.min(window);
+        batch
+    }
 }
 
-/// One kernel call on one GPU, with its shape and number formats. The list is exhaustive on purpose: whatever prices
-/// or times operations must stop compiling when one is added.
+/// One kernel call on one GPU, with its shape and number formats. The list cannot grow, so further
+/// kinds are in [`Operation`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[expect(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Op {
@@ -150,6 +179,100 @@ pub enum Op {
     AllToAll { bytes: Bytes, ranks: usize },
     /// Reading `bytes` of weights from host memory.
     HostRead { bytes: Bytes },
+}
+
+/// One kernel call of any kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's comment covers its fields")]
+pub enum Operation {
+    /// One of the kinds that backends run too.
+    Op(Op),
+    /// Latent attention for requests with a token or a few each. The `heads` attend to the cached latents themselves.
+    MlaDecode {
+        heads: usize,
+        latent: Latent,
+        cache: Dtype,
+        batch: Ragged,
+    },
+    /// Latent attention for chunks of prompts, over keys and values that have been made from the latents for each head.
+    MlaPrefill {
+        heads: usize,
+        latent: Latent,
+        cache: Dtype,
+        batch: Ragged,
+    },
+    /// One of the two products around [`Operation::MlaDecode`], which take each head's `head_dim` numbers to the latent's
+    /// `kv_rank`, or back. They are always in 16 bits.
+    MlaAbsorb {
+        tokens: u32,
+        heads: usize,
+        head_dim: usize,
+        kv_rank: usize,
+    },
+}
+
+impl From<Op> for Operation {
+    #[inline]
+    fn from(op: Op) -> Self {
+        Self::Op(op)
+    }
+}
+
+impl Operation {
+    /// The [`Op`] that is most like it. One that stands for MLA reads about as many bytes, but computes less or more.
+    pub fn nearest_op(self) -> Op {
+        match self {
+            Self::Op(op) => op,
+            Self::MlaDecode {
+                heads,
+                latent,
+                cache,
+                batch,
+            } => {
+                // A key and a value of half the latent each.
+                let heads = Heads {
+                    query: heads,
+                    kv: 1,
+                    dim: latent.cached_width() / 2,
+                };
+                Op::AttentionDecode {
+                    heads,
+                    cache,
+                    batch,
+                }
+            }
+            Self::MlaPrefill {
+                heads,
+                latent,
+                cache,
+                batch,
+            } => {
+                let dim = latent.key_dim().midpoint(latent.value_dim);
+                let heads = Heads {
+                    query: heads,
+                    kv: heads,
+                    dim,
+                };
+                Op::AttentionPrefill {
+                    heads,
+                    cache,
+                    batch,
+                }
+            }
+            Self::MlaAbsorb {
+                tokens,
+                heads,
+                head_dim,
+                kv_rank,
+            } => Op::Gemm {
+                m: tokens,
+                n: heads * kv_rank,
+                k: head_dim,
+                weights: WeightFormat::Bf16,
+            },
+        }
+    }
 }
 
 /// The share of the experts that a batch is expected to touch, if routing is even.

@@ -82,6 +82,7 @@ impl Shard {
         drafter.is_first = true;
         drafter.is_last = true;
         drafter.offloaded = 0.0;
+        drafter.model.sliding_window = None;
         drafter
     }
 
@@ -155,9 +156,22 @@ impl Shard {
         }
     }
 
-    /// One token's keys and values in one attention layer.
+    /// Those of them that have a sliding window.
+    pub fn windowed_layers(&self) -> usize {
+        let own = self.first_layer..self.first_layer + self.model.layers.len();
+        own.filter(|&number| self.window_of(number).is_some())
+            .count()
+    }
+
+    /// The sliding window of the layer that has `number` in the whole model.
+    pub(crate) fn window_of(&self, number: usize) -> Option<u32> {
+        let window = self.model.sliding_window.as_ref()?;
+        window.layers.contains(&number).then_some(window.tokens)
+    }
+
+    /// One token's keys and values in one attention layer, or its latent.
     pub fn kv_bytes_per_token(&self) -> Bytes {
-        self.precision.kv.size() * 2 * self.attention.heads.kv * self.attention.heads.dim
+        self.precision.kv.size() * self.attention.cached_width()
     }
 
     /// One request's state in one GDN layer. Each draft token lengthens the convolution's window.

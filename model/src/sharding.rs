@@ -1,5 +1,6 @@
 //! Splits a model over GPUs as the settings ask, or says why it cannot be split so.
 
+use crate::quantization::KvScheme;
 use crate::{
     Attention, Dtype, EngineSettings, Gdn, Heads, ModelError, ModelSpec, Moe, Precision, Shard,
     WeightBytes,
@@ -21,35 +22,66 @@ impl Shard {
         };
         let gpus = ranks * data_ranks;
         let mut shard = Self {
-            model: model.clone(),
             ranks,
-            precision: precision(model, settings),
+            precision: precision(model, settings)?,
             attention: split_attention(&model.attention, ranks),
             gdn: model.gdn.map(|gdn| split_gdn(gdn, ranks)),
             mlp_width: model.mlp_width / ranks,
-            moe: None,
             vocab: model.vocab.div_ceil(ranks),
             data_ranks,
             expert_sets: expert_sets(model, settings, gpus)?,
-            offloaded: 0.0,
-            is_first: true,
-            is_last: true,
-            first_layer: 0,
+            ..Self::whole(model)
         };
         shard.moe = model.moe.map(|moe| split_moe(moe, &shard));
         shard.offloaded = offloaded_share(&shard, settings);
         Ok(shard)
     }
+
+    /// All of a model on one GPU, with 16-bit activations and caches.
+    pub(crate) fn whole(model: &ModelSpec) -> Self {
+        Self {
+            model: model.clone(),
+            ranks: 1,
+            precision: Precision {
+                activations: Dtype::Bf16,
+                kv: Dtype::Bf16,
+                state: Dtype::Bf16,
+            },
+            attention: model.attention.clone(),
+            gdn: model.gdn,
+            mlp_width: model.mlp_width,
+            moe: model.moe,
+            vocab: model.vocab,
+            data_ranks: 1,
+            expert_sets: 1,
+            offloaded: 0.0,
+            is_first: true,
+            is_last: true,
+            first_layer: 0,
+        }
+    }
 }
 
-fn precision(model: &ModelSpec, settings: &EngineSettings) -> Precision {
+fn precision(model: &ModelSpec, settings: &EngineSettings) -> Result<Precision, ModelError> {
     let activations = settings.dtype.unwrap_or(Dtype::Bf16);
     let state = settings.mamba_ssm_cache_dtype.or(model.state_dtype);
-    Precision {
+    let kv = match (settings.kv_cache_dtype, model.formats.kv_cache) {
+        (Some(given), _) => given,
+        (None, KvScheme::Unstated) => activations,
+        (None, KvScheme::Fp8) => Dtype::E4m3,
+        (None, KvScheme::NotModelled) => {
+            return Err(ModelError::Setting(
+                "kv_cache_dtype is auto, and the checkpoint's KV scheme is not FP8, the only one that is modelled; \
+                 set it to fp8 or bfloat16"
+                    .into(),
+            ));
+        }
+    };
+    Ok(Precision {
         activations,
-        kv: settings.kv_cache_dtype.unwrap_or(activations),
+        kv,
         state: state.unwrap_or(activations),
-    }
+    })
 }
 
 fn split_attention(whole: &Attention, ranks: usize) -> Attention {

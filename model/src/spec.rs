@@ -1,5 +1,8 @@
 //! The shape of a model, as its config gives it.
 
+use std::sync::Arc;
+
+use crate::quantization::Exceptions;
 use crate::{Architecture, Dtype, WeightFormats};
 
 /// How a layer mixes tokens.
@@ -79,7 +82,7 @@ pub struct Rotary {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Attention {
-    /// Their heads.
+    /// Their heads. Latent attention counts as one KV head, and has the size of a query or a key.
     pub heads: Heads,
     /// Whether the query projection also gives a gate for the output.
     pub gated: bool,
@@ -87,14 +90,65 @@ pub struct Attention {
     pub qk_norm: bool,
     /// Their position embedding.
     pub rotary: Rotary,
+    /// The further sizes of multi-head latent attention (MLA), if they have that.
+    pub latent: Option<Latent>,
+}
+
+/// The sizes of multi-head latent attention (MLA), which caches one short latent per token for all heads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub struct Latent {
+    /// The width that queries are projected through, if they are.
+    pub query_rank: Option<usize>,
+    /// The width of the latent that keys and values are made from.
+    pub kv_rank: usize,
+    /// The part of a head's query and key that does not rotate.
+    pub nope_dim: usize,
+    /// The part that rotates. All heads share that part of the key.
+    pub rope_dim: usize,
+    /// The size of a head's value.
+    pub value_dim: usize,
+}
+
+impl Latent {
+    /// The size of a head's query or key.
+    pub fn key_dim(&self) -> usize {
+        self.nope_dim + self.rope_dim
+    }
+
+    /// The numbers that are cached for a token: the latent, and the rotated part of the key.
+    pub fn cached_width(&self) -> usize {
+        self.kv_rank + self.rope_dim
+    }
+}
+
+/// The attention layers that see only the latest tokens.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SlidingWindow {
+    /// The tokens that they see, the current one included.
+    pub tokens: u32,
+    /// Their numbers in the whole model, in order.
+    pub layers: Vec<usize>,
 }
 
 impl Attention {
-    /// Outputs of the fused query, gate, key and value projection.
+    /// Outputs of the query, gate, key and value projections together.
     pub fn projected(&self) -> usize {
         let Heads { query, kv, dim } = self.heads;
+        if let Some(latent) = self.latent {
+            return query * (2 * dim + latent.value_dim);
+        }
         let gates = if self.gated { query } else { 0 };
         (query + gates + 2 * kv) * dim
+    }
+
+    /// The numbers that one layer caches for a token.
+    pub(crate) fn cached_width(&self) -> usize {
+        match self.latent {
+            Some(latent) => latent.cached_width(),
+            None => 2 * self.heads.kv * self.heads.dim,
+        }
     }
 }
 
@@ -170,6 +224,10 @@ pub struct Vision {
     pub placeholders: [u32; 2],
     /// The tokens before and after an image.
     pub markers: [u32; 2],
+    /// The side of the square that every image is scaled to, if the tower takes no other size.
+    pub(crate) fixed_side: Option<u32>,
+    /// Whether a token is the mean of its patches, and not all of them side by side through an MLP.
+    pub(crate) pools_patches: bool,
 }
 
 /// The shape of a model.
@@ -182,7 +240,7 @@ pub struct ModelSpec {
     pub hidden: usize,
     /// Tokens in the vocabulary.
     pub vocab: usize,
-    /// The longest context that it was made for.
+    /// The longest context that it was made for, with what YaRN or another rotary scaling adds.
     pub max_positions: u32,
     /// Whether the head is the embedding.
     pub tied_embeddings: bool,
@@ -194,6 +252,8 @@ pub struct ModelSpec {
     pub layers: Vec<Layer>,
     /// Its attention layers.
     pub attention: Attention,
+    /// Those of them that have a sliding window, if any do.
+    pub sliding_window: Option<SlidingWindow>,
     /// Its GDN layers, if it has any.
     pub gdn: Option<Gdn>,
     /// The format that the config asks for the recurrent state.
@@ -206,10 +266,14 @@ pub struct ModelSpec {
     pub moe: Option<Moe>,
     /// Layers of its multi-token prediction head.
     pub mtp_layers: usize,
+    /// The number of the first of them, if the checkpoint counts it among the trunk's layers.
+    pub(crate) mtp_layer_number: Option<usize>,
     /// Its vision tower, if it has one.
     pub vision: Option<Vision>,
     /// How its weights are stored.
     pub formats: WeightFormats,
+    /// The matrices that are stored otherwise.
+    pub(crate) exceptions: Arc<Exceptions>,
 }
 
 impl ModelSpec {
@@ -232,8 +296,11 @@ impl Vision {
     pub const MIN_PIXELS: u32 = 1 << 16;
 
     /// The width and height to which Qwen's processor scales an image: multiples of a token's side, with an area
-    /// within `pixels` and about the same proportions.
+    /// within `pixels` and about the same proportions. Gemma's scales every image to one square.
     pub fn fit(&self, size: [u32; 2], pixels: [u32; 2]) -> [u32; 2] {
+        if let Some(side) = self.fixed_side {
+            return [side; 2];
+        }
         let side = self.token_side() as f64;
         let [min_area, max_area] = pixels.map(f64::from);
         let size = size.map(f64::from);

@@ -3,7 +3,7 @@
 use twinfer_scheduler::StepShape;
 
 use crate::layers::{self, BlockCounts, BlockRole, OpTable, TokenCounts};
-use crate::{Op, Shard};
+use crate::{Op, Operation, Shard};
 
 impl Shard {
     /// Every operation of a step's pass through the model, with how often it is called. Prefills and decodes share one
@@ -11,8 +11,13 @@ impl Shard {
     /// like it.
     ///
     /// A step with drafts also runs [`Shard::draft_operations`], and one with images [`Shard::encoder_operations`].
-    pub fn operations(&self, shape: &StepShape) -> Vec<(Op, usize)> {
+    pub fn step_operations(&self, shape: &StepShape) -> Vec<(Operation, usize)> {
         OpTable::of_trunk(self).all(shape)
+    }
+
+    /// The same as [`Op`]s. Latent attention has none, and gives [the nearest](Operation::nearest_op).
+    pub fn operations(&self, shape: &StepShape) -> Vec<(Op, usize)> {
+        nearest_ops(self.step_operations(shape))
     }
 
     /// The same for one pass through the MTP head; none if the model has no such head.
@@ -20,7 +25,7 @@ impl Shard {
         if self.model.mtp_layers == 0 {
             return Vec::new();
         }
-        OpTable::of_drafter(self).all(shape)
+        nearest_ops(OpTable::of_drafter(self).all(shape))
     }
 
     /// The vision tower on images of so many tokens each.
@@ -72,7 +77,8 @@ impl Shard {
     pub fn gdn_operations(&self, shape: &StepShape, emit: &mut impl FnMut(Op, usize)) {
         let modules = layers::trunk(self, 0).into_iter();
         let gdn = modules.filter(|module| module.block.role == BlockRole::Gdn);
-        OpTable::new(self.clone(), BlockCounts::of(gdn)).by_sequences(shape, emit);
+        OpTable::new(self.clone(), BlockCounts::of(gdn))
+            .by_sequences(shape, &mut |op, calls| emit(op.nearest_op(), calls));
     }
 
     /// Attention over each request's own context, in `layers` layers.
@@ -85,7 +91,9 @@ impl Shard {
     ) {
         // The MTP head has exactly one attention layer, like those of the trunk.
         self.drafter_part(BlockRole::Attention)
-            .by_sequences(shape, &mut |op, _| emit(op, layers));
+            .by_sequences(shape, &mut |op, calls| {
+                emit(op.nearest_op(), calls * layers)
+            });
     }
 
     /// From the last hidden states to tokens, for `samples` positions.
@@ -106,4 +114,9 @@ fn on_one_rank(tokens: u32) -> TokenCounts {
         busiest: tokens,
         all: tokens,
     }
+}
+
+fn nearest_ops(operations: Vec<(Operation, usize)>) -> Vec<(Op, usize)> {
+    let nearest = |(operation, calls): (Operation, usize)| (operation.nearest_op(), calls);
+    operations.into_iter().map(nearest).collect()
 }

@@ -23,7 +23,13 @@ pub struct Device {
     pub fp8_tflops: Option<f64>,
     /// The same in FP4.
     pub fp4_tflops: Option<f64>,
-    /// GPUs that the fast link joins: a node, or a whole NVL72 rack.
+    /// The same in INT8.
+    pub int8_tflops: Option<f64>,
+    /// The formats that it cannot multiply in, whatever the figures above say. A profile that is `like` another GPU
+    /// has no other way to take one of those away.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lacks: Vec<Arithmetic>,
+    /// GPUs that the fast link joins: a node, or a whole NVL72 rack. Without NVLink that link is PCIe.
     pub linked_gpus: u32,
     /// The fast link's rate, per GPU and direction.
     pub link_gb_per_s: f64,
@@ -45,6 +51,20 @@ pub struct Device {
     pub compute_share: f64,
 }
 
+/// A number format below 16 bits that matrix units may multiply in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each is named after its format")]
+pub enum Arithmetic {
+    #[serde(alias = "FP8")]
+    Fp8,
+    #[serde(alias = "FP4", alias = "nvfp4", alias = "NVFP4")]
+    Fp4,
+    #[serde(alias = "INT8")]
+    Int8,
+}
+
 /// PCIe 5.0 with 16 lanes, in one direction.
 fn default_pcie_gb_per_s() -> f64 {
     64.0
@@ -58,12 +78,26 @@ fn default_transfer_micros() -> f64 {
 impl Device {
     /// The peak throughput with weights in `format`.
     pub(crate) fn tflops(&self, format: WeightFormat) -> f64 {
-        let native = match format {
-            WeightFormat::Fp8 | WeightFormat::Fp8Block => self.fp8_tflops,
-            WeightFormat::Nvfp4 => self.fp4_tflops,
-            _ => None,
+        self.narrow_tflops(format).unwrap_or(self.bf16_tflops)
+    }
+
+    /// Whether weights in `format` are widened to 16 bits to be multiplied here.
+    pub fn widens(&self, format: WeightFormat) -> bool {
+        format != WeightFormat::Bf16 && self.narrow_tflops(format).is_none()
+    }
+
+    fn narrow_tflops(&self, format: WeightFormat) -> Option<f64> {
+        let (arithmetic, tflops) = match format {
+            WeightFormat::Fp8 | WeightFormat::Fp8Block => (Arithmetic::Fp8, self.fp8_tflops),
+            WeightFormat::Nvfp4 => (Arithmetic::Fp4, self.fp4_tflops),
+            WeightFormat::Int8 => (Arithmetic::Int8, self.int8_tflops),
+            _ => return None,
         };
-        native.unwrap_or(self.bf16_tflops)
+        if self.lacks.contains(&arithmetic) {
+            None
+        } else {
+            tflops
+        }
     }
 
     /// The key of the first figure that cannot be right.
@@ -73,6 +107,7 @@ impl Device {
             ("bf16_tflops", Some(self.bf16_tflops)),
             ("fp8_tflops", self.fp8_tflops),
             ("fp4_tflops", self.fp4_tflops),
+            ("int8_tflops", self.int8_tflops),
             ("linked_gpus", Some(self.linked_gpus.into())),
             ("link_gb_per_s", Some(self.link_gb_per_s)),
             ("network_gb_per_s", Some(self.network_gb_per_s)),

@@ -21,9 +21,9 @@ mod worker_group;
 
 pub use acceptance::acceptance_rates;
 pub use cost::{CostModel, StepPrice, TimeBreakdown};
-pub use device::Device;
+pub use device::{Arithmetic, Device};
 pub use host::Host;
-pub use kernel::{Kernel, KernelModel, Timing};
+pub use kernel::{Kernel, KernelModel, OperationTiming, Timing};
 pub use link::Links;
 pub use profile::{Profile, ProfileError};
 pub use simulation::Simulation;

@@ -22,6 +22,14 @@ const BUILT_IN: &[(&str, &str)] = &[
     ("h200", include_str!("../profiles/h200.toml")),
     ("b200", include_str!("../profiles/b200.toml")),
     ("gb300", include_str!("../profiles/gb300.toml")),
+    ("a100", include_str!("../profiles/a100.toml")),
+    ("l40s", include_str!("../profiles/l40s.toml")),
+    (
+        "rtx-pro-6000",
+        include_str!("../profiles/rtx-pro-6000.toml"),
+    ),
+    ("b300", include_str!("../profiles/b300.toml")),
+    ("gb200", include_str!("../profiles/gb200.toml")),
 ];
 
 /// All that the simulator knows of a device.
@@ -59,7 +67,7 @@ pub enum ProfileError {
     #[error("it has format {0}, and this release reads format {FORMAT}; upgrade twinfer")]
     Format(i64),
     /// The profile builds on a GPU that is not built in.
-    #[error("like = {0} names no built-in GPU; use h100, h200, b200 or gb300")]
+    #[error("like = {0} names no built-in GPU; use one of {names}", names = Profile::built_in_names().collect::<Vec<_>>().join(", "))]
     Like(String),
     /// A figure is negative, zero where it divides, or not finite.
     #[error("{0} is out of range; give a positive, finite number")]
@@ -72,13 +80,13 @@ impl Profile {
         BUILT_IN.iter().map(|&(name, _)| name)
     }
 
-    /// A built-in profile, by its name in any letter case, with or without `_sxm`.
+    /// A built-in profile, by its name in any letter case, with hyphens or underscores, and with or without `_sxm`.
     pub fn built_in(name: &str) -> Option<Self> {
         static PARSED: [OnceLock<Profile>; BUILT_IN.len()] =
             [const { OnceLock::new() }; BUILT_IN.len()];
 
-        let name = name.to_lowercase();
-        let name = name.trim_end_matches("_sxm");
+        let name = name.to_lowercase().replace(['_', ' '], "-");
+        let name = name.trim_end_matches("-sxm");
         let index = Self::built_in_names().position(|known| known == name)?;
         let (_, text) = BUILT_IN[index];
         let parse = || Self::from_toml(text).expect("the built-in profiles are valid");

@@ -261,7 +261,7 @@ impl Simulation {
         });
         let held = self.cluster.scheduler(receiver.worker).held(id);
         let cached_tokens = held.map_or(0, |held| held.cached_tokens);
-        let bytes = self.worker_groups[DECODE].cache_bytes(tokens - cached_tokens);
+        let bytes = self.worker_groups[DECODE].cache_bytes(tokens, cached_tokens);
         let record = self.links.transfer(now, bytes, sender, receiver);
         self.send(now + record.time, Message::Cache(id, record));
     }

@@ -23,8 +23,11 @@ pub struct WorkerGroup {
     pub(crate) gpus_per_worker: usize,
     pub(crate) stages: usize,
     pub(crate) max_steps_in_flight: usize,
-    /// One token's keys and values, over all of a worker's GPUs.
+    /// One token's keys and values in the layers of full attention, over all of a worker's GPUs.
     kv_bytes_per_token: Bytes,
+    /// The same in the layers with a sliding window.
+    window_bytes_per_token: Bytes,
+    window_tokens: u32,
     /// One request's GDN state, over all of a worker's GPUs.
     state_bytes: Bytes,
 }
@@ -41,7 +44,9 @@ impl WorkerGroup {
             stages
         };
         let drafts = settings.num_speculative_tokens;
-        let kv_layers = shard.cached_layers(drafts);
+        let windowed_layers = shard.windowed_layers();
+        let full_layers = shard.cached_layers(drafts) - windowed_layers;
+        let window = shard.model.sliding_window.as_ref();
         let gdn_layers = shard.model.mixers(Mixer::Gdn);
         Self {
             cost: CostSource::Model(CostModel::new(shard, settings, profile)),
@@ -53,7 +58,9 @@ impl WorkerGroup {
             gpus_per_worker: shard.ranks * stages,
             stages,
             max_steps_in_flight,
-            kv_bytes_per_token: shard.kv_bytes_per_token() * kv_layers * shard.ranks,
+            kv_bytes_per_token: shard.kv_bytes_per_token() * full_layers * shard.ranks,
+            window_bytes_per_token: shard.kv_bytes_per_token() * windowed_layers * shard.ranks,
+            window_tokens: window.map_or(0, |window| window.tokens),
             state_bytes: shard.state_bytes(drafts) * gdn_layers * shard.ranks,
         }
     }
@@ -87,9 +94,12 @@ impl WorkerGroup {
         self.locksteps * self.workers_per_lockstep
     }
 
-    /// What a worker must be sent for `tokens`. A copied KV head is sent to each rank that has it.
-    pub(crate) fn cache_bytes(&self, tokens: u32) -> Bytes {
-        self.kv_bytes_per_token * tokens as usize + self.state_bytes
+    /// What a worker must be sent for `tokens`, of which it has the first `cached_tokens` in its layers of full
+    /// attention. A copied KV head or latent is sent to each rank that has it.
+    pub(crate) fn cache_bytes(&self, tokens: u32, cached_tokens: u32) -> Bytes {
+        let context = self.kv_bytes_per_token * (tokens - cached_tokens) as usize;
+        let last_window = self.window_bytes_per_token * tokens.min(self.window_tokens) as usize;
+        context + last_window + self.state_bytes
     }
 
     /// What a request takes before it reaches a scheduler of this group.

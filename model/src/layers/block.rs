@@ -2,7 +2,7 @@
 
 use super::node::{Node, Slot};
 use super::tensors::{MatrixWeight, VectorWeight};
-use crate::{Bytes, Gdn, Heads, WeightFormat};
+use crate::{Bytes, Gdn, Heads, Latent, WeightFormat};
 
 /// What a block is for, which says where the memory plan counts its weights. Operations are listed, and so their times
 /// are added up, in this order.
@@ -47,6 +47,8 @@ pub enum RowCount {
 pub enum CacheKind {
     /// Each token's keys and values.
     Kv(Heads),
+    /// Each token's latent, from which all heads' keys and values follow.
+    Latent(Latent),
     /// A recurrent state, and the convolution's latest inputs.
     State(Gdn),
 }
@@ -61,6 +63,8 @@ pub struct Block {
     pub nodes: Vec<Node>,
     pub matrices: Vec<MatrixWeight>,
     pub vectors: Vec<VectorWeight>,
+    /// What [`Node::AddBias`] adds.
+    pub biases: Vec<VectorWeight>,
     /// The slots that it uses, each with the numbers in a row. A slot may come more than once.
     pub slots: Vec<(Slot, usize)>,
 }
@@ -69,8 +73,36 @@ impl Block {
     /// The bytes of all its weights.
     pub(crate) fn weight_bytes(&self) -> Bytes {
         // Checkpoints store small weights in 16 bits, and serving engines keep them so.
-        let numbers = self.vectors.iter().map(VectorWeight::numbers).sum();
-        WeightFormat::Bf16.size(1, numbers) + self.matrix_bytes(|matrix| !matrix.is_tied)
+        WeightFormat::Bf16.size(1, self.small_weights())
+            + self.matrix_bytes(|matrix| !matrix.is_tied)
+    }
+
+    pub(crate) fn parameters(&self) -> usize {
+        self.small_weights() + self.matrix_weights(|matrix| !matrix.is_tied)
+    }
+
+    /// The parameters of its routed experts alone. The only vectors beside those are their biases.
+    pub(crate) fn expert_parameters(&self) -> usize {
+        if self.role != BlockRole::Moe {
+            return 0;
+        }
+        let biases: usize = self.vectors.iter().map(VectorWeight::numbers).sum();
+        biases + self.matrix_weights(|matrix| matrix.experts.is_some())
+    }
+
+    fn small_weights(&self) -> usize {
+        self.vectors
+            .iter()
+            .chain(&self.biases)
+            .map(VectorWeight::numbers)
+            .sum()
+    }
+
+    fn matrix_weights(&self, is_counted: impl Fn(&MatrixWeight) -> bool) -> usize {
+        let counted = self.matrices.iter().filter(|matrix| is_counted(matrix));
+        counted
+            .map(|matrix| matrix.count() * matrix.weights())
+            .sum()
     }
 
     /// The bytes of its routed experts alone.
@@ -82,9 +114,9 @@ impl Block {
     fn matrix_bytes(&self, is_counted: impl Fn(&MatrixWeight) -> bool) -> Bytes {
         let mut groups: Vec<(&MatrixWeight, usize)> = Vec::new();
         for matrix in self.matrices.iter().filter(|matrix| is_counted(matrix)) {
-            let weights = matrix.outputs() * matrix.columns.len();
+            let weights = matrix.weights();
             let is_like = |other: &MatrixWeight| {
-                other.format == matrix.format && other.count() == matrix.count()
+                other.storage == matrix.storage && other.count() == matrix.count()
             };
             match groups.iter_mut().find(|(first, _)| is_like(first)) {
                 Some((_, total)) => *total += weights,
@@ -93,7 +125,7 @@ impl Block {
         }
         groups
             .into_iter()
-            .map(|(first, weights)| first.format.size(1, weights) * first.count())
+            .map(|(first, weights)| first.storage.size(weights) * first.count())
             .sum()
     }
 }

@@ -5,6 +5,8 @@ use std::ops::Range;
 use super::block::{Block, BlockRole, CacheKind, RowCount};
 use super::node::{Activation, MatrixRef, Node, Slot, VectorRef};
 use super::tensors::{MatrixWeight, TensorSlice, Transform, VectorSlice, VectorWeight, span};
+use crate::architectures::Family;
+use crate::quantization::Exception;
 use crate::{Shard, WeightFormat};
 
 /// The tensor-parallel rank that a block is described for.
@@ -12,9 +14,24 @@ use crate::{Shard, WeightFormat};
 pub(super) struct ShardRank<'a> {
     pub(super) shard: &'a Shard,
     pub(super) index: usize,
+    /// The matrices of the layer at hand that are not stored as the others of their kind.
+    pub(super) exceptions: &'a [Exception],
 }
 
-impl ShardRank<'_> {
+impl<'a> ShardRank<'a> {
+    /// For the blocks outside the layers.
+    pub(super) fn new(shard: &'a Shard, index: usize) -> Self {
+        Self {
+            shard,
+            index,
+            exceptions: &shard.model.exceptions.outside_layers,
+        }
+    }
+
+    pub(super) fn family(self) -> &'static Family {
+        self.shard.model.architecture.family()
+    }
+
     pub(super) fn hidden(self) -> usize {
         self.shard.model.hidden
     }
@@ -22,6 +39,18 @@ impl ShardRank<'_> {
     /// This rank's part of a dimension of which each rank has `len`.
     pub(super) fn own(self, len: usize) -> Range<usize> {
         span(self.index * len, len)
+    }
+
+    /// This rank's rows of a projection, of whose outputs each rank has `width`.
+    pub(super) fn column_parallel(
+        self,
+        name: &'static str,
+        width: usize,
+        inputs: usize,
+        format: WeightFormat,
+    ) -> MatrixWeight {
+        let tensor = TensorSlice::new(name, &[width * self.shard.ranks, inputs], self.own(width));
+        MatrixWeight::of_rows(vec![tensor], format)
     }
 
     /// This rank's columns of a projection back to the hidden state, of whose inputs each rank has `width`.
@@ -37,7 +66,7 @@ impl ShardRank<'_> {
 
     /// The weights of some RMS norms, one after another, as the factors that kernels multiply by.
     pub(super) fn norm_weights(self, names: &[&'static str], width: usize) -> VectorWeight {
-        let (transform, typical) = if self.shard.model.architecture.family().norm_adds_one {
+        let (transform, typical) = if self.family().norm_adds_one {
             (Transform::AddOne, 0.0)
         } else {
             (Transform::Identity, 1.0)
@@ -67,6 +96,7 @@ impl<'a> BlockBuilder<'a> {
             nodes: Vec::new(),
             matrices: Vec::new(),
             vectors: Vec::new(),
+            biases: Vec::new(),
             slots: Vec::new(),
         };
         Self {
@@ -90,12 +120,15 @@ impl<'a> BlockBuilder<'a> {
         self.block.cache = Some(kind);
     }
 
-    pub(super) fn matrix(&mut self, weight: MatrixWeight) -> MatrixRef {
+    pub(super) fn matrix(&mut self, mut weight: MatrixWeight) -> MatrixRef {
+        if let Some(storage) = Exception::find(self.rank.exceptions, self.block.role, &weight) {
+            weight.storage = storage;
+        }
         let matrix = MatrixRef {
             index: self.block.matrices.len(),
             outputs: weight.outputs(),
             inputs: weight.columns.len(),
-            format: weight.format,
+            format: weight.storage.format,
         };
         self.block.matrices.push(weight);
         matrix
@@ -165,6 +198,28 @@ impl<'a> BlockBuilder<'a> {
         let out = self.float_temporary(weight.outputs());
         self.linear_into(x, weight, out);
         out
+    }
+
+    /// Adds `bias` to each row of a projection's `output`.
+    pub(super) fn add_bias(&mut self, output: Activation, bias: VectorWeight) {
+        let node = Node::AddBias {
+            bias: self.block.biases.len(),
+            scratch: self.temporary(output.width),
+            out: output,
+        };
+        self.block.biases.push(bias);
+        self.push(node);
+    }
+
+    /// Takes the RMS norm of `x` alone.
+    pub(super) fn norm_into(&mut self, x: Activation, weight: VectorWeight, out: Activation) {
+        let node = Node::Norm {
+            x,
+            weight: self.vector(weight),
+            scratch: self.float_temporary(x.width),
+            out,
+        };
+        self.push(node);
     }
 
     /// Multiplies by a row-parallel projection, into the block's [output](Self::output).

@@ -71,7 +71,7 @@ impl<'a> GdnWeights<'a> {
             rank,
             own,
             whole,
-            layout: rank.shard.model.architecture.family().gdn_layout,
+            layout: rank.family().gdn_layout,
         }
     }
 
@@ -109,7 +109,7 @@ impl<'a> GdnWeights<'a> {
                 self.by_key_head("in_proj_ba.weight", &[value_heads, value_heads])
             }
         };
-        MatrixWeight::of_rows(slices, WeightFormat::Bf16)
+        MatrixWeight::of_rows(slices, WeightFormat::Bf16).never_quantized()
     }
 
     /// The checkpoint has each channel's taps together, and kernels read each tap's channels together.

@@ -4,7 +4,8 @@ use super::block::{Block, BlockRole, RowCount};
 use super::builder::{BlockBuilder, ShardRank};
 use super::mlp::GatedMlp;
 use super::node::{ExpertsNode, Node};
-use super::tensors::{ExpertStack, MatrixWeight, TensorSlice, span};
+use super::tensors::{ExpertStack, MatrixWeight, TensorSlice, VectorWeight, span};
+use crate::architectures::Biases;
 use crate::backend::Gating;
 use crate::{Moe, WeightFormat};
 
@@ -13,8 +14,19 @@ pub(super) fn routed_experts(rank: ShardRank, moe: Moe, format: WeightFormat) ->
     let mut block = BlockBuilder::new(rank, BlockRole::Moe, rows(rank));
     let [gate_up, down] = expert_stacks(rank, moe, format).map(|stack| block.matrix(stack));
     let x = block.input();
-    let logits = block.float_linear(x, replicated(rank, "gate.weight", moe.experts));
+    let logits = block.float_linear(x, replicated(rank, rank.family().moe.router, moe.experts));
     let (own_experts, _) = rank.shard.experts_of(rank.index);
+    if rank.family().biases == Biases::All {
+        let bias = TensorSlice::whole("router.bias", &[moe.experts]);
+        block.add_bias(logits, VectorWeight::plain([bias]));
+        // The experts' kernel adds these itself.
+        let of_own_experts =
+            |name, width| TensorSlice::new(name, &[moe.experts, width], own_experts.clone());
+        block.vector(VectorWeight::plain([
+            of_own_experts("experts.gate_up_proj_bias", gate_up.outputs),
+            of_own_experts("experts.down_proj_bias", down.outputs),
+        ]));
+    }
     let experts = ExpertsNode {
         x,
         logits,
@@ -29,7 +41,7 @@ pub(super) fn routed_experts(rank: ShardRank, moe: Moe, format: WeightFormat) ->
     block.finish()
 }
 
-/// Adds the shared expert, scaled by a gate of its own, to the routed experts' output.
+/// Adds the shared expert, scaled by a gate of its own if it has one, to the routed experts' output.
 pub(super) fn shared_expert(rank: ShardRank, moe: Moe, format: WeightFormat) -> Block {
     let whole_width = rank.shard.model.moe.unwrap_or(moe).shared_width;
     let own = if moe.shared_width == whole_width {
@@ -37,10 +49,12 @@ pub(super) fn shared_expert(rank: ShardRank, moe: Moe, format: WeightFormat) -> 
     } else {
         rank.own(moe.shared_width)
     };
+    let layout = rank.family().moe;
+    let [gate, up, down] = layout.shared_expert;
     let expert = GatedMlp {
-        gate: "shared_expert.gate_proj.weight",
-        up: "shared_expert.up_proj.weight",
-        down: "shared_expert.down_proj.weight",
+        gate,
+        up,
+        down,
         hidden: rank.hidden(),
         whole_width,
         own,
@@ -49,13 +63,14 @@ pub(super) fn shared_expert(rank: ShardRank, moe: Moe, format: WeightFormat) -> 
     let mut block = BlockBuilder::new(rank, BlockRole::SharedExpert, rows(rank));
     let activated = expert.activate(&mut block);
     let x = block.linear(activated, expert.down_projection());
+    let Some(gate_name) = layout.shared_gate else {
+        let out = block.output();
+        block.push(Node::Add { x, out });
+        return block.finish();
+    };
     let input = block.input();
     let gate = block.activation(activated.slot, 1);
-    block.linear_into(
-        input,
-        replicated(rank, "shared_expert_gate.weight", 1),
-        gate,
-    );
+    block.linear_into(input, replicated(rank, gate_name, 1), gate);
     let out = block.output();
     block.push(Node::Gate {
         gating: Gating::AddScaled,
@@ -77,7 +92,7 @@ fn rows(rank: ShardRank) -> RowCount {
 /// A small projection from the hidden state, which every rank has whole and no checkpoint quantises.
 fn replicated(rank: ShardRank, name: &'static str, outputs: usize) -> MatrixWeight {
     let tensor = TensorSlice::whole(name, &[outputs, rank.hidden()]);
-    MatrixWeight::of_rows(vec![tensor], WeightFormat::Bf16)
+    MatrixWeight::of_rows(vec![tensor], WeightFormat::Bf16).never_quantized()
 }
 
 /// The gate and up projections of this rank's experts, and their down projections.
@@ -86,10 +101,11 @@ fn expert_stacks(rank: ShardRank, moe: Moe, format: WeightFormat) -> [MatrixWeig
     let whole_width = rank.shard.model.moe.unwrap_or(moe).width;
     let (own_experts, slice) = rank.shard.experts_of(rank.index);
     let first_row = slice * moe.width;
+    let [gate, up, down] = rank.family().moe.expert;
     let expert = GatedMlp {
-        gate: "experts.{expert}.gate_proj.weight",
-        up: "experts.{expert}.up_proj.weight",
-        down: "experts.{expert}.down_proj.weight",
+        gate,
+        up,
+        down,
         hidden,
         whole_width,
         own: span(first_row, moe.width),

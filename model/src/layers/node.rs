@@ -1,7 +1,7 @@
 //! The kinds of computation that blocks are made of, and the activations that pass between them.
 
 use crate::backend::Gating;
-use crate::{Bytes, Gdn, Heads, WeightFormat};
+use crate::{Bytes, Gdn, Heads, Latent, WeightFormat};
 
 /// A buffer of activations, with a row for each token. Blocks hand their results on in the named slots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -95,15 +95,42 @@ pub enum Node {
         weight: MatrixRef,
         out: Activation,
     },
+    /// Adds one of [`Block::biases`](super::Block::biases) to each row of `out`, through a copy of it in each row of
+    /// `scratch`. Serving engines do this within the product before it.
+    AddBias {
+        bias: usize,
+        scratch: Activation,
+        out: Activation,
+    },
+    /// `out += x`.
+    Add { x: Activation, out: Activation },
     /// Normalises and rotates the queries and keys in `x`, and writes its keys and values to the block's cache.
     Rotary {
         x: Activation,
         qk_norms: Option<VectorRef>,
         queries: Activation,
     },
-    /// Causal attention over the block's cache.
+    /// Causal attention over the block's cache, or over its latest `window` tokens.
     Attention {
         heads: Heads,
+        window: Option<u32>,
+        /// For each head, a logit that takes part in the softmax and has no value.
+        sinks: Option<VectorRef>,
+        queries: Activation,
+        out: Activation,
+    },
+    /// Rotates so many numbers of `queries` and `rope_key`, and writes the latter and `latent` to the block's cache.
+    LatentRotary {
+        queries: Activation,
+        latent: Activation,
+        rope_key: Activation,
+        rotated: usize,
+    },
+    /// Causal attention over the block's cached latents, which `kv_up` turns into each head's keys and values.
+    LatentAttention {
+        heads: usize,
+        latent: Latent,
+        kv_up: MatrixRef,
         queries: Activation,
         out: Activation,
     },

@@ -4,9 +4,10 @@ use twinfer_scheduler::StepShape;
 
 use super::block::{Block, BlockRole, RowCount};
 use super::node::{Activation, ExpertsNode, Node};
-use super::pass::{BlockCounts, drafter};
+use super::pass::{BlockCounts, drafter, tally, trunk};
+use super::sequence_ops::SequenceOp;
 use crate::backend::Gating;
-use crate::{Bytes, Dtype, Gdn, Heads, Op, Pointwise, Ragged, Shard, WeightFormat, touched_share};
+use crate::{Bytes, Dtype, Op, Operation, Pointwise, Shard, WeightFormat, touched_share};
 
 /// The tokens of a step on data-parallel ranks that run together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,14 +42,6 @@ enum RowOp {
     Experts(ExpertsNode),
 }
 
-/// An operation that depends on how a step's tokens fall into sequences.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum SequenceOp {
-    Conv { channels: usize },
-    DeltaRule(Gdn),
-    Attention(Heads),
-}
-
 /// A node without its operands: all that its cost depends on, short of the step.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum OpTemplate {
@@ -57,10 +50,13 @@ enum OpTemplate {
 }
 
 impl OpTemplate {
-    fn of(node: &Node) -> Self {
+    /// `None` for a node that takes no kernel of its own in a serving engine.
+    fn of(node: &Node) -> Option<Self> {
         let pointwise =
             |kind, Activation { width, .. }| Self::Rows(RowOp::Pointwise { kind, width });
-        match *node {
+        Some(match *node {
+            Node::AddBias { .. } => return None,
+            Node::Add { out, .. } => pointwise(Pointwise::SharedAdd, out),
             Node::Embed { out, .. } => pointwise(Pointwise::Embed, out),
             Node::AddNorm { out, .. } | Node::Norm { out, .. } => pointwise(Pointwise::Norm, out),
             Node::Rotary { x, .. } => pointwise(Pointwise::Rotary, x),
@@ -83,8 +79,26 @@ impl OpTemplate {
             Node::HostRead { bytes } => Self::Rows(RowOp::HostRead { bytes }),
             Node::Conv { x, .. } => Self::Sequences(SequenceOp::Conv { channels: x.width }),
             Node::DeltaRule { gdn, .. } => Self::Sequences(SequenceOp::DeltaRule(gdn)),
-            Node::Attention { heads, .. } => Self::Sequences(SequenceOp::Attention(heads)),
-        }
+            Node::Attention { heads, window, .. } => {
+                Self::Sequences(SequenceOp::Attention { heads, window })
+            }
+            Node::LatentRotary {
+                latent, rotated, ..
+            } => Self::Rows(RowOp::Pointwise {
+                kind: Pointwise::Rotary,
+                width: latent.width + rotated,
+            }),
+            Node::LatentAttention {
+                heads,
+                latent,
+                kv_up,
+                ..
+            } => Self::Sequences(SequenceOp::LatentAttention {
+                heads,
+                latent,
+                kv_up,
+            }),
+        })
     }
 }
 
@@ -123,6 +137,13 @@ impl OpTable {
         }
     }
 
+    /// The shard's first attention block alone, from its projections to its output.
+    pub fn of_attention(shard: &Shard) -> Self {
+        let mut modules = trunk(shard, 0).into_iter();
+        let attention = modules.find(|module| module.block.role == BlockRole::Attention);
+        Self::new(shard.clone(), BlockCounts::of(attention))
+    }
+
     pub(crate) fn new(shard: Shard, blocks: BlockCounts) -> Self {
         let mut table = Self {
             shard,
@@ -138,7 +159,7 @@ impl OpTable {
         // States come before contexts. A sum of floats depends on its order, so another would change results.
         table
             .by_sequences
-            .sort_by_key(|(op, _)| matches!(op, SequenceOp::Attention(_)));
+            .sort_by_key(|(op, _)| matches!(op, SequenceOp::Attention { .. }));
         table
     }
 
@@ -148,7 +169,7 @@ impl OpTable {
             (_, BlockRole::SharedExpert) => &mut self.shared_expert,
             _ => &mut self.by_tokens,
         };
-        let templates: Vec<OpTemplate> = block.nodes.iter().map(OpTemplate::of).collect();
+        let templates: Vec<OpTemplate> = block.nodes.iter().filter_map(OpTemplate::of).collect();
         for repeats in templates.chunk_by(PartialEq::eq) {
             let calls = count * repeats.len();
             match repeats[0] {
@@ -157,7 +178,8 @@ impl OpTable {
                     rows: block.rows,
                     calls,
                 }),
-                OpTemplate::Sequences(op) => self.by_sequences.push((op, calls)),
+                // These are priced anew at every step, so layers that differ only in their weights' formats share one.
+                OpTemplate::Sequences(op) => tally(&mut self.by_sequences, op, calls),
             }
         }
     }
@@ -169,17 +191,18 @@ impl OpTable {
     }
 
     /// Every operation of a step. The other data-parallel ranks are taken to have a step like it.
-    pub(crate) fn all(&self, shape: &StepShape) -> Vec<(Op, usize)> {
+    pub fn all(&self, shape: &StepShape) -> Vec<(Operation, usize)> {
         let tokens = TokenCounts {
             busiest: shape.tokens(),
             all: shape.tokens() * self.shard.data_ranks as u32,
         };
         let mut ops = Vec::new();
-        let mut emit = |op, calls| ops.push((op, calls));
-        self.by_tokens(tokens, &mut emit);
-        self.shared_expert(tokens, &mut emit);
-        self.by_sequences(shape, &mut emit);
-        self.by_samples(self.samples(shape), &mut emit);
+        self.by_tokens(tokens, &mut |op, calls| ops.push((op.into(), calls)));
+        self.shared_expert(tokens, &mut |op, calls| ops.push((op.into(), calls)));
+        self.by_sequences(shape, &mut |op, calls| ops.push((op, calls)));
+        self.by_samples(self.samples(shape), &mut |op, calls| {
+            ops.push((op.into(), calls))
+        });
         ops
     }
 
@@ -223,19 +246,11 @@ impl OpTable {
 
     /// The operations over each request's own context or state. Only these tell prefills from decodes.
     #[inline]
-    pub fn by_sequences(&self, shape: &StepShape, emit: &mut impl FnMut(Op, usize)) {
-        let precision = self.shard.precision;
+    pub fn by_sequences(&self, shape: &StepShape, emit: &mut impl FnMut(Operation, usize)) {
         for &(op, calls) in &self.by_sequences {
-            let emit = &mut |op| emit(op, calls);
-            match op {
-                SequenceOp::Conv { channels } => emit(Op::Conv {
-                    channels,
-                    sequences: shape.sequences(),
-                    tokens: shape.tokens(),
-                }),
-                SequenceOp::DeltaRule(gdn) => emit_delta_rule(gdn, precision.state, shape, emit),
-                SequenceOp::Attention(heads) => emit_attention(heads, precision.kv, shape, emit),
-            }
+            op.emit(self.shard.precision, shape, &mut |op, times| {
+                emit(op, calls * times)
+            });
         }
     }
 
@@ -286,46 +301,6 @@ impl OpTable {
     pub(crate) fn remove_experts(&mut self) {
         self.by_tokens
             .retain(|entry| !matches!(entry.op, RowOp::Experts(_)));
-    }
-}
-
-#[inline]
-fn emit_attention(heads: Heads, cache: Dtype, shape: &StepShape, emit: &mut impl FnMut(Op)) {
-    if shape.decodes > 0 {
-        emit(Op::AttentionDecode {
-            heads,
-            cache,
-            batch: Ragged::decodes(shape),
-        });
-    }
-    if !shape.prefills.is_empty() {
-        emit(Op::AttentionPrefill {
-            heads,
-            cache,
-            batch: Ragged::of(shape.prefills.iter().copied()),
-        });
-    }
-}
-
-#[inline]
-fn emit_delta_rule(gdn: Gdn, state: Dtype, shape: &StepShape, emit: &mut impl FnMut(Op)) {
-    if shape.decodes > 0 {
-        emit(Op::GdnDecode {
-            gdn,
-            state,
-            sequences: shape.decodes,
-            tokens: shape.decode_tokens,
-        });
-    }
-    if !shape.prefills.is_empty() {
-        let prefills = Ragged::of(shape.prefills.iter().copied());
-        emit(Op::GdnPrefill {
-            gdn,
-            state,
-            sequences: prefills.sequences,
-            tokens: prefills.tokens,
-            longest: prefills.longest_chunk,
-        });
     }
 }
 

@@ -1,59 +1,70 @@
 //! Which blocks make up a layer, the trunk and the MTP head, and under which names a checkpoint has them.
 
-use super::block::Block;
+use super::block::{Block, BlockRole};
 use super::builder::ShardRank;
-use super::{attention, embedding, gdn, mlp, moe, mtp, residual};
-use crate::{Layer, Mixer, Mlp, Shard, WeightFormats};
+use super::{attention, embedding, gdn, latent_attention, mlp, moe, mtp, residual};
+use crate::quantization::Exception;
+use crate::{Layer, Mixer, Mlp, Shard};
 
 /// All in which one layer of a model may differ from another. Equal layers are described and priced once, so a block
 /// must take whatever varies by layer from here.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct LayerSpec {
+struct LayerSpec<'a> {
     mixer: Mixer,
     mlp: Mlp,
-    formats: WeightFormats,
-}
-
-impl LayerSpec {
-    fn new(shard: &Shard, Layer { mixer, mlp }: Layer) -> Self {
-        Self {
-            mixer,
-            mlp,
-            formats: shard.model.formats,
-        }
-    }
+    window: Option<u32>,
+    exceptions: &'a [Exception],
 }
 
 /// The shard's layers, each with its number in the whole model.
-fn trunk_layers(shard: &Shard) -> impl Iterator<Item = (usize, LayerSpec)> {
-    let specs = shard
-        .model
-        .layers
-        .iter()
-        .map(|&layer| LayerSpec::new(shard, layer));
-    (shard.first_layer..).zip(specs)
+fn trunk_layers(shard: &Shard) -> impl Iterator<Item = (usize, LayerSpec<'_>)> {
+    let numbered = (shard.first_layer..).zip(&shard.model.layers);
+    numbered.map(|(number, &Layer { mixer, mlp })| {
+        let spec = LayerSpec {
+            mixer,
+            mlp,
+            window: shard.window_of(number),
+            exceptions: shard.model.exceptions.of_trunk_layer(number),
+        };
+        (number, spec)
+    })
 }
 
 /// The blocks of one layer, in order.
-fn layer(rank: ShardRank, spec: LayerSpec, scope: Scope) -> Vec<Module> {
+fn layer<'a>(mut rank: ShardRank<'a>, spec: LayerSpec<'a>, scope: Scope) -> Vec<Module> {
+    rank.exceptions = spec.exceptions;
     let shard = rank.shard;
-    let formats = spec.formats;
+    let family = rank.family();
+    let formats = shard.model.formats;
     let mut modules = Vec::new();
     let mut add = |name, block| modules.push(Module { scope, name, block });
 
     add("input_layernorm", residual::norm(rank));
-    match (spec.mixer, shard.gdn) {
-        (Mixer::Gdn, Some(heads)) => add("linear_attn", gdn::gdn(rank, heads, formats.gdn)),
-        _ => add("self_attn", attention::attention(rank, formats.attention)),
+    match (spec.mixer, shard.gdn, shard.attention.latent) {
+        (Mixer::Gdn, Some(heads), _) => add("linear_attn", gdn::gdn(rank, heads, formats.gdn)),
+        (_, _, Some(latent)) => add(
+            "self_attn",
+            latent_attention::latent_attention(rank, latent, formats.attention),
+        ),
+        _ => add(
+            "self_attn",
+            attention::attention(rank, spec.window, formats.attention),
+        ),
     }
     add(NO_WEIGHTS, residual::all_reduce(rank));
 
-    add("post_attention_layernorm", residual::norm(rank));
+    if family.has_output_norms {
+        add("post_attention_layernorm", residual::output_norm(rank));
+        add("pre_feedforward_layernorm", residual::norm(rank));
+    } else {
+        add("post_attention_layernorm", residual::norm(rank));
+    }
     match (spec.mlp, shard.moe) {
         (Mlp::Moe, Some(moe)) => {
-            add("mlp", moe::routed_experts(rank, moe, formats.experts));
+            let name = family.moe.module;
+            add(name, moe::routed_experts(rank, moe, formats.experts));
             if moe.shared_width > 0 {
-                add("mlp", moe::shared_expert(rank, moe, formats.shared_expert));
+                add(name, moe::shared_expert(rank, moe, formats.shared_expert));
             }
         }
         _ => add("mlp", mlp::dense(rank, formats.mlp)),
@@ -62,6 +73,9 @@ fn layer(rank: ShardRank, spec: LayerSpec, scope: Scope) -> Vec<Module> {
         add(NO_WEIGHTS, residual::all_gather(rank));
     } else {
         add(NO_WEIGHTS, residual::all_reduce(rank));
+    }
+    if family.has_output_norms {
+        add("post_feedforward_layernorm", residual::output_norm(rank));
     }
     modules
 }
@@ -92,7 +106,7 @@ fn after_layers(rank: ShardRank, scope: Scope) -> Vec<Module> {
 
 /// One rank's pass through the model, in order.
 pub fn trunk(shard: &Shard, rank: usize) -> Vec<Module> {
-    let rank = ShardRank { shard, index: rank };
+    let rank = ShardRank::new(shard, rank);
     let mut modules = before_layers(rank);
     for (number, spec) in trunk_layers(shard) {
         modules.extend(layer(rank, spec, Scope::TrunkLayer(number)));
@@ -104,11 +118,21 @@ pub fn trunk(shard: &Shard, rank: usize) -> Vec<Module> {
 /// One rank's pass through the MTP head, in order.
 pub fn drafter(shard: &Shard, rank: usize) -> Vec<Module> {
     let shard = &shard.drafter();
-    let rank = ShardRank { shard, index: rank };
-    let spec = LayerSpec::new(shard, shard.mtp_layer());
+    let rank = ShardRank::new(shard, rank);
+    let Layer { mixer, mlp } = shard.mtp_layer();
+    let spec = LayerSpec {
+        mixer,
+        mlp,
+        window: None,
+        exceptions: shard.model.exceptions.of_mtp_layer(),
+    };
     let mut modules = before_layers(rank);
     modules.push(Scope::Top.module("mtp", mtp::input(rank)));
-    modules.extend(layer(rank, spec, Scope::MtpLayer));
+    modules.extend(layer(
+        rank,
+        spec,
+        Scope::MtpLayer(shard.model.mtp_layer_number),
+    ));
     modules.extend(after_layers(rank, Scope::Mtp));
     modules
 }
@@ -123,7 +147,8 @@ pub(crate) enum Scope {
     Trunk,
     TrunkLayer(usize),
     Mtp,
-    MtpLayer,
+    /// With its number, if the checkpoint counts it among the trunk's layers.
+    MtpLayer(Option<usize>),
 }
 
 impl Scope {
@@ -151,9 +176,23 @@ impl Module {
         match self.scope {
             Scope::Top => name.into(),
             Scope::Trunk => format!("{trunk_root}.{name}"),
-            Scope::TrunkLayer(number) => format!("{trunk_root}.layers.{number}.{name}"),
+            Scope::TrunkLayer(number) | Scope::MtpLayer(Some(number)) => {
+                format!("{trunk_root}.layers.{number}.{name}")
+            }
             Scope::Mtp => format!("mtp.{name}"),
-            Scope::MtpLayer => format!("mtp.layers.0.{name}"),
+            Scope::MtpLayer(None) => format!("mtp.layers.0.{name}"),
+        }
+    }
+
+    /// The module as transformers names it in memory, and saves it if asked to: every family's MoE is then `mlp`.
+    #[must_use]
+    pub fn under_unified_name(self) -> Self {
+        match self.block.role {
+            BlockRole::Moe => Self {
+                name: "mlp",
+                ..self
+            },
+            _ => self,
         }
     }
 }
@@ -174,7 +213,7 @@ pub(crate) struct BlockCounts(Vec<(Block, usize)>);
 impl BlockCounts {
     /// Counts the blocks of [`trunk`], but describes each kind of layer only once: a search plans thousands of shards.
     pub(crate) fn of_trunk(shard: &Shard, rank: usize) -> Self {
-        let rank = ShardRank { shard, index: rank };
+        let rank = ShardRank::new(shard, rank);
         let mut layers = Vec::new();
         for (_, spec) in trunk_layers(shard) {
             tally(&mut layers, spec, 1);
@@ -206,7 +245,7 @@ impl BlockCounts {
     }
 }
 
-fn tally<T: PartialEq>(counts: &mut Vec<(T, usize)>, item: T, times: usize) {
+pub(super) fn tally<T: PartialEq>(counts: &mut Vec<(T, usize)>, item: T, times: usize) {
     match counts.iter_mut().find(|(other, _)| *other == item) {
         Some((_, count)) => *count += times,
         None => counts.push((item, times)),

@@ -16,6 +16,18 @@ pub(super) fn norm(rank: ShardRank) -> Block {
     block.finish()
 }
 
+/// Normalises the update itself, before it joins the residual stream.
+pub(super) fn output_norm(rank: ShardRank) -> Block {
+    let mut block = BlockBuilder::new(rank, BlockRole::Norm, RowCount::Tokens);
+    let update = block.hidden_states(Slot::Update);
+    block.norm_into(
+        update,
+        rank.norm_weights(&["weight"], rank.hidden()),
+        update,
+    );
+    block.finish()
+}
+
 /// Makes the update, when each rank has computed a term of it for every token.
 pub(super) fn all_reduce(rank: ShardRank) -> Block {
     let mut block = BlockBuilder::new(rank, BlockRole::Reduce, RowCount::Tokens);

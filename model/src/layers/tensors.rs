@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::WeightFormat;
+use crate::quantization::Storage;
 
 /// Runs of rows of equal length, at equal distances.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,7 +75,9 @@ impl TensorSlice {
 pub struct MatrixWeight {
     pub slices: Vec<TensorSlice>,
     pub columns: Range<usize>,
-    pub format: WeightFormat,
+    pub storage: Storage,
+    /// Whether a checkpoint's quantisation scheme applies to it.
+    pub may_be_quantized: bool,
     /// Set if the rank has one such matrix for each of its experts.
     pub experts: Option<ExpertStack>,
     /// Whether an earlier block on this GPU has the same matrix, so that it takes no memory of its own.
@@ -87,7 +90,8 @@ impl MatrixWeight {
         Self {
             columns: 0..slices[0].row_len(),
             slices,
-            format,
+            storage: format.into(),
+            may_be_quantized: true,
             experts: None,
             is_tied: false,
         }
@@ -103,6 +107,21 @@ impl MatrixWeight {
             columns,
             ..Self::of_rows(vec![tensor], format)
         }
+    }
+
+    /// The same matrix as one that serving engines keep in 16 bits, whatever the scheme.
+    #[must_use]
+    pub(super) fn never_quantized(self) -> Self {
+        Self {
+            storage: WeightFormat::Bf16.into(),
+            may_be_quantized: false,
+            ..self
+        }
+    }
+
+    /// The numbers of one matrix.
+    pub(crate) fn weights(&self) -> usize {
+        self.outputs() * self.columns.len()
     }
 
     /// The rows of one matrix.
@@ -140,6 +159,15 @@ impl VectorWeight {
             slices: slices.into_iter().collect(),
             is_transposed: false,
         }
+    }
+
+    /// Slices that are used as they are stored, and lie around zero.
+    pub(super) fn plain(tensors: impl IntoIterator<Item = TensorSlice>) -> Self {
+        Self::new(tensors.into_iter().map(|tensor| VectorSlice {
+            tensor,
+            transform: Transform::Identity,
+            typical: 0.0,
+        }))
     }
 
     pub(super) fn numbers(&self) -> usize {

@@ -60,6 +60,8 @@ pub struct TowerMatrices {
     pub mlp_down: TowerMatrix,
     pub merger_up: TowerMatrix,
     pub merger_down: TowerMatrix,
+    /// A tower that pools its patches has no `merger_up`.
+    pools_patches: bool,
 }
 
 impl TowerMatrices {
@@ -67,7 +69,11 @@ impl TowerMatrices {
     pub fn new(tower: Vision, text_hidden: usize) -> Self {
         use Split::{ByInputs, ByOutputs, Replicated};
         let hidden = tower.hidden;
-        let merged = hidden * tower.merge * tower.merge;
+        let merged = if tower.pools_patches {
+            hidden
+        } else {
+            hidden * tower.merge * tower.merge
+        };
         let patches = [hidden, COLOURS, tower.frames, tower.patch, tower.patch];
         let matrix = |name, shape: &[usize], split| TowerMatrix {
             name,
@@ -82,6 +88,7 @@ impl TowerMatrices {
             mlp_down: matrix("mlp.linear_fc2", &[hidden, tower.mlp_width], ByInputs),
             merger_up: matrix("merger.linear_fc1", &[merged, merged], ByOutputs),
             merger_down: matrix("merger.linear_fc2", &[text_hidden, merged], ByInputs),
+            pools_patches: tower.pools_patches,
         }
     }
 
@@ -91,8 +98,18 @@ impl TowerMatrices {
     }
 
     /// Those before and after the layers.
-    pub fn outside_layers(&self) -> [&TowerMatrix; 3] {
-        [&self.patch_embedding, &self.merger_up, &self.merger_down]
+    pub fn outside_layers(&self) -> Vec<&TowerMatrix> {
+        let mut matrices = vec![&self.patch_embedding];
+        matrices.extend(self.merger());
+        matrices
+    }
+
+    fn merger(&self) -> Vec<&TowerMatrix> {
+        if self.pools_patches {
+            vec![&self.merger_down]
+        } else {
+            vec![&self.merger_up, &self.merger_down]
+        }
     }
 }
 
@@ -139,8 +156,9 @@ pub(crate) fn tower_operations(
         let bytes = Dtype::Bf16.size() * patches as usize * hidden;
         emit(Op::AllReduce { bytes, ranks }, 2 * depth);
     }
-    emit(matrices.merger_up.gemm(tokens, ranks), 1);
-    emit(matrices.merger_down.gemm(tokens, ranks), 1);
+    for matrix in matrices.merger() {
+        emit(matrix.gemm(tokens, ranks), 1);
+    }
 }
 
 fn patches(tower: Vision, tokens: u32) -> u32 {

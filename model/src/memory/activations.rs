@@ -76,7 +76,10 @@ fn sampler_peak(shard: &Shard, settings: &EngineSettings, device: &DeviceMemory)
 
 /// vLLM profiles the tower with the largest image, or with as many smaller ones as the token budget holds.
 fn tower_peak(tower: &Vision, shard: &Shard, settings: &EngineSettings) -> Bytes {
-    let largest_image = settings.max_pixels as usize / (tower.patch * tower.patch);
+    let max_pixels = tower
+        .fixed_side
+        .map_or(settings.max_pixels, |side| side * side);
+    let largest_image = max_pixels as usize / (tower.patch * tower.patch);
     let patches_in_budget = settings.max_num_batched_tokens as usize * tower.merge * tower.merge;
     let images_per_step = settings.encoder_batch_size.unwrap_or(u32::MAX) as usize;
     let patches = patches_in_budget

@@ -1,6 +1,7 @@
 //! How many requests a memory plan has room for.
 
 use serde::{Deserialize, Serialize};
+use twinfer_scheduler::StateLayout;
 
 use super::plan::{MemoryPlan, PLACEHOLDER_BLOCKS};
 use crate::error::MIN_REQUEST_TOKENS;
@@ -43,6 +44,18 @@ impl MemoryPlan {
         (self.max_concurrency() * f64::from(self.scheduler.max_model_len)) as u64
     }
 
+    /// The "GPU KV cache size" of vLLM before 0.20.1: the tokens that the pool would hold if every group of layers took
+    /// a block for each `block_size` of them. It understates the room that sliding windows or GDN layers leave.
+    pub fn legacy_kv_cache_tokens(&self) -> u64 {
+        let config = &self.scheduler;
+        let state_groups = match config.state {
+            StateLayout::Shared { groups } => groups,
+            _ => 0,
+        };
+        let groups = self.full_attention_groups() + u64::from(config.window_groups + state_groups);
+        u64::from(config.num_blocks) / groups * u64::from(config.block_size)
+    }
+
     /// How many requests run at once if each has grown to `tokens` of prompt and output, and shares nothing.
     pub fn fit(&self, tokens: u32) -> Fit {
         let config = &self.scheduler;
@@ -66,7 +79,11 @@ impl MemoryPlan {
         // The last token is never fed back, so it needs no room. Drafts do.
         let tokens = tokens.clamp(MIN_REQUEST_TOKENS, config.max_model_len);
         let cached_tokens = tokens - 1 + config.num_speculative_tokens;
-        let kv_blocks = u64::from(cached_tokens.div_ceil(config.block_size));
+        let entries = cached_tokens.div_ceil(config.block_size);
+        // A window mostly begins inside one block and ends inside another.
+        let window_entries = entries.min(config.sliding_window.div_ceil(config.block_size) + 1);
+        let window_blocks = u64::from(config.window_groups) * u64::from(window_entries);
+        let kv_blocks = self.full_attention_groups() * u64::from(entries) + window_blocks;
         let state_blocks = self.state_blocks(0);
         let usable_blocks = u64::from(config.num_blocks - PLACEHOLDER_BLOCKS);
         let requests = (usable_blocks / (kv_blocks + state_blocks)) as u32;

@@ -98,6 +98,11 @@ impl MemoryPlan {
                 Preset::Sglang => plan.add_state_pool(settings)?,
             }
         }
+        if let Some(window) = &stage.model.sliding_window
+            && frees_blocks_behind_windows(whole, settings)
+        {
+            plan.add_window_groups(whole, stage, window.tokens);
+        }
         // A GDN kernel can save a state only between its chunks.
         if !(plan.scheduler.block_size as usize).is_multiple_of(GDN_CHUNK) {
             plan.scheduler.state_checkpoint_in_pass = false;
@@ -115,12 +120,26 @@ impl MemoryPlan {
         self.scheduler.block_size = page.block_size;
         self.state_padding = page.state_padding;
 
-        let groups = vllm::gdn_groups(whole, settings);
+        let attention_layers = whole.cached_layers(settings.num_speculative_tokens);
+        let groups = vllm::groups_of(whole.model.mixers(Mixer::Gdn), attention_layers);
         let gdn_layers_per_group = stage.model.mixers(Mixer::Gdn).div_ceil(groups);
         self.layers_per_block = self.layers_per_block.max(gdn_layers_per_group);
         self.scheduler.state = StateLayout::Shared {
             groups: groups as u32,
         };
+    }
+
+    /// vLLM's layout for sliding windows, in which a block holds the KV of one group of layers.
+    fn add_window_groups(&mut self, whole: &Shard, stage: &Shard, window: u32) {
+        let drafts = self.scheduler.num_speculative_tokens;
+        let full_attention_layers =
+            |shard: &Shard| shard.cached_layers(drafts) - shard.windowed_layers();
+        let groups = vllm::groups_of(whole.windowed_layers(), full_attention_layers(whole));
+        let windowed_layers_per_group = stage.windowed_layers().div_ceil(groups);
+        self.layers_per_block = full_attention_layers(stage).max(windowed_layers_per_group);
+        self.scheduler.window_groups = groups as u32;
+        self.scheduler.sliding_window = window;
+        self.scheduler.only_window_groups = full_attention_layers(whole) == 0;
     }
 
     /// SGLang's layout for a hybrid, in which states have a pool of their own.
@@ -164,8 +183,29 @@ impl MemoryPlan {
             max_model_len: settings.max_model_len,
             needed,
             usable,
-            longest: kv_blocks * u64::from(self.scheduler.block_size),
+            longest: self.longest_table_within(kv_blocks) * u64::from(self.scheduler.block_size),
         })
+    }
+
+    /// The most entries that a request's block tables can have, if it may hold `kv_blocks`.
+    fn longest_table_within(&self, kv_blocks: u64) -> u64 {
+        let window_groups = u64::from(self.scheduler.window_groups);
+        let full_groups = self.full_attention_groups();
+        // A window group holds one block more than its table has entries, until it reaches its limit.
+        let within_windows =
+            kv_blocks.saturating_sub(window_groups) / (window_groups + full_groups);
+        let at_their_limit = window_groups * u64::from(self.scheduler.max_window_blocks());
+        let beyond_windows = full_groups * kv_blocks.saturating_sub(at_their_limit);
+        within_windows.max(beyond_windows)
+    }
+
+    /// One, unless every layer has a window.
+    pub(super) fn full_attention_groups(&self) -> u64 {
+        if self.scheduler.only_window_groups {
+            0
+        } else {
+            1
+        }
     }
 
     fn add_warnings(&mut self, stage: &Shard, settings: &EngineSettings) {
@@ -195,8 +235,11 @@ impl MemoryPlan {
     /// The most blocks that one request can hold.
     pub fn worst_case_blocks(&self) -> u64 {
         let config = &self.scheduler;
-        let kv_blocks = config.max_model_len.div_ceil(config.block_size);
-        u64::from(kv_blocks) + self.worst_case_state_blocks()
+        let whole_context = u64::from(config.max_model_len.div_ceil(config.block_size));
+        let window_blocks = u64::from(config.window_groups) * u64::from(config.max_window_blocks());
+        self.full_attention_groups() * whole_context
+            + window_blocks
+            + self.worst_case_state_blocks()
     }
 
     /// With prefix caching a request holds a second state while the first moves on, and a third for a snapshot.
@@ -220,6 +263,15 @@ impl MemoryPlan {
         let states = 1 + self.scheduler.num_speculative_tokens + extra_states;
         u64::from(groups) * u64::from(states)
     }
+}
+
+/// Whether windowed layers hold only their window. SGLang's own layout for them is not modelled, so there they hold the
+/// whole context. So they do in vLLM without its hybrid manager, unless no layer needs the whole context.
+fn frees_blocks_behind_windows(whole: &Shard, settings: &EngineSettings) -> bool {
+    let has_full_attention =
+        whole.windowed_layers() < whole.cached_layers(settings.num_speculative_tokens);
+    let is_turned_off = settings.disable_hybrid_kv_cache_manager && has_full_attention;
+    settings.preset != Preset::Sglang && !is_turned_off
 }
 
 /// The memory for KV and GDN state: what the settings give, or else what the engine's rule leaves.

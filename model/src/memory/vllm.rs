@@ -1,7 +1,7 @@
 //! vLLM's memory rules: how much the cache gets, and how a hybrid's KV and GDN state share one pool.
 
 use super::budget::Budget;
-use crate::{Bytes, EngineSettings, Mixer, ModelError, Preset, Shard};
+use crate::{Bytes, EngineSettings, ModelError, Preset, Shard};
 
 /// vLLM 0.35 leaves free this share of the activation peak, and at least this much.
 const MARGIN_SHARE_OF_ACTIVATIONS: f64 = 0.75;
@@ -99,18 +99,16 @@ pub(super) fn unified_page(shard: &Shard, settings: &EngineSettings) -> UnifiedP
     }
 }
 
-/// How many groups the GDN layers of the `whole` model make. A block of the pool has a page for each layer of one
-/// group, and groups are padded with empty layers to one size.
+/// How many groups the GDN or sliding-window layers of a model make, beside its layers of full attention. A block of
+/// the pool has a page for each layer of one group, and groups are padded with empty layers to one size.
 ///
-/// The attention layers always make one group here. That is vLLM's rule too, unless they are at least
-/// [`SINGLE_GROUP_RATIO`] times as many as the GDN layers.
-pub(super) fn gdn_groups(whole: &Shard, settings: &EngineSettings) -> usize {
-    let attention_layers = whole.cached_layers(settings.num_speculative_tokens);
-    let gdn_layers = whole.model.mixers(Mixer::Gdn);
-    let group_size = if (gdn_layers as f64) < SINGLE_GROUP_RATIO * attention_layers as f64 {
-        attention_layers.max(gdn_layers)
-    } else {
-        attention_layers
-    };
-    gdn_layers.div_ceil(group_size)
+/// The full-attention layers always make one group here. That is vLLM's rule too, unless they are at least
+/// [`SINGLE_GROUP_RATIO`] times as many as the others.
+pub(super) fn groups_of(other_layers: usize, full_attention_layers: usize) -> usize {
+    let is_about_as_many =
+        (other_layers as f64) < SINGLE_GROUP_RATIO * full_attention_layers as f64;
+    if is_about_as_many || full_attention_layers == 0 {
+        return 1;
+    }
+    other_layers.div_ceil(full_attention_layers)
 }

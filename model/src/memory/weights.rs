@@ -103,7 +103,7 @@ fn mtp_bytes(shard: &Shard, rank: usize) -> Bytes {
     let mut total = Bytes(0);
     for module in layers::drafter(shard, rank) {
         let copies = match module.scope {
-            Scope::MtpLayer => shard.model.mtp_layers,
+            Scope::MtpLayer(_) => shard.model.mtp_layers,
             _ if module.block.role.is_vocabulary_table() => 0,
             _ => 1,
         };

@@ -27,6 +27,9 @@ const SMALL_GPU_LIMITS: BatchLimits = BatchLimits {
     max_num_batched_tokens: 2048,
     max_num_seqs: 256,
 };
+/// SGLang has a tier between the small and the medium GPUs, for such as an L40S.
+const SGLANG_MIDDLE_GPU: Bytes = Bytes::from_gib(35.0);
+const SGLANG_MIDDLE_GPU_TOKENS: u32 = 4096;
 /// A loose cap: under SGLang the pools usually set the limit.
 const SGLANG_MAX_NUM_SEQS: u32 = 4096;
 
@@ -102,12 +105,32 @@ fn batch_limits(preset: Preset, gpu_memory: Bytes) -> BatchLimits {
         LARGE_GPU_LIMITS
     } else if gpu_memory >= MEDIUM_GPU {
         MEDIUM_GPU_LIMITS
+    } else if gpu_memory >= SGLANG_MIDDLE_GPU && preset == Preset::Sglang {
+        BatchLimits {
+            max_num_batched_tokens: SGLANG_MIDDLE_GPU_TOKENS,
+            ..SMALL_GPU_LIMITS
+        }
     } else {
         SMALL_GPU_LIMITS
     }
 }
 
 impl EngineSettings {
+    /// The same as [`EngineSettings::defaults`] on a GPU with this name. vLLM gives an A100 the limits of a small GPU.
+    pub fn defaults_on_gpu(
+        preset: Preset,
+        model: &ModelSpec,
+        gpu_name: &str,
+        gpu_memory: Bytes,
+    ) -> Self {
+        let mut settings = Self::defaults(preset, model, gpu_memory);
+        if preset != Preset::Sglang && gpu_name.to_lowercase().contains("a100") {
+            settings.max_num_batched_tokens = SMALL_GPU_LIMITS.max_num_batched_tokens;
+            settings.max_num_seqs = SMALL_GPU_LIMITS.max_num_seqs;
+        }
+        settings
+    }
+
     /// What `preset` chooses for this model on a GPU with `gpu_memory`.
     pub fn defaults(preset: Preset, model: &ModelSpec, gpu_memory: Bytes) -> Self {
         let engine = EngineDefaults::of(preset, model, gpu_memory);
@@ -133,6 +156,7 @@ impl EngineSettings {
             kv_cache_memory_bytes: None,
             num_gpu_blocks_override: None,
             block_size: engine.block_size,
+            disable_hybrid_kv_cache_manager: false,
             mamba_full_memory_ratio: MAMBA_FULL_MEMORY_RATIO,
             max_mamba_cache_size: None,
             max_model_len: model.max_positions,

@@ -91,7 +91,7 @@ pub struct EngineSettings {
     /// The format of activations; `auto` is bfloat16.
     #[serde(default, deserialize_with = "dtype_or_auto")]
     pub dtype: Option<Dtype>,
-    /// The format of cached keys and values; `auto` follows `dtype`.
+    /// The format of cached keys and values; `auto` follows the checkpoint's KV scheme, and else `dtype`.
     #[serde(default, deserialize_with = "dtype_or_auto")]
     pub kv_cache_dtype: Option<Dtype>,
     /// The format of the recurrent state; `auto` follows the model's config, and else `dtype`.
@@ -109,6 +109,9 @@ pub struct EngineSettings {
     pub num_gpu_blocks_override: Option<u32>,
     /// Tokens in a block. For a hybrid under vLLM, what the block size is a multiple of.
     pub block_size: u32,
+    /// vLLM: whether sliding-window layers keep the whole context, as the other layers do.
+    #[serde(default)]
+    pub disable_hybrid_kv_cache_manager: bool,
     /// SGLang: memory for GDN states, relative to that for KV.
     pub mamba_full_memory_ratio: f64,
     /// SGLang: slots for GDN states, instead of what the ratio gives.

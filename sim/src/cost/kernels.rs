@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use twinfer_model::Op;
+use twinfer_model::Operation;
 
 use super::time_breakdown::TimeBreakdown;
 use crate::host::Host;
-use crate::kernel::{Kernel, Work, unmeasured_micros};
+use crate::kernel::{Kernel, Work, choose_model, micros_alone};
 use crate::profile::Profile;
 
 /// The kernel model that has been chosen for a kernel of one [size](Work::size).
@@ -39,20 +39,20 @@ impl Kernels {
 
     /// A function that adds so many calls of an operation to `time`.
     #[inline]
-    pub(super) fn charging(&mut self, time: &mut TimeBreakdown) -> impl FnMut(Op, usize) {
-        move |op, calls| self.charge(&op, calls as f64, time)
+    pub(super) fn charging<O: Into<Operation>>(
+        &mut self,
+        time: &mut TimeBreakdown,
+    ) -> impl FnMut(O, usize) {
+        move |op, calls| self.charge(&op.into(), calls as f64, time)
     }
 
     #[inline]
-    fn charge(&mut self, op: &Op, calls: f64, time: &mut TimeBreakdown) {
-        let work = Work::of(op, &self.profile.device);
+    fn charge(&mut self, op: &Operation, calls: f64, time: &mut TimeBreakdown) {
+        let work = Work::of_operation(op, &self.profile.device);
         let model = self
             .model_index(&work)
             .map(|index| &self.profile.laws[index]);
-        let modelled = match model {
-            Some(model) => model.micros(&work),
-            None => unmeasured_micros(&work, &self.profile.device),
-        };
+        let modelled = micros_alone(&work, model, &self.profile.device);
         // Benchmarks that replay one tensor find it in L2, and so can beat the memory's rate. A real step never does.
         let on_device = modelled.max(work.streaming) * self.factor_in_a_step(&work);
         let micros = calls * (on_device + work.network);
@@ -63,9 +63,9 @@ impl Kernels {
         if matches!(work.kernel, Kernel::Pointwise(_)) {
             return;
         }
-        let is_measured = model
-            .is_some_and(|model| model.kernel == work.kernel && model.covers(&work))
-            && work.network == 0.0
+        let is_measured = model.is_some_and(|model| {
+            model.kernel == work.kernel && !model.borrowed && model.covers(&work)
+        }) && work.network == 0.0
             && !self.profile.borrowed_laws;
         if !is_measured {
             time.extrapolated += micros;
@@ -85,19 +85,9 @@ impl Kernels {
         }
     }
 
-    /// The same number format counts for most, then the nearest size, then the engine.
     #[cold]
     fn choose_model(&mut self, kernel: Kernel, size: u32) -> Option<usize> {
-        let models = self.profile.laws.iter().enumerate();
-        let candidates = models.filter(|(_, model)| kernel.resembles(model.kernel));
-        let best = candidates.min_by_key(|(_, model)| {
-            (
-                model.kernel != kernel,
-                model.size.abs_diff(size),
-                model.engine != self.engine,
-            )
-        });
-        let model = best.map(|(index, _)| index);
+        let model = choose_model(&self.profile, self.engine, kernel, size);
         self.choices.push(ModelChoice {
             kernel,
             size,
@@ -115,8 +105,11 @@ impl Kernels {
             computing * host.compute_factor + (1.0 - computing) * streaming_factor
         };
         match work.kernel {
-            Kernel::AttentionDecode(_) => host.attention_factor,
-            Kernel::Gemm(_) | Kernel::AttentionPrefill(_) => blend_with_compute(host.memory_factor),
+            Kernel::AttentionDecode(_) | Kernel::MlaDecode(_) => host.attention_factor,
+            Kernel::Gemm(_)
+            | Kernel::MlaAbsorb
+            | Kernel::AttentionPrefill(_)
+            | Kernel::MlaPrefill(_) => blend_with_compute(host.memory_factor),
             Kernel::Experts(_) => blend_with_compute(host.routing_factor),
             Kernel::AllReduce => host.all_reduce_factor,
             Kernel::Pointwise(_) => host.small_kernel_factor,

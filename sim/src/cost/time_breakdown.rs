@@ -42,9 +42,12 @@ const CATEGORIES: usize = TimeCategory::Host as usize + 1;
 impl From<Kernel> for TimeCategory {
     fn from(kernel: Kernel) -> Self {
         match kernel {
-            Kernel::Gemm(_) => Self::Gemm,
+            Kernel::Gemm(_) | Kernel::MlaAbsorb => Self::Gemm,
             Kernel::Experts(_) => Self::Experts,
-            Kernel::AttentionDecode(_) | Kernel::AttentionPrefill(_) => Self::Attention,
+            Kernel::AttentionDecode(_)
+            | Kernel::AttentionPrefill(_)
+            | Kernel::MlaDecode(_)
+            | Kernel::MlaPrefill(_) => Self::Attention,
             Kernel::Conv | Kernel::GdnDecode | Kernel::GdnPrefill => Self::Gdn,
             Kernel::Pointwise(_) => Self::Small,
             Kernel::AllReduce | Kernel::AllGather | Kernel::AllToAll | Kernel::HostRead => {

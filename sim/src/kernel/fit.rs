@@ -4,18 +4,23 @@
 
 use std::collections::BTreeMap;
 
-use twinfer_model::Op;
+use twinfer_model::{Op, Operation};
 
+use super::choice::{choose_model, micros_alone};
 use super::grid::{Corner, Grid};
 use super::kernel_model::{CoefficientList, Coefficients, KernelModel};
 use super::work::Work;
 use crate::device::Device;
+use crate::profile::Profile;
 
 /// Errors beyond this count linearly, so that a stray measurement does not bend the fit.
 const OUTLIER_ERROR: f64 = 0.1;
 
 /// One measurement in so many is held out to estimate a model's error.
 const HOLD_OUT_EVERY: usize = 5;
+
+/// What a block's other kernels are modelled to leave of its time is taken to be at least this share of the formula's.
+const MIN_SHARE_OF_FORMULA: f64 = 0.25;
 
 /// The factors by which the search first changes a coefficient, and at which it stops.
 const FIRST_STEP: f64 = 2.0;
@@ -40,21 +45,85 @@ pub struct Timing {
     pub micros: f64,
 }
 
-/// A [`Timing`], with its operation in the terms of the formula.
+/// One measurement of any operation, which may have been timed together with others.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct OperationTiming {
+    /// The operation that it tells of.
+    pub operation: Operation,
+    /// What else ran, each with its number of calls.
+    pub others: Vec<(Operation, usize)>,
+    /// What all of them took.
+    pub micros: f64,
+}
+
+impl OperationTiming {
+    /// One call of `operation` alone.
+    pub fn new(operation: impl Into<Operation>, micros: f64) -> Self {
+        Self {
+            operation: operation.into(),
+            others: Vec::new(),
+            micros,
+        }
+    }
+}
+
+/// A timing, with its operation in the terms of the formula.
 #[derive(Clone, Copy)]
 struct Measurement {
     work: Work,
+    /// What the other kernels in the timing are modelled to take.
+    others_micros: f64,
     micros: f64,
+}
+
+impl Measurement {
+    /// Predicted over measured, if the kernel itself takes `own_micros`.
+    fn ratio(&self, own_micros: f64) -> f64 {
+        (own_micros + self.others_micros) / self.micros
+    }
 }
 
 impl KernelModel {
     /// A model for each kind of kernel in `timings`, which are positive and were measured with `engine` on `device`.
     pub fn fit(engine: &str, device: &Device, timings: &[Timing]) -> Vec<Self> {
+        let measurement = |&Timing { op, micros }: &Timing| Measurement {
+            work: Work::of(&op, device),
+            others_micros: 0.0,
+            micros,
+        };
+        Self::fit_each_kernel(engine, timings.iter().map(measurement))
+    }
+
+    /// The same on the device of `profile`. Each model is fitted to what is left of its timings once the profile's own
+    /// models have priced the other operations in them, and its held-out error is that of the whole timings.
+    pub fn fit_operations(
+        engine: &str,
+        profile: &Profile,
+        timings: &[OperationTiming],
+    ) -> Vec<Self> {
+        let device = &profile.device;
+        let micros_of = |&(ref operation, calls): &(Operation, usize)| {
+            let work = Work::of_operation(operation, device);
+            let model = choose_model(profile, engine, work.kernel, work.size);
+            calls as f64 * micros_alone(&work, model.map(|index| &profile.laws[index]), device)
+        };
+        let measurement = |timing: &OperationTiming| Measurement {
+            work: Work::of_operation(&timing.operation, device),
+            others_micros: timing.others.iter().map(micros_of).sum(),
+            micros: timing.micros,
+        };
+        Self::fit_each_kernel(engine, timings.iter().map(measurement))
+    }
+
+    fn fit_each_kernel(engine: &str, measurements: impl Iterator<Item = Measurement>) -> Vec<Self> {
         let mut by_kernel = BTreeMap::<_, Vec<Measurement>>::new();
-        for &Timing { op, micros } in timings {
-            let work = Work::of(&op, device);
-            let measurements = by_kernel.entry((work.kernel, work.size)).or_default();
-            measurements.push(Measurement { work, micros });
+        for measurement in measurements {
+            let Work { kernel, size, .. } = measurement.work;
+            by_kernel
+                .entry((kernel, size))
+                .or_default()
+                .push(measurement);
         }
         let mut models = Vec::new();
         for measurements in by_kernel.values() {
@@ -86,6 +155,7 @@ fn fit_model(engine: &str, measurements: &[Measurement]) -> KernelModel {
         size,
         rows: measurements.len(),
         held_out_error: [0.0; 2],
+        borrowed: false,
         coefficients,
         origin: grid.origin,
         correction: fit_correction(measurements, &coefficients, grid),
@@ -112,7 +182,7 @@ fn held_out_error(measurements: &[Measurement]) -> [f64; 2] {
     let model = fit_model("", &training);
     let mut errors: Vec<f64> = held_out
         .iter()
-        .map(|Measurement { work, micros }| (model.micros(work) / micros - 1.0).abs())
+        .map(|each| (each.ratio(model.micros(&each.work)) - 1.0).abs())
         .collect();
     errors.sort_by(f64::total_cmp);
     let percentile = |percent: usize| match errors.get(errors.len() * percent / 100) {
@@ -159,7 +229,7 @@ fn first_guess(measurements: &[Measurement], term: usize) -> f64 {
     let alone = Coefficients::from(alone);
     let most = measurements
         .iter()
-        .map(|Measurement { work, micros }| micros / alone.micros(work))
+        .map(|Measurement { work, micros, .. }| micros / alone.micros(work))
         .fold(f64::INFINITY, f64::min);
     if most.is_finite() { most / 2.0 } else { 0.0 }
 }
@@ -168,7 +238,7 @@ fn loss(measurements: &[Measurement], coefficients: CoefficientList) -> f64 {
     let coefficients = Coefficients::from(coefficients);
     measurements
         .iter()
-        .map(|Measurement { work, micros }| huber((coefficients.micros(work) / micros).ln()))
+        .map(|each| huber(each.ratio(coefficients.micros(&each.work)).ln()))
         .sum()
 }
 
@@ -184,7 +254,24 @@ fn huber(error: f64) -> f64 {
 /// The error that the formula leaves at one measurement, and the nodes that can take it up.
 struct Residual {
     error: f64,
+    /// The kernel's share of the timing, and so how much the timing says of it.
+    weight: f64,
     corners: [Corner; 4],
+}
+
+impl Residual {
+    fn new(measurement: &Measurement, coefficients: &Coefficients, grid: Grid) -> Self {
+        let formula = coefficients.micros(&measurement.work);
+        let mut own_micros = measurement.micros - measurement.others_micros;
+        if measurement.others_micros > 0.0 {
+            own_micros = own_micros.max(MIN_SHARE_OF_FORMULA * formula);
+        }
+        Self {
+            error: (own_micros / formula).ln(),
+            weight: formula / (formula + measurement.others_micros),
+            corners: grid.corners(measurement.work.place),
+        }
+    }
 }
 
 /// What draws one node away from its value. The node moves by `force / weight`, a weighted mean of the distances.
@@ -209,10 +296,7 @@ fn fit_correction(
 ) -> Vec<Vec<u32>> {
     let residuals: Vec<Residual> = measurements
         .iter()
-        .map(|Measurement { work, micros }| Residual {
-            error: (micros / coefficients.micros(work)).ln(),
-            corners: grid.corners(work.place),
-        })
+        .map(|measurement| Residual::new(measurement, coefficients, grid))
         .collect();
     let mut logs = vec![vec![0.0; grid.columns]; grid.rows];
     for _ in 0..SWEEPS {
@@ -233,14 +317,19 @@ fn pulls_of_measurements(residuals: &[Residual], logs: &[Vec<f64>], grid: Grid) 
         weight: SHRINKING,
     };
     let mut pulls = vec![vec![unpulled; grid.columns]; grid.rows];
-    for Residual { error, corners } in residuals {
+    for Residual {
+        error,
+        weight,
+        corners,
+    } in residuals
+    {
         let corrected: f64 = corners
             .iter()
             .map(|corner| corner.share * logs[corner.row][corner.column])
             .sum();
         let error_left = error - corrected;
         // Huber's weight, which makes an outlier count linearly.
-        let trust = (OUTLIER_ERROR / error_left.abs()).min(1.0);
+        let trust = weight * (OUTLIER_ERROR / error_left.abs()).min(1.0);
         for corner in corners {
             pulls[corner.row][corner.column].add(trust * corner.share, error_left);
         }

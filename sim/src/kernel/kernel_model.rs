@@ -25,6 +25,9 @@ pub struct KernelModel {
     pub rows: usize,
     /// The median and the 90th percentile of the error, in percent, on every fifth row when the fit leaves those out.
     pub held_out_error: [f64; 2],
+    /// Whether it was fitted to a similar GPU, for want of a table of this one.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub borrowed: bool,
     #[serde(rename = "weights")]
     pub(super) coefficients: Coefficients,
     /// The origin of the correction's [`Grid`].

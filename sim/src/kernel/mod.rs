@@ -1,13 +1,14 @@
 //! The time of one kernel: the [`Work`] that an operation asks for, and the [`KernelModel`] that turns work into time.
 
+mod choice;
 mod fit;
 mod grid;
 mod kernel_model;
 mod roofline;
 mod work;
 
-pub use fit::Timing;
+pub(crate) use choice::{choose_model, micros_alone};
+pub use fit::{OperationTiming, Timing};
 pub use kernel_model::KernelModel;
-pub(crate) use kernel_model::unmeasured_micros;
 pub use work::Kernel;
 pub(crate) use work::{Work, transfer_micros};

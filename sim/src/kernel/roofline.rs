@@ -26,6 +26,7 @@ impl Device {
             bf16_tflops: FLOP_PER_MICRO_IN_TFLOPS,
             fp8_tflops: None,
             fp4_tflops: None,
+            int8_tflops: None,
             ..self.clone()
         };
         let work = Work::of(op, &unit_device);
@@ -38,6 +39,7 @@ impl Device {
             name: name.into(),
             fp8_tflops: None,
             fp4_tflops: None,
+            int8_tflops: None,
             ..self
         };
         let mut bandwidth_scale = MIN_PEAK_SCALE;

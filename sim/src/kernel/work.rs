@@ -6,7 +6,9 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use twinfer_model::{Bytes, Dtype, Gdn, Heads, Op, Pointwise, Ragged, WeightFormat, touched_share};
+use twinfer_model::{
+    Bytes, Dtype, Gdn, Heads, Latent, Op, Operation, Pointwise, Ragged, WeightFormat, touched_share,
+};
 
 use crate::device::Device;
 
@@ -30,7 +32,7 @@ const FLOPS_PER_STATE_NUMBER: f64 = 6.0;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
-#[expect(missing_docs, reason = "each is named after its `Op`")]
+#[expect(missing_docs, reason = "each is named after its `Op` or `Operation`")]
 pub enum Kernel {
     Gemm(WeightFormat),
     Experts(WeightFormat),
@@ -44,11 +46,21 @@ pub enum Kernel {
     AllGather,
     AllToAll,
     HostRead,
+    MlaDecode(Dtype),
+    MlaPrefill(Dtype),
+    MlaAbsorb,
 }
 
 impl Kernel {
     pub(crate) fn is_collective(self) -> bool {
         matches!(self, Self::AllReduce | Self::AllGather | Self::AllToAll)
+    }
+
+    pub(crate) fn weight_format(self) -> Option<WeightFormat> {
+        match self {
+            Self::Gemm(format) | Self::Experts(format) => Some(format),
+            _ => None,
+        }
     }
 
     /// Whether the kernel model of `other` can stand in for this one's: they differ at most in number format.
@@ -101,6 +113,38 @@ impl Work {
 
     pub(crate) fn roofline(&self) -> f64 {
         (self.streaming + self.activations).max(self.compute) + self.network
+    }
+
+    #[inline]
+    pub(crate) fn of_operation(operation: &Operation, device: &Device) -> Self {
+        match *operation {
+            Operation::Op(ref op) => Self::of(op, device),
+            Operation::MlaDecode {
+                heads,
+                latent,
+                cache,
+                batch,
+            } => mla_decode(device, heads as f64, latent, cache, batch),
+            Operation::MlaPrefill {
+                heads,
+                latent,
+                cache,
+                batch,
+            } => mla_prefill(device, heads as f64, latent, cache, batch),
+            Operation::MlaAbsorb {
+                tokens,
+                heads,
+                head_dim,
+                kv_rank,
+            } => mla_absorb(
+                device,
+                tokens.into(),
+                heads as f64,
+                head_dim as f64,
+                kv_rank as f64,
+            ),
+            other => Self::of(&other.nearest_op(), device),
+        }
     }
 
     #[inline]
@@ -275,6 +319,67 @@ fn attention(work: Work, device: &Device, heads: Heads, cache: Dtype, batch: Rag
     }
 }
 
+/// Every head reads the same latents: all of one with its query, and the part that does not rotate as the value.
+#[inline]
+fn mla_decode(device: &Device, heads: f64, latent: Latent, cache: Dtype, batch: Ragged) -> Work {
+    let sequences = f64::from(batch.sequences);
+    let key_and_value = (latent.cached_width() + latent.kv_rank) as f64;
+    let cache_bytes = batch.context as f64 * latent.cached_width() as f64 * cache.size().0 as f64;
+    let mean_context = batch.context as f64 / sequences;
+    let work = Work::new(Kernel::MlaDecode(cache), [mean_context, sequences]);
+    Work {
+        // Kernels tile the heads, so their speed changes in steps with the number of heads.
+        size: heads as u32,
+        items: sequences / THOUSAND,
+        ..mla(work, device, heads * key_and_value, cache_bytes, batch)
+    }
+}
+
+/// Each head reads keys and values of its own, in 16 bits whatever the cache has.
+#[inline]
+fn mla_prefill(device: &Device, heads: f64, latent: Latent, cache: Dtype, batch: Ragged) -> Work {
+    let tokens = f64::from(batch.tokens);
+    let width = heads * (latent.key_dim() + latent.value_dim) as f64;
+    let expanded_bytes = ACTIVATION_BYTES * batch.context as f64 * width;
+    let keys_per_query = batch.pairs as f64 / tokens;
+    let work = Work::new(Kernel::MlaPrefill(cache), [keys_per_query, tokens * heads]);
+    Work {
+        items: f64::from(batch.sequences) * heads / THOUSAND,
+        ..mla(work, device, width, expanded_bytes, batch)
+    }
+}
+
+/// Fills in what both MLA kernels have. `width` is the numbers of a token's queries and outputs together.
+#[inline]
+fn mla(work: Work, device: &Device, width: f64, streamed_bytes: f64, batch: Ragged) -> Work {
+    let flops = FLOPS_PER_WEIGHT * batch.pairs as f64 * width;
+    Work {
+        activations: memory_micros(device, ACTIVATION_BYTES * f64::from(batch.tokens) * width),
+        serial: f64::from(batch.longest_context) / THOUSAND,
+        streaming: memory_micros(device, streamed_bytes),
+        compute: compute_micros(device, flops, WeightFormat::Bf16),
+        ..work
+    }
+}
+
+#[inline]
+fn mla_absorb(device: &Device, tokens: f64, heads: f64, head_dim: f64, kv_rank: f64) -> Work {
+    let weights = heads * head_dim * kv_rank;
+    Work {
+        activations: memory_micros(
+            device,
+            ACTIVATION_BYTES * tokens * heads * (head_dim + kv_rank),
+        ),
+        streaming: memory_micros(device, weights * WeightFormat::Bf16.bytes_per_weight()),
+        compute: compute_micros(
+            device,
+            FLOPS_PER_WEIGHT * tokens * weights,
+            WeightFormat::Bf16,
+        ),
+        ..Work::new(Kernel::MlaAbsorb, [tokens, heads])
+    }
+}
+
 #[inline]
 fn conv(device: &Device, channels: f64, sequences: f64, tokens: f64) -> Work {
     Work {
@@ -393,6 +498,9 @@ impl fmt::Display for Kernel {
             Self::AllGather => f.write_str("all-gather"),
             Self::AllToAll => f.write_str("all-to-all"),
             Self::HostRead => f.write_str("reading host memory"),
+            Self::MlaDecode(cache) => write!(f, "MLA decode, {cache}"),
+            Self::MlaPrefill(cache) => write!(f, "MLA prefill, {cache}"),
+            Self::MlaAbsorb => f.write_str("MLA absorption"),
         }
     }
 }

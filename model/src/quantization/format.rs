@@ -1,0 +1,139 @@
+//! The formats of weight matrices, and the memory that each takes.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Bytes;
+
+const BITS_PER_BYTE: f64 = 8.0;
+
+/// How a weight matrix is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum WeightFormat {
+    /// Sixteen bits.
+    #[serde(alias = "bfloat16", alias = "none")]
+    Bf16,
+    /// FP8 with a scale per tensor or per row.
+    Fp8,
+    /// FP8 with a scale per 128 x 128 block.
+    Fp8Block,
+    /// Four bits, with an FP8 scale per 16 weights.
+    #[serde(alias = "fp4")]
+    Nvfp4,
+    /// Four-bit integers with a scale and a zero per 128 weights (AWQ, GPTQ), which are widened to be multiplied.
+    #[serde(alias = "awq", alias = "gptq")]
+    Int4,
+    /// Four bits, with a power of two as the scale of 32 weights. They are widened to be multiplied.
+    Mxfp4,
+    /// Eight-bit integers with a scale per row, which are multiplied by activations of the same kind (W8A8).
+    Int8,
+    /// Eight-bit integers that are widened to be multiplied (W8A16).
+    Int8A16,
+    /// FP8 that is widened to be multiplied.
+    Fp8A16,
+    /// NVFP4 that is widened to be multiplied.
+    Nvfp4A16,
+}
+
+impl WeightFormat {
+    /// Bytes per weight, scales included.
+    pub fn bytes_per_weight(self) -> f64 {
+        Storage::from(self).bytes_per_weight()
+    }
+
+    /// The size of a matrix.
+    pub fn size(self, rows: usize, columns: usize) -> Bytes {
+        Storage::from(self).size(rows * columns)
+    }
+
+    /// Whether only the weights are narrow, so that the arithmetic has 16 bits on any GPU.
+    pub fn is_weight_only(self) -> bool {
+        matches!(
+            self,
+            Self::Int4 | Self::Mxfp4 | Self::Int8A16 | Self::Fp8A16 | Self::Nvfp4A16
+        )
+    }
+
+    /// Bytes per activation that is multiplied by such weights.
+    pub(crate) fn bytes_per_input(self) -> f64 {
+        if self.is_weight_only() {
+            Self::Bf16.bytes_per_weight()
+        } else {
+            self.bytes_per_weight()
+        }
+    }
+
+    pub(super) fn bits(self) -> u32 {
+        match self {
+            Self::Bf16 => 16,
+            Self::Fp8 | Self::Fp8Block | Self::Fp8A16 | Self::Int8 | Self::Int8A16 => 8,
+            Self::Nvfp4 | Self::Nvfp4A16 | Self::Mxfp4 | Self::Int4 => 4,
+        }
+    }
+}
+
+impl fmt::Display for WeightFormat {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// What a matrix stores beside its weights: so many bits of scale and zero point for each group of weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Scales {
+    pub(super) bits: u32,
+    pub(super) group: u32,
+}
+
+impl Scales {
+    /// A scale per tensor or per row takes too little to count.
+    pub(super) const NONE: Self = Self { bits: 0, group: 1 };
+    /// A float32 for each block of 128 x 128.
+    const FP8_BLOCK: Self = Self {
+        bits: 32,
+        group: 128 * 128,
+    };
+    const NVFP4: Self = Self { bits: 8, group: 16 };
+    /// The microscaling formats, MXFP4 and MXFP8.
+    pub(super) const MX: Self = Self { bits: 8, group: 32 };
+    /// A 16-bit scale and a 4-bit zero.
+    const INT4: Self = Self {
+        bits: 20,
+        group: 128,
+    };
+}
+
+/// A format, with the scales that one checkpoint gives it. These change a matrix's size, but not its kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Storage {
+    /// The format of the weights themselves.
+    pub format: WeightFormat,
+    pub(super) scales: Scales,
+}
+
+impl From<WeightFormat> for Storage {
+    fn from(format: WeightFormat) -> Self {
+        let scales = match format {
+            WeightFormat::Fp8Block => Scales::FP8_BLOCK,
+            WeightFormat::Nvfp4 | WeightFormat::Nvfp4A16 => Scales::NVFP4,
+            WeightFormat::Mxfp4 => Scales::MX,
+            WeightFormat::Int4 => Scales::INT4,
+            _ => Scales::NONE,
+        };
+        Self { format, scales }
+    }
+}
+
+impl Storage {
+    fn bytes_per_weight(self) -> f64 {
+        let scale_bits = f64::from(self.scales.bits) / f64::from(self.scales.group);
+        (f64::from(self.format.bits()) + scale_bits) / BITS_PER_BYTE
+    }
+
+    pub(crate) fn size(self, weights: usize) -> Bytes {
+        (Bytes(1) * weights).scale(self.bytes_per_weight())
+    }
+}

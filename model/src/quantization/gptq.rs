@@ -1,0 +1,72 @@
+//! The metadata of GPTQ and AWQ checkpoints.
+
+use serde_json::{Map, Value};
+
+use super::format::Storage;
+use super::patterns::Modules;
+use super::scheme::{Scheme, ZeroPoints, exclusions, integers};
+use crate::ModelError;
+use crate::config::Keys;
+
+const DEFAULT_GROUP_SIZE: i32 = 128;
+
+pub(super) fn read_gptq(keys: &Keys) -> Result<Scheme, ModelError> {
+    let mut scheme = Scheme::with_exclusions(keys)?;
+    add_head(&mut scheme, keys)?;
+    let dynamic: Map<String, Value> = keys.get_or("dynamic", Map::new())?;
+    for (pattern, overrides) in &dynamic {
+        if let Some(expression) = pattern.strip_prefix("-:") {
+            scheme.exclude(Modules::matching(expression)?);
+        } else {
+            let expression = pattern.strip_prefix("+:").unwrap_or(pattern);
+            let overridden = Keys([&[overrides], &keys.0[..]].concat());
+            let modules = Modules::matching(expression)?;
+            scheme.add_to_linear(modules, storage(&overridden)?);
+        }
+    }
+    let chosen: Vec<Value> = keys.get_or("modules_in_block_to_quantize", Vec::new())?;
+    if chosen.is_empty() {
+        scheme.add(Modules::Linear, storage(keys)?);
+    } else {
+        scheme.add_to_linear(Modules::within(flattened(&chosen))?, storage(keys)?);
+    }
+    Ok(scheme)
+}
+
+pub(super) fn read_awq(keys: &Keys) -> Result<Scheme, ModelError> {
+    let mut scheme = Scheme::default();
+    scheme.exclude(Modules::Containing(exclusions(keys)?));
+    add_head(&mut scheme, keys)?;
+    scheme.add(Modules::Linear, storage(keys)?);
+    Ok(scheme)
+}
+
+fn add_head(scheme: &mut Scheme, keys: &Keys) -> Result<(), ModelError> {
+    if keys.get_or("lm_head", false)? {
+        scheme.add(Modules::named(["lm_head".into()])?, storage(keys)?);
+    }
+    Ok(())
+}
+
+/// Both tools store zero points, even for symmetric weights.
+fn storage(keys: &Keys) -> Result<Storage, ModelError> {
+    let bits = keys.need(keys.spelling(&["bits", "w_bit"]))?;
+    let group_key = keys.spelling(&["group_size", "q_group_size"]);
+    integers(
+        bits,
+        keys.get_or(group_key, DEFAULT_GROUP_SIZE)?,
+        ZeroPoints::Stored,
+    )
+}
+
+/// The names in a list that may have lists in it.
+fn flattened(list: &[Value]) -> Vec<String> {
+    let mut names = Vec::new();
+    for item in list {
+        match item {
+            Value::Array(inner) => names.extend(flattened(inner)),
+            other => names.extend(other.as_str().map(String::from)),
+        }
+    }
+    names
+}

@@ -1,0 +1,230 @@
+//! Applies a scheme's rules to every matrix of the [layer descriptions](crate::layers).
+
+use super::format::{Storage, WeightFormat};
+use super::patterns::ModuleNames;
+use super::scheme::Scheme;
+use super::{ModuleKind, WeightFormats};
+use crate::config::refuse;
+use crate::layers::{self, BlockRole, MatrixWeight, Module, Scope};
+use crate::{ModelError, ModelSpec, Shard};
+
+/// What the names of the trunk and of the head begin with: in a text model, and in the two layouts of a multimodal one.
+const ROOTS: [(&str, &str); 3] = [
+    ("model", ""),
+    ("model.language_model", ""),
+    ("language_model.model", "language_model."),
+];
+
+/// A matrix that is not stored as [`WeightFormats`] says of its kind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Exception {
+    role: BlockRole,
+    /// The name of the matrix's first tensor.
+    tensor: &'static str,
+    /// The format of its kind. If a user changes that, the exception lapses.
+    usual: WeightFormat,
+    storage: Storage,
+}
+
+impl Exception {
+    /// How `matrix` of a block with `role` is stored, if that is an exception.
+    pub(crate) fn find(
+        exceptions: &[Self],
+        role: BlockRole,
+        matrix: &MatrixWeight,
+    ) -> Option<Storage> {
+        let key = (role, matrix.slices[0].name, matrix.storage.format);
+        let exception = exceptions
+            .iter()
+            .find(|each| (each.role, each.tensor, each.usual) == key);
+        exception.map(|exception| exception.storage)
+    }
+}
+
+/// The exceptions of a whole model, by where they are.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Exceptions {
+    /// By the layer's number, up to the last that has any.
+    trunk_layers: Vec<Vec<Exception>>,
+    mtp_layer: Vec<Exception>,
+    /// The embedding and the head.
+    pub(crate) outside_layers: Vec<Exception>,
+}
+
+impl Exceptions {
+    pub(crate) fn of_trunk_layer(&self, number: usize) -> &[Exception] {
+        self.trunk_layers.get(number).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn of_mtp_layer(&self) -> &[Exception] {
+        &self.mtp_layer
+    }
+
+    fn add(&mut self, scope: Scope, exception: Exception) {
+        let list = match scope {
+            Scope::TrunkLayer(number) => {
+                self.trunk_layers
+                    .resize(self.trunk_layers.len().max(number + 1), Vec::new());
+                &mut self.trunk_layers[number]
+            }
+            Scope::MtpLayer(_) => &mut self.mtp_layer,
+            Scope::Top | Scope::Trunk | Scope::Mtp => &mut self.outside_layers,
+        };
+        list.push(exception);
+    }
+
+    pub(super) fn remove(&mut self, kind: ModuleKind) {
+        for list in self.trunk_layers.iter_mut().chain([&mut self.mtp_layer]) {
+            list.retain(|exception| ModuleKind::of(exception.role) != Some(kind));
+        }
+    }
+}
+
+/// One matrix of the checkpoint, as the scheme stores it.
+struct StoredMatrix {
+    scope: Scope,
+    role: BlockRole,
+    tensor: &'static str,
+    storage: Storage,
+}
+
+/// The formats that `scheme` gives to the matrices of `model`.
+pub(super) fn apply(
+    scheme: &Scheme,
+    model: &ModelSpec,
+) -> Result<(WeightFormats, Exceptions), ModelError> {
+    let matrices = stored_matrices(scheme, model)?;
+    let formats_in_order = || {
+        matrices
+            .iter()
+            .map(|matrix| (matrix.role, matrix.storage.format))
+    };
+
+    // A kind that the model lacks gets the first format that is not 16 bits.
+    let quantized = formats_in_order().find(|&(_, format)| format != WeightFormat::Bf16);
+    let mut formats =
+        WeightFormats::all(quantized.map_or(WeightFormat::Bf16, |(_, format)| format));
+    formats.kv_cache = scheme.kv_cache;
+    // Going backwards leaves each kind with the format of its first matrix.
+    for (role, format) in formats_in_order().rev() {
+        if let Some(kind) = ModuleKind::of(role) {
+            *formats.of_mut(kind) = format;
+        }
+    }
+
+    let mut exceptions = Exceptions::default();
+    for StoredMatrix {
+        scope,
+        role,
+        tensor,
+        storage,
+    } in matrices
+    {
+        let usual = ModuleKind::of(role).map_or(WeightFormat::Bf16, |kind| *formats.of_mut(kind));
+        if storage != usual.into() {
+            exceptions.add(
+                scope,
+                Exception {
+                    role,
+                    tensor,
+                    usual,
+                    storage,
+                },
+            );
+        }
+    }
+    Ok((formats, exceptions))
+}
+
+fn stored_matrices(scheme: &Scheme, model: &ModelSpec) -> Result<Vec<StoredMatrix>, ModelError> {
+    let whole = Shard::whole(model);
+    let mut modules = layers::trunk(&whole, 0);
+    if model.mtp_layers > 0 {
+        let drafter = layers::drafter(&whole, 0).into_iter();
+        modules.extend(drafter.filter(|module| matches!(module.scope, Scope::MtpLayer(_))));
+    }
+    let mut matrices = Vec::new();
+    for module in &modules {
+        for matrix in module
+            .block
+            .matrices
+            .iter()
+            .filter(|matrix| matrix.may_be_quantized)
+        {
+            matrices.push(StoredMatrix {
+                scope: module.scope,
+                role: module.block.role,
+                tensor: matrix.slices[0].name,
+                storage: storage_of_matrix(scheme, module, matrix)?,
+            });
+        }
+    }
+    Ok(matrices)
+}
+
+/// The tensors that make up one matrix must be stored alike, as vLLM demands too.
+fn storage_of_matrix(
+    scheme: &Scheme,
+    module: &Module,
+    matrix: &MatrixWeight,
+) -> Result<Storage, ModelError> {
+    let first = names(module, matrix, matrix.slices[0].name);
+    let storage = scheme.storage_of(&first);
+    for pair in matrix
+        .slices
+        .windows(2)
+        .filter(|pair| pair[0].name != pair[1].name)
+    {
+        let other = names(module, matrix, pair[1].name);
+        if scheme.storage_of(&other) != storage {
+            return refuse(format!(
+                "`{}` is not stored as `{}` is, and engines multiply the two as one matrix",
+                other.own[0], first.own[0]
+            ));
+        }
+    }
+    Ok(storage)
+}
+
+fn names(module: &Module, matrix: &MatrixWeight, tensor: &str) -> ModuleNames {
+    let in_each_layout = |tensor: &str| {
+        let name = |(trunk_root, top_root): (&str, &str)| {
+            let path = module.path(trunk_root);
+            let root = if module.scope == Scope::Top {
+                top_root
+            } else {
+                ""
+            };
+            let tensor = format!("{root}{path}.{tensor}").replace("{expert}", "0");
+            tensor.trim_end_matches(".weight").to_owned()
+        };
+        ROOTS.map(name).to_vec()
+    };
+    ModuleNames {
+        own: in_each_layout(tensor),
+        fused: fused_name(matrix).map_or(Vec::new(), |name| in_each_layout(&name)),
+        is_expert: matrix.experts.is_some(),
+        is_vocabulary_table: module.block.role.is_vocabulary_table(),
+    }
+}
+
+/// What vLLM calls the layer that runs `matrix`, if that is not the name of its one tensor.
+fn fused_name(matrix: &MatrixWeight) -> Option<String> {
+    const BY_FIRST_TENSOR: [(&str, &str); 4] = [
+        ("q_proj.", "qkv_proj."),
+        ("gate_proj.", "gate_up_proj."),
+        ("in_proj_qkv.", "in_proj_qkvz."),
+        ("q_a_proj.", "fused_qkv_a_proj."),
+    ];
+    if matrix.experts.is_some() {
+        return Some("experts".into());
+    }
+    if matrix.slices.len() == 1 {
+        return None;
+    }
+    let first = matrix.slices[0].name;
+    let (own, fused) = BY_FIRST_TENSOR
+        .into_iter()
+        .find(|(own, _)| first.contains(own))?;
+    Some(first.replace(own, fused))
+}
