@@ -35,6 +35,10 @@ impl KvCacheManager {
         max_blocks: u32,
         hash_of: impl Fn(u32) -> BlockHash,
     ) -> u32 {
+        // vLLM resumes only from a cached window block, and a window of one token leaves none.
+        if self.config.sliding_window == 1 {
+            return 0;
+        }
         let is_missing = |&entry: &u32| {
             let hash = hash_of(entry);
             (0..self.config.window_groups as usize)
