@@ -18,10 +18,16 @@ pub fn from_tables(folder: impl AsRef<Path>, base: &Profile) -> Result<Profile> 
     let tables = KernelTables::read(folder.as_ref())?;
     let mut profile = base.clone();
     profile.laws.clear();
-    for (engine, timings) in &tables.by_engine {
-        profile
-            .laws
-            .extend(KernelModel::fit(engine, &base.device, timings));
+    // Kernels that were timed alone come first, since their models take them out of the timings of whole blocks.
+    for is_alone in [true, false] {
+        for (engine, timings) in &tables.by_engine {
+            let of_this_round = timings
+                .iter()
+                .filter(|timing| timing.others.is_empty() == is_alone);
+            let timings: Vec<_> = of_this_round.cloned().collect();
+            let fitted = KernelModel::fit_operations(engine, &profile, &timings);
+            profile.laws.extend(fitted);
+        }
     }
     let files = tables.files.join(", ");
     let source = format!("Fitted by `twinfer calibrate --tables` to {files}.");

@@ -140,7 +140,9 @@ fn no_times_yet(backend: &BackendEntry) -> Result<BackendTimes> {
 fn best_published(tables: &KernelTables, op: Op) -> BTreeMap<String, f64> {
     let mut best = BTreeMap::new();
     for (engine, timings) in &tables.by_engine {
-        let same_op = timings.iter().filter(|timing| timing.op == op);
+        let same_op = timings
+            .iter()
+            .filter(|timing| timing.operation == op.into());
         if let Some(micros) = same_op.map(|timing| timing.micros).reduce(f64::min) {
             best.insert(engine.clone(), micros);
         }
