@@ -1,7 +1,7 @@
 //! The memory budget of one GPU, and the limit that binds.
 
 use serde_json::{Value, json};
-use twinfer_model::{Bytes, MemoryPlan, WeightBytes};
+use twinfer_model::{Bytes, MemoryPlan, Parameters, WeightBytes};
 use twinfer_scheduler::StateLayout;
 
 use super::memory::memory_parts;
@@ -23,7 +23,10 @@ pub fn plan(deployment: &Deployment, out: Option<&OutDir>) -> Result<Report> {
     deployment.log_warnings();
 
     let mut json = group_json(deployment.output_group(), lengths);
-    let mut lines = vec![scenario.title()];
+    let parameters = scenario.model().parameters();
+    json["parameters"] = parameters.total.into();
+    json["active_parameters"] = parameters.active.into();
+    let mut lines = vec![scenario.title(), describe_parameters(parameters)];
     for group in &deployment.groups {
         if deployment.groups.len() > 1 {
             let section = group.settings.section();
@@ -67,6 +70,10 @@ fn group_json(group: &GroupPlan, lengths: MeanLengths) -> Value {
         "block_bytes": plan.block_bytes,
         "num_blocks": plan.scheduler.num_blocks,
         "kv_cache_tokens": plan.kv_cache_tokens(),
+        "legacy_kv_cache_tokens": plan.legacy_kv_cache_tokens(),
+        "kv_cache_dtype": group.shard.precision.kv,
+        "window_groups": plan.scheduler.window_groups,
+        "max_model_len": plan.scheduler.max_model_len,
         "max_concurrency": plan.max_concurrency(),
         "requests_that_fit": fit.requests,
         "limit": fit.limit,
@@ -81,6 +88,15 @@ fn weights_by_rank(group: &GroupPlan) -> Option<Vec<Bytes>> {
     }
     let of_rank = |rank| WeightBytes::of_rank(&group.shard, engine, rank).total();
     Some((0..group.shard.ranks).map(of_rank).collect())
+}
+
+fn describe_parameters(Parameters { total, active, .. }: Parameters) -> String {
+    let billions = |count: u64| count as f64 / 1e9;
+    let all = format!("The language model has {:.2}B parameters", billions(total));
+    if active == total {
+        return format!("{all}.");
+    }
+    format!("{all}, of which {:.2}B are active.", billions(active))
 }
 
 fn budget_table(plan: &MemoryPlan) -> String {
@@ -123,6 +139,11 @@ fn describe_pool(plan: &MemoryPlan) -> String {
         StateLayout::Separate { slots } => {
             format!(" There are {} slots of {state} for GDN state.", slots - 1)
         }
+        _ if config.window_groups > 0 => format!(
+            " The layers with a window of {} tokens hold at most {} of them for a request.",
+            config.sliding_window,
+            u64::from(config.window_groups) * u64::from(config.max_window_blocks())
+        ),
         _ => String::new(),
     };
     format!(

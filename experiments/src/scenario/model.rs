@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use twinfer_model::{ModelSpec, Quantization, WeightFormat};
+use twinfer_model::{ModelSpec, ModuleKind, Quantization, WeightFormat};
 
 use crate::error::{Error, Locate, Result, require};
 use crate::input::{MAX_SETTINGS_MIB, absolute, hub, read_text, suggest};
@@ -17,7 +17,7 @@ const PUBLISHED_SPELLINGS: [(&str, &str); 5] = [
     ("INSTRUCT", "Instruct"),
 ];
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct ModelSettings {
     pub(crate) name: String,
     quantization: Option<Quantization>,
@@ -28,9 +28,42 @@ pub(crate) struct ModelSettings {
     shared_expert_quantization: Option<WeightFormat>,
 }
 
+/// Reads a config, and the file beside it that states the quantisation, if there is one.
 pub(crate) fn read_config(file: &Path, quantization: Option<Quantization>) -> Result<ModelSpec> {
     let text = read_text(file, MAX_SETTINGS_MIB)?;
-    ModelSpec::from_config(&text, quantization).at(file.display())
+    let Some(beside) = quantization_file(file) else {
+        return ModelSpec::from_config(&text, quantization).at(file.display());
+    };
+    let stated = read_text(&beside, MAX_SETTINGS_MIB)?;
+    ModelSpec::from_config_and_quantization_file(&text, &stated, quantization).at(format_args!(
+        "{} with {}",
+        file.display(),
+        beside.display()
+    ))
+}
+
+/// Fails if `name` gives no model of a known architecture, in whatever format its weights may be.
+pub(crate) fn check_model(name: &str) -> Result<()> {
+    let mut settings = ModelSettings {
+        name: name.into(),
+        quantization: Some(Quantization::Bf16),
+        ..ModelSettings::default()
+    };
+    settings.load().map(drop)
+}
+
+/// Beside `config.json` it has its usual name. Beside `X.json` it has `X.` before that.
+fn quantization_file(config: &Path) -> Option<PathBuf> {
+    let stem = config.file_stem()?.to_string_lossy();
+    let prefix = if stem == "config" {
+        String::new()
+    } else {
+        format!("{stem}.")
+    };
+    let names = ModelSpec::QUANTIZATION_FILES.iter();
+    names
+        .map(|name| config.with_file_name(format!("{prefix}{name}")))
+        .find(|path| path.is_file())
 }
 
 impl ModelSettings {
@@ -73,31 +106,38 @@ impl ModelSettings {
         if self.name.contains('/') {
             return self.name.clone();
         }
-        let mut name = self.name.to_uppercase();
-        for (plain, published) in PUBLISHED_SPELLINGS {
-            name = name.replace(plain, published);
-        }
-        // Qwen publishes its FP8 checkpoints under names of their own.
+        let mut name = match ModelSpec::preset_id(&self.name) {
+            Some(id) => id.to_owned(),
+            None => published_spelling(&self.name),
+        };
+        // Qwen3's FP8 checkpoints are published under names of their own.
         let is_fp8 = self.quantization == Some(Quantization::Fp8);
-        if is_fp8 && name.starts_with("Qwen") && !name.ends_with("-FP8") {
+        if is_fp8 && name.starts_with("Qwen/Qwen3") && !name.ends_with("-FP8") {
             name += "-FP8";
         }
         name
     }
 
     fn with_module_formats(&self, mut spec: ModelSpec) -> ModelSpec {
-        let formats = &mut spec.formats;
-        for (format, asked) in [
-            (&mut formats.attention, self.attention_quantization),
-            (&mut formats.gdn, self.gdn_quantization),
-            (&mut formats.mlp, self.mlp_quantization),
-            (&mut formats.experts, self.experts_quantization),
-            (&mut formats.shared_expert, self.shared_expert_quantization),
+        for (kind, asked) in [
+            (ModuleKind::Attention, self.attention_quantization),
+            (ModuleKind::Gdn, self.gdn_quantization),
+            (ModuleKind::Mlp, self.mlp_quantization),
+            (ModuleKind::Experts, self.experts_quantization),
+            (ModuleKind::SharedExpert, self.shared_expert_quantization),
         ] {
-            if let Some(asked) = asked {
-                *format = asked;
+            if let Some(format) = asked {
+                spec.set_format(kind, format);
             }
         }
         spec
     }
+}
+
+fn published_spelling(preset: &str) -> String {
+    let mut name = preset.to_uppercase();
+    for (plain, published) in PUBLISHED_SPELLINGS {
+        name = name.replace(plain, published);
+    }
+    name
 }

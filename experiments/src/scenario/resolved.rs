@@ -211,10 +211,7 @@ impl Scenario {
     /// One line that says what runs on `device`.
     pub(crate) fn title_on(&self, device: &str) -> String {
         let engine = self.engine();
-        let format = match self.spec.moe {
-            Some(_) => self.spec.formats.experts,
-            None => self.spec.formats.mlp,
-        };
+        let format = self.spec.main_format();
         format!(
             "{} ({format}) on {device} ({}); {}, policy {}",
             self.model.name,

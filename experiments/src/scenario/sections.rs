@@ -98,7 +98,12 @@ impl Sections {
             Some(name) => typed("engine.preset", name.clone())?,
             None => Preset::default(),
         };
-        let defaults = EngineSettings::defaults(preset, spec, profile.memory.total());
+        let defaults = EngineSettings::defaults_on_gpu(
+            preset,
+            spec,
+            &profile.device.name,
+            profile.memory.total(),
+        );
         let mut table = to_table(defaults)?;
         table.extend(self.engine.clone());
         // [engine] is read by itself first, so that an error names the section that has it.

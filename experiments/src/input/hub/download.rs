@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use hf_hub::Cache;
+use twinfer_model::ModelSpec;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::typestate::WithoutBody;
 use ureq::{Agent, RequestBuilder};
@@ -17,9 +18,18 @@ const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const NOT_FOUND: u16 = 404;
 
-/// The path of a model's `config.json`.
+/// The path of a model's `config.json`, which has any file that states the quantisation beside it.
 pub(crate) fn config(id: &str) -> Result<PathBuf> {
-    fetch_required(id, "config.json")
+    const CONFIG: &str = "config.json";
+    if let Some(path) = Cache::from_env().model(id.into()).get(CONFIG) {
+        return Ok(path);
+    }
+    let path = fetch_required(id, CONFIG)?;
+    for file in ModelSpec::QUANTIZATION_FILES {
+        // A cached config counts as complete, so it must not stay if one of these fails to come.
+        fetch(id, file).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
+    }
+    Ok(path)
 }
 
 /// The folder with the weights and the tokenizer. One that is complete needs no network.

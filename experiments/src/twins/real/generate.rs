@@ -211,6 +211,7 @@ fn size_for_one_request(setup: &mut EngineSetup, tokens: u32) -> Result<()> {
             engine.max_mamba_cache_size.get_or_insert(states);
         }
     }
+    setup.fit_sliding_window()?;
     let endless = setup.scenario.deploy()?;
     for (engine, group) in setup.engines().zip(&endless.groups) {
         let with_placeholder = group.memory.worst_case_blocks() + 1;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use twinfer_engine::{Engine, WeightSource, Worker};
+use twinfer_engine::{Engine, WeightSource, Worker, check_supported};
 use twinfer_model::backend::BackendInfo;
 use twinfer_model::{
     Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, GraphMode, Mixer, ModelError, Reading,
@@ -133,6 +133,7 @@ impl EngineSetup {
 
     /// Plans the memory, and checks that the device has it.
     pub(super) fn deploy(&mut self) -> Result<Deployment> {
+        self.fit_sliding_window()?;
         let deployment = self.deploy_with_a_context_that_fits()?;
         for group in &deployment.groups {
             let budget = &group.memory.budget;
@@ -146,6 +147,32 @@ impl EngineSetup {
             }
         }
         Ok(deployment)
+    }
+
+    /// No backend has a sliding window, but a context within the window needs none. A context that is still the model's
+    /// longest shrinks to that.
+    pub(super) fn fit_sliding_window(&mut self) -> Result<()> {
+        let Some(window) = self
+            .scenario
+            .spec
+            .sliding_window
+            .as_ref()
+            .map(|window| window.tokens)
+        else {
+            return Ok(());
+        };
+        let longest = self.scenario.spec.max_positions;
+        let may_shrink = !self.is_given("max_model_len");
+        for engine in self.engines() {
+            if may_shrink && engine.max_model_len == longest {
+                tracing::info!("max_model_len is lowered to the sliding window of {window} tokens");
+                engine.max_model_len = window;
+            }
+        }
+        if self.engines().all(|engine| engine.max_model_len <= window) {
+            self.scenario.spec.sliding_window = None;
+        }
+        Ok(check_supported(&self.scenario.spec)?)
     }
 
     /// Unless the user has set the context, it shrinks to what every pool holds.
@@ -296,6 +323,10 @@ fn with_host_defaults(given: &Scenario, ranks_per_device: u32) -> Result<Scenari
 }
 
 fn refuse_what_is_only_simulated(scenario: &Scenario) -> Result<()> {
+    // A family that the engine lacks is refused before its size is, and before anything is downloaded.
+    if scenario.model().architecture.missing_kernels().is_some() {
+        check_supported(scenario.model())?;
+    }
     for group in scenario.groups() {
         let engine = &group.engine;
         let shares_experts = engine.data_parallel_size > 1 && scenario.model().moe.is_some();
