@@ -41,7 +41,11 @@ pub fn validation(validation: &Validation, out: Option<&OutDir>) -> Result<Repor
         .map(|group| (group.name.clone(), group_json(group)))
         .collect();
     let rows: Vec<Value> = validation.rows.iter().map(row_json).collect();
-    let json = json!({"format": FORMAT, "groups": groups, "rows": rows});
+    let unknown = validation.unknown_labels.iter();
+    let unknown: Vec<Value> = unknown
+        .map(|each| json!({"column": each.column, "label": each.label, "rows": each.rows}))
+        .collect();
+    let json = json!({"format": FORMAT, "groups": groups, "unknown_labels": unknown, "rows": rows});
     let Some(out) = out else {
         return Ok(Report::new(
             json,

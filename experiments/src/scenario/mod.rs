@@ -23,6 +23,7 @@ pub(crate) use document::Document;
 pub(crate) use group::RequestFit;
 pub use group::{GroupPlan, GroupSettings};
 pub use hardware::load_profile;
+pub(crate) use model::check_model;
 #[cfg(feature = "engine")]
 pub(crate) use model::read_config;
 pub use registry::Registry;

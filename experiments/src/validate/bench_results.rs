@@ -100,6 +100,7 @@ fn read_file(path: &Path, server: &Document) -> Result<Vec<Measurement>> {
                 .filter_map(|&statistic| figure(run, statistic))
                 .collect(),
             unmodelled_flags: Vec::new(),
+            unknown_label: None,
         });
     }
     Ok(measurements)

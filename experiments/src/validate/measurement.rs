@@ -4,6 +4,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use super::labels::Label;
 use crate::metrics::Summary;
 use crate::scenario::Document;
 
@@ -97,4 +98,6 @@ pub(super) struct Measurement {
     pub(super) figures: Vec<Figure>,
     /// The engine's flags that have no effect in the simulator.
     pub(super) unmodelled_flags: Vec<String>,
+    /// The word in its row that it cannot be simulated for, if there is one.
+    pub(super) unknown_label: Option<Label>,
 }

@@ -7,11 +7,11 @@ use serde::Serialize;
 use twinfer_sim::{Host, Profile};
 
 use super::case::Case;
-
 use super::fit::{OverheadFit, StartFrom};
+use super::labels::UnknownLabel;
 use super::measurement::Measurement;
 use super::validation::{Basis, Prediction, Validation, ValidationRow};
-use super::{bench_results, table};
+use super::{bench_results, labels, table};
 use crate::error::{Error, Locate, Result};
 use crate::input::{MAX_DATA_MIB, read_text};
 use crate::metrics::Keep;
@@ -133,16 +133,34 @@ impl Measurements {
 
     /// The runs that can be simulated.
     fn cases(&self) -> Vec<Case> {
-        let rows = self.rows.iter();
-        rows.filter_map(|row| Case::new(row, &self.registry).ok())
+        let runs = self.rows.iter().zip(labels::find(&self.rows));
+        runs.filter(|(_, unknown)| unknown.is_none())
+            .filter_map(|(row, _)| Case::new(row, &self.registry).ok())
             .collect()
     }
 
     /// `hosts` has the overheads, by deployment, that take the place of the profile's.
     fn predict(&self, hosts: &HashMap<String, Host>, basis: Basis) -> Validation {
-        let bar = progress::bar(self.rows.len() as u64, "rows");
-        let rows = parallel::map(&self.rows, |measurement| {
-            let case = Case::new(measurement, &self.registry);
+        let unknown = labels::find(&self.rows);
+        let unknown_labels = labels::count(unknown.iter().flatten());
+        for UnknownLabel {
+            column,
+            label,
+            rows,
+        } in &unknown_labels
+        {
+            let all = self.rows.len();
+            tracing::warn!(
+                "the {column} `{label}` is not known, which skips {rows} of the {all} rows"
+            );
+        }
+        let runs: Vec<_> = self.rows.iter().zip(unknown).collect();
+        let bar = progress::bar(runs.len() as u64, "rows");
+        let rows = parallel::map(&runs, |(measurement, unknown)| {
+            let case = match unknown {
+                Some(label) => Err(Error::unsupported(label.reason.clone())),
+                None => Case::new(measurement, &self.registry),
+            };
             let prediction = case.and_then(|case| predict_case(&case, hosts, self.keep));
             bar.inc(1);
             ValidationRow {
@@ -151,7 +169,11 @@ impl Measurements {
                 unmodelled_flags: measurement.unmodelled_flags.clone(),
             }
         });
-        Validation { rows, basis }
+        Validation {
+            rows,
+            unknown_labels,
+            basis,
+        }
     }
 }
 

@@ -3,12 +3,14 @@
 mod bench_results;
 mod case;
 mod fit;
+mod labels;
 mod measurement;
 mod measurements;
 mod table;
 mod validation;
 
 pub use fit::StartFrom;
+pub use labels::UnknownLabel;
 pub use measurement::{Metric, RowId};
 pub use measurements::{FittedProfiles, Measurements};
 pub(crate) use validation::Basis;

@@ -1,5 +1,6 @@
 //! A table of measured runs, a row each. docs/accuracy.md lists the columns, and what is assumed of an empty one.
 
+use super::labels::{self, LABEL_COLUMNS, Label};
 use super::measurement::{Figure, Measurement, RowId, Statistic};
 use crate::error::{Error, Result};
 use crate::input::{CsvRow, CsvTable};
@@ -13,6 +14,9 @@ const VLLM_FIRST_CURRENT: [u32; 2] = [0, 31];
 const SGLANG_FIRST_MIXED: [u32; 3] = [0, 5, 6];
 /// What NVIDIA's launcher adds to a prompt and the concurrency, to get its token budget.
 const NVIDIA_BUDGET_MARGIN: u32 = 1500;
+
+/// What a row's `notes` say if its requests did not come at random times.
+const EVEN_ARRIVALS: &str = "evenly spaced";
 
 // What is assumed where a row is silent.
 const CONTEXT_MARGIN: u32 = 20;
@@ -29,10 +33,11 @@ const COUNT_COLUMNS: [(&str, &str); 5] = [
     ("concurrency", "workload.max_concurrency"),
 ];
 /// The same, in a row whose `mode` is disaggregated.
-const DISAGGREGATED_COLUMNS: [(&str, &str); 4] = [
+const DISAGGREGATED_COLUMNS: [(&str, &str); 5] = [
     ("decode_workers", "decode.replicas"),
     ("prefill_workers", "prefill.replicas"),
     ("prefill_tp", "prefill.tensor_parallel_size"),
+    ("prefill_dp", "prefill.data_parallel_size"),
     ("prefill_pp", "prefill.pipeline_parallel_size"),
 ];
 
@@ -61,16 +66,37 @@ fn measurement(cells: &OptionalCells, number: u64) -> Result<Measurement> {
             .map_or_else(|_| RowId::Text(text.into()), RowId::Number),
     };
     let run = StatedRun::read(cells)?;
-    let (settings, unmodelled_flags) = match run.settings() {
+    let unknown_label = unknown_label(cells)?;
+    let stated = match &unknown_label {
+        Some(label) => Err(label.reason.clone()),
+        None => run.settings().map_err(|reason| reason.to_string()),
+    };
+    let (settings, unmodelled_flags) = match stated {
         Ok((settings, unmodelled)) => (Ok(settings), unmodelled),
-        Err(reason) => (Err(reason.to_string()), Vec::new()),
+        Err(reason) => (Err(reason), Vec::new()),
     };
     Ok(Measurement {
         id,
         settings,
         figures: figures(cells)?,
         unmodelled_flags,
+        unknown_label,
     })
+}
+
+/// The first of the row's words that names nothing which is modelled. Its model and its GPU are looked up later.
+fn unknown_label(cells: &OptionalCells) -> Result<Option<Label>> {
+    for column in LABEL_COLUMNS {
+        let label = cells.text(column)?;
+        if let Some(reason) = labels::why_unknown(column, &label.to_lowercase()) {
+            return Ok(Some(Label {
+                column,
+                text: label.into(),
+                reason,
+            }));
+        }
+    }
+    Ok(None)
 }
 
 /// For each metric, the first of its columns that is filled in.
@@ -104,6 +130,10 @@ struct OptionalCells<'a>(&'a CsvRow<'a>);
 impl<'a> OptionalCells<'a> {
     fn filled(&self, name: &str) -> Result<Option<usize>> {
         Ok(self.0.filled(self.0.table.find(&[name])?))
+    }
+
+    fn has_column(&self, name: &str) -> Result<bool> {
+        Ok(self.0.table.find(&[name])?.is_some())
     }
 
     fn text(&self, name: &str) -> Result<&'a str> {
@@ -156,6 +186,7 @@ struct StatedRun<'a> {
     concurrency: Option<u32>,
     num_gpus: Option<u32>,
     expert_parallel_size: Option<u32>,
+    prefill_expert_parallel_size: Option<u32>,
 }
 
 impl<'a> StatedRun<'a> {
@@ -171,6 +202,7 @@ impl<'a> StatedRun<'a> {
             concurrency: cells.count("concurrency")?,
             num_gpus: cells.count("num_gpus")?,
             expert_parallel_size: cells.count("ep")?,
+            prefill_expert_parallel_size: cells.count("prefill_ep")?,
         })
     }
 
@@ -193,8 +225,27 @@ impl<'a> StatedRun<'a> {
         self.set_layout(&mut settings)?;
         let context = self.set_workload(&mut settings)?;
         settings.insert("engine", "max_model_len", context);
-        let unmodelled = flags::apply(&self.flags(context)?, &mut settings)?;
+        let unmodelled = self.apply_flags(context, &mut settings)?;
         Ok((settings, unmodelled))
+    }
+
+    fn is_disaggregated(&self) -> Result<bool> {
+        Ok(self.cells.word("mode")?.starts_with("disagg"))
+    }
+
+    /// A table that has `prefill_flags` gives each side its own. In any other, `flags` are those of both sides.
+    fn apply_flags(&self, context: u32, settings: &mut Document) -> Result<Vec<String>> {
+        let flags = self.flags("flags", context)?;
+        if !self.is_disaggregated()? || !self.cells.has_column("prefill_flags")? {
+            return flags::apply(&flags, "engine", settings);
+        }
+        let mut unmodelled = flags::apply(&flags, "decode", settings)?;
+        for flag in flags::apply(&self.flags("prefill_flags", context)?, "prefill", settings)? {
+            if !unmodelled.contains(&flag) {
+                unmodelled.push(flag);
+            }
+        }
+        Ok(unmodelled)
     }
 
     /// The leading numbers of the engine's version.
@@ -209,14 +260,9 @@ impl<'a> StatedRun<'a> {
         let is_known = version.len() >= 2;
         let (preset, is_async) = match self.cells.word("engine")?.as_str() {
             "sglang" => ("sglang", true),
-            "vllm" if !is_known => ("vllm-0.26", true),
-            "vllm" if version[..] >= VLLM_FIRST_CURRENT[..] => ("vllm", true),
-            "vllm" => ("vllm-0.26", version[..] >= VLLM_FIRST_ASYNC[..]),
-            other => {
-                return Err(Error::unsupported(format!(
-                    "the engine `{other}` is not modelled; there are vllm and sglang"
-                )));
-            }
+            _ if !is_known => ("vllm-0.26", true),
+            _ if version[..] >= VLLM_FIRST_CURRENT[..] => ("vllm", true),
+            _ => ("vllm-0.26", version[..] >= VLLM_FIRST_ASYNC[..]),
         };
         settings.insert("engine", "preset", preset);
         settings.insert("engine", "async_scheduling", is_async);
@@ -227,9 +273,16 @@ impl<'a> StatedRun<'a> {
 
     fn set_precision(&self, settings: &mut Document) -> Result<()> {
         let precision = self.cells.word("precision")?;
-        if ["fp8", "fp4", "nvfp4"].contains(&precision.as_str()) {
-            settings.insert("engine", "kv_cache_dtype", "fp8");
-        }
+        let is_nvfp4 = ["fp4", "nvfp4"].contains(&precision.as_str());
+        let stated = self.cells.word("kv_cache_dtype")?;
+        let kv_cache_dtype = match stated.as_str() {
+            // The published NVFP4 checkpoints state an FP8 cache.
+            "" | "auto" if is_nvfp4 => "fp8",
+            "" if precision == "fp8" => "fp8",
+            "" => "auto",
+            other => other,
+        };
+        settings.insert("engine", "kv_cache_dtype", kv_cache_dtype);
         if !precision.is_empty() {
             settings.insert("model", "quantization", precision);
         }
@@ -238,13 +291,8 @@ impl<'a> StatedRun<'a> {
 
     fn set_drafts(&self, settings: &mut Document) -> Result<()> {
         let method = self.cells.word("spec_decode")?;
-        if method.is_empty() || method == "none" {
-            return Ok(());
-        }
         let Some(count) = method.strip_prefix("mtp") else {
-            return Err(Error::unsupported(format!(
-                "the speculation `{method}` is not modelled"
-            )));
+            return Ok(());
         };
         let drafts = count.parse().unwrap_or(DRAFTS);
         settings.insert("engine", "num_speculative_tokens", drafts);
@@ -252,13 +300,16 @@ impl<'a> StatedRun<'a> {
     }
 
     fn set_layout(&self, settings: &mut Document) -> Result<()> {
-        let is_disaggregated = self.cells.word("mode")?.starts_with("disagg");
+        let is_disaggregated = self.is_disaggregated()?;
         if is_disaggregated {
             for &(key, count) in &self.disaggregated_counts {
                 settings.insert_dotted(key, count)?;
             }
             settings.insert_default("decode", "replicas", 1);
             settings.insert_default("prefill", "data_parallel_size", 1);
+            if let Some(size @ 2..) = self.prefill_expert_parallel_size {
+                settings.insert("prefill", "expert_parallel_size", size);
+            }
         } else if let Some(gpus) = self.num_gpus {
             let replicas = gpus / self.gpus_per_replica();
             settings.insert("engine", "replicas", replicas.max(1));
@@ -295,13 +346,16 @@ impl<'a> StatedRun<'a> {
         settings.insert("workload", "prompts_per_client", PROMPTS_PER_CLIENT);
         if let Some(rate) = self.request_rate {
             settings.insert("workload", "request_rate", rate);
+            if self.cells.word("notes")?.contains(EVEN_ARRIVALS) {
+                settings.insert("workload", "burstiness", f64::INFINITY);
+            }
         }
         Ok(context)
     }
 
     /// The server's flags, with the placeholders of a template filled in.
-    fn flags(&self, context: u32) -> Result<String> {
-        let flags = match self.cells.text("flags")? {
+    fn flags(&self, column: &str, context: u32) -> Result<String> {
+        let flags = match self.cells.text(column)? {
             "" => self.nvidia_launcher_flags()?,
             stated => stated.into(),
         };

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::labels::UnknownLabel;
 use super::measurement::{Metric, RowId};
 use crate::error::Result;
 use crate::metrics::{Run, Stats};
@@ -12,6 +13,8 @@ use crate::metrics::{Run, Stats};
 pub struct Validation {
     /// One for each measured run, in their order.
     pub rows: Vec<ValidationRow>,
+    /// The words that rows were skipped for.
+    pub unknown_labels: Vec<UnknownLabel>,
     pub(crate) basis: Basis,
 }
 

@@ -14,6 +14,15 @@ const MAX_GRAPH_SIZE_STEP: i64 = 16;
 const MAX_GRAPH_REQUESTS: i64 = 1 << 16;
 const MAX_DRAFTS: i64 = 64;
 
+/// SGLang's flags that it divides among the data-parallel ranks. The scenario's keys are for one rank.
+const TOTALS_OVER_RANKS: [&str; 3] = [
+    "max_running_requests",
+    "chunked_prefill_size",
+    "max_mamba_cache_size",
+];
+/// The value of `--quantization` that leaves the format to a ModelOpt checkpoint.
+const AS_THE_CHECKPOINT_STATES: &str = "modelopt";
+
 /// A flag as a command line has it.
 struct GivenFlag {
     /// With its dashes.
@@ -21,24 +30,30 @@ struct GivenFlag {
     text: Option<String>,
 }
 
-/// Sets what the flags in `line` stand for, and returns those that stand for nothing.
-pub(crate) fn apply(line: &str, document: &mut Document) -> Result<Vec<String>> {
+/// Sets what the flags in `line` stand for, and returns those that stand for nothing. Keys of `[engine]` go into
+/// `section`, which may be `prefill` or `decode` instead. The document must have its parallel sizes already.
+pub(crate) fn apply(line: &str, section: &str, document: &mut Document) -> Result<Vec<String>> {
+    let mut server = Server { section, document };
     let mut unmodelled = Vec::new();
     let mut graph_requests = None;
     for flag in split(line)? {
         let key = plain_key(flag.name.trim_start_matches('-'));
-        let value = flag.text.as_deref().map_or(true.into(), parse_value);
+        let mut value = flag.text.as_deref().map_or(true.into(), parse_value);
+        if key == "quantization" && value.as_str() == Some(AS_THE_CHECKPOINT_STATES) {
+            continue;
+        }
+        if TOTALS_OVER_RANKS.contains(&key.as_str()) {
+            value = server.share_of_one_rank(value);
+        }
         let in_table = FLAGS.iter().find(|known| plain_key(known.name) == key);
         match in_table.map(|known| known.meaning) {
-            Some(Meaning::Value(key, _) | Meaning::Switch(key, true)) => {
-                document.insert_dotted(key, value)?;
-            }
-            Some(Meaning::Switch(key, false)) => document.insert_dotted(key, false)?,
+            Some(Meaning::Value(key, _) | Meaning::Switch(key, true)) => server.set(key, value)?,
+            Some(Meaning::Switch(key, false)) => server.set(key, false.into())?,
             Some(Meaning::GraphBatchSize) => graph_requests = value.as_integer(),
             Some(Meaning::NotRead) => unmodelled.push(flag.name),
             Some(Meaning::SpeculativeConfig) | None => {
                 if let Some((key, value)) = engine_setting(&key, value, flag.text.as_deref()) {
-                    document.insert("engine", key, value);
+                    server.document.insert(section, key, value);
                 } else {
                     unmodelled.push(flag.name);
                 }
@@ -47,9 +62,48 @@ pub(crate) fn apply(line: &str, document: &mut Document) -> Result<Vec<String>> 
     }
     // This comes last, since it depends on the drafts.
     if let Some(requests) = graph_requests {
-        capture_up_to(requests, document);
+        server.capture_up_to(requests);
     }
     Ok(unmodelled)
+}
+
+/// The settings of the workers that one command line starts.
+struct Server<'a> {
+    section: &'a str,
+    document: &'a mut Document,
+}
+
+impl Server<'_> {
+    fn set(&mut self, dotted: &str, value: Value) -> Result<()> {
+        match dotted.strip_prefix("engine.") {
+            Some(key) => self
+                .document
+                .insert_dotted(&format!("{}.{key}", self.section), value),
+            None => self.document.insert_dotted(dotted, value),
+        }
+    }
+
+    fn count(&self, key: &str) -> Option<i64> {
+        let own = self.document.get(self.section, key);
+        own.or(self.document.get("engine", key))?.as_integer()
+    }
+
+    fn share_of_one_rank(&self, total: Value) -> Value {
+        let ranks = self.count("data_parallel_size").unwrap_or(1).max(1);
+        match total {
+            Value::Integer(total @ 1..) => (total / ranks).max(1).into(),
+            other => other,
+        }
+    }
+
+    /// SGLang captures a graph for exactly that many requests, so the limit is raised to take in the next captured size.
+    fn capture_up_to(&mut self, requests: i64) {
+        let drafts = self.count("num_speculative_tokens").unwrap_or(0);
+        let tokens = requests.clamp(0, MAX_GRAPH_REQUESTS) * (1 + drafts.clamp(0, MAX_DRAFTS));
+        let limit = tokens + MAX_GRAPH_SIZE_STEP - 1;
+        self.document
+            .insert(self.section, "max_cudagraph_capture_size", limit);
+    }
 }
 
 fn split(line: &str) -> Result<Vec<GivenFlag>> {
@@ -92,15 +146,6 @@ fn engine_setting<'a>(key: &'a str, value: Value, text: Option<&str>) -> Option<
     Some(("num_speculative_tokens", drafts.into()))
 }
 
-/// SGLang captures a graph for exactly that many requests, so the limit is raised to take in the next captured size.
-fn capture_up_to(requests: i64, document: &mut Document) {
-    let drafts = document.get("engine", "num_speculative_tokens");
-    let drafts = drafts.and_then(Value::as_integer).unwrap_or(0);
-    let tokens = requests.clamp(0, MAX_GRAPH_REQUESTS) * (1 + drafts.clamp(0, MAX_DRAFTS));
-    let limit = tokens + MAX_GRAPH_SIZE_STEP - 1;
-    document.insert("engine", "max_cudagraph_capture_size", limit);
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -113,7 +158,7 @@ mod tests {
         let mut document = Document::default();
         document.insert("model", "name", "qwen3.5-27b");
         document.insert("engine", "preset", preset);
-        let unread = apply(flags, &mut document).unwrap();
+        let unread = apply(flags, "engine", &mut document).unwrap();
         (
             unread,
             Scenario::resolve(document, &Registry::new()).unwrap(),

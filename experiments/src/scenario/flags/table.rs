@@ -210,6 +210,12 @@ pub(crate) const FLAGS: &[Flag] = &[
         },
     },
     Flag {
+        name: "disable-hybrid-kv-cache-manager",
+        engines: VLLM,
+        meaning: Switch("engine.disable_hybrid_kv_cache_manager", true),
+        write: |group| bare_if(group.engine.disable_hybrid_kv_cache_manager),
+    },
+    Flag {
         name: "page-size",
         engines: SGLANG,
         meaning: Value("engine.block_size", Count),
