@@ -10,7 +10,7 @@ impl Shard {
     /// pass: only attention and the delta rule tell them apart. The other data-parallel ranks are taken to have a step
     /// like it.
     ///
-    /// A step with drafts also runs [`Shard::draft_operations`], and one with images [`Shard::encoder_operations`].
+    /// A step with drafts also runs [`Shard::draft_step_operations`], and one with images [`Shard::encoder_operations`].
     pub fn step_operations(&self, shape: &StepShape) -> Vec<(Operation, usize)> {
         OpTable::of_trunk(self).all(shape)
     }
@@ -20,12 +20,17 @@ impl Shard {
         nearest_ops(self.step_operations(shape))
     }
 
-    /// The same for one pass through the MTP head; none if the model has no such head.
-    pub fn draft_operations(&self, shape: &StepShape) -> Vec<(Op, usize)> {
+    /// The [operations](Shard::step_operations) of one pass through the MTP head; none if the model has no such head.
+    pub fn draft_step_operations(&self, shape: &StepShape) -> Vec<(Operation, usize)> {
         if self.model.mtp_layers == 0 {
             return Vec::new();
         }
-        nearest_ops(OpTable::of_drafter(self).all(shape))
+        OpTable::of_drafter(self).all(shape)
+    }
+
+    /// The same as [`Op`]s.
+    pub fn draft_operations(&self, shape: &StepShape) -> Vec<(Op, usize)> {
+        nearest_ops(self.draft_step_operations(shape))
     }
 
     /// The vision tower on images of so many tokens each.

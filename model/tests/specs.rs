@@ -85,9 +85,8 @@ fn an_unknown_architecture_is_told_every_known_one() {
     let known: Vec<&str> = list.split(", ").collect();
     assert!(known.contains(&"llama") && known.contains(&"qwen3_5_text"));
     for model_type in known {
-        let mut config = nested_config();
-        config["model_type"] = json!(model_type);
-        assert!(read(&config).is_ok(), "{model_type}");
+        let message = read(&json!({"model_type": model_type})).unwrap_err();
+        assert_eq!(message, "hidden_size is missing", "{model_type}");
     }
 }
 
@@ -142,7 +141,7 @@ fn a_preset_answers_to_its_hugging_face_ids() {
         ModelSpec::preset_names()
             .filter_map(|name| ModelSpec::preset(name, None))
             .count(),
-        16
+        38
     );
 }
 

@@ -94,11 +94,13 @@ fn every_model_and_layout_is_priced_from_the_list_of_its_operations() {
             let mut cost_model = CostModel::new(&shard, &settings, Arc::clone(&profile));
             // The last step finds its sums remembered.
             for step in [shape(0, 7), shape(300, 0), shape(3000, 5), shape(0, 7)] {
-                let mut ops = shard.operations(&step);
+                let mut ops = shard.step_operations(&step);
                 if settings.num_speculative_tokens > 0 {
-                    ops.extend(shard.draft_operations(&step));
+                    ops.extend(shard.draft_step_operations(&step));
                 }
-                let sum = sum_micros(&mut cost_model, &ops);
+                let micros =
+                    |(op, calls): &(_, usize)| cost_model.operation_micros(op) * *calls as f64;
+                let sum: f64 = ops.iter().map(micros).sum();
                 let priced = cost_model.price(&step).device.micros();
                 assert!((priced - sum).abs() < 0.01, "{name}, layout {index}");
             }

@@ -1,5 +1,7 @@
 //! Applies a scheme's rules to every matrix of the [layer descriptions](crate::layers).
 
+use serde_json::Value;
+
 use super::format::{Storage, WeightFormat};
 use super::patterns::ModuleNames;
 use super::scheme::Scheme;
@@ -8,11 +10,27 @@ use crate::config::refuse;
 use crate::layers::{self, BlockRole, MatrixWeight, Module, Scope};
 use crate::{ModelError, ModelSpec, Shard};
 
-/// What the names of the trunk and of the head begin with: in a text model, and in the two layouts of a multimodal one.
-const ROOTS: [(&str, &str); 3] = [
-    ("model", ""),
-    ("model.language_model", ""),
-    ("language_model.model", "language_model."),
+/// What the names of the trunk and of the head begin with.
+#[derive(Clone, Copy)]
+struct Layout {
+    trunk: &'static str,
+    head: &'static str,
+}
+
+/// The two layouts of a multimodal checkpoint, and that of a text model.
+const LAYOUTS: [Layout; 3] = [
+    Layout {
+        trunk: "language_model.model",
+        head: "language_model.",
+    },
+    Layout {
+        trunk: "model.language_model",
+        head: "",
+    },
+    Layout {
+        trunk: "model",
+        head: "",
+    },
 ];
 
 /// A matrix that is not stored as [`WeightFormats`] says of its kind.
@@ -88,12 +106,13 @@ struct StoredMatrix {
     storage: Storage,
 }
 
-/// The formats that `scheme` gives to the matrices of `model`.
-pub(super) fn apply(
-    scheme: &Scheme,
+/// The formats that `metadata` gives to the matrices of `model`.
+pub(super) fn stated(
+    metadata: &[&Value],
     model: &ModelSpec,
 ) -> Result<(WeightFormats, Exceptions), ModelError> {
-    let matrices = stored_matrices(scheme, model)?;
+    let scheme = Scheme::read(metadata)?;
+    let matrices = stored_matrices(&scheme, likeliest_first(metadata), model)?;
     let formats_in_order = || {
         matrices
             .iter()
@@ -136,7 +155,23 @@ pub(super) fn apply(
     Ok((formats, exceptions))
 }
 
-fn stored_matrices(scheme: &Scheme, model: &ModelSpec) -> Result<Vec<StoredMatrix>, ModelError> {
+/// A config does not say which layout its checkpoint has, but the names in its metadata may show it.
+fn likeliest_first(metadata: &[&Value]) -> [Layout; 3] {
+    let text: String = metadata.iter().map(|each| each.to_string()).collect();
+    let unescaped = text.replace('\\', "");
+    let mut layouts = LAYOUTS;
+    let mentioned = layouts
+        .iter()
+        .position(|layout| unescaped.contains(layout.trunk));
+    layouts.swap(0, mentioned.unwrap_or(LAYOUTS.len() - 1));
+    layouts
+}
+
+fn stored_matrices(
+    scheme: &Scheme,
+    layouts: [Layout; 3],
+    model: &ModelSpec,
+) -> Result<Vec<StoredMatrix>, ModelError> {
     let whole = Shard::whole(model);
     let mut modules = layers::trunk(&whole, 0);
     if model.mtp_layers > 0 {
@@ -155,7 +190,7 @@ fn stored_matrices(scheme: &Scheme, model: &ModelSpec) -> Result<Vec<StoredMatri
                 scope: module.scope,
                 role: module.block.role,
                 tensor: matrix.slices[0].name,
-                storage: storage_of_matrix(scheme, module, matrix)?,
+                storage: storage_of_matrix(scheme, layouts, module, matrix)?,
             });
         }
     }
@@ -165,17 +200,18 @@ fn stored_matrices(scheme: &Scheme, model: &ModelSpec) -> Result<Vec<StoredMatri
 /// The tensors that make up one matrix must be stored alike, as vLLM demands too.
 fn storage_of_matrix(
     scheme: &Scheme,
+    layouts: [Layout; 3],
     module: &Module,
     matrix: &MatrixWeight,
 ) -> Result<Storage, ModelError> {
-    let first = names(module, matrix, matrix.slices[0].name);
+    let first = names(layouts, module, matrix, matrix.slices[0].name);
     let storage = scheme.storage_of(&first);
     for pair in matrix
         .slices
         .windows(2)
         .filter(|pair| pair[0].name != pair[1].name)
     {
-        let other = names(module, matrix, pair[1].name);
+        let other = names(layouts, module, matrix, pair[1].name);
         if scheme.storage_of(&other) != storage {
             return refuse(format!(
                 "`{}` is not stored as `{}` is, and engines multiply the two as one matrix",
@@ -186,19 +222,24 @@ fn storage_of_matrix(
     Ok(storage)
 }
 
-fn names(module: &Module, matrix: &MatrixWeight, tensor: &str) -> ModuleNames {
+fn names(
+    layouts: [Layout; 3],
+    module: &Module,
+    matrix: &MatrixWeight,
+    tensor: &str,
+) -> ModuleNames {
     let in_each_layout = |tensor: &str| {
-        let name = |(trunk_root, top_root): (&str, &str)| {
-            let path = module.path(trunk_root);
+        let name = |layout: Layout| {
+            let path = module.path(layout.trunk);
             let root = if module.scope == Scope::Top {
-                top_root
+                layout.head
             } else {
                 ""
             };
             let tensor = format!("{root}{path}.{tensor}").replace("{expert}", "0");
             tensor.trim_end_matches(".weight").to_owned()
         };
-        ROOTS.map(name).to_vec()
+        layouts.map(name).to_vec()
     };
     ModuleNames {
         own: in_each_layout(tensor),

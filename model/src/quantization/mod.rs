@@ -21,7 +21,6 @@ pub(crate) use matrices::{Exception, Exceptions};
 
 use crate::layers::{BlockCounts, BlockRole};
 use crate::{ModelError, ModelSpec, Shard};
-use scheme::Scheme;
 
 /// The format of each kind of projection. Where a checkpoint's layers or matrices differ it is that of the first, and
 /// the memory plan and the operations follow each matrix's own. Routers, gates and norms are always 16 bits.
@@ -203,7 +202,7 @@ impl ModelSpec {
     }
 
     fn stored_as(&self, metadata: &[&Value]) -> Result<Self, ModelError> {
-        let (formats, exceptions) = matrices::apply(&Scheme::read(metadata)?, self)?;
+        let (formats, exceptions) = matrices::stated(metadata, self)?;
         Ok(Self {
             formats,
             exceptions: Arc::new(exceptions),

@@ -9,7 +9,7 @@ use crate::ModelError;
 /// What marks a name as a regular expression.
 const REGEX_PREFIX: &str = "re:";
 
-/// The names of one projection, in each spelling that checkpoints use.
+/// The names of one projection, in each spelling that checkpoints use, the likeliest first.
 pub(super) struct ModuleNames {
     /// Those of the checkpoint's own module, such as `q_proj`. Expert 0 stands for all experts.
     pub(super) own: Vec<String>,
@@ -42,14 +42,14 @@ pub(super) enum Modules {
     /// The routed experts.
     Experts,
     /// Those with one of these names, or whose name begins as one of these expressions says.
-    Named(HashSet<String>, Vec<Regex>),
+    Named(HashSet<String>, Vec<Expression>),
     /// Those that have one of these as a run of their name's dotted parts, or in whose name one of these expressions
     /// is found. A module thus stands for all that it contains.
-    Within(HashSet<String>, Vec<Regex>),
+    Within(HashSet<String>, Vec<Expression>),
     /// Those whose layer's name has one of these in it.
     Containing(Vec<String>),
     /// Those whose layer's name begins as the expression says.
-    Matching(Regex),
+    Matching(Expression),
 }
 
 impl Modules {
@@ -101,28 +101,62 @@ impl Modules {
             Self::Linear => !module.is_vocabulary_table,
             Self::LinearAmong(others) => Self::Linear.contains(module) && others.contains(module),
             Self::Experts => module.is_expert,
-            Self::Named(names, expressions) => module
-                .all()
-                .any(|name| names.contains(name) || matches_any(expressions, name)),
-            Self::Within(names, expressions) => module.all().any(|name| {
-                runs_of_parts(name).any(|run| names.contains(run)) || matches_any(expressions, name)
-            }),
+            Self::Named(names, expressions) => {
+                module.all().any(|name| names.contains(name)) || any_matches(expressions, module)
+            }
+            Self::Within(names, expressions) => {
+                let mut runs = module.all().flat_map(runs_of_parts);
+                runs.any(|run| names.contains(run)) || any_matches(expressions, module)
+            }
             Self::Containing(parts) => module
                 .of_layers()
                 .any(|name| parts.iter().any(|part| name.contains(part))),
-            Self::Matching(expression) => module.of_layers().any(|name| is_match(expression, name)),
+            Self::Matching(expression) => expression.matches(module, module.of_layers()),
         }
     }
 }
 
+/// A regular expression over the names of modules.
+pub(super) struct Expression {
+    regex: Regex,
+    /// Whether it says what a name must not have, and so would fit a spelling that its author did not mean.
+    has_negation: bool,
+}
+
+impl Expression {
+    fn matches<'a>(
+        &self,
+        module: &ModuleNames,
+        mut spellings: impl Iterator<Item = &'a str>,
+    ) -> bool {
+        // Matching fails only by backtracking without end, and has then found nothing.
+        let is_match = |name: &str| self.regex.is_match(name).unwrap_or(false);
+        if self.has_negation {
+            is_match(&module.own[0])
+        } else {
+            spellings.any(is_match)
+        }
+    }
+}
+
+fn any_matches(expressions: &[Expression], module: &ModuleNames) -> bool {
+    expressions
+        .iter()
+        .any(|expression| expression.matches(module, module.all()))
+}
+
 /// As Python's `re.match` applies it.
-fn from_start(expression: &str) -> Result<Regex, ModelError> {
+fn from_start(expression: &str) -> Result<Expression, ModelError> {
     compiled(&format!("^(?:{expression})"), &format!("`{expression}`"))
 }
 
-fn compiled(expression: &str, what: &str) -> Result<Regex, ModelError> {
-    Regex::new(expression)
-        .map_err(|error| ModelError::Config(format!("{what} is not a valid pattern ({error})")))
+fn compiled(expression: &str, what: &str) -> Result<Expression, ModelError> {
+    let regex = Regex::new(expression)
+        .map_err(|error| ModelError::Config(format!("{what} is not a valid pattern ({error})")))?;
+    Ok(Expression {
+        regex,
+        has_negation: expression.contains("(?!") || expression.contains("(?<!"),
+    })
 }
 
 fn glob_as_regex(glob: &str) -> String {
@@ -132,17 +166,6 @@ fn glob_as_regex(glob: &str) -> String {
         .replace(r"\[!", "[^")
         .replace(r"\[", "[")
         .replace(r"\]", "]")
-}
-
-fn matches_any(expressions: &[Regex], name: &str) -> bool {
-    expressions
-        .iter()
-        .any(|expression| is_match(expression, name))
-}
-
-/// An expression fails only by backtracking without end, and has then not matched.
-fn is_match(expression: &Regex, name: &str) -> bool {
-    expression.is_match(name).unwrap_or(false)
 }
 
 /// For `a.b.c`: `a`, `a.b`, `a.b.c`, `b`, `b.c` and `c`.

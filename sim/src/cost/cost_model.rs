@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use twinfer_model::layers::OpTable;
-use twinfer_model::{EngineSettings, Graphs, Launch, Op, Shard};
+use twinfer_model::{EngineSettings, Graphs, Launch, Op, Operation, Shard};
 use twinfer_scheduler::{Chunk, Nanos, StepCost, StepShape};
 
 use super::kernels::Kernels;
@@ -78,12 +78,17 @@ impl CostModel {
 
     /// The microseconds that one call of `op` takes.
     pub fn op_micros(&mut self, op: &Op) -> f64 {
+        self.operation_micros(&Operation::Op(*op))
+    }
+
+    /// The same for an operation of any kind.
+    pub fn operation_micros(&mut self, operation: &Operation) -> f64 {
         let mut time = TimeBreakdown::default();
-        self.kernels.charging(&mut time)(*op, 1);
+        self.kernels.charging(&mut time)(*operation, 1);
         time.micros
     }
 
-    /// The sum of the step's [operations](Shard::operations), with its tokens padded to a captured size, and the
+    /// The sum of the step's [operations](Shard::step_operations), with its tokens padded to a captured size, and the
     /// engine's overheads. It covers every stage, and takes the other data-parallel ranks to have a step like it.
     pub fn price(&mut self, shape: &StepShape) -> StepPrice {
         let shapes = std::slice::from_ref(shape);
