@@ -26,6 +26,9 @@ CONFIGS: dict[str, Json] = {
     "qwen3_next": EXPERTS | {"num_hidden_layers": 4, "shared_expert_intermediate_size": 32, "mlp_only_layers": [1],
                              "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16,
                              "linear_value_head_dim": 8},
+    "qwen2": {"tie_word_embeddings": True},
+    "mistral": {"sliding_window": 256},
+    "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
 }
 # fmt: on
 

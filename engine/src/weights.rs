@@ -39,7 +39,8 @@ const SILU_NAMES: [&str; 2] = ["silu", "swish"];
 /// A bias is added by the call that computes `out += x σ(gate)`. With gates of zero that adds exactly half of `x`.
 const BIAS_SCALE: f32 = 2.0;
 
-/// Refuses a model that needs a kernel which no backend has.
+/// Refuses a model that needs a kernel which no backend has. A sliding window is such a kernel, so where the
+/// context lies within the window, set the model's `sliding_window` to `None`.
 pub fn check_supported(model: &ModelSpec) -> Result<()> {
     let family = model.architecture;
     let activation = model.activation.as_str();

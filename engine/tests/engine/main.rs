@@ -43,7 +43,7 @@ fn start(
     open: Open,
     tweak: Tweak,
 ) -> std::result::Result<(Engine, Shard), EngineError> {
-    let model = ModelSpec::from_config(
+    let mut model = ModelSpec::from_config(
         &std::fs::read_to_string(folder.join("config.json")).unwrap(),
         None,
     )
@@ -51,6 +51,8 @@ fn start(
     let mut settings = EngineSettings::defaults(Preset::Vllm, &model, Bytes(0));
     settings.dtype = Some(Dtype::F32);
     settings.max_model_len = 256;
+    // Mistral's window is no shorter than that.
+    model.sliding_window = None;
     settings.kv_cache_memory_bytes = Some(Bytes(64 << 20));
     settings.max_num_seqs = 16;
     settings.language_model_only = true;
@@ -211,7 +213,16 @@ fn check_every_way(folder: &Path) {
 
 #[test]
 fn every_architecture_matches_transformers_alone_batched_chunked_and_after_a_prefix_hit() {
-    for name in ["moe-fp8", "qwen3-next", "qwen3-moe", "qwen3", "llama"] {
+    for name in [
+        "moe-fp8",
+        "qwen3-next",
+        "qwen3-moe",
+        "qwen3",
+        "llama",
+        "qwen2",
+        "mistral",
+        "mixtral",
+    ] {
         check_every_way(&committed(name));
     }
 }
@@ -272,7 +283,7 @@ fn tally(ops: impl IntoIterator<Item = (Op, usize)>) -> BTreeMap<Op, usize> {
 
 #[test]
 fn the_operations_that_run_are_the_list_that_the_simulator_prices() {
-    for folder in ["moe-fp8", "qwen3-next", "qwen3-moe", "llama"].map(committed) {
+    for folder in ["moe-fp8", "qwen3-next", "qwen3-moe", "llama", "mixtral"].map(committed) {
         let spies = SpyLog::default();
         let tweak = |settings: &mut EngineSettings| settings.max_num_batched_tokens = 80;
         let log = check(&folder, &|| spies.spy_on(cpu()), true, 1, &tweak);

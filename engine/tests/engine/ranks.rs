@@ -11,7 +11,7 @@ fn split(ranks: u32, experts: bool) -> impl Fn(&mut EngineSettings) {
     }
 }
 
-/// `moe-fp8` is cut inside its FP8 blocks, `qwen3-next` has five experts, and the last two have two KV heads.
+/// `moe-fp8` is cut inside its FP8 blocks, `qwen3-next` has five experts, and the others have two KV heads.
 #[test]
 fn ranks_match_transformers() {
     for (name, ranks) in [
@@ -19,8 +19,10 @@ fn ranks_match_transformers() {
         ("qwen3-next", 2),
         ("qwen3-moe", 4),
         ("llama", 4),
+        ("qwen2", 4),
+        ("mixtral", 2),
     ] {
-        for experts in [false, name != "llama"] {
+        for experts in [false, !["llama", "qwen2"].contains(&name)] {
             check(&committed(name), &cpu, true, 1, &split(ranks, experts));
         }
     }

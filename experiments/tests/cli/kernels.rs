@@ -106,7 +106,7 @@ fn assert_matches_the_checkpoints(backend: &str) {
             [4],
         )
     });
-    ["llama", "qwen3-moe", "qwen3-next"]
+    ["llama", "qwen2", "qwen3-moe", "qwen3-next"]
         .iter()
         .for_each(|name| assert_generates(&checkpoint(name), &options, [1]));
 }
