@@ -5,6 +5,7 @@ mod clusters;
 mod formats;
 mod kernels;
 mod manual;
+mod models;
 mod plan;
 mod real;
 mod replay;

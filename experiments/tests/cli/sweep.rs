@@ -174,9 +174,10 @@ fn slo_aware_wins_one_study_and_loses_the_other() {
     assert!(gain("wins", 4) > 1.5 && gain("loses", 1) < 0.7);
 }
 
+/// The default acceptance of drafts is that of coding prompts. Benchmarks on random prompts, as these are, accept fewer.
 #[test]
 fn the_ends_of_the_gb300_front_are_near_the_published_ones() {
-    let report = json("sweep qwen38-gb300");
+    let report = json("sweep qwen38-gb300 --set engine.synthetic_acceptance_length=2.9");
     let best = |key: &str| {
         Value::from(
             points(&report)

@@ -114,3 +114,91 @@ fn cross_validation_predicts_each_deployment_from_the_other_alone() {
     assert_near(&crossed[0]["predicted"]["mean_tpot_ms"], 1.5 * llama, 0.05);
     assert_near(&crossed[1]["predicted"]["mean_tpot_ms"], qwen, 0.05);
 }
+
+const SPLIT_COLUMNS: &str = "model,gpu,engine,precision,mode,isl,osl,concurrency,num_prompts,\
+    tp,dp,ep,flags,prefill_tp,prefill_dp,prefill_ep,prefill_flags";
+
+#[test]
+fn each_side_of_a_split_row_has_its_own_layout_and_flags() {
+    let row = "deepseek-r1,gb200,sglang,fp4,disagg,500,20,64,64,\
+        1,8,8,--max-running-requests 16 --quantization modelopt,1,4,4,--chunked-prefill-size 1024 --disable-cuda-graph";
+    let validated = validate(format!("{SPLIT_COLUMNS}\n{row}"))["rows"][0].take();
+
+    // SGLang's two limits are totals over the data-parallel ranks.
+    let scenario = "[model]\nname = 'deepseek-r1'\nquantization = 'fp4'\n[hardware]\ngpu = 'gb200'
+[engine]\npreset = 'sglang'\nkv_cache_dtype = 'fp8'\nenable_prefix_caching = false\nmax_model_len = 540
+[prefill]\ndata_parallel_size = 4\nexpert_parallel_size = 4\nmax_num_batched_tokens = 256\nenforce_eager = true
+[decode]\ndata_parallel_size = 8\nexpert_parallel_size = 8\nmax_num_seqs = 2
+[workload]\ninput_len = 500\noutput_len = 20\nmax_concurrency = 64\nnum_prompts = 64";
+    let folder = TempDir::new().unwrap();
+    let simulated = json(&format!("simulate {}", write(&folder, "a.toml", scenario)));
+    for key in ["num_gpus", "mean_ttft_ms", "mean_tpot_ms"] {
+        assert_eq!(validated["predicted"][key], simulated[key], "{key}");
+    }
+}
+
+#[test]
+fn a_rows_kv_format_and_evenly_spaced_arrivals_are_followed() {
+    let table = "model,gpu,engine,precision,isl,osl,request_rate,num_prompts,kv_cache_dtype,notes
+qwen3-8b,h100,vllm,fp8,8000,20,1,20,,
+qwen3-8b,h100,vllm,fp8,8000,20,1,20,fp8,
+qwen3-8b,h100,vllm,fp8,8000,20,1,20,auto,
+qwen3-8b,h100,vllm,fp8,8000,20,1,20,auto,Evenly spaced arrivals";
+    let rows = validate(table)["rows"].take();
+    let figure = |row: usize, key: &str| number(&rows[row]["predicted"][key]);
+    assert_eq!(rows[0]["predicted"], rows[1]["predicted"]);
+    assert!(figure(2, "median_itl_ms") > figure(1, "median_itl_ms"));
+    assert!(figure(2, "peak_running") > 1.0 && figure(3, "peak_running") == 1.0);
+}
+
+#[test]
+fn each_unknown_label_is_named_with_the_rows_that_it_costs() {
+    let table = "model,gpu,engine,precision,spec_decode,isl,osl,concurrency
+qwen3-8b,h100,vllm,,,10,2,1
+glm-9,h100,vllm,,,10,2,1
+GLM-9,h100,vllm,,,10,2,2
+qwen3-8b,mi300,vllm,,,10,2,1
+qwen3-8b,h100,trtllm,,,10,2,1
+qwen3-8b,h100,vllm,fp6,,10,2,1
+qwen3-8b,h100,vllm,,eagle3,10,2,1";
+    let folder = TempDir::new().unwrap();
+    let (code, stdout, stderr) = process(&format!(
+        "validate {} --json",
+        write(&folder, "a.csv", table)
+    ));
+    assert_eq!((code, stderr.lines().count()), (0, 5), "{stderr}");
+    for (label, rows) in [
+        ("glm-9", 2),
+        ("mi300", 1),
+        ("trtllm", 1),
+        ("fp6", 1),
+        ("eagle3", 1),
+    ] {
+        let warning = format!("`{label}` is not known, which skips {rows} of the 7 rows");
+        assert!(stderr.contains(&warning), "{stderr}");
+    }
+    let report: Value = serde_json::from_str(&stdout).unwrap();
+    assert_eq!(
+        report["unknown_labels"][0],
+        json!({"column": "model", "label": "glm-9", "rows": 2})
+    );
+}
+
+/// A few requests each show whether a row's deployment can be simulated.
+#[test]
+#[ignore = "needs TWINFER_REFERENCE_DIR"]
+fn nineteen_in_twenty_of_the_further_public_rows_are_predicted() {
+    for name in ["inferencex", "disagg", "other"] {
+        let table = reference(&format!("data/serving/more_{name}.csv"));
+        let report = json(&format!(
+            "validate {} --set workload.num_prompts=2",
+            table.display()
+        ));
+        let rows = report["rows"].as_array().unwrap();
+        let predicted = rows
+            .iter()
+            .filter(|row| row["predicted"].is_object())
+            .count();
+        assert!(20 * predicted >= 19 * rows.len(), "{name}: {predicted}");
+    }
+}
