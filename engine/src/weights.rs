@@ -45,10 +45,10 @@ pub fn check_supported(model: &ModelSpec) -> Result<()> {
     let family = model.architecture;
     let activation = model.activation.as_str();
     let what = if let Some(kernels) = family.missing_kernels() {
-        format!("{family}, which needs {kernels} and can only be simulated")
+        format!("{family}, which can only be simulated: it needs {kernels}")
     } else if let Some(window) = &model.sliding_window {
         format!(
-            "{family}'s sliding window; keep max_model_len within its {} tokens",
+            "{family}'s sliding window; keep max_model_len, or else the prompt and --max-tokens together, within its {} tokens",
             window.tokens
         )
     } else if !SILU_NAMES.contains(&activation) {
@@ -147,8 +147,7 @@ impl BlockLoader<'_, '_> {
     }
 
     fn load(&mut self, module: Module) -> Result<LoadedBlock> {
-        let module = self.as_stored(module);
-        let path = module.path(self.trunk_root);
+        let path = self.stored_path(&module);
         let block = module.block;
         let matrices = match self.tables.get(&path) {
             Some(table) => table.clone(),
@@ -177,15 +176,13 @@ impl BlockLoader<'_, '_> {
         })
     }
 
-    /// The module under the name that this checkpoint has for it.
-    fn as_stored(&self, module: Module) -> Module {
-        let unified = module.clone().under_unified_name();
-        let router = format!("{}.gate.weight", unified.path(self.trunk_root));
-        if self.loader.contains(&router) {
-            unified
-        } else {
-            module
+    /// Which of its two names this checkpoint has a module under. Only an MoE has two, so its router tells.
+    fn stored_path(&self, module: &Module) -> String {
+        let unified = module.unified_path(self.trunk_root);
+        if self.loader.contains(&format!("{unified}.gate.weight")) {
+            return unified;
         }
+        module.path(self.trunk_root)
     }
 
     fn matrices(&mut self, path: &str, block: &Block) -> Result<Vec<Matrix>> {

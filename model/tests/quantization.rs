@@ -207,6 +207,23 @@ fn a_scheme_that_is_not_understood_is_an_error_unless_a_format_is_assumed() {
             json!({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "FP6"}}}),
             "`FP6`",
         ),
+        (
+            json!({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": "FP8"}}),
+            "`lm_head`",
+        ),
+        (
+            json!({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"h.0.attn": {"quant_algo": "FP8"}}}),
+            "no matrix",
+        ),
+        (json!({"config_groups": {}}), "no format"),
+        (
+            json!({"config_groups": {"all": {"weights": {"num_bits": 4, "type": "nf4"}}}}),
+            "`nf4`",
+        ),
+        (
+            json!({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin_24"}),
+            "sparse",
+        ),
         (json!({"quant_method": "gptq", "bits": 3}), "3 bits"),
         (
             json!({"quant_method": "gptq", "bits": 4, "dynamic": {"-:(": {}}}),
@@ -260,4 +277,50 @@ fn a_format_that_a_user_gives_to_a_kind_holds_for_all_its_layers() {
     let mut by_field = stated;
     by_field.formats.attention = WeightFormat::Nvfp4;
     assert_eq!(saved(&by_field)[0], 8.0 * (2.0 - NVFP4));
+}
+
+#[test]
+fn experts_answer_to_their_class_and_to_transformers_name_for_every_moe() {
+    for target in [
+        "RoutedExperts",
+        "re:.*mlp.experts",
+        "re:.*block_sparse_moe.experts",
+    ] {
+        let mut config = config();
+        config["model_type"] = json!("mixtral");
+        let groups = json!({"all": float_group(8, json!(["Linear"])), "moe": float_group(4, json!([target]))});
+        config["quantization_config"] = json!({"config_groups": groups});
+        let formats = ModelSpec::from_config(&config.to_string(), None)
+            .unwrap()
+            .formats;
+        assert_eq!(
+            [formats.attention, formats.experts],
+            [WeightFormat::Fp8, WeightFormat::Nvfp4],
+            "{target}"
+        );
+    }
+}
+
+#[test]
+fn a_file_of_another_tool_beside_a_config_with_its_own_scheme_is_not_blended_in() {
+    let fp8 = json!({"quant_method": "fp8"});
+    let mut config = config();
+    config["quantization_config"] = fp8.clone();
+    let beside = json!({"quantization": {"quant_algo": "NVFP4", "exclude_modules": ["self_attn"]}});
+    let both = ModelSpec::from_config_and_quantization_file(
+        &config.to_string(),
+        &beside.to_string(),
+        None,
+    );
+    assert_eq!(both.unwrap(), read(fp8));
+}
+
+#[test]
+fn a_format_that_is_assumed_for_unknown_weights_keeps_the_kv_scheme() {
+    let metadata = json!({"quant_algo": "W4A8_AWQ", "kv_cache_quant_algo": "FP8"});
+    let model = read_as(metadata, Some(Quantization::Int4)).unwrap();
+    assert_eq!(
+        Shard::new(&model, &settings(&model)).unwrap().precision.kv,
+        Dtype::E4m3
+    );
 }

@@ -17,6 +17,9 @@ use crate::{
 };
 use keys::{MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_WIDTH};
 
+/// Where a config states its quantisation: as transformers does, as older llm-compressors did, and as MLX does.
+const METADATA_KEYS: [&str; 3] = ["quantization_config", "compression_config", "quantization"];
+
 const MAX_EXPERTS: usize = 1 << 16;
 const MAX_CONV_TAPS: usize = 8;
 
@@ -58,8 +61,7 @@ impl ModelSpec {
         quantization: Option<Quantization>,
     ) -> Result<Self, ModelError> {
         let stated = Keys(vec![config, &config["text_config"]]);
-        let in_config =
-            stated.value(stated.spelling(&["quantization_config", "compression_config"]));
+        let in_config = stated.value(stated.spelling(&METADATA_KEYS));
         let metadata: Vec<&Value> = in_config.into_iter().chain(quantization_file).collect();
         let family = Family::of_model_type(&stated.need::<String>("model_type")?)?;
         unquantized(config, family)?.quantized(&metadata, quantization)

@@ -172,7 +172,18 @@ pub struct Module {
 impl Module {
     /// What the names of the block's tensors follow, in a checkpoint with this [root](trunk_root).
     pub fn path(&self, trunk_root: &str) -> String {
-        let name = self.name;
+        self.path_with_name(trunk_root, self.name)
+    }
+
+    /// The same as transformers names it in memory, and saves it if asked to: every family's MoE is then `mlp`.
+    pub fn unified_path(&self, trunk_root: &str) -> String {
+        match self.block.role {
+            BlockRole::Moe => self.path_with_name(trunk_root, "mlp"),
+            _ => self.path(trunk_root),
+        }
+    }
+
+    fn path_with_name(&self, trunk_root: &str, name: &str) -> String {
         match self.scope {
             Scope::Top => name.into(),
             Scope::Trunk => format!("{trunk_root}.{name}"),
@@ -181,18 +192,6 @@ impl Module {
             }
             Scope::Mtp => format!("mtp.{name}"),
             Scope::MtpLayer(None) => format!("mtp.layers.0.{name}"),
-        }
-    }
-
-    /// The module as transformers names it in memory, and saves it if asked to: every family's MoE is then `mlp`.
-    #[must_use]
-    pub fn under_unified_name(self) -> Self {
-        match self.block.role {
-            BlockRole::Moe => Self {
-                name: "mlp",
-                ..self
-            },
-            _ => self,
         }
     }
 }

@@ -10,10 +10,12 @@ use super::format::{Storage, WeightFormat};
 use super::patterns::Modules;
 use super::scheme::{MXFP8, Scheme, ZeroPoints, exclusions, fp8_in_blocks, integers, not_modelled};
 use crate::ModelError;
-use crate::config::{Keys, refuse};
+use crate::config::Keys;
 
 /// The target that stands for every projection.
 const LINEAR_CLASS: &str = "Linear";
+/// Those that stand for the routed experts.
+const EXPERT_CLASSES: [&str; 2] = ["RoutedExperts", "FusedMoE"];
 /// The weights that share a scale in MXFP4 and MXFP8.
 const MX_GROUP_SIZE: i32 = 32;
 const WHOLE_ROW: i32 = -1;
@@ -22,20 +24,27 @@ const WHOLE_ROW: i32 = -1;
 #[derive(Deserialize)]
 struct Arguments {
     num_bits: u32,
-    #[serde(rename = "type")]
-    kind: Option<String>,
+    #[serde(rename = "type", default)]
+    kind: NumberKind,
     strategy: Option<String>,
     group_size: Option<i32>,
     block_structure: Option<[NonZeroU16; 2]>,
     symmetric: Option<bool>,
 }
 
+#[derive(Clone, Copy, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum NumberKind {
+    #[default]
+    #[serde(alias = "INT")]
+    Int,
+    #[serde(alias = "FLOAT")]
+    Float,
+}
+
 impl Arguments {
-    /// The default is `int`.
     fn is_float(&self) -> bool {
-        self.kind
-            .as_ref()
-            .is_some_and(|kind| kind.eq_ignore_ascii_case("float"))
+        self.kind == NumberKind::Float
     }
 
     fn name(&self) -> String {
@@ -45,17 +54,7 @@ impl Arguments {
 }
 
 pub(super) fn read(keys: &Keys) -> Result<Scheme, ModelError> {
-    let sparsity = keys
-        .value("sparsity_config")
-        .and_then(|config| config["format"].as_str());
-    if let Some(format) = sparsity.filter(|&format| format != "dense") {
-        return not_modelled(format!("the sparse format `{format}`"));
-    }
     let mut scheme = Scheme::default();
-    scheme.kv_cache = kv_scheme(keys, "kv_cache_scheme")?;
-    if keys.value("config_groups").is_none() && scheme.kv_cache == KvScheme::Unstated {
-        return refuse("config_groups is missing");
-    }
     scheme.exclude(Modules::named(exclusions(keys)?)?);
     add_groups(&mut scheme, keys)?;
     Ok(scheme)
@@ -69,9 +68,11 @@ pub(super) fn kv_scheme(keys: &Keys, key: &str) -> Result<KvScheme, ModelError> 
     })
 }
 
-/// As in vLLM, a group that names a module goes before one that has all linear layers.
+/// As in vLLM, a group that names a module goes before one for the experts' class, and that before one for all
+/// linear layers.
 pub(super) fn add_groups(scheme: &mut Scheme, keys: &Keys) -> Result<(), ModelError> {
     let groups: Map<String, Value> = keys.get_or("config_groups", Map::new())?;
+    let mut of_experts = None;
     let mut of_linear_layers = None;
     for (name, group) in &groups {
         if !group.is_object() {
@@ -86,7 +87,16 @@ pub(super) fn add_groups(scheme: &mut Scheme, keys: &Keys) -> Result<(), ModelEr
         if targets.iter().any(|target| target == LINEAR_CLASS) {
             of_linear_layers = Some(storage);
         }
+        if targets
+            .iter()
+            .any(|target| EXPERT_CLASSES.contains(&target.as_str()))
+        {
+            of_experts = Some(storage);
+        }
         scheme.add(Modules::named(targets)?, storage);
+    }
+    if let Some(storage) = of_experts {
+        scheme.add(Modules::Experts, storage);
     }
     if let Some(storage) = of_linear_layers {
         scheme.add(Modules::Linear, storage);

@@ -1,10 +1,8 @@
 //! Applies a scheme's rules to every matrix of the [layer descriptions](crate::layers).
 
-use serde_json::Value;
-
 use super::format::{Storage, WeightFormat};
 use super::patterns::ModuleNames;
-use super::scheme::Scheme;
+use super::scheme::{Metadata, Scheme};
 use super::{ModuleKind, WeightFormats};
 use crate::config::refuse;
 use crate::layers::{self, BlockRole, MatrixWeight, Module, Scope};
@@ -108,26 +106,28 @@ struct StoredMatrix {
 
 /// The formats that `metadata` gives to the matrices of `model`.
 pub(super) fn stated(
-    metadata: &[&Value],
+    metadata: &Metadata,
     model: &ModelSpec,
 ) -> Result<(WeightFormats, Exceptions), ModelError> {
-    let scheme = Scheme::read(metadata)?;
+    let scheme = metadata.scheme()?;
     let matrices = stored_matrices(&scheme, likeliest_first(metadata), model)?;
-    let formats_in_order = || {
-        matrices
-            .iter()
-            .map(|matrix| (matrix.role, matrix.storage.format))
-    };
+    let mut all_formats = matrices.iter().map(|matrix| matrix.storage.format);
+    let first_narrow = all_formats.find(|&format| format != WeightFormat::Bf16);
+    if first_narrow.is_none() && scheme.quantizes_weights() {
+        return refuse(
+            "its formats apply to no matrix of the language model; check the names in it",
+        );
+    }
 
-    // A kind that the model lacks gets the first format that is not 16 bits.
-    let quantized = formats_in_order().find(|&(_, format)| format != WeightFormat::Bf16);
-    let mut formats =
-        WeightFormats::all(quantized.map_or(WeightFormat::Bf16, |(_, format)| format));
-    formats.kv_cache = scheme.kv_cache;
-    // Going backwards leaves each kind with the format of its first matrix.
-    for (role, format) in formats_in_order().rev() {
-        if let Some(kind) = ModuleKind::of(role) {
-            *formats.of_mut(kind) = format;
+    // What a kind that the model lacks is given has no effect.
+    let mut formats = WeightFormats::all(first_narrow.unwrap_or(WeightFormat::Bf16));
+    formats.kv_cache = metadata.kv_scheme()?;
+    for kind in ModuleKind::ALL {
+        if let Some(first) = matrices
+            .iter()
+            .find(|matrix| ModuleKind::of(matrix.role) == Some(kind))
+        {
+            formats.set(kind, first.storage.format);
         }
     }
 
@@ -139,7 +139,7 @@ pub(super) fn stated(
         storage,
     } in matrices
     {
-        let usual = ModuleKind::of(role).map_or(WeightFormat::Bf16, |kind| *formats.of_mut(kind));
+        let usual = ModuleKind::of(role).map_or(WeightFormat::Bf16, |kind| formats.of(kind));
         if storage != usual.into() {
             exceptions.add(
                 scope,
@@ -155,14 +155,13 @@ pub(super) fn stated(
     Ok((formats, exceptions))
 }
 
-/// A config does not say which layout its checkpoint has, but the names in its metadata may show it.
-fn likeliest_first(metadata: &[&Value]) -> [Layout; 3] {
-    let text: String = metadata.iter().map(|each| each.to_string()).collect();
-    let unescaped = text.replace('\\', "");
+/// A config does not say which layout its checkpoint has, but the names in its metadata may show it. Errors use the
+/// likeliest, and so do patterns with a negation.
+fn likeliest_first(metadata: &Metadata) -> [Layout; 3] {
     let mut layouts = LAYOUTS;
     let mentioned = layouts
         .iter()
-        .position(|layout| unescaped.contains(layout.trunk));
+        .position(|layout| metadata.mentions(layout.trunk));
     layouts.swap(0, mentioned.unwrap_or(LAYOUTS.len() - 1));
     layouts
 }
@@ -228,18 +227,23 @@ fn names(
     matrix: &MatrixWeight,
     tensor: &str,
 ) -> ModuleNames {
-    let in_each_layout = |tensor: &str| {
-        let name = |layout: Layout| {
-            let path = module.path(layout.trunk);
-            let root = if module.scope == Scope::Top {
-                layout.head
-            } else {
-                ""
-            };
-            let tensor = format!("{root}{path}.{tensor}").replace("{expert}", "0");
-            tensor.trim_end_matches(".weight").to_owned()
+    let mut paths = Vec::new();
+    for layout in layouts {
+        let root = if module.scope == Scope::Top {
+            layout.head
+        } else {
+            ""
         };
-        layouts.map(name).to_vec()
+        paths.push(format!("{root}{}", module.path(layout.trunk)));
+        paths.push(format!("{root}{}", module.unified_path(layout.trunk)));
+    }
+    paths.dedup();
+    let in_each_layout = |tensor: &str| {
+        let name = |path: &String| {
+            let whole = format!("{path}.{tensor}").replace("{expert}", "0");
+            whole.trim_end_matches(".weight").to_owned()
+        };
+        paths.iter().map(name).collect()
     };
     ModuleNames {
         own: in_each_layout(tensor),

@@ -21,6 +21,7 @@ pub(crate) use matrices::{Exception, Exceptions};
 
 use crate::layers::{BlockCounts, BlockRole};
 use crate::{ModelError, ModelSpec, Shard};
+use scheme::Metadata;
 
 /// The format of each kind of projection. Where a checkpoint's layers or matrices differ it is that of the first, and
 /// the memory plan and the operations follow each matrix's own. Routers, gates and norms are always 16 bits.
@@ -63,6 +64,14 @@ pub enum ModuleKind {
 }
 
 impl ModuleKind {
+    const ALL: [Self; 5] = [
+        Self::Attention,
+        Self::Gdn,
+        Self::Mlp,
+        Self::Experts,
+        Self::SharedExpert,
+    ];
+
     fn of(role: BlockRole) -> Option<Self> {
         match role {
             BlockRole::Attention => Some(Self::Attention),
@@ -130,13 +139,23 @@ impl WeightFormats {
         }
     }
 
-    fn of_mut(&mut self, kind: ModuleKind) -> &mut WeightFormat {
+    fn of(&self, kind: ModuleKind) -> WeightFormat {
         match kind {
-            ModuleKind::Attention => &mut self.attention,
-            ModuleKind::Gdn => &mut self.gdn,
-            ModuleKind::Mlp => &mut self.mlp,
-            ModuleKind::Experts => &mut self.experts,
-            ModuleKind::SharedExpert => &mut self.shared_expert,
+            ModuleKind::Attention => self.attention,
+            ModuleKind::Gdn => self.gdn,
+            ModuleKind::Mlp => self.mlp,
+            ModuleKind::Experts => self.experts,
+            ModuleKind::SharedExpert => self.shared_expert,
+        }
+    }
+
+    fn set(&mut self, kind: ModuleKind, format: WeightFormat) {
+        match kind {
+            ModuleKind::Attention => self.attention = format,
+            ModuleKind::Gdn => self.gdn = format,
+            ModuleKind::Mlp => self.mlp = format,
+            ModuleKind::Experts => self.experts = format,
+            ModuleKind::SharedExpert => self.shared_expert = format,
         }
     }
 
@@ -162,7 +181,7 @@ impl WeightFormats {
 impl ModelSpec {
     /// Stores every projection of a kind in `format`, whatever the checkpoint says of single layers.
     pub fn set_format(&mut self, kind: ModuleKind, format: WeightFormat) {
-        *self.formats.of_mut(kind) = format;
+        self.formats.set(kind, format);
         Arc::make_mut(&mut self.exceptions).remove(kind);
     }
 
@@ -180,29 +199,35 @@ impl ModelSpec {
         most.map_or(WeightFormat::Bf16, |(format, _)| format)
     }
 
-    /// This model, which is in 16 bits, in the formats that its `metadata` states, unless `asked` is of another kind.
+    /// This model, which is in 16 bits, in the formats that the `sources` of its [`Metadata`] state, unless `asked` is of
+    /// another kind.
     pub(crate) fn quantized(
         mut self,
-        metadata: &[&Value],
+        sources: &[&Value],
         asked: Option<Quantization>,
     ) -> Result<Self, ModelError> {
-        let stated = match metadata {
-            [] => None,
-            _ => Some(self.stored_as(metadata)),
-        };
-        match (asked, stated) {
-            (None, None) => {}
-            (None, Some(stated)) => return stated.map_err(with_advice),
-            (Some(asked), Some(Ok(stated))) if asked.covers(stated.main_format()) => {
-                return Ok(stated);
-            }
-            (Some(asked), _) => self.formats = WeightFormats::assumed(asked, &self),
+        if let Some(asked) = asked {
+            self.formats = WeightFormats::assumed(asked, &self);
         }
-        Ok(self)
+        if sources.is_empty() {
+            return Ok(self);
+        }
+        match (self.stored_as(sources), asked) {
+            (stated, None) => stated.map_err(with_advice),
+            (Ok(stated), Some(asked)) if asked.covers(stated.main_format()) => Ok(stated),
+            // Another checkpoint is meant.
+            (Ok(_), Some(_)) => Ok(self),
+            // This one is meant, so what can be read of its cache still holds.
+            (Err(_), Some(_)) => {
+                let kv_scheme = Metadata::new(sources).and_then(|metadata| metadata.kv_scheme());
+                self.formats.kv_cache = kv_scheme.unwrap_or_default();
+                Ok(self)
+            }
+        }
     }
 
-    fn stored_as(&self, metadata: &[&Value]) -> Result<Self, ModelError> {
-        let (formats, exceptions) = matrices::stated(metadata, self)?;
+    fn stored_as(&self, sources: &[&Value]) -> Result<Self, ModelError> {
+        let (formats, exceptions) = matrices::stated(&Metadata::new(sources)?, self)?;
         Ok(Self {
             formats,
             exceptions: Arc::new(exceptions),

@@ -14,16 +14,16 @@ const DEFAULT_INT4_GROUP_SIZE: i32 = 128;
 
 pub(super) fn read(keys: &Keys) -> Result<Scheme, ModelError> {
     let mut scheme = Scheme::with_exclusions(keys)?;
-    scheme.kv_cache = kv_scheme(keys)?;
+    let layers: Map<String, Value> = keys.get_or("quantized_layers", Map::new())?;
     match algorithm(keys)?.as_deref() {
-        Some(MIXED_PRECISION) => add_mixed_precision(&mut scheme, keys)?,
-        Some(name) => scheme.add(Modules::Linear, storage(name, keys)?),
-        None if keys.value("config_groups").is_some() => {
-            compressed_tensors::add_groups(&mut scheme, keys)?
+        Some(MIXED_PRECISION) if !layers.is_empty() => add_layers(&mut scheme, layers)?,
+        Some(MIXED_PRECISION) if keys.value("config_groups").is_none() => {
+            return refuse(format!(
+                "quant_algo is {MIXED_PRECISION}, but quantized_layers is missing"
+            ));
         }
-        // Only the cache is quantised.
-        None if scheme.kv_cache != KvScheme::Unstated => {}
-        None => return refuse("quant_algo is missing"),
+        Some(MIXED_PRECISION) | None => compressed_tensors::add_groups(&mut scheme, keys)?,
+        Some(name) => scheme.add(Modules::Linear, storage(name, keys)?),
     }
     Ok(scheme)
 }
@@ -33,7 +33,7 @@ fn algorithm(keys: &Keys) -> Result<Option<String>, ModelError> {
     Ok(name.map(|name| name.to_uppercase()))
 }
 
-fn kv_scheme(keys: &Keys) -> Result<KvScheme, ModelError> {
+pub(super) fn kv_scheme(keys: &Keys) -> Result<KvScheme, ModelError> {
     let key = keys.spelling(&["kv_cache_scheme", "kv_cache_quant_algo"]);
     let Some(Value::String(name)) = keys.value(key) else {
         return compressed_tensors::kv_scheme(keys, key);
@@ -46,18 +46,12 @@ fn kv_scheme(keys: &Keys) -> Result<KvScheme, ModelError> {
 }
 
 /// `quantized_layers` says more than `config_groups`, which cannot tell all algorithms apart.
-fn add_mixed_precision(scheme: &mut Scheme, keys: &Keys) -> Result<(), ModelError> {
-    let layers: Map<String, Value> = keys.get_or("quantized_layers", Map::new())?;
-    if layers.is_empty() {
-        if keys.value("config_groups").is_none() {
-            return refuse(format!(
-                "quant_algo is {MIXED_PRECISION}, but quantized_layers is missing"
-            ));
-        }
-        return compressed_tensors::add_groups(scheme, keys);
-    }
+fn add_layers(scheme: &mut Scheme, layers: Map<String, Value>) -> Result<(), ModelError> {
     let mut by_storage: Vec<(Storage, Vec<String>)> = Vec::new();
     for (name, layer) in layers {
+        if layer.get("quant_algo").is_none() {
+            return refuse(format!("quantized_layers has no quant_algo for `{name}`"));
+        }
         let layer = Keys(vec![&layer]);
         let Some(algorithm) = algorithm(&layer)? else {
             continue;

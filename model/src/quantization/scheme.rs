@@ -17,36 +17,95 @@ const EXCLUSION_KEYS: [&str; 4] = [
     "exclude_modules",
 ];
 
+const COMPRESSED_TENSORS: &str = "compressed_tensors";
+
 /// The bits of a float32 scale.
 const BLOCK_SCALE_BITS: u32 = 32;
 /// The bits of the scale of a group of integers.
 const GROUP_SCALE_BITS: u32 = 16;
+
+/// What a checkpoint says of its quantisation, and the tool that it is in the words of.
+pub(super) struct Metadata<'a> {
+    keys: Keys<'a>,
+    /// `quant_method`, in lower case and with underscores.
+    method: String,
+}
+
+impl<'a> Metadata<'a> {
+    /// `sources` are a config's `quantization_config`, a file that lies beside the config, or the first and then the
+    /// second. Only ModelOpt spreads one scheme over both.
+    pub(super) fn new(sources: &[&'a Value]) -> Result<Self, ModelError> {
+        // ModelOpt's own file has its keys a level down.
+        let levels = |source: &'a Value| [&source["quantization"], source];
+        let mut metadata = Self {
+            keys: Keys(levels(sources[0]).into()),
+            method: method(&Keys(levels(sources[0]).into()))?,
+        };
+        if metadata.is_modelopts() {
+            metadata
+                .keys
+                .0
+                .extend(sources[1..].iter().copied().flat_map(levels));
+        }
+        Ok(metadata)
+    }
+
+    fn is_modelopts(&self) -> bool {
+        self.method.starts_with("modelopt")
+    }
+
+    /// Whether `text` is in any of its names or patterns.
+    pub(super) fn mentions(&self, text: &str) -> bool {
+        let unescaped = |source: &&Value| source.to_string().replace('\\', "");
+        self.keys
+            .0
+            .iter()
+            .any(|source| unescaped(source).contains(text))
+    }
+
+    /// As in vLLM, no other method changes the cache's format.
+    pub(super) fn kv_scheme(&self) -> Result<KvScheme, ModelError> {
+        if self.is_modelopts() {
+            modelopt::kv_scheme(&self.keys)
+        } else if self.method == COMPRESSED_TENSORS {
+            compressed_tensors::kv_scheme(&self.keys, "kv_cache_scheme")
+        } else {
+            Ok(KvScheme::Unstated)
+        }
+    }
+
+    pub(super) fn scheme(&self) -> Result<Scheme, ModelError> {
+        let keys = &self.keys;
+        refuse_sparse_weights(keys)?;
+        let scheme = match self.method.as_str() {
+            "fp8" | "fbgemm_fp8" => fp8(keys),
+            "mxfp4" | "gpt_oss_mxfp4" => mxfp4(keys),
+            COMPRESSED_TENSORS => compressed_tensors::read(keys),
+            "gptq" | "gptq_marlin" | "auto_gptq" => gptq::read_gptq(keys),
+            "awq" | "awq_marlin" | "auto_awq" => gptq::read_awq(keys),
+            _ if self.is_modelopts() => modelopt::read(keys),
+            other => not_modelled(format!("the method `{other}`")),
+        }?;
+        if !scheme.quantizes_weights() && self.kv_scheme()? == KvScheme::Unstated {
+            return refuse("it gives no format, by quant_algo, quantized_layers or config_groups");
+        }
+        Ok(scheme)
+    }
+}
 
 /// How a checkpoint stores its modules.
 #[derive(Default)]
 pub(super) struct Scheme {
     /// The first rule that has a module decides. A module that none has is in 16 bits.
     rules: Vec<(Modules, Storage)>,
-    pub(super) kv_cache: KvScheme,
 }
 
 impl Scheme {
-    /// `metadata` is a `quantization_config`, a file that lies beside the config, or the first and then the second.
-    pub(super) fn read(metadata: &[&Value]) -> Result<Self, ModelError> {
-        // ModelOpt's own file has its keys a level down.
-        let levels = metadata
+    /// Whether any rule has a format below 16 bits. A checkpoint may quantise its KV cache alone.
+    pub(super) fn quantizes_weights(&self) -> bool {
+        self.rules
             .iter()
-            .flat_map(|&each| [&each["quantization"], each]);
-        let keys = Keys(levels.collect());
-        match method(&keys)?.as_str() {
-            "fp8" | "fbgemm_fp8" => fp8(&keys),
-            "mxfp4" | "gpt_oss_mxfp4" => mxfp4(&keys),
-            "compressed_tensors" => compressed_tensors::read(&keys),
-            "gptq" | "gptq_marlin" | "auto_gptq" => gptq::read_gptq(&keys),
-            "awq" | "awq_marlin" | "auto_awq" => gptq::read_awq(&keys),
-            name if name.starts_with("modelopt") => modelopt::read(&keys),
-            other => not_modelled(format!("the method `{other}`")),
-        }
+            .any(|(_, storage)| storage.format != WeightFormat::Bf16)
     }
 
     /// A scheme whose first rule leaves out the modules that `keys` list, or that those contain.
@@ -78,7 +137,7 @@ impl Scheme {
     }
 }
 
-/// `quant_method`, in lower case and with underscores. Files that lie beside a config leave it out.
+/// Files that lie beside a config leave `quant_method` out, but each tool has keys of its own.
 fn method(keys: &Keys) -> Result<String, ModelError> {
     if let Some(stated) = keys.get::<String>("quant_method")? {
         return Ok(stated.to_lowercase().replace('-', "_"));
@@ -86,8 +145,9 @@ fn method(keys: &Keys) -> Result<String, ModelError> {
     let telling_keys = [
         ("quant_algo", "modelopt"),
         ("kv_cache_quant_algo", "modelopt"),
-        ("config_groups", "compressed_tensors"),
+        ("config_groups", COMPRESSED_TENSORS),
         ("desc_act", "gptq"),
+        ("sym", "gptq"),
         ("zero_point", "awq"),
     ];
     match telling_keys
@@ -95,7 +155,24 @@ fn method(keys: &Keys) -> Result<String, ModelError> {
         .find(|(key, _)| keys.value(key).is_some())
     {
         Some(&(_, method)) => Ok(method.into()),
-        None => refuse("quant_method is missing"),
+        None => refuse("quant_method is missing, and no other key tells it"),
+    }
+}
+
+/// Weights of which only some are stored. Marlin's formats for that have `24`, for two in four, in their names.
+fn refuse_sparse_weights(keys: &Keys) -> Result<(), ModelError> {
+    let compression = keys
+        .value("sparsity_config")
+        .and_then(|config| config["format"].as_str());
+    let layout = keys
+        .value(keys.spelling(&["format", "checkpoint_format"]))
+        .and_then(Value::as_str);
+    match (compression, layout) {
+        (Some(name), _) if name != "dense" => not_modelled(format!("the sparse format `{name}`")),
+        (_, Some(name)) if name.contains("24") => {
+            not_modelled(format!("the sparse format `{name}`"))
+        }
+        _ => Ok(()),
     }
 }
 
