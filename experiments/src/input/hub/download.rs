@@ -1,7 +1,7 @@
 //! Files from Hugging Face, kept in its usual cache. `HF_HOME`, `HF_ENDPOINT` and `HF_TOKEN` apply.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use hf_hub::Cache;
@@ -20,16 +20,27 @@ const NOT_FOUND: u16 = 404;
 
 /// The path of a model's `config.json`, which has any file that states the quantisation beside it.
 pub(crate) fn config(id: &str) -> Result<PathBuf> {
-    const CONFIG: &str = "config.json";
-    if let Some(path) = Cache::from_env().model(id.into()).get(CONFIG) {
-        return Ok(path);
-    }
-    let path = fetch_required(id, CONFIG)?;
+    let path = fetch_required(id, "config.json")?;
     for file in ModelSpec::QUANTIZATION_FILES {
-        // A cached config counts as complete, so it must not stay if one of these fails to come.
-        fetch(id, file).inspect_err(|_| drop(std::fs::remove_file(&path)))?;
+        if let Err(error) = fetch_beside(id, &path, file) {
+            tracing::warn!("{error}; a quantisation that only that file states is not seen");
+            break;
+        }
     }
     Ok(path)
+}
+
+/// Fetches a file that most repositories lack. Its absence is noted as Hugging Face's own tools note it, so that it is
+/// asked for only once.
+fn fetch_beside(id: &str, config: &Path, file: &str) -> Result<()> {
+    // The config is at `snapshots/<commit>/config.json`.
+    let snapshot = config.with_file_name("");
+    let commit = snapshot.file_name().unwrap_or_default();
+    let absent = snapshot.join("../../.no_exist").join(commit);
+    if !absent.join(file).exists() && fetch(id, file)?.is_none() {
+        OutDir::create(absent)?.write_text(file, "")?;
+    }
+    Ok(())
 }
 
 /// The folder with the weights and the tokenizer. One that is complete needs no network.
@@ -56,7 +67,7 @@ pub(crate) fn checkpoint(id: &str) -> Result<PathBuf> {
 }
 
 #[cfg(feature = "engine")]
-fn weight_files(id: &str, folder: &std::path::Path) -> Result<Vec<String>> {
+fn weight_files(id: &str, folder: &Path) -> Result<Vec<String>> {
     use crate::input::files::{MAX_DATA_MIB, read_bytes};
 
     const SINGLE_FILE: &str = "model.safetensors";
