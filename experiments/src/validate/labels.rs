@@ -46,7 +46,10 @@ pub(super) fn why_unknown(column: &str, word: &str) -> Option<String> {
             word == "auto" || names_a::<Dtype>(word),
             "auto, bf16 and fp8",
         ),
-        _ => (word == "none" || word.starts_with("mtp"), "none and mtp"),
+        _ => (
+            word == "none" || mtp_drafts(word).is_some(),
+            "none, mtp and the like of mtp2",
+        ),
     };
     let what = if column == "spec_decode" {
         "speculation"
@@ -56,38 +59,65 @@ pub(super) fn why_unknown(column: &str, word: &str) -> Option<String> {
     (!is_known).then(|| format!("the {what} `{word}` is not modelled; there are {known}"))
 }
 
+/// The drafts that `mtp2` or `mtp-2` stands for, or `mtp` alone.
+pub(super) fn mtp_drafts(word: &str) -> Option<u32> {
+    const UNSTATED_DRAFTS: u32 = 3;
+    match word.strip_prefix("mtp")? {
+        "" => Some(UNSTATED_DRAFTS),
+        count => count.trim_start_matches(['-', '_', ' ']).parse().ok(),
+    }
+}
+
 fn names_a<T: DeserializeOwned>(word: &str) -> bool {
     serde_json::from_value::<T>(word.into()).is_ok()
 }
 
 /// Each run's first unknown word. Each model and GPU is looked up once, since that may take a download.
 pub(super) fn find(runs: &[Measurement]) -> Vec<Option<Label>> {
-    type Check = fn(&str) -> Result<()>;
-    let checks: [(&str, [&str; 2], Check); 2] = [
-        ("model", ["model", "name"], check_model),
-        ("gpu", ["hardware", "gpu"], |gpu| {
-            load_profile(gpu).map(drop)
-        }),
-    ];
-    let mut reasons = HashMap::new();
-    let mut of_run = |run: &Measurement| {
-        let Ok(settings) = &run.settings else {
-            return run.unknown_label.clone();
-        };
-        checks.iter().find_map(|&(column, [section, key], check)| {
-            let text = settings.get(section, key)?.as_str()?.to_owned();
-            let reason = reasons
-                .entry((column, text.clone()))
-                .or_insert_with(|| check(&text).err().map(|error| error.to_string()))
-                .clone()?;
-            Some(Label {
-                column,
-                text,
-                reason,
-            })
+    let mut models = Lookup::new("model", check_model);
+    let mut gpus = Lookup::new("gpu", |gpu| load_profile(gpu).map(drop));
+    let mut labels = Vec::new();
+    for run in runs {
+        labels.push(match &run.settings {
+            Ok(settings) => models
+                .unknown(settings.get("model", "name"))
+                .or_else(|| gpus.unknown(settings.get("hardware", "gpu"))),
+            Err(_) => run.unknown_label.clone(),
+        });
+    }
+    labels
+}
+
+/// Checks the words of one column, and remembers why each is not known, if it is not.
+struct Lookup {
+    column: &'static str,
+    check: fn(&str) -> Result<()>,
+    reasons: HashMap<String, Option<String>>,
+}
+
+impl Lookup {
+    fn new(column: &'static str, check: fn(&str) -> Result<()>) -> Self {
+        Self {
+            column,
+            check,
+            reasons: HashMap::new(),
+        }
+    }
+
+    fn unknown(&mut self, word: Option<&toml::Value>) -> Option<Label> {
+        let text = word?.as_str()?;
+        let why_not = || (self.check)(text).err().map(|error| error.to_string());
+        let reason = self
+            .reasons
+            .entry(text.into())
+            .or_insert_with(why_not)
+            .clone()?;
+        Some(Label {
+            column: self.column,
+            text: text.into(),
+            reason,
         })
-    };
-    runs.iter().map(&mut of_run).collect()
+    }
 }
 
 /// The different words among `labels`, in the order in which they first come.

@@ -21,7 +21,6 @@ const EVEN_ARRIVALS: &str = "evenly spaced";
 // What is assumed where a row is silent.
 const CONTEXT_MARGIN: u32 = 20;
 const PROMPTS_PER_CLIENT: u32 = 10;
-const DRAFTS: u32 = 3;
 const OPEN_LOOP_CONCURRENCY: u32 = 512;
 
 /// Columns that set a key as they stand.
@@ -290,12 +289,9 @@ impl<'a> StatedRun<'a> {
     }
 
     fn set_drafts(&self, settings: &mut Document) -> Result<()> {
-        let method = self.cells.word("spec_decode")?;
-        let Some(count) = method.strip_prefix("mtp") else {
-            return Ok(());
-        };
-        let drafts = count.parse().unwrap_or(DRAFTS);
-        settings.insert("engine", "num_speculative_tokens", drafts);
+        if let Some(drafts) = labels::mtp_drafts(&self.cells.word("spec_decode")?) {
+            settings.insert("engine", "num_speculative_tokens", drafts);
+        }
         Ok(())
     }
 

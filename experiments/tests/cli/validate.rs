@@ -160,7 +160,7 @@ GLM-9,h100,vllm,,,10,2,2
 qwen3-8b,mi300,vllm,,,10,2,1
 qwen3-8b,h100,trtllm,,,10,2,1
 qwen3-8b,h100,vllm,fp6,,10,2,1
-qwen3-8b,h100,vllm,,eagle3,10,2,1";
+qwen3-8b,h100,vllm,,mtp-eagle,10,2,1";
     let folder = TempDir::new().unwrap();
     let (code, stdout, stderr) = process(&format!(
         "validate {} --json",
@@ -172,7 +172,7 @@ qwen3-8b,h100,vllm,,eagle3,10,2,1";
         ("mi300", 1),
         ("trtllm", 1),
         ("fp6", 1),
-        ("eagle3", 1),
+        ("mtp-eagle", 1),
     ] {
         let warning = format!("`{label}` is not known, which skips {rows} of the 7 rows");
         assert!(stderr.contains(&warning), "{stderr}");
