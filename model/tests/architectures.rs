@@ -170,8 +170,10 @@ fn without_the_hybrid_manager_windowed_layers_hold_the_whole_context() {
         &|settings| settings.disable_hybrid_kv_cache_manager = true,
         &|settings| settings.preset = Preset::Sglang,
     ];
-    for edit in edits {
+    // Only the first is what the engine itself does.
+    for (edit, warns) in edits.into_iter().zip([false, true]) {
         let (_, plan) = deploy(&preset("gpt-oss-120b"), edit).unwrap();
+        assert_eq!(plan.warnings.concat().contains("not modelled"), warns);
         assert_eq!(
             (plan.scheduler.window_groups, plan.layers_per_block),
             (0, 36)

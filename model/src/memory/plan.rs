@@ -33,7 +33,7 @@ pub struct MemoryPlan {
     pub state_padding: f64,
     /// SGLang's separate pool of states, which is part of the budget's cache.
     pub state_pool: Bytes,
-    /// Things that the real engine would object to.
+    /// Things that the real engine would object to, or would do otherwise.
     pub warnings: Vec<String>,
     /// Whether the state pool has lowered the scheduler's `max_num_seqs`.
     pub(super) is_capped_by_states: bool,
@@ -194,8 +194,11 @@ impl MemoryPlan {
         // A window group holds one block more than its table has entries, until it reaches its limit.
         let within_windows =
             kv_blocks.saturating_sub(window_groups) / (window_groups + full_groups);
+        if self.scheduler.only_window_groups {
+            return within_windows;
+        }
         let at_their_limit = window_groups * u64::from(self.scheduler.max_window_blocks());
-        let beyond_windows = full_groups * kv_blocks.saturating_sub(at_their_limit);
+        let beyond_windows = kv_blocks.saturating_sub(at_their_limit);
         within_windows.max(beyond_windows)
     }
 
@@ -223,6 +226,11 @@ impl MemoryPlan {
             self.warnings.push(format!(
                 "vLLM refuses to start with max_num_seqs above the pool's {blocks} blocks"
             ));
+        }
+        if stage.model.sliding_window.is_some() && settings.preset == Preset::Sglang {
+            let unmodelled = "SGLang's pool for sliding-window layers is not modelled, so they keep the whole context \
+                              here, and more requests may fit in a real run";
+            self.warnings.push(unmodelled.into());
         }
         let positions = stage.model.max_positions;
         if settings.max_model_len > positions {
