@@ -59,6 +59,9 @@ fn frequency(rotary: &Rotary, pair: usize) -> Result<f64> {
             let kept = ((turns_in_context - low) / (high - low)).clamp(0.0, 1.0);
             Ok(unscaled * (kept + (1.0 - kept) / factor))
         }
+        RopeScaling::Other(kind) => Err(EngineError::Unsupported(format!(
+            "the rotary scaling `{kind}`"
+        ))),
         other => Err(EngineError::Unsupported(format!(
             "the rotary scaling {other:?}"
         ))),

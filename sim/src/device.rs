@@ -65,6 +65,18 @@ pub enum Arithmetic {
     Int8,
 }
 
+impl Arithmetic {
+    /// `None` for weights that are multiplied in 16 bits everywhere.
+    fn of(format: WeightFormat) -> Option<Self> {
+        match format {
+            WeightFormat::Fp8 | WeightFormat::Fp8Block => Some(Self::Fp8),
+            WeightFormat::Nvfp4 => Some(Self::Fp4),
+            WeightFormat::Int8 => Some(Self::Int8),
+            _ => None,
+        }
+    }
+}
+
 /// PCIe 5.0 with 16 lanes, in one direction.
 fn default_pcie_gb_per_s() -> f64 {
     64.0
@@ -82,21 +94,23 @@ impl Device {
     }
 
     /// Whether weights in `format` are widened to 16 bits to be multiplied here.
-    pub fn widens(&self, format: WeightFormat) -> bool {
+    pub(crate) fn widens(&self, format: WeightFormat) -> bool {
         format != WeightFormat::Bf16 && self.narrow_tflops(format).is_none()
     }
 
+    /// Whether [`Device::lacks`] has the arithmetic of `format`.
+    pub(crate) fn is_said_to_lack(&self, format: WeightFormat) -> bool {
+        Arithmetic::of(format).is_some_and(|arithmetic| self.lacks.contains(&arithmetic))
+    }
+
     fn narrow_tflops(&self, format: WeightFormat) -> Option<f64> {
-        let (arithmetic, tflops) = match format {
-            WeightFormat::Fp8 | WeightFormat::Fp8Block => (Arithmetic::Fp8, self.fp8_tflops),
-            WeightFormat::Nvfp4 => (Arithmetic::Fp4, self.fp4_tflops),
-            WeightFormat::Int8 => (Arithmetic::Int8, self.int8_tflops),
-            _ => return None,
-        };
-        if self.lacks.contains(&arithmetic) {
-            None
-        } else {
-            tflops
+        if self.is_said_to_lack(format) {
+            return None;
+        }
+        match Arithmetic::of(format)? {
+            Arithmetic::Fp8 => self.fp8_tflops,
+            Arithmetic::Fp4 => self.fp4_tflops,
+            Arithmetic::Int8 => self.int8_tflops,
         }
     }
 

@@ -49,7 +49,7 @@ impl KvCacheManager {
         let fits = |chunk: Chunk, num_entries: u32, window_entries: u32| {
             let new_kv_blocks =
                 self.full_attention_blocks(num_entries) - hit.kv_blocks.len() as u32;
-            let window_blocks = self.window_blocks_to_admit(hit, window_entries);
+            let window_blocks = self.window_blocks_to_admit(&hit.windows, window_entries);
             let new_state_blocks = self.blocks_of(self.new_states(request, None, chunk));
             self.pools.has_free(BlockCount {
                 kv: (new_kv_blocks + hit_kv_evictable)

@@ -43,6 +43,7 @@ impl KvCacheManager {
     /// Whether a prompt would fit if it had the pools to itself.
     pub(crate) fn could_ever_fit(&self, prompt_len: u32) -> bool {
         let num_entries = self.entries_with_lookahead(prompt_len);
+        // Rounded down, since no prompt that small chunks could fit may be refused.
         let last_window = num_entries.min(self.config.sliding_window / self.config.block_size);
         let window_blocks = last_window.saturating_mul(self.config.window_groups);
         self.pools.fits_when_empty(BlockCount {

@@ -1,6 +1,6 @@
 //! The KV cache manager: which blocks each request holds, and which of them others can reuse.
 //!
-//! Each file uses only those above it, but that `lookup` asks `windows` for its part of a hit.
+//! Each file uses only those above it.
 //!
 //! | File | Job |
 //! |---|---|
@@ -8,8 +8,8 @@
 //! | `pools` | The attention pool and the state pool, which may be one |
 //! | `conversations` | Which cached states a later turn has superseded |
 //! | `manager` | [`KvCacheManager`] itself, and how many blocks a request needs |
-//! | `lookup` | What a request finds in the prefix cache |
 //! | `windows` | What sliding-window layers hold, find and leave in the prefix cache |
+//! | `lookup` | What a request finds in the prefix cache |
 //! | `caching` | What a request leaves in the prefix cache |
 //! | `allocate` | Giving a request its blocks, and freeing them |
 

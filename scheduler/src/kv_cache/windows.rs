@@ -4,7 +4,6 @@
 
 use std::ops::Range;
 
-use super::lookup::CacheHit;
 use super::manager::KvCacheManager;
 use super::pools::group_hash;
 use crate::allocation::{Allocation, WindowTables};
@@ -67,10 +66,10 @@ impl KvCacheManager {
     }
 
     /// The free blocks that the window groups use up to take `hit` and grow to `num_entries`.
-    pub(super) fn window_blocks_to_admit(&self, hit: &CacheHit, num_entries: u32) -> u32 {
-        let tables = hit.windows.held_blocks();
+    pub(super) fn window_blocks_to_admit(&self, hit: &WindowTables, num_entries: u32) -> u32 {
+        let tables = hit.held_blocks();
         let evictable: u32 = tables.map(|ids| self.pools.kv.count_evictable(ids)).sum();
-        self.new_window_blocks(&hit.windows, num_entries)
+        self.new_window_blocks(hit, num_entries)
             .saturating_add(evictable)
     }
 

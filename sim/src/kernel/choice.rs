@@ -19,7 +19,7 @@ pub(crate) fn choose_model(
     let candidates = models.filter(|(_, model)| kernel.resembles(model.kernel));
     let best = candidates.min_by_key(|(_, model)| {
         (
-            format_distance(profile, kernel, model.kernel),
+            format_distance(&profile.device, kernel, model.kernel),
             model.size.abs_diff(size),
             model.engine != engine,
         )
@@ -28,19 +28,20 @@ pub(crate) fn choose_model(
 }
 
 /// How poorly the model of `measured` stands for `wanted`; 0 if it is that kernel's own.
-fn format_distance(profile: &Profile, wanted: Kernel, measured: Kernel) -> usize {
+fn format_distance(device: &Device, wanted: Kernel, measured: Kernel) -> usize {
     use WeightFormat::{Bf16, Fp8, Fp8Block, Int4};
     let Some((format, measured_format)) = wanted.weight_format().zip(measured.weight_format())
     else {
         return usize::from(wanted != measured);
     };
-    // A profile that takes a format away from the GPU that it is like still has that GPU's model for the format.
-    let is_taken_away = profile.borrowed_laws && !format.is_weight_only();
-    let best_first: &[WeightFormat] = match profile.device.widens(format) {
-        // Engines run all widened formats with the kernels that they have for INT4 (Marlin).
-        true if is_taken_away => &[Int4, Bf16],
-        true => &[format, Int4, Bf16],
-        false => &[format, Fp8, Fp8Block, Bf16],
+    // Engines run all widened formats with the kernels that they have for INT4 (Marlin).
+    let best_first: &[WeightFormat] = if device.is_said_to_lack(format) {
+        // Any model for the format itself is that of the GPU which this one is like.
+        &[Int4, Bf16]
+    } else if device.widens(format) {
+        &[format, Int4, Bf16]
+    } else {
+        &[format, Fp8, Fp8Block, Bf16]
     };
     let place = best_first
         .iter()
