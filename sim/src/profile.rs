@@ -89,7 +89,8 @@ impl Profile {
         let name = name.trim_end_matches("-sxm");
         let index = Self::built_in_names().position(|known| known == name)?;
         let (_, text) = BUILT_IN[index];
-        let parse = || Self::from_toml(text).expect("the built-in profiles are valid");
+        // Every command waits for this, so it skips the steps and checks that a user's profile needs.
+        let parse = || toml::from_str(text).expect("the built-in profiles are valid");
         Some(PARSED[index].get_or_init(parse).clone())
     }
 

@@ -114,8 +114,9 @@ fn without_nvlink_an_all_reduce_is_bound_by_pcie() {
 }
 
 #[test]
-fn every_built_in_kernel_model_has_its_held_out_error() {
+fn every_built_in_profile_is_valid_and_has_its_held_out_errors() {
     for name in Profile::built_in_names() {
+        assert_eq!(Profile::from_toml(&gpu(name).to_toml()).unwrap(), gpu(name));
         for model in gpu(name).laws {
             let [median, p90] = model.held_out_error;
             assert!(0.0 < median && median <= p90, "{name}: {}", model.kernel);
