@@ -22,8 +22,6 @@ const BYTES_PER_MICRO_AT_ONE_GB_PER_S: f64 = 1e3;
 const FLOPS_PER_MICRO_AT_ONE_TFLOPS: f64 = 1e6;
 /// A multiplication and an addition.
 const FLOPS_PER_WEIGHT: f64 = 2.0;
-/// The same twice, for each number of a head: once with the key, and once with the value.
-const FLOPS_PER_ATTENDED_NUMBER: f64 = 4.0;
 /// The same three times, for each number of the state: to read it with the key, to update it, and to read it with the
 /// query.
 const FLOPS_PER_STATE_NUMBER: f64 = 6.0;
@@ -300,20 +298,34 @@ fn attention_prefill(device: &Device, heads: Heads, cache: Dtype, batch: Ragged)
     attention(work, device, heads, cache, batch)
 }
 
-/// Fills in the demands, which are the same for both attention kernels.
+/// Fills in the demands, which are the same for both kernels of grouped-query attention.
 #[inline]
 fn attention(work: Work, device: &Device, heads: Heads, cache: Dtype, batch: Ragged) -> Work {
     let query_width = (heads.query * heads.dim) as f64;
     let kv_width = (2 * heads.kv * heads.dim) as f64;
-    let query_and_output_bytes = 2.0 * ACTIVATION_BYTES * f64::from(batch.tokens) * query_width;
     let cache_bytes = batch.context as f64 * kv_width * cache.size().0 as f64;
-    let flops = FLOPS_PER_ATTENDED_NUMBER * batch.pairs as f64 * query_width;
     Work {
         size: heads.dim as u32,
-        activations: memory_micros(device, query_and_output_bytes),
         items: f64::from(batch.sequences) * heads.kv as f64 / THOUSAND,
+        ..any_attention(work, device, 2.0 * query_width, cache_bytes, batch)
+    }
+}
+
+/// Fills in what every attention kernel has, latent or not. `width` is the numbers of a token's queries and outputs
+/// together, each of which meets one number of every key or value that the token attends to.
+#[inline]
+fn any_attention(
+    work: Work,
+    device: &Device,
+    width: f64,
+    streamed_bytes: f64,
+    batch: Ragged,
+) -> Work {
+    let flops = FLOPS_PER_WEIGHT * batch.pairs as f64 * width;
+    Work {
+        activations: memory_micros(device, ACTIVATION_BYTES * f64::from(batch.tokens) * width),
         serial: f64::from(batch.longest_context) / THOUSAND,
-        streaming: memory_micros(device, cache_bytes),
+        streaming: memory_micros(device, streamed_bytes),
         compute: compute_micros(device, flops, WeightFormat::Bf16),
         ..work
     }
@@ -331,7 +343,7 @@ fn mla_decode(device: &Device, heads: f64, latent: Latent, cache: Dtype, batch: 
         // Kernels tile the heads, so their speed changes in steps with the number of heads.
         size: heads as u32,
         items: sequences / THOUSAND,
-        ..mla(work, device, heads * key_and_value, cache_bytes, batch)
+        ..any_attention(work, device, heads * key_and_value, cache_bytes, batch)
     }
 }
 
@@ -345,20 +357,7 @@ fn mla_prefill(device: &Device, heads: f64, latent: Latent, cache: Dtype, batch:
     let work = Work::new(Kernel::MlaPrefill(cache), [keys_per_query, tokens * heads]);
     Work {
         items: f64::from(batch.sequences) * heads / THOUSAND,
-        ..mla(work, device, width, expanded_bytes, batch)
-    }
-}
-
-/// Fills in what both MLA kernels have. `width` is the numbers of a token's queries and outputs together.
-#[inline]
-fn mla(work: Work, device: &Device, width: f64, streamed_bytes: f64, batch: Ragged) -> Work {
-    let flops = FLOPS_PER_WEIGHT * batch.pairs as f64 * width;
-    Work {
-        activations: memory_micros(device, ACTIVATION_BYTES * f64::from(batch.tokens) * width),
-        serial: f64::from(batch.longest_context) / THOUSAND,
-        streaming: memory_micros(device, streamed_bytes),
-        compute: compute_micros(device, flops, WeightFormat::Bf16),
-        ..work
+        ..any_attention(work, device, width, expanded_bytes, batch)
     }
 }
 
