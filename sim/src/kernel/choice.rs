@@ -3,7 +3,8 @@
 use twinfer_model::WeightFormat;
 
 use super::kernel_model::{KernelModel, unmeasured_micros};
-use super::work::{Kernel, Work};
+use super::kind::Kernel;
+use super::work::Work;
 use crate::device::Device;
 use crate::profile::Profile;
 

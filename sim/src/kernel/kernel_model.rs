@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::grid::Grid;
-use super::work::{Kernel, Work};
+use super::kind::Kernel;
+use super::work::Work;
 use crate::device::Device;
 
 /// The unit of a stored correction.

@@ -4,11 +4,12 @@ mod choice;
 mod fit;
 mod grid;
 mod kernel_model;
+mod kind;
 mod roofline;
 mod work;
 
 pub(crate) use choice::{choose_model, micros_alone};
 pub use fit::{OperationTiming, Timing};
 pub use kernel_model::KernelModel;
-pub use work::Kernel;
+pub use kind::Kernel;
 pub(crate) use work::{Work, transfer_micros};

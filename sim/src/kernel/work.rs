@@ -3,13 +3,11 @@
 //! There is one function here for each kind of kernel, and nothing about layers: the model crate says which operations
 //! a layer has. A new architecture needs an edit here only if it needs a new kind of kernel.
 
-use std::fmt;
-
-use serde::{Deserialize, Serialize};
 use twinfer_model::{
     Bytes, Dtype, Gdn, Heads, Latent, Op, Operation, Pointwise, Ragged, WeightFormat, touched_share,
 };
 
+use super::kind::Kernel;
 use crate::device::Device;
 
 /// Bytes per activation. A kernel model fitted in another precision absorbs the factor.
@@ -25,50 +23,6 @@ const FLOPS_PER_WEIGHT: f64 = 2.0;
 /// The same three times, for each number of the state: to read it with the key, to update it, and to read it with the
 /// query.
 const FLOPS_PER_STATE_NUMBER: f64 = 6.0;
-
-/// The operations that one kernel model describes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-#[expect(missing_docs, reason = "each is named after its `Op` or `Operation`")]
-pub enum Kernel {
-    Gemm(WeightFormat),
-    Experts(WeightFormat),
-    AttentionDecode(Dtype),
-    AttentionPrefill(Dtype),
-    Conv,
-    GdnDecode,
-    GdnPrefill,
-    Pointwise(Pointwise),
-    AllReduce,
-    AllGather,
-    AllToAll,
-    HostRead,
-    MlaDecode(Dtype),
-    MlaPrefill(Dtype),
-    MlaAbsorb,
-}
-
-impl Kernel {
-    pub(crate) fn is_collective(self) -> bool {
-        matches!(self, Self::AllReduce | Self::AllGather | Self::AllToAll)
-    }
-
-    pub(crate) fn weight_format(self) -> Option<WeightFormat> {
-        match self {
-            Self::Gemm(format) | Self::Experts(format) => Some(format),
-            _ => None,
-        }
-    }
-
-    /// Whether the kernel model of `other` can stand in for this one's: they differ at most in number format.
-    pub(crate) fn resembles(self, other: Self) -> bool {
-        match self {
-            Self::Pointwise(_) => self == other,
-            _ => std::mem::discriminant(&self) == std::mem::discriminant(&other),
-        }
-    }
-}
 
 /// The demands of one operation. Times are microseconds at the datasheet's peak.
 #[derive(Clone, Copy, Debug)]
@@ -479,27 +433,5 @@ fn host_read(device: &Device, bytes: Bytes) -> Work {
     Work {
         streaming: transfer_micros(bytes.0 as f64, device.pcie_gb_per_s),
         ..Work::new(Kernel::HostRead, [1.0; 2])
-    }
-}
-
-impl fmt::Display for Kernel {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Self::Gemm(format) => write!(f, "GEMM, {format}"),
-            Self::Experts(format) => write!(f, "routed experts, {format}"),
-            Self::AttentionDecode(cache) => write!(f, "attention decode, {cache}"),
-            Self::AttentionPrefill(cache) => write!(f, "attention prefill, {cache}"),
-            Self::Conv => f.write_str("GDN convolution"),
-            Self::GdnDecode => f.write_str("GDN decode"),
-            Self::GdnPrefill => f.write_str("GDN prefill"),
-            Self::Pointwise(kind) => kind.serialize(f),
-            Self::AllReduce => f.write_str("all-reduce"),
-            Self::AllGather => f.write_str("all-gather"),
-            Self::AllToAll => f.write_str("all-to-all"),
-            Self::HostRead => f.write_str("reading host memory"),
-            Self::MlaDecode(cache) => write!(f, "MLA decode, {cache}"),
-            Self::MlaPrefill(cache) => write!(f, "MLA prefill, {cache}"),
-            Self::MlaAbsorb => f.write_str("MLA absorption"),
-        }
     }
 }
