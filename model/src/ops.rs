@@ -79,10 +79,14 @@ impl Ragged {
         batch
     }
 
-    /// These decodes, when each sees no more than `window` tokens. A step's shape has only the sum of their contexts, so
-    /// that is too large while some contexts are shorter than the window and others longer.
-    pub(crate) fn decodes_in_window(shape: &StepShape, window: u32) -> Self {
+    /// These decodes, when each sees no more than `window` tokens, if there is a window. A step's shape has only the sum
+    /// of their contexts, so that is too large while some contexts are shorter than the window and others longer.
+    #[inline]
+    pub(crate) fn decodes_in_window(shape: &StepShape, window: Option<u32>) -> Self {
         let mut batch = Self::decodes(shape);
+        let Some(window) = window else {
+            return batch;
+        };
         let seen = window + batch.longest_chunk - 1;
         batch.context = batch
             .context
@@ -92,8 +96,11 @@ impl Ragged {
         batch
     }
 
-    /// These chunks, when each query sees no more than `window` tokens.
-    pub fn in_window(chunks: impl IntoIterator<Item = Chunk>, window: u32) -> Self {
+    /// These chunks, when each query sees no more than `window` tokens, if there is a window.
+    pub fn in_window(chunks: impl IntoIterator<Item = Chunk>, window: Option<u32>) -> Self {
+        let Some(window) = window else {
+            return Self::of(chunks);
+        };
         let mut hidden_pairs = 0;
         let visible = chunks.into_iter().map(|Chunk { start, tokens }| {
             let start = start.min(window.saturating_sub(1));

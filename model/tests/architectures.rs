@@ -139,7 +139,7 @@ fn a_chunk_in_a_window_has_the_pairs_that_counting_gives() {
                 let counted: u32 = (start..start + tokens)
                     .map(|position| window.min(position + 1))
                     .sum();
-                let batch = Ragged::in_window([Chunk { start, tokens }], window);
+                let batch = Ragged::in_window([Chunk { start, tokens }], Some(window));
                 assert_eq!(batch.pairs, u64::from(counted));
             }
         }

@@ -68,26 +68,17 @@ fn emit_attention(
     emit: &mut impl FnMut(Op),
 ) {
     if shape.decodes > 0 {
-        let batch = match window {
-            Some(window) => Ragged::decodes_in_window(shape, window),
-            None => Ragged::decodes(shape),
-        };
         emit(Op::AttentionDecode {
             heads,
             cache,
-            batch,
+            batch: Ragged::decodes_in_window(shape, window),
         });
     }
     if !shape.prefills.is_empty() {
-        let chunks = shape.prefills.iter().copied();
-        let batch = match window {
-            Some(window) => Ragged::in_window(chunks, window),
-            None => Ragged::of(chunks),
-        };
         emit(Op::AttentionPrefill {
             heads,
             cache,
-            batch,
+            batch: Ragged::in_window(shape.prefills.iter().copied(), window),
         });
     }
 }

@@ -1,7 +1,6 @@
 //! The operation that a row of each kind of table has timed; `None` if it is of a kind that is not modelled.
 
 use twinfer_model::{Dtype, Gdn, Op, Ragged};
-use twinfer_scheduler::Chunk;
 use twinfer_sim::OperationTiming;
 
 use super::cells::{Cells, UniformBatch};
@@ -46,7 +45,7 @@ pub(super) fn attention_prefill(row: &Cells) -> Result<Option<Op>> {
     Ok(Some(Op::AttentionPrefill {
         heads: row.heads()?,
         cache: row.kv_cache_dtype()?,
-        batch: attended(row.batch("isl")?.prompts(), row.window()?),
+        batch: Ragged::in_window(row.batch("isl")?.prompts(), row.window()?),
     }))
 }
 
@@ -54,15 +53,8 @@ pub(super) fn attention_decode(row: &Cells) -> Result<Option<Op>> {
     Ok(Some(Op::AttentionDecode {
         heads: row.heads()?,
         cache: row.kv_cache_dtype()?,
-        batch: attended(row.batch("step")?.next_tokens(), row.window()?),
+        batch: Ragged::in_window(row.batch("step")?.next_tokens(), row.window()?),
     }))
-}
-
-fn attended(chunks: impl Iterator<Item = Chunk>, window: Option<u32>) -> Ragged {
-    match window {
-        Some(window) => Ragged::in_window(chunks, window),
-        None => Ragged::of(chunks),
-    }
 }
 
 pub(super) fn gdn(row: &Cells) -> Result<Option<Op>> {
