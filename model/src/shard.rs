@@ -163,6 +163,11 @@ impl Shard {
             .count()
     }
 
+    /// The other cached layers, which keep the whole context.
+    pub fn full_attention_layers(&self, drafts: u32) -> usize {
+        self.cached_layers(drafts) - self.windowed_layers()
+    }
+
     /// The sliding window of the layer that has `number` in the whole model.
     pub(crate) fn window_of(&self, number: usize) -> Option<u32> {
         let window = self.model.sliding_window.as_ref()?;

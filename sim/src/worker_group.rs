@@ -45,7 +45,7 @@ impl WorkerGroup {
         };
         let drafts = settings.num_speculative_tokens;
         let windowed_layers = shard.windowed_layers();
-        let full_layers = shard.cached_layers(drafts) - windowed_layers;
+        let full_layers = shard.full_attention_layers(drafts);
         let window = shard.model.sliding_window.as_ref();
         let gdn_layers = shard.model.mixers(Mixer::Gdn);
         Self {

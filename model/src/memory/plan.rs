@@ -132,14 +132,14 @@ impl MemoryPlan {
     /// vLLM's layout for sliding windows, in which a block holds the KV of one group of layers.
     fn add_window_groups(&mut self, whole: &Shard, stage: &Shard, window: u32) {
         let drafts = self.scheduler.num_speculative_tokens;
-        let full_attention_layers =
-            |shard: &Shard| shard.cached_layers(drafts) - shard.windowed_layers();
-        let groups = vllm::groups_of(whole.windowed_layers(), full_attention_layers(whole));
+        let groups = vllm::groups_of(whole.windowed_layers(), whole.full_attention_layers(drafts));
         let windowed_layers_per_group = stage.windowed_layers().div_ceil(groups);
-        self.layers_per_block = full_attention_layers(stage).max(windowed_layers_per_group);
+        self.layers_per_block = stage
+            .full_attention_layers(drafts)
+            .max(windowed_layers_per_group);
         self.scheduler.window_groups = groups as u32;
         self.scheduler.sliding_window = window;
-        self.scheduler.only_window_groups = full_attention_layers(whole) == 0;
+        self.scheduler.only_window_groups = whole.full_attention_layers(drafts) == 0;
     }
 
     /// SGLang's layout for a hybrid, in which states have a pool of their own.
@@ -276,8 +276,7 @@ impl MemoryPlan {
 /// Whether windowed layers hold only their window. SGLang's own layout for them is not modelled, so there they hold the
 /// whole context. So they do in vLLM without its hybrid manager, unless no layer needs the whole context.
 fn frees_blocks_behind_windows(whole: &Shard, settings: &EngineSettings) -> bool {
-    let has_full_attention =
-        whole.windowed_layers() < whole.cached_layers(settings.num_speculative_tokens);
+    let has_full_attention = whole.full_attention_layers(settings.num_speculative_tokens) > 0;
     let is_turned_off = settings.disable_hybrid_kv_cache_manager && has_full_attention;
     settings.preset != Preset::Sglang && !is_turned_off
 }
