@@ -234,12 +234,21 @@ impl<'a> StatedRun<'a> {
 
     /// A table that has `prefill_flags` gives each side its own. In any other, `flags` are those of both sides.
     fn apply_flags(&self, context: u32, settings: &mut Document) -> Result<Vec<String>> {
+        let engine = match self.cells.word("engine")?.as_str() {
+            "sglang" => flags::Engine::Sglang,
+            _ => flags::Engine::Vllm,
+        };
         let flags = self.flags("flags", context)?;
         if !self.is_disaggregated()? || !self.cells.has_column("prefill_flags")? {
-            return flags::apply(&flags, "engine", settings);
+            return flags::apply(&flags, engine, "engine", settings);
         }
-        let mut unmodelled = flags::apply(&flags, "decode", settings)?;
-        for flag in flags::apply(&self.flags("prefill_flags", context)?, "prefill", settings)? {
+        let mut unmodelled = flags::apply(&flags, engine, "decode", settings)?;
+        for flag in flags::apply(
+            &self.flags("prefill_flags", context)?,
+            engine,
+            "prefill",
+            settings,
+        )? {
             if !unmodelled.contains(&flag) {
                 unmodelled.push(flag);
             }

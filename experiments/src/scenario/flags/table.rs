@@ -38,7 +38,11 @@ pub(crate) enum Meaning {
     SpeculativeConfig,
     /// The most requests in a captured step, where the scenario's key counts tokens.
     GraphBatchSize,
-    /// It is only written. A table of runs states the layout in columns of its own.
+    /// The value is a JSON object, which may have `cudagraph_mode` and `max_cudagraph_capture_size`.
+    CompilationConfig,
+    /// One of SGLang's parallel sizes, which have a meaning only together.
+    SglangLayout,
+    /// It is only written.
     NotRead,
 }
 
@@ -57,7 +61,9 @@ pub(crate) struct Flag {
     pub(super) write: fn(&GroupSettings) -> Written,
 }
 
-use Meaning::{GraphBatchSize, NotRead, SpeculativeConfig, Switch, Value};
+use Meaning::{
+    CompilationConfig, GraphBatchSize, NotRead, SglangLayout, SpeculativeConfig, Switch, Value,
+};
 use ValueKind::{Count, Number, Word};
 
 /// In the order in which a launch command has them.
@@ -72,7 +78,7 @@ pub(crate) const FLAGS: &[Flag] = &[
     Flag {
         name: "tp-size",
         engines: SGLANG,
-        meaning: NotRead,
+        meaning: SglangLayout,
         write: |group| always(over_all_ranks(group, group.engine.tensor_parallel_size)),
     },
     Flag {
@@ -84,14 +90,20 @@ pub(crate) const FLAGS: &[Flag] = &[
     Flag {
         name: "dp-size",
         engines: SGLANG,
-        meaning: NotRead,
+        meaning: SglangLayout,
         write: |group| above_one(group.engine.data_parallel_size),
     },
     Flag {
         name: "enable-dp-attention",
         engines: SGLANG,
-        meaning: NotRead,
+        meaning: SglangLayout,
         write: |group| bare_if(group.engine.data_parallel_size > 1),
+    },
+    Flag {
+        name: "attn-dp-size",
+        engines: SGLANG,
+        meaning: SglangLayout,
+        write: never,
     },
     Flag {
         name: "pipeline-parallel-size",
@@ -102,7 +114,7 @@ pub(crate) const FLAGS: &[Flag] = &[
     Flag {
         name: "pp-size",
         engines: SGLANG,
-        meaning: NotRead,
+        meaning: Value("engine.pipeline_parallel_size", Count),
         write: |group| above_one(group.engine.pipeline_parallel_size),
     },
     Flag {
@@ -117,7 +129,7 @@ pub(crate) const FLAGS: &[Flag] = &[
     Flag {
         name: "ep-size",
         engines: SGLANG,
-        meaning: NotRead,
+        meaning: Value("engine.expert_parallel_size", Count),
         write: sglang_expert_parallel_size,
     },
     // The scheduler's limits. SGLang's are for all data-parallel ranks together.
@@ -316,7 +328,7 @@ pub(crate) const FLAGS: &[Flag] = &[
     Flag {
         name: "compilation-config",
         engines: VLLM,
-        meaning: NotRead,
+        meaning: CompilationConfig,
         write: vllm_compilation_config,
     },
     // Drafts. SGLang runs an MTP head as EAGLE, with one chain of drafts.
