@@ -30,7 +30,7 @@ pub use memory::{Budget, DeviceMemory, Fit, Limit, MemoryPlan, WeightBytes};
 pub use ops::{Op, Operation, Pointwise, Ragged, touched_share};
 pub use parameters::Parameters;
 pub use quantization::{ModuleKind, Quantization, WeightFormat, WeightFormats};
-pub use settings::{EngineSettings, GraphMode, Preset};
+pub use settings::{EngineSettings, EngineVersion, GraphMode, NotAVersion, Preset};
 pub use shard::{Precision, Shard};
 pub use spec::{
     Attention, Gdn, Heads, Latent, Layer, Mixer, Mlp, ModelSpec, Moe, RopeScaling, Rotary,

@@ -13,8 +13,11 @@ use crate::validate::Measurements;
 
 #[derive(Args)]
 pub(super) struct ValidateArgs {
-    /// A table of measured runs, or a folder of benchmark results [default: some public H100 figures]
-    measured: Option<PathBuf>,
+    /// Tables of measured runs, or files or folders of benchmark results [default: some public H100 figures]
+    measured: Vec<PathBuf>,
+    /// A table whose lines each give a new `value` to one `column` of the row with their `id`
+    #[arg(long, value_name = "CSV", requires = "measured")]
+    corrections: Option<PathBuf>,
     /// For a folder: how the server was set up [default: the folder's one TOML file]
     #[arg(long, value_name = "SCENARIO")]
     scenario: Option<String>,
@@ -30,9 +33,14 @@ pub(super) struct ValidateArgs {
 }
 
 pub(super) fn run(args: &ValidateArgs, registry: &Registry) -> Result<Report> {
-    let measurements = match &args.measured {
-        Some(path) => Measurements::read(path, args.scenario.as_deref())?,
-        None => Measurements::built_in(),
+    let measurements = if args.measured.is_empty() {
+        Measurements::built_in()
+    } else {
+        Measurements::read_all(
+            &args.measured,
+            args.scenario.as_deref(),
+            args.corrections.as_deref(),
+        )?
     };
     let measurements = with_settings(measurements, &args.set)?
         .registry(registry)

@@ -26,10 +26,11 @@ pub(crate) struct CsvTable<'a> {
 }
 
 /// One row of a [`CsvTable`]. Its errors name the line and the column.
+#[derive(Clone)]
 pub(crate) struct CsvRow<'a> {
     pub(crate) table: &'a CsvTable<'a>,
     pub(crate) line: u64,
-    cells: &'a StringRecord,
+    cells: StringRecord,
 }
 
 fn reader(text: &str, delimiter: u8) -> csv::Reader<&[u8]> {
@@ -105,28 +106,32 @@ impl<'a> CsvTable<'a> {
     }
 
     /// Reads each row that is not empty or the header over again.
-    pub(crate) fn rows<T>(&self, mut read: impl FnMut(&CsvRow) -> Result<T>) -> Result<Vec<T>> {
+    pub(crate) fn rows<T>(
+        &'a self,
+        mut read: impl FnMut(&CsvRow<'a>) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let mut reader = reader(self.body, self.delimiter);
-        let mut cells = StringRecord::new();
+        let mut row = CsvRow {
+            table: self,
+            line: self.header_line + 1,
+            cells: StringRecord::new(),
+        };
         let mut rows = Vec::new();
-        let mut line = self.header_line + 1;
         let mut counted_bytes = 0;
-        while reader.read_record(&mut cells).map_err(Error::malformed)? {
+        while reader
+            .read_record(&mut row.cells)
+            .map_err(Error::malformed)?
+        {
             // The reader passes over empty lines, so they are counted in the text.
             let passed = &self.body[counted_bytes..reader.position().byte() as usize];
             let passed = passed.trim_end_matches(LINE_ENDS);
-            line += count_lines(passed);
+            row.line += count_lines(passed);
             counted_bytes += passed.len();
 
-            let is_header = cells.iter().eq(self.names.iter().map(String::as_str));
-            if is_header || cells.iter().all(str::is_empty) {
+            let is_header = row.cells.iter().eq(self.names.iter().map(String::as_str));
+            if is_header || row.cells.iter().all(str::is_empty) {
                 continue;
             }
-            let row = CsvRow {
-                table: self,
-                line,
-                cells: &cells,
-            };
             row.check_width()?;
             rows.push(read(&row)?);
         }

@@ -1,6 +1,6 @@
 //! A column of dates and times, in whichever spelling it has.
 
-use jiff::civil::DateTime;
+use jiff::civil::{Date, DateTime};
 use jiff::tz::Offset;
 use jiff::{Timestamp, fmt::strtime};
 
@@ -19,6 +19,7 @@ const DATES: [&str; 11] = [
     "%d-%b-%Y",
     "%b %d, %Y",
 ];
+const FIRST_YEAR: i16 = 1970;
 const CLOCKS: [&str; 4] = ["%H:%M:%S%.f", "%I:%M:%S%.f %p", "%H:%M", "%I:%M %p"];
 
 /// A cell that holds a date and a time.
@@ -31,6 +32,20 @@ impl DateCell {
     fn error(&self, problem: &str) -> Error {
         Error::malformed(format!("line {}: `{}` {problem}", self.line, self.text))
     }
+}
+
+/// A date alone. `None` if it is none, or if its spelling fits two days.
+pub(crate) fn unambiguous_day(text: &str) -> Option<Date> {
+    if let Ok(day) = text.parse() {
+        return Some(day);
+    }
+    let readings = DATES
+        .iter()
+        .filter_map(|format| Date::strptime(format, text).ok());
+    // A year of two digits also fits a format for four, as one of the first century.
+    let mut readings = readings.filter(|day| day.year() >= FIRST_YEAR);
+    let first = readings.next()?;
+    readings.all(|other| other == first).then_some(first)
 }
 
 fn in_utc(time: DateTime) -> Option<Timestamp> {

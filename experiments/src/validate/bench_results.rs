@@ -45,6 +45,10 @@ pub(super) fn read(path: &Path, scenario: Option<&str>) -> Result<Vec<Measuremen
     Ok(measurements)
 }
 
+pub(super) fn is_result_file(path: &Path) -> bool {
+    path.extension().is_some_and(|ending| ending == "json")
+}
+
 fn files_ending_in(ending: &str, folder: &Path) -> Result<Vec<PathBuf>> {
     let mut paths = list_folder(folder)?;
     paths.retain(|path| {
@@ -108,7 +112,7 @@ fn read_file(path: &Path, server: &Document) -> Result<Vec<Measurement>> {
 
 fn figure(run: &Value, statistic: Statistic) -> Option<Figure> {
     let value = run[statistic.key].as_f64().filter(|&value| value > 0.0)?;
-    Some(Figure { statistic, value })
+    Some(Figure::new(statistic, value))
 }
 
 /// vLLM writes some numbers as text, such as a rate of `"inf"`.

@@ -61,10 +61,15 @@ impl Case {
             profile.host.insert(self.engine().into(), host);
         }
         let run = simulate_quietly(&deployment, &self.workload, keep)?;
-        let compare = |&Figure { statistic, value }: &Figure| Comparison {
+        let compare = |&Figure {
+                           statistic,
+                           value,
+                           is_trusted,
+                       }: &Figure| Comparison {
             metric: statistic.metric,
             key: statistic.key,
             measured: value,
+            is_trusted,
             predicted: (statistic.of)(&run.summary),
         };
         Ok(Prediction {

@@ -53,6 +53,7 @@ macro_rules! statistic {
 
 impl Statistic {
     pub(super) const MEAN_TTFT: Self = statistic!(Ttft, mean_ttft_ms);
+    pub(super) const MEDIAN_TTFT: Self = statistic!(Ttft, median_ttft_ms);
     pub(super) const MEAN_TPOT: Self = statistic!(Tpot, mean_tpot_ms);
     pub(super) const MEDIAN_TPOT: Self = statistic!(Tpot, median_tpot_ms);
     pub(super) const TOTAL_TOKENS: Self = statistic!(Throughput, total_token_throughput);
@@ -67,6 +68,18 @@ impl Statistic {
 pub(super) struct Figure {
     pub(super) statistic: Statistic,
     pub(super) value: f64,
+    /// Whether fits and the errors of groups count it.
+    pub(super) is_trusted: bool,
+}
+
+impl Figure {
+    pub(super) fn new(statistic: Statistic, value: f64) -> Self {
+        Self {
+            statistic,
+            value,
+            is_trusted: true,
+        }
+    }
 }
 
 /// Names a measured run: a table's `id`, or else its row's number, or a result file's name.

@@ -10,10 +10,10 @@ use super::case::Case;
 use super::fit::{OverheadFit, StartFrom};
 use super::labels::UnknownLabel;
 use super::measurement::Measurement;
+use super::table::Corrections;
 use super::validation::{Basis, Prediction, Validation, ValidationRow};
-use super::{bench_results, labels, table};
-use crate::error::{Error, Locate, Result};
-use crate::input::{MAX_DATA_MIB, read_text};
+use super::{files, labels, table};
+use crate::error::{Error, Result};
 use crate::metrics::Keep;
 use crate::scenario::{Registry, checked_setting};
 use crate::{parallel, progress};
@@ -54,7 +54,8 @@ pub struct FittedProfiles {
 impl Measurements {
     /// Some public runs on H100s, which are among those that the built-in profile is fitted to.
     pub fn built_in() -> Self {
-        let rows = table::read(include_str!("h100.csv")).expect("the built-in table is valid");
+        let rows = table::read(include_str!("h100.csv"), &Corrections::default())
+            .expect("the built-in table is valid");
         Self::new(rows, "the built-in table".into(), Basis::BuiltInRows)
     }
 
@@ -62,15 +63,21 @@ impl Measurements {
     /// one JSON file or a folder of them. Results need the `scenario` that says how the server was set up, unless it is
     /// the one TOML file beside them.
     pub fn read(path: impl AsRef<Path>, scenario: Option<&str>) -> Result<Self> {
-        let path = path.as_ref();
-        let is_json = path.extension().is_some_and(|ending| ending == "json");
-        let rows = if path.is_dir() || is_json {
-            bench_results::read(path, scenario)?
-        } else {
-            table::read(&read_text(path, MAX_DATA_MIB)?).at(path.display())?
-        };
-        let name = path.file_name().unwrap_or_default().display().to_string();
-        Ok(Self::new(rows, name, Basis::UsersRows))
+        Self::read_all(&[path], scenario, None)
+    }
+
+    /// Several tables, files and folders as one set. Each line of the table of `corrections` gives a new `value` to
+    /// one `column` of the row with its `id`.
+    pub fn read_all(
+        paths: &[impl AsRef<Path>],
+        scenario: Option<&str>,
+        corrections: Option<&Path>,
+    ) -> Result<Self> {
+        let paths: Vec<&Path> = paths.iter().map(AsRef::as_ref).collect();
+        let rows = files::read(&paths, scenario, corrections)?;
+        let name = |path: &&Path| path.file_name().unwrap_or_default().display().to_string();
+        let names: Vec<String> = paths.iter().map(name).collect();
+        Ok(Self::new(rows, names.join(", "), Basis::UsersRows))
     }
 
     fn new(rows: Vec<Measurement>, name: String, basis: Basis) -> Self {

@@ -2,6 +2,7 @@
 
 mod bench_results;
 mod case;
+mod files;
 mod fit;
 mod labels;
 mod measurement;

@@ -76,6 +76,8 @@ pub struct Comparison {
     pub measured: f64,
     /// What the simulator gives.
     pub predicted: f64,
+    /// Whether fits and the errors of groups count it. They leave out an outlier, and the TTFT of a cold start.
+    pub is_trusted: bool,
 }
 
 impl Comparison {
@@ -115,7 +117,8 @@ impl ErrorGroup<'_> {
     pub fn errors(&self, metric: Metric) -> Option<MetricErrors> {
         let members = self.predictions.iter();
         let comparisons = members.filter_map(|prediction| prediction.comparison(metric));
-        let sizes: Vec<f64> = comparisons.map(|each| 100.0 * each.error().abs()).collect();
+        let trusted = comparisons.filter(|each| each.is_trusted);
+        let sizes: Vec<f64> = trusted.map(|each| 100.0 * each.error().abs()).collect();
         if sizes.is_empty() {
             return None;
         }

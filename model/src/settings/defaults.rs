@@ -136,6 +136,7 @@ impl EngineSettings {
         let engine = EngineDefaults::of(preset, model, gpu_memory);
         Self {
             preset,
+            version: None,
             policy: engine.policy.into(),
             backend: "cpu".into(),
             safetensors_load_strategy: Reading::Mmap,

@@ -3,10 +3,12 @@
 mod defaults;
 mod scheduler_config;
 mod validate;
+mod version;
 
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};
 
+pub use self::version::{EngineVersion, NotAVersion};
 use crate::{Bytes, Dtype, Reading};
 
 /// The serving engine whose defaults, memory rule and host overheads apply.
@@ -66,6 +68,9 @@ pub enum GraphMode {
 pub struct EngineSettings {
     /// The engine to imitate.
     pub preset: Preset,
+    /// Simulated: the version of that engine whose speed applies; by default the newest that was measured.
+    #[serde(default)]
+    pub version: Option<EngineVersion>,
     /// The name of the scheduling policy.
     pub policy: String,
     /// The backend of real runs.

@@ -1,17 +1,19 @@
-//! A table of measured runs, a row each. docs/accuracy.md lists the columns, and what is assumed of an empty one.
+//! From what a row says of its run to a scenario.
 
-use super::labels::{self, LABEL_COLUMNS, Label};
-use super::measurement::{Figure, Measurement, RowId, Statistic};
+use twinfer_model::EngineVersion;
+
+use super::cells::Cells;
+use super::releases;
 use crate::error::{Error, Result};
-use crate::input::{CsvRow, CsvTable};
 use crate::scenario::{Document, flags};
+use crate::validate::labels;
 
 /// The first release of vLLM that schedules asynchronously by default.
-const VLLM_FIRST_ASYNC: [u32; 2] = [0, 14];
+const VLLM_FIRST_ASYNC: EngineVersion = EngineVersion::new(0, 14, 0);
 /// The first that the preset `vllm` stands for.
-const VLLM_FIRST_CURRENT: [u32; 2] = [0, 31];
+const VLLM_FIRST_CURRENT: EngineVersion = EngineVersion::new(0, 31, 0);
 /// NVIDIA's runs of earlier releases of SGLang show prefills that were not mixed with decodes.
-const SGLANG_FIRST_MIXED: [u32; 3] = [0, 5, 6];
+const SGLANG_FIRST_MIXED: EngineVersion = EngineVersion::new(0, 5, 6);
 /// What NVIDIA's launcher adds to a prompt and the concurrency, to get its token budget.
 const NVIDIA_BUDGET_MARGIN: u32 = 1500;
 
@@ -22,6 +24,12 @@ const EVEN_ARRIVALS: &str = "evenly spaced";
 const CONTEXT_MARGIN: u32 = 20;
 const PROMPTS_PER_CLIENT: u32 = 10;
 const OPEN_LOOP_CONCURRENCY: u32 = 512;
+
+const PARALLEL_SIZES: [&str; 3] = [
+    "tensor_parallel_size",
+    "data_parallel_size",
+    "pipeline_parallel_size",
+];
 
 /// Columns that set a key as they stand.
 const COUNT_COLUMNS: [(&str, &str); 5] = [
@@ -40,142 +48,9 @@ const DISAGGREGATED_COLUMNS: [(&str, &str); 5] = [
     ("prefill_pp", "prefill.pipeline_parallel_size"),
 ];
 
-pub(super) fn read(text: &str) -> Result<Vec<Measurement>> {
-    let table = CsvTable::new(
-        text,
-        &[&["model"], &["gpu"], &["engine"], &["isl"], &["osl"]],
-    )?;
-    let mut number = 0;
-    let measurements = table.rows(|row| {
-        number += 1;
-        measurement(&OptionalCells(row), number)
-    })?;
-    if measurements.is_empty() {
-        return Err(Error::malformed("it has no rows; add one"));
-    }
-    Ok(measurements)
-}
-
-/// A cell that cannot be read is an error in the file, where a run that cannot be simulated is only skipped.
-fn measurement(cells: &OptionalCells, number: u64) -> Result<Measurement> {
-    let id = match cells.text("id")? {
-        "" => RowId::Number(number),
-        text => text
-            .parse()
-            .map_or_else(|_| RowId::Text(text.into()), RowId::Number),
-    };
-    let run = StatedRun::read(cells)?;
-    let unknown_label = unknown_label(cells)?;
-    let stated = match &unknown_label {
-        Some(label) => Err(label.reason.clone()),
-        None => run.settings().map_err(|reason| reason.to_string()),
-    };
-    let (settings, unmodelled_flags) = match stated {
-        Ok((settings, unmodelled)) => (Ok(settings), unmodelled),
-        Err(reason) => (Err(reason), Vec::new()),
-    };
-    Ok(Measurement {
-        id,
-        settings,
-        figures: figures(cells)?,
-        unmodelled_flags,
-        unknown_label,
-    })
-}
-
-/// The first of the row's words that names nothing which is modelled. Its model and its GPU are looked up later.
-fn unknown_label(cells: &OptionalCells) -> Result<Option<Label>> {
-    for column in LABEL_COLUMNS {
-        let label = cells.text(column)?;
-        if let Some(reason) = labels::why_unknown(column, &label.to_lowercase()) {
-            return Ok(Some(Label {
-                column,
-                text: label.into(),
-                reason,
-            }));
-        }
-    }
-    Ok(None)
-}
-
-/// For each metric, the first of its columns that is filled in.
-fn figures(cells: &OptionalCells) -> Result<Vec<Figure>> {
-    let column = |name: &str, statistic: Statistic| -> Result<Option<Figure>> {
-        Ok(cells
-            .positive(name)?
-            .map(|value| Figure { statistic, value }))
-    };
-    let ttft = column("ttft_mean_ms", Statistic::MEAN_TTFT)?;
-
-    let mean_tpot = column("tpot_mean_ms", Statistic::MEAN_TPOT)?;
-    let median_tpot = column("tpot_p50_ms", Statistic::MEDIAN_TPOT)?;
-    let tpot_from_rate = cells.positive("tok_s_per_user")?.map(|rate| Figure {
-        statistic: Statistic::MEDIAN_TPOT,
-        value: 1e3 / rate,
-    });
-    let tpot = mean_tpot.or(median_tpot).or(tpot_from_rate);
-
-    let total = column("total_tok_s_per_gpu", Statistic::TOTAL_TOKENS_PER_GPU)?;
-    let output = column("output_tok_s_per_gpu", Statistic::OUTPUT_TOKENS_PER_GPU)?;
-    Ok([ttft, tpot, total.or(output)]
-        .into_iter()
-        .flatten()
-        .collect())
-}
-
-/// A row's cells by name. A column may be missing, and a cell empty.
-struct OptionalCells<'a>(&'a CsvRow<'a>);
-
-impl<'a> OptionalCells<'a> {
-    fn filled(&self, name: &str) -> Result<Option<usize>> {
-        Ok(self.0.filled(self.0.table.find(&[name])?))
-    }
-
-    fn has_column(&self, name: &str) -> Result<bool> {
-        Ok(self.0.table.find(&[name])?.is_some())
-    }
-
-    fn text(&self, name: &str) -> Result<&'a str> {
-        Ok(self.filled(name)?.map_or("", |column| self.0.text(column)))
-    }
-
-    fn word(&self, name: &str) -> Result<String> {
-        Ok(self.text(name)?.to_lowercase())
-    }
-
-    fn count(&self, name: &str) -> Result<Option<u32>> {
-        self.filled(name)?
-            .map(|column| self.0.integer(column))
-            .transpose()
-    }
-
-    fn positive(&self, name: &str) -> Result<Option<f64>> {
-        let Some(column) = self.filled(name)? else {
-            return Ok(None);
-        };
-        let number = self.0.number(column)?;
-        if number <= 0.0 {
-            let problem = "is not above 0; correct it, or leave the cell empty";
-            return Err(self.0.error(column, problem));
-        }
-        Ok(Some(number))
-    }
-
-    /// The dotted keys that these columns set, with their values.
-    fn keyed_counts(&self, columns: &[(&str, &'static str)]) -> Result<Vec<(&'static str, u32)>> {
-        let mut counts = Vec::new();
-        for &(name, key) in columns {
-            if let Some(count) = self.count(name)? {
-                counts.push((key, count));
-            }
-        }
-        Ok(counts)
-    }
-}
-
 /// What a row says of how its run was set up. Its numbers have been read; its words are read as they are needed.
-struct StatedRun<'a> {
-    cells: &'a OptionalCells<'a>,
+pub(super) struct StatedRun<'a> {
+    cells: &'a Cells<'a>,
     counts: Vec<(&'static str, u32)>,
     disaggregated_counts: Vec<(&'static str, u32)>,
     input_len: Option<u32>,
@@ -186,10 +61,15 @@ struct StatedRun<'a> {
     num_gpus: Option<u32>,
     expert_parallel_size: Option<u32>,
     prefill_expert_parallel_size: Option<u32>,
+    version: Option<EngineVersion>,
+    drafts: Option<u32>,
+    acceptance_length: Option<f64>,
+    distinct_prompts: Option<u32>,
+    has_prefix_cache: Option<bool>,
 }
 
 impl<'a> StatedRun<'a> {
-    fn read(cells: &'a OptionalCells<'a>) -> Result<Self> {
+    pub(super) fn read(cells: &'a Cells<'a>) -> Result<Self> {
         Ok(Self {
             cells,
             counts: cells.keyed_counts(&COUNT_COLUMNS)?,
@@ -202,11 +82,16 @@ impl<'a> StatedRun<'a> {
             num_gpus: cells.count("num_gpus")?,
             expert_parallel_size: cells.count("ep")?,
             prefill_expert_parallel_size: cells.count("prefill_ep")?,
+            version: releases::engine_version(cells)?,
+            drafts: cells.count("mtp_tokens")?,
+            acceptance_length: cells.positive("accept_length")?,
+            distinct_prompts: cells.count("distinct_prompts")?,
+            has_prefix_cache: cells.switch("enable_prefix_caching")?,
         })
     }
 
     /// The run's scenario, and the flags that have no effect on it.
-    fn settings(&self) -> Result<(Document, Vec<String>)> {
+    pub(super) fn settings(&self) -> Result<(Document, Vec<String>)> {
         if self.concurrency.is_none() && self.request_rate.is_none() {
             return Err(Error::malformed(
                 "it states no concurrency and no request_rate",
@@ -225,6 +110,7 @@ impl<'a> StatedRun<'a> {
         let context = self.set_workload(&mut settings)?;
         settings.insert("engine", "max_model_len", context);
         let unmodelled = self.apply_flags(context, &mut settings)?;
+        self.set_replicas(&mut settings)?;
         Ok((settings, unmodelled))
     }
 
@@ -256,26 +142,23 @@ impl<'a> StatedRun<'a> {
         Ok(unmodelled)
     }
 
-    /// The leading numbers of the engine's version.
-    fn version(&self) -> Result<Vec<u32>> {
-        let text = self.cells.word("engine_version")?;
-        let parts = text.trim_start_matches('v').split('.');
-        Ok(parts.map_while(|part| part.parse().ok()).collect())
-    }
-
     fn set_engine(&self, settings: &mut Document) -> Result<()> {
-        let version = self.version()?;
-        let is_known = version.len() >= 2;
-        let (preset, is_async) = match self.cells.word("engine")?.as_str() {
-            "sglang" => ("sglang", true),
-            _ if !is_known => ("vllm-0.26", true),
-            _ if version[..] >= VLLM_FIRST_CURRENT[..] => ("vllm", true),
-            _ => ("vllm-0.26", version[..] >= VLLM_FIRST_ASYNC[..]),
+        let (preset, is_async) = match (self.cells.word("engine")?.as_str(), self.version) {
+            ("sglang", _) => ("sglang", true),
+            (_, None) => ("vllm-0.26", true),
+            (_, Some(version)) if version >= VLLM_FIRST_CURRENT => ("vllm", true),
+            (_, Some(version)) => ("vllm-0.26", version >= VLLM_FIRST_ASYNC),
         };
         settings.insert("engine", "preset", preset);
         settings.insert("engine", "async_scheduling", is_async);
-        // Random prompts share nothing.
-        settings.insert("engine", "enable_prefix_caching", false);
+        if let Some(version) = self.version {
+            settings.insert("engine", "version", version.to_string());
+        }
+        // Both engines cache prefixes by default, which matters only if prompts come again.
+        let has_prefix_cache = self
+            .has_prefix_cache
+            .unwrap_or(self.distinct_prompts.is_some());
+        settings.insert("engine", "enable_prefix_caching", has_prefix_cache);
         Ok(())
     }
 
@@ -298,8 +181,12 @@ impl<'a> StatedRun<'a> {
     }
 
     fn set_drafts(&self, settings: &mut Document) -> Result<()> {
-        if let Some(drafts) = labels::mtp_drafts(&self.cells.word("spec_decode")?) {
+        let in_label = labels::mtp_drafts(&self.cells.word("spec_decode")?);
+        if let Some(drafts) = self.drafts.or(in_label) {
             settings.insert("engine", "num_speculative_tokens", drafts);
+        }
+        if let Some(length) = self.acceptance_length {
+            settings.insert("engine", "synthetic_acceptance_length", length);
         }
         Ok(())
     }
@@ -315,9 +202,6 @@ impl<'a> StatedRun<'a> {
             if let Some(size @ 2..) = self.prefill_expert_parallel_size {
                 settings.insert("prefill", "expert_parallel_size", size);
             }
-        } else if let Some(gpus) = self.num_gpus {
-            let replicas = gpus / self.gpus_per_replica();
-            settings.insert("engine", "replicas", replicas.max(1));
         }
         if let Some(size @ 2..) = self.expert_parallel_size {
             let section = if is_disaggregated { "decode" } else { "engine" };
@@ -326,14 +210,24 @@ impl<'a> StatedRun<'a> {
         Ok(())
     }
 
-    fn gpus_per_replica(&self) -> u32 {
-        let sizes = self
-            .counts
-            .iter()
-            .filter(|(key, _)| key.ends_with("parallel_size"));
-        sizes
-            .map(|&(_, size)| size.max(1))
-            .fold(1, u32::saturating_mul)
+    /// The flags may give the parallel sizes, so this comes after them.
+    fn set_replicas(&self, settings: &mut Document) -> Result<()> {
+        let Some(gpus) = self.num_gpus else {
+            return Ok(());
+        };
+        if self.is_disaggregated()? {
+            return Ok(());
+        }
+        let size = |key: &str| {
+            settings
+                .get("engine", key)
+                .and_then(toml::Value::as_integer)
+        };
+        let sizes = PARALLEL_SIZES.map(|key| size(key).unwrap_or(1).max(1));
+        let gpus_per_replica = sizes.into_iter().fold(1, i64::saturating_mul);
+        let replicas = i64::from(gpus) / gpus_per_replica;
+        settings.insert("engine", "replicas", replicas.max(1));
+        Ok(())
     }
 
     /// Returns a context that holds the workload's requests.
@@ -349,6 +243,10 @@ impl<'a> StatedRun<'a> {
             context = context.saturating_add(longest);
         }
         settings.insert("workload", "prompts_per_client", PROMPTS_PER_CLIENT);
+        if let Some((prompts @ 1.., length)) = self.distinct_prompts.zip(self.input_len) {
+            settings.insert("workload", "prefix_len", length);
+            settings.insert("workload", "num_prefixes", prompts);
+        }
         if let Some(rate) = self.request_rate {
             settings.insert("workload", "request_rate", rate);
             if self.cells.word("notes")?.contains(EVEN_ARRIVALS) {
@@ -380,7 +278,7 @@ impl<'a> StatedRun<'a> {
             .saturating_add(self.concurrency.unwrap_or(0));
         Ok(if self.cells.word("engine")? == "vllm" {
             format!("--max-num-batched-tokens {budget}")
-        } else if self.version()?[..] >= SGLANG_FIRST_MIXED[..] {
+        } else if self.version >= Some(SGLANG_FIRST_MIXED) {
             format!("--enable-mixed-chunk --chunked-prefill-size {budget}")
         } else {
             String::new()
