@@ -122,7 +122,9 @@ fn default_max_size(
             } else {
                 SGLANG_MAX_GRAPH_BATCH
             };
-            largest_decode_step.min(requests * tokens_per_decode)
+            // SGLang captures its largest batch too, so the limit takes in the next captured size.
+            let holding_largest = largest_decode_step.saturating_add(COARSE_STEP - 1);
+            holding_largest.min(requests * tokens_per_decode)
         }
     }
 }
