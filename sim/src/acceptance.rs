@@ -3,9 +3,10 @@
 use twinfer_model::EngineSettings;
 use twinfer_scheduler::BlockHash;
 
-/// Mean tokens per step with 0 to 8 drafts, of Qwen3.5-397B while it thinks, on coding prompts (SemiAnalysis
-/// InferenceX, Apache-2.0).
-const MEASURED_ACCEPTANCE_LENGTHS: [f64; 9] = [1.0, 1.93, 2.73, 3.39, 3.97, 4.41, 4.8, 5.04, 5.21];
+/// By default three drafts give this many tokens a step, as in public benchmark runs of Qwen3.5-397B (SemiAnalysis
+/// InferenceX). Its 3.39 on coding prompts is not reached on others.
+const USUAL_ACCEPTANCE_LENGTH: f64 = 2.9;
+const USUAL_DRAFTS: usize = 3;
 
 /// Enough halvings of the range from 0 to 1 to come close to the precision of an `f64`.
 const BISECTION_ROUNDS: usize = 50;
@@ -18,9 +19,9 @@ pub fn acceptance_rates(settings: &EngineSettings) -> Vec<f64> {
     }
     let mut rates = match &settings.synthetic_acceptance_rates {
         Some(given) => given.clone(),
-        None => measured_rates(),
+        None => rates_for_length(USUAL_ACCEPTANCE_LENGTH, USUAL_DRAFTS),
     };
-    // Beyond the measurements, the rates go on falling by the ratio of the last two.
+    // Beyond those that are known, the rates go on falling by the ratio of the last two.
     while let [.., before, last] = rates[..]
         && rates.len() < drafts
     {
@@ -28,14 +29,6 @@ pub fn acceptance_rates(settings: &EngineSettings) -> Vec<f64> {
     }
     rates.truncate(drafts);
     rates
-}
-
-/// A draft's rate is what that draft adds to the mean tokens per step.
-fn measured_rates() -> Vec<f64> {
-    MEASURED_ACCEPTANCE_LENGTHS
-        .windows(2)
-        .map(|pair| pair[1] - pair[0])
-        .collect()
 }
 
 /// The rates that give `length` tokens per step when every draft has the same chance, which is found by bisection.
