@@ -15,6 +15,8 @@ pub struct Host {
     pub eager_op_micros: f64,
     /// What a GDN layer's prefill adds to the launches, since it is a dozen Triton kernels and never in a graph.
     pub gdn_prefill_micros: f64,
+    /// What a layer's routed experts add to the launches outside a graph: choosing a kernel, and its buffers.
+    pub eager_experts_micros: f64,
     /// Launching one layer's graph piece, and the attention or GDN kernels after it.
     pub piecewise_layer_micros: f64,
     /// Launching a whole graph.
@@ -23,13 +25,28 @@ pub struct Host {
     pub gap_micros: f64,
     /// The same, for each request in the step.
     pub gap_sequence_micros: f64,
+    /// Device time of a GDN layer outside its listed operations: splitting, gating and copying its inputs.
+    pub gap_gdn_layer_micros: f64,
+    /// The same for each token in a layer of routed experts: quantising it, and sorting it to its experts and back.
+    pub gap_routed_token_micros: f64,
+    /// Device time that each draft adds to a step, outside the MTP head: setting it up and verifying it.
+    pub draft_micros: f64,
+    /// The same, for each request that decodes.
+    pub draft_sequence_micros: f64,
     /// A request's way from its client to the scheduler and back.
     pub request_micros: f64,
     /// Tokenizing one token of a prompt. Requests queue for the tokenizers.
     pub prompt_token_micros: f64,
+    /// Decoding, scaling and cutting up one token's worth of an image, in the same queue.
+    pub image_token_micros: f64,
+    /// Turning one step's tokens of a request into text and sending them. A worker's front end sends one at a time.
+    pub stream_micros: f64,
     /// While the host launches a step outside a graph, it cannot hand out the tokens of the step before. This is the
     /// share of the step for which those tokens are held back. A value above 1 counts as 1.
     pub holding_share: f64,
+    /// A small GEMM's table time is mostly its start and its end. This is the share of those that an engine hides, by
+    /// fusing kernels or overlapping them. A value above 1 counts as 1.
+    pub overlap_share: f64,
     /// Multiplies time spent on arithmetic: under sustained load the clock drops.
     pub compute_factor: f64,
     /// Multiplies time spent streaming weights: a step finds the caches cold, but its kernels' ends overlap.
@@ -61,6 +78,14 @@ impl Default for Host {
             request_micros: 0.0,
             prompt_token_micros: 0.0,
             holding_share: 0.0,
+            eager_experts_micros: 0.0,
+            gap_gdn_layer_micros: 0.0,
+            gap_routed_token_micros: 0.0,
+            draft_micros: 0.0,
+            draft_sequence_micros: 0.0,
+            image_token_micros: 0.0,
+            stream_micros: 0.0,
+            overlap_share: 0.0,
             compute_factor: 1.0,
             memory_factor: 1.0,
             routing_factor: 1.0,
@@ -73,20 +98,30 @@ impl Default for Host {
 }
 
 impl Host {
-    /// Round figures for an engine written in Python, from which a fit can start.
+    /// Round figures for a recent engine that is written in Python. A fit starts from them, and is held near them.
     pub fn guessed() -> Self {
         Self {
             step_micros: 1000.0,
             sequence_micros: 10.0,
-            eager_op_micros: 30.0,
-            gdn_prefill_micros: 1000.0,
+            eager_op_micros: 25.0,
+            gdn_prefill_micros: 500.0,
+            eager_experts_micros: 300.0,
             piecewise_layer_micros: 150.0,
             graph_micros: 100.0,
             gap_micros: 200.0,
             gap_sequence_micros: 2.0,
+            gap_gdn_layer_micros: 10.0,
+            gap_routed_token_micros: 0.03,
+            draft_micros: 500.0,
+            draft_sequence_micros: 20.0,
             request_micros: 5000.0,
             prompt_token_micros: 2.0,
-            holding_share: 0.4,
+            // What Qwen2-VL's image processor in transformers 5.27 takes on one core, for JPEGs of any size.
+            image_token_micros: 60.0,
+            stream_micros: 40.0,
+            holding_share: 0.8,
+            overlap_share: 0.15,
+            shared_expert_factor: 0.5,
             ..Self::default()
         }
     }

@@ -114,7 +114,7 @@ impl Lockstep {
             previous.end = previous.end.max(times.holds_tokens_until);
         }
         self.in_flight.push_back(StepInFlight {
-            end: times.end,
+            end: times.tokens_out,
             outcomes,
         });
         self.plan_at = Some(self.timeline.host_free());

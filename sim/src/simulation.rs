@@ -123,7 +123,7 @@ impl Simulation {
     /// A client sends a request, no earlier than the time that has been advanced to.
     pub fn submit(&mut self, arrival: Arrival) {
         let first_group = &self.worker_groups[0];
-        let time = first_group.front_end_time(arrival.request.prompt_len);
+        let time = first_group.front_end_time(&arrival.request);
         let start = self.tokenizers_free.max(arrival.request.arrival);
         // The tokenizers count as one queue that moves as fast as all of them together.
         let tokenizers = first_group.workers() as u64;

@@ -4,12 +4,17 @@ use twinfer_scheduler::{Nanos, StepShape};
 
 use crate::cost::{CostModel, TimeBreakdown, TimeCategory};
 
+/// A front end that is this far behind holds the engine up. Until then its backlog delays nothing.
+const MAX_STREAM_BACKLOG: Nanos = Nanos(500_000_000);
+
 /// Where a step lies on the virtual clock.
 pub(crate) struct StepTimes {
     /// When the first stage's devices begin the step.
     pub(crate) start: Nanos,
     /// When the last stage's devices finish the step.
     pub(crate) end: Nanos,
+    /// When the step's tokens come out, which is later only if the front end cannot keep up.
+    pub(crate) tokens_out: Nanos,
     /// Until then the host is too busy launching this step to hand out the tokens of the step before.
     pub(crate) holds_tokens_until: Nanos,
 }
@@ -18,6 +23,8 @@ pub(crate) struct StepTimes {
 pub(crate) struct Timeline {
     host_free: Nanos,
     stages_free: Vec<Nanos>,
+    /// When the front end has sent the tokens of every step so far.
+    front_end_free: Nanos,
 }
 
 impl Timeline {
@@ -25,6 +32,7 @@ impl Timeline {
         Self {
             host_free: Nanos::ZERO,
             stages_free: vec![Nanos::ZERO; stages],
+            front_end_free: Nanos::ZERO,
         }
     }
 
@@ -47,6 +55,7 @@ impl Timeline {
         let mut start = now;
         let mut end = now;
         let mut holds_tokens_until = Nanos::ZERO;
+        let mut streaming = Nanos::ZERO;
         for (stage, stage_free) in self.stages_free.iter_mut().enumerate() {
             let (price, mut stage_time) = cost_model.price_stage(stage, shapes);
             let ready = end.max(*stage_free);
@@ -63,14 +72,18 @@ impl Timeline {
                 holds_tokens_until = end.min(ready + price.holding);
             }
             *stage_free = end;
+            streaming = price.streaming;
 
             let waiting_for_host = end - ready - price.device;
             stage_time.charge(TimeCategory::Host, waiting_for_host.micros());
             *breakdown = *breakdown + stage_time;
         }
+        self.front_end_free = self.front_end_free.max(end) + streaming;
+        let backlog = self.front_end_free - end;
         StepTimes {
             start,
             end,
+            tokens_out: end + (backlog.max(MAX_STREAM_BACKLOG) - MAX_STREAM_BACKLOG),
             holds_tokens_until,
         }
     }
@@ -93,6 +106,7 @@ impl Timeline {
         StepTimes {
             start,
             end,
+            tokens_out: end,
             holds_tokens_until: Nanos::ZERO,
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use twinfer_model::{Bytes, EngineSettings, Mixer, Shard};
-use twinfer_scheduler::{Nanos, StepCost, StepShape};
+use twinfer_scheduler::{Nanos, NewRequest, StepCost, StepShape};
 
 use crate::acceptance::Acceptance;
 use crate::cost::{CostModel, TimeBreakdown};
@@ -78,6 +78,16 @@ impl WorkerGroup {
         self
     }
 
+    /// These workers if all that the cost model prices took `factor` times as long. That shows what an error of the
+    /// cost model would do to a run. It has no effect on a custom step cost.
+    #[must_use]
+    pub fn slowed_by(mut self, factor: f64) -> Self {
+        if let CostSource::Model(cost_model) = &mut self.cost {
+            cost_model.slowdown = factor;
+        }
+        self
+    }
+
     /// Where the devices' time has gone so far. With [a custom step cost](WorkerGroup::with_step_cost) that is not
     /// known, and every share is 0.
     pub fn time_breakdown(&self) -> TimeBreakdown {
@@ -103,14 +113,18 @@ impl WorkerGroup {
     }
 
     /// What a request takes before it reaches a scheduler of this group.
-    pub(crate) fn front_end_time(&self, prompt_len: u32) -> FrontEndTime {
+    pub(crate) fn front_end_time(&self, request: &NewRequest) -> FrontEndTime {
         let CostSource::Model(cost_model) = &self.cost else {
             return FrontEndTime::default();
         };
         let host = cost_model.host();
+        let images = request.images.iter().flat_map(|images| images.iter());
+        let image_tokens: f64 = images.map(|image| f64::from(image.tokens)).sum();
+        let tokenizing = host.prompt_token_micros * f64::from(request.prompt_len)
+            + host.image_token_micros * image_tokens;
         FrontEndTime {
-            tokenizing: Nanos::from_micros(host.prompt_token_micros * f64::from(prompt_len)),
-            transit: Nanos::from_micros(host.request_micros),
+            tokenizing: Nanos::from_micros(cost_model.slowdown * tokenizing),
+            transit: Nanos::from_micros(cost_model.slowdown * host.request_micros),
         }
     }
 

@@ -7,6 +7,9 @@ use twinfer_model::{EngineSettings, Graphs, Launch, Op, Operation, Shard};
 use twinfer_scheduler::{Chunk, Nanos, StepCost, StepShape};
 
 use super::kernels::Kernels;
+use super::overheads::{
+    StepSizes, gap_micros, launch_micros, trunk_launch_micros, unlisted_micros, verifying_micros,
+};
 use super::pass_cost::{PassCost, slowest};
 use super::time_breakdown::{TimeBreakdown, TimeCategory};
 use crate::host::Host;
@@ -26,6 +29,8 @@ pub struct StepPrice {
     pub launch: Nanos,
     /// Device time.
     pub device: Nanos,
+    /// The front end's time to send the step's tokens to their clients. It works beside the rest.
+    pub streaming: Nanos,
     /// For how long after its start the tokens of the step before are held back.
     pub(crate) holding: Nanos,
 }
@@ -39,6 +44,9 @@ pub struct CostModel {
     drafts: u32,
     graphs: Graphs,
     async_scheduling: bool,
+    stream_interval: u32,
+    /// Multiplies every time.
+    pub(crate) slowdown: f64,
     kernels: Kernels,
     /// The rate from one stage to the next.
     stage_gb_per_s: f64,
@@ -58,18 +66,30 @@ impl CostModel {
         Self {
             stages: stages
                 .iter()
-                .map(|stage| PassCost::new(OpTable::of_trunk(stage)))
+                .map(|stage| PassCost::new(OpTable::of_trunk(stage), drafts))
                 .collect(),
             drafter: match drafts {
                 0 => None,
-                _ => Some(PassCost::new(OpTable::of_drafter(shard))),
+                _ => Some(PassCost::new(OpTable::of_drafter(shard), 0)),
             },
             drafts,
             graphs: Graphs::new(settings),
             async_scheduling: settings.async_scheduling,
+            stream_interval: settings.stream_interval.max(1),
+            slowdown: 1.0,
             stage_gb_per_s,
             kernels: Kernels::new(profile, settings.preset.engine()),
         }
+    }
+
+    /// This cost model with `host` in place of the profile's overheads.
+    #[must_use]
+    pub fn with_host(mut self, host: Host) -> Self {
+        self.kernels.host = host;
+        for pass in self.stages.iter_mut().chain(&mut self.drafter) {
+            pass.forget();
+        }
+        self
     }
 
     pub(crate) fn host(&self) -> &Host {
@@ -114,35 +134,56 @@ impl CostModel {
         let is_last_stage = pass.shard().is_last;
         let host = &self.kernels.host;
 
-        let layers = pass.shard().model.layers.len();
-        let mut launching = launch_micros(host, launch, time.calls, layers, 1);
-        if shapes.iter().any(|shape| !shape.prefills.is_empty()) {
-            launching += host.gdn_prefill_micros * pass.gdn_layers as f64;
-        }
-        let sequences = f64::from(shapes.iter().map(StepShape::sequences).max().unwrap_or(0));
-        let gap = host.gap_micros + host.gap_sequence_micros * sequences;
-        time.charge(TimeCategory::Host, gap);
+        let sizes = StepSizes::of(shapes, tokens);
+        let mut launching = trunk_launch_micros(host, pass, launch, time.calls, sizes);
+        time.charge(TimeCategory::Host, gap_micros(host, sizes));
+        time.charge(TimeCategory::Small, unlisted_micros(host, pass, sizes));
         if !is_last_stage {
             time.charge(TimeCategory::Communication, self.send_micros(stage, tokens));
         }
-        if shapes.iter().any(|shape| !shape.images.is_empty()) {
-            time = self.with_encoder(time, stage, shapes);
-        }
         if is_last_stage && let Some(drafter) = &mut self.drafter {
             let drafts = self.drafts;
-            let drafting = draft_time(drafter, &mut self.kernels, shapes, launch, tokens, drafts);
+            let mut drafting =
+                draft_time(drafter, &mut self.kernels, shapes, launch, tokens, drafts);
             let host = &self.kernels.host;
+            drafting.charge(
+                TimeCategory::Drafting,
+                verifying_micros(host, sizes, drafts),
+            );
             launching += launch_micros(host, launch, drafting.calls, drafts as usize, drafts);
             time = time + drafting.all_as(TimeCategory::Drafting);
         }
-        let price = step_price(
-            &self.kernels.host,
-            launch,
-            sequences,
-            launching,
-            time.micros,
-        );
-        (price, time)
+        if shapes.iter().any(|shape| !shape.images.is_empty()) {
+            let encoding = self.encoder_time(stage, shapes);
+            // The rest of the step is launched only once the tower is through.
+            launching += encoding.micros;
+            time = time + encoding;
+        }
+        (self.step_price(launch, sizes, launching, time.micros), time)
+    }
+
+    #[inline]
+    fn step_price(
+        &self,
+        launch: Launch,
+        sizes: StepSizes,
+        launch_micros: f64,
+        device_micros: f64,
+    ) -> StepPrice {
+        let host = &self.kernels.host;
+        let holding_share = match launch {
+            Launch::Eager => host.holding_share.min(1.0),
+            Launch::Piecewise | Launch::Full => 0.0,
+        };
+        let sends = sizes.decodes / f64::from(self.stream_interval);
+        let time = |micros: f64| Nanos::from_micros(self.slowdown * micros);
+        StepPrice {
+            host: time(host.step_micros + host.sequence_micros * sizes.sequences),
+            launch: time(launch_micros),
+            device: time(device_micros),
+            streaming: time(host.stream_micros * sends),
+            holding: time(holding_share * launch_micros.max(device_micros)),
+        }
     }
 
     /// Handing `tokens` on to the next stage. Each tensor-parallel rank sends its part of each row.
@@ -153,13 +194,8 @@ impl CostModel {
         self.kernels.profile.device.network_micros + transfer_micros(bytes, self.stage_gb_per_s)
     }
 
-    /// Adds the vision tower. It runs before the rest and has no graphs, so the device may wait for its launches.
-    fn with_encoder(
-        &mut self,
-        time: TimeBreakdown,
-        stage: usize,
-        shapes: &[StepShape],
-    ) -> TimeBreakdown {
+    /// The vision tower. It runs before the rest and has no graphs, so the device may wait for its launches.
+    fn encoder_time(&mut self, stage: usize, shapes: &[StepShape]) -> TimeBreakdown {
         let shard = self.stages[stage].shard();
         let encoding = slowest(shapes.iter().map(|shape| {
             let mut tower = TimeBreakdown::default();
@@ -167,39 +203,9 @@ impl CostModel {
             tower
         }));
         let launching = self.kernels.host.eager_op_micros * encoding.calls;
-        let mut time = time + encoding.all_as(TimeCategory::Encoder);
+        let mut time = encoding.all_as(TimeCategory::Encoder);
         time.charge(TimeCategory::Host, (launching - encoding.micros).max(0.0));
         time
-    }
-}
-
-/// The host's time to launch `calls` operations, which lie in so many layers, or in so many whole graphs.
-#[inline]
-fn launch_micros(host: &Host, launch: Launch, calls: f64, layers: usize, graphs: u32) -> f64 {
-    match launch {
-        Launch::Eager => host.eager_op_micros * calls,
-        Launch::Piecewise => host.piecewise_layer_micros * layers as f64,
-        Launch::Full => host.graph_micros * f64::from(graphs),
-    }
-}
-
-#[inline]
-fn step_price(
-    host: &Host,
-    launch: Launch,
-    sequences: f64,
-    launch_micros: f64,
-    device_micros: f64,
-) -> StepPrice {
-    let holding_share = match launch {
-        Launch::Eager => host.holding_share.min(1.0),
-        Launch::Piecewise | Launch::Full => 0.0,
-    };
-    StepPrice {
-        host: Nanos::from_micros(host.step_micros + host.sequence_micros * sequences),
-        launch: Nanos::from_micros(launch_micros),
-        device: Nanos::from_micros(device_micros),
-        holding: Nanos::from_micros(holding_share * launch_micros.max(device_micros)),
     }
 }
 

@@ -54,7 +54,9 @@ impl Kernels {
             .map(|index| &self.profile.laws[index]);
         let modelled = micros_alone(&work, model, &self.profile.device);
         // Benchmarks that replay one tensor find it in L2, and so can beat the memory's rate. A real step never does.
-        let on_device = modelled.max(work.streaming) * self.factor_in_a_step(&work);
+        let alone = modelled.max(work.streaming);
+        let on_device =
+            (alone - self.overlapped_micros(&work, alone)) * self.factor_in_a_step(&work);
         let micros = calls * (on_device + work.network);
         time.charge(work.kernel.into(), micros);
         time.calls += calls;
@@ -96,12 +98,22 @@ impl Kernels {
         model
     }
 
+    /// What a real step hides of the time that a GEMM takes `alone`. A GEMM that is bound by arithmetic hides nothing.
+    #[inline]
+    fn overlapped_micros(&self, work: &Work, alone: f64) -> f64 {
+        if !matches!(work.kernel, Kernel::Gemm(_) | Kernel::MlaAbsorb) {
+            return 0.0;
+        }
+        let start_and_end = (alone - work.roofline()).max(0.0);
+        self.host.overlap_share.min(1.0) * start_and_end * (1.0 - work.computing_share())
+    }
+
     /// How much longer a kernel takes within a real step than in the tables.
     #[inline]
     fn factor_in_a_step(&self, work: &Work) -> f64 {
         let host = &self.host;
         let blend_with_compute = |streaming_factor: f64| {
-            let computing = work.compute / (work.compute + work.streaming);
+            let computing = work.computing_share();
             computing * host.compute_factor + (1.0 - computing) * streaming_factor
         };
         match work.kernel {

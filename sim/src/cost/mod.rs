@@ -2,6 +2,7 @@
 
 mod cost_model;
 mod kernels;
+mod overheads;
 mod pass_cost;
 mod time_breakdown;
 

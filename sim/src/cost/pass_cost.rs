@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use twinfer_model::layers::{OpTable, TokenCounts};
-use twinfer_model::{Launch, Mixer, Shard};
+use twinfer_model::{Launch, Mixer, Mlp, Shard};
 use twinfer_scheduler::StepShape;
 
 use super::kernels::Kernels;
@@ -14,18 +14,30 @@ use super::time_breakdown::TimeBreakdown;
 pub(super) struct PassCost {
     ops: OpTable,
     pub(super) gdn_layers: usize,
+    pub(super) moe_layers: usize,
+    /// A decoding request's token and its drafts.
+    tokens_per_decode: u32,
     by_tokens: FxHashMap<TokenCounts, TimeBreakdown>,
     by_samples: FxHashMap<u32, TimeBreakdown>,
 }
 
 impl PassCost {
-    pub(super) fn new(ops: OpTable) -> Self {
+    pub(super) fn new(ops: OpTable, drafts: u32) -> Self {
+        let layers = ops.shard().model.layers.iter();
         Self {
+            moe_layers: layers.filter(|layer| layer.mlp == Mlp::Moe).count(),
+            tokens_per_decode: 1 + drafts,
             gdn_layers: ops.shard().model.mixers(Mixer::Gdn),
             ops,
             by_tokens: FxHashMap::default(),
             by_samples: FxHashMap::default(),
         }
+    }
+
+    /// Forgets the sums, which no longer hold once the overheads have changed.
+    pub(super) fn forget(&mut self) {
+        self.by_tokens.clear();
+        self.by_samples.clear();
     }
 
     #[inline]
@@ -43,10 +55,9 @@ impl PassCost {
         padded_tokens: u32,
     ) -> TimeBreakdown {
         let tokens = self.token_counts(shapes, launch, padded_tokens);
-        let together = *self
-            .by_tokens
-            .entry(tokens)
-            .or_insert_with(|| time_by_tokens(&self.ops, kernels, tokens));
+        let together = *self.by_tokens.entry(tokens).or_insert_with(|| {
+            time_with_drafts(&self.ops, kernels, tokens, self.tokens_per_decode)
+        });
         let busy_ranks = shapes.iter().filter(|shape| shape.sequences() > 0);
         together + slowest(busy_ranks.map(|shape| self.time_of_own_requests(kernels, shape)))
     }
@@ -79,7 +90,25 @@ impl PassCost {
     }
 }
 
+/// Some tables time two tokens below one. A step with drafts does all that it would do without, so it is never faster.
 #[cold]
+fn time_with_drafts(
+    ops: &OpTable,
+    kernels: &mut Kernels,
+    tokens: TokenCounts,
+    tokens_per_decode: u32,
+) -> TimeBreakdown {
+    let time = time_by_tokens(ops, kernels, tokens);
+    if tokens_per_decode == 1 {
+        return time;
+    }
+    let without_drafts = TokenCounts {
+        busiest: tokens.busiest.div_ceil(tokens_per_decode),
+        all: tokens.all.div_ceil(tokens_per_decode),
+    };
+    slowest([time, time_by_tokens(ops, kernels, without_drafts)].into_iter())
+}
+
 fn time_by_tokens(ops: &OpTable, kernels: &mut Kernels, tokens: TokenCounts) -> TimeBreakdown {
     let mut shared_expert = TimeBreakdown::default();
     ops.shared_expert(tokens, &mut kernels.charging(&mut shared_expert));

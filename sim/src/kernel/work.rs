@@ -67,6 +67,12 @@ impl Work {
         (self.streaming + self.activations).max(self.compute) + self.network
     }
 
+    /// Near 1 if arithmetic binds, and near 0 if streaming does.
+    #[inline]
+    pub(crate) fn computing_share(&self) -> f64 {
+        self.compute / (self.compute + self.streaming)
+    }
+
     #[inline]
     pub(crate) fn of_operation(operation: &Operation, device: &Device) -> Self {
         match *operation {
