@@ -15,6 +15,9 @@ const VALID_FIGURES: Range<f64> = 1e-6..1e9;
 pub struct Device {
     /// What reports call the device.
     pub name: String,
+    /// Its chip's architecture, such as `Hopper`. GPUs of one generation share their overheads.
+    #[serde(default)]
+    pub(crate) generation: Option<String>,
     /// Memory bandwidth.
     pub memory_gb_per_s: f64,
     /// Dense 16-bit matrix throughput.
@@ -88,6 +91,11 @@ fn default_transfer_micros() -> f64 {
 }
 
 impl Device {
+    /// Its chip's architecture, such as `Hopper`, or its name if the profile gives none.
+    pub fn generation(&self) -> &str {
+        self.generation.as_deref().unwrap_or(&self.name)
+    }
+
     /// The peak throughput with weights in `format`.
     pub(crate) fn tflops(&self, format: WeightFormat) -> f64 {
         self.narrow_tflops(format).unwrap_or(self.bf16_tflops)

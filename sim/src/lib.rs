@@ -17,6 +17,8 @@ mod profile;
 mod sampling;
 mod simulation;
 mod timeline;
+mod track_record;
+mod version;
 mod worker_group;
 
 pub use acceptance::acceptance_rates;
@@ -27,6 +29,8 @@ pub use kernel::{Kernel, KernelModel, OperationTiming, Timing};
 pub use link::Links;
 pub use profile::{Profile, ProfileError};
 pub use simulation::Simulation;
+pub use track_record::{ErrorRanges, MeasuredGroup, TrackRecord};
+pub use version::Slowdown;
 pub use worker_group::WorkerGroup;
 
 /// The same as [`KernelModel`].

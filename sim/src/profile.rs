@@ -5,11 +5,13 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
-use twinfer_model::DeviceMemory;
+use twinfer_model::{DeviceMemory, EngineVersion};
 
 use crate::device::Device;
 use crate::host::Host;
 use crate::kernel::{KernelModel, Timing};
+use crate::track_record::TrackRecord;
+use crate::version::Slowdown;
 
 /// The version of the file format.
 const FORMAT: u32 = 1;
@@ -32,6 +34,9 @@ const BUILT_IN: &[(&str, &str)] = &[
     ("gb200", include_str!("../profiles/gb200.toml")),
 ];
 
+/// The tables that all built-in profiles share: `[versions]` and `[track_record]`.
+const SHARED_TABLES: &str = include_str!("../profiles/serving.toml");
+
 /// All that the simulator knows of a device.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -45,7 +50,7 @@ pub struct Profile {
     pub device: Device,
     /// The device's memory, and what software takes of it.
     pub memory: DeviceMemory,
-    /// Overheads, by engine.
+    /// Overheads, by engine. They are those of its newest version that was measured.
     #[serde(default)]
     pub host: BTreeMap<String, Host>,
     /// Whether the kernel models were measured on another device.
@@ -54,6 +59,12 @@ pub struct Profile {
     /// The kernel models.
     #[serde(default)]
     pub laws: Vec<KernelModel>,
+    /// By engine, how each version that was measured differs from the overheads in `host`.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub versions: BTreeMap<String, BTreeMap<EngineVersion, Slowdown>>,
+    /// What the overheads were fitted to, and how far they can be trusted.
+    #[serde(default, skip_serializing_if = "TrackRecord::is_empty")]
+    pub track_record: TrackRecord,
 }
 
 /// Why a profile cannot be read.
@@ -90,7 +101,10 @@ impl Profile {
         let index = Self::built_in_names().position(|known| known == name)?;
         let (_, text) = BUILT_IN[index];
         // Every command waits for this, so it skips the steps and checks that a user's profile needs.
-        let parse = || toml::from_str(text).expect("the built-in profiles are valid");
+        let parse = || {
+            toml::from_str(&[text, SHARED_TABLES].join("\n"))
+                .expect("the built-in profiles are valid")
+        };
         Some(PARSED[index].get_or_init(parse).clone())
     }
 
@@ -127,6 +141,14 @@ impl Profile {
         for (engine, host) in &self.host {
             check_figures(&format!("host.{engine}"), host)?;
         }
+        for (engine, versions) in &self.versions {
+            for (version, slowdown) in versions {
+                check_figures(&format!("versions.{engine}.\"{version}\""), slowdown)?;
+            }
+        }
+        if !self.track_record.is_valid() {
+            return Err(ProfileError::Range("an error in track_record".into()));
+        }
         match self.laws.iter().position(|model| !model.is_valid()) {
             Some(index) => Err(ProfileError::Range(format!("laws[{index}]"))),
             None => Ok(()),
@@ -146,6 +168,8 @@ impl Profile {
         self.laws.extend(fitted);
         self.borrowed_laws = false;
         self.host = BTreeMap::from([(backend.into(), host)]);
+        self.versions.clear();
+        self.track_record = TrackRecord::default();
         let source = format!("Timed by `twinfer calibrate` on the backend `{backend}`.");
         self.sources.insert("laws".into(), source.clone());
         self.sources.insert("host".into(), source);
@@ -173,6 +197,15 @@ impl Profile {
         let fallback = self.host.values().next_back();
         let host = self.host.get(engine).or(fallback);
         host.cloned().unwrap_or_default()
+    }
+
+    /// The same in one `version` of it. `None` is the newest that was measured.
+    pub fn host_of_version(&self, engine: &str, version: Option<EngineVersion>) -> Host {
+        let host = self.host(engine);
+        match version.zip(self.versions.get(engine)) {
+            Some((version, measured)) => host.slowed(&Slowdown::of(version, measured)),
+            None => host,
+        }
     }
 }
 

@@ -78,7 +78,7 @@ impl CostModel {
             stream_interval: settings.stream_interval.max(1),
             slowdown: 1.0,
             stage_gb_per_s,
-            kernels: Kernels::new(profile, settings.preset.engine()),
+            kernels: Kernels::new(profile, settings),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use twinfer_model::Operation;
+use twinfer_model::{EngineSettings, Operation};
 
 use super::time_breakdown::TimeBreakdown;
 use crate::host::Host;
@@ -28,9 +28,10 @@ pub(super) struct Kernels {
 }
 
 impl Kernels {
-    pub(super) fn new(profile: Arc<Profile>, engine: &'static str) -> Self {
+    pub(super) fn new(profile: Arc<Profile>, settings: &EngineSettings) -> Self {
+        let engine = settings.preset.engine();
         Self {
-            host: profile.host(engine),
+            host: profile.host_of_version(engine, settings.version),
             profile,
             engine,
             choices: Vec::new(),

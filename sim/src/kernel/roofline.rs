@@ -37,6 +37,7 @@ impl Device {
     pub(crate) fn with_peaks_of(self, name: &str, timings: &[Timing]) -> Self {
         let mut device = Self {
             name: name.into(),
+            generation: None,
             fp8_tflops: None,
             fp4_tflops: None,
             int8_tflops: None,
