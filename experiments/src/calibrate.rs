@@ -14,10 +14,16 @@ use crate::error::Result;
 use crate::input::KernelTables;
 
 /// `base` with kernel models that are fitted to one GPU's folder of tables, in the layout of NVIDIA's aiconfigurator.
+/// Its other kernel models stay.
 pub fn from_tables(folder: impl AsRef<Path>, base: &Profile) -> Result<Profile> {
     let tables = KernelTables::read(folder.as_ref())?;
     let mut profile = base.clone();
-    profile.laws.clear();
+    // What was timed on another GPU stays marked so, one kernel model at a time.
+    for model in &mut profile.laws {
+        model.borrowed |= base.borrowed_laws;
+    }
+    profile.borrowed_laws = false;
+    let mut refitted = 0;
     // Kernels that were timed alone come first, since their models take them out of the timings of whole blocks.
     for is_alone in [true, false] {
         for (engine, timings) in &tables.by_engine {
@@ -26,13 +32,27 @@ pub fn from_tables(folder: impl AsRef<Path>, base: &Profile) -> Result<Profile> 
                 .filter(|timing| timing.others.is_empty() == is_alone);
             let timings: Vec<_> = of_this_round.cloned().collect();
             let fitted = KernelModel::fit_operations(engine, &profile, &timings);
+            profile
+                .laws
+                .retain(|old| !fitted.iter().any(|new| takes_place_of(new, old)));
+            refitted += fitted.len();
             profile.laws.extend(fitted);
         }
     }
     let files = tables.files.join(", ");
-    let source = format!("Fitted by `twinfer calibrate --tables` to {files}.");
+    let mut source = format!("Fitted by `twinfer calibrate --tables` to {files}.");
+    if profile.laws.len() > refitted
+        && let Some(earlier) = base.sources.get("laws")
+    {
+        source += &format!(" The others: {earlier}");
+    }
     profile.sources.insert("laws".into(), source);
     Ok(profile)
+}
+
+/// A kernel that was timed on this GPU does better than a borrowed one, under whichever engine.
+fn takes_place_of(new: &KernelModel, old: &KernelModel) -> bool {
+    (new.kernel, new.size) == (old.kernel, old.size) && (new.engine == old.engine || old.borrowed)
 }
 
 /// The profile of the scenario's backend, from timing one rank's share of its model for about half a minute.

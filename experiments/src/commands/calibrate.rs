@@ -1,6 +1,6 @@
 //! `twinfer calibrate`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
 
@@ -19,9 +19,12 @@ pub(super) struct CalibrateArgs {
     /// Fit one GPU's folder of kernel tables instead of timing the scenario's backend
     #[arg(long, value_name = "DIR")]
     tables: Option<PathBuf>,
-    /// Fit the engines' overheads to measured runs instead, given as for `validate`
+    /// Fit the engines' overheads to measured runs instead, given as for `validate`. Repeat it for several
     #[arg(long, value_name = "PATH", conflicts_with = "tables")]
-    measured: Option<PathBuf>,
+    measured: Vec<PathBuf>,
+    /// Corrections to those runs, as for `validate`
+    #[arg(long, value_name = "CSV", requires = "measured")]
+    corrections: Option<PathBuf>,
     /// Start that fit from round guesses, and not from the profile's own figures
     #[arg(long, requires = "measured")]
     from_scratch: bool,
@@ -34,8 +37,8 @@ pub(super) fn run(args: &CalibrateArgs, registry: &Registry) -> Result<Report> {
             "calibrate needs --out DIR, to write the profile into",
         ));
     };
-    if let Some(path) = &args.measured {
-        return report::fitted_profiles(&fit_overheads(path, args, registry)?, &out);
+    if !args.measured.is_empty() {
+        return report::fitted_profiles(&fit_overheads(args, registry)?, &out);
     }
     let profile = match &args.tables {
         Some(folder) => {
@@ -50,8 +53,10 @@ pub(super) fn run(args: &CalibrateArgs, registry: &Registry) -> Result<Report> {
     report::profile(&profile, &out)
 }
 
-fn fit_overheads(path: &Path, args: &CalibrateArgs, registry: &Registry) -> Result<FittedProfiles> {
-    let measurements = Measurements::read(path, args.scenario.scenario.as_deref())?;
+fn fit_overheads(args: &CalibrateArgs, registry: &Registry) -> Result<FittedProfiles> {
+    let scenario = args.scenario.scenario.as_deref();
+    let measurements =
+        Measurements::read_all(&args.measured, scenario, args.corrections.as_deref())?;
     let measurements = with_settings(measurements, &args.scenario.set)?.registry(registry);
     let start = if args.from_scratch {
         StartFrom::Guesses

@@ -1,5 +1,6 @@
 //! `twinfer validate`.
 
+use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -21,9 +22,12 @@ pub(super) struct ValidateArgs {
     /// For a folder: how the server was set up [default: the folder's one TOML file]
     #[arg(long, value_name = "SCENARIO")]
     scenario: Option<String>,
-    /// Predict each deployment by overheads that are fitted to the others alone
+    /// Predict each group of one model, GPU and engine by overheads that are fitted to the others alone
     #[arg(long)]
     cross_validate: bool,
+    /// Then calibrate each group on so many of its own runs, and predict its others
+    #[arg(long, value_name = "N", requires = "cross_validate")]
+    own_runs: Option<NonZeroUsize>,
     /// Override a key in every run, as in hardware.gpu=profile.toml
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
@@ -46,10 +50,10 @@ pub(super) fn run(args: &ValidateArgs, registry: &Registry) -> Result<Report> {
         .registry(registry)
         .keep(Keep::Summary);
     let out = create_out_dir(args.out.as_ref())?;
-    let validation = if args.cross_validate {
-        measurements.cross_validate()?
-    } else {
-        measurements.validate()
+    let validation = match args.own_runs {
+        Some(own_runs) => measurements.cross_validate_calibrated(own_runs)?,
+        None if args.cross_validate => measurements.cross_validate()?,
+        None => measurements.validate(),
     };
     report::validation(&validation, out.as_ref())
 }

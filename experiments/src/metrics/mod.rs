@@ -5,14 +5,17 @@ mod roles;
 mod run;
 mod stats;
 mod summary;
+mod uncertainty;
 
 pub(crate) use collector::Collector;
 pub use roles::{RoleSummary, TransferSummary};
 pub use run::{Keep, Run, StepRow};
 pub use stats::Stats;
+pub(crate) use stats::percentile;
 pub use summary::Summary;
 pub(crate) use summary::{FORMAT, describe_ending};
 pub use twinfer_model::Limit;
 pub use twinfer_scheduler::{
     Emitted, Ending, Observer, Refusal, RequestRecord, StepRecord, TransferRecord,
 };
+pub use uncertainty::{Evidence, Grade, Interval};

@@ -46,7 +46,7 @@ impl Stats {
     }
 }
 
-fn percentile(sorted: &[f64], share: f64) -> f64 {
+pub(crate) fn percentile(sorted: &[f64], share: f64) -> f64 {
     let position = share * (sorted.len() - 1) as f64;
     let below = sorted[position as usize];
     let above = sorted[position.ceil() as usize];

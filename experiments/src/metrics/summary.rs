@@ -9,6 +9,7 @@ use twinfer_scheduler::{Ending, Nanos, RequestRecord};
 
 use super::roles::{RoleSummary, TransferSummary};
 use super::stats::Stats;
+use super::uncertainty::{Evidence, Interval};
 use crate::scenario::Slo;
 
 /// The version of the layout of results.
@@ -117,6 +118,12 @@ pub struct Summary {
     /// In a split deployment, what has the most of its capacity in use: `prefill`, `decode` or `transfer`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bottleneck: Option<String>,
+    /// For a simulation, where 80% of measurements would fall.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interval: Option<Interval>,
+    /// For a simulation, how far it is from what was measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evidence: Option<Evidence>,
 }
 
 /// How a request ended, as `requests.csv` and `failure_reasons` say it.

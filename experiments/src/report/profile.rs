@@ -10,6 +10,9 @@ use crate::error::Result;
 use crate::out_dir::OutDir;
 use crate::validate::FittedProfiles;
 
+/// A report lists the overheads that a fit has moved by more than this share.
+const NOTABLE_MOVE: f64 = 0.05;
+
 /// Writes `profile.toml`, and lists its kernel models with their errors.
 pub fn profile(profile: &Profile, out: &OutDir) -> Result<Report> {
     let path = out.write_text("profile.toml", &profile.to_toml())?;
@@ -31,6 +34,7 @@ pub fn fitted_profiles(fitted: &FittedProfiles, out: &OutDir) -> Result<Report> 
         let stem = Path::new(gpu).file_stem().unwrap_or_default();
         let stem = stem.to_string_lossy().to_lowercase();
         let name = format!("{}.toml", stem.trim_end_matches("_sxm"));
+        lines.extend(moved_constants(&fitted.before[gpu], profile));
         lines.push(describe_file(&out.write_text(&name, &profile.to_toml())?));
         hosts.insert(profile.device.name.clone(), json!(profile.host));
     }
@@ -38,6 +42,32 @@ pub fn fitted_profiles(fitted: &FittedProfiles, out: &OutDir) -> Result<Report> 
     Ok(Report::new(
         json!({"profile": first, "hosts": hosts}),
         lines.join("\n"),
+    ))
+}
+
+/// A table of the overheads that a fit has moved notably. `None` if there are none.
+fn moved_constants(before: &Profile, after: &Profile) -> Option<String> {
+    let mut rows = Vec::new();
+    for (engine, host) in &after.host {
+        let old = json!(before.host(engine));
+        for (name, value) in json!(host).as_object()? {
+            let (from, to) = old[name].as_f64().zip(value.as_f64())?;
+            if (to - from).abs() > NOTABLE_MOVE * from {
+                rows.push(vec![
+                    format!("host.{engine}.{name}"),
+                    from.to_string(),
+                    to.to_string(),
+                ]);
+            }
+        }
+    }
+    if rows.is_empty() {
+        return None;
+    }
+    Some(table(
+        &[&format!("Moved on {}", after.device.name), "from", "to"],
+        1,
+        rows,
     ))
 }
 

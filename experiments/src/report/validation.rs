@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Map, Value, json};
 
 use super::charts::{Chart, Corner, Plot, SeriesStyle};
-use super::output::{Report, table};
+use super::output::{Report, percent, table};
 use super::page::Page;
 use crate::error::Result;
-use crate::metrics::FORMAT;
+use crate::metrics::{FORMAT, Grade, Stats};
 use crate::out_dir::OutDir;
 use crate::validate::{Basis, ErrorGroup, Metric, Prediction, RowId, Validation, ValidationRow};
 
@@ -22,17 +22,23 @@ const PLOTS: [(Metric, &str, &str); 3] = [
 
 /// The errors by group, and the worst rows. Its files are `validation.json`, plots and a page.
 pub fn validation(validation: &Validation, out: Option<&OutDir>) -> Result<Report> {
-    let title = match validation.basis {
-        Basis::CrossValidated => {
-            "Simulated against measured, each deployment left out of its own fit"
-        }
-        Basis::BuiltInRows => {
-            "Simulated against measured, on rows that are among those that the profile is fitted to"
-        }
-        Basis::UsersRows => "Simulated against measured",
-    };
+    let title = &title(validation.basis);
     let groups = validation.groups();
-    let mut lines = vec![group_table(&groups), worst_rows_table(validation)];
+    let mut metrics = Metric::ALL.to_vec();
+    metrics.retain(|&metric| {
+        validation
+            .predictions()
+            .any(|(_, each)| each.comparison(metric).is_some())
+    });
+    let mut lines = if metrics.is_empty() {
+        vec!["Nothing was compared: no row was both simulated and has a measured figure.".into()]
+    } else {
+        vec![
+            group_table(&groups, &metrics),
+            worst_rows_table(validation, &metrics),
+        ]
+    };
+    lines.extend(groups.first().and_then(describe_ranges));
     lines.extend(notes(&validation.rows));
     let text = lines.join("\n");
 
@@ -63,23 +69,85 @@ pub fn validation(validation: &Validation, out: Option<&OutDir>) -> Result<Repor
     Ok(Report::new(json, format!("{title}\n{text}")))
 }
 
-fn group_table(groups: &[ErrorGroup]) -> String {
+fn title(basis: Basis) -> String {
+    let left_out = "each group of a model, a GPU and an engine left out of its own fit";
+    match basis {
+        Basis::CrossValidated => format!("Simulated against measured, {left_out}"),
+        Basis::Calibrated(runs) => {
+            format!("Simulated against measured, {left_out} but for {runs} runs")
+        }
+        Basis::BuiltInRows => {
+            "Simulated against measured, on rows that are among those that the profile is fitted to"
+                .into()
+        }
+        Basis::UsersRows => "Simulated against measured".into(),
+    }
+}
+
+/// What a table calls a metric.
+fn heading(metric: Metric) -> &'static str {
+    match metric {
+        Metric::Ttft => "TTFT",
+        Metric::Tpot => "TPOT",
+        Metric::Throughput => "throughput",
+        Metric::Itl => "ITL",
+        Metric::E2el => "E2EL",
+    }
+}
+
+/// How many of the measurements the ranges hold, and how wide those of TPOT are.
+fn describe_ranges(all: &ErrorGroup) -> Option<String> {
+    let held = |metric: Metric| {
+        Some(format!(
+            "{} of {}",
+            percent(all.errors(metric)?.coverage?),
+            heading(metric)
+        ))
+    };
+    let held: Vec<String> = Metric::ALL.into_iter().filter_map(held).collect();
+    if held.is_empty() {
+        return None;
+    }
+    let ranges = all
+        .predictions
+        .iter()
+        .filter_map(|each| Metric::Tpot.relative_range(&each.run.summary));
+    let widths = ranges
+        .map(|[low, high]| high / low)
+        .filter(|width| width.is_finite());
+    Some(format!(
+        "The 80% ranges hold the measurement for {}. The median range of TPOT spans a factor of {:.2}.",
+        held.join(", "),
+        Stats::of(widths).median
+    ))
+}
+
+fn group_table(groups: &[ErrorGroup], metrics: &[Metric]) -> String {
     let row = |group: &ErrorGroup| {
         let mut cells = vec![group.name.clone(), group.predictions.len().to_string()];
-        cells.extend(Metric::ALL.map(|metric| match group.errors(metric) {
+        cells.extend(metrics.iter().map(|&metric| match group.errors(metric) {
             Some(errors) => format!("{:.1} ({:.0})", errors.percent.median, errors.percent.p90),
             None => String::new(),
         }));
+        cells.push(percent(extrapolated_share(group)));
         cells
     };
-    let header = [
-        "Median error, % (p90)",
-        "rows",
-        "TTFT",
-        "TPOT",
-        "throughput",
-    ];
+    let mut header = vec!["Median error, % (p90)", "rows"];
+    header.extend(metrics.iter().copied().map(heading));
+    header.push("extrapolated");
     table(&header, 1, groups.iter().map(row))
+}
+
+/// The share of a group's rows that have that grade.
+fn extrapolated_share(group: &ErrorGroup) -> f64 {
+    let evidence = group
+        .predictions
+        .iter()
+        .filter_map(|each| each.run.summary.evidence.as_ref());
+    let extrapolated = evidence
+        .filter(|each| each.grade == Grade::Extrapolated)
+        .count();
+    extrapolated as f64 / group.predictions.len() as f64
 }
 
 /// By how many times TPOT or throughput is off, whichever way. TTFT depends too much on the client to count.
@@ -93,25 +161,25 @@ fn badness(prediction: &Prediction) -> f64 {
         .fold(0.0, f64::max)
 }
 
-fn worst_rows_table(validation: &Validation) -> String {
+fn worst_rows_table(validation: &Validation, metrics: &[Metric]) -> String {
     let mut worst: Vec<(&RowId, &Prediction)> = validation.predictions().collect();
     worst.sort_by(|a, b| badness(b.1).total_cmp(&badness(a.1)));
     worst.truncate(WORST_ROWS_SHOWN);
     let row = |(id, prediction): (&RowId, &Prediction)| {
         let mut cells = vec![id.to_string(), prediction.deployment.clone()];
         cells.extend(
-            Metric::ALL.map(|metric| match prediction.comparison(metric) {
-                Some(comparison) => format!("{:+.0}%", 100.0 * comparison.error()),
-                None => String::new(),
-            }),
+            metrics
+                .iter()
+                .map(|&metric| match prediction.comparison(metric) {
+                    Some(comparison) => format!("{:+.0}%", 100.0 * comparison.error()),
+                    None => String::new(),
+                }),
         );
         cells
     };
-    table(
-        &["Worst rows", "", "TTFT", "TPOT", "throughput"],
-        2,
-        worst.into_iter().map(row),
-    )
+    let mut header = vec!["Worst rows", ""];
+    header.extend(metrics.iter().copied().map(heading));
+    table(&header, 2, worst.into_iter().map(row))
 }
 
 /// The rows that were skipped, and the flags that were not modelled.
@@ -140,7 +208,7 @@ fn group_json(group: &ErrorGroup) -> Value {
     by_metric(|metric| {
         let errors = group.errors(metric)?;
         Some(
-            json!({"rows": errors.rows, "median_percent": errors.percent.median, "p90_percent": errors.percent.p90}),
+            json!({"rows": errors.rows, "median_percent": errors.percent.median, "p90_percent": errors.percent.p90, "coverage": errors.coverage}),
         )
     })
 }
@@ -169,16 +237,18 @@ fn row_json(row: &ValidationRow) -> Value {
 fn plots(validation: &Validation) -> Result<Vec<Plot>> {
     let mut plots = Vec::new();
     for (metric, title, unit) in PLOTS {
-        let mut by_model = BTreeMap::<&str, Vec<(f64, f64)>>::new();
+        let mut by_family = BTreeMap::<&str, Vec<(f64, f64)>>::new();
         for (_, prediction) in validation.predictions() {
-            if let Some(each) = prediction.comparison(metric) {
-                by_model
-                    .entry(&prediction.model)
+            if let Some(each) = prediction.comparison(metric)
+                && each.is_trusted
+            {
+                by_family
+                    .entry(&prediction.family)
                     .or_default()
                     .push((each.measured, each.predicted));
             }
         }
-        let measured = || by_model.values().flatten().map(|point| point.0);
+        let measured = || by_family.values().flatten().map(|point| point.0);
         let (Some(lowest), Some(highest)) =
             (measured().reduce(f64::min), measured().reduce(f64::max))
         else {
@@ -191,8 +261,8 @@ fn plots(validation: &Validation) -> Result<Vec<Plot>> {
         );
         chart.is_logarithmic = true;
         chart.legend = Corner::UpperLeft;
-        for (model, points) in by_model {
-            chart.add(model, SeriesStyle::Dots, points);
+        for (family, points) in by_family {
+            chart.add(family, SeriesStyle::Dots, points);
         }
         chart.add(
             "exact",

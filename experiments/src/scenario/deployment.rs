@@ -57,6 +57,13 @@ impl Deployment {
         warnings.map(String::as_str)
     }
 
+    /// This deployment if all that the cost model prices took `factor` times as long.
+    pub(crate) fn slowed_by(&self, factor: f64) -> Self {
+        let mut slowed = self.clone();
+        slowed.scenario.slowdown *= factor;
+        slowed
+    }
+
     pub(crate) fn log_warnings(&self) {
         for warning in self.warnings() {
             tracing::warn!("{warning}");

@@ -12,6 +12,7 @@ mod group;
 mod hardware;
 mod model;
 mod registry;
+mod report;
 mod resolved;
 mod sections;
 mod slo;

@@ -17,6 +17,9 @@ const PUBLISHED_SPELLINGS: [(&str, &str); 5] = [
     ("INSTRUCT", "Instruct"),
 ];
 
+/// The parts of a published name that do not make it another model.
+const NAME_VARIANTS: [&str; 4] = ["-fp8", "-nvfp4", "-instruct", "meta-"];
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct ModelSettings {
     pub(crate) name: String,
@@ -99,6 +102,16 @@ impl ModelSettings {
     pub(crate) fn read(&self, config: &Path) -> Result<ModelSpec> {
         let spec = read_config(config, self.quantization)?;
         Ok(self.with_module_formats(spec))
+    }
+
+    /// Its name without the publisher, the precision and the like.
+    pub(crate) fn plain_name(&self) -> String {
+        let last_part = self.name.rsplit('/').next().unwrap_or_default();
+        let mut name = last_part.to_lowercase();
+        for variant in NAME_VARIANTS {
+            name = name.replace(variant, "");
+        }
+        name
     }
 
     /// The name under which an engine finds the model. A preset gets its publisher's spelling.

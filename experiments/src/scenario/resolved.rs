@@ -13,6 +13,7 @@ use super::group::{GroupPlan, GroupSettings};
 use super::hardware::HardwareSettings;
 use super::model::ModelSettings;
 use super::registry::Registry;
+use super::report::ReportSettings;
 use super::sections::{Sections, to_table};
 use super::slo::Slo;
 use super::workload::{SYNTHETIC_KEYS, WorkloadSettings};
@@ -45,7 +46,10 @@ pub struct Scenario {
     /// As the user gave it.
     pub(crate) document: Document,
     pub(super) step_cost: Option<StepCostFactory>,
+    /// Multiplies all that the cost model prices, to show what an error of it would do.
+    pub(crate) slowdown: f64,
     hardware: HardwareSettings,
+    report: ReportSettings,
 }
 
 impl Scenario {
@@ -82,7 +86,9 @@ impl Scenario {
             registry: registry.clone(),
             document,
             step_cost: None,
+            slowdown: 1.0,
             hardware,
+            report: strict("report", sections.report)?,
         })
     }
 
@@ -166,6 +172,9 @@ impl Scenario {
         add("router", router_parameters);
         add("workload", to_table(&self.workload)?);
         add("slo", to_table(self.slo)?);
+        if self.report.interval.is_some() {
+            add("report", to_table(self.report)?);
+        }
         Ok(sections.to_string())
     }
 
@@ -194,6 +203,11 @@ impl Scenario {
                 || self.registry.routers.is_closure(&group.engine.router)
         };
         self.has_own_step_cost() || self.groups.iter().any(uses_closure)
+    }
+
+    /// An interval may take further simulations, which a closure would notice, so with one it must be asked for.
+    pub(crate) fn wants_interval(&self) -> bool {
+        self.report.interval.unwrap_or(!self.uses_closures())
     }
 
     /// The links over which KV caches go from prefill to decode workers.

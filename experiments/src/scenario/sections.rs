@@ -13,6 +13,7 @@ use super::group::GroupSettings;
 use super::hardware::HardwareSettings;
 use super::model::ModelSettings;
 use super::registry::Registry;
+use super::report::ReportSettings;
 use super::slo::Slo;
 use super::workload::WorkloadSettings;
 use crate::error::{Error, Locate, Result};
@@ -32,6 +33,7 @@ pub(super) struct Sections {
     router: Table,
     pub(super) workload: Table,
     pub(super) slo: Table,
+    pub(super) report: Table,
     #[serde(rename = "sweep")]
     _sweep: Table,
 }
@@ -46,6 +48,7 @@ pub(crate) fn check_key(dotted: &str) -> Result<()> {
         "engine" | "prefill" | "decode" => (key, field_names::<EngineSettings>()),
         "workload" => (key, field_names::<WorkloadSettings>()),
         "slo" => (key, field_names::<Slo>()),
+        "report" => (key, field_names::<ReportSettings>()),
         _ => (section, field_names::<Sections>()),
     };
     if known.contains(&name) {

@@ -1,6 +1,8 @@
 //! Playing a scenario on either twin: [`simulate`] on the simulator and, with the feature `engine`, `run` on the real
 //! engine. The same scheduler makes the decisions for both, and both give a [`Run`](crate::metrics::Run).
 
+mod evidence;
+mod interval;
 mod options;
 #[cfg(feature = "engine")]
 mod real;
@@ -9,9 +11,11 @@ mod real_time;
 mod replay;
 mod simulate;
 
+pub(crate) use evidence::{Assessment, from_track_record};
+pub(crate) use interval::add_uncertainty;
 pub use options::RunOptions;
 #[cfg(feature = "engine")]
 pub use real::*;
 pub use replay::{Mismatch, Replay, RunRecording, VllmReplay, VllmStep, replay};
-pub(crate) use simulate::simulate_quietly;
 pub use simulate::{simulate, simulate_with};
+pub(crate) use simulate::{simulate_observed, simulate_quietly};

@@ -80,13 +80,18 @@ pub(super) struct Playback<'a> {
 }
 
 impl Playback<'_> {
+    /// `None` for a program's own arrivals.
+    pub(super) fn workload(&self) -> Option<&Workload> {
+        match &self.requests {
+            RequestSource::Workload(workload) => Some(workload),
+            RequestSource::Own(_) => None,
+        }
+    }
+
     /// Whether any request has an image. `None` for a program's own arrivals.
     #[cfg(feature = "engine")]
     pub(super) fn has_images(&self) -> Option<bool> {
-        match &self.requests {
-            RequestSource::Workload(workload) => Some(workload.has_images()),
-            RequestSource::Own(_) => None,
-        }
+        self.workload().map(Workload::has_images)
     }
 
     /// Gives `twin` the two ends, and sums up what it does with them.

@@ -3,6 +3,7 @@
 use twinfer_scheduler::{Arrivals, Observer};
 use twinfer_sim::{Simulation, TimeBreakdown, WorkerGroup};
 
+use super::interval::add_uncertainty;
 use super::options::RunOptions;
 use crate::error::Result;
 use crate::metrics::{Collector, Keep, Run};
@@ -22,7 +23,8 @@ pub fn simulate(scenario: &Scenario) -> Result<Run> {
     simulate_with(scenario, RunOptions::new())
 }
 
-/// Simulates a scenario with a program's own arrivals or observer.
+/// Simulates a scenario with a program's own arrivals or observer. Arrivals cannot be played twice, so with them the
+/// summary has no `interval` or `evidence`.
 pub fn simulate_with(scenario: &Scenario, options: RunOptions) -> Result<Run> {
     scenario.warn_of_unused_keys();
     let deployment = scenario.deploy()?;
@@ -30,6 +32,7 @@ pub fn simulate_with(scenario: &Scenario, options: RunOptions) -> Result<Run> {
     deployment.log_warnings();
     tracing::info!("simulating {}", scenario.title());
 
+    let workload = playback.workload().cloned();
     let mut breakdowns = Vec::new();
     let mut run = playback.play(&deployment, |arrivals, observer| {
         breakdowns = play(&deployment, arrivals, observer)?;
@@ -37,6 +40,10 @@ pub fn simulate_with(scenario: &Scenario, options: RunOptions) -> Result<Run> {
     })?;
     run.set_time_breakdowns(&breakdowns);
     tracing::info!("simulated {} steps", run.summary.steps);
+    if let Some(workload) = &workload {
+        let again = |other: &Deployment| simulate_quietly(other, workload, Keep::Summary);
+        add_uncertainty(&mut run.summary, &deployment, workload, again)?;
+    }
     Ok(run)
 }
 
@@ -46,7 +53,25 @@ pub(crate) fn simulate_quietly(
     workload: &Workload,
     keep: Keep,
 ) -> Result<Run> {
-    let mut collector = Collector::new(deployment.scenario.engine().stream_interval, keep);
+    collect(
+        deployment,
+        workload,
+        Collector::new(deployment.scenario.engine().stream_interval, keep),
+    )
+}
+
+/// The same with an observer, and no records kept.
+pub(crate) fn simulate_observed(
+    deployment: &Deployment,
+    workload: &Workload,
+    observer: &mut dyn Observer,
+) -> Result<Run> {
+    let mut collector = Collector::new(deployment.scenario.engine().stream_interval, Keep::Summary);
+    collector.forward_to(observer);
+    collect(deployment, workload, collector)
+}
+
+fn collect(deployment: &Deployment, workload: &Workload, mut collector: Collector) -> Result<Run> {
     let breakdowns = play(deployment, &mut workload.arrivals(), &mut collector)?;
     let mut run = collector.finish(deployment, Some(workload.mean_lengths()));
     run.set_time_breakdowns(&breakdowns);
@@ -78,7 +103,7 @@ pub(super) fn new_simulation(deployment: &Deployment) -> Result<Simulation> {
         let group = WorkerGroup::new(&plan.shard, &plan.settings.engine, profile, seed);
         groups.push(match deployment.own_step_cost(plan) {
             Some(cost) => group.with_step_cost(cost),
-            None => group,
+            None => group.slowed_by(scenario.slowdown),
         });
     }
     let links = scenario.transfer_links();

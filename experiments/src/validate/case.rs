@@ -2,37 +2,49 @@
 
 use std::sync::Arc;
 
-use twinfer_sim::Host;
+use twinfer_model::EngineVersion;
+use twinfer_sim::{Host, MeasuredGroup, Profile};
 
 use super::measurement::{Figure, Measurement};
 use super::validation::{Comparison, Prediction};
 use crate::error::{Error, Result};
-use crate::metrics::Keep;
+use crate::metrics::{Keep, Run};
 use crate::scenario::{Deployment, Registry, Scenario};
-use crate::twins::simulate_quietly;
+use crate::twins::{Assessment, add_uncertainty, simulate_quietly};
 use crate::workload::Workload;
-
-/// The parts of a published name that do not make it another model.
-const NAME_VARIANTS: [&str; 4] = ["-fp8", "-nvfp4", "-instruct", "meta-"];
 
 #[derive(Clone)]
 pub(super) struct Case {
     pub(super) deployment: Deployment,
     pub(super) workload: Workload,
     pub(super) figures: Vec<Figure>,
-    /// `hardware.gpu`, as the measurement has it.
-    pub(super) gpu: String,
+    /// The run alone, as a track record has it. A cross-validation leaves out all runs of one group together.
+    pub(super) group: MeasuredGroup,
+    /// Its group, version, format and features. Runs that agree in these share their quirks.
+    pub(super) recipe: String,
 }
 
 impl Case {
     pub(super) fn new(measurement: &Measurement, registry: &Registry) -> Result<Self> {
         let settings = measurement.settings.clone().map_err(Error::unsupported)?;
         let scenario = Scenario::resolve(settings, registry)?;
+        let deployment = scenario.deploy()?;
+        let workload = Workload::new(&scenario)?;
+        let group = Assessment::of(&deployment, &workload).wanted;
+        let recipe = (
+            group.shape,
+            &group.gpu,
+            &group.engine,
+            &group.versions,
+            &group.formats,
+            &group.features,
+        );
         Ok(Self {
-            deployment: scenario.deploy()?,
-            workload: Workload::new(&scenario)?,
+            recipe: format!("{recipe:?}"),
+            deployment,
+            workload,
             figures: measurement.figures.clone(),
-            gpu: scenario.gpu_name().into(),
+            group,
         })
     }
 
@@ -41,53 +53,65 @@ impl Case {
         self.deployment.scenario.engine().preset.engine()
     }
 
-    /// What a cross-validation leaves out together.
-    pub(super) fn deployment_name(&self) -> String {
-        let scenario = &self.deployment.scenario;
-        format!(
-            "{} on {}, {}, TP{}",
-            self.model(),
-            scenario.profile().device.name,
-            self.engine(),
-            scenario.engine().tensor_parallel_size
-        )
+    pub(super) fn version(&self) -> Option<EngineVersion> {
+        self.deployment.scenario.engine().version
     }
 
-    /// Simulates it under its profile's overheads, or else under `host`.
-    pub(super) fn predict(&self, host: Option<Host>, keep: Keep) -> Result<Prediction> {
-        let mut deployment = self.deployment.clone();
-        if let Some(host) = host {
-            let profile = Arc::make_mut(&mut deployment.scenario.profile);
-            profile.host.insert(self.engine().into(), host);
+    /// `hardware.gpu`, as the measurement has it.
+    pub(super) fn gpu(&self) -> &str {
+        self.deployment.scenario.gpu_name()
+    }
+
+    pub(super) fn has_trusted_figure(&self) -> bool {
+        self.figures.iter().any(|figure| figure.is_trusted)
+    }
+
+    /// The overheads that its profile gives it.
+    pub(super) fn host(&self) -> Host {
+        let profile = self.deployment.scenario.profile();
+        profile.host_of_version(self.engine(), self.version())
+    }
+
+    /// This case under a changed profile.
+    pub(super) fn with_profile(&self, change: impl FnOnce(&mut Profile)) -> Self {
+        let mut case = self.clone();
+        change(Arc::make_mut(&mut case.deployment.scenario.profile));
+        case
+    }
+
+    pub(super) fn predict(&self, keep: Keep) -> Result<Prediction> {
+        self.judge(self.simulate(keep)?)
+    }
+
+    pub(super) fn simulate(&self, keep: Keep) -> Result<Run> {
+        let run = simulate_quietly(&self.deployment, &self.workload, keep)?;
+        if run.summary.completed == 0 {
+            let reasons = serde_json::json!(run.summary.failure_reasons);
+            return Err(Error::no_result(format!("no request completes: {reasons}")));
         }
-        let run = simulate_quietly(&deployment, &self.workload, keep)?;
-        let compare = |&Figure {
-                           statistic,
-                           value,
-                           is_trusted,
-                       }: &Figure| Comparison {
-            metric: statistic.metric,
-            key: statistic.key,
-            measured: value,
-            is_trusted,
-            predicted: (statistic.of)(&run.summary),
-        };
+        Ok(run)
+    }
+
+    /// Gives its simulated `run` an interval, and holds that run to the measurement.
+    pub(super) fn judge(&self, mut run: Run) -> Result<Prediction> {
+        let again = |other: &Deployment| simulate_quietly(other, &self.workload, Keep::Summary);
+        add_uncertainty(&mut run.summary, &self.deployment, &self.workload, again)?;
+        let MeasuredGroup {
+            model, gpu, engine, ..
+        } = self.group.clone();
+        let tensor_parallel_size = self.deployment.scenario.engine().tensor_parallel_size;
         Ok(Prediction {
-            model: self.model(),
-            gpu: deployment.scenario.profile().device.name.clone(),
-            engine: self.engine().into(),
-            deployment: self.deployment_name(),
-            comparisons: self.figures.iter().map(compare).collect(),
+            deployment: format!("{model} on {gpu}, {engine}, TP{tensor_parallel_size}"),
+            family: self.group.family.clone(),
+            model,
+            gpu,
+            engine,
+            comparisons: self
+                .figures
+                .iter()
+                .map(|figure| Comparison::new(figure, &run.summary))
+                .collect(),
             run,
         })
-    }
-
-    fn model(&self) -> String {
-        let path = self.deployment.scenario.model_name();
-        let mut name = path.rsplit('/').next().unwrap_or_default().to_lowercase();
-        for variant in NAME_VARIANTS {
-            name = name.replace(variant, "");
-        }
-        name
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::Path;
 
-use super::measurement::Measurement;
+use super::measurement::{Measurement, RowId};
 use super::table::{CORRECTION_COLUMNS, Corrections};
 use super::{bench_results, table};
 use crate::error::{Locate, Result};
@@ -40,7 +40,14 @@ fn read_corrected(
     let mut rows = Vec::new();
     for path in paths {
         rows.extend(if path.is_dir() || bench_results::is_result_file(path) {
-            bench_results::read(path, scenario)?
+            let mut results = bench_results::read(path, scenario)?;
+            // The files of different folders often have the same name.
+            if paths.len() > 1 && path.is_dir() {
+                for result in &mut results {
+                    result.id = RowId::Text(path.join(result.id.to_string()).display().to_string());
+                }
+            }
+            results
         } else {
             table::read(&read_text(path, MAX_DATA_MIB)?, corrections).at(path.display())?
         });

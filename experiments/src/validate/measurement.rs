@@ -18,10 +18,20 @@ pub enum Metric {
     Tpot,
     /// Tokens per second.
     Throughput,
+    /// Inter-token latency.
+    Itl,
+    /// End-to-end latency.
+    E2el,
 }
 
 impl Metric {
-    pub(crate) const ALL: [Self; 3] = [Self::Ttft, Self::Tpot, Self::Throughput];
+    pub(crate) const ALL: [Self; 5] = [
+        Self::Ttft,
+        Self::Tpot,
+        Self::Throughput,
+        Self::Itl,
+        Self::E2el,
+    ];
 
     /// Its key in JSON.
     pub(crate) fn name(self) -> &'static str {
@@ -29,7 +39,21 @@ impl Metric {
             Self::Ttft => "ttft",
             Self::Tpot => "tpot",
             Self::Throughput => "throughput",
+            Self::Itl => "itl",
+            Self::E2el => "e2el",
         }
+    }
+
+    /// The ends of its 80% range, as shares of the prediction.
+    pub(crate) fn relative_range(self, summary: &Summary) -> Option<[f64; 2]> {
+        let interval = summary.interval?;
+        let (range, predicted) = match self {
+            Self::Ttft => (interval.mean_ttft_ms, summary.mean_ttft_ms),
+            Self::Tpot => (interval.mean_tpot_ms, summary.mean_tpot_ms),
+            Self::Throughput => (interval.output_throughput, summary.output_throughput),
+            Self::Itl | Self::E2el => return None,
+        };
+        Some(range.map(|end| end / predicted))
     }
 }
 
@@ -56,6 +80,9 @@ impl Statistic {
     pub(super) const MEDIAN_TTFT: Self = statistic!(Ttft, median_ttft_ms);
     pub(super) const MEAN_TPOT: Self = statistic!(Tpot, mean_tpot_ms);
     pub(super) const MEDIAN_TPOT: Self = statistic!(Tpot, median_tpot_ms);
+    pub(super) const MEDIAN_ITL: Self = statistic!(Itl, median_itl_ms);
+    pub(super) const MEAN_E2EL: Self = statistic!(E2el, mean_e2el_ms);
+    pub(super) const OUTPUT_TOKENS: Self = statistic!(Throughput, output_throughput);
     pub(super) const TOTAL_TOKENS: Self = statistic!(Throughput, total_token_throughput);
     pub(super) const TOTAL_TOKENS_PER_GPU: Self =
         statistic!(Throughput, total_token_throughput_per_gpu);

@@ -1,13 +1,15 @@
 //! A set of measured runs, and what can be done with it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 use std::path::Path;
 
 use serde::Serialize;
-use twinfer_sim::{Host, Profile};
+use twinfer_sim::Profile;
 
 use super::case::Case;
-use super::fit::{OverheadFit, StartFrom};
+use super::cross_validation::CrossValidation;
+use super::fit::{StartFrom, calibrate};
 use super::labels::UnknownLabel;
 use super::measurement::Measurement;
 use super::table::Corrections;
@@ -45,6 +47,8 @@ pub struct Measurements {
 pub struct FittedProfiles {
     /// One for each `hardware.gpu` of the runs.
     pub by_gpu: BTreeMap<String, Profile>,
+    /// The same profiles before the fit.
+    pub(crate) before: BTreeMap<String, Profile>,
     /// The GPU of the first run.
     pub first_gpu: String,
     /// What they are fitted to, as in `12 runs in measured.csv`.
@@ -115,39 +119,75 @@ impl Measurements {
 
     /// Predicts each run under its profile as it is. One that cannot be simulated has the reason in its row.
     pub fn validate(&self) -> Validation {
-        self.predict(&HashMap::new(), self.basis)
+        let (cases, outline) = self.cases();
+        let bar = progress::bar(cases.len() as u64, "rows");
+        let predictions = parallel::map(&cases, |case| {
+            let prediction = case.predict(self.keep);
+            bar.inc(1);
+            prediction
+        });
+        self.validation(outline, predictions, self.basis)
     }
 
-    /// Predicts each deployment under overheads that are fitted to the others alone.
+    /// Predicts each group of one model, GPU and engine under overheads that are fitted, from the start, to the other
+    /// groups alone.
     pub fn cross_validate(&self) -> Result<Validation> {
-        let cases = self.cases();
-        let fit = OverheadFit::new(cases.iter().collect(), StartFrom::Guesses)?;
-        let hosts = fit.without_each_deployment();
-        Ok(self.predict(&hosts, Basis::CrossValidated))
+        let (cases, outline) = self.cases_to_fit()?;
+        let predictions = CrossValidation::new(&cases)?.predictions(self.keep);
+        Ok(self.validation(outline, predictions, Basis::CrossValidated))
+    }
+
+    /// The same, but each group is then calibrated on `own_runs` of its own runs, and its others are predicted. That
+    /// shows what so many measurements of a new deployment are worth.
+    pub fn cross_validate_calibrated(&self, own_runs: NonZeroUsize) -> Result<Validation> {
+        let (cases, outline) = self.cases_to_fit()?;
+        let predictions =
+            CrossValidation::new(&cases)?.predictions_after_calibrating(own_runs.get(), self.keep);
+        Ok(self.validation(outline, predictions, Basis::Calibrated(own_runs)))
     }
 
     /// Fits the engines' overheads to the runs that can be simulated.
     pub fn fit_overheads(&self, start: StartFrom) -> Result<FittedProfiles> {
-        let cases = self.cases();
-        let fit = OverheadFit::new(cases.iter().collect(), start)?;
+        let (cases, _) = self.cases_to_fit()?;
+        let mut cases_by_gpu = BTreeMap::<&str, Vec<&Case>>::new();
+        for case in &cases {
+            cases_by_gpu.entry(case.gpu()).or_default().push(case);
+        }
+        let fresh = match start {
+            StartFrom::Guesses => Some(CrossValidation::new(&cases)?.fit_to_all()),
+            StartFrom::Profile => None,
+        };
         let source = format!("{} runs in {}", cases.len(), self.name);
-        Ok(FittedProfiles {
-            by_gpu: fit.profiles(&source),
-            first_gpu: cases[0].gpu.clone(),
+        let mut fitted = FittedProfiles {
+            by_gpu: BTreeMap::new(),
+            before: BTreeMap::new(),
+            first_gpu: cases[0].gpu().into(),
             source,
-        })
+        };
+        for (gpu, own_cases) in cases_by_gpu {
+            let before = own_cases[0].deployment.scenario.profile();
+            let mut profile = match &fresh {
+                Some((fit, record)) => {
+                    let mut profile = before.clone();
+                    fit.apply(&mut profile, own_cases[0].engine());
+                    profile.track_record = record.clone();
+                    profile
+                }
+                None => calibrate(&own_cases)?,
+            };
+            let note = format!(
+                "Fitted by `twinfer calibrate --measured` to {}.",
+                fitted.source
+            );
+            profile.sources.insert("host".into(), note);
+            fitted.before.insert(gpu.into(), before.clone());
+            fitted.by_gpu.insert(gpu.into(), profile);
+        }
+        Ok(fitted)
     }
 
-    /// The runs that can be simulated.
-    fn cases(&self) -> Vec<Case> {
-        let runs = self.rows.iter().zip(labels::find(&self.rows));
-        runs.filter(|(_, unknown)| unknown.is_none())
-            .filter_map(|(row, _)| Case::new(row, &self.registry).ok())
-            .collect()
-    }
-
-    /// `hosts` has the overheads, by deployment, that take the place of the profile's.
-    fn predict(&self, hosts: &HashMap<String, Host>, basis: Basis) -> Validation {
+    /// The runs that can be simulated, and why the others cannot.
+    fn cases(&self) -> (Vec<Case>, Outline) {
         let unknown = labels::find(&self.rows);
         let unknown_labels = labels::count(unknown.iter().flatten());
         for UnknownLabel {
@@ -162,35 +202,58 @@ impl Measurements {
             );
         }
         let runs: Vec<_> = self.rows.iter().zip(unknown).collect();
-        let bar = progress::bar(runs.len() as u64, "rows");
-        let rows = parallel::map(&runs, |(measurement, unknown)| {
-            let case = match unknown {
-                Some(label) => Err(Error::unsupported(label.reason.clone())),
-                None => Case::new(measurement, &self.registry),
-            };
-            let prediction = case.and_then(|case| predict_case(&case, hosts, self.keep));
-            bar.inc(1);
-            ValidationRow {
-                id: measurement.id.clone(),
-                prediction,
-                unmodelled_flags: measurement.unmodelled_flags.clone(),
-            }
+        let attempts = parallel::map(&runs, |(measurement, unknown)| match unknown {
+            Some(label) => Err(Error::unsupported(label.reason.clone())),
+            None => Case::new(measurement, &self.registry),
         });
+        let mut cases = Vec::new();
+        let mut deployed = Vec::new();
+        for attempt in attempts {
+            deployed.push(attempt.map(|case| cases.push(case)));
+        }
+        (
+            cases,
+            Outline {
+                deployed,
+                unknown_labels,
+            },
+        )
+    }
+
+    fn cases_to_fit(&self) -> Result<(Vec<Case>, Outline)> {
+        let (cases, outline) = self.cases();
+        if !cases.iter().any(Case::has_trusted_figure) {
+            return Err(Error::no_result(
+                "no row can be simulated and has a measured figure; `twinfer validate` says why",
+            ));
+        }
+        Ok((cases, outline))
+    }
+
+    /// `predictions` has one for each case.
+    fn validation(
+        &self,
+        outline: Outline,
+        predictions: Vec<Result<Prediction>>,
+        basis: Basis,
+    ) -> Validation {
+        let mut predictions = predictions.into_iter();
+        let row = |(measurement, deployed): (&Measurement, Result<()>)| ValidationRow {
+            id: measurement.id.clone(),
+            prediction: deployed.and_then(|()| predictions.next().expect("each case has one")),
+            unmodelled_flags: measurement.unmodelled_flags.clone(),
+        };
         Validation {
-            rows,
-            unknown_labels,
+            rows: self.rows.iter().zip(outline.deployed).map(row).collect(),
+            unknown_labels: outline.unknown_labels,
             basis,
         }
     }
 }
 
-fn predict_case(case: &Case, hosts: &HashMap<String, Host>, keep: Keep) -> Result<Prediction> {
-    let host = hosts.get(&case.deployment_name()).cloned();
-    let prediction = case.predict(host, keep)?;
-    let summary = &prediction.run.summary;
-    if summary.completed == 0 {
-        let reasons = serde_json::json!(summary.failure_reasons);
-        return Err(Error::no_result(format!("no request completes: {reasons}")));
-    }
-    Ok(prediction)
+/// Which rows became cases.
+struct Outline {
+    /// For each row, why it did not.
+    deployed: Vec<Result<()>>,
+    unknown_labels: Vec<UnknownLabel>,
 }

@@ -1,13 +1,16 @@
 //! The simulator against measured serving. Start from [`Measurements`].
 
 mod bench_results;
+mod bench_run;
 mod case;
+mod cross_validation;
 mod files;
 mod fit;
 mod labels;
 mod measurement;
 mod measurements;
 mod table;
+mod track_record;
 mod validation;
 
 pub use fit::StartFrom;

@@ -1,11 +1,12 @@
 //! Predictions beside their measurements, and the errors by group.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 
 use super::labels::UnknownLabel;
-use super::measurement::{Metric, RowId};
+use super::measurement::{Figure, Metric, RowId};
 use crate::error::Result;
-use crate::metrics::{Run, Stats};
+use crate::metrics::{Run, Stats, Summary};
 
 /// The simulator's predictions for some measured runs.
 #[derive(Debug)]
@@ -25,6 +26,8 @@ pub(crate) enum Basis {
     BuiltInRows,
     UsersRows,
     CrossValidated,
+    /// Cross-validated, after a calibration on so many of each group's own runs.
+    Calibrated(NonZeroUsize),
 }
 
 /// One measured run.
@@ -45,11 +48,13 @@ pub struct ValidationRow {
 pub struct Prediction {
     /// The model, whatever its precision.
     pub model: String,
+    /// The model's family, such as `hybrid MoE`.
+    pub family: String,
     /// The GPU, as its profile names it.
     pub gpu: String,
     /// `vllm` or `sglang`.
     pub engine: String,
-    /// Those and the tensor-parallel size: what a cross-validation leaves out together.
+    /// Those and the tensor-parallel size.
     pub deployment: String,
     /// The simulated run.
     pub run: Run,
@@ -78,9 +83,30 @@ pub struct Comparison {
     pub predicted: f64,
     /// Whether fits and the errors of groups count it. They leave out an outlier, and the TTFT of a cold start.
     pub is_trusted: bool,
+    /// Whether the measurement lies in the prediction's 80% range, if it has one. A median or a figure for each GPU
+    /// takes the range of the summary's own figure, in proportion.
+    pub is_in_interval: Option<bool>,
 }
 
 impl Comparison {
+    pub(super) fn new(figure: &Figure, summary: &Summary) -> Self {
+        let statistic = figure.statistic;
+        let predicted = (statistic.of)(summary);
+        let holds_measurement =
+            |[low, high]: [f64; 2]| (low..=high).contains(&(figure.value / predicted));
+        Self {
+            metric: statistic.metric,
+            key: statistic.key,
+            measured: figure.value,
+            predicted,
+            is_trusted: figure.is_trusted,
+            is_in_interval: statistic
+                .metric
+                .relative_range(summary)
+                .map(holds_measurement),
+        }
+    }
+
     /// Predicted over measured.
     pub fn ratio(&self) -> f64 {
         self.predicted / self.measured
@@ -96,7 +122,7 @@ impl Comparison {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ErrorGroup<'a> {
-    /// `all`, a GPU, an engine, a model, or one of each.
+    /// `all`, a GPU, an engine, a family, a model, or a model with a GPU and an engine.
     pub name: String,
     /// Its members.
     pub predictions: Vec<&'a Prediction>,
@@ -110,6 +136,8 @@ pub struct MetricErrors {
     pub rows: usize,
     /// The sizes of their errors, in percent.
     pub percent: Stats,
+    /// The share of the measurements that lie in their 80% ranges, of those that have one.
+    pub coverage: Option<f64>,
 }
 
 impl ErrorGroup<'_> {
@@ -117,12 +145,21 @@ impl ErrorGroup<'_> {
     pub fn errors(&self, metric: Metric) -> Option<MetricErrors> {
         let members = self.predictions.iter();
         let comparisons = members.filter_map(|prediction| prediction.comparison(metric));
-        let trusted = comparisons.filter(|each| each.is_trusted);
-        let sizes: Vec<f64> = trusted.map(|each| 100.0 * each.error().abs()).collect();
+        let trusted: Vec<&Comparison> = comparisons.filter(|each| each.is_trusted).collect();
+        let sizes: Vec<f64> = trusted
+            .iter()
+            .map(|each| 100.0 * each.error().abs())
+            .collect();
         if sizes.is_empty() {
             return None;
         }
+        let ranged: Vec<bool> = trusted
+            .iter()
+            .filter_map(|each| each.is_in_interval)
+            .collect();
+        let held = ranged.iter().filter(|&&is_held| is_held).count();
         Some(MetricErrors {
+            coverage: (!ranged.is_empty()).then(|| held as f64 / ranged.len() as f64),
             rows: sizes.len(),
             percent: Stats::of(sizes),
         })
@@ -136,12 +173,13 @@ impl Validation {
         rows.filter_map(|row| Some((&row.id, row.prediction.as_ref().ok()?)))
     }
 
-    /// All predictions, then those of each GPU, engine and model, and of each combination.
+    /// All predictions, then those of each GPU, engine, family and model, and of each model, GPU and engine together.
     pub fn groups(&self) -> Vec<ErrorGroup<'_>> {
-        let groupings: [fn(&Prediction) -> String; 5] = [
+        let groupings: [fn(&Prediction) -> String; 6] = [
             |_| "all".into(),
             |each| each.gpu.clone(),
             |each| each.engine.clone(),
+            |each| each.family.clone(),
             |each| each.model.clone(),
             |each| format!("{}, {}, {}", each.model, each.gpu, each.engine),
         ];

@@ -66,7 +66,11 @@ impl Workload {
         Clients::new(requests, &self.settings)
     }
 
-    #[cfg(feature = "engine")]
+    /// Whether requests come at set times. Otherwise a slower server only stretches the whole run.
+    pub(crate) fn follows_a_clock(&self) -> bool {
+        self.trace.is_some() || self.settings.request_rate.is_some_and(f64::is_finite)
+    }
+
     pub(crate) fn has_images(&self) -> bool {
         self.image_shape.is_some()
     }

@@ -1,4 +1,4 @@
-//! The version of a run that states only a day: that of a nightly build, or its own.
+//! The engine version of a row, which many rows state only indirectly.
 
 use jiff::civil::{Date, date};
 use twinfer_model::EngineVersion;
@@ -65,29 +65,53 @@ const SGLANG_RELEASES: &[(&str, Date)] = &[
     ("1.0.1", date(2026, 12, 19)),
 ];
 
-/// The version that the row states, or else the latest release on its day. `None` if it says neither.
+/// The day of the median public run. A figure that was published is seldom of the newest version.
+const USUAL_PUBLISHED_DAY: Date = date(2026, 3, 11);
+
+/// The version that the row states, or that its notes name, or else the latest release on its day. `None` if it says
+/// nothing of its age, and names no `source` either.
 pub(super) fn engine_version(cells: &Cells) -> Result<Option<EngineVersion>> {
     let stated = cells.text("engine_version")?;
     if let Ok(version) = stated.parse() {
         return Ok(Some(version));
     }
-    let mut parts = stated.split('-');
-    let built = parts.find_map(|part| Date::strptime("%Y%m%d", part).ok());
-    let day = match built {
-        Some(day) => Some(day),
-        None => cells.read("date", |row, column| {
-            unambiguous_day(row.text(column)).ok_or_else(|| {
-                let problem =
-                    "is not plainly one day; write it like 2026-03-04, or give the engine_version";
-                row.error(column, problem)
-            })
-        })?,
+    let engine = cells.word("engine")?;
+    let releases = if engine == "sglang" {
+        SGLANG_RELEASES
+    } else {
+        VLLM_RELEASES
     };
-    let releases = match cells.word("engine")?.as_str() {
-        "sglang" => SGLANG_RELEASES,
-        _ => VLLM_RELEASES,
-    };
-    Ok(day.and_then(|day| latest_on(day, releases).parse().ok()))
+    if let Some(day) = day_of_run(cells)? {
+        return Ok(latest_on(day, releases).parse().ok());
+    }
+    let notes = cells.word("notes")?;
+    let mut after_engine = notes.split(&engine).skip(1);
+    if let Some(version) = after_engine.find_map(|text| text.parse().ok()) {
+        return Ok(Some(version));
+    }
+    if cells.text("source")?.is_empty() {
+        return Ok(None);
+    }
+    Ok(latest_on(USUAL_PUBLISHED_DAY, releases).parse().ok())
+}
+
+/// That in the name of a nightly build, or else the row's `date`.
+fn day_of_run(cells: &Cells) -> Result<Option<Date>> {
+    let mut parts = cells.text("engine_version")?.split('-');
+    if let Some(built) = parts.find_map(|part| Date::strptime("%Y%m%d", part).ok()) {
+        return Ok(Some(built));
+    }
+    // The date is only a hint, so one that cannot be read is no error.
+    let day = cells.read("date", |row, column| {
+        let day = unambiguous_day(row.text(column));
+        if day.is_none() {
+            let problem =
+                "is not plainly one day, so it gives no version; write it like 2026-03-04";
+            tracing::warn!("{}", row.error(column, problem));
+        }
+        Ok(day)
+    })?;
+    Ok(day.flatten())
 }
 
 /// The first of `releases` stands for all before it.
