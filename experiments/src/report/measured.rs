@@ -173,7 +173,7 @@ fn latencies_of_both(comparison: &TwinComparison) -> Result<Plot> {
             ("simulated", &comparison.simulated),
             ("measured", &comparison.measured.run),
         ] {
-            chart.add_distribution(twin, run.requests.iter().filter_map(latency));
+            chart.add_distribution(twin, run.requests.iter().filter_map(latency), None);
         }
         chart
     };

@@ -4,6 +4,7 @@
 //! an [`OutDir`].
 
 mod charts;
+mod headline;
 #[cfg(feature = "engine")]
 mod kernels;
 #[cfg(feature = "engine")]

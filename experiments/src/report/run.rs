@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use twinfer_scheduler::RequestRecord;
 
+use super::headline::headline;
 use super::output::Report;
 use super::page::Page;
 use super::summary::describe_run;
@@ -35,7 +36,12 @@ pub fn simulation(scenario: &Scenario, run: &Run, out: Option<&OutDir>) -> Resul
     json["kind"] = "simulated".into();
     let report = Report::new(
         json,
-        format!("Simulated: {}\n{}", scenario.title(), describe_run(run)),
+        format!(
+            "Simulated: {}\n{}\n\n{}",
+            scenario.title(),
+            headline(scenario, &run.summary),
+            describe_run(run)
+        ),
     );
     if let Some(out) = out {
         write_run(&scenario.deploy()?, run, &report, out)?;

@@ -8,6 +8,7 @@ use super::memory::memory_parts;
 use crate::error::Result;
 use crate::metrics::{RoleSummary, Run, StepRow};
 use crate::scenario::Deployment;
+use crate::validate::Metric;
 
 /// The points on a curve over time.
 const TIME_BINS: usize = 240;
@@ -20,7 +21,7 @@ struct RoleNames {
 }
 
 pub(super) fn all(deployment: &Deployment, run: &Run) -> Result<Vec<Plot>> {
-    let mut plots = vec![latencies(&run.requests)?];
+    let mut plots = vec![latencies(run)?];
     let mut first_worker = 0;
     for (group, (role_name, role)) in deployment.groups.iter().zip(run.summary.roles()) {
         let mut names = RoleNames::default();
@@ -45,18 +46,24 @@ pub(super) fn all(deployment: &Deployment, run: &Run) -> Result<Vec<Plot>> {
     Ok(plots)
 }
 
-fn latencies(requests: &[RequestRecord]) -> Result<Plot> {
-    let chart = |name: &str, latency: fn(&RequestRecord) -> Option<f64>| {
-        let completed = requests
+/// The band gives every request the range of the mean, in proportion.
+fn latencies(run: &Run) -> Result<Plot> {
+    let chart = |name: &str, metric: Metric, latency: fn(&RequestRecord) -> Option<f64>| {
+        let completed = run
+            .requests
             .iter()
             .filter(|request| request.ending.is_success());
         let mut chart = Chart::of_latency(name);
-        chart.add_distribution(name, completed.filter_map(latency));
+        chart.add_distribution(
+            name,
+            completed.filter_map(latency),
+            metric.relative_range(&run.summary),
+        );
         chart
     };
     let charts = [
-        chart("TTFT", RequestRecord::ttft_ms),
-        chart("TPOT", RequestRecord::tpot_ms),
+        chart("TTFT", Metric::Ttft, RequestRecord::ttft_ms),
+        chart("TPOT", Metric::Tpot, RequestRecord::tpot_ms),
     ];
     Chart::plot("latency", &charts)
 }

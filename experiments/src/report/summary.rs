@@ -40,19 +40,23 @@ pub(super) fn describe_run(run: &Run) -> String {
 
 /// A sentence on how many requests run at once, and why no more.
 pub(super) fn describe_fit(RequestFit { fit, tokens }: RequestFit) -> String {
-    let limit = match fit.limit {
-        Limit::MaxNumSeqs => format!("max_num_seqs (memory would hold {})", fit.by_memory),
-        Limit::MaxNumBatchedTokens => format!(
-            "max_num_batched_tokens (memory would hold {})",
-            fit.by_memory
-        ),
-        Limit::GdnState => "the memory for GDN state".into(),
-        _ => "the memory for attention KV".into(),
-    };
+    let mut limit = name_of(fit.limit).to_owned();
+    if matches!(fit.limit, Limit::MaxNumSeqs | Limit::MaxNumBatchedTokens) {
+        limit += &format!(" (memory would hold {})", fit.by_memory);
+    }
     format!(
         "{} requests of {tokens} tokens fit at once; the limit is {limit}.",
         fit.requests
     )
+}
+
+pub(super) fn name_of(limit: Limit) -> &'static str {
+    match limit {
+        Limit::MaxNumSeqs => "max_num_seqs",
+        Limit::MaxNumBatchedTokens => "max_num_batched_tokens",
+        Limit::GdnState => "the memory for GDN state",
+        _ => "the memory for attention KV",
+    }
 }
 
 fn throughput_table(summary: &Summary) -> String {

@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use serde_json::{Map, Value, json};
 
+use super::headline::describe_evidence;
 use super::output::{Report, percent, table};
 use super::page::Page;
 use super::sweep_labels::{Labeller, all_keys, describe, setting_text};
@@ -13,7 +14,7 @@ use crate::metrics::{FORMAT, Summary};
 use crate::out_dir::OutDir;
 use crate::sweep::{LoadAxis, Point, PointResult, ShardResult, SweepResult, ci95, mean};
 
-/// The most candidates of a search, and the most infeasible points, that the terminal shows.
+/// The most infeasible points that the terminal shows.
 const MAX_SHOWN: usize = 12;
 
 // The columns of `points.csv` after the settings: keys of a point's summary, and then of the point itself.
@@ -49,7 +50,7 @@ pub fn sweep(sweep: &SweepResult, out: Option<&OutDir>) -> Result<Report> {
             .count();
         let pruned = sweep.pruned.len();
         lines.push(format!(
-            "{simulated} candidates were simulated, and {pruned} more cannot reach the best one's load."
+            "{simulated} candidates were simulated, and {pruned} more cannot come near the best one's load."
         ));
     }
     lines.extend(describe_infeasible(sweep, &labeller));
@@ -75,7 +76,17 @@ pub fn sweep(sweep: &SweepResult, out: Option<&OutDir>) -> Result<Report> {
             describe(&labeller.labels(winner))
         ));
         lines.extend(commands.iter().map(|command| format!("  {command}")));
-        json["winner"] = json!({"index": index, "settings": winner.settings, "commands": commands});
+        let tied: Vec<usize> = (0..sweep.points.len())
+            .filter(|&other| sweep.points[other].tied)
+            .collect();
+        lines.extend(describe_ties(tied.len()));
+        let summary = winner
+            .result
+            .as_ref()
+            .ok()
+            .map(|result| &result.runs[0].summary);
+        lines.extend(summary.and_then(describe_evidence));
+        json["winner"] = json!({"index": index, "settings": winner.settings, "commands": commands, "tied": tied});
     }
 
     let text = lines.join("\n");
@@ -110,7 +121,11 @@ pub fn shard(shard: &ShardResult) -> Result<Report> {
 /// A search shows its best candidates, and a grid every point. `None` if there is none.
 fn points_table(sweep: &SweepResult, labeller: &Labeller) -> Option<String> {
     let shown: Vec<(usize, &PointResult)> = if sweep.is_search {
-        sweep.ranked().into_iter().take(MAX_SHOWN).collect()
+        sweep
+            .ranked()
+            .into_iter()
+            .take(SweepResult::LEADING_CANDIDATES)
+            .collect()
     } else {
         sweep.finished().collect()
     };
@@ -118,8 +133,8 @@ fn points_table(sweep: &SweepResult, labeller: &Labeller) -> Option<String> {
     let labels = labeller.labels(&sweep.points[first]);
     let mut header: Vec<&str> = labels.iter().map(|label| label.name.as_str()).collect();
     header.extend(sweep.load_axis.map(|axis| match axis {
-        LoadAxis::Users => "most users",
-        LoadAxis::Rate => "most req/s",
+        LoadAxis::Users => "most users (80% range)",
+        LoadAxis::Rate => "most req/s (80% range)",
     }));
     header.extend([
         "req/s",
@@ -130,6 +145,9 @@ fn points_table(sweep: &SweepResult, labeller: &Labeller) -> Option<String> {
         "in SLO",
         "front",
     ]);
+    if sweep.is_search {
+        header.push("");
+    }
 
     let row = |(index, result): (usize, &PointResult)| {
         let point = &sweep.points[index];
@@ -140,6 +158,9 @@ fn points_table(sweep: &SweepResult, labeller: &Labeller) -> Option<String> {
             .collect();
         cells.extend(figure_cells(result));
         cells.push(if point.pareto { "*" } else { "" }.into());
+        if sweep.is_search {
+            cells.push(if point.tied { "tied" } else { "" }.into());
+        }
         cells
     };
     Some(table(&header, labels.len(), shown.into_iter().map(row)))
@@ -153,7 +174,13 @@ fn figure_cells(result: &PointResult) -> Vec<String> {
     let mut cells = Vec::new();
     if let Some(load) = result.max_load {
         // At most two decimals, and none for users.
-        cells.push(((load * 100.0).round() / 100.0).to_string());
+        let rounded = |load: f64| (load * 100.0).round() / 100.0;
+        cells.push(match result.max_load_interval {
+            Some([low, high]) => {
+                format!("{} ({} to {})", rounded(load), rounded(low), rounded(high))
+            }
+            None => rounded(load).to_string(),
+        });
     }
     cells.extend([
         with_interval(|summary| summary.request_throughput),
@@ -164,6 +191,17 @@ fn figure_cells(result: &PointResult) -> Vec<String> {
         result.slo_attainment().map(percent).unwrap_or_default(),
     ]);
     cells
+}
+
+fn describe_ties(count: usize) -> Option<String> {
+    let subject = match count {
+        0 => return None,
+        1 => "One other candidate is".to_owned(),
+        _ => format!("{count} other candidates are"),
+    };
+    Some(format!(
+        "{subject} tied with it: the simulator's error between layouts is larger than their difference."
+    ))
 }
 
 fn describe_infeasible(sweep: &SweepResult, labeller: &Labeller) -> Vec<String> {
@@ -197,6 +235,8 @@ fn point_json(point: &Point) -> Value {
         "tokens_per_s_per_user": result.tokens_per_s_per_user(),
         "tokens_per_s_per_gpu": result.tokens_per_s_per_gpu(),
         "max_load": result.max_load,
+        "max_load_interval": result.max_load_interval,
+        "tied": point.tied,
         "summary": summary,
         "ci95": intervals,
     })
@@ -226,6 +266,9 @@ fn summary_over_seeds(result: &PointResult) -> (Value, Map<String, Value>) {
         if summaries.iter().any(|each| each[key] != *figure) {
             *figure = mean(&values).into();
         }
+    }
+    if let Some(interval) = result.interval() {
+        means["interval"] = json!(interval);
     }
     (means, intervals)
 }

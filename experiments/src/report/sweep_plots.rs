@@ -88,6 +88,9 @@ fn front(dots: &[Dot], series: &SeriesByName) -> Chart {
         "output tokens/s per user",
         "input and output tokens/s per GPU",
     );
+    if let Some(band) = band_of_front(dots) {
+        chart.add_band(band);
+    }
     for (name, dots) in series {
         let name = if name.is_empty() { "points" } else { name };
         chart.add(name, SeriesStyle::Dots, dots.iter().copied().map(place));
@@ -95,6 +98,27 @@ fn front(dots: &[Dot], series: &SeriesByName) -> Chart {
     let on_front = dots.iter().filter(|dot| dot.pareto).map(place);
     chart.add("Pareto front", SeriesStyle::Guide, left_to_right(on_front));
     chart
+}
+
+/// The front at the slow and at the fast end of its points' intervals. `None` if fewer than two have one.
+fn band_of_front(dots: &[Dot]) -> Option<[Vec<(f64, f64)>; 2]> {
+    let mut slow = Vec::new();
+    let mut fast = Vec::new();
+    for Dot { result, .. } in dots.iter().filter(|dot| dot.pareto) {
+        let Some(interval) = result.interval() else {
+            continue;
+        };
+        let per_output_token =
+            result.tokens_per_s_per_gpu() / result.mean(|summary| summary.output_throughput);
+        let [shortest_ms, longest_ms] = interval.mean_tpot_ms;
+        let [least, most] = interval.output_throughput;
+        slow.push((1e3 / longest_ms, least * per_output_token));
+        fast.push((1e3 / shortest_ms, most * per_output_token));
+    }
+    if slow.len() < 2 {
+        return None;
+    }
+    Some([slow, fast].map(|edge| left_to_right(edge.into_iter())))
 }
 
 /// `None` unless some point has both a load and a goodput.

@@ -18,6 +18,9 @@ pub struct Slo {
 }
 
 impl Slo {
+    /// The share of the requests that must meet it for a run to, unless a sweep asks for another.
+    pub(crate) const USUAL_ATTAINMENT: f64 = 0.9;
+
     /// Bounds on TTFT and TPOT.
     pub fn new(ttft_ms: f64, tpot_ms: f64) -> Self {
         Self {

@@ -4,21 +4,15 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::grid::{Grid, Settings};
-use super::load_axis::{LoadAxis, rung_of};
+use super::max_load::LoadSearch;
 use super::point::{Point, PointResult};
 use super::store::Store;
 use crate::error::{Error, Result};
 use crate::metrics::{Keep, Run};
 use crate::scenario::{Deployment, Scenario, ScenarioBuilder};
-use crate::twins::simulate_quietly;
+use crate::twins::{add_uncertainty, simulate_quietly};
 use crate::workload::Workload;
 
-// The search for the most load starts here, climbs by one factor and falls by the other, and then bisects.
-const FIRST_LOAD: f64 = 8.0;
-const CLIMB_FACTOR: f64 = 2.0;
-const FALL_FACTOR: f64 = 8.0;
-/// A candidate that misses the SLO this many rungs below the best load so far is given up.
-const RUNGS_OF_DOUBT: i32 = 2;
 /// A seed is saved as a TOML integer, which has a sign.
 const SEED_MASK: u64 = i64::MAX as u64;
 
@@ -65,8 +59,7 @@ impl Evaluator {
     /// With `to_beat`, the most load is looked for only if the SLO holds at about that one. A fault in a point, even a
     /// panic in the user's policy, makes it infeasible and no more.
     pub(super) fn evaluate(&self, settings: &Settings, to_beat: Option<f64>) -> Point {
-        let attempt = AssertUnwindSafe(|| self.try_evaluate(settings, to_beat));
-        let result = catch_unwind(attempt).unwrap_or_else(|payload| Err(panicked(&*payload)));
+        let result = catching_panics(|| self.try_evaluate(settings, to_beat));
         tracing::debug!(
             feasible = result.is_ok(),
             "evaluated {}",
@@ -76,95 +69,108 @@ impl Evaluator {
             settings: settings.clone(),
             result,
             pareto: false,
+            tied: false,
         }
+    }
+
+    /// A point's result with its ranges. `None` if its most load was not found, or a further simulation fails.
+    pub(super) fn with_ranges(&self, point: &Point) -> Option<PointResult> {
+        let axis = self.grid.max_load?;
+        let max_load = point.max_load()?;
+        let mut result = point.result.as_ref().ok()?.clone();
+        let add =
+            || LoadSearch::new(self, axis, &point.settings)?.add_ranges(&mut result, max_load);
+        catching_panics(add).ok()?;
+        Some(result)
+    }
+
+    /// The load from which another candidate ties with this one. `None` if its most load was not found.
+    pub(super) fn tying_load(&self, point: &Point) -> Option<f64> {
+        let axis = self.grid.max_load?;
+        let max_load = point.max_load()?;
+        let find = || Ok(LoadSearch::new(self, axis, &point.settings)?.tying_load(max_load));
+        Some(catching_panics(find).unwrap_or(max_load))
     }
 
     fn try_evaluate(&self, settings: &Settings, to_beat: Option<f64>) -> Result<PointResult> {
+        if let Some(axis) = self.grid.max_load {
+            return LoadSearch::new(self, axis, settings)?.unless_beaten(to_beat);
+        }
         let deployment = self.deploy(settings)?;
         let workload = Workload::new(&deployment.scenario)?;
-        let Some(axis) = self.grid.max_load else {
-            return self.simulate_seeds(&deployment, &workload);
-        };
-        let simulate_at = |rung: i32| {
-            let loaded = axis.apply(&workload, axis.load_at(rung));
-            self.simulate_seeds(&deployment, &loaded)
-        };
-        if let Some(load) = to_beat {
-            let result = simulate_at(rung_of(load) - RUNGS_OF_DOUBT)?;
-            if !self.meets_slo(&result) {
-                return Ok(result);
-            }
-        }
-        self.find_max_load(axis, simulate_at)
+        let mut result = self.simulate_seeds(&deployment, &workload)?;
+        self.add_intervals(&mut result, &deployment, &workload)?;
+        Ok(result)
     }
 
-    fn meets_slo(&self, result: &PointResult) -> bool {
-        let attainment = result.slo_attainment();
-        attainment.is_some_and(|share| share >= self.grid.attainment)
-    }
-
-    fn find_max_load(
+    pub(super) fn simulate_seeds(
         &self,
-        axis: LoadAxis,
-        simulate_at: impl Fn(i32) -> Result<PointResult>,
+        deployment: &Deployment,
+        workload: &Workload,
     ) -> Result<PointResult> {
-        // Fall until the SLO is met.
-        let mut lowest_missed = None;
-        let mut highest_met = rung_of(FIRST_LOAD);
-        let mut best = simulate_at(highest_met)?;
-        while !self.meets_slo(&best) {
-            if highest_met == axis.lowest_rung() {
-                return Err(misses_at_any_load(&best));
-            }
-            lowest_missed = Some(highest_met);
-            highest_met = (highest_met - rung_of(FALL_FACTOR)).max(axis.lowest_rung());
-            best = simulate_at(highest_met)?;
-        }
-        // Climb until it is missed, and bisect.
-        while let Some(rung) = next_rung(axis, highest_met, lowest_missed) {
-            let result = simulate_at(rung)?;
-            if self.meets_slo(&result) {
-                highest_met = rung;
-                best = result;
-            } else {
-                lowest_missed = Some(rung);
-            }
-        }
-        best.max_load = Some(axis.load_at(highest_met));
-        Ok(best)
-    }
-
-    fn simulate_seeds(&self, deployment: &Deployment, workload: &Workload) -> Result<PointResult> {
-        let first_seed = workload.settings.seed;
-        let mut deployment = deployment.clone();
-        let mut workload = workload.clone();
         let mut runs = Vec::new();
         for nth in 0..self.grid.seeds {
-            workload.settings.seed = first_seed.wrapping_add(nth.into()) & SEED_MASK;
-            deployment.scenario.workload = workload.settings.clone();
-            runs.push(self.simulate_or_recall(&deployment, &workload)?);
+            let (deployment, workload) = with_seed(nth, deployment, workload);
+            runs.push(self.simulate_or_recall(&deployment, &workload, self.keep)?);
         }
-        let max_load = None;
-        Ok(PointResult { runs, max_load })
+        Ok(PointResult {
+            runs,
+            max_load: None,
+            max_load_interval: None,
+        })
     }
 
-    fn simulate_or_recall(&self, deployment: &Deployment, workload: &Workload) -> Result<Run> {
+    /// Gives each seed's summary its interval and its evidence.
+    pub(super) fn add_intervals(
+        &self,
+        result: &mut PointResult,
+        deployment: &Deployment,
+        workload: &Workload,
+    ) -> Result<()> {
+        for (nth, run) in (0..).zip(&mut result.runs) {
+            let (deployment, workload) = with_seed(nth, deployment, workload);
+            let again =
+                |other: &Deployment| self.simulate_or_recall(other, &workload, Keep::Summary);
+            add_uncertainty(&mut run.summary, &deployment, &workload, again)?;
+        }
+        Ok(())
+    }
+
+    fn simulate_or_recall(
+        &self,
+        deployment: &Deployment,
+        workload: &Workload,
+        keep: Keep,
+    ) -> Result<Run> {
         let Some(store) = &self.store else {
-            return simulate_quietly(deployment, workload, self.keep);
+            return simulate_quietly(deployment, workload, keep);
         };
         let file_name = store.file_name(&deployment.scenario, workload)?;
         // The store has no records, and its names cannot tell whether a closure's data has changed.
         let may_be_stale = deployment.scenario.uses_closures() && !self.is_merging;
-        if self.keep == Keep::Summary
+        if keep == Keep::Summary
             && !may_be_stale
             && let Some(summary) = store.read(&file_name)
         {
             return Ok(Run::from_summary(summary));
         }
-        let run = simulate_quietly(deployment, workload, self.keep)?;
+        let run = simulate_quietly(deployment, workload, keep)?;
         store.write(&file_name, &run.summary)?;
         Ok(run)
     }
+}
+
+/// The two under the seed that is `nth` after the workload's own.
+fn with_seed(nth: u32, deployment: &Deployment, workload: &Workload) -> (Deployment, Workload) {
+    let mut workload = workload.clone();
+    workload.settings.seed = workload.settings.seed.wrapping_add(nth.into()) & SEED_MASK;
+    let mut deployment = deployment.clone();
+    deployment.scenario.workload = workload.settings.clone();
+    (deployment, workload)
+}
+
+fn catching_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| Err(panicked(&*payload)))
 }
 
 fn panicked(payload: &(dyn Any + Send)) -> Error {
@@ -172,21 +178,4 @@ fn panicked(payload: &(dyn Any + Send)) -> Error {
     let literal = payload.downcast_ref::<&str>().copied();
     let message = formatted.or(literal).unwrap_or("it gave no message");
     Error::no_result(format!("the simulation panicked: {message}"))
-}
-
-/// `None` once the most load is known.
-fn next_rung(axis: LoadAxis, highest_met: i32, lowest_missed: Option<i32>) -> Option<i32> {
-    match lowest_missed {
-        Some(lowest_missed) => axis.rung_between(highest_met, lowest_missed),
-        None if highest_met == axis.highest_rung() => None,
-        None => Some((highest_met + rung_of(CLIMB_FACTOR)).min(axis.highest_rung())),
-    }
-}
-
-fn misses_at_any_load(at_lowest: &PointResult) -> Error {
-    let ttft = at_lowest.mean(|summary| summary.median_ttft_ms);
-    let tpot = at_lowest.mean(|summary| summary.median_tpot_ms);
-    Error::no_result(format!(
-        "it misses the SLO at any load: alone, a request has a TTFT of {ttft:.0} ms and a TPOT of {tpot:.1} ms"
-    ))
 }

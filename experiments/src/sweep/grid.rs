@@ -8,12 +8,11 @@ use toml::{Table, Value};
 use super::load_axis::LoadAxis;
 use crate::error::{Error, Locate, Result, require};
 use crate::input::strict;
-use crate::scenario::{Document, check_key};
+use crate::scenario::{Document, Slo, check_key};
 
 pub(super) const MAX_POINTS: usize = 100_000;
 const MAX_SEEDS: u32 = 1000;
 const MAX_SEARCH_GPUS: u32 = 4096;
-const DEFAULT_ATTAINMENT: f64 = 0.9;
 
 // What is swept when nothing else is.
 const DEFAULT_RATE_MULTIPLIERS: [f64; 5] = [0.25, 0.5, 1.0, 2.0, 4.0];
@@ -54,7 +53,7 @@ impl Default for Grid {
             points: Vec::new(),
             seeds: 1,
             max_load: None,
-            attainment: DEFAULT_ATTAINMENT,
+            attainment: Slo::USUAL_ATTAINMENT,
             gpus: None,
             exhaustive: false,
         }

@@ -6,6 +6,7 @@ mod builder;
 mod evaluator;
 mod grid;
 mod load_axis;
+mod max_load;
 mod point;
 mod result;
 mod search;

@@ -2,7 +2,7 @@
 
 use super::grid::Settings;
 use crate::error::Result;
-use crate::metrics::{Run, Summary};
+use crate::metrics::{Interval, Run, Summary};
 
 /// The 97.5th percentile of Student's t, for one to four degrees of freedom.
 const STUDENT_T: [f64; 4] = [12.706, 4.303, 3.182, 2.776];
@@ -19,6 +19,14 @@ pub struct Point {
     pub result: Result<PointResult>,
     /// Whether no other point is at least as good in tokens per GPU and per user, and better in one.
     pub pareto: bool,
+    /// In a search, whether it is another than the winner and cannot be told from it.
+    pub tied: bool,
+}
+
+impl Point {
+    pub(super) fn max_load(&self) -> Option<f64> {
+        self.result.as_ref().ok()?.max_load
+    }
 }
 
 /// The simulations of a feasible point.
@@ -29,6 +37,8 @@ pub struct PointResult {
     pub runs: Vec<Run>,
     /// The most load that meets the SLO, where that was looked for and found. The runs are at that load.
     pub max_load: Option<f64>,
+    /// Where 80% of measurements of that load would fall. In a search only the best candidates have it.
+    pub max_load_interval: Option<[f64; 2]>,
 }
 
 impl PointResult {
@@ -40,6 +50,25 @@ impl PointResult {
     /// Half the width of that mean's 95% confidence interval. `None` with one seed.
     pub fn ci95(&self, figure: impl Fn(&Summary) -> f64) -> Option<f64> {
         ci95(&self.values(figure))
+    }
+
+    /// The seeds' intervals, each end the mean of theirs.
+    pub fn interval(&self) -> Option<Interval> {
+        let intervals: Option<Vec<Interval>> =
+            self.runs.iter().map(|run| run.summary.interval).collect();
+        let intervals = intervals?;
+        let ends = |range: fn(&Interval) -> [f64; 2]| {
+            [0, 1].map(|end| {
+                mean(&Vec::from_iter(
+                    intervals.iter().map(|each| range(each)[end]),
+                ))
+            })
+        };
+        Some(Interval {
+            mean_ttft_ms: ends(|each| each.mean_ttft_ms),
+            mean_tpot_ms: ends(|each| each.mean_tpot_ms),
+            output_throughput: ends(|each| each.output_throughput),
+        })
     }
 
     /// The mean share of requests that met the SLO, if there is one.

@@ -16,7 +16,7 @@ use crate::{parallel, progress};
 pub struct SweepResult {
     /// In the order of the grid, whose last axis varies fastest.
     pub points: Vec<Point>,
-    /// Candidates of a search that cannot win, and so were not simulated.
+    /// Candidates of a search that cannot win or tie, and so were not simulated.
     pub pruned: Vec<Settings>,
     /// What was turned up, if the most load was looked for.
     pub load_axis: Option<LoadAxis>,
@@ -56,11 +56,42 @@ impl Evaluator {
             base: self.base.clone(),
         };
         result.mark_pareto_front();
+        if is_search {
+            self.mark_ties(&mut result);
+        }
+        self.add_ranges(&mut result);
         Ok(result)
+    }
+
+    fn mark_ties(&self, sweep: &mut SweepResult) {
+        let Some(winner) = sweep.winner_index() else {
+            return;
+        };
+        let tying_load = self.tying_load(&sweep.points[winner]);
+        for (index, point) in sweep.points.iter_mut().enumerate() {
+            point.tied = index != winner && point.max_load() >= tying_load;
+        }
+    }
+
+    /// The ranges of the points whose most load was found. Each takes two more searches for that load.
+    fn add_ranges(&self, sweep: &mut SweepResult) {
+        let mut indices: Vec<usize> = sweep.ranked().iter().map(|&(index, _)| index).collect();
+        if sweep.is_search {
+            indices.truncate(SweepResult::LEADING_CANDIDATES);
+        }
+        let results = parallel::map(&indices, |&index| self.with_ranges(&sweep.points[index]));
+        for (index, result) in indices.into_iter().zip(results) {
+            if let Some(result) = result {
+                sweep.points[index].result = Ok(result);
+            }
+        }
     }
 }
 
 impl SweepResult {
+    /// The best so many candidates of a search get ranges, and are shown.
+    pub(crate) const LEADING_CANDIDATES: usize = 12;
+
     /// The point that takes the most load within the SLO, if that was looked for. Otherwise the one with the most
     /// goodput per GPU or, with no SLO, throughput per GPU.
     pub fn winner(&self) -> Option<&Point> {

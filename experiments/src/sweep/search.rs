@@ -184,7 +184,7 @@ impl Evaluator {
     }
 
     /// Branch and bound. Returns the points that were evaluated, in the order of `candidates`, and the candidates
-    /// that were passed over because their bound is below the best load so far.
+    /// that were passed over because their bound is too low to tie with the best so far.
     pub(super) fn search(
         &self,
         candidates: &[Settings],
@@ -197,19 +197,26 @@ impl Evaluator {
 
         let mut evaluated: Vec<Option<Point>> = candidates.iter().map(|_| None).collect();
         let mut pruned = Vec::new();
-        let mut best_load: Option<f64> = None;
+        let mut best_load = 0.0;
+        let mut to_beat: Option<f64> = None;
         for round in most_promising_first.chunks(CANDIDATES_PER_ROUND) {
-            let could_win = |&index: &usize| best_load.is_none_or(|best| bounds[index] >= best);
+            let could_win = |&index: &usize| to_beat.is_none_or(|load| bounds[index] >= load);
             let (hopeful, hopeless): (Vec<_>, Vec<_>) = round.iter().copied().partition(could_win);
             pruned.extend(hopeless.iter().map(|&index| candidates[index].clone()));
 
             let points = parallel::map(&hopeful, |&index| {
-                self.evaluate(&candidates[index], best_load)
+                self.evaluate(&candidates[index], to_beat)
             });
-            let loads = points
+            let load_of = |point: &Point| point.max_load().unwrap_or(0.0);
+            let best = points
                 .iter()
-                .filter_map(|point| point.result.as_ref().ok()?.max_load);
-            best_load = loads.chain(best_load).reduce(f64::max);
+                .max_by(|a, b| load_of(a).total_cmp(&load_of(b)));
+            if let Some(best) = best
+                && load_of(best) > best_load
+            {
+                best_load = load_of(best);
+                to_beat = self.tying_load(best);
+            }
             for (index, point) in hopeful.into_iter().zip(points) {
                 evaluated[index] = Some(point);
             }

@@ -42,7 +42,12 @@ impl Store {
     pub(super) fn file_name(&self, scenario: &Scenario, workload: &Workload) -> Result<String> {
         let mut trace = DefaultHasher::new();
         workload.hash_trace(&mut trace);
-        let loaded = format!("{:?} {:?}", scenario.model(), scenario.profile());
+        let loaded = format!(
+            "{:?} {:?} {}",
+            scenario.model(),
+            scenario.profile(),
+            scenario.slowdown
+        );
         Ok(self.name((scenario.to_toml()?, loaded, trace.finish())) + ".json")
     }
 

@@ -6,7 +6,7 @@ use twinfer_sim::{ErrorRanges, MeasuredGroup, Profile, TrackRecord};
 use crate::metrics::{Evidence, Grade, Summary};
 use crate::scenario::{MeanLengths, Scenario};
 
-/// Fewer runs than this cannot speak for their family.
+/// A group of fewer runs than this cannot speak for its family.
 const MIN_NEIGHBOUR_RUNS: usize = 10;
 /// A context counts as measured up to this many times the longest that was.
 const CONTEXT_REACH: f64 = 1.5;
@@ -168,30 +168,30 @@ impl Assessment<'_> {
             "a {} model on a GPU of the {} generation",
             wanted.family, wanted.generation
         );
-        match self.neighbours() {
-            None => gaps.push(format!(
-                "There is no {engine} run of {kind}{}.",
-                self.nearest()
-            )),
-            Some(all) if all.runs < MIN_NEIGHBOUR_RUNS => {
+        if let Some(all) = self.neighbours() {
+            if let Some((version, oldest)) = wanted.versions.first().zip(all.versions.first())
+                && version < oldest
+            {
                 gaps.push(format!(
-                    "There are too few {engine} runs of {kind}{}.",
-                    self.nearest()
+                    "The {engine} runs of {kind} begin at version {oldest}."
                 ));
             }
-            Some(all) => {
-                if let Some((version, oldest)) = wanted.versions.first().zip(all.versions.first())
-                    && version < oldest
-                {
-                    gaps.push(format!("No {engine} run of {kind} is older than {oldest}."));
-                }
-                if !reaches_context(&all, wanted) {
-                    let longest = all.longest_context;
-                    gaps.push(format!(
-                        "No {engine} run of {kind} had requests of over {longest} tokens."
-                    ));
-                }
+            if !reaches_context(&all, wanted) {
+                let longest = all.longest_context;
+                gaps.push(format!(
+                    "The {engine} runs of {kind} have requests of up to {longest} tokens."
+                ));
             }
+        } else {
+            let amount = if self.groups().any(|group| self.is_kin(group)) {
+                "are too few"
+            } else {
+                "are no"
+            };
+            gaps.push(format!(
+                "There {amount} {engine} runs of {kind}{}.",
+                self.nearest()
+            ));
         }
         for feature in &wanted.features {
             let had_it = |group: &MeasuredGroup| {
@@ -221,13 +221,18 @@ impl Assessment<'_> {
         ))
     }
 
-    /// All the runs of the same family, generation and engine, as one group.
-    fn neighbours(&self) -> Option<MeasuredGroup> {
+    /// Whether a group has the scenario's family, generation and engine.
+    fn is_kin(&self, group: &MeasuredGroup) -> bool {
         let wanted = &self.wanted;
-        let mut neighbours = self.groups().filter(|group| {
-            (&group.family, &group.generation, &group.engine)
-                == (&wanted.family, &wanted.generation, &wanted.engine)
-        });
+        (&group.family, &group.generation, &group.engine)
+            == (&wanted.family, &wanted.generation, &wanted.engine)
+    }
+
+    /// Those of such groups that are large enough, as one.
+    fn neighbours(&self) -> Option<MeasuredGroup> {
+        let mut neighbours = self
+            .groups()
+            .filter(|group| self.is_kin(group) && group.runs >= MIN_NEIGHBOUR_RUNS);
         let mut all = neighbours.next()?.clone();
         for group in neighbours {
             all.absorb(group);

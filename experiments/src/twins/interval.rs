@@ -35,14 +35,17 @@ pub(crate) fn add_uncertainty(
     if scenario.wants_interval()
         && let Some(errors) = assessment.errors(evidence.grade)
     {
-        let at_slowdown = |factor: f64| {
-            Ok(if workload.follows_a_clock() {
-                Figures::of(&simulate(&deployment.slowed_by(factor))?.summary)
-            } else {
-                Figures::of(summary).stretched_by(factor)
-            })
+        let ends = if workload.follows_a_clock() {
+            let at_slowdown = |factor: f64| {
+                Ok(Figures::of(
+                    &simulate(&deployment.slowed_by(factor))?.summary,
+                ))
+            };
+            through_the_queue(errors, at_slowdown)?
+        } else {
+            in_proportion(errors, Figures::of(summary))
         };
-        summary.interval = Some(interval(Figures::of(summary), errors, at_slowdown)?);
+        summary.interval = Some(interval(Figures::of(summary), ends));
     }
     summary.evidence = Some(evidence);
     Ok(())
@@ -64,35 +67,40 @@ impl Figures {
             throughput: summary.output_throughput,
         }
     }
-
-    fn stretched_by(self, factor: f64) -> Self {
-        Self {
-            ttft_ms: self.ttft_ms * factor,
-            tpot_ms: self.tpot_ms * factor,
-            throughput: self.throughput / factor,
-        }
-    }
 }
 
-/// The error in TPOT is one in speed, and goes through the queue. TTFT then gets what its own error has beyond that.
-fn interval(
-    predicted: Figures,
+/// Where requests wait for each other and not for a clock, a slower server stretches the whole run alike.
+fn in_proportion(errors: ErrorRanges, predicted: Figures) -> [Figures; 2] {
+    [0, 1].map(|end| Figures {
+        ttft_ms: predicted.ttft_ms * errors.ttft[end],
+        tpot_ms: predicted.tpot_ms * errors.tpot[end],
+        throughput: predicted.throughput * errors.throughput[end],
+    })
+}
+
+/// The error in TPOT is one in speed, so the run is played again at each end of its range. TTFT then gets what its own
+/// error has beyond that.
+fn through_the_queue(
     errors: ErrorRanges,
     at_slowdown: impl Fn(f64) -> Result<Figures>,
-) -> Result<Interval> {
+) -> Result<[Figures; 2]> {
     let at_end = |end: usize| -> Result<Figures> {
         let mut figures = at_slowdown(errors.tpot[end])?;
         figures.ttft_ms *= errors.ttft[end] / errors.tpot[end];
         Ok(figures)
     };
-    let all = [at_end(0)?, predicted, at_end(1)?];
+    Ok([at_end(0)?, at_end(1)?])
+}
+
+/// Each range holds the prediction itself.
+fn interval(predicted: Figures, [one_end, other_end]: [Figures; 2]) -> Interval {
     let range = |figure: fn(Figures) -> f64| {
-        let [fast, predicted, slow] = all.map(figure);
-        [fast.min(predicted).min(slow), fast.max(predicted).max(slow)]
+        let [a, b, c] = [one_end, predicted, other_end].map(figure);
+        [a.min(b).min(c), a.max(b).max(c)]
     };
-    Ok(Interval {
+    Interval {
         mean_ttft_ms: range(|figures| figures.ttft_ms),
         mean_tpot_ms: range(|figures| figures.tpot_ms),
         output_throughput: range(|figures| figures.throughput),
-    })
+    }
 }

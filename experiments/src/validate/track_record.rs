@@ -50,7 +50,9 @@ pub(super) fn error_ranges(misses: &[Miss], grade: Grade) -> Option<ErrorRanges>
         let high = quantile(ratios, (1.0 + COVERAGE) / 2.0)?;
         Some([low.min(1.0), high.max(1.0)])
     };
-    Some(ErrorRanges::new(range(Metric::Ttft)?, range(Metric::Tpot)?))
+    let mut ranges = ErrorRanges::new(range(Metric::Ttft)?, range(Metric::Tpot)?);
+    ranges.throughput = range(Metric::Throughput).unwrap_or(ranges.throughput);
+    Some(ranges)
 }
 
 /// By what factor the errors in TPOT of two layouts differ, where all else about their runs is the same.

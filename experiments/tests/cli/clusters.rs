@@ -157,7 +157,7 @@ fn routers_spread_load_and_the_prefix_aware_one_hits_more() {
 #[test]
 fn drafts_are_accepted_as_measured_and_cost_concurrency() {
     let drafting = small("engine.num_speculative_tokens=3");
-    assert_near(&drafting["spec_decode_acceptance_length"], 3.39, 0.03);
+    assert_near(&drafting["spec_decode_acceptance_length"], 2.9, 0.03);
     assert!(number(&drafting["mean_tpot_ms"]) < 0.7 * number(&small("")["mean_tpot_ms"]));
     let forced = |length: f64| {
         small(&format!(

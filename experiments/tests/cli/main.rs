@@ -1,10 +1,12 @@
 //! The commands, as users call them.
 
 mod bad_input;
+mod calibrate;
 mod clusters;
 mod formats;
 mod kernels;
 mod manual;
+mod measured_runs;
 mod models;
 mod plan;
 mod real;
@@ -14,6 +16,7 @@ mod simulate;
 mod slurm;
 mod sweep;
 mod traces;
+mod uncertainty;
 mod validate;
 mod workers;
 

@@ -229,3 +229,23 @@ fn logs_go_to_stderr_when_a_flag_or_rust_log_asks_for_them() {
     assert_eq!(stderr("-v", "debug"), [true, true, true]);
     assert_eq!(stderr("-v", "error"), [true, true, false]);
 }
+
+#[test]
+fn the_front_end_streams_only_so_many_tokens_a_second() {
+    let throughput = |interval: u32| {
+        let load = set(
+            "model.name=qwen3-0.6b workload.input_len=8 workload.request_rate=inf workload.max_concurrency=500 workload.num_prompts=1500",
+        );
+        json(&format!(
+            "simulate llama8b-h100{load} --set engine.stream_interval={interval}"
+        ))["output_throughput"]
+            .take()
+    };
+    let limit = 1e6
+        / twinfer::scenario::load_profile("h100")
+            .unwrap()
+            .host("vllm")
+            .stream_micros;
+    assert_near(&throughput(1), limit, 0.05);
+    assert!(number(&throughput(20)) > 1.5 * limit);
+}

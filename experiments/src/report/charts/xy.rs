@@ -14,6 +14,7 @@ use crate::error::Result;
 
 const CHARTS_PER_ROW: usize = 2;
 const GUIDE_COLOUR: RGBColor = RGBColor(90, 90, 90);
+const BAND_COLOUR: RGBColor = RGBColor(214, 226, 238);
 const DOT_RADIUS: i32 = 4;
 const DOT_OPACITY: f64 = 0.7;
 const MAX_TICKS: usize = 8;
@@ -39,6 +40,8 @@ pub(in crate::report) enum SeriesStyle {
     Dots,
     /// A thin dark line, to read the others against.
     Guide,
+    /// The outline of a pale area, which lies behind the others.
+    Band,
 }
 
 struct Series {
@@ -109,10 +112,11 @@ impl Chart {
         let coloured = self
             .series
             .iter()
-            .filter(|series| series.style != SeriesStyle::Guide)
+            .filter(|series| matches!(series.style, SeriesStyle::Line | SeriesStyle::Dots))
             .count();
         let colour = match style {
             SeriesStyle::Guide => GUIDE_COLOUR,
+            SeriesStyle::Band => BAND_COLOUR,
             _ => COLOURS[coloured % COLOURS.len()],
         };
         let name = name.into();
@@ -124,19 +128,40 @@ impl Chart {
         });
     }
 
-    /// Adds the cumulative distribution of `values`, in percent.
+    /// Adds the area between two curves that run the same way. Series that are added later lie over it.
+    pub(in crate::report) fn add_band(&mut self, [low, high]: [Vec<(f64, f64)>; 2]) {
+        self.add(
+            "80% range",
+            SeriesStyle::Band,
+            low.into_iter().chain(high.into_iter().rev()),
+        );
+    }
+
+    /// Adds the cumulative distribution of `values`, in percent. With a `range`, a band spans so many times them.
     pub(in crate::report) fn add_distribution(
         &mut self,
         name: &str,
         values: impl Iterator<Item = f64>,
+        range: Option<[f64; 2]>,
     ) {
         let mut values: Vec<f64> = values.collect();
         values.sort_unstable_by(f64::total_cmp);
         let count = values.len();
         // From the top down, so that the largest is always drawn.
         let ranks = (0..count).rev().step_by(count / MAX_CURVE_POINTS + 1);
-        let points = ranks.map(|rank| (values[rank], 100.0 * (rank + 1) as f64 / count as f64));
-        self.add(name, SeriesStyle::Line, points);
+        let scaled_by = |factor: f64| {
+            let point = |rank: usize| {
+                (
+                    factor * values[rank],
+                    100.0 * (rank + 1) as f64 / count as f64,
+                )
+            };
+            Vec::from_iter(ranks.clone().map(point))
+        };
+        if let Some(range) = range {
+            self.add_band(range.map(scaled_by));
+        }
+        self.add(name, SeriesStyle::Line, scaled_by(1.0));
     }
 
     /// The charts side by side, two to a row.
@@ -242,14 +267,18 @@ impl Chart {
         for series in &self.series {
             let points = series.points.iter().copied();
             let colour = series.colour;
-            let drawn = if series.style == SeriesStyle::Dots {
-                let fill = colour.mix(DOT_OPACITY).filled();
-                axes.draw_series(points.map(|point| Circle::new(point, DOT_RADIUS, fill)))?
-            } else {
-                axes.draw_series(LineSeries::new(
+            let drawn = match series.style {
+                SeriesStyle::Dots => {
+                    let fill = colour.mix(DOT_OPACITY).filled();
+                    axes.draw_series(points.map(|point| Circle::new(point, DOT_RADIUS, fill)))?
+                }
+                SeriesStyle::Band => {
+                    axes.draw_series([Polygon::new(series.points.clone(), colour.filled())])?
+                }
+                SeriesStyle::Line | SeriesStyle::Guide => axes.draw_series(LineSeries::new(
                     points,
                     colour.stroke_width(series.line_width()),
-                ))?
+                ))?,
             };
             let half_height = series.swatch_half_height();
             drawn

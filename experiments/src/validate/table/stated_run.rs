@@ -16,8 +16,6 @@ const VLLM_FIRST_CURRENT: EngineVersion = EngineVersion::new(0, 31, 0);
 const SGLANG_FIRST_MIXED: EngineVersion = EngineVersion::new(0, 5, 6);
 /// What NVIDIA's launcher adds to a prompt and the concurrency, to get its token budget.
 const NVIDIA_BUDGET_MARGIN: u32 = 1500;
-/// The requests that it sends for each client.
-const NVIDIA_PROMPTS_PER_CLIENT: u32 = 20;
 
 /// What a row's `notes` say if its requests did not come at random times.
 const EVEN_ARRIVALS: &str = "evenly spaced";
@@ -114,10 +112,6 @@ impl<'a> StatedRun<'a> {
         let unmodelled = self.apply_flags(context, &mut settings)?;
         self.set_replicas(&mut settings)?;
         Ok((settings, unmodelled))
-    }
-
-    fn is_nvidias(&self) -> Result<bool> {
-        Ok(self.cells.word("source")?.contains("nvidia"))
     }
 
     fn is_disaggregated(&self) -> Result<bool> {
@@ -246,12 +240,7 @@ impl<'a> StatedRun<'a> {
             settings.insert("workload", key, vec![shortest.max(1), longest]);
             context = context.saturating_add(longest);
         }
-        let prompts_per_client = if self.is_nvidias()? {
-            NVIDIA_PROMPTS_PER_CLIENT
-        } else {
-            PROMPTS_PER_CLIENT
-        };
-        settings.insert("workload", "prompts_per_client", prompts_per_client);
+        settings.insert("workload", "prompts_per_client", PROMPTS_PER_CLIENT);
         if let Some((prompts @ 1.., length)) = self.distinct_prompts.zip(self.input_len) {
             settings.insert("workload", "prefix_len", length);
             settings.insert("workload", "num_prefixes", prompts);
@@ -279,7 +268,7 @@ impl<'a> StatedRun<'a> {
 
     /// NVIDIA's runs state no flags. These are what its launcher sets (aiconfigurator 0.12.0, `generator/rule_plugin`).
     fn nvidia_launcher_flags(&self) -> Result<String> {
-        if !self.is_nvidias()? {
+        if !self.cells.word("source")?.contains("nvidia") {
             return Ok(String::new());
         }
         let budget = NVIDIA_BUDGET_MARGIN
