@@ -31,8 +31,6 @@ pub struct ErrorRanges {
     pub ttft: [f64; 2],
     /// Of the time per output token.
     pub tpot: [f64; 2],
-    /// Of the throughput, where the server and not the load sets it.
-    pub throughput: [f64; 2],
 }
 
 /// The runs of one model on one GPU under one engine.
@@ -67,21 +65,14 @@ pub struct MeasuredGroup {
 }
 
 impl ErrorRanges {
-    /// These ranges for TTFT and TPOT, and the inverse of TPOT's for the throughput.
+    /// These ranges for TTFT and TPOT.
     pub fn new(ttft: [f64; 2], tpot: [f64; 2]) -> Self {
-        let [fast, slow] = tpot;
-        Self {
-            ttft,
-            tpot,
-            throughput: [slow.recip(), fast.recip()],
-        }
+        Self { ttft, tpot }
     }
 
     fn is_valid(&self) -> bool {
         let is_range = |[low, high]: [f64; 2]| is_factor(low) && is_factor(high) && low <= high;
-        [self.ttft, self.tpot, self.throughput]
-            .into_iter()
-            .all(is_range)
+        is_range(self.ttft) && is_range(self.tpot)
     }
 }
 

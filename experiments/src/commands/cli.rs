@@ -89,7 +89,7 @@ pub(super) enum Command {
     #[command(after_help = examples!("replay results/recording.json --policy priority"))]
     Replay(replay::ReplayArgs),
     /// Write a hardware profile, from a backend's kernel times, from published tables or from measured serving
-    #[command(after_help = examples!("calibrate my.toml --set engine.backend=cuda --out mine", "calibrate --measured measured.csv --out fitted"))]
+    #[command(after_help = examples!("calibrate my.toml --set engine.backend=cuda --out mine", "calibrate --measured results --measured more-results --out fitted"))]
     Calibrate(calibrate::CalibrateArgs),
     /// Print a shell's completion script
     #[command(after_help = examples!("completions bash > ~/.local/share/bash-completion/completions/twinfer"))]

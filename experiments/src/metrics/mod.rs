@@ -1,6 +1,7 @@
 //! From the record stream of either twin to typed results: a [`Run`], with its [`Summary`] and its records.
 
 mod collector;
+mod ended;
 mod roles;
 mod run;
 mod stats;
@@ -8,6 +9,7 @@ mod summary;
 mod uncertainty;
 
 pub(crate) use collector::Collector;
+pub(crate) use ended::EndedRequests;
 pub use roles::{RoleSummary, TransferSummary};
 pub use run::{Keep, Run, StepRow};
 pub use stats::Stats;

@@ -1,6 +1,6 @@
 //! The most load that one deployment takes within the SLO, and how sure that figure is.
 
-use super::evaluator::Evaluator;
+use super::evaluator::{Evaluator, Purpose};
 use super::grid::Settings;
 use super::load_axis::{LoadAxis, rung_of};
 use super::point::PointResult;
@@ -52,11 +52,13 @@ impl<'a> LoadSearch<'a> {
         self.find_max_load(&self.deployment, FIRST_LOAD)
     }
 
-    /// Gives a `result` at the most load its intervals, and that load a range.
-    pub(super) fn add_ranges(&self, result: &mut PointResult, max_load: f64) -> Result<()> {
+    /// The runs at `max_load` with their intervals, and that load's own range.
+    pub(super) fn with_ranges(&self, max_load: f64) -> Result<PointResult> {
         let loaded = self.axis.apply(&self.workload, max_load);
-        self.evaluator
-            .add_intervals(result, &self.deployment, &loaded)?;
+        let mut result =
+            self.evaluator
+                .simulate_seeds(&self.deployment, &loaded, Purpose::Result)?;
+        result.max_load = Some(max_load);
         let summary = &result.runs[0].summary;
         let assessment = Assessment::of(&self.deployment, &loaded);
         if let Some(evidence) = &summary.evidence
@@ -68,7 +70,7 @@ impl<'a> LoadSearch<'a> {
                 .map(|factor| self.max_load_if_slowed(factor, max_load));
             result.max_load_interval = Some([slow.min(max_load), fast.max(max_load)]);
         }
-        Ok(())
+        Ok(result)
     }
 
     /// The load from which another layout cannot be told from this one, which takes `max_load`. Layouts of one model
@@ -93,7 +95,8 @@ impl<'a> LoadSearch<'a> {
 
     fn simulate_at(&self, deployment: &Deployment, rung: i32) -> Result<PointResult> {
         let loaded = self.axis.apply(&self.workload, self.axis.load_at(rung));
-        self.evaluator.simulate_seeds(deployment, &loaded)
+        self.evaluator
+            .simulate_seeds(deployment, &loaded, Purpose::Probe)
     }
 
     fn meets_slo(&self, result: &PointResult) -> bool {

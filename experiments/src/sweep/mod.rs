@@ -3,6 +3,7 @@
 
 mod bound;
 mod builder;
+mod evaluation;
 mod evaluator;
 mod grid;
 mod load_axis;

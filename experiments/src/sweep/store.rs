@@ -39,7 +39,12 @@ impl Store {
     }
 
     /// The name of a simulation's file. It covers the content of every file that the scenario names.
-    pub(super) fn file_name(&self, scenario: &Scenario, workload: &Workload) -> Result<String> {
+    pub(super) fn file_name(
+        &self,
+        scenario: &Scenario,
+        workload: &Workload,
+        purpose: impl Hash,
+    ) -> Result<String> {
         let mut trace = DefaultHasher::new();
         workload.hash_trace(&mut trace);
         let loaded = format!(
@@ -48,7 +53,7 @@ impl Store {
             scenario.profile(),
             scenario.slowdown
         );
-        Ok(self.name((scenario.to_toml()?, loaded, trace.finish())) + ".json")
+        Ok(self.name((scenario.to_toml()?, loaded, trace.finish(), purpose)) + ".json")
     }
 
     /// `None` if the file is missing or damaged.

@@ -4,7 +4,8 @@ use twinfer_model::EngineSettings;
 use twinfer_sim::{ErrorRanges, MeasuredGroup, Profile, TrackRecord};
 
 use crate::metrics::{Evidence, Grade, Summary};
-use crate::scenario::{MeanLengths, Scenario};
+use crate::scenario::{Deployment, Scenario};
+use crate::workload::Workload;
 
 /// A group of fewer runs than this cannot speak for its family.
 const MIN_NEIGHBOUR_RUNS: usize = 10;
@@ -14,11 +15,8 @@ const CONTEXT_REACH: f64 = 1.5;
 const MAX_EXTRAPOLATED_SHARE: f64 = 0.3;
 
 /// A scenario in the terms of a track record.
-pub(crate) fn as_group(
-    scenario: &Scenario,
-    lengths: MeanLengths,
-    has_images: bool,
-) -> MeasuredGroup {
+fn as_group(scenario: &Scenario, workload: &Workload) -> MeasuredGroup {
+    let lengths = workload.mean_lengths();
     let engine = scenario.engine();
     let name = scenario.model.plain_name();
     let device = &scenario.profile().device;
@@ -39,7 +37,7 @@ pub(crate) fn as_group(
             in_any_role(|engine| engine.num_speculative_tokens > 0),
         ),
         ("graphs turned off", engine.enforce_eager),
-        ("images", has_images),
+        ("images", workload.has_images()),
         (
             "offloaded weights",
             in_any_role(|engine| engine.cpu_offload_gb > 0.0),
@@ -63,7 +61,15 @@ pub(crate) struct Assessment<'a> {
     pub(crate) wanted: MeasuredGroup,
 }
 
-impl Assessment<'_> {
+impl<'a> Assessment<'a> {
+    pub(crate) fn of(deployment: &'a Deployment, workload: &Workload) -> Self {
+        let scenario = &deployment.scenario;
+        Self {
+            profile: scenario.profile(),
+            wanted: as_group(scenario, workload),
+        }
+    }
+
     /// The grade of the scenario's simulation, and the reasons.
     pub(crate) fn evidence(&self, summary: &Summary) -> Evidence {
         let graded = |grade, reasons| Evidence { grade, reasons };

@@ -2,29 +2,19 @@
 
 use twinfer_sim::ErrorRanges;
 
-use super::evidence::{Assessment, as_group};
+use super::evidence::Assessment;
+use super::playing::simulate_requests;
 use crate::error::Result;
-use crate::metrics::{Interval, Run, Summary};
+use crate::metrics::{Interval, Summary};
 use crate::scenario::Deployment;
 use crate::workload::Workload;
 
-impl<'a> Assessment<'a> {
-    pub(crate) fn of(deployment: &'a Deployment, workload: &Workload) -> Self {
-        let scenario = &deployment.scenario;
-        Self {
-            profile: scenario.profile(),
-            wanted: as_group(scenario, workload.mean_lengths(), workload.has_images()),
-        }
-    }
-}
-
 /// Gives the summary of a simulation its evidence and, if the scenario wants one, its interval. A step cost of the
-/// user's has no track record, and gets neither. `simulate` plays the same workload on another deployment.
+/// user's has no track record, and gets neither.
 pub(crate) fn add_uncertainty(
     summary: &mut Summary,
     deployment: &Deployment,
     workload: &Workload,
-    simulate: impl Fn(&Deployment) -> Result<Run>,
 ) -> Result<()> {
     let scenario = &deployment.scenario;
     if scenario.has_own_step_cost() {
@@ -37,13 +27,14 @@ pub(crate) fn add_uncertainty(
     {
         let ends = if workload.follows_a_clock() {
             let at_slowdown = |factor: f64| {
-                Ok(Figures::of(
-                    &simulate(&deployment.slowed_by(factor))?.summary,
-                ))
+                Ok(Figures::of(&simulate_requests(
+                    &deployment.slowed_by(factor),
+                    workload,
+                )?))
             };
             through_the_queue(errors, at_slowdown)?
         } else {
-            in_proportion(errors, Figures::of(summary))
+            in_proportion(errors, summary)
         };
         summary.interval = Some(interval(Figures::of(summary), ends));
     }
@@ -69,12 +60,16 @@ impl Figures {
     }
 }
 
-/// Where requests wait for each other and not for a clock, a slower server stretches the whole run alike.
-fn in_proportion(errors: ErrorRanges, predicted: Figures) -> [Figures; 2] {
-    [0, 1].map(|end| Figures {
-        ttft_ms: predicted.ttft_ms * errors.ttft[end],
-        tpot_ms: predicted.tpot_ms * errors.tpot[end],
-        throughput: predicted.throughput * errors.throughput[end],
+/// Where requests wait for each other and not for a clock, the throughput goes inversely with their whole latency.
+fn in_proportion(errors: ErrorRanges, predicted: &Summary) -> [Figures; 2] {
+    let waiting_share = predicted.mean_ttft_ms / predicted.mean_e2el_ms.max(f64::MIN_POSITIVE);
+    [0, 1].map(|end| {
+        let slowdown = waiting_share * errors.ttft[end] + (1.0 - waiting_share) * errors.tpot[end];
+        Figures {
+            ttft_ms: predicted.mean_ttft_ms * errors.ttft[end],
+            tpot_ms: predicted.mean_tpot_ms * errors.tpot[end],
+            throughput: predicted.output_throughput / slowdown,
+        }
     })
 }
 

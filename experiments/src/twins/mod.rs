@@ -4,6 +4,7 @@
 mod evidence;
 mod interval;
 mod options;
+mod playing;
 #[cfg(feature = "engine")]
 mod real;
 #[cfg(feature = "engine")]
@@ -14,8 +15,8 @@ mod simulate;
 pub(crate) use evidence::{Assessment, from_track_record};
 pub(crate) use interval::add_uncertainty;
 pub use options::RunOptions;
+pub(crate) use playing::{simulate_observed, simulate_quietly};
 #[cfg(feature = "engine")]
 pub use real::*;
 pub use replay::{Mismatch, Replay, RunRecording, VllmReplay, VllmStep, replay};
 pub use simulate::{simulate, simulate_with};
-pub(crate) use simulate::{simulate_observed, simulate_quietly};

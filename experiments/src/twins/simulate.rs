@@ -1,14 +1,11 @@
 //! A scenario on the simulator.
 
-use twinfer_scheduler::{Arrivals, Observer};
-use twinfer_sim::{Simulation, TimeBreakdown, WorkerGroup};
-
 use super::interval::add_uncertainty;
 use super::options::RunOptions;
+use super::playing::play;
 use crate::error::Result;
-use crate::metrics::{Collector, Keep, Run};
-use crate::scenario::{Deployment, Scenario};
-use crate::workload::Workload;
+use crate::metrics::Run;
+use crate::scenario::Scenario;
 
 /// Simulates a scenario's workload.
 ///
@@ -41,71 +38,7 @@ pub fn simulate_with(scenario: &Scenario, options: RunOptions) -> Result<Run> {
     run.set_time_breakdowns(&breakdowns);
     tracing::info!("simulated {} steps", run.summary.steps);
     if let Some(workload) = &workload {
-        let again = |other: &Deployment| simulate_quietly(other, workload, Keep::Summary);
-        add_uncertainty(&mut run.summary, &deployment, workload, again)?;
+        add_uncertainty(&mut run.summary, &deployment, workload)?;
     }
     Ok(run)
-}
-
-/// One simulation among many, with no progress bar and no warnings.
-pub(crate) fn simulate_quietly(
-    deployment: &Deployment,
-    workload: &Workload,
-    keep: Keep,
-) -> Result<Run> {
-    collect(
-        deployment,
-        workload,
-        Collector::new(deployment.scenario.engine().stream_interval, keep),
-    )
-}
-
-/// The same with an observer, and no records kept.
-pub(crate) fn simulate_observed(
-    deployment: &Deployment,
-    workload: &Workload,
-    observer: &mut dyn Observer,
-) -> Result<Run> {
-    let mut collector = Collector::new(deployment.scenario.engine().stream_interval, Keep::Summary);
-    collector.forward_to(observer);
-    collect(deployment, workload, collector)
-}
-
-fn collect(deployment: &Deployment, workload: &Workload, mut collector: Collector) -> Result<Run> {
-    let breakdowns = play(deployment, &mut workload.arrivals(), &mut collector)?;
-    let mut run = collector.finish(deployment, Some(workload.mean_lengths()));
-    run.set_time_breakdowns(&breakdowns);
-    Ok(run)
-}
-
-/// Returns where each worker group's time went. A step cost of the user's does not say.
-fn play(
-    deployment: &Deployment,
-    arrivals: &mut dyn Arrivals,
-    observer: &mut dyn Observer,
-) -> Result<Vec<TimeBreakdown>> {
-    let mut simulation = new_simulation(deployment)?;
-    simulation.play(arrivals, observer);
-    if deployment.scenario.has_own_step_cost() {
-        return Ok(Vec::new());
-    }
-    let groups = simulation.worker_groups().iter();
-    Ok(groups.map(WorkerGroup::time_breakdown).collect())
-}
-
-/// The deployment at time zero, with no requests.
-pub(super) fn new_simulation(deployment: &Deployment) -> Result<Simulation> {
-    let scenario = &deployment.scenario;
-    let mut groups = Vec::new();
-    for plan in &deployment.groups {
-        let profile = scenario.profile.clone();
-        let seed = scenario.workload().seed;
-        let group = WorkerGroup::new(&plan.shard, &plan.settings.engine, profile, seed);
-        groups.push(match deployment.own_step_cost(plan) {
-            Some(cost) => group.with_step_cost(cost),
-            None => group.slowed_by(scenario.slowdown),
-        });
-    }
-    let links = scenario.transfer_links();
-    Ok(Simulation::new(deployment.cluster()?, groups, links))
 }

@@ -94,8 +94,7 @@ impl Case {
 
     /// Gives its simulated `run` an interval, and holds that run to the measurement.
     pub(super) fn judge(&self, mut run: Run) -> Result<Prediction> {
-        let again = |other: &Deployment| simulate_quietly(other, &self.workload, Keep::Summary);
-        add_uncertainty(&mut run.summary, &self.deployment, &self.workload, again)?;
+        add_uncertainty(&mut run.summary, &self.deployment, &self.workload)?;
         let MeasuredGroup {
             model, gpu, engine, ..
         } = self.group.clone();
@@ -114,4 +113,19 @@ impl Case {
             run,
         })
     }
+}
+
+/// The runs that have a figure to fit, by model, GPU and engine, in the order in which those first come.
+pub(super) fn groups_of<'a>(cases: impl Iterator<Item = &'a Case>) -> Vec<MeasuredGroup> {
+    let mut groups: Vec<MeasuredGroup> = Vec::new();
+    for case in cases.filter(|case| case.has_trusted_figure()) {
+        match groups
+            .iter_mut()
+            .find(|group| group.is_same_group(&case.group))
+        {
+            Some(group) => group.absorb(&case.group),
+            None => groups.push(case.group.clone()),
+        }
+    }
+    groups
 }

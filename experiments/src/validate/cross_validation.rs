@@ -2,9 +2,9 @@
 
 use twinfer_sim::{MeasuredGroup, Profile, TrackRecord};
 
-use super::case::Case;
+use super::case::{Case, groups_of};
 use super::fit::{FreshFit, Response, calibrate, record_under_guesses};
-use super::track_record::{Miss, between_layouts, error_ranges, groups_of};
+use super::track_record::{Miss, between_layouts, error_ranges};
 use super::validation::{Comparison, Prediction};
 use crate::error::{Error, Result};
 use crate::metrics::{Grade, Keep, Run};

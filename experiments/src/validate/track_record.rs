@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use twinfer_sim::{ErrorRanges, MeasuredGroup};
+use twinfer_sim::ErrorRanges;
 
 use super::case::Case;
 use super::fit::to_three_digits;
@@ -11,6 +11,8 @@ use crate::metrics::{Grade, Stats, percentile};
 
 /// A percentile of fewer errors than this says too little.
 const MIN_ERRORS: usize = 20;
+/// With fewer runs, a layout's error is mostly that of the loads which it happened to get.
+const MIN_RUNS_OF_LAYOUT: usize = 5;
 /// The share of errors that a range holds.
 const COVERAGE: f64 = 0.8;
 
@@ -24,21 +26,6 @@ pub(super) struct Miss<'a> {
     pub(super) ratio: f64,
 }
 
-/// The runs that have a figure to fit, by model, GPU and engine, in the order in which those first come.
-pub(super) fn groups_of<'a>(cases: impl Iterator<Item = &'a Case>) -> Vec<MeasuredGroup> {
-    let mut groups: Vec<MeasuredGroup> = Vec::new();
-    for case in cases.filter(|case| case.has_trusted_figure()) {
-        match groups
-            .iter_mut()
-            .find(|group| group.is_same_group(&case.group))
-        {
-            Some(group) => group.absorb(&case.group),
-            None => groups.push(case.group.clone()),
-        }
-    }
-    groups
-}
-
 /// The middle of the errors at one grade, widened to hold the prediction itself.
 pub(super) fn error_ranges(misses: &[Miss], grade: Grade) -> Option<ErrorRanges> {
     let range = |metric: Metric| {
@@ -50,9 +37,7 @@ pub(super) fn error_ranges(misses: &[Miss], grade: Grade) -> Option<ErrorRanges>
         let high = quantile(ratios, (1.0 + COVERAGE) / 2.0)?;
         Some([low.min(1.0), high.max(1.0)])
     };
-    let mut ranges = ErrorRanges::new(range(Metric::Ttft)?, range(Metric::Tpot)?);
-    ranges.throughput = range(Metric::Throughput).unwrap_or(ranges.throughput);
-    Some(ranges)
+    Some(ErrorRanges::new(range(Metric::Ttft)?, range(Metric::Tpot)?))
 }
 
 /// By what factor the errors in TPOT of two layouts differ, where all else about their runs is the same.
@@ -67,6 +52,7 @@ pub(super) fn between_layouts(misses: &[Miss]) -> Option<f64> {
     for layouts in by_recipe.into_values() {
         let medians: Vec<f64> = layouts
             .into_values()
+            .filter(|ratios| ratios.len() >= MIN_RUNS_OF_LAYOUT)
             .map(|ratios| Stats::of(ratios).median)
             .collect();
         for (index, one) in medians.iter().enumerate() {

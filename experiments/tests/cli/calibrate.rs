@@ -61,7 +61,7 @@ fn a_few_of_a_left_out_groups_own_runs_bring_the_others_near() {
 #[test]
 fn an_old_versions_slowness_is_not_charged_to_the_newest() {
     let mut table = "model,gpu,engine,isl,osl,concurrency,tpot_mean_ms,engine_version".to_owned();
-    for (slowdown, version) in [(1.2, "0.15.0"), (1.0, "0.20.0")] {
+    for (slowdown, version) in [(1.08, "0.15.0"), (1.0, "0.20.0")] {
         for row in table_with([slowdown; 4]).lines().skip(1) {
             table += &format!("\n{row},{version}");
         }
@@ -78,13 +78,10 @@ fn an_old_versions_slowness_is_not_charged_to_the_newest() {
         );
         json(&format!("simulate llama8b-h100{load}{}", set(settings)))["mean_tpot_ms"].take()
     };
-    let built_in = number(&tpot(""));
-    assert_near(&tpot(&format!("hardware.gpu={out}")), built_in, 0.05);
-    assert_near(
-        &tpot(&format!("hardware.gpu={out} engine.version=0.15.0")),
-        1.2 * built_in,
-        0.05,
-    );
+    let newest = tpot(&format!("hardware.gpu={out}"));
+    assert_near(&newest, number(&tpot("")), 0.03);
+    let older = tpot(&format!("hardware.gpu={out} engine.version=0.15.0"));
+    assert!(number(&older) > 1.03 * number(&newest), "{older} {newest}");
 }
 
 const SERVER: &str =

@@ -171,23 +171,22 @@ fn slo_aware_wins_one_study_and_loses_the_other() {
         number(&report["points"][1]["summary"]["request_goodput"])
             / number(&report["points"][0]["summary"]["request_goodput"])
     };
-    assert!(gain("wins", 4) > 1.5 && gain("loses", 1) < 0.7);
+    assert!(gain("wins", 4) > 1.5 && gain("loses", 2) < 0.7);
 }
 
-/// The default acceptance of drafts is that of coding prompts. Benchmarks on random prompts, as these are, accept fewer.
+/// The post does not say how many drafts were accepted, so one user's rate is held to vLLM's recipe without them.
 #[test]
 fn the_ends_of_the_gb300_front_are_near_the_published_ones() {
-    let report = json("sweep qwen38-gb300 --set engine.synthetic_acceptance_length=2.9");
-    let best = |key: &str| {
-        Value::from(
-            points(&report)
-                .iter()
-                .map(|point| number(&point[key]))
-                .fold(0.0, f64::max),
-        )
+    let best = |settings: &str, key: &str| {
+        let report = json(&format!("sweep qwen38-gb300{}", set(settings)));
+        let figures = points(&report)
+            .iter()
+            .filter_map(|point| point[key].as_f64());
+        Value::from(figures.fold(0.0, f64::max))
     };
-    assert_near(&best("tokens_per_s_per_gpu"), 5000.0, 0.2);
-    assert_near(&best("tokens_per_s_per_user"), 180.0, 0.2);
+    assert_near(&best("", "tokens_per_s_per_gpu"), 5000.0, 0.2);
+    let alone = "engine.num_speculative_tokens=0 workload.max_concurrency=1 workload.num_prompts=2";
+    assert_near(&best(alone, "tokens_per_s_per_user"), 101.0, 0.2);
 }
 
 #[test]

@@ -41,9 +41,7 @@ fn ranges_hold_their_figures_and_turning_them_off_changes_nothing_else() {
 
 #[test]
 fn near_saturation_the_queue_widens_the_ranges() {
-    let capacity = number(&llama("workload.request_rate=inf")["request_throughput"]);
-    let [idle, busy] =
-        [0.05, 0.9].map(|share| llama(&format!("workload.request_rate={}", share * capacity)));
+    let [idle, busy] = [1, 24].map(|rate| llama(&format!("workload.request_rate={rate}")));
     assert!(width(&busy, "mean_ttft_ms") > 2.0 * width(&idle, "mean_ttft_ms"));
     assert!(width(&busy, "mean_tpot_ms") > 1.5 * width(&idle, "mean_tpot_ms"));
     assert!(width(&idle, "output_throughput") < 1.01 && width(&busy, "output_throughput") > 1.1);

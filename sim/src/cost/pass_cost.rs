@@ -55,11 +55,26 @@ impl PassCost {
         padded_tokens: u32,
     ) -> TimeBreakdown {
         let tokens = self.token_counts(shapes, launch, padded_tokens);
-        let together = *self.by_tokens.entry(tokens).or_insert_with(|| {
-            time_with_drafts(&self.ops, kernels, tokens, self.tokens_per_decode)
-        });
+        let mut together = self.time_together(kernels, tokens);
+        // Some tables time two tokens below one. Decodes with drafts do all that they would without, and take no less.
+        if launch == Launch::Full && self.tokens_per_decode > 1 {
+            let without_drafts = TokenCounts {
+                busiest: tokens.busiest / self.tokens_per_decode,
+                all: tokens.all / self.tokens_per_decode,
+            };
+            together = slowest([together, self.time_together(kernels, without_drafts)].into_iter());
+        }
         let busy_ranks = shapes.iter().filter(|shape| shape.sequences() > 0);
         together + slowest(busy_ranks.map(|shape| self.time_of_own_requests(kernels, shape)))
+    }
+
+    /// What depends only on the number of tokens.
+    #[inline]
+    fn time_together(&mut self, kernels: &mut Kernels, tokens: TokenCounts) -> TimeBreakdown {
+        *self
+            .by_tokens
+            .entry(tokens)
+            .or_insert_with(|| time_by_tokens(&self.ops, kernels, tokens))
     }
 
     /// With graphs every rank pads to the largest step. Without them an idle rank runs a dummy token.
@@ -90,25 +105,7 @@ impl PassCost {
     }
 }
 
-/// Some tables time two tokens below one. A step with drafts does all that it would do without, so it is never faster.
 #[cold]
-fn time_with_drafts(
-    ops: &OpTable,
-    kernels: &mut Kernels,
-    tokens: TokenCounts,
-    tokens_per_decode: u32,
-) -> TimeBreakdown {
-    let time = time_by_tokens(ops, kernels, tokens);
-    if tokens_per_decode == 1 {
-        return time;
-    }
-    let without_drafts = TokenCounts {
-        busiest: tokens.busiest.div_ceil(tokens_per_decode),
-        all: tokens.all.div_ceil(tokens_per_decode),
-    };
-    slowest([time, time_by_tokens(ops, kernels, without_drafts)].into_iter())
-}
-
 fn time_by_tokens(ops: &OpTable, kernels: &mut Kernels, tokens: TokenCounts) -> TimeBreakdown {
     let mut shared_expert = TimeBreakdown::default();
     ops.shared_expert(tokens, &mut kernels.charging(&mut shared_expert));

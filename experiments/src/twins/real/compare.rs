@@ -10,7 +10,7 @@ use crate::metrics::{Keep, Run};
 use crate::scenario::Scenario;
 use crate::twins::options::RunOptions;
 use crate::twins::replay::Mismatch;
-use crate::twins::simulate::simulate_quietly;
+use crate::twins::simulate_quietly;
 use crate::workload::Workload;
 
 /// The two twins' results for one scenario.

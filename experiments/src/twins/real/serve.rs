@@ -10,8 +10,8 @@ use super::setup::{EngineSetup, vision_tower};
 use crate::error::{Error, Locate, Result};
 use crate::progress;
 use crate::scenario::Scenario;
+use crate::twins::playing::new_simulation;
 use crate::twins::real_time::RealTimeSimulation;
-use crate::twins::simulate::new_simulation;
 
 /// How [`serve`] treats its clients.
 #[derive(Clone, Default)]

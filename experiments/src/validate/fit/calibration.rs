@@ -11,9 +11,8 @@ use crate::error::Result;
 use crate::metrics::Stats;
 use crate::parallel;
 use crate::twins::from_track_record;
-use crate::validate::case::Case;
+use crate::validate::case::{Case, groups_of};
 use crate::validate::measurement::Metric;
-use crate::validate::track_record::groups_of;
 
 /// Each round simulates the runs under the constants of the round before.
 const ROUNDS: usize = 3;

@@ -38,3 +38,10 @@ pub(super) fn rounded_host(constants: &[f64]) -> Host {
 pub(in crate::validate) fn to_three_digits(exact: f64) -> f64 {
     format!("{exact:.2e}").parse().unwrap_or(exact)
 }
+
+/// Adds `factor` times each of `terms` to its sum.
+pub(super) fn add_multiple(sums: &mut [f64], terms: &[f64], factor: f64) {
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum += factor * term;
+    }
+}

@@ -5,7 +5,7 @@
 
 use twinfer_model::EngineVersion;
 
-use super::constants::{Constants, names};
+use super::constants::{Constants, add_multiple, names};
 use super::response::Response;
 use crate::validate::measurement::Metric;
 
@@ -216,11 +216,5 @@ impl NormalEquations {
             solution[row] = (self.gradient[row] - known) / self.curvature[row][row];
         }
         solution
-    }
-}
-
-pub(super) fn add_multiple(sums: &mut [f64], terms: &[f64], factor: f64) {
-    for (sum, term) in sums.iter_mut().zip(terms) {
-        *sum += factor * term;
     }
 }

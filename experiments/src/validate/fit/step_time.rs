@@ -4,8 +4,7 @@
 
 use twinfer_sim::{CostModel, Host, StepPrice};
 
-use super::constants::{host_with, names};
-use super::solver::add_multiple;
+use super::constants::{add_multiple, host_with, names};
 use super::step_mix::StepMix;
 use crate::scenario::Deployment;
 

@@ -1,0 +1,79 @@
+//! Plays a workload on a deployment's simulation, followed as closely as the caller needs.
+
+use twinfer_scheduler::{Arrivals, Observer};
+use twinfer_sim::{Simulation, TimeBreakdown, WorkerGroup};
+
+use crate::error::Result;
+use crate::metrics::{Collector, EndedRequests, Keep, Run, Summary};
+use crate::scenario::Deployment;
+use crate::workload::Workload;
+
+/// One simulation among many, with no progress bar and no warnings.
+pub(crate) fn simulate_quietly(
+    deployment: &Deployment,
+    workload: &Workload,
+    keep: Keep,
+) -> Result<Run> {
+    collect(
+        deployment,
+        workload,
+        Collector::new(deployment.scenario.engine().stream_interval, keep),
+    )
+}
+
+/// The same with an observer, and no records kept.
+pub(crate) fn simulate_observed(
+    deployment: &Deployment,
+    workload: &Workload,
+    observer: &mut dyn Observer,
+) -> Result<Run> {
+    let mut collector = Collector::new(deployment.scenario.engine().stream_interval, Keep::Summary);
+    collector.forward_to(observer);
+    collect(deployment, workload, collector)
+}
+
+/// The figures that follow from the requests alone, which is cheaper than following every step and token.
+pub(super) fn simulate_requests(deployment: &Deployment, workload: &Workload) -> Result<Summary> {
+    let mut ended = EndedRequests::default();
+    play(deployment, &mut workload.arrivals(), &mut ended)?;
+    Ok(ended.summary(&deployment.scenario))
+}
+
+fn collect(deployment: &Deployment, workload: &Workload, mut collector: Collector) -> Result<Run> {
+    let breakdowns = play(deployment, &mut workload.arrivals(), &mut collector)?;
+    let mut run = collector.finish(deployment, Some(workload.mean_lengths()));
+    run.set_time_breakdowns(&breakdowns);
+    Ok(run)
+}
+
+/// Returns where each worker group's time went. A step cost of the user's does not say.
+pub(super) fn play(
+    deployment: &Deployment,
+    arrivals: &mut dyn Arrivals,
+    observer: &mut dyn Observer,
+) -> Result<Vec<TimeBreakdown>> {
+    let mut simulation = new_simulation(deployment)?;
+    simulation.play(arrivals, observer);
+    if deployment.scenario.has_own_step_cost() {
+        return Ok(Vec::new());
+    }
+    let groups = simulation.worker_groups().iter();
+    Ok(groups.map(WorkerGroup::time_breakdown).collect())
+}
+
+/// The deployment at time zero, with no requests.
+pub(super) fn new_simulation(deployment: &Deployment) -> Result<Simulation> {
+    let scenario = &deployment.scenario;
+    let mut groups = Vec::new();
+    for plan in &deployment.groups {
+        let profile = scenario.profile.clone();
+        let seed = scenario.workload().seed;
+        let group = WorkerGroup::new(&plan.shard, &plan.settings.engine, profile, seed);
+        groups.push(match deployment.own_step_cost(plan) {
+            Some(cost) => group.with_step_cost(cost),
+            None => group.slowed_by(scenario.slowdown),
+        });
+    }
+    let links = scenario.transfer_links();
+    Ok(Simulation::new(deployment.cluster()?, groups, links))
+}
