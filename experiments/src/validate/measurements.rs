@@ -63,7 +63,7 @@ impl Measurements {
         Self::new(rows, "the built-in table".into(), Basis::BuiltInRows)
     }
 
-    /// A table with the columns that docs/accuracy.md lists, or the results of `vllm bench serve` or `twinfer bench`:
+    /// A table with the columns that docs/validation.md lists, or the results of vLLM's, SGLang's or twinfer's benchmark:
     /// one JSON file or a folder of them. Results need the `scenario` that says how the server was set up, unless it is
     /// the one TOML file beside them.
     pub fn read(path: impl AsRef<Path>, scenario: Option<&str>) -> Result<Self> {
