@@ -58,6 +58,11 @@ pub struct MeasuredGroup {
     pub formats: Vec<WeightFormat>,
     /// What any of them used that not every run does, such as `drafts`.
     pub features: Vec<String>,
+    /// Their tensor-parallel sizes.
+    #[serde(default)]
+    pub tensor_parallel_sizes: Vec<u32>,
+    /// The most clients of any of them, if any was a closed loop.
+    pub most_clients: Option<u32>,
     /// The largest of their mean contexts, in tokens.
     pub longest_context: u32,
     /// The errors to expect here, if the profile was calibrated on these runs themselves.
@@ -95,7 +100,7 @@ impl TrackRecord {
 }
 
 impl MeasuredGroup {
-    /// One run of `model`, which is called `name`. It has no version, features or context yet.
+    /// One run of `model`, which is called `name`. Nothing is said yet of how it was run.
     pub fn of_run(name: &str, model: &ModelSpec, device: &Device, engine: &str) -> Self {
         let experts = model.moe.map_or(0, |moe| moe.experts);
         Self {
@@ -109,6 +114,8 @@ impl MeasuredGroup {
             versions: Vec::new(),
             formats: vec![model.main_format()],
             features: Vec::new(),
+            tensor_parallel_sizes: Vec::new(),
+            most_clients: None,
             longest_context: 0,
             own_errors: None,
         }
@@ -124,6 +131,14 @@ impl MeasuredGroup {
     pub fn absorb(&mut self, other: &Self) {
         self.runs += other.runs;
         self.longest_context = self.longest_context.max(other.longest_context);
+        self.most_clients = [self.most_clients, other.most_clients]
+            .into_iter()
+            .flatten()
+            .max();
+        add_missing(
+            &mut self.tensor_parallel_sizes,
+            &other.tensor_parallel_sizes,
+        );
         add_missing(&mut self.versions, &other.versions);
         add_missing(&mut self.formats, &other.formats);
         add_missing(&mut self.features, &other.features);

@@ -15,7 +15,7 @@ pub use run::{Keep, Run, StepRow};
 pub use stats::Stats;
 pub(crate) use stats::percentile;
 pub use summary::Summary;
-pub(crate) use summary::{FORMAT, describe_ending};
+pub(crate) use summary::{FORMAT, describe_ending, name_of_limit};
 pub use twinfer_model::Limit;
 pub use twinfer_scheduler::{
     Emitted, Ending, Observer, Refusal, RequestRecord, StepRecord, TransferRecord,

@@ -118,6 +118,9 @@ pub struct Summary {
     /// In a split deployment, what has the most of its capacity in use: `prefill`, `decode` or `transfer`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bottleneck: Option<String>,
+    /// For a simulation, what keeps the throughput from being higher, in words.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bound_by: Option<String>,
     /// For a simulation, where 80% of measurements would fall.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interval: Option<Interval>,
@@ -134,6 +137,16 @@ pub(crate) fn describe_ending(ending: &Ending) -> String {
         Ending::Stop => "stop".into(),
         Ending::Refused(refusal) => format!("refused: {refusal}"),
         _ => "cancelled".into(),
+    }
+}
+
+/// As a sentence has it.
+pub(crate) fn name_of_limit(limit: Limit) -> &'static str {
+    match limit {
+        Limit::MaxNumSeqs => "max_num_seqs",
+        Limit::MaxNumBatchedTokens => "max_num_batched_tokens",
+        Limit::GdnState => "the memory for GDN state",
+        _ => "the memory for attention KV",
     }
 }
 

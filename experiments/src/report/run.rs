@@ -39,7 +39,7 @@ pub fn simulation(scenario: &Scenario, run: &Run, out: Option<&OutDir>) -> Resul
         format!(
             "Simulated: {}\n{}\n\n{}",
             scenario.title(),
-            headline(scenario, &run.summary),
+            headline(scenario.slo(), &run.summary),
             describe_run(run)
         ),
     );

@@ -3,7 +3,7 @@
 use twinfer_model::Limit;
 
 use super::output::{percent, table};
-use crate::metrics::{RoleSummary, Run, Summary};
+use crate::metrics::{RoleSummary, Run, Summary, name_of_limit};
 use crate::scenario::RequestFit;
 
 /// A report says so when at least this share of a role's time is priced beyond the profile's measurements.
@@ -40,7 +40,7 @@ pub(super) fn describe_run(run: &Run) -> String {
 
 /// A sentence on how many requests run at once, and why no more.
 pub(super) fn describe_fit(RequestFit { fit, tokens }: RequestFit) -> String {
-    let mut limit = name_of(fit.limit).to_owned();
+    let mut limit = name_of_limit(fit.limit).to_owned();
     if matches!(fit.limit, Limit::MaxNumSeqs | Limit::MaxNumBatchedTokens) {
         limit += &format!(" (memory would hold {})", fit.by_memory);
     }
@@ -48,15 +48,6 @@ pub(super) fn describe_fit(RequestFit { fit, tokens }: RequestFit) -> String {
         "{} requests of {tokens} tokens fit at once; the limit is {limit}.",
         fit.requests
     )
-}
-
-pub(super) fn name_of(limit: Limit) -> &'static str {
-    match limit {
-        Limit::MaxNumSeqs => "max_num_seqs",
-        Limit::MaxNumBatchedTokens => "max_num_batched_tokens",
-        Limit::GdnState => "the memory for GDN state",
-        _ => "the memory for attention KV",
-    }
 }
 
 fn throughput_table(summary: &Summary) -> String {

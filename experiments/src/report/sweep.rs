@@ -28,12 +28,14 @@ const SUMMARY_COLUMNS: [&str; 8] = [
     "mean_ttft_ms",
     "mean_tpot_ms",
 ];
-const POINT_COLUMNS: [&str; 5] = [
+const POINT_COLUMNS: [&str; 7] = [
     "pareto",
     "max_load",
     "tokens_per_s_per_gpu",
     "tokens_per_s_per_user",
     "infeasible",
+    "max_load_interval",
+    "tied",
 ];
 
 /// A sweep's points, and the winner with its launch commands. Its files are `sweep.json`, `points.csv`, plots and a
@@ -42,6 +44,12 @@ pub fn sweep(sweep: &SweepResult, out: Option<&OutDir>) -> Result<Report> {
     let labeller = Labeller::new(sweep);
     let mut title = "Simulated sweep".to_owned();
     let mut lines = Vec::from_iter(points_table(sweep, &labeller));
+    if sweep
+        .finished()
+        .any(|(_, result)| result.max_load_interval.is_some())
+    {
+        lines.push("In brackets is where 80% of measurements would fall.".into());
+    }
     if sweep.is_search {
         let simulated = sweep
             .points
@@ -133,8 +141,8 @@ fn points_table(sweep: &SweepResult, labeller: &Labeller) -> Option<String> {
     let labels = labeller.labels(&sweep.points[first]);
     let mut header: Vec<&str> = labels.iter().map(|label| label.name.as_str()).collect();
     header.extend(sweep.load_axis.map(|axis| match axis {
-        LoadAxis::Users => "most users (80% range)",
-        LoadAxis::Rate => "most req/s (80% range)",
+        LoadAxis::Users => "most users",
+        LoadAxis::Rate => "most req/s",
     }));
     header.extend([
         "req/s",

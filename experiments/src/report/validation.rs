@@ -74,7 +74,9 @@ fn title(basis: Basis) -> String {
     match basis {
         Basis::CrossValidated => format!("Simulated against measured, {left_out}"),
         Basis::Calibrated(runs) => {
-            format!("Simulated against measured, {left_out} but for {runs} runs")
+            format!(
+                "Simulated against measured, {left_out}, and then calibrated on {runs} of its runs"
+            )
         }
         Basis::BuiltInRows => {
             "Simulated against measured, on rows that are among those that the profile is fitted to"
@@ -115,11 +117,17 @@ fn describe_ranges(all: &ErrorGroup) -> Option<String> {
     let widths = ranges
         .map(|[low, high]| high / low)
         .filter(|width| width.is_finite());
-    Some(format!(
-        "The 80% ranges hold the measurement for {}. The median range of TPOT spans a factor of {:.2}.",
-        held.join(", "),
-        Stats::of(widths).median
-    ))
+    let mut text = format!(
+        "The 80% ranges hold the measurement for {}.",
+        held.join(", ")
+    );
+    if all.errors(Metric::Tpot).is_some() {
+        text += &format!(
+            " The median range of TPOT spans a factor of {:.2}.",
+            Stats::of(widths).median
+        );
+    }
+    Some(text)
 }
 
 fn group_table(groups: &[ErrorGroup], metrics: &[Metric]) -> String {

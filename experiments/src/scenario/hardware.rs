@@ -79,6 +79,13 @@ impl HardwareSettings {
         Ok(profile)
     }
 
+    /// Whether it changes a link between the GPUs of a worker.
+    pub(super) fn changes_links(&self) -> bool {
+        self.linked_gpus.is_some()
+            || self.link_gb_per_s.is_some()
+            || self.network_gb_per_s.is_some()
+    }
+
     fn validate_transfers(&self) -> Result<()> {
         require(
             self.transfer_gb_per_s

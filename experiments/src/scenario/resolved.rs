@@ -192,6 +192,10 @@ impl Scenario {
         }
     }
 
+    pub(crate) fn has_own_links(&self) -> bool {
+        self.hardware.changes_links()
+    }
+
     pub(crate) fn has_own_step_cost(&self) -> bool {
         self.step_cost.is_some()
     }

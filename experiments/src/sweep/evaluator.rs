@@ -6,7 +6,7 @@ use super::store::Store;
 use crate::error::{Error, Result};
 use crate::metrics::{Keep, Run};
 use crate::scenario::{Deployment, Scenario, ScenarioBuilder};
-use crate::twins::{add_uncertainty, simulate_quietly};
+use crate::twins::{annotate, simulate_quietly};
 use crate::workload::Workload;
 
 /// A seed is saved as a TOML integer, which has a sign.
@@ -92,7 +92,7 @@ impl Evaluator {
         let simulate = || {
             let mut run = simulate_quietly(deployment, workload, self.keep)?;
             if purpose == Purpose::Result {
-                add_uncertainty(&mut run.summary, deployment, workload)?;
+                annotate(&mut run.summary, deployment, workload)?;
             }
             Ok(run)
         };

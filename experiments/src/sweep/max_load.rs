@@ -16,7 +16,7 @@ const FALL_FACTOR: f64 = 8.0;
 /// A candidate that misses the SLO this many rungs below the best load so far is given up.
 const RUNGS_OF_DOUBT: i32 = 2;
 /// A candidate ties with the winner only if it takes this share of its load.
-const MIN_TYING_SHARE: f64 = 0.5;
+const MIN_TYING_SHARE: f64 = 0.75;
 
 /// One point of a sweep, with a load to turn up.
 pub(super) struct LoadSearch<'a> {

@@ -67,9 +67,11 @@ impl Evaluator {
         let Some(winner) = sweep.winner_index() else {
             return;
         };
-        let tying_load = self.tying_load(&sweep.points[winner]);
+        let Some(tying_load) = self.tying_load(&sweep.points[winner]) else {
+            return;
+        };
         for (index, point) in sweep.points.iter_mut().enumerate() {
-            point.tied = index != winner && point.max_load() >= tying_load;
+            point.tied = index != winner && point.max_load().is_some_and(|load| load >= tying_load);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use twinfer_sim::ErrorRanges;
 
+use super::binding::what_binds;
 use super::evidence::Assessment;
 use super::playing::simulate_requests;
 use crate::error::Result;
@@ -9,9 +10,9 @@ use crate::metrics::{Interval, Summary};
 use crate::scenario::Deployment;
 use crate::workload::Workload;
 
-/// Gives the summary of a simulation its evidence and, if the scenario wants one, its interval. A step cost of the
-/// user's has no track record, and gets neither.
-pub(crate) fn add_uncertainty(
+/// Gives the summary of a simulation what binds, its evidence and, if the scenario wants one, its interval. A step
+/// cost of the user's has no overheads and no track record, and gets none of them.
+pub(crate) fn annotate(
     summary: &mut Summary,
     deployment: &Deployment,
     workload: &Workload,
@@ -20,6 +21,7 @@ pub(crate) fn add_uncertainty(
     if scenario.has_own_step_cost() {
         return Ok(());
     }
+    summary.bound_by = what_binds(deployment, workload, summary);
     let assessment = Assessment::of(deployment, workload);
     let evidence = assessment.evidence(summary);
     if scenario.wants_interval()

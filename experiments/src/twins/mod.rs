@@ -1,6 +1,7 @@
 //! Playing a scenario on either twin: [`simulate`] on the simulator and, with the feature `engine`, `run` on the real
 //! engine. The same scheduler makes the decisions for both, and both give a [`Run`](crate::metrics::Run).
 
+mod binding;
 mod evidence;
 mod interval;
 mod options;
@@ -13,7 +14,7 @@ mod replay;
 mod simulate;
 
 pub(crate) use evidence::{Assessment, from_track_record};
-pub(crate) use interval::add_uncertainty;
+pub(crate) use interval::annotate;
 pub use options::RunOptions;
 pub(crate) use playing::{simulate_observed, simulate_quietly};
 #[cfg(feature = "engine")]

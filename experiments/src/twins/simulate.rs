@@ -1,6 +1,6 @@
 //! A scenario on the simulator.
 
-use super::interval::add_uncertainty;
+use super::interval::annotate;
 use super::options::RunOptions;
 use super::playing::play;
 use crate::error::Result;
@@ -27,6 +27,17 @@ pub fn simulate_with(scenario: &Scenario, options: RunOptions) -> Result<Run> {
     let deployment = scenario.deploy()?;
     let playback = options.load(scenario)?;
     deployment.log_warnings();
+    let engine = scenario.engine();
+    if engine.version.is_some()
+        && !scenario
+            .profile()
+            .versions
+            .contains_key(engine.preset.engine())
+    {
+        tracing::warn!(
+            "the profile has no versions of this engine, so engine.version has no effect"
+        );
+    }
     tracing::info!("simulating {}", scenario.title());
 
     let workload = playback.workload().cloned();
@@ -38,7 +49,7 @@ pub fn simulate_with(scenario: &Scenario, options: RunOptions) -> Result<Run> {
     run.set_time_breakdowns(&breakdowns);
     tracing::info!("simulated {} steps", run.summary.steps);
     if let Some(workload) = &workload {
-        add_uncertainty(&mut run.summary, &deployment, workload)?;
+        annotate(&mut run.summary, &deployment, workload)?;
     }
     Ok(run)
 }

@@ -100,12 +100,18 @@ fn read_file(path: &Path, server: &Document) -> Result<Vec<Measurement>> {
         } else {
             name.to_string()
         };
+        if run["kind"] == "simulated" {
+            tracing::warn!("{id} was simulated, and is taken for a measurement");
+        }
         let result = BenchResult(run);
+        let mut server = server.clone();
+        result.set_model(&mut server);
         let sent = path.with_file_name(SENT_SCENARIO);
         let settings = if result.is_twinfers() && sent.is_file() {
-            result.settings(with_workload_of(&sent, server.clone())?, true)
+            let as_sent = with_workload_of(&sent, server)?;
+            result.completed().map(|_| as_sent)
         } else {
-            result.settings(server.clone(), false)
+            result.with_workload(server)
         };
         let figures = result.figures();
         if figures.is_empty() && settings.is_ok() {

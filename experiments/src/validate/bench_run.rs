@@ -36,19 +36,9 @@ impl BenchResult<'_> {
         figures
     }
 
-    /// The server's `settings` with the run's own model and, unless they already have it, its workload.
-    pub(super) fn settings(
-        &self,
-        mut settings: Document,
-        has_workload: bool,
-    ) -> Result<Document, String> {
-        let completed = self
-            .positive("completed")
-            .ok_or("no request completed in it")?;
-        self.set_model(&mut settings);
-        if has_workload {
-            return Ok(settings);
-        }
+    /// The server's `settings` with the run's own load and lengths.
+    pub(super) fn with_workload(&self, mut settings: Document) -> Result<Document, String> {
+        let completed = self.completed()?;
         self.set_count(&mut settings, "max_concurrency");
         let sent = self.positive("num_prompts").unwrap_or(completed);
         settings.insert("workload", "num_prompts", sent as i64);
@@ -66,23 +56,32 @@ impl BenchResult<'_> {
         Ok(settings)
     }
 
+    pub(super) fn completed(&self) -> Result<f64, String> {
+        self.positive("completed")
+            .ok_or_else(|| "no request completed in it".into())
+    }
+
     /// vLLM writes some numbers as text, such as a rate of `"inf"`.
     fn positive(&self, key: &str) -> Option<f64> {
         let value = &self.0[key];
         let number = value.as_f64().or_else(|| value.as_str()?.parse().ok())?;
-        (number > 0.0).then_some(number)
+        (number > 0.0 && number.is_finite()).then_some(number)
     }
 
     /// A server may call its model anything, so a name that gives no model leaves the scenario's.
-    fn set_model(&self, settings: &mut Document) {
+    pub(super) fn set_model(&self, settings: &mut Document) {
         let names = [
             &self.0["model_id"],
             &self.0["tokenizer_id"],
             &self.0["server_info"]["model_path"],
         ];
-        let mut names = names.into_iter().filter_map(Value::as_str);
-        if let Some(name) = names.find(|name| check_model(name).is_ok()) {
+        let names: Vec<&str> = names.into_iter().filter_map(Value::as_str).collect();
+        if let Some(&name) = names.iter().find(|name| check_model(name).is_ok()) {
             settings.insert("model", "name", name);
+        } else if let Some(name) = names.first() {
+            tracing::warn!(
+                "the result's model `{name}` is not known, so it is taken to be the scenario's"
+            );
         }
     }
 

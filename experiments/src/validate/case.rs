@@ -10,7 +10,7 @@ use super::validation::{Comparison, Prediction};
 use crate::error::{Error, Result};
 use crate::metrics::{Keep, Run};
 use crate::scenario::{Deployment, Registry, Scenario};
-use crate::twins::{Assessment, add_uncertainty, simulate_quietly};
+use crate::twins::{Assessment, annotate, simulate_quietly};
 use crate::workload::Workload;
 
 #[derive(Clone)]
@@ -94,7 +94,7 @@ impl Case {
 
     /// Gives its simulated `run` an interval, and holds that run to the measurement.
     pub(super) fn judge(&self, mut run: Run) -> Result<Prediction> {
-        add_uncertainty(&mut run.summary, &self.deployment, &self.workload)?;
+        annotate(&mut run.summary, &self.deployment, &self.workload)?;
         let MeasuredGroup {
             model, gpu, engine, ..
         } = self.group.clone();
@@ -115,17 +115,35 @@ impl Case {
     }
 }
 
-/// The runs that have a figure to fit, by model, GPU and engine, in the order in which those first come.
-pub(super) fn groups_of<'a>(cases: impl Iterator<Item = &'a Case>) -> Vec<MeasuredGroup> {
-    let mut groups: Vec<MeasuredGroup> = Vec::new();
-    for case in cases.filter(|case| case.has_trusted_figure()) {
+/// The indices of the cases, by model, GPU and engine, in the order in which those first come.
+pub(super) fn members_of_each_group<'a>(
+    cases: impl IntoIterator<Item = &'a Case>,
+) -> Vec<Vec<usize>> {
+    let mut groups: Vec<(&MeasuredGroup, Vec<usize>)> = Vec::new();
+    for (index, case) in cases.into_iter().enumerate() {
         match groups
             .iter_mut()
-            .find(|group| group.is_same_group(&case.group))
+            .find(|(first, _)| first.is_same_group(&case.group))
         {
-            Some(group) => group.absorb(&case.group),
-            None => groups.push(case.group.clone()),
+            Some((_, members)) => members.push(index),
+            None => groups.push((&case.group, vec![index])),
         }
     }
-    groups
+    groups.into_iter().map(|(_, members)| members).collect()
+}
+
+/// The runs that have a figure to fit, as a track record lists them.
+pub(super) fn groups_of<'a>(cases: impl Iterator<Item = &'a Case>) -> Vec<MeasuredGroup> {
+    let cases: Vec<&Case> = cases.filter(|case| case.has_trusted_figure()).collect();
+    let merged = |members: Vec<usize>| {
+        let mut group = cases[members[0]].group.clone();
+        for &other in &members[1..] {
+            group.absorb(&cases[other].group);
+        }
+        group
+    };
+    members_of_each_group(cases.iter().copied())
+        .into_iter()
+        .map(merged)
+        .collect()
 }

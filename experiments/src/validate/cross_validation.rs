@@ -2,7 +2,7 @@
 
 use twinfer_sim::{MeasuredGroup, Profile, TrackRecord};
 
-use super::case::{Case, groups_of};
+use super::case::{Case, groups_of, members_of_each_group};
 use super::fit::{FreshFit, Response, calibrate, record_under_guesses};
 use super::track_record::{Miss, between_layouts, error_ranges};
 use super::validation::{Comparison, Prediction};
@@ -165,21 +165,6 @@ impl<'a> CrossValidation<'a> {
             .map(|part| by_load[(2 * part + 1) * by_load.len() / (2 * count)])
             .collect()
     }
-}
-
-/// The indices of the cases, by group.
-fn members_of_each_group(cases: &[Case]) -> Vec<Vec<usize>> {
-    let mut groups: Vec<Vec<usize>> = Vec::new();
-    for (index, case) in cases.iter().enumerate() {
-        match groups
-            .iter_mut()
-            .find(|members| cases[members[0]].group.is_same_group(&case.group))
-        {
-            Some(members) => members.push(index),
-            None => groups.push(vec![index]),
-        }
-    }
-    groups
 }
 
 fn under_fit(case: &Case, fit: &FreshFit, fitted_groups: &[MeasuredGroup]) -> Case {

@@ -6,8 +6,8 @@ use std::path::Path;
 use super::measurement::{Measurement, RowId};
 use super::table::{CORRECTION_COLUMNS, Corrections};
 use super::{bench_results, table};
-use crate::error::{Locate, Result};
-use crate::input::{CsvTable, MAX_DATA_MIB, read_text};
+use crate::error::{Error, Locate, Result};
+use crate::input::{CsvTable, MAX_DATA_MIB, absolute, read_text};
 
 pub(super) fn read(
     paths: &[&Path],
@@ -22,12 +22,8 @@ pub(super) fn read(
     let corrections = Corrections::read(&table).at(path.display())?;
     let rows = read_corrected(paths, scenario, &corrections)?;
 
-    let ids: HashSet<String> = rows.iter().map(|row| row.id.to_string()).collect();
-    let unmatched: Vec<&str> = corrections.ids().filter(|&id| !ids.contains(id)).collect();
-    if let Some(example) = unmatched.iter().min() {
-        let count = unmatched.len();
-        let file = path.display();
-        tracing::warn!("no row has {count} of the ids in {file}, such as `{example}`");
+    for unused in corrections.unused() {
+        tracing::warn!("{}: {unused}", path.display());
     }
     Ok(rows)
 }
@@ -38,7 +34,14 @@ fn read_corrected(
     corrections: &Corrections,
 ) -> Result<Vec<Measurement>> {
     let mut rows = Vec::new();
+    let mut seen = HashSet::new();
     for path in paths {
+        if !seen.insert(absolute(path)?) {
+            return Err(Error::malformed(format!(
+                "{} is given twice; name it once",
+                path.display()
+            )));
+        }
         rows.extend(if path.is_dir() || bench_results::is_result_file(path) {
             let mut results = bench_results::read(path, scenario)?;
             // The files of different folders often have the same name.

@@ -15,7 +15,7 @@ use super::measurement::Measurement;
 use super::table::Corrections;
 use super::validation::{Basis, Prediction, Validation, ValidationRow};
 use super::{files, labels, table};
-use crate::error::{Error, Result};
+use crate::error::{Error, Locate, Result};
 use crate::metrics::Keep;
 use crate::scenario::{Registry, checked_setting};
 use crate::{parallel, progress};
@@ -157,7 +157,8 @@ impl Measurements {
             StartFrom::Guesses => Some(CrossValidation::new(&cases)?.fit_to_all()),
             StartFrom::Profile => None,
         };
-        let source = format!("{} runs in {}", cases.len(), self.name);
+        let noun = if cases.len() == 1 { "run" } else { "runs" };
+        let source = format!("{} {noun} in {}", cases.len(), self.name);
         let mut fitted = FittedProfiles {
             by_gpu: BTreeMap::new(),
             before: BTreeMap::new(),
@@ -175,6 +176,7 @@ impl Measurements {
                 }
                 None => calibrate(&own_cases)?,
             };
+            profile.validate().at("the fitted profile")?;
             let note = format!(
                 "Fitted by `twinfer calibrate --measured` to {}.",
                 fitted.source

@@ -81,6 +81,12 @@ impl Workload {
         Some(self.num_requests() as f64 / span_s.max(MIN_TRACE_SPAN_S))
     }
 
+    /// The mean requests per second that are due, if they [follow a clock](Workload::follows_a_clock).
+    pub(crate) fn offered_rate(&self) -> Option<f64> {
+        let rate = self.trace_rate().or(self.settings.request_rate)?;
+        Some(rate * self.settings.rate_multiplier.unwrap_or(1.0))
+    }
+
     /// Hashes the trace's rows, if there are any.
     pub(crate) fn hash_trace(&self, hasher: &mut impl Hasher) {
         for row in self.played_rows().unwrap_or_default() {

@@ -156,6 +156,48 @@ fn a_users_results_from_several_folders_move_the_prediction_and_narrow_its_range
 }
 
 #[test]
+fn a_calibration_vouches_only_for_what_its_runs_had() {
+    let results = slow_results(&[1, 2]);
+    let folders = [(); 2].map(|()| TempDir::new().unwrap());
+    let [first, second, results] =
+        [&folders[0], &folders[1], &results].map(|folder| folder.path().display().to_string());
+    json(&format!("calibrate --measured {results} --out {first}"));
+    let evidence = |settings: &str| {
+        let options = set(&format!(
+            "workload.max_concurrency=2 hardware.gpu={first} {settings}"
+        ));
+        json(&format!("simulate {results}/server.toml{options}"))["evidence"].to_string()
+    };
+    assert!(evidence("").contains(r#""measured""#));
+    for (settings, words) in [
+        ("engine.tensor_parallel_size=2", "TP2"),
+        ("workload.max_concurrency=40", "40 requests at once"),
+        ("workload.input_len=3000", "3050 tokens"),
+        ("engine.version=0.12.0", "version 0.12.0"),
+    ] {
+        let evidence = evidence(settings);
+        assert!(
+            evidence.contains(r#""near""#) && evidence.contains(words),
+            "{evidence}"
+        );
+    }
+
+    let other = write(
+        &folders[1],
+        "a.csv",
+        "model,gpu,engine,isl,osl,concurrency,tpot_mean_ms\nqwen3-8b,h100,vllm,100,20,1,20",
+    );
+    json(&format!(
+        "calibrate --measured {other} --set hardware.gpu={first} --out {second}"
+    ));
+    let after_another = evidence(&format!("hardware.gpu={second}"));
+    assert!(
+        after_another.contains(r#""near""#) && after_another.contains("1 run of qwen3-8b"),
+        "{after_another}"
+    );
+}
+
+#[test]
 fn tables_of_one_kernel_leave_the_other_kernel_models_as_they_are() {
     let folder = TempDir::new().unwrap();
     let mut table = "gemm_dtype,m,n,k,latency_ms".to_owned();

@@ -189,6 +189,12 @@ fn corrections_replace_cells_and_add_columns() {
         &["corrections", "line 2", "two"],
     );
     assert!(process(&with("id,column,value\nc,tp,2")).2.contains("`c`"));
+    assert!(
+        process(&with("id,column,value\na,tpp,2"))
+            .2
+            .contains("`tpp`")
+    );
+    assert_refused(&format!("validate {table} {table}"), &["given twice"]);
 }
 
 #[test]
@@ -275,7 +281,7 @@ fn a_result_with_nothing_to_compare_is_refused() {
     write(
         &folder,
         "a.json",
-        r#"{"completed": 4, "total_input_tokens": 400, "total_output_tokens": 40}"#,
+        r#"{"completed": 4, "total_input_tokens": 400, "total_output_tokens": 40, "mean_tpot_ms": "inf", "mean_ttft_ms": NaN}"#,
     );
     assert_refused(
         &format!("validate {}", folder.path().display()),

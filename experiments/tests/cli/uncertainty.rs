@@ -85,6 +85,21 @@ fn the_grade_follows_the_distance_from_measured_serving() {
             "requests of up to",
         ),
         (
+            "engine.preset=sglang engine.cudagraph_mode=none",
+            "extrapolated",
+            "graphs turned off",
+        ),
+        (
+            "engine.preset=sglang hardware.link_gb_per_s=1",
+            "extrapolated",
+            "links of another speed",
+        ),
+        (
+            "engine.preset=sglang engine.tensor_parallel_size=4 hardware.gpu=h200 engine.version=0.5.9",
+            "near",
+            "TP4",
+        ),
+        (
             "engine.preset=vllm",
             "extrapolated",
             "vLLM runs of a hybrid MoE model",
@@ -168,16 +183,37 @@ fn the_first_screen_answers_and_the_built_in_scenario_meets_its_slo() {
 
 #[test]
 fn the_first_screen_names_what_binds() {
+    let split = "prefill.replicas=1 decode.replicas=1";
     for (settings, words) in [
         ("engine.max_num_seqs=4", "max_num_seqs"),
+        (
+            "engine.max_num_seqs=4 workload.request_rate=1",
+            "1.00 requests/s that are sent",
+        ),
+        (
+            "workload.request_rate=1000 workload.num_prompts=20",
+            "the time of a step",
+        ),
         (
             "engine.num_gpu_blocks_override=200 engine.max_model_len=2000",
             "the memory for attention KV",
         ),
-        ("workload.max_concurrency=8", "a step with 8 clients"),
+        ("workload.max_concurrency=8", "a concurrency of 8"),
+        (
+            "engine.replicas=4 workload.num_prompts=8 workload.output_len=[1,1000]",
+            "the time of a step",
+        ),
         (
             "model.name=qwen3-0.6b workload.input_len=8 workload.max_concurrency=300",
-            "the front end",
+            "cannot stream",
+        ),
+        (
+            &format!("{split} workload.output_len=4"),
+            "the prefill workers",
+        ),
+        (
+            &format!("{split} workload.max_concurrency=1 workload.num_prompts=4"),
+            "a concurrency of 1",
         ),
     ] {
         let load = set("workload.request_rate=inf workload.num_prompts=600");
@@ -250,4 +286,17 @@ fn an_image_adds_to_ttft_beyond_its_tokens() {
     };
     let as_text = ttft("workload.input_len=1222");
     assert!(ttft("workload.images_per_prompt=1") > as_text + 15.0);
+}
+
+#[test]
+fn the_first_screen_counts_failed_requests() {
+    let load =
+        set("workload.num_prompts=20 engine.max_model_len=2048 workload.input_len=[100,4000]");
+    let (_, text, _) = process(&format!("simulate llama8b-h100{load}"));
+    assert!(
+        text.lines()
+            .take(8)
+            .any(|line| line.starts_with("Failed ") && line.contains("of 20 requests")),
+        "{text}"
+    );
 }

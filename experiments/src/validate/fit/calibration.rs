@@ -28,6 +28,8 @@ const FOLDS: usize = 5;
 const RANGE_PER_MEDIAN_ERROR: f64 = 1.9;
 /// A few runs can agree by luck, so the usual errors on measured deployments count as this many more.
 const WEIGHT_OF_USUAL_ERRORS: f64 = 2.0;
+/// Runs that contradict each other further than this, as a logarithm, say nothing more.
+const MAX_REACH: f64 = 3.0;
 
 /// The profile that all of `cases` have, fitted to them, and with them in its track record.
 pub(in crate::validate) fn calibrate(cases: &[&Case]) -> Result<Profile> {
@@ -64,11 +66,11 @@ fn calibrate_engine(profile: &mut Profile, cases: &[&Case]) -> Result<()> {
 
     let left_out = left_out_residuals(cases, &responses);
     let usual = from_track_record(profile, |record| record.measured);
-    for mut group in groups_of(cases.iter().copied()) {
+    let groups = &mut profile.track_record.groups;
+    // The constants have moved, so an earlier calibration no longer says how the profile does.
+    groups.retain(|earlier| earlier.own_errors.is_none() || earlier.engine != engine);
+    for mut group in groups_of(left_out.iter().map(|&(case, _)| case)) {
         group.own_errors = usual.map(|usual| own_errors(&group, &left_out, usual));
-        let groups = &mut profile.track_record.groups;
-        // An earlier calibration on this deployment no longer says how the profile does.
-        groups.retain(|other| other.own_errors.is_none() || !other.is_same_group(&group));
         groups.push(group);
     }
     Ok(())
@@ -104,8 +106,11 @@ fn fit<'a>(runs: impl Iterator<Item = (&'a Case, &'a Response)>) -> Vec<Offset> 
     offsets
 }
 
-/// Each run's errors under a fit without it.
-fn left_out_residuals<'a>(cases: &[&'a Case], responses: &[Response]) -> Vec<(&'a Case, Residual)> {
+/// The errors of each run that has any, under a fit without it.
+fn left_out_residuals<'a>(
+    cases: &[&'a Case],
+    responses: &[Response],
+) -> Vec<(&'a Case, Vec<Residual>)> {
     let mut residuals = Vec::new();
     for fold in 0..FOLDS.min(cases.len()) {
         let (left_out, kept): (Vec<usize>, Vec<usize>) =
@@ -114,7 +119,9 @@ fn left_out_residuals<'a>(cases: &[&'a Case], responses: &[Response]) -> Vec<(&'
         for index in left_out {
             let case = cases[index];
             let own = responses[index].residuals(&constants_at(&setup(case), &offsets));
-            residuals.extend(own.into_iter().map(|residual| (case, residual)));
+            if !own.is_empty() {
+                residuals.push((case, own));
+            }
         }
     }
     residuals
@@ -122,24 +129,26 @@ fn left_out_residuals<'a>(cases: &[&'a Case], responses: &[Response]) -> Vec<(&'
 
 fn own_errors(
     group: &MeasuredGroup,
-    left_out: &[(&Case, Residual)],
+    left_out: &[(&Case, Vec<Residual>)],
     usual: ErrorRanges,
 ) -> ErrorRanges {
+    let own_runs = left_out
+        .iter()
+        .filter(|(case, _)| case.group.is_same_group(group));
+    let residuals: Vec<&Residual> = own_runs.flat_map(|(_, residuals)| residuals).collect();
     let range = |metrics: &[Metric], [usual_low, usual_high]: [f64; 2]| {
-        let counts = |(case, residual): &&(&Case, Residual)| {
-            case.group.is_same_group(group) && metrics.contains(&residual.metric)
-        };
-        let sizes: Vec<f64> = left_out
+        let counted = residuals
             .iter()
-            .filter(counts)
-            .map(|(_, residual)| residual.error.abs())
-            .collect();
+            .filter(|residual| metrics.contains(&residual.metric));
+        let sizes: Vec<f64> = counted.map(|residual| residual.error.abs()).collect();
         // A lone run has no other to be predicted from.
         let weight = sizes.len().saturating_sub(1) as f64;
         let own_reach = RANGE_PER_MEDIAN_ERROR * Stats::of(sizes).median;
         let usual_reach = (usual_high / usual_low).ln() / 2.0;
         let squares = weight * own_reach.powi(2) + WEIGHT_OF_USUAL_ERRORS * usual_reach.powi(2);
-        let reach = (squares / (weight + WEIGHT_OF_USUAL_ERRORS)).sqrt();
+        let reach = (squares / (weight + WEIGHT_OF_USUAL_ERRORS))
+            .sqrt()
+            .min(MAX_REACH);
         [-reach, reach].map(|end| to_three_digits(end.exp()))
     };
     ErrorRanges::new(

@@ -18,9 +18,9 @@ use crate::{parallel, progress};
 /// The error in TPOT that a run may be expected to keep.
 const NOISE: f64 = 0.15;
 const ODD_ERROR: f64 = 0.1;
-/// However many runs a deployment has, they pull no more than this many would alone. So it takes several deployments
-/// to move a constant far from its guess.
-const RUNS_PER_DEPLOYMENT: f64 = 3.0;
+/// However many runs a [recipe](Case::recipe) has, they pull no more than this many would alone. So it takes several
+/// independent recipes to move a constant far from its guess.
+const RUNS_PER_RECIPE: f64 = 3.0;
 
 // How far engines and generations differ, as shares of a constant's own spread.
 const ENGINE_SPREAD: f64 = 0.5;
@@ -52,7 +52,7 @@ fn spread_of(constant: &str) -> f64 {
     }
 }
 
-/// The response of each case, under constants that owe nothing to any measurement.
+/// The response of each case, under the round guesses, which no fit has moved.
 pub(in crate::validate) fn record_under_guesses(cases: &[Case]) -> Result<Vec<Response>> {
     let bar = progress::bar(cases.len() as u64, "rows recorded");
     let responses = parallel::map(cases, |case| {
@@ -78,14 +78,14 @@ impl FreshFit {
     pub(in crate::validate) fn new(runs: &[(&Case, &Response)]) -> Self {
         let mut versions = BTreeMap::<_, BTreeSet<_>>::new();
         let mut generations = BTreeSet::new();
-        let mut deployment_sizes = BTreeMap::<&str, f64>::new();
+        let mut recipe_sizes = BTreeMap::<&str, f64>::new();
         for (case, _) in runs {
             versions
                 .entry(case.engine())
                 .or_default()
                 .extend(case.version());
             generations.insert(case.group.generation.as_str());
-            *deployment_sizes.entry(&case.recipe).or_default() += 1.0;
+            *recipe_sizes.entry(&case.recipe).or_default() += 1.0;
         }
         let mut offsets = offsets_of_each_constant(Scope::All, 1.0);
         for generation in generations {
@@ -108,11 +108,11 @@ impl FreshFit {
 
         let mut observations = Vec::new();
         for &(case, response) in runs {
-            let deployment_size = deployment_sizes[case.recipe.as_str()];
+            let recipe_size = recipe_sizes[case.recipe.as_str()];
             observations.push(Observation {
                 setup: setup(case.engine(), &case.group.generation, case.version()),
                 response,
-                noise: NOISE * (1.0 + deployment_size / RUNS_PER_DEPLOYMENT),
+                noise: NOISE * (1.0 + recipe_size / RUNS_PER_RECIPE),
                 odd_error: ODD_ERROR,
             });
         }

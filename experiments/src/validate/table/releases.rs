@@ -84,6 +84,9 @@ pub(super) fn engine_version(cells: &Cells) -> Result<Option<EngineVersion>> {
     if let Some(day) = day_of_run(cells)? {
         return Ok(latest_on(day, releases).parse().ok());
     }
+    if !stated.is_empty() {
+        tracing::warn!("the engine_version `{stated}` is not a version, and its row has no date");
+    }
     let notes = cells.word("notes")?;
     let mut after_engine = notes.split(&engine).skip(1);
     if let Some(version) = after_engine.find_map(|text| text.parse().ok()) {

@@ -1,59 +1,22 @@
 //! How far a scenario is from the measured serving in its profile's track record.
 
-use twinfer_model::EngineSettings;
+mod as_group;
+mod likeness;
+mod wording;
+
 use twinfer_sim::{ErrorRanges, MeasuredGroup, Profile, TrackRecord};
 
+use self::as_group::as_group;
+use self::likeness::{reaches_context, unlike_kernels, unlike_sizes};
+use self::wording::{describe, engine_name};
 use crate::metrics::{Evidence, Grade, Summary};
-use crate::scenario::{Deployment, Scenario};
+use crate::scenario::Deployment;
 use crate::workload::Workload;
 
 /// A group of fewer runs than this cannot speak for its family.
 const MIN_NEIGHBOUR_RUNS: usize = 10;
-/// A context counts as measured up to this many times the longest that was.
-const CONTEXT_REACH: f64 = 1.5;
 /// A result is extrapolated if this share of a role's time is priced beyond the kernel tables.
 const MAX_EXTRAPOLATED_SHARE: f64 = 0.3;
-
-/// A scenario in the terms of a track record.
-fn as_group(scenario: &Scenario, workload: &Workload) -> MeasuredGroup {
-    let lengths = workload.mean_lengths();
-    let engine = scenario.engine();
-    let name = scenario.model.plain_name();
-    let device = &scenario.profile().device;
-    let mut group = MeasuredGroup::of_run(&name, scenario.model(), device, engine.preset.engine());
-    group.versions.extend(engine.version);
-    group.longest_context = lengths.input.saturating_add(lengths.output);
-
-    let in_any_role = |is_used: fn(&EngineSettings) -> bool| {
-        scenario.groups().iter().any(|role| is_used(&role.engine))
-    };
-    for (feature, is_used) in [
-        (
-            "data-parallel attention",
-            in_any_role(|engine| engine.data_parallel_size > 1),
-        ),
-        (
-            "drafts",
-            in_any_role(|engine| engine.num_speculative_tokens > 0),
-        ),
-        ("graphs turned off", engine.enforce_eager),
-        ("images", workload.has_images()),
-        (
-            "offloaded weights",
-            in_any_role(|engine| engine.cpu_offload_gb > 0.0),
-        ),
-        (
-            "pipeline stages",
-            in_any_role(|engine| engine.pipeline_parallel_size > 1),
-        ),
-        ("separate prefill workers", scenario.groups().len() > 1),
-    ] {
-        if is_used {
-            group.features.push(feature.into());
-        }
-    }
-    group
-}
 
 /// A scenario, and the profile that it is judged by.
 pub(crate) struct Assessment<'a> {
@@ -72,37 +35,64 @@ impl<'a> Assessment<'a> {
 
     /// The grade of the scenario's simulation, and the reasons.
     pub(crate) fn evidence(&self, summary: &Summary) -> Evidence {
-        let graded = |grade, reasons| Evidence { grade, reasons };
         if let Some(own) = self.own_runs() {
-            let reason = format!("The profile was calibrated on {}.", describe(own));
-            return graded(Grade::Measured, vec![reason]);
+            return self.beside(own, "calibrated on", summary);
         }
+        let mut evidence = self.by_public_runs(summary);
+        // The overheads are no longer those that the other runs were predicted by.
+        let calibrated_on = self
+            .calibrations()
+            .find(|group| group.is_same_group(&self.wanted));
+        if let Some(own) = calibrated_on.or(self.calibrations().next()) {
+            evidence.grade = evidence.grade.max(Grade::Near);
+            evidence
+                .reasons
+                .extend(self.beside(own, "then calibrated on", summary).reasons);
+        }
+        evidence
+    }
+
+    fn by_public_runs(&self, summary: &Summary) -> Evidence {
+        let graded = |grade, reasons| Evidence { grade, reasons };
         let mut gaps = self.gaps_in_serving();
         gaps.extend(self.gaps_in_kernels(summary));
         if !gaps.is_empty() {
             return graded(Grade::Extrapolated, gaps);
         }
-        let Some(same) = self
+        if let Some(same) = self
             .groups()
             .find(|group| group.is_same_group(&self.wanted))
-        else {
-            let MeasuredGroup { model, gpu, .. } = &self.wanted;
-            let reason = format!(
-                "There is no {} run of {model} on {gpu}{}.",
-                self.engine(),
-                self.nearest()
-            );
-            return graded(Grade::Near, vec![reason]);
+        {
+            return self.beside(same, "fitted to", summary);
+        }
+        let MeasuredGroup { model, gpu, .. } = &self.wanted;
+        let reason = format!(
+            "There is no {} run of {model} on {gpu}{}.",
+            self.engine(),
+            self.nearest()
+        );
+        graded(Grade::Near, vec![reason])
+    }
+
+    /// The evidence of one group alone, which the profile was `fitted` to or the like.
+    fn beside(&self, group: &MeasuredGroup, fitted: &str, summary: &Summary) -> Evidence {
+        let mut evidence = Evidence {
+            grade: Grade::Near,
+            reasons: vec![format!("The profile was {fitted} {}.", describe(group))],
         };
-        let mut reasons = vec![format!("The profile was fitted to {}.", describe(same))];
-        let differences = self.differences_from(same);
-        let grade = if differences.is_empty() {
-            Grade::Measured
+        if !group.is_same_group(&self.wanted) {
+            return evidence;
+        }
+        let mut unlike = self.unlike_kernels(group);
+        unlike.extend(unlike_sizes(group, &self.wanted, summary.peak_running));
+        if unlike.is_empty() {
+            evidence.grade = Grade::Measured;
         } else {
-            Grade::Near
-        };
-        reasons.extend(differences);
-        graded(grade, reasons)
+            evidence
+                .reasons
+                .push(format!("None of those had {}.", unlike.join(", or ")));
+        }
+        evidence
     }
 
     /// The errors to expect at a grade. A profile that has too few runs to tell takes those of the built-in ones.
@@ -111,55 +101,33 @@ impl<'a> Assessment<'a> {
         own.or_else(|| from_track_record(self.profile, |record| errors_at(record, grade)))
     }
 
+    /// The groups of the fit that made the profile.
     fn groups(&self) -> impl Iterator<Item = &MeasuredGroup> {
-        self.profile.track_record.groups.iter()
+        let all = self.profile.track_record.groups.iter();
+        all.filter(|group| group.own_errors.is_none())
+    }
+
+    /// The user's own groups, on which this engine's overheads were calibrated after that.
+    fn calibrations(&self) -> impl Iterator<Item = &MeasuredGroup> {
+        let all = self.profile.track_record.groups.iter();
+        all.filter(|group| group.own_errors.is_some() && group.engine == self.wanted.engine)
     }
 
     fn engine(&self) -> &str {
         engine_name(&self.wanted)
     }
 
-    /// The user's own runs of this very deployment, to which the profile was calibrated.
+    /// The one of those that ran the scenario's own kernels.
     fn own_runs(&self) -> Option<&MeasuredGroup> {
-        let mut own = self.groups().filter(|group| group.own_errors.is_some());
-        own.find(|group| {
-            group.is_same_group(&self.wanted) && self.differences_from(group).is_empty()
+        self.calibrations().find(|group| {
+            group.is_same_group(&self.wanted) && self.unlike_kernels(group).is_empty()
         })
     }
 
-    /// What the scenario has that none of the runs of its own model, GPU and engine had.
-    fn differences_from(&self, same: &MeasuredGroup) -> Vec<String> {
-        let wanted = &self.wanted;
-        let mut lacking = wanted.features.clone();
-        lacking.retain(|feature| !same.features.contains(feature));
-        for format in &wanted.formats {
-            if !same.formats.contains(format) {
-                lacking.push(format!("{format} weights"));
-            }
-        }
-        if !reaches_context(same, wanted) {
-            lacking.push(format!("requests of {} tokens", wanted.longest_context));
-        }
-        let mut differences: Vec<String> = lacking
-            .iter()
-            .map(|what| format!("None of those had {what}."))
-            .collect();
-
-        let measured_versions = self.profile.versions.get(&wanted.engine);
-        let newest = measured_versions.and_then(|versions| versions.keys().next_back());
-        let version = wanted.versions.first().or(newest);
-        // A later version than the newest that was measured has that one's speed.
-        if let Some(version) = version.min(newest).or(version)
-            && let Some((first, last)) = same.versions.first().zip(same.versions.last())
-            && !(first..=last).contains(&version)
-            && !same
-                .versions
-                .iter()
-                .any(|own| wanted.versions.contains(own))
-        {
-            differences.push(format!("None of those was of version {version}."));
-        }
-        differences
+    fn unlike_kernels(&self, group: &MeasuredGroup) -> Vec<String> {
+        let versions = self.profile.versions.get(&self.wanted.engine);
+        let newest = versions.and_then(|versions| versions.keys().next_back());
+        unlike_kernels(group, &self.wanted, newest.copied())
     }
 
     /// What no run of the same family, generation and engine covers.
@@ -284,33 +252,4 @@ fn errors_at(record: &TrackRecord, grade: Grade) -> Option<ErrorRanges> {
         Grade::Near => record.near,
         Grade::Extrapolated => record.extrapolated,
     }
-}
-
-fn reaches_context(measured: &MeasuredGroup, wanted: &MeasuredGroup) -> bool {
-    f64::from(wanted.longest_context) <= CONTEXT_REACH * f64::from(measured.longest_context)
-}
-
-fn engine_name(group: &MeasuredGroup) -> &str {
-    match group.engine.as_str() {
-        "vllm" => "vLLM",
-        "sglang" => "SGLang",
-        other => other,
-    }
-}
-
-/// As in `32 runs of qwen3-32b on H100 SXM under SGLang 0.5.1 to 0.5.8`.
-fn describe(group: &MeasuredGroup) -> String {
-    let MeasuredGroup {
-        runs, model, gpu, ..
-    } = group;
-    let noun = if *runs == 1 { "run" } else { "runs" };
-    let versions = match &group.versions[..] {
-        [] => String::new(),
-        [only] => format!(" {only}"),
-        [first, .., last] => format!(" {first} to {last}"),
-    };
-    format!(
-        "{runs} {noun} of {model} on {gpu} under {}{versions}",
-        engine_name(group)
-    )
 }
