@@ -65,6 +65,8 @@ pub struct MeasuredGroup {
     pub most_clients: Option<u32>,
     /// The largest of their mean contexts, in tokens.
     pub longest_context: u32,
+    /// The median of their measured TPOT over that of the fit, if the fit misses them by much.
+    pub misfit: Option<f64>,
     /// The errors to expect here, if the profile was calibrated on these runs themselves.
     pub own_errors: Option<ErrorRanges>,
 }
@@ -117,6 +119,7 @@ impl MeasuredGroup {
             tensor_parallel_sizes: Vec::new(),
             most_clients: None,
             longest_context: 0,
+            misfit: None,
             own_errors: None,
         }
     }

@@ -4,7 +4,7 @@ use twinfer_sim::{MeasuredGroup, Profile, TrackRecord};
 
 use super::case::{Case, groups_of, members_of_each_group};
 use super::fit::{FreshFit, Response, calibrate, record_under_guesses};
-use super::track_record::{Miss, between_layouts, error_ranges};
+use super::track_record::{Miss, between_layouts, error_ranges, misfit};
 use super::validation::{Comparison, Prediction};
 use crate::error::{Error, Result};
 use crate::metrics::{Grade, Keep, Run};
@@ -109,6 +109,13 @@ impl<'a> CrossValidation<'a> {
         }
         let mut record = TrackRecord::default();
         record.groups = groups_of(self.cases.iter());
+        for group in &mut record.groups {
+            group.misfit = misfit(group, &fitted);
+            // Such a group is not graded as measured.
+            if group.misfit.is_some() {
+                fitted.retain(|miss| !miss.case.group.is_same_group(group));
+            }
+        }
         record.measured = error_ranges(&fitted, Grade::Measured);
         let left_out = self.misses(&self.simulate_left_out(Keep::Summary));
         set_left_out_errors(&mut record, &left_out);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use twinfer_sim::ErrorRanges;
+use twinfer_sim::{ErrorRanges, MeasuredGroup};
 
 use super::case::Case;
 use super::fit::to_three_digits;
@@ -13,6 +13,8 @@ use crate::metrics::{Grade, Stats, percentile};
 const MIN_ERRORS: usize = 20;
 /// With fewer runs, a layout's error is mostly that of the loads which it happened to get.
 const MIN_RUNS_OF_LAYOUT: usize = 5;
+/// A fit that misses a group's TPOT by more than this factor has not understood that group.
+const MAX_MISFIT: f64 = 1.2;
 /// The share of errors that a range holds.
 const COVERAGE: f64 = 0.8;
 
@@ -38,6 +40,15 @@ pub(super) fn error_ranges(misses: &[Miss], grade: Grade) -> Option<ErrorRanges>
         Some([low.min(1.0), high.max(1.0)])
     };
     Some(ErrorRanges::new(range(Metric::Ttft)?, range(Metric::Tpot)?))
+}
+
+/// The median of a group's measured TPOT over the `fitted` one, if that is far from 1.
+pub(super) fn misfit(group: &MeasuredGroup, fitted: &[Miss]) -> Option<f64> {
+    let is_own_tpot =
+        |miss: &&Miss| miss.metric == Metric::Tpot && miss.case.group.is_same_group(group);
+    let median = Stats::of(fitted.iter().filter(is_own_tpot).map(|miss| miss.ratio)).median;
+    let is_far = median > 0.0 && median.max(median.recip()) > MAX_MISFIT;
+    is_far.then(|| to_three_digits(median))
 }
 
 /// By what factor the errors in TPOT of two layouts differ, where all else about their runs is the same.

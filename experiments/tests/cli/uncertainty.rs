@@ -119,6 +119,18 @@ fn the_grade_follows_the_distance_from_measured_serving() {
 }
 
 #[test]
+fn a_group_that_the_fit_misses_is_not_called_measured() {
+    let settings = "model.name=kimi-k2.5 model.quantization=nvfp4 hardware.gpu=b200 engine.preset=sglang engine.version=0.5.9 \
+        engine.tensor_parallel_size=4 engine.mem_fraction_static=0.9 engine.max_model_len=4096 workload.num_prompts=4";
+    let evidence = llama(settings)["evidence"].take();
+    assert!(
+        evidence["grade"] == "extrapolated"
+            && evidence["reasons"].to_string().contains("does not explain"),
+        "{evidence}"
+    );
+}
+
+#[test]
 fn a_profile_without_a_track_record_is_extrapolated_and_still_gives_ranges() {
     let mut profile = twinfer::scenario::load_profile("h100").unwrap();
     profile.track_record = Default::default();

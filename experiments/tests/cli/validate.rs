@@ -148,3 +148,29 @@ fn nineteen_in_twenty_of_the_further_public_rows_are_predicted() {
         assert!(20 * predicted >= 19 * rows.len(), "{name}: {predicted}");
     }
 }
+
+#[test]
+#[ignore = "needs TWINFER_REFERENCE_DIR"]
+fn the_public_runs_of_qwen35_with_drafts_are_predicted_on_each_gpu() {
+    let [first, second, corrections] = ["measured", "more_other", "corrections"].map(|name| {
+        reference(&format!("data/serving/{name}.csv"))
+            .display()
+            .to_string()
+    });
+    let report = json(&format!(
+        "validate {first} {second} --corrections {corrections}"
+    ));
+    for (gpu, runs) in [("H100", 2), ("H200", 2), ("B200", 21)] {
+        let is_wanted = |row: &&Value| {
+            let deployment = row["deployment"].as_str().unwrap_or_default();
+            deployment.starts_with(&format!("qwen3.5-397b-a17b on {gpu}"))
+                && row["predicted"]["spec_decode_acceptance_length"].is_number()
+        };
+        let rows = report["rows"].as_array().unwrap().iter().filter(is_wanted);
+        let errors: Vec<f64> = rows
+            .map(|row| number(&row["errors"]["tpot"]).abs())
+            .collect();
+        assert_eq!(errors.len(), runs, "{gpu}");
+        assert!(twinfer::metrics::Stats::of(errors).median < 0.15, "{gpu}");
+    }
+}

@@ -8,7 +8,7 @@ use twinfer_sim::{ErrorRanges, MeasuredGroup, Profile, TrackRecord};
 
 use self::as_group::as_group;
 use self::likeness::{reaches_context, unlike_kernels, unlike_sizes};
-use self::wording::{describe, engine_name};
+use self::wording::{describe, describe_misfit, engine_name};
 use crate::metrics::{Evidence, Grade, Summary};
 use crate::scenario::Deployment;
 use crate::workload::Workload;
@@ -54,15 +54,16 @@ impl<'a> Assessment<'a> {
 
     fn by_public_runs(&self, summary: &Summary) -> Evidence {
         let graded = |grade, reasons| Evidence { grade, reasons };
+        let same = self
+            .groups()
+            .find(|group| group.is_same_group(&self.wanted));
         let mut gaps = self.gaps_in_serving();
         gaps.extend(self.gaps_in_kernels(summary));
+        gaps.extend(same.and_then(describe_misfit));
         if !gaps.is_empty() {
             return graded(Grade::Extrapolated, gaps);
         }
-        if let Some(same) = self
-            .groups()
-            .find(|group| group.is_same_group(&self.wanted))
-        {
+        if let Some(same) = same {
             return self.beside(same, "fitted to", summary);
         }
         let MeasuredGroup { model, gpu, .. } = &self.wanted;

@@ -26,3 +26,12 @@ pub(super) fn describe(group: &MeasuredGroup) -> String {
         engine_name(group)
     )
 }
+
+/// `None` if the fit follows the group's runs.
+pub(super) fn describe_misfit(group: &MeasuredGroup) -> Option<String> {
+    let ratio = group.misfit?;
+    Some(format!(
+        "The fit does not explain {}: their TPOT is {ratio:.2} times its own.",
+        describe(group)
+    ))
+}
