@@ -46,9 +46,13 @@ impl BenchResult<'_> {
             return Ok(settings);
         }
         for key in ["request_rate", "burstiness"] {
-            if self.0.get(key).is_some() {
-                settings.insert("workload", key, self.positive(key).unwrap_or(f64::INFINITY));
+            if self.0[key].is_null() {
+                continue;
             }
+            if self.number(key).is_none() {
+                return Err(format!("its {key} {} is not a number", self.0[key]));
+            }
+            settings.insert("workload", key, self.positive(key).unwrap_or(f64::INFINITY));
         }
         for side in ["input", "output"] {
             self.set_length(&mut settings, side, completed)?;
@@ -62,10 +66,14 @@ impl BenchResult<'_> {
     }
 
     /// vLLM writes some numbers as text, such as a rate of `"inf"`.
-    fn positive(&self, key: &str) -> Option<f64> {
+    fn number(&self, key: &str) -> Option<f64> {
         let value = &self.0[key];
-        let number = value.as_f64().or_else(|| value.as_str()?.parse().ok())?;
-        (number > 0.0 && number.is_finite()).then_some(number)
+        value.as_f64().or_else(|| value.as_str()?.parse().ok())
+    }
+
+    fn positive(&self, key: &str) -> Option<f64> {
+        self.number(key)
+            .filter(|&number| number > 0.0 && number.is_finite())
     }
 
     /// A server may call its model anything, so a name that gives no model leaves the scenario's.
@@ -129,7 +137,7 @@ impl BenchResult<'_> {
             return None;
         }
         let longest = self.positive(&format!("random_{side}_len"))?;
-        let shortest = longest * self.0["random_range_ratio"].as_f64()?;
+        let shortest = longest * self.number("random_range_ratio")?;
         Some([shortest.max(1.0) as i64, longest as i64])
     }
 }

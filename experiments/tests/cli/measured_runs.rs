@@ -288,3 +288,26 @@ fn a_result_with_nothing_to_compare_is_refused() {
         &["a.json", "no TTFT"],
     );
 }
+
+#[test]
+fn a_results_numbers_may_be_text_but_a_rate_must_be_a_number() {
+    let folder = TempDir::new().unwrap();
+    write(&folder, "server.toml", "[model]\nname = 'llama-3.1-8b'");
+    for (file, ratio, rate) in [
+        ("a.json", json!(0.5), json!(2)),
+        ("b.json", json!("0.5"), json!("2")),
+        ("c.json", json!(0.5), json!("n/a")),
+    ] {
+        let result = json!({"dataset_name": "random", "random_input_len": 100, "random_output_len": 20, "random_range_ratio": ratio,
+            "request_rate": rate, "completed": 4, "median_ttft_ms": 7.0});
+        write(&folder, file, result.to_string());
+    }
+    let rows = json(&format!("validate {}", folder.path().display()))["rows"].take();
+    assert!(rows[0]["predicted"].is_object() && rows[0]["predicted"] == rows[1]["predicted"]);
+    assert!(
+        rows[2]["skipped"]
+            .as_str()
+            .unwrap()
+            .contains("request_rate")
+    );
+}
