@@ -85,7 +85,7 @@ fn an_old_versions_slowness_is_not_charged_to_the_newest() {
 }
 
 const SERVER: &str =
-    "[model]\nname = 'qwen3-14b'\n[workload]\ninput_len = 500\noutput_len = 50\nnum_prompts = 40";
+    "[model]\nname = 'qwen2.5-7b'\n[workload]\ninput_len = 500\noutput_len = 50\nnum_prompts = 40";
 
 /// A folder with a result for each of `loads`, from a server that is 30% slower than the built-in profile says.
 fn slow_results(loads: &[u32]) -> TempDir {
