@@ -16,7 +16,18 @@ use crate::input::KernelTables;
 /// `base` with kernel models that are fitted to one GPU's folder of tables, in the layout of NVIDIA's aiconfigurator.
 /// Its other kernel models stay.
 pub fn from_tables(folder: impl AsRef<Path>, base: &Profile) -> Result<Profile> {
-    let tables = KernelTables::read(folder.as_ref())?;
+    Ok(refit_to_tables(folder.as_ref(), base)?.profile)
+}
+
+/// A profile of which only some kernel models are new.
+pub(crate) struct Refit {
+    pub(crate) profile: Profile,
+    /// How many of them were kept. Those come first.
+    pub(crate) kept: usize,
+}
+
+pub(crate) fn refit_to_tables(folder: &Path, base: &Profile) -> Result<Refit> {
+    let tables = KernelTables::read(folder)?;
     let mut profile = base.clone();
     // What was timed on another GPU stays marked so, one kernel model at a time.
     for model in &mut profile.laws {
@@ -39,15 +50,16 @@ pub fn from_tables(folder: impl AsRef<Path>, base: &Profile) -> Result<Profile> 
             profile.laws.extend(fitted);
         }
     }
+    let kept = profile.laws.len().saturating_sub(refitted);
     let files = tables.files.join(", ");
     let mut source = format!("Fitted by `twinfer calibrate --tables` to {files}.");
-    if profile.laws.len() > refitted
+    if kept > 0
         && let Some(earlier) = base.sources.get("laws")
     {
         source += &format!(" The others: {earlier}");
     }
     profile.sources.insert("laws".into(), source);
-    Ok(profile)
+    Ok(Refit { profile, kept })
 }
 
 /// A kernel that was timed on this GPU does better than a borrowed one, under whichever engine.

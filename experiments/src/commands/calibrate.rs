@@ -40,17 +40,15 @@ pub(super) fn run(args: &CalibrateArgs, registry: &Registry) -> Result<Report> {
     if !args.measured.is_empty() {
         return report::fitted_profiles(&fit_overheads(args, registry)?, &out);
     }
-    let profile = match &args.tables {
-        Some(folder) => {
-            let scenario = args
-                .scenario
-                .builder(SIMULATED_SCENARIO, registry)?
-                .build()?;
-            calibrate::from_tables(folder, scenario.profile())?
-        }
-        None => time_backend(&args.scenario, registry)?,
+    let Some(folder) = &args.tables else {
+        return report::profile(&time_backend(&args.scenario, registry)?, &out);
     };
-    report::profile(&profile, &out)
+    let scenario = args
+        .scenario
+        .builder(SIMULATED_SCENARIO, registry)?
+        .build()?;
+    let refit = calibrate::refit_to_tables(folder, scenario.profile())?;
+    report::profile_keeping(&refit.profile, refit.kept, &out)
 }
 
 fn fit_overheads(args: &CalibrateArgs, registry: &Registry) -> Result<FittedProfiles> {

@@ -30,6 +30,7 @@ pub use kernels::{kernel_bench, kernel_check, kernel_resources};
 pub use measured::{bench, comparison, generation, measured_run};
 pub use output::Report;
 pub use plan::plan;
+pub(crate) use profile::profile_keeping;
 pub use profile::{fitted_profiles, profile};
 pub use replay::replay;
 pub use run::simulation;

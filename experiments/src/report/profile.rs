@@ -15,15 +15,24 @@ const NOTABLE_MOVE: f64 = 0.05;
 
 /// Writes `profile.toml`, and lists its kernel models with their errors.
 pub fn profile(profile: &Profile, out: &OutDir) -> Result<Report> {
+    profile_keeping(profile, 0, out)
+}
+
+/// The same, but the first `kept` kernel models are from before, and are only counted.
+pub(crate) fn profile_keeping(profile: &Profile, kept: usize, out: &OutDir) -> Result<Report> {
     let path = out.write_text("profile.toml", &profile.to_toml())?;
+    let fitted = &profile.laws[kept..];
     let header = ["Engine", "Kernel", "size", "rows", "held-out error", "p90"];
-    let models = table(&header, 2, profile.laws.iter().map(model_row));
-    let listed: Vec<Value> = profile.laws.iter().map(model_json).collect();
-    let json = json!({"profile": path, "laws": listed});
-    Ok(Report::new(
-        json,
-        format!("{models}\n{}", describe_file(&path)),
-    ))
+    let mut lines = vec![table(&header, 2, fitted.iter().map(model_row))];
+    if kept > 0 {
+        lines.push(format!(
+            "Other kernel models, which stay as they were: {kept}."
+        ));
+    }
+    lines.push(describe_file(&path));
+    let listed: Vec<Value> = fitted.iter().map(model_json).collect();
+    let json = json!({"profile": path, "laws": listed, "kept_laws": kept});
+    Ok(Report::new(json, lines.join("\n")))
 }
 
 /// Writes a file for each GPU. That of the first run is `profile.toml` too.

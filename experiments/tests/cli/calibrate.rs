@@ -210,7 +210,7 @@ fn tables_of_one_kernel_leave_the_other_kernel_models_as_they_are() {
     }
     write(&folder, "gemm_vllm-0.24.0.csv", table);
     let out = folder.path().display();
-    json(&format!("calibrate --tables {out} --out {out}"));
+    let report = json(&format!("calibrate --tables {out} --out {out}"));
     let [before, after] = ["h100".into(), out.to_string()]
         .map(|gpu| twinfer::scenario::load_profile(&gpu).unwrap().laws);
     let new: Vec<_> = after
@@ -218,4 +218,6 @@ fn tables_of_one_kernel_leave_the_other_kernel_models_as_they_are() {
         .filter(|model| !before.contains(model))
         .collect();
     assert_eq!((after.len(), new.len(), new[0].rows), (before.len(), 1, 40));
+    assert_eq!(report["laws"].as_array().unwrap().len(), 1);
+    assert_eq!(report["kept_laws"], before.len() - 1);
 }
