@@ -74,9 +74,8 @@ pub(super) fn write_run(
     Ok(())
 }
 
-/// The file's name is not one that users give their own scenarios.
 pub(super) fn write_scenario(scenario: &Scenario, out: &OutDir) -> Result<()> {
-    out.write_text("resolved-scenario.toml", &scenario.to_toml()?)?;
+    out.write_text(Scenario::RESOLVED_FILE, &scenario.to_toml()?)?;
     Ok(())
 }
 

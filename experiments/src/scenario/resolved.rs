@@ -6,7 +6,7 @@ use std::sync::Arc;
 use toml::Table;
 use twinfer_model::{EngineSettings, ModelSpec};
 use twinfer_scheduler::{Role, StepCost};
-use twinfer_sim::{Links, Profile};
+use twinfer_sim::{Host, Links, Profile};
 
 use super::document::Document;
 use super::group::{GroupPlan, GroupSettings};
@@ -53,6 +53,9 @@ pub struct Scenario {
 }
 
 impl Scenario {
+    /// The file in which results keep [their scenario](Scenario::to_toml). It is no name that users give their own.
+    pub(crate) const RESOLVED_FILE: &str = "resolved-scenario.toml";
+
     pub(crate) fn resolve(document: Document, registry: &Registry) -> Result<Self> {
         let sections: Sections = strict("", document.sections().clone())?;
         if sections.model.is_empty() {
@@ -190,6 +193,12 @@ impl Scenario {
         if self.workload.trace.is_some() && !unused.is_empty() {
             tracing::warn!("the trace takes the place of {}", unused.join(", "));
         }
+    }
+
+    /// The overheads that the profile gives workers with these `settings`.
+    pub(crate) fn host(&self, settings: &EngineSettings) -> Host {
+        self.profile
+            .host_of_version(settings.preset.engine(), settings.version)
     }
 
     pub(crate) fn has_own_links(&self) -> bool {

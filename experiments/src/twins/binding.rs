@@ -63,13 +63,7 @@ pub(super) fn what_binds(
 fn full_front_end_task(deployment: &Deployment, summary: &Summary) -> Option<&'static str> {
     let taking_prompts = &deployment.groups[0];
     let decoding = deployment.output_group();
-    let host_of = |group: &GroupPlan| {
-        let engine = &group.settings.engine;
-        deployment
-            .scenario
-            .profile()
-            .host_of_version(engine.preset.engine(), engine.version)
-    };
+    let host_of = |group: &GroupPlan| deployment.scenario.host(&group.settings.engine);
     let is_full = |group: &GroupPlan, micros: f64| {
         micros >= FULL * MICROS_PER_S * summary.duration * group.settings.num_workers() as f64
     };

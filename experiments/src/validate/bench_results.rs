@@ -10,11 +10,9 @@ use super::measurement::{Measurement, RowId};
 use crate::error::{Error, ErrorKind, Locate, Result};
 use crate::input::{MAX_DATA_MIB, absolute, list_folder, read_text};
 use crate::metrics::FORMAT;
-use crate::scenario::Document;
+use crate::scenario::{Document, Scenario};
 
 const RESULT_ENDINGS: [&str; 2] = ["json", "jsonl"];
-/// What `twinfer bench` writes beside its summary.
-const SENT_SCENARIO: &str = "resolved-scenario.toml";
 
 /// `path` is one result file, or a folder of them.
 pub(super) fn read(path: &Path, scenario: Option<&str>) -> Result<Vec<Measurement>> {
@@ -106,7 +104,7 @@ fn read_file(path: &Path, server: &Document) -> Result<Vec<Measurement>> {
         let result = BenchResult(run);
         let mut server = server.clone();
         result.set_model(&mut server);
-        let sent = path.with_file_name(SENT_SCENARIO);
+        let sent = path.with_file_name(Scenario::RESOLVED_FILE);
         let settings = if result.is_twinfers() && sent.is_file() {
             let as_sent = with_workload_of(&sent, server)?;
             result.completed().map(|_| as_sent)

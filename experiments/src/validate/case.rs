@@ -68,8 +68,8 @@ impl Case {
 
     /// The overheads that its profile gives it.
     pub(super) fn host(&self) -> Host {
-        let profile = self.deployment.scenario.profile();
-        profile.host_of_version(self.engine(), self.version())
+        let scenario = &self.deployment.scenario;
+        scenario.host(scenario.engine())
     }
 
     /// This case under a changed profile.

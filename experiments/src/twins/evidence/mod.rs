@@ -20,7 +20,7 @@ const MAX_EXTRAPOLATED_SHARE: f64 = 0.3;
 
 /// A scenario, and the profile that it is judged by.
 pub(crate) struct Assessment<'a> {
-    pub(crate) profile: &'a Profile,
+    profile: &'a Profile,
     pub(crate) wanted: MeasuredGroup,
 }
 

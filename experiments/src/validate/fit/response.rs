@@ -70,7 +70,6 @@ impl Response {
         };
         let recording = Recording {
             steps: step_times(deployment, &mix, &constants),
-            output_group: deployment.groups.len() - 1,
             mix,
             constants,
             summary,
@@ -119,7 +118,6 @@ impl Response {
 struct Recording {
     mix: StepMix,
     steps: Vec<StepTime>,
-    output_group: usize,
     constants: Constants,
     summary: Summary,
     /// The summary with every time nudged up, if requests come by a clock.
@@ -212,7 +210,7 @@ impl Recording {
         let group = if metric == Metric::Ttft {
             0
         } else {
-            self.output_group
+            self.mix.output_group
         };
         let mut times: Vec<(usize, f64)> = self
             .mix

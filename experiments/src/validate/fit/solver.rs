@@ -54,7 +54,6 @@ impl Scope {
 }
 
 /// One unknown. It is added to the logarithms of some constants.
-#[derive(Clone)]
 pub(super) struct Offset {
     scope: Scope,
     /// Their indices.

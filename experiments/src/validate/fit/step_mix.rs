@@ -41,7 +41,7 @@ pub(super) struct Span {
 pub(super) struct StepMix {
     /// The workers from this one on are those of the last group.
     first_output_worker: usize,
-    output_group: usize,
+    pub(super) output_group: usize,
     pub(super) typical_steps: Vec<TypicalStep>,
     by_class: FxHashMap<StepClass, usize>,
     steps: Vec<TimedStep>,

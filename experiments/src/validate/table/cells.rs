@@ -89,7 +89,7 @@ impl<'a> Cells<'a> {
     }
 }
 
-pub(super) fn cell_error(row: &CsvRow, column: usize, problem: &str) -> Error {
+fn cell_error(row: &CsvRow, column: usize, problem: &str) -> Error {
     row.error(
         column,
         &format!("{problem}; correct it, or leave the cell empty"),
