@@ -3,8 +3,8 @@
 use twinfer_model::EngineSettings;
 use twinfer_scheduler::BlockHash;
 
-/// By default three drafts give this many tokens a step, as in public benchmark runs of Qwen3.5-397B (SemiAnalysis
-/// InferenceX). Its 3.39 on coding prompts is not reached on others.
+/// By default three drafts give this many tokens a step. It is inferred from public benchmark runs, few of which state
+/// their acceptance. On coding prompts SemiAnalysis measured 3.39 for Qwen3.5-397B.
 const USUAL_ACCEPTANCE_LENGTH: f64 = 2.9;
 const USUAL_DRAFTS: usize = 3;
 

@@ -65,11 +65,11 @@ const SGLANG_RELEASES: &[(&str, Date)] = &[
     ("1.0.1", date(2026, 12, 19)),
 ];
 
-/// The day of the median public run. A figure that was published is seldom of the newest version.
+/// A day in the month of the median public run. A figure that was published is seldom of the newest version.
 const USUAL_PUBLISHED_DAY: Date = date(2026, 3, 11);
 
-/// The version that the row states, or that its notes name, or else the latest release on its day. `None` if it says
-/// nothing of its age, and names no `source` either.
+/// The version that the row states, or the latest release on its day, or else the one that its notes name. `None`
+/// if it says nothing of its age, and names no `source` either.
 pub(super) fn engine_version(cells: &Cells) -> Result<Option<EngineVersion>> {
     let stated = cells.text("engine_version")?;
     if let Ok(version) = stated.parse() {
