@@ -77,9 +77,10 @@ pub use scenario::{Registry, Scenario, ScenarioBuilder, Slo};
 pub use sweep::Sweep;
 pub use twinfer_model::ModelError;
 pub use twinfer_scheduler::{
-    Blocked, Chunk, Config, Emitted, Hold, Load, Nanos, NewRequest, NewTokens, Policy, Rank,
-    Request, RequestId, RequestSlo, Role, Router, Step, StepCost, StepShape, Turn, Workers, policy,
-    router,
+    BlockHash, BlockKind, Blocked, CachedBlock, Chunk, Config, Emitted, Eviction, Hold, Load,
+    Nanos, NewRequest, NewTokens, Policy, PreemptionMode, Rank, Rebalance, Request, RequestId,
+    RequestSlo, Role, Router, StateCandidate, StateReason, Step, StepCost, StepShape, Tier, Turn,
+    Workers, eviction, policy, router,
 };
 pub use twins::{RunOptions, simulate, simulate_with};
 #[cfg(feature = "engine")]

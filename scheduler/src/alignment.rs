@@ -1,7 +1,7 @@
 //! Where a hybrid model's prefill chunks may end. A GDN state exists only at the end of a chunk, so
 //! with prefix caching a chunk stops wherever a state is worth caching.
 
-use crate::config::Config;
+use crate::config::{CacheRules, Config};
 use crate::cost::Chunk;
 use crate::request::Request;
 
@@ -21,6 +21,7 @@ pub(crate) fn can_snapshot(
         && chunk.end() >= request.prefill_end()
         && chunk.start.is_multiple_of(config.block_size)
         && chunk.start < boundary
+        && boundary < request.num_tokens()
 }
 
 /// The tokens of `chunk` up to the first place where it should stop; 0 if it is better to wait for
@@ -40,11 +41,16 @@ pub(crate) fn block_aligned_tokens(
         return chunk.tokens;
     }
 
+    let last_stop = last_state_boundary(config, request);
+    let aligned_until = match config.cache_rules {
+        CacheRules::Vllm026 => last_stop,
+        _ => prefill_end,
+    };
     let mut end = chunk.end();
     let rounded_down = end / block_size * block_size;
     // If no step has room for a whole block, rounding down to nothing would starve the request.
     let can_round = rounded_down > chunk.start || block_size <= largest_chunk;
-    if end < prefill_end && can_round {
+    if end < aligned_until && can_round {
         end = rounded_down;
     }
 
@@ -57,8 +63,20 @@ pub(crate) fn block_aligned_tokens(
         stop_at(position);
     }
     if !can_snapshot(config, request, chunk, boundary_before(config, prefill_end)) {
-        stop_at(chunk.start.next_multiple_of(block_size));
-        stop_at(boundary_before(config, request.num_tokens()));
+        let next_boundary = chunk.start.next_multiple_of(block_size);
+        if config.cache_rules != CacheRules::Vllm026 || next_boundary <= last_stop {
+            stop_at(next_boundary);
+        }
+        stop_at(last_stop);
     }
     end.saturating_sub(chunk.start)
+}
+
+/// Where a prefill leaves a state for a later request with the same tokens.
+fn last_state_boundary(config: &Config, request: &Request) -> u32 {
+    if config.cache_rules != CacheRules::Vllm026 {
+        return boundary_before(config, request.num_tokens());
+    }
+    let full_blocks = request.num_tokens() / config.block_size;
+    full_blocks.saturating_sub(config.drops_last_hit_block().into()) * config.block_size
 }

@@ -97,7 +97,8 @@ impl WindowTables {
 pub(crate) struct StatePosition {
     /// The attention block, counted from the request's start, that has the state's last token.
     pub(crate) block: u32,
-    /// Whether the state is at the very end of that block, so that others can resume from it.
+    /// Whether the state is at the very end of that block, so that others can resume from it. Under
+    /// drafts, whether it will be once decoding has got there.
     pub(crate) is_block_aligned: bool,
     /// Whether the state was saved in the middle of a chunk.
     pub(crate) is_snapshot: bool,

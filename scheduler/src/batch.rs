@@ -114,14 +114,13 @@ impl<'a> Sequence<'a> {
         self.scheduled.is_admission
     }
 
-    /// The drafts that the step verifies. A request that has just been transferred has none: vLLM
-    /// pads it with placeholders, so that the step keeps its graph.
+    /// The drafts that the step verifies. A request that has just been admitted or transferred has
+    /// none: vLLM pads it with dummies, so that the step keeps its graph.
     #[inline]
     pub fn drafts(&self) -> u32 {
-        let is_padded = self.samples() > 1
-            && self.request.output_len == 0
-            && self.request.num_output_placeholders == self.samples();
-        if is_padded {
+        let is_first_decode =
+            self.request.output_len == 0 && self.request.num_output_placeholders == self.samples();
+        if is_first_decode || self.is_admitted() {
             0
         } else {
             self.samples().saturating_sub(1)
@@ -168,5 +167,20 @@ impl<'a> Sequence<'a> {
             access.snapshot = Some((boundary - chunk.start, states.blocks(snapshot)));
         }
         Some(access)
+    }
+
+    /// Block boundaries, each with the blocks for the GDN state there. Only the driver knows which
+    /// drafts count, so it must see to these: if the tokens that this step keeps of the request begin
+    /// before a boundary and reach it, then the state after that many tokens of the request must be
+    /// in those blocks when the step has run. There are none without drafts and prefix caching.
+    pub fn boundary_states(&self) -> impl Iterator<Item = (u32, &'a [BlockId])> + use<'a> {
+        let config = &self.table.config;
+        let applies = config.saves_states_under_drafts() && !self.scheduled.is_prefill();
+        let allocation = self.request.allocation.as_deref().filter(|_| applies);
+        allocation.into_iter().flat_map(|allocation| {
+            let states = &allocation.states;
+            let positions = states.positions.iter().enumerate();
+            positions.map(|(state, at)| ((at.block + 1) * config.block_size, states.blocks(state)))
+        })
     }
 }

@@ -24,11 +24,13 @@ pub(crate) fn explain_misses<'a>(
         other_worker: 0,
     };
 
+    let num_seen = admission.hit + holders.len() as u32;
+    let reach = num_seen
+        .min(table.kv_cache.max_hit_blocks(request.prompt_len()))
+        .saturating_sub(table.config.drops_last_hit_block().into());
     let mut has_found_a_gap = false;
-    for block in known_here..table.kv_cache.max_hit_blocks(request.prompt_len()) {
-        let Some(&holder) = holders.get((block - admission.hit) as usize) else {
-            break;
-        };
+    for block in known_here..reach {
+        let holder = holders[(block - admission.hit) as usize];
         let holders_table = table_of(holder as usize);
         let hash = request.block_hash(block);
         let is_elsewhere = holder as usize != worker;

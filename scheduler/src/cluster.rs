@@ -1,4 +1,5 @@
-//! Several schedulers behind routers, and a request's way from a prefill worker to a decode worker.
+//! Several schedulers behind routers. A request's way from a prefill worker to a decode worker is in
+//! `handoff.rs`, and its way between two workers of one role in `rebalancing.rs`.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,6 +8,8 @@ use rustc_hash::FxHashMap;
 
 use crate::batch::Batch;
 use crate::cache_misses::explain_misses;
+use crate::config::Config;
+use crate::copy::{CopyId, CopyPlan};
 use crate::cost::StepCost;
 use crate::disaggregated::{DisaggregatedRequest, WorkerKind};
 use crate::held_requests::{HeldRequests, UnroutedParts};
@@ -34,7 +37,7 @@ pub enum Handoff {
 /// What a [`Cluster`] asks of its driver.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// A request has been added to a worker.
+    /// A request has been added to a worker, or is about to migrate there.
     Added(usize, RequestId),
     /// A worker may now be able to plan a step that it could not before.
     Freed(usize),
@@ -47,10 +50,19 @@ pub enum Event {
         /// The request's prompt, less one token.
         tokens: u32,
     },
-    /// A request has left a worker.
+    /// A request has left a worker that it had been added to.
     Left(usize, RequestId),
     /// A request has ended.
     Ended(RequestRecord),
+}
+
+/// A request on its way between two workers of one role.
+#[derive(Clone, Copy)]
+pub(crate) struct Migration {
+    pub(crate) from: usize,
+    pub(crate) to: usize,
+    /// Whether the worker that it goes to knows of it.
+    pub(crate) is_offered: bool,
 }
 
 /// Routers, schedulers and the handoff between them: a pure state machine that both twins drive.
@@ -59,10 +71,11 @@ pub struct Cluster {
     /// `None` unless prefill is disaggregated.
     prefill: Option<RoutedWorkers>,
     /// The workers that generate output. Without prefill workers they compute prompts too.
-    decode: RoutedWorkers,
+    pub(crate) decode: RoutedWorkers,
     handoff: Handoff,
-    disaggregated: FxHashMap<RequestId, DisaggregatedRequest>,
-    events: VecDeque<Event>,
+    pub(crate) disaggregated: FxHashMap<RequestId, DisaggregatedRequest>,
+    pub(crate) migrating: FxHashMap<RequestId, Migration>,
+    pub(crate) events: VecDeque<Event>,
     slos: SloTable,
     held: HeldRequests,
     /// Requests that have been routed, and have not ended.
@@ -81,6 +94,7 @@ impl Cluster {
             decode: RoutedWorkers::new(0, workers, router),
             handoff: Handoff::PrefillFirst,
             disaggregated: FxHashMap::default(),
+            migrating: FxHashMap::default(),
             events: VecDeque::new(),
             slos: SloTable::default(),
             held: HeldRequests::default(),
@@ -146,11 +160,16 @@ impl Cluster {
     /// Routes a request, unless a router holds it. `hashes` gives the hashes of its leading full
     /// blocks, given their size. A driver that knows the output's too may give them; no router or
     /// policy sees those.
-    pub fn add(
+    pub fn add(&mut self, now: Nanos, request: NewRequest, hashes: impl Fn(u32) -> Vec<BlockHash>) {
+        self.add_with_hashes_for(now, request, |config| hashes(config.block_size));
+    }
+
+    /// As [`Cluster::add`], for a driver whose hashes heed [`Config::hash_lookahead`].
+    pub fn add_with_hashes_for(
         &mut self,
         now: Nanos,
         mut request: NewRequest,
-        hashes: impl Fn(u32) -> Vec<BlockHash>,
+        hashes: impl Fn(&Config) -> Vec<BlockHash>,
     ) {
         if request.slo.is_none() {
             request.slo = self.slos.of(request.class.as_deref());
@@ -210,7 +229,7 @@ impl Cluster {
     }
 
     /// Plans a step on a worker. Returns what `take` makes of its batch, or else the time until
-    /// which the worker idles.
+    /// which the worker idles. Either way, it may [begin copies](Cluster::take_copies).
     #[inline]
     pub fn plan<T>(
         &mut self,
@@ -220,10 +239,11 @@ impl Cluster {
         take: impl FnOnce(Batch) -> T,
     ) -> Result<T, Option<Nanos>> {
         let load_before = self.load_if_holding(worker);
-        let planned = match self.scheduler_mut(worker).plan(now, cost) {
+        let plan = |scheduler: &mut Scheduler| match scheduler.plan(now, cost) {
             Plan::Run(batch) => Ok(take(batch)),
             Plan::Idle(until) => Err(until),
         };
+        let planned = self.group_of(worker).with_storage(worker, plan);
         if !self.scheduler(worker).table.first_admissions.is_empty() {
             self.explain_cache_misses(worker);
         }
@@ -249,22 +269,26 @@ impl Cluster {
         let ends_a_prefill = load_before.is_some() && emitted.iter().any(|each| each.gap.is_none());
         take(emitted);
         self.process_updates(now, worker);
+        if self.decode.is_due_to_rebalance(now) {
+            self.rebalance(now);
+        }
         if ends_a_prefill || self.has_load_changed(worker, load_before) {
             self.release_held(now);
         }
     }
 
-    /// A transfer has ended. If its request has ended first, nothing happens.
-    pub fn transferred(&mut self, now: Nanos, id: RequestId) {
-        let Some(request) = self.disaggregated.get(&id) else {
-            return;
-        };
-        for worker in request.workers() {
-            self.scheduler_mut(worker).finish_transfer(now, id);
-            self.events.push_back(Event::Freed(worker));
-            self.process_updates(now, worker);
-        }
-        self.release_held(now);
+    /// [The copies](Scheduler::take_copies) of a worker's latest plan.
+    #[inline]
+    pub fn take_copies(&mut self, worker: usize) -> Option<CopyPlan> {
+        self.scheduler_mut(worker).take_copies()
+    }
+
+    /// One of a worker's copies has ended.
+    pub fn copied(&mut self, now: Nanos, worker: usize, id: CopyId) {
+        let report = |scheduler: &mut Scheduler| scheduler.copied(now, id);
+        self.group_of(worker).with_storage(worker, report);
+        self.events.push_back(Event::Freed(worker));
+        self.process_updates(now, worker);
     }
 
     /// What there is to do, in order. Any other call may add to it.
@@ -274,7 +298,7 @@ impl Cluster {
     }
 
     #[inline]
-    fn kind_of(&self, worker: usize) -> WorkerKind {
+    pub(crate) fn kind_of(&self, worker: usize) -> WorkerKind {
         if worker < self.decode.first_worker {
             WorkerKind::Prefill
         } else {
@@ -283,7 +307,7 @@ impl Cluster {
     }
 
     #[inline]
-    fn group_of(&mut self, worker: usize) -> &mut RoutedWorkers {
+    pub(crate) fn group_of(&mut self, worker: usize) -> &mut RoutedWorkers {
         match (self.kind_of(worker), &mut self.prefill) {
             (WorkerKind::Prefill, Some(prefill)) => prefill,
             _ => &mut self.decode,
@@ -291,7 +315,7 @@ impl Cluster {
     }
 
     #[inline]
-    fn scheduler_mut(&mut self, worker: usize) -> &mut Scheduler {
+    pub(crate) fn scheduler_mut(&mut self, worker: usize) -> &mut Scheduler {
         self.group_of(worker).scheduler_mut(worker)
     }
 
@@ -311,7 +335,7 @@ impl Cluster {
     }
 
     /// Routes the requests that no router holds any longer, and the oldest if nothing else can happen.
-    fn release_held(&mut self, now: Nanos) {
+    pub(crate) fn release_held(&mut self, now: Nanos) {
         loop {
             self.held.wake_at = None;
             let mut num_kept = 0;
@@ -376,7 +400,7 @@ impl Cluster {
         self.report_ended(record);
     }
 
-    fn report_ended(&mut self, record: RequestRecord) {
+    pub(crate) fn report_ended(&mut self, record: RequestRecord) {
         if record.worker.is_some() {
             self.num_routed -= 1;
         }
@@ -395,7 +419,7 @@ impl Cluster {
     }
 
     /// Adds a routed request to its worker, unless it has been added before.
-    fn send(&mut self, assignment: &mut Assignment) {
+    pub(crate) fn send(&mut self, assignment: &mut Assignment) {
         let worker = assignment.worker;
         if let Some(request) = self.group_of(worker).take_unsent(assignment) {
             self.events.push_back(Event::Added(worker, request.id));
@@ -403,44 +427,30 @@ impl Cluster {
         }
     }
 
-    /// Sends one part of a disaggregated request to its worker, and keeps track of the request.
-    fn start_part(
-        &mut self,
-        now: Nanos,
-        id: RequestId,
-        mut request: DisaggregatedRequest,
-        kind: WorkerKind,
-    ) {
-        let assignment = &mut request.part_on(kind).assignment;
-        let worker = assignment.worker;
-        self.send(assignment);
-        self.disaggregated.insert(id, request);
-        self.process_updates(now, worker);
-    }
-
-    fn end_on(&mut self, now: Nanos, worker: usize, id: RequestId, ending: Ending) {
+    pub(crate) fn end_on(&mut self, now: Nanos, worker: usize, id: RequestId, ending: Ending) {
         self.scheduler_mut(worker).end(now, id, ending);
         self.events.push_back(Event::Freed(worker));
         self.process_updates(now, worker);
     }
 
     /// Follows every call of a worker's scheduler: tells the router the new load, and acts on the
-    /// requests that have ended or become ready for their transfer.
+    /// requests that have ended, become ready for their transfer or got on with their migration.
     #[inline]
-    fn process_updates(&mut self, now: Nanos, worker: usize) {
+    pub(crate) fn process_updates(&mut self, now: Nanos, worker: usize) {
         let group = self.group_of(worker);
         group.refresh_load(worker);
-        if group.scheduler(worker).has_ended_or_ready() {
-            self.process_ended_and_ready(now, worker);
+        if group.scheduler(worker).has_news() {
+            self.process_news(now, worker);
         }
     }
 
     #[cold]
-    fn process_ended_and_ready(&mut self, now: Nanos, worker: usize) {
+    fn process_news(&mut self, now: Nanos, worker: usize) {
         let scheduler = self.scheduler_mut(worker);
         let ready: Vec<RequestId> = scheduler.take_ready_for_transfer().collect();
         let generated = std::mem::take(&mut scheduler.table.generated_blocks);
         let ended: Vec<RequestRecord> = scheduler.take_ended().collect();
+        let migration_updates = std::mem::take(&mut scheduler.table.migrations.updates);
         for blocks in generated {
             blocks.note_in(&mut self.computed, worker);
         }
@@ -450,70 +460,23 @@ impl Cluster {
         for id in ready {
             self.on_ready_for_transfer(now, worker, id);
         }
-    }
-
-    /// The first worker to be ready starts the other, and the second starts the transfer.
-    fn on_ready_for_transfer(&mut self, now: Nanos, worker: usize, id: RequestId) {
-        let Some(mut request) = self.disaggregated.remove(&id) else {
-            return;
-        };
-        let kind = self.kind_of(worker);
-        request.part_on(kind).is_ready_for_transfer = true;
-        if request.part_on(kind.other()).is_ready_for_transfer {
-            request.transfer_start = Some(now);
-            self.events.push_back(Event::Transfer {
-                id,
-                between: request.workers(),
-                tokens: request.transferred_tokens,
-            });
+        for (id, update) in migration_updates {
+            self.on_migration_update(now, id, update);
         }
-        self.start_part(now, id, request, kind.other());
     }
 
     fn on_ended(&mut self, now: Nanos, worker: usize, mut record: RequestRecord) {
+        if record.ending == Ending::Migrated {
+            self.events.push_back(Event::Left(worker, record.id));
+            return;
+        }
+        self.call_off_migration(now, worker, record.id);
         record.worker = Some(worker as u32);
         self.group_of(worker).report_finish(Some(worker), &record);
         self.events.push_back(Event::Left(worker, record.id));
         match self.disaggregated.remove(&record.id) {
             Some(request) => self.on_part_ended(now, request, self.kind_of(worker), record),
             None => self.report_ended(record),
-        }
-    }
-
-    /// A disaggregated request ends when neither worker has it any more.
-    fn on_part_ended(
-        &mut self,
-        now: Nanos,
-        mut request: DisaggregatedRequest,
-        kind: WorkerKind,
-        mut record: RequestRecord,
-    ) {
-        // A worker dates a refusal to the request's arrival, though the other may have had it since.
-        record.time_split.queue += now - record.end;
-        record.end = record.end.max(now);
-        request.part_on(kind).has_ended = true;
-        let other = request.part_on(kind.other());
-        let other_worker = other.assignment.worker;
-        let other_group = self.group_of(other_worker);
-        let other_never_began = other_group.take_unsent(&mut other.assignment).is_some();
-        if other_never_began {
-            other_group.report_finish(Some(other_worker), &record);
-        }
-        if other_never_began || other.has_ended {
-            other_group.refresh_load(other_worker);
-            self.report_ended(request.into_record(record));
-            return;
-        }
-
-        let id = record.id;
-        let ending = record.ending.clone();
-        if kind == WorkerKind::Prefill {
-            request.prefill_record = Some(record);
-        }
-        self.disaggregated.insert(id, request);
-        // If this part has failed, the other ends likewise, and its record stands for both.
-        if !ending.is_success() {
-            self.end_on(now, other_worker, id, ending);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The limits and options of one scheduler.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +60,43 @@ impl StateLayout {
     }
 }
 
+/// The engine whose rules for the prefix cache and for drafts apply, where engines differ.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum CacheRules {
+    /// Those of vLLM 0.35 without drafts. Drafts then ask nothing more of a driver, but a hit ignores
+    /// that the drafter has seen the token after it, and no GDN state is cached during decoding.
+    #[default]
+    #[serde(rename = "basic")]
+    Basic,
+    /// vLLM 0.26 caches the GDN state at every block boundary where a chunk ends. With drafts, a hit
+    /// gives up the last block that matched.
+    #[serde(rename = "vllm-0.26")]
+    Vllm026,
+    /// vLLM 0.35 caches only a few states of each request. With drafts, a block's hash
+    /// [covers one more token](Config::hash_lookahead).
+    #[serde(rename = "vllm-0.35")]
+    Vllm035,
+    /// SGLang 1.0 with drafts: only a model without GDN layers hashes one more token, and that is
+    /// never the last of a prompt. No admission is padded. Otherwise as [`CacheRules::Vllm035`].
+    #[serde(rename = "sglang")]
+    Sglang,
+}
+
+/// What becomes of the cache of a request that is preempted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum PreemptionMode {
+    /// It is dropped, and computed again but for what the prefix cache has kept.
+    #[default]
+    #[serde(alias = "RECOMPUTE")]
+    Recompute,
+    /// It goes to the host tier and back. If there is no room for it there, it is dropped.
+    #[serde(alias = "SWAP")]
+    Swap,
+}
+
 /// The limits within which a scheduler works. Fields carry vLLM's names where it has one.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -117,6 +154,31 @@ pub struct Config {
     /// vLLM leaves blocks in the prefix cache when it takes back the step that would have written
     /// them, and a later hit then reads stale memory. Set this only to reproduce its recordings.
     pub keep_unwritten_blocks: bool,
+    /// Whose rules apply. With drafts, any but the default need a driver that heeds
+    /// [`Config::hash_lookahead`] and [`Sequence::boundary_states`](crate::Sequence::boundary_states).
+    #[serde(default)]
+    pub cache_rules: CacheRules,
+    /// Blocks in the host tier; 0 for none. With one, the driver must
+    /// [carry out copies](crate::Scheduler::take_copies).
+    #[serde(default)]
+    pub offload_blocks: u32,
+    /// Blocks in the storage tier, which the host tier feeds; 0 for none.
+    #[serde(default)]
+    pub storage_blocks: u32,
+    /// Whether the workers of one role in a cluster have one storage tier of that size between them.
+    #[serde(default)]
+    pub storage_is_shared: bool,
+    /// The blocks of a lower tier that one slot of [a separate pool of states](StateLayout::Separate)
+    /// takes. It is 1 in the other layouts.
+    #[serde(default = "one")]
+    pub blocks_per_state_slot: u32,
+    /// What becomes of a victim's cache, unless [the policy says](crate::Policy::preemption_mode).
+    #[serde(default)]
+    pub preemption_mode: PreemptionMode,
+}
+
+fn one() -> u32 {
+    1
 }
 
 /// A [`Config`] that no scheduler can work with.
@@ -161,6 +223,12 @@ impl Config {
             encoder_batch_size: u32::MAX,
             encoder_cache_size: 16384,
             keep_unwritten_blocks: false,
+            cache_rules: CacheRules::Basic,
+            offload_blocks: 0,
+            storage_blocks: 0,
+            storage_is_shared: false,
+            blocks_per_state_slot: 1,
+            preemption_mode: PreemptionMode::Recompute,
         }
     }
 
@@ -175,6 +243,7 @@ impl Config {
             }
         }
         self.validate_windows()?;
+        self.validate_tiers()?;
         if !(0.0..1.0).contains(&self.watermark) {
             return Err(ConfigError {
                 key: "watermark",
@@ -228,6 +297,76 @@ impl Config {
             self.sliding_window,
             min_window..=Self::MAX_TOKENS,
         )
+    }
+
+    fn validate_tiers(&self) -> Result<(), ConfigError> {
+        let min_host_blocks = u32::from(self.storage_blocks > 0);
+        check(
+            "offload_blocks",
+            self.offload_blocks,
+            min_host_blocks..=MAX_BLOCKS,
+        )?;
+        check("storage_blocks", self.storage_blocks, 0..=MAX_BLOCKS)?;
+        check(
+            "blocks_per_state_slot",
+            self.blocks_per_state_slot,
+            1..=MAX_BLOCKS,
+        )
+    }
+
+    /// The tokens after a block that its hash must cover too, 0 or 1. The drafter's KV at a position
+    /// depends on the next token. A request of `n` tokens has hashes for `(n - this) / block_size`
+    /// blocks.
+    #[inline]
+    pub fn hash_lookahead(&self) -> u32 {
+        let covers_next_token = match self.cache_rules {
+            CacheRules::Basic | CacheRules::Vllm026 => false,
+            CacheRules::Vllm035 => true,
+            CacheRules::Sglang => self.state == StateLayout::None,
+        };
+        u32::from(covers_next_token && self.has_drafts())
+    }
+
+    /// Whether a hit ends one block before the match does, for the same reason.
+    pub(crate) fn drops_last_hit_block(&self) -> bool {
+        self.cache_rules == CacheRules::Vllm026 && self.has_drafts()
+    }
+
+    /// Whether an admission with one token to compute may get dummy drafts.
+    pub(crate) fn pads_admissions(&self) -> bool {
+        matches!(self.cache_rules, CacheRules::Vllm026 | CacheRules::Vllm035) && self.has_drafts()
+    }
+
+    /// Whether the driver saves the state at each block boundary that drafts step over.
+    pub(crate) fn saves_states_under_drafts(&self) -> bool {
+        self.cache_rules != CacheRules::Basic && self.has_drafts() && self.caches_states()
+    }
+
+    #[inline]
+    fn has_drafts(&self) -> bool {
+        self.num_speculative_tokens > 0
+    }
+
+    /// Whether a hit can end only where a GDN state or a window has been kept.
+    pub(crate) fn needs_resume_points(&self) -> bool {
+        self.state != StateLayout::None || self.has_windows()
+    }
+
+    /// The blocks that the full-attention layers take for a block table of `num_entries`.
+    #[inline]
+    pub(crate) fn full_attention_blocks(&self, num_entries: u32) -> u32 {
+        if self.only_window_groups {
+            0
+        } else {
+            num_entries
+        }
+    }
+
+    /// The entries of a window table that a request reads when it resumes after `num_blocks`.
+    pub(crate) fn window_before(&self, num_blocks: u32) -> Range<u32> {
+        let earlier_tokens = self.sliding_window - 1;
+        let reach = earlier_tokens.div_ceil(self.block_size);
+        num_blocks.saturating_sub(reach)..num_blocks
     }
 
     /// The most blocks that a request holds in one window group, as vLLM counts them: those of the

@@ -91,6 +91,9 @@ impl DisaggregatedRequest {
             transfer_end = prefill.end;
             record.time_split = prefill.time_split;
             record.cached_tokens = prefill.cached_tokens;
+            record.loaded_tokens = prefill.loaded_tokens;
+            record.storage_tokens = prefill.storage_tokens;
+            record.swaps += prefill.swaps;
             record.cache_misses = prefill.cache_misses;
             record.preemptions += prefill.preemptions;
         }

@@ -4,18 +4,20 @@
 //! opaque block hashes, never token ids. A driver [adds](Scheduler::add) requests, asks for a
 //! [plan](Scheduler::plan), runs or prices the [`Batch`], and reports the [`Outcome`]. A [`Policy`]
 //! makes the decisions through the checked moves of a [`Step`], and the scheduler keeps track of
-//! every request and block. A [`Cluster`] puts several schedulers behind a [`Router`].
+//! every request and block. An [`Eviction`] policy chooses what the caches keep. A [`Cluster`] puts
+//! several schedulers behind a [`Router`].
 //!
 //! | In vLLM | Here | File |
 //! |---|---|---|
 //! | `Scheduler.add_request` | [`Scheduler::add`] | `request_table.rs` |
-//! | `Scheduler.schedule` | [`Scheduler::plan`], which calls [`Policy::plan`] | `policy/interface.rs`, `step.rs` |
+//! | `Scheduler.schedule` | [`Scheduler::plan`], which calls [`Policy::plan`] | `policy/interface.rs`, `step.rs`, `admission.rs` |
 //! | `SchedulerOutput` | [`Batch`] | `batch.rs` |
 //! | `ModelRunnerOutput` | [`Outcome`] | `output.rs` |
 //! | `Scheduler.update_from_output` | [`Scheduler::complete`] | `output.rs` |
 //! | `KVCacheManager`, `BlockPool` | private | `kv_cache/` |
 //! | `EncoderCacheManager` | private | `encoder_cache.rs` |
-//! | The NIXL connector and its proxy | [`Cluster::split`] | `kv_transfer.rs`, `cluster.rs` |
+//! | The NIXL connector and its proxy | [`Cluster::split`] | `kv_transfer.rs`, `handoff.rs` |
+//! | `OffloadingConnector` | [`Scheduler::take_copies`] | `loading.rs`, `storing.rs`, `offload/` |
 
 // Each module uses only those of earlier groups, and its own group's without a circle.
 
@@ -23,8 +25,10 @@
 mod arrival;
 mod arrivals;
 mod config;
+mod copy;
 mod cost;
 mod new_request;
+mod options;
 mod prefix_tree;
 mod rank;
 mod recent;
@@ -37,30 +41,44 @@ mod units;
 // A request and its memory.
 mod alignment;
 mod allocation;
+mod block_label;
 mod computed_blocks;
 mod encoder_cache;
+pub mod eviction;
 mod kv_cache;
+mod migrant;
+mod offload;
+mod open_copies;
 mod request;
+mod saved_cache;
 
 // All the requests of a worker, and one step over them.
+mod admission;
 mod batch;
 mod kv_transfer;
+mod loading;
+mod migration;
 mod output;
 mod request_table;
 mod step;
+mod storing;
+mod swapping;
 
 // One worker.
 pub mod policy;
 mod recording;
 mod replay;
 mod scheduler;
+mod scheduler_copies;
 mod stall;
 
 // Several workers.
 mod cache_misses;
 mod cluster;
 mod disaggregated;
+mod handoff;
 mod held_requests;
+mod rebalancing;
 mod routed_workers;
 pub mod router;
 mod timeouts;
@@ -69,20 +87,22 @@ pub use arrival::Arrival;
 pub use arrivals::Arrivals;
 pub use batch::{Batch, Sequence, StateAccess};
 pub use cluster::{Cluster, Event, Handoff};
-pub use config::{Config, ConfigError, Role, StateLayout};
+pub use config::{CacheRules, Config, ConfigError, PreemptionMode, Role, StateLayout};
+pub use copy::{BlockCopy, BlockKind, CacheCopy, CopyId, CopyKind, CopyPlan, Place, Tier};
 pub use cost::{Chunk, StepCost, StepShape};
+pub use eviction::{CachedBlock, Eviction, StateCandidate, StateReason};
 pub use kv_transfer::Held;
 pub use new_request::{Image, NewRequest, Turn};
 pub use output::{NewTokens, Outcome, Sampled};
 pub use policy::{Policy, Rank};
 pub use record::{
-    CacheMisses, Emitted, Ending, Load, Observer, Refusal, RequestRecord, StepRecord,
+    CacheMisses, CopyRecord, Emitted, Ending, Load, Observer, Refusal, RequestRecord, StepRecord,
     TransferRecord,
 };
 pub use recording::{Decision, Recording};
 pub use replay::Difference;
 pub use request::Request;
-pub use router::{Hold, Router, Workers};
+pub use router::{Hold, Rebalance, Router, Workers};
 pub use scheduler::{Plan, Scheduler};
 pub use shared_prefix::SharedPrefix;
 pub use slo::RequestSlo;

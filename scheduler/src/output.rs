@@ -29,7 +29,7 @@ pub struct Outcome {
     /// One answer per sequence, in the batch's order.
     pub sampled: Vec<Sampled>,
     /// The hash of each block that these tokens filled, for drivers that let others reuse generated
-    /// text.
+    /// text. With [a lookahead](crate::Config::hash_lookahead), it comes with the token after the block.
     pub hashes: Vec<(RequestId, BlockHash)>,
 }
 
@@ -99,6 +99,9 @@ impl RequestTable {
         for (scheduled, &sampled) in batch.iter().zip(&outcome.sampled) {
             self.complete_chunk(scheduled, sampled, now, emitted);
         }
+        if !self.migrations.pausing.is_empty() {
+            self.send_off_paused_requests(now);
+        }
     }
 
     /// Gives the next block of a request its hash. The driver has hashed every block before it.
@@ -121,7 +124,7 @@ impl RequestTable {
         let request = &mut self.requests[index];
         request.num_in_flight_tokens -= scheduled.chunk.tokens;
         if request.status == RequestStatus::Finished {
-            self.free_row_if_unused(index);
+            self.retire(index);
             return;
         }
         if is_plain_decode(request, scheduled, sampled, self.config.max_model_len) {
@@ -157,8 +160,7 @@ impl RequestTable {
         let until_max_model_len = self.config.max_model_len - request.num_tokens();
         let num_kept = num_sampled.min(until_max_tokens).min(until_max_model_len);
         // A request that was preempted meanwhile gets its tokens, but has nothing to roll back.
-        let has_blocks = request.allocation.is_some();
-        if has_blocks {
+        if request.has_cache() {
             roll_back_rejected(request, num_planned.into(), num_kept);
         }
         if num_kept == 0 {
@@ -166,7 +168,7 @@ impl RequestTable {
         }
 
         emitted.push(append_output(request, num_kept, now));
-        if has_blocks {
+        if request.allocation.is_some() {
             self.kv_cache.cache_completed_blocks(request);
         }
         if sampled.stop && num_kept == num_sampled {
@@ -202,6 +204,7 @@ fn roll_back_rejected(request: &mut Request, num_planned: u32, num_kept: u32) {
     request.num_output_placeholders -= num_planned;
     request.num_sampling_steps -= 1;
     request.num_computed_tokens -= num_planned - num_kept;
+    request.num_accepted_drafts = num_kept.saturating_sub(1);
 }
 
 #[inline]

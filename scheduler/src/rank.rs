@@ -75,4 +75,12 @@ impl QueueKey {
         };
         Self { rank, tie_break }
     }
+
+    /// The key in vLLM's second queue, which keeps the order of priorities, and else that of joining.
+    pub(crate) fn for_load(self, enqueue_order: u64) -> Self {
+        match self.rank {
+            Rank::FRONT | Rank::BACK => Self::new(Rank::BACK, 0, enqueue_order),
+            _ => self,
+        }
+    }
 }

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::arrival::Arrival;
+use crate::copy::CopyKind;
 use crate::cost::StepShape;
 use crate::new_request::{NewRequest, Turn};
 use crate::time_split::{Phase, PhaseClock, TimeSplit};
@@ -54,6 +57,8 @@ pub enum Ending {
     Cancelled,
     /// It was not served, or not to its end.
     Refused(Refusal),
+    /// It goes on at another worker. Only the policy of the worker that it leaves sees this.
+    Migrated,
 }
 
 impl Ending {
@@ -64,8 +69,8 @@ impl Ending {
 }
 
 /// Prompt tokens that had been computed before, but that a request's first admission did not get
-/// from the prefix cache. The rest of what it computed had never been seen.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// from any tier of the prefix cache. The rest of what it computed had never been seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CacheMisses {
     /// Their blocks, or the state at their end, had been evicted.
@@ -93,10 +98,18 @@ pub struct RequestRecord {
     pub prompt_len: u32,
     /// Tokens generated.
     pub output_len: u32,
-    /// Prompt tokens that its first admission found in the prefix cache.
+    /// Prompt tokens that its first admission found in the GPU's prefix cache.
     pub cached_tokens: u32,
+    /// Further prompt tokens that it loaded from the lower tiers before that admission.
+    pub loaded_tokens: u32,
+    /// Those of the loaded tokens that came from the storage tier.
+    pub storage_tokens: u32,
     /// How often it was preempted.
     pub preemptions: u32,
+    /// How many of those times it was swapped out.
+    pub swaps: u32,
+    /// How often it moved to another worker.
+    pub migrations: u32,
     /// Its priority.
     pub priority: i32,
     /// How it ended.
@@ -105,8 +118,8 @@ pub struct RequestRecord {
     pub class: Option<Arc<str>>,
     /// Its place in a conversation, if it is in one.
     pub turn: Option<Turn>,
-    /// The worker that it was routed to, as its cluster counts. In a split deployment, the one for
-    /// decode.
+    /// The worker that it was routed to, or migrated to last, as its cluster counts. In a split
+    /// deployment, the one for decode.
     pub worker: Option<u32>,
     /// In a split deployment, the worker that its prompt was routed to.
     pub prefill_worker: Option<u32>,
@@ -135,7 +148,11 @@ impl RequestRecord {
             prompt_len,
             output_len: 0,
             cached_tokens: 0,
+            loaded_tokens: 0,
+            storage_tokens: 0,
             preemptions: 0,
+            swaps: 0,
+            migrations: 0,
             priority,
             ending,
             class: request.class.clone(),
@@ -151,7 +168,8 @@ impl RequestRecord {
     /// count, since a request must compute some.
     pub fn never_seen_tokens(&self) -> u32 {
         let misses = self.cache_misses;
-        let seen = self.cached_tokens + misses.evicted + misses.other_worker + misses.no_state;
+        let hit = self.cached_tokens + self.loaded_tokens;
+        let seen = hit + misses.evicted + misses.other_worker + misses.no_state;
         self.prompt_len.saturating_sub(seen)
     }
 
@@ -202,12 +220,23 @@ impl Emitted {
 pub struct Load {
     /// Requests that have a running slot; at most `max_num_seqs`.
     pub running: u32,
-    /// Requests in the queue, or waiting on a transfer.
+    /// Requests in the queue, or waiting on a transfer or a copy.
     pub waiting: u32,
     /// Blocks that requests hold.
     pub used_blocks: u32,
     /// Blocks that nobody holds, cached ones included.
     pub free_blocks: u32,
+    /// Those of the free blocks that the prefix cache has content in.
+    pub cached_blocks: u32,
+    /// Those of the cached blocks that hold GDN states. A separate pool of states does not count.
+    pub cached_state_blocks: u32,
+    /// Blocks of the host tier that hold anything.
+    pub host_blocks: u32,
+    /// Those of them that belong to swapped requests.
+    pub swapped_blocks: u32,
+    /// Blocks of the storage tier that hold anything. A tier that workers share is counted only in
+    /// [the load of a batch](crate::Batch::load).
+    pub storage_blocks: u32,
 }
 
 impl Load {
@@ -265,6 +294,47 @@ impl TransferRecord {
     }
 }
 
+/// A [copy between tiers or workers](crate::CacheCopy) that has ended.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct CopyRecord {
+    /// The worker that planned it, as its cluster counts.
+    pub worker: usize,
+    /// Why it was made.
+    pub kind: CopyKind,
+    /// When the steps that it had to follow had run, so that only its links could hold it up.
+    pub ready: Nanos,
+    /// When it ended.
+    pub end: Nanos,
+    /// Its size, over all of the worker's GPUs.
+    pub bytes: u64,
+    /// How much of that was written to the storage tier or read from it.
+    pub storage_bytes: u64,
+    /// For how long it kept the GPUs' links busy: to the host, or for a migration to the other worker.
+    pub link_busy: Nanos,
+    /// For how long it kept the link to the storage tier busy.
+    pub storage_busy: Nanos,
+    /// For a copy to the GPU, what the cost model expects its tokens would have taken to compute.
+    pub recompute: Option<Nanos>,
+}
+
+impl CopyRecord {
+    /// A copy that kept no link busy.
+    pub fn new(worker: usize, kind: CopyKind, ready: Nanos, end: Nanos, bytes: u64) -> Self {
+        Self {
+            worker,
+            kind,
+            ready,
+            end,
+            bytes,
+            storage_bytes: 0,
+            link_busy: Nanos::ZERO,
+            storage_busy: Nanos::ZERO,
+            recompute: None,
+        }
+    }
+}
+
 /// Receives the records of a run.
 pub trait Observer {
     /// A workload's client sent a request.
@@ -278,6 +348,12 @@ pub trait Observer {
 
     /// A cache was transferred.
     fn transfer(&mut self, _transfer: &TransferRecord) {}
+
+    /// Blocks were copied between tiers, or a request migrated.
+    fn copy(&mut self, _copy: &CopyRecord) {}
+
+    /// A worker's GPUs had to wait this long for [flushed copies](crate::CopyPlan::flushed).
+    fn copy_stall(&mut self, _worker: usize, _time: Nanos) {}
 
     /// A request ended.
     fn ended(&mut self, _record: &RequestRecord) {}

@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::batch::Batch;
 use crate::config::Config;
+use crate::copy::{CopyId, CopyKind};
+use crate::migrant::Migrant;
 use crate::new_request::NewRequest;
 use crate::output::Outcome;
 use crate::units::{Nanos, RequestId};
@@ -22,6 +24,9 @@ pub struct Decision {
     pub free_blocks: u32,
     /// The time until which the policy asked to idle.
     pub idle_until: Option<Nanos>,
+    /// Each copy that begins, with its request and its number of blocks.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub copies: Vec<(RequestId, CopyKind, u32)>,
 }
 
 impl Decision {
@@ -31,7 +36,16 @@ impl Decision {
             (sequence.id(), chunk.tokens, chunk.start)
         });
         let admitted = batch.sequences().filter(|sequence| sequence.is_admitted());
+        let copies = batch
+            .table
+            .copies
+            .plan
+            .iter()
+            .flat_map(|plan| plan.copies());
         Self {
+            copies: copies
+                .map(|copy| (copy.request, copy.kind, copy.blocks.len() as u32))
+                .collect(),
             scheduled: scheduled.collect(),
             admitted: admitted.map(|sequence| sequence.id()).collect(),
             preempted: batch.table.preempted.clone(),
@@ -54,6 +68,14 @@ pub(crate) enum RecordedCall {
         now: Nanos,
         id: RequestId,
     },
+    Copied {
+        now: Nanos,
+        id: CopyId,
+    },
+    Migration {
+        now: Nanos,
+        call: MigrationCall,
+    },
     Plan {
         now: Nanos,
         /// The cost model's answers, in the order in which the policy asked.
@@ -64,6 +86,19 @@ pub(crate) enum RecordedCall {
         now: Nanos,
         outcome: Outcome,
     },
+}
+
+/// What a cluster asks of a worker to move a request to another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum MigrationCall {
+    // Of the worker that it leaves.
+    Pause(RequestId),
+    Resume(RequestId),
+    Release(RequestId),
+    // Of the worker that it goes to.
+    Offer(Box<Migrant>),
+    Withdraw(RequestId),
 }
 
 /// Every call that a scheduler received, with the cost model's answers and the decisions made.

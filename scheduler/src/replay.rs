@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use crate::config::ConfigError;
 use crate::cost::StepShape;
+use crate::eviction::{Eviction, Lru};
 use crate::policy::Policy;
 use crate::recording::{Decision, RecordedCall, Recording};
 use crate::scheduler::Scheduler;
@@ -25,7 +26,16 @@ impl Recording {
     /// Makes the same calls on a new scheduler under `policy`. `None` means that every decision was
     /// the same.
     pub fn replay(&self, policy: Box<dyn Policy>) -> Result<Option<Difference>, ConfigError> {
-        let mut scheduler = Scheduler::new(self.config.clone(), policy)?;
+        self.replay_with_eviction(policy, Box::new(Lru::default()))
+    }
+
+    /// The same for a scheduler that had an eviction policy.
+    pub fn replay_with_eviction(
+        &self,
+        policy: Box<dyn Policy>,
+        eviction: Box<dyn Eviction>,
+    ) -> Result<Option<Difference>, ConfigError> {
+        let mut scheduler = Scheduler::with_eviction(self.config.clone(), policy, eviction)?;
         scheduler.start_recording();
         let mut step = 0;
         for call in &self.calls {
@@ -33,6 +43,8 @@ impl Recording {
                 RecordedCall::Add(request) => scheduler.add(request.clone()),
                 RecordedCall::Cancel { now, id } => scheduler.cancel(*now, *id),
                 RecordedCall::Transferred { now, id } => scheduler.finish_transfer(*now, *id),
+                RecordedCall::Copied { now, id } => scheduler.copied(*now, *id),
+                RecordedCall::Migration { now, call } => scheduler.migrate(*now, call.clone()),
                 RecordedCall::Complete { now, outcome } => {
                     // An outcome that fits no batch is passed over, so that a damaged file shows as
                     // a difference and not as a panic.
@@ -58,6 +70,8 @@ impl Recording {
             }
             drop(scheduler.take_ended());
             drop(scheduler.take_ready_for_transfer());
+            scheduler.take_copies();
+            scheduler.table.migrations.updates.clear();
         }
         Ok(None)
     }

@@ -22,6 +22,13 @@ pub(crate) enum RequestStatus {
     /// Holding blocks for a KV transfer, with no running slot. On a decode worker this is vLLM's
     /// `WAITING_FOR_REMOTE_KVS`.
     InTransfer,
+    /// Holding blocks for a copy to the GPU, and then waiting for a running slot. It is in vLLM's
+    /// second queue.
+    Loading,
+    /// Paused, and on its way to another worker. It keeps its blocks until it has arrived.
+    Leaving,
+    /// On its way from another worker, to which it still belongs.
+    Arriving,
     /// Ended. The request stays in the table only until its steps in flight complete.
     Finished,
 }
@@ -50,11 +57,26 @@ pub struct Request {
     pub(crate) num_sampling_steps: u32,
     /// Prompt tokens that the first admission found in the prefix cache.
     pub(crate) num_cached_tokens: u32,
+    /// Further prompt tokens that it loaded from the lower tiers, and those of them from storage.
+    pub(crate) num_loaded_tokens: u32,
+    pub(crate) num_storage_tokens: u32,
     pub(crate) num_preemptions: u32,
+    pub(crate) num_swaps: u32,
+    pub(crate) num_migrations: u32,
+    /// The drafts that its last completed step accepted, which says where its GDN state is.
+    pub(crate) num_accepted_drafts: u32,
     /// The number of the last step that scheduled the request; 0 for none.
     pub(crate) last_scheduled_step: u32,
     /// Whether the request has sampled since its admission, so that drafts exist for it.
     pub(crate) is_decoding: bool,
+    /// Whether the host has its cache, while it waits.
+    pub(crate) is_swapped: bool,
+    /// Whether a copy to its blocks has yet to end.
+    pub(crate) has_open_load: bool,
+    /// Whether it has ended, and the lower tiers have yet to deal with that.
+    pub(crate) awaits_last_stores: bool,
+    /// Its output's length when it was last picked to migrate.
+    pub(crate) migrated_at: Option<u32>,
     pub(crate) clock: PhaseClock,
     pub(crate) cache_misses: CacheMisses,
 }
@@ -77,9 +99,18 @@ impl Request {
             num_output_placeholders: 0,
             num_sampling_steps: 0,
             num_cached_tokens: 0,
+            num_loaded_tokens: 0,
+            num_storage_tokens: 0,
             num_preemptions: 0,
+            num_swaps: 0,
+            num_migrations: 0,
+            num_accepted_drafts: 0,
             last_scheduled_step: 0,
             is_decoding: false,
+            is_swapped: false,
+            has_open_load: false,
+            awaits_last_stores: false,
+            migrated_at: None,
         }
     }
 
@@ -135,6 +166,16 @@ impl Request {
         self.num_cached_tokens
     }
 
+    /// Further prompt tokens that it loaded from the lower tiers before its first admission.
+    pub fn loaded_tokens(&self) -> u32 {
+        self.num_loaded_tokens
+    }
+
+    /// Whether it waits with its cache swapped out to the host.
+    pub fn is_swapped(&self) -> bool {
+        self.is_swapped
+    }
+
     /// Whether it is in the queue.
     pub fn is_waiting(&self) -> bool {
         self.status == RequestStatus::Waiting
@@ -158,8 +199,8 @@ impl Request {
         self.num_tokens()
     }
 
-    /// Tokens in its cache once every planned step has run; 0 while it waits. This is vLLM's
-    /// `num_computed_tokens`.
+    /// Tokens in its cache once every planned step has run; 0 while it waits, unless it is swapped.
+    /// This is vLLM's `num_computed_tokens`.
     #[doc(alias = "num_computed_tokens")]
     pub fn computed(&self) -> u32 {
         self.num_computed_tokens
@@ -189,6 +230,12 @@ impl Request {
     /// The images and video frames in its prompt.
     pub fn images(&self) -> &[Image] {
         self.new.images.as_deref().map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether its computed tokens are kept, on the GPU or on the host.
+    #[inline]
+    pub(crate) fn has_cache(&self) -> bool {
+        self.allocation.is_some() || self.is_swapped
     }
 
     /// Tokens computed by the steps that have completed.
@@ -225,7 +272,11 @@ impl Request {
             first_token: self.first_token(),
             output_len: self.output_len,
             cached_tokens: self.num_cached_tokens,
+            loaded_tokens: self.num_loaded_tokens,
+            storage_tokens: self.num_storage_tokens,
             preemptions: self.num_preemptions,
+            swaps: self.num_swaps,
+            migrations: self.num_migrations,
             time_split: self.clock.split_until(now),
             cache_misses: self.cache_misses,
             ..RequestRecord::new(&self.new, now, ending)
@@ -235,7 +286,7 @@ impl Request {
 
 /// A request's row in the request table. Queues and batches hold this rather than the id, which
 /// would cost a hash lookup per request and step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct RequestIndex(pub(crate) u32);
 
 impl Index<RequestIndex> for Vec<Request> {

@@ -5,10 +5,13 @@ use std::collections::{BTreeMap, VecDeque};
 use rustc_hash::FxHashMap;
 
 use crate::computed_blocks::{ComputedBlocks, FirstAdmission};
-use crate::config::{Config, Role};
+use crate::config::{Config, Role, StateLayout};
 use crate::encoder_cache::EncoderCacheManager;
 use crate::kv_cache::KvCacheManager;
+use crate::migrant::Migrations;
 use crate::new_request::{Image, NewRequest};
+use crate::offload::Offloading;
+use crate::open_copies::OpenCopies;
 use crate::rank::{QueueKey, Rank};
 use crate::record::{Ending, Load, Refusal, RequestRecord};
 use crate::request::{Request, RequestIndex, RequestStatus};
@@ -22,6 +25,10 @@ pub(crate) struct RequestTable {
     pub(crate) config: Config,
     pub(crate) kv_cache: KvCacheManager,
     pub(crate) encoder_cache: EncoderCacheManager,
+    /// `None` without a host tier.
+    pub(crate) offloading: Option<Box<Offloading>>,
+    pub(crate) copies: OpenCopies,
+    pub(crate) migrations: Migrations,
 
     pub(crate) requests: Vec<Request>,
     /// The rows of `requests` that a new request may take.
@@ -34,10 +41,14 @@ pub(crate) struct RequestTable {
     pub(crate) waiting: BTreeMap<QueueKey, RequestIndex>,
     /// In order of admission.
     pub(crate) running: Vec<RequestIndex>,
-    /// How many requests have the status [`RequestStatus::InTransfer`].
+    /// The requests with the status [`RequestStatus::Loading`].
+    pub(crate) loading: BTreeMap<QueueKey, RequestIndex>,
+    /// How many requests are in a transfer, or are leaving for another worker or arriving from one.
     pub(crate) num_in_transfer: u32,
     /// Those of them whose cache has arrived, and which wait for a running slot.
     pub(crate) finished_receiving: VecDeque<RequestIndex>,
+    /// Requests that have ended, but whose blocks a step or a copy in flight still writes.
+    pub(crate) num_ended_with_blocks: u32,
 
     /// Requests whose transfer can begin, until the cluster takes them.
     pub(crate) ready_for_transfer: Vec<RequestId>,
@@ -52,7 +63,7 @@ pub(crate) struct RequestTable {
 
     /// The number of the latest step, from 1.
     pub(crate) current_step: u32,
-    num_added: u64,
+    pub(crate) num_added: u64,
     num_enqueued: u64,
 }
 
@@ -61,6 +72,9 @@ impl RequestTable {
         Self {
             kv_cache: KvCacheManager::new(&config),
             encoder_cache: EncoderCacheManager::default(),
+            offloading: Offloading::new(&config),
+            copies: OpenCopies::new(matches!(config.state, StateLayout::Separate { .. })),
+            migrations: Migrations::default(),
             config,
             requests: Vec::new(),
             free_rows: Vec::new(),
@@ -68,7 +82,9 @@ impl RequestTable {
             unreceived: Vec::new(),
             waiting: BTreeMap::new(),
             running: Vec::new(),
+            loading: BTreeMap::new(),
             num_in_transfer: 0,
+            num_ended_with_blocks: 0,
             finished_receiving: VecDeque::new(),
             ready_for_transfer: Vec::new(),
             ended: Vec::new(),
@@ -94,14 +110,34 @@ impl RequestTable {
         self.running.len() < self.config.max_num_seqs as usize
     }
 
+    #[inline]
     pub(crate) fn load(&self) -> Load {
-        let num_queued = self.waiting.len() + self.unreceived.len();
-        Load {
+        let num_queued = self.waiting.len() + self.unreceived.len() + self.loading.len();
+        let (cached_blocks, cached_state_blocks) = self.kv_cache.num_evictable_blocks();
+        let mut load = Load {
             running: self.running.len() as u32,
             waiting: num_queued as u32 + self.num_in_transfer,
             used_blocks: self.kv_cache.num_used_blocks(),
             free_blocks: self.kv_cache.num_free_blocks(),
+            cached_blocks,
+            cached_state_blocks,
+            ..Load::default()
+        };
+        if let Some(offloading) = &self.offloading {
+            let tiers = &offloading.tiers;
+            load.host_blocks = tiers.host.num_used();
+            load.swapped_blocks = tiers.host.num_swapped();
+            load.storage_blocks = tiers.storage.as_ref().map_or(0, |pool| pool.num_used());
         }
+        load
+    }
+
+    /// The blocks that an admission must leave free.
+    pub(crate) fn watermark_blocks(&self) -> u32 {
+        if self.running.is_empty() {
+            return 0;
+        }
+        (self.config.watermark * f64::from(self.config.num_blocks)) as u32
     }
 
     pub(crate) fn begin_step(&mut self) {
@@ -120,7 +156,9 @@ impl RequestTable {
             self.ended.push(record);
             return None;
         }
-        Some(self.insert(request))
+        let index = self.insert(request);
+        self.register(index);
+        Some(index)
     }
 
     fn reason_to_refuse(&self, request: &Request) -> Option<Refusal> {
@@ -144,9 +182,9 @@ impl RequestTable {
         }
     }
 
-    fn insert(&mut self, request: Request) -> RequestIndex {
-        let id = request.id();
-        let index = match self.free_rows.pop() {
+    /// Gives a request a row.
+    pub(crate) fn insert(&mut self, request: Request) -> RequestIndex {
+        match self.free_rows.pop() {
             Some(index) => {
                 self.requests[index] = request;
                 index
@@ -155,9 +193,12 @@ impl RequestTable {
                 self.requests.push(request);
                 RequestIndex(self.requests.len() as u32 - 1)
             }
-        };
-        self.by_id.insert(id, index);
-        index
+        }
+    }
+
+    /// Makes a request that has a row one of this worker's.
+    pub(crate) fn register(&mut self, index: RequestIndex) {
+        self.by_id.insert(self.requests[index].id(), index);
     }
 
     pub(crate) fn enqueue(&mut self, index: RequestIndex, rank: Rank) {
@@ -166,6 +207,15 @@ impl RequestTable {
         request.status = RequestStatus::Waiting;
         request.queue_key = QueueKey::new(rank, request.arrival_order, self.num_enqueued);
         self.waiting.insert(request.queue_key, index);
+    }
+
+    /// Puts a request that has blocks for a load in the second queue.
+    pub(crate) fn enqueue_loading(&mut self, index: RequestIndex) {
+        self.num_enqueued += 1;
+        let request = &mut self.requests[index];
+        request.status = RequestStatus::Loading;
+        request.queue_key = request.queue_key.for_load(self.num_enqueued);
+        self.loading.insert(request.queue_key, index);
     }
 
     /// Moves a waiting request. With the rank that it has, it stays where it is.
@@ -194,8 +244,8 @@ impl RequestTable {
         self.running.retain(|&other| other != index);
     }
 
-    /// Frees a running request's blocks and sends it back to the queue, to be computed again. The
-    /// request keeps its output, also what is still in flight.
+    /// Frees a running request's blocks and sends it back to the queue, to be computed again unless it
+    /// has just been swapped out. The request keeps its output, also what is still in flight.
     pub(crate) fn preempt(
         &mut self,
         index: RequestIndex,
@@ -204,10 +254,17 @@ impl RequestTable {
     ) {
         self.remove_from_running(index);
         let request = &mut self.requests[index];
-        self.kv_cache.free_unfinished(request);
-        request.num_computed_tokens = 0;
-        request.num_output_placeholders = 0;
-        request.num_sampling_steps = 0;
+        self.kv_cache.cache_unfinished(request);
+        self.kv_cache.free(request);
+        if !request.is_swapped {
+            request.num_computed_tokens = 0;
+            request.num_output_placeholders = 0;
+            request.num_sampling_steps = 0;
+            request.num_accepted_drafts = 0;
+        }
+        if let Some(offloading) = &self.offloading {
+            offloading.flush_stores_of(index, &mut self.copies);
+        }
         request.is_decoding = false;
         request.num_preemptions += 1;
         request.clock.enter(Phase::Preempted, now);
@@ -222,35 +279,60 @@ impl RequestTable {
         let request = &mut self.requests[index];
         self.generated_blocks
             .extend(ComputedBlocks::generated(request, self.config.block_size));
-        if ending.is_success() {
-            self.kv_cache.free_finished(request);
-        } else {
-            self.kv_cache.free_unfinished(request);
+        if let Some(offloading) = &mut self.offloading {
+            offloading.note_end(index, request, &ending, &self.config);
         }
-        request.status = RequestStatus::Finished;
-        request.new.hashes = None;
+        if ending.is_success() {
+            self.kv_cache.cache_finished(request);
+        } else if !request.has_open_load {
+            self.kv_cache.cache_unfinished(request);
+        }
         self.by_id.remove(&request.id());
         self.ended.push(request.record(now, ending));
-        self.free_row_if_unused(index);
+        self.finish(index);
     }
 
-    fn remove_from_its_list(&mut self, index: RequestIndex) {
+    /// Marks a request that is in no list as finished, and frees what it can of it. With a host tier,
+    /// vLLM keeps the blocks that a step in flight writes, since a load would not wait for that step.
+    pub(crate) fn finish(&mut self, index: RequestIndex) {
+        let request = &mut self.requests[index];
+        request.status = RequestStatus::Finished;
+        if self.offloading.is_none() && !request.has_open_load {
+            self.kv_cache.free(request);
+        } else if request.allocation.is_some() {
+            self.num_ended_with_blocks += 1;
+        }
+        self.retire(index);
+    }
+
+    pub(crate) fn remove_from_its_list(&mut self, index: RequestIndex) {
         match self.requests[index].status {
             RequestStatus::Unreceived => self.unreceived.retain(|&other| other != index),
             RequestStatus::Waiting => self.remove_from_waiting(index),
             RequestStatus::Running => self.remove_from_running(index),
-            RequestStatus::InTransfer => {
+            RequestStatus::Loading => _ = self.loading.remove(&self.requests[index].queue_key),
+            RequestStatus::InTransfer | RequestStatus::Leaving | RequestStatus::Arriving => {
                 self.num_in_transfer -= 1;
                 self.finished_receiving.retain(|&other| other != index);
+                self.migrations.forget(index);
             }
             RequestStatus::Finished => {}
         }
     }
 
-    /// Lets a new request take the row of a finished one, unless a batch in flight refers to it.
-    #[inline]
-    pub(crate) fn free_row_if_unused(&mut self, index: RequestIndex) {
-        if self.requests[index].num_in_flight_tokens == 0 {
+    /// To be called whenever something lets go of a finished request. Frees its blocks once no step or
+    /// copy writes them, and its row once nothing refers to that.
+    pub(crate) fn retire(&mut self, index: RequestIndex) {
+        let request = &mut self.requests[index];
+        if request.num_in_flight_tokens > 0 || request.has_open_load {
+            return;
+        }
+        if request.allocation.is_some() {
+            self.kv_cache.free(request);
+            self.num_ended_with_blocks -= 1;
+        }
+        if !request.awaits_last_stores {
+            request.new.hashes = None;
             self.free_rows.push(index);
         }
     }

@@ -2,12 +2,17 @@
 
 use std::sync::Arc;
 
+use crate::config::Config;
 use crate::new_request::NewRequest;
+use crate::offload::TierPool;
 use crate::output::Outcome;
 use crate::record::{Emitted, RequestRecord};
-use crate::router::{Hold, Router, Workers};
+use crate::router::{Hold, Move, Rebalance, Router, Workers};
 use crate::scheduler::Scheduler;
 use crate::units::{BlockHash, Nanos};
+
+/// More requests than any worker will see.
+const REQUESTS_PER_WORKER: u64 = 1 << 40;
 
 /// A request with its block hashes, which has yet to be routed.
 pub(crate) struct Unrouted {
@@ -30,16 +35,23 @@ pub(crate) struct RoutedWorkers {
     pub(crate) first_worker: usize,
     workers: Workers,
     router: Box<dyn Router>,
+    /// When the router may next move requests, and the time between its turns.
+    rebalance: Option<(Nanos, Nanos)>,
+    /// The storage tier that these workers share, while none of them has it on loan.
+    shared_storage: Option<Box<TierPool>>,
 }
 
 impl RoutedWorkers {
     pub(crate) fn new(
         first_worker: usize,
-        schedulers: Vec<Scheduler>,
+        mut schedulers: Vec<Scheduler>,
         router: Box<dyn Router>,
     ) -> Self {
+        let interval = router.rebalance_interval();
         Self {
             first_worker,
+            rebalance: interval.map(|interval| (Nanos::ZERO, interval)),
+            shared_storage: take_shared_storage(&mut schedulers),
             workers: Workers::new(schedulers),
             router,
         }
@@ -63,18 +75,63 @@ impl RoutedWorkers {
         &mut self.workers.schedulers
     }
 
+    /// Lends a worker the shared storage tier, if there is one, for a call that may use it.
+    #[inline]
+    pub(crate) fn with_storage<T>(
+        &mut self,
+        worker: usize,
+        call: impl FnOnce(&mut Scheduler) -> T,
+    ) -> T {
+        let scheduler = &mut self.workers.schedulers[worker - self.first_worker];
+        let is_shared = self.shared_storage.is_some();
+        if is_shared {
+            swap_storage(scheduler, &mut self.shared_storage);
+        }
+        let result = call(scheduler);
+        if is_shared {
+            swap_storage(scheduler, &mut self.shared_storage);
+        }
+        result
+    }
+
+    /// Whether it is the router's turn to move requests.
+    #[inline]
+    pub(crate) fn is_due_to_rebalance(&self, now: Nanos) -> bool {
+        self.rebalance.is_some_and(|(due, _)| due <= now)
+    }
+
+    /// Lets the router move requests, and returns its moves under the cluster's numbers.
+    pub(crate) fn rebalance(&mut self, now: Nanos) -> Vec<Move> {
+        if let Some((due, interval)) = &mut self.rebalance {
+            *due = now + *interval;
+        }
+        let mut rebalance = Rebalance {
+            workers: &mut self.workers,
+            now,
+            moves: Vec::new(),
+        };
+        self.router.rebalance(&mut rebalance);
+        let mut moves = rebalance.moves;
+        for each in &mut moves {
+            each.from += self.first_worker;
+            each.to += self.first_worker;
+        }
+        moves
+    }
+
     /// Gives `request` its block hashes, and shows it to the router.
     pub(crate) fn receive(
         &mut self,
         mut request: NewRequest,
-        hashes: &impl Fn(u32) -> Vec<BlockHash>,
+        hashes: &impl Fn(&Config) -> Vec<BlockHash>,
     ) -> Unrouted {
         let config = self.workers.schedulers[0].config();
         let mut hashes_with_output = None;
         request.hashes = None;
         if config.enable_prefix_caching {
-            let mut hashes = hashes(config.block_size);
-            let prompt_blocks = (request.prompt_len / config.block_size) as usize;
+            let mut hashes = hashes(config);
+            let hashed_tokens = request.prompt_len.saturating_sub(config.hash_lookahead());
+            let prompt_blocks = (hashed_tokens / config.block_size) as usize;
             if hashes.len() > prompt_blocks {
                 hashes_with_output = Some(Arc::new(hashes.clone()));
                 hashes.truncate(prompt_blocks);
@@ -134,5 +191,29 @@ impl RoutedWorkers {
     #[inline]
     pub(crate) fn refresh_load(&mut self, worker: usize) {
         self.workers.refresh_load(worker - self.first_worker);
+    }
+}
+
+/// Takes the storage tier from each scheduler that shares its own, and returns one for them all.
+fn take_shared_storage(schedulers: &mut [Scheduler]) -> Option<Box<TierPool>> {
+    if !schedulers
+        .iter()
+        .all(|each| each.config().storage_is_shared)
+    {
+        return None;
+    }
+    let mut shared = None;
+    for (number, scheduler) in (0..).zip(schedulers) {
+        shared = None;
+        swap_storage(scheduler, &mut shared);
+        // The hashes of a request's private blocks follow from its number, and now meet in one tier.
+        scheduler.table.num_added += number * REQUESTS_PER_WORKER;
+    }
+    shared
+}
+
+fn swap_storage(scheduler: &mut Scheduler, storage: &mut Option<Box<TierPool>>) {
+    if let Some(offloading) = &mut scheduler.table.offloading {
+        std::mem::swap(&mut offloading.tiers.storage, storage);
     }
 }

@@ -7,6 +7,7 @@ use rustc_hash::FxHashSet;
 use crate::batch::{Batch, ScheduledChunk};
 use crate::config::{Config, ConfigError};
 use crate::cost::{StepCost, StepShape};
+use crate::eviction::Eviction;
 use crate::kv_transfer::Held;
 use crate::new_request::NewRequest;
 use crate::output::{NewTokens, Outcome};
@@ -51,7 +52,7 @@ pub enum Plan<'a> {
 /// ```
 pub struct Scheduler {
     pub(crate) table: RequestTable,
-    policy: Box<dyn Policy>,
+    pub(crate) policy: Box<dyn Policy>,
     /// Batches that are planned and have not completed, oldest first.
     in_flight: VecDeque<Vec<ScheduledChunk>>,
     /// An empty batch whose allocation the next plan reuses.
@@ -81,6 +82,17 @@ impl Scheduler {
             weight_since_receive: 0,
             recorded_calls: None,
         })
+    }
+
+    /// An empty scheduler whose tiers evict as `eviction` says.
+    pub fn with_eviction(
+        config: Config,
+        policy: Box<dyn Policy>,
+        eviction: Box<dyn Eviction>,
+    ) -> Result<Self, ConfigError> {
+        let mut scheduler = Self::new(config, policy)?;
+        scheduler.table.kv_cache.set_eviction(eviction);
+        Ok(scheduler)
     }
 
     /// The scheduler's limits.
@@ -120,14 +132,19 @@ impl Scheduler {
         }
     }
 
-    fn enqueue(&mut self, index: RequestIndex) {
+    pub(crate) fn enqueue(&mut self, index: RequestIndex) {
         let rank = self.policy.rank(&self.table.requests[index]);
         self.table.enqueue(index, rank);
     }
 
-    /// Does `work`, and tells the policy of the requests that it ends.
+    /// Does `work` at the time `now`, and tells the policy of the requests that it ends.
     #[inline]
-    fn reporting_finishes<T>(&mut self, work: impl FnOnce(&mut Self) -> T) -> T {
+    pub(crate) fn reporting_finishes<T>(
+        &mut self,
+        now: Nanos,
+        work: impl FnOnce(&mut Self) -> T,
+    ) -> T {
+        self.table.kv_cache.set_time(now);
         let ended_before = self.table.ended.len();
         let result = work(self);
         for record in &self.table.ended[ended_before..] {
@@ -142,7 +159,7 @@ impl Scheduler {
     }
 
     /// Plans a step. Earlier batches may still be in flight, and must run in the order in which
-    /// they were planned.
+    /// they were planned. Even a plan with nothing to run may [begin copies](Scheduler::take_copies).
     #[doc(alias = "schedule")]
     pub fn plan(&mut self, now: Nanos, cost: &mut dyn StepCost) -> Plan<'_> {
         let mut scheduled = std::mem::take(&mut self.spare_batch);
@@ -152,8 +169,17 @@ impl Scheduler {
             estimates.push(estimate);
             estimate
         };
-        let wake_at =
-            self.reporting_finishes(|this| this.schedule(now, &mut scheduled, &mut logged_cost));
+        let wake_at = self.reporting_finishes(now, |this| {
+            let table = &mut this.table;
+            let evictor = &mut table.kv_cache.evictor;
+            evictor.prepare_once(&table.config, &mut logged_cost);
+            if !table.migrations.offered.is_empty() {
+                table.answer_offers();
+            }
+            let wake_at = this.schedule(now, &mut scheduled, &mut logged_cost);
+            this.table.plan_stores(&scheduled);
+            wake_at
+        });
 
         if let Some(calls) = &mut self.recorded_calls {
             let batch = Batch {
@@ -216,6 +242,9 @@ impl Scheduler {
         let is_stalled = self.stall.is_stalled(now);
         if !is_stalled {
             self.policy.plan(&mut step);
+            if step.start_overlooked_loads() && step.is_empty() {
+                self.policy.plan(&mut step);
+            }
         }
         if !step.preempted().is_empty() {
             self.stall.count_stalled_step();
@@ -228,7 +257,12 @@ impl Scheduler {
         {
             return Some(self.stall.grant_idle(now, until));
         }
-        if self.in_flight.is_empty() {
+        // The end of a step or of a copy brings another plan.
+        if self.in_flight.is_empty() && step.table.copies.is_empty() {
+            // As in vLLM, a request that has made way for a loaded one leaves the step empty.
+            if !is_stalled && !step.preempted().is_empty() && !step.table.loading.is_empty() {
+                return Some(now);
+            }
             // Even `fcfs` leaves a step empty when it has had to preempt all that ran.
             let is_policys_doing = is_stalled || !step.ran_out_of_blocks;
             if force_progress(&mut step) && is_policys_doing {
@@ -277,7 +311,7 @@ impl Scheduler {
             "an outcome answers each sequence of its batch"
         );
         self.emitted.clear();
-        self.reporting_finishes(|this| {
+        self.reporting_finishes(now, |this| {
             this.table
                 .apply_output(&batch, outcome, now, &mut this.emitted);
             this.policy
@@ -316,7 +350,12 @@ impl Scheduler {
     /// Checks that no block is leaked or owned twice. The check takes time in proportion to the
     /// pool, so it is for tests.
     pub fn audit(&self) -> Result<(), String> {
-        self.table.kv_cache.audit(&self.table.requests)
+        let table = &self.table;
+        table.kv_cache.audit(&table.requests)?;
+        match &table.offloading {
+            Some(offloading) => offloading.audit(&table.copies, &table.config),
+            None => Ok(()),
+        }
     }
 }
 
@@ -349,7 +388,7 @@ impl Scheduler {
         self.in_flight.front().map(Vec::len)
     }
 
-    fn record(&mut self, call: impl FnOnce() -> RecordedCall) {
+    pub(crate) fn record(&mut self, call: impl FnOnce() -> RecordedCall) {
         if let Some(calls) = &mut self.recorded_calls {
             calls.push(call());
         }
@@ -365,13 +404,16 @@ impl Scheduler {
     pub(crate) fn end(&mut self, now: Nanos, id: RequestId, ending: Ending) {
         self.record(|| RecordedCall::Cancel { now, id });
         if let Some(index) = self.table.index_of(id) {
-            self.reporting_finishes(|this| this.table.end(index, now, ending));
+            self.reporting_finishes(now, |this| this.table.end(index, now, ending));
         }
     }
 
-    /// Whether [`Self::take_ended`] or [`Self::take_ready_for_transfer`] has anything to give.
-    pub(crate) fn has_ended_or_ready(&self) -> bool {
-        !self.table.ended.is_empty() || !self.table.ready_for_transfer.is_empty()
+    /// Whether a request has ended, is ready for its transfer, or has got on with its migration.
+    #[inline]
+    pub(crate) fn has_news(&self) -> bool {
+        !self.table.ended.is_empty()
+            || !self.table.ready_for_transfer.is_empty()
+            || !self.table.migrations.updates.is_empty()
     }
 
     /// The requests that have become ready for their transfer since this was last called:
@@ -383,7 +425,7 @@ impl Scheduler {
     /// A prefill worker frees the request's blocks, and a decode worker goes on with the request.
     pub(crate) fn finish_transfer(&mut self, now: Nanos, id: RequestId) {
         self.record(|| RecordedCall::Transferred { now, id });
-        self.reporting_finishes(|this| this.table.finish_transfer(now, id));
+        self.reporting_finishes(now, |this| this.table.finish_transfer(now, id));
     }
 
     /// The prompt tokens that `request` would find in the prefix cache, from steps that have ended.

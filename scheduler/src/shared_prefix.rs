@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use crate::config::Config;
 use crate::units::BlockHash;
 
 /// The leading tokens of a request that other requests may have too: a row of pieces, each named by
@@ -90,6 +91,16 @@ impl SharedPrefix {
 
     /// A hash for each block that lies wholly within the shared part.
     pub fn block_hashes(&self, block_size: u32) -> Vec<BlockHash> {
+        self.hashes_with_lookahead(block_size, 0)
+    }
+
+    /// The hashes that a scheduler with this `config` needs, which may
+    /// [cover a token more](Config::hash_lookahead) than their blocks.
+    pub fn block_hashes_for(&self, config: &Config) -> Vec<BlockHash> {
+        self.hashes_with_lookahead(config.block_size, config.hash_lookahead())
+    }
+
+    fn hashes_with_lookahead(&self, block_size: u32, lookahead: u32) -> Vec<BlockHash> {
         let num_blocks = self.len / block_size;
         let mut hashes = Vec::with_capacity(num_blocks as usize);
         let mut prefix_hash = BlockHash::default();
@@ -98,7 +109,8 @@ impl SharedPrefix {
             prefix_hash = prefix_hash.then(piece).then(end.into());
             end += tokens;
             // One piece can span several blocks, so a block's position is part of its hash.
-            let blocks_that_end_here = hashes.len() as u64..u64::from(end / block_size);
+            let num_covered = end.saturating_sub(lookahead) / block_size;
+            let blocks_that_end_here = hashes.len() as u64..u64::from(num_covered);
             hashes.extend(blocks_that_end_here.map(|block| prefix_hash.then(block)));
         }
         hashes

@@ -52,22 +52,25 @@ impl StallDetector {
     }
 }
 
-/// Fills an empty step first come, first served, and refuses what can never run. No batch may be in
-/// flight. Returns whether there was work that `fcfs` would have found without a refusal.
+/// Fills an empty step first come, first served, and refuses what can never run. No batch or copy may
+/// be in flight. Returns whether there was work that `fcfs` would have found without a refusal.
 pub(crate) fn force_progress(step: &mut Step) -> bool {
     let ended_before = step.table.ended.len();
     let in_transfer_before = step.table.num_in_transfer;
     fill_or_refuse(step);
-    let found_work = !step.is_empty() || step.table.num_in_transfer > in_transfer_before;
+    let found_work = !step.is_empty()
+        || step.table.num_in_transfer > in_transfer_before
+        || !step.table.copies.is_empty();
     found_work && step.table.ended.len() == ended_before
 }
 
 fn fill_or_refuse(step: &mut Step) {
-    while step.is_empty() && has_schedulable_requests(step.table) {
+    while step.is_empty() && step.table.copies.is_empty() && has_schedulable_requests(step.table) {
         step.table.kv_cache.begin_step();
         step.table.start_received_requests(step.now());
+        step.table.start_loaded_requests(step.now());
         step.advance_running(&Fcfs::default());
-        if !step.table.running.is_empty() || !step.table.finished_receiving.is_empty() {
+        if has_block_holders(step.table) || !step.table.copies.is_empty() {
             continue;
         }
         let Some(id) = step.head().map(Request::id) else {
@@ -87,5 +90,9 @@ fn fill_or_refuse(step: &mut Step) {
 }
 
 fn has_schedulable_requests(table: &RequestTable) -> bool {
-    !table.running.is_empty() || !table.waiting.is_empty() || !table.finished_receiving.is_empty()
+    has_block_holders(table) || !table.waiting.is_empty()
+}
+
+fn has_block_holders(table: &RequestTable) -> bool {
+    !table.running.is_empty() || !table.finished_receiving.is_empty() || !table.loading.is_empty()
 }

@@ -1,7 +1,7 @@
 //! A step under construction: what a policy sees of it, and the checked moves that fill it.
 //!
-//! The moves that consult a policy, `preempt`, `rerank_waiting` and `advance_running`, are beside
-//! the trait in `policy/interface.rs`.
+//! The moves that admit a request are in `admission.rs`. Those that consult a policy, such as
+//! `preempt` and `advance_running`, are beside the trait in `policy/interface.rs`.
 
 use std::cell::RefCell;
 
@@ -28,15 +28,17 @@ pub enum Blocked {
     /// No running slot is free: `max_num_seqs` requests are running.
     #[doc(alias = "max_num_seqs")]
     Seats,
-    /// Too few KV cache blocks are free.
+    /// Too few KV cache blocks are free: on the GPU, or for a swap on the host.
     Memory,
+    /// The request must wait for a copy to or from a lower tier. vLLM lets others overtake it.
+    Copying,
 }
 
 /// A step under construction. A policy builds it from checked moves, none of which can leak a block
 /// or overspend.
 pub struct Step<'a> {
     pub(crate) table: &'a mut RequestTable,
-    scheduled: &'a mut Vec<ScheduledChunk>,
+    pub(crate) scheduled: &'a mut Vec<ScheduledChunk>,
     cost: RefCell<&'a mut dyn StepCost>,
     now: Nanos,
     token_budget: u32,
@@ -46,6 +48,13 @@ pub struct Step<'a> {
     pub(crate) wake_at: Option<Nanos>,
     /// Whether a running request has needed a block when none was free.
     pub(crate) ran_out_of_blocks: bool,
+    /// Whether a request that was running before this step has a chunk of its prefill in it.
+    pub(crate) continues_a_prefill: bool,
+    /// Whether the requests whose load has ended have had their turn.
+    pub(crate) has_admitted_loaded: bool,
+    /// The chunks that were in the step when a request last took blocks for a load. Its hit may be on
+    /// blocks that they write.
+    pub(crate) chunks_before_load: usize,
 }
 
 /// What a policy sees.
@@ -60,7 +69,8 @@ impl<'a> Step<'a> {
         table.encoder_cache.begin_step();
         table.start_received_requests(now);
         // vLLM 0.35 lifts the threshold for a request that has the engine to itself.
-        let has_several_requests = table.running.len() + table.waiting.len() > 1;
+        let has_several_requests =
+            table.running.len() + table.waiting.len() + table.loading.len() > 1;
         let max_chunk_tokens = if has_several_requests && table.config.enable_chunked_prefill {
             table.config.long_prefill_limit()
         } else {
@@ -75,6 +85,9 @@ impl<'a> Step<'a> {
             max_chunk_tokens,
             wake_at: None,
             ran_out_of_blocks: false,
+            continues_a_prefill: false,
+            has_admitted_loaded: false,
+            chunks_before_load: 0,
         }
     }
 
@@ -122,8 +135,12 @@ impl<'a> Step<'a> {
             .find(|request| request.num_in_flight_tokens == 0)
     }
 
-    /// The tokens that a waiting request would find in the prefix cache.
+    /// The tokens that a waiting request would find in the GPU's prefix cache. For one that is
+    /// swapped, those that it has on the host.
     pub fn cached_tokens(&self, request: &Request) -> u32 {
+        if request.is_swapped() {
+            return request.computed().min(request.num_tokens() - 1);
+        }
         self.table.kv_cache.find_longest_hit(request).num_tokens
     }
 
@@ -173,36 +190,6 @@ impl Step<'_> {
         Ok(chunk.tokens)
     }
 
-    /// Starts a waiting request with a chunk of at most `limit` tokens, and returns how many it
-    /// got. On a decode worker it makes room for the request's transfer instead, and returns 0.
-    pub fn admit(&mut self, id: RequestId, limit: u32) -> Result<u32, Blocked> {
-        let index = self.waiting_or_running(id)?;
-        let request = &self.table.requests[index];
-        if request.status != RequestStatus::Waiting || request.num_in_flight_tokens > 0 {
-            return Err(Blocked::NotEligible);
-        }
-        if !self.table.has_free_running_slot() {
-            return Err(Blocked::Seats);
-        }
-        if self.table.needs_remote_kvs(request) {
-            self.admit_for_transfer(index)?;
-            return Ok(0);
-        }
-        self.admit_for_prefill(index, limit)
-    }
-
-    /// vLLM's second pass: admits from the head of the queue until a request does not fit. Nobody
-    /// overtakes that request.
-    pub fn admit_waiting(&mut self) {
-        while self.token_budget > 0
-            && let Some(id) = self.head().map(Request::id)
-        {
-            if self.admit(id, u32::MAX).is_err() {
-                break;
-            }
-        }
-    }
-
     /// Moves a waiting request to the place of `rank` in the queue.
     pub fn rerank(&mut self, id: RequestId, rank: Rank) -> Result<(), Blocked> {
         let index = self.waiting_or_running(id)?;
@@ -239,65 +226,6 @@ impl Step<'_> {
         self.table.end(index, self.now, Ending::Refused(refusal));
     }
 
-    fn admit_for_transfer(&mut self, index: RequestIndex) -> Result<(), Blocked> {
-        let watermark_blocks = self.watermark_blocks();
-        let table = &mut *self.table;
-        let request = &mut table.requests[index];
-        request.num_cached_tokens = table
-            .kv_cache
-            .allocate_for_transfer(request, watermark_blocks)
-            .ok_or(Blocked::Memory)?;
-        table.remove_from_waiting(index);
-        table.hold_for_transfer(index, self.now);
-        Ok(())
-    }
-
-    fn admit_for_prefill(&mut self, index: RequestIndex, limit: u32) -> Result<u32, Blocked> {
-        let request = &self.table.requests[index];
-        let hit = self.table.kv_cache.find_longest_hit(request);
-        let uncached = Chunk {
-            start: hit.num_tokens,
-            tokens: request.num_tokens() - hit.num_tokens,
-        };
-        if !self.config().enable_chunked_prefill && uncached.tokens > self.token_budget.min(limit) {
-            return Err(Blocked::Budget);
-        }
-        let chunk = self.limit_chunk(request, uncached, limit, hit.shared_prefix_end)?;
-        let mut first_admission = None;
-        if request.num_preemptions == 0 {
-            first_admission = self.table.kv_cache.describe_hit(index, request, &hit);
-        }
-
-        let watermark_blocks = self.watermark_blocks();
-        let table = &mut *self.table;
-        let request = &mut table.requests[index];
-        let new_states = table
-            .kv_cache
-            .allocate_first_chunk(request, hit, chunk, watermark_blocks)
-            .ok_or(Blocked::Memory)?;
-        if request.num_preemptions == 0 {
-            request.num_cached_tokens = chunk.start;
-        }
-        table.first_admissions.extend(first_admission);
-        table.remove_from_waiting(index);
-        table.start_running(index, self.now);
-        let scheduled = self.commit_chunk(index, chunk, new_states);
-        self.scheduled.push(ScheduledChunk {
-            is_admission: true,
-            ..scheduled
-        });
-        Ok(chunk.tokens)
-    }
-
-    /// The blocks that an admission must leave free.
-    fn watermark_blocks(&self) -> u32 {
-        if self.table.running.is_empty() {
-            return 0;
-        }
-        let config = self.config();
-        (config.watermark * f64::from(config.num_blocks)) as u32
-    }
-
     /// The chunk that a running request would get in this step.
     #[inline(always)]
     pub(crate) fn next_chunk(&self, index: RequestIndex, limit: u32) -> Result<Chunk, Blocked> {
@@ -326,7 +254,7 @@ impl Step<'_> {
 
     /// Shortens `wanted` to what the budget, the states' alignment and the encoder allow.
     #[inline(always)]
-    fn limit_chunk(
+    pub(crate) fn limit_chunk(
         &self,
         request: &Request,
         wanted: Chunk,
@@ -371,6 +299,7 @@ impl Step<'_> {
             .kv_cache
             .allocate_next_chunk(&mut table.requests[index], chunk)
             .ok_or(Blocked::Memory)?;
+        self.continues_a_prefill |= table.requests[index].is_prefilling();
         let scheduled = self.commit_chunk(index, chunk, new_states);
         self.scheduled.push(scheduled);
         Ok(())
@@ -379,7 +308,7 @@ impl Step<'_> {
     /// Charges a chunk to the budget, and moves its request on as if every draft will be accepted:
     /// vLLM's `_update_after_schedule`. The chunk's blocks are allocated.
     #[inline(always)]
-    fn commit_chunk(
+    pub(crate) fn commit_chunk(
         &mut self,
         index: RequestIndex,
         chunk: Chunk,
@@ -412,30 +341,48 @@ impl Step<'_> {
         }
     }
 
+    /// The tokens of a request that earlier steps have yet to compute.
+    pub(crate) fn tokens_of_earlier_steps(&self, index: RequestIndex) -> u32 {
+        let in_step = self.scheduled.iter().find(|each| each.request == index);
+        self.table.requests[index].num_in_flight_tokens
+            - in_step.map_or(0, |each| each.chunk.tokens)
+    }
+
     /// Takes a request that is about to lose its blocks out of this step, if it is in it. That is
     /// refused once a later admission has had a cache hit, which may be on blocks that the request
-    /// was to write.
-    pub(crate) fn unschedule(&mut self, index: RequestIndex) -> Result<(), Blocked> {
+    /// was to write. Returns the states that the chunk had added, and now leaves unwritten.
+    pub(crate) fn unschedule(&mut self, index: RequestIndex) -> Result<NewStates, Blocked> {
         let Some(position) = self
             .scheduled
             .iter()
             .rposition(|scheduled| scheduled.request == index)
         else {
-            return Ok(());
+            return Ok(NewStates::None);
         };
         let had_cache_hit = |later: &ScheduledChunk| later.is_admission && later.chunk.start > 0;
-        if self.scheduled[position + 1..].iter().any(had_cache_hit) {
+        if position < self.chunks_before_load
+            || self.scheduled[position + 1..].iter().any(had_cache_hit)
+        {
             return Err(Blocked::NotEligible);
         }
-        let chunk = self.scheduled.remove(position).chunk;
+        let ScheduledChunk {
+            chunk,
+            num_samples,
+            new_states,
+            ..
+        } = self.scheduled.remove(position);
         self.table.encoder_cache.unschedule(index);
         let request = &mut self.table.requests[index];
         self.table.kv_cache.uncache_from(request, chunk.start);
         request.num_computed_tokens = chunk.start;
         request.num_in_flight_tokens -= chunk.tokens;
         request.last_scheduled_step = 0;
+        if num_samples > 0 {
+            request.num_output_placeholders -= u32::from(num_samples);
+            request.num_sampling_steps -= 1;
+        }
         self.token_budget += chunk.tokens;
-        Ok(())
+        Ok(new_states)
     }
 }
 

@@ -2,10 +2,12 @@
 
 use std::ops::Add;
 
+use serde::{Deserialize, Serialize};
+
 use crate::units::Nanos;
 
 /// A request's latency by what it was doing. The parts add up to the whole.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TimeSplit {
     /// From its arrival until its admission: with the tokenizer, the router and in the queue. In a
@@ -17,7 +19,8 @@ pub struct TimeSplit {
     pub decode: Nanos,
     /// From each preemption until its next token or, if it had none yet, its next admission.
     pub preempted: Nanos,
-    /// While its cache went from a prefill worker to a decode worker.
+    /// While its cache went from a prefill worker to a decode worker, or its first hit was loaded from
+    /// a lower tier. Also from each migration until its next token or, if it had none yet, until it ran.
     pub transfer: Nanos,
 }
 
@@ -36,7 +39,8 @@ impl Add for TimeSplit {
 }
 
 /// One part of a [`TimeSplit`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Phase {
     Queue,
     Prefill,
@@ -46,7 +50,7 @@ pub(crate) enum Phase {
 }
 
 /// Charges a request's time to the phase that it is in.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PhaseClock {
     pub(crate) phase: Phase,
     since: Nanos,

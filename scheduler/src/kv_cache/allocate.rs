@@ -1,5 +1,5 @@
-//! Giving a request its blocks, and freeing them: vLLM's `allocate_slots` and `free`. An allocation
-//! that does not fit returns `None` and takes nothing.
+//! Giving a request its blocks: vLLM's `allocate_slots`. An allocation that does not fit returns
+//! `None` and takes nothing.
 
 use super::lookup::CacheHit;
 use super::manager::KvCacheManager;
@@ -19,12 +19,9 @@ impl KvCacheManager {
         chunk: Chunk,
         watermark_blocks: u32,
     ) -> Option<NewStates> {
-        if let Some(hash) = hit.state_hash
-            && self.states_cached_this_step.contains(&hash)
+        if self.ends_on_unwritten_state(&hit)
+            || !self.can_admit(request, &hit, chunk, watermark_blocks)
         {
-            return None;
-        }
-        if !self.can_admit(request, &hit, chunk, watermark_blocks) {
             return None;
         }
         let mut allocation = self.take_hit(hit);
@@ -33,6 +30,12 @@ impl KvCacheManager {
         self.allocate_chunk(request, &mut allocation, chunk, new_states);
         request.allocation = Some(Box::new(allocation));
         Some(new_states)
+    }
+
+    /// A state exists only once the step that caches it has run.
+    pub(super) fn ends_on_unwritten_state(&self, hit: &CacheHit) -> bool {
+        hit.state_hash
+            .is_some_and(|hash| self.states_cached_this_step.contains(&hash))
     }
 
     /// vLLM's admission test. The first chunk must fit with its lookahead, and under
@@ -44,34 +47,67 @@ impl KvCacheManager {
         chunk: Chunk,
         watermark_blocks: u32,
     ) -> bool {
-        let hit_kv_evictable = self.pools.kv.count_evictable(&hit.kv_blocks);
-        let hit_states_evictable = self.pools.state().count_evictable(&hit.state_blocks);
-        let fits = |chunk: Chunk, num_entries: u32, window_entries: u32| {
-            let new_kv_blocks =
-                self.full_attention_blocks(num_entries) - hit.kv_blocks.len() as u32;
-            let window_blocks = self.window_blocks_to_admit(&hit.windows, window_entries);
-            let new_state_blocks = self.blocks_of(self.new_states(request, None, chunk));
-            self.pools.has_free(BlockCount {
-                kv: (new_kv_blocks + hit_kv_evictable)
-                    .saturating_add(window_blocks)
-                    .saturating_add(watermark_blocks),
-                state: new_state_blocks + self.num_draft_state_blocks() + hit_states_evictable,
-            })
-        };
-        if self.config.scheduler_reserve_full_isl {
-            let whole_prompt = Chunk {
-                start: chunk.start,
-                tokens: request.num_tokens() - chunk.start,
-            };
-            let num_entries = whole_prompt.end().div_ceil(self.config.block_size);
-            // A window group frees its blocks on the way, so it never holds those of a long prompt.
-            let window_entries = num_entries.min(self.config.max_window_blocks());
-            if !fits(whole_prompt, num_entries, window_entries) {
-                return false;
-            }
-        }
         let num_entries = self.entries_with_lookahead(chunk.end());
-        fits(chunk, num_entries, num_entries)
+        let needed = self.blocks_to_admit(request, hit, chunk, [num_entries; 2]);
+        self.whole_prompt_fits(request, hit, chunk.start, watermark_blocks)
+            && self.fits_with_watermark(needed, watermark_blocks)
+    }
+
+    /// The test of `scheduler_reserve_full_isl`, for a request that computes from `start` on.
+    pub(super) fn whole_prompt_fits(
+        &self,
+        request: &Request,
+        hit: &CacheHit,
+        start: u32,
+        watermark_blocks: u32,
+    ) -> bool {
+        if !self.config.scheduler_reserve_full_isl {
+            return true;
+        }
+        let rest = Chunk {
+            start,
+            tokens: request.num_tokens() - start,
+        };
+        let needed = self.blocks_to_admit(request, hit, rest, self.peak_entries(request));
+        self.fits_with_watermark(needed, watermark_blocks)
+    }
+
+    /// The entries of the full-attention table and of a window table, for all of a request's tokens.
+    /// A window group frees its blocks on the way, so it never holds those of a long prompt.
+    pub(super) fn peak_entries(&self, request: &Request) -> [u32; 2] {
+        let num_entries = request.num_tokens().div_ceil(self.config.block_size);
+        [
+            num_entries,
+            num_entries.min(self.config.max_window_blocks()),
+        ]
+    }
+
+    /// The free blocks that it takes to hold `hit`, run `chunk` and grow the tables to these lengths.
+    pub(super) fn blocks_to_admit(
+        &self,
+        request: &Request,
+        hit: &CacheHit,
+        chunk: Chunk,
+        [num_entries, window_entries]: [u32; 2],
+    ) -> BlockCount {
+        let new_kv_blocks =
+            self.config.full_attention_blocks(num_entries) - hit.kv_blocks.len() as u32;
+        let hit_kv_evictable = self.pools.kv.count_evictable(&hit.kv_blocks);
+        let window_blocks = self.window_blocks_to_admit(&hit.windows, window_entries);
+        let new_state_blocks = self.blocks_of(self.new_states(request, None, chunk));
+        let hit_states_evictable = self.pools.state().count_evictable(&hit.state_blocks);
+        BlockCount {
+            kv: (new_kv_blocks + hit_kv_evictable).saturating_add(window_blocks),
+            state: new_state_blocks + self.num_draft_state_blocks() + hit_states_evictable,
+        }
+    }
+
+    pub(super) fn fits_with_watermark(&self, needed: BlockCount, watermark_blocks: u32) -> bool {
+        let watermark = BlockCount {
+            kv: watermark_blocks,
+            state: 0,
+        };
+        self.pools.has_free(needed + watermark)
     }
 
     /// Gives a waiting request room for a transferred prompt and for its first decode step, if
@@ -90,7 +126,8 @@ impl KvCacheManager {
             let first_entry = self.first_entry_in_window(request.prompt_len() - 1);
             hit.windows = WindowTables::starting_at(first_entry, self.config.window_groups);
         }
-        let new_kv_blocks = self.full_attention_blocks(num_entries) - hit.kv_blocks.len() as u32;
+        let new_kv_blocks =
+            self.config.full_attention_blocks(num_entries) - hit.kv_blocks.len() as u32;
         let window_blocks = self.new_window_blocks(&hit.windows, num_entries);
         let hit_evictable = self.pools.kv.count_evictable(&hit.kv_blocks);
         let needed = BlockCount {
@@ -144,21 +181,10 @@ impl KvCacheManager {
         chunk: Chunk,
     ) -> Option<NewStates> {
         // As in vLLM, old states and windows are freed first, and stay free even if the allocation fails.
-        if self.config.caches_states() {
-            self.free_old_states(request, allocation);
-        }
-        if self.config.has_windows() {
-            self.free_blocks_behind_window(request, &mut allocation.windows);
-        }
+        self.free_skipped_blocks(request, allocation);
         let new_states = self.new_states(request, allocation.states.positions.last(), chunk);
         let num_entries = self.entries_with_lookahead(chunk.end());
-        let total_kv_blocks = self.full_attention_blocks(num_entries);
-        let new_kv_blocks = total_kv_blocks.saturating_sub(allocation.kv_blocks.len() as u32);
-        let window_blocks = self.new_window_blocks(&allocation.windows, num_entries);
-        let needed = BlockCount {
-            kv: new_kv_blocks.saturating_add(window_blocks),
-            state: self.blocks_of(new_states),
-        };
+        let needed = self.blocks_to_grow(allocation, new_states, [num_entries; 2]);
         if !self.pools.has_free(needed) {
             return None;
         }
@@ -166,49 +192,33 @@ impl KvCacheManager {
         Some(new_states)
     }
 
-    /// Frees the blocks of a request that ran to its end.
-    pub(crate) fn free_finished(&mut self, request: &mut Request) {
-        if let Some(mut allocation) = request.allocation.take() {
-            self.cache_last_decode_state(request, &mut allocation);
-            self.deprioritize_superseded_state(request, &allocation);
-            self.free_blocks(&mut allocation);
-        }
-    }
-
-    /// Frees the blocks of a request that is preempted, cancelled or refused.
-    pub(crate) fn free_unfinished(&mut self, request: &mut Request) {
-        if let Some(mut allocation) = request.allocation.take() {
-            self.cache_last_decode_state(request, &mut allocation);
-            self.cache_private_blocks(request, &allocation);
-            self.free_blocks(&mut allocation);
-        }
-    }
-
-    /// The order of freeing is the order of eviction. vLLM frees the GDN or window groups first, and
-    /// then the full-attention blocks from last to first.
-    fn free_blocks(&mut self, allocation: &mut Allocation) {
-        let state_pool = self.pools.state_mut();
-        allocation
-            .states
-            .remove_before(u32::MAX, |id| state_pool.free(id));
-        for &id in &allocation.draft_state_blocks {
-            state_pool.free(id);
-        }
-        allocation
-            .windows
-            .remove_before(u32::MAX, |id| self.pools.kv.free(id));
-        for &id in allocation.kv_blocks.iter().rev() {
-            self.pools.kv.free(id);
+    /// The blocks for `new_states`, and for tables of these lengths.
+    #[inline]
+    pub(super) fn blocks_to_grow(
+        &self,
+        allocation: &Allocation,
+        new_states: NewStates,
+        [num_entries, window_entries]: [u32; 2],
+    ) -> BlockCount {
+        let total_kv_blocks = self.config.full_attention_blocks(num_entries);
+        let new_kv_blocks = total_kv_blocks.saturating_sub(allocation.kv_blocks.len() as u32);
+        let window_blocks = self.new_window_blocks(&allocation.windows, window_entries);
+        BlockCount {
+            kv: new_kv_blocks.saturating_add(window_blocks),
+            state: self.blocks_of(new_states),
         }
     }
 
     /// Starts an allocation with a reference to each block of a cache hit.
-    fn take_hit(&mut self, hit: CacheHit) -> Allocation {
+    pub(super) fn take_hit(&mut self, hit: CacheHit) -> Allocation {
         for &id in hit.windows.held_blocks().flatten().chain(&hit.kv_blocks) {
             self.pools.kv.touch(id);
         }
         for &id in &hit.state_blocks {
-            self.pools.state_mut().touch(id);
+            let state_pool = self.pools.state_mut();
+            state_pool.touch(id);
+            // The state is only read, but vLLM counts that as a claim.
+            state_pool.claim(id);
         }
         let mut allocation = Allocation {
             kv_blocks: hit.kv_blocks,
@@ -231,28 +241,15 @@ impl KvCacheManager {
         allocation
     }
 
-    fn allocate_draft_states(&mut self, allocation: &mut Allocation) {
+    pub(super) fn allocate_draft_states(&mut self, allocation: &mut Allocation) {
         let count = self.num_draft_state_blocks();
         allocation.draft_state_blocks = self.pools.allocate_state_blocks(count).collect();
-    }
-
-    /// Frees the states that no step in flight reads and that will not be cached: vLLM's
-    /// `remove_skipped_blocks`.
-    fn free_old_states(&mut self, request: &Request, allocation: &mut Allocation) {
-        let oldest_needed = match self.last_decode_state(request, allocation) {
-            Some(state) => allocation.states.positions[state].block,
-            None => request.num_completed_tokens().saturating_sub(1) / self.config.block_size,
-        };
-        let state_pool = self.pools.state_mut();
-        allocation
-            .states
-            .remove_before(oldest_needed, |id| state_pool.free(id));
     }
 
     /// The states that `chunk` adds to a request whose running state is `running`. Without prefix
     /// caching one state serves throughout. With it, the state moves whenever a chunk ends in a new
     /// block.
-    fn new_states(
+    pub(super) fn new_states(
         &self,
         request: &Request,
         running: Option<&StatePosition>,
@@ -285,7 +282,7 @@ impl KvCacheManager {
 
     /// Takes the blocks that `chunk` needs, and caches those that it fills. The caller has checked
     /// that enough are free.
-    fn allocate_chunk(
+    pub(super) fn allocate_chunk(
         &mut self,
         request: &Request,
         allocation: &mut Allocation,
@@ -293,7 +290,7 @@ impl KvCacheManager {
         new_states: NewStates,
     ) {
         self.grow_block_tables(allocation, self.entries_with_lookahead(chunk.end()));
-        self.advance_states(allocation, chunk, new_states);
+        self.advance_states(request, allocation, chunk, new_states);
         self.cache_full_blocks(request, allocation, chunk.end().min(request.num_tokens()));
         allocation.fast_path_end = self.fast_path_end(request, chunk);
         if self.config.has_windows() {
@@ -303,18 +300,26 @@ impl KvCacheManager {
     }
 
     /// Gives the window groups and then the full-attention group a block for each new entry.
-    fn grow_block_tables(&mut self, allocation: &mut Allocation, num_entries: u32) {
+    pub(super) fn grow_block_tables(&mut self, allocation: &mut Allocation, num_entries: u32) {
         allocation
             .windows
             .grow_to(num_entries, |_, _| self.pools.kv.allocate());
-        while allocation.kv_blocks.len() < self.full_attention_blocks(num_entries) as usize {
+        while allocation.kv_blocks.len() < self.config.full_attention_blocks(num_entries) as usize {
             allocation.kv_blocks.push(self.pools.kv.allocate());
         }
     }
 
     /// Brings the state table to where it stands after `chunk`.
-    fn advance_states(&mut self, allocation: &mut Allocation, chunk: Chunk, new_states: NewStates) {
+    fn advance_states(
+        &mut self,
+        request: &Request,
+        allocation: &mut Allocation,
+        chunk: Chunk,
+        new_states: NewStates,
+    ) {
         let block_size = self.config.block_size;
+        let driver_saves_boundaries =
+            self.config.saves_states_under_drafts() && chunk.start + 1 >= request.num_tokens();
         let states = &mut allocation.states;
         if let Some(running) = states.positions.last_mut() {
             // A state that gets a successor is only read, and stays at the chunk's start.
@@ -324,7 +329,8 @@ impl KvCacheManager {
             } else {
                 chunk.start
             };
-            running.is_block_aligned = position == (running.block + 1) * block_size;
+            running.is_block_aligned =
+                driver_saves_boundaries || position == (running.block + 1) * block_size;
         }
         if new_states == NewStates::None {
             return;
@@ -340,7 +346,7 @@ impl KvCacheManager {
         }
         let running = StatePosition {
             block: last_block,
-            is_block_aligned: chunk.end().is_multiple_of(block_size),
+            is_block_aligned: driver_saves_boundaries || chunk.end().is_multiple_of(block_size),
             is_snapshot: false,
         };
         states.push(running, self.pools.allocate_state());

@@ -4,7 +4,12 @@ use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 
+use super::scored_blocks::ScoredBlocks;
 use crate::allocation::NULL_BLOCK;
+use crate::block_label::BlockLabel;
+use crate::copy::BlockKind;
+use crate::eviction::Evictor;
+use crate::request::Request;
 use crate::units::{BlockHash, BlockId};
 
 #[derive(Clone)]
@@ -14,6 +19,8 @@ struct KvCacheBlock {
     hash: Option<BlockHash>,
     /// The block counts as cached when it is freed, but cannot be looked up.
     is_private: bool,
+    /// Whether it is cached as part of a GDN state.
+    is_state: bool,
     /// Neighbours in the free queue, while the block is cached and nobody holds it.
     prev_free: BlockId,
     next_free: BlockId,
@@ -27,6 +34,7 @@ impl KvCacheBlock {
         ref_count: 0,
         hash: None,
         is_private: false,
+        is_state: false,
         prev_free: NULL_BLOCK,
         next_free: NULL_BLOCK,
         prev_duplicate: NULL_BLOCK,
@@ -36,7 +44,8 @@ impl KvCacheBlock {
 
 /// Blocks with no cached content are reused first. The cached ones that nobody holds wait in the
 /// free queue, and the one that was freed longest ago is evicted first. The null block serves as
-/// both ends of that queue.
+/// both ends of that queue. Under an eviction policy of another kind, blocks go on from the free
+/// queue to [`ScoredBlocks`].
 pub(super) struct BlockPool {
     /// Grows as blocks are first used, so a huge pool costs nothing until it fills.
     blocks: Vec<KvCacheBlock>,
@@ -48,6 +57,11 @@ pub(super) struct BlockPool {
     free_uncached: Vec<BlockId>,
     /// For each hash, the block that was cached first.
     cached: FxHashMap<BlockHash, BlockId>,
+    /// Cached blocks of GDN states that nobody holds.
+    num_free_states: u32,
+    pub(super) scored: Option<Box<ScoredBlocks>>,
+    /// With a host tier: the blocks that the step being planned has claimed, to write them.
+    pub(super) claimed: Option<Vec<BlockId>>,
 }
 
 impl BlockPool {
@@ -59,6 +73,9 @@ impl BlockPool {
             num_free: num_blocks - 1,
             free_uncached: Vec::new(),
             cached: FxHashMap::default(),
+            num_free_states: 0,
+            scored: None,
+            claimed: None,
         }
     }
 
@@ -69,6 +86,22 @@ impl BlockPool {
     /// All blocks but the null block.
     pub(super) fn num_usable(&self) -> u32 {
         self.num_blocks - 1
+    }
+
+    /// Cached blocks that nobody holds.
+    #[inline]
+    pub(super) fn num_evictable(&self) -> u32 {
+        let never_used = self.num_blocks - self.blocks.len() as u32;
+        self.num_free - never_used - self.free_uncached.len() as u32
+    }
+
+    #[inline]
+    pub(super) fn num_evictable_states(&self) -> u32 {
+        self.num_free_states
+    }
+
+    pub(super) fn hash_of(&self, id: BlockId) -> Option<BlockHash> {
+        self.block(id).hash
     }
 
     pub(super) fn cached_block(&self, hash: BlockHash) -> Option<BlockId> {
@@ -89,24 +122,62 @@ impl BlockPool {
             self.blocks.push(KvCacheBlock::UNUSED);
             BlockId(self.blocks.len() as u32 - 1)
         } else {
-            self.evict_oldest()
+            self.evict()
         };
         self.block_mut(id).ref_count = 1;
+        self.claim(id);
         id
     }
 
-    fn evict_oldest(&mut self) -> BlockId {
-        let oldest = self.block(NULL_BLOCK).next_free;
-        self.remove_from_free_queue(oldest);
-        self.uncache(oldest);
-        oldest
+    #[inline]
+    pub(super) fn claim(&mut self, id: BlockId) {
+        if let Some(claimed) = &mut self.claimed {
+            claimed.push(id);
+        }
+    }
+
+    /// The claims since this was last called, but for those that have been given up.
+    pub(super) fn take_claimed(&mut self) -> Vec<BlockId> {
+        let mut claimed = self.claimed.replace(Vec::new()).unwrap_or_default();
+        claimed.retain(|&id| !self.is_free(id));
+        claimed
+    }
+
+    fn evict(&mut self) -> BlockId {
+        let lowest_scored = self.scored.as_mut().and_then(|scored| scored.pop());
+        let victim = lowest_scored.unwrap_or_else(|| {
+            let oldest = self.block(NULL_BLOCK).next_free;
+            self.remove_from_free_queue(oldest);
+            oldest
+        });
+        self.num_free_states -= u32::from(self.block(victim).is_state);
+        self.uncache(victim);
+        victim
+    }
+
+    /// Has the eviction policy score the blocks that `request` has just freed.
+    pub(super) fn score_freed(&mut self, request: &Request, evictor: &mut Evictor) {
+        let Some(mut scored) = self.scored.take() else {
+            return;
+        };
+        scored.report_evictions(evictor);
+        while self.block(NULL_BLOCK).next_free != NULL_BLOCK {
+            let oldest = self.block(NULL_BLOCK).next_free;
+            self.remove_from_free_queue(oldest);
+            scored.insert(oldest, request, evictor);
+        }
+        self.scored = Some(scored);
     }
 
     /// Adds a reference to a cached block.
     pub(super) fn touch(&mut self, id: BlockId) {
+        let was_scored = self.scored.as_mut().is_some_and(|scored| scored.hit(id));
         if self.is_free(id) {
-            self.remove_from_free_queue(id);
+            if !was_scored {
+                self.remove_from_free_queue(id);
+            }
             self.num_free -= 1;
+            self.num_free_states -= u32::from(self.block(id).is_state);
         }
         self.block_mut(id).ref_count += 1;
     }
@@ -119,6 +190,7 @@ impl BlockPool {
             return;
         }
         if block.hash.is_some() || block.is_private {
+            self.num_free_states += u32::from(block.is_state);
             let newest = self.block(NULL_BLOCK).prev_free;
             self.insert_in_free_queue(id, newest);
         } else {
@@ -127,9 +199,10 @@ impl BlockPool {
         self.num_free += 1;
     }
 
-    /// Makes a cached block the next one to be evicted, if nobody holds it.
+    /// Makes a cached block the least recently used, if nobody holds it.
     pub(super) fn evict_next(&mut self, id: BlockId) {
-        if self.is_free(id) {
+        let was_scored = self.scored.as_mut().is_some_and(|scored| scored.demote(id));
+        if self.is_free(id) && !was_scored {
             self.remove_from_free_queue(id);
             self.insert_in_free_queue(id, NULL_BLOCK);
         }
@@ -137,8 +210,17 @@ impl BlockPool {
 
     /// Treats a held block as cached when it is freed, without the cost of a map entry that nobody
     /// would look for.
-    pub(super) fn mark_private(&mut self, id: BlockId) {
+    pub(super) fn mark_private(&mut self, id: BlockId, label: BlockLabel) {
         self.block_mut(id).is_private = true;
+        self.label(id, label);
+    }
+
+    #[inline]
+    fn label(&mut self, id: BlockId, label: BlockLabel) {
+        self.block_mut(id).is_state = label.kind == BlockKind::State;
+        if let Some(scored) = &mut self.scored {
+            scored.begin_history(id, label);
+        }
     }
 
     pub(super) fn is_private(&self, id: BlockId) -> bool {
@@ -147,10 +229,11 @@ impl BlockPool {
 
     /// Puts a held block in the prefix cache, unless it is there already. As in vLLM, blocks with
     /// the same hash are not merged.
-    pub(super) fn cache(&mut self, id: BlockId, hash: BlockHash) {
+    pub(super) fn cache(&mut self, id: BlockId, hash: BlockHash, label: BlockLabel) {
         if self.block(id).hash.is_some() {
             return;
         }
+        self.label(id, label);
         let first = *self.cached.entry(hash).or_insert(id);
         let last = if first == id {
             id
@@ -204,7 +287,8 @@ impl BlockPool {
         }
 
         let never_used = self.num_blocks as usize - self.blocks.len();
-        let listed = self.free_queue_len() + self.free_uncached.len() + never_used;
+        let num_scored = self.scored.as_ref().map_or(0, |scored| scored.len());
+        let listed = self.free_queue_len() + num_scored + self.free_uncached.len() + never_used;
         let num_held = holders.iter().filter(|&&count| count > 0).count();
         let unheld = self.num_usable() as usize - num_held;
         if listed != unheld || listed != self.num_free as usize {
@@ -263,8 +347,8 @@ mod tests {
     fn uncached_blocks_are_reused_before_cached_ones() {
         let mut pool = BlockPool::new(4);
         let [older, newer, uncached] = std::array::from_fn(|_| pool.allocate());
-        pool.cache(older, BlockHash(1));
-        pool.cache(newer, BlockHash(2));
+        pool.cache(older, BlockHash(1), BlockLabel::attention(0));
+        pool.cache(newer, BlockHash(2), BlockLabel::attention(1));
         for id in [older, newer, uncached] {
             pool.free(id);
         }
@@ -280,7 +364,7 @@ mod tests {
         let mut pool = BlockPool::new(5);
         let ids: [BlockId; 4] = std::array::from_fn(|_| pool.allocate());
         for id in ids {
-            pool.cache(id, hash);
+            pool.cache(id, hash, BlockLabel::attention(0));
         }
         pool.uncache(ids[1]);
         assert_eq!(pool.cached_block(hash), Some(ids[0]));

@@ -4,6 +4,10 @@
 use super::manager::KvCacheManager;
 use crate::alignment::boundary_before;
 use crate::allocation::{Allocation, StatePosition};
+use crate::block_label::BlockLabel;
+use crate::config::CacheRules;
+use crate::copy::BlockKind;
+use crate::eviction::{StateCandidate, StateReason};
 use crate::request::Request;
 use crate::units::BlockHash;
 
@@ -39,13 +43,15 @@ impl KvCacheManager {
             return;
         }
         let block_size = self.config.block_size;
-        while allocation.num_offered_tokens + block_size <= num_tokens {
+        let hashed_tokens = request.num_tokens() - self.config.hash_lookahead();
+        while allocation.num_offered_tokens + block_size <= num_tokens.min(hashed_tokens) {
             let block = allocation.num_offered_tokens / block_size;
             allocation.num_offered_tokens += block_size;
             if let Some(&id) = allocation.kv_blocks.get(block as usize) {
+                let label = BlockLabel::attention(block);
                 match request.shared_block_hash(block) {
-                    Some(hash) => self.pools.kv.cache(id, hash),
-                    None => self.pools.kv.mark_private(id),
+                    Some(hash) => self.pools.kv.cache(id, hash, label),
+                    None => self.pools.kv.mark_private(id, label),
                 }
             }
             if self.config.has_windows() {
@@ -60,19 +66,36 @@ impl KvCacheManager {
         }
     }
 
-    /// Whether a later request is likely to resume from a state.
     fn is_worth_caching(
-        &self,
+        &mut self,
         request: &Request,
         allocation: &Allocation,
         state: StatePosition,
     ) -> bool {
+        if !state.is_block_aligned {
+            return false;
+        }
         let position = (state.block + 1) * self.config.block_size;
         let serves_same_prompt = position == boundary_before(&self.config, request.prompt_len());
         let serves_longer_prompt = position == request.prompt_len() && !state.is_snapshot;
-        let serves_other_branch = Some(position) == allocation.shared_prefix_end;
-        state.is_block_aligned
-            && (serves_same_prompt || serves_longer_prompt || serves_other_branch)
+        let reason = if serves_same_prompt || serves_longer_prompt {
+            StateReason::PromptEnd
+        } else if Some(position) == allocation.shared_prefix_end {
+            StateReason::Junction
+        } else {
+            StateReason::Passed
+        };
+        self.keeps_state(request, position, reason)
+    }
+
+    fn keeps_state(&mut self, request: &Request, position: u32, reason: StateReason) -> bool {
+        let keeps_all = self.config.cache_rules == CacheRules::Vllm026;
+        self.evictor.keeps_state(&StateCandidate {
+            position,
+            reason,
+            is_kept_by_default: keeps_all || reason != StateReason::Passed,
+            request,
+        })
     }
 
     /// Caches the state at index `state` of the request's table, and returns its hash.
@@ -85,8 +108,11 @@ impl KvCacheManager {
         let block = allocation.states.positions[state].block;
         let hash = request.block_hash(block);
         self.note_resume_point(request, block);
-        self.pools
-            .cache_state(allocation.states.blocks(state), hash);
+        let blocks = allocation.states.blocks(state);
+        self.pools.cache_state(blocks, hash, block);
+        for (group, &id) in blocks.iter().enumerate() {
+            self.note_for_host(request, BlockLabel::new(BlockKind::State, group, block), id);
+        }
         allocation.last_cached_state = Some(hash);
         hash
     }
@@ -96,14 +122,14 @@ impl KvCacheManager {
     pub(super) fn cache_private_blocks(&mut self, request: &Request, allocation: &Allocation) {
         for (block, &id) in (0..).zip(&allocation.kv_blocks) {
             if self.pools.kv.is_private(id) {
-                self.pools.kv.cache(id, request.block_hash(block));
+                let label = BlockLabel::attention(block);
+                self.pools.kv.cache(id, request.block_hash(block), label);
             }
         }
     }
 
     /// The index of the state at the last block boundary that decoding has passed, from which the
-    /// next turn of a conversation resumes. Drafts step over boundaries, so with them there is
-    /// none.
+    /// next turn of a conversation resumes. vLLM 0.26 caches states as they pass, and holds on to none.
     pub(super) fn last_decode_state(
         &self,
         request: &Request,
@@ -112,7 +138,12 @@ impl KvCacheManager {
         let block_size = self.config.block_size;
         let block = (request.num_completed_tokens() / block_size).checked_sub(1)?;
         let ends_in_prompt = block < request.prompt_len() / block_size;
-        if ends_in_prompt || self.config.num_speculative_tokens > 0 {
+        let is_held = match self.config.cache_rules {
+            CacheRules::Basic => self.config.num_speculative_tokens == 0,
+            CacheRules::Vllm026 => false,
+            CacheRules::Vllm035 | CacheRules::Sglang => true,
+        };
+        if ends_in_prompt || !is_held {
             return None;
         }
         let states = &allocation.states;
@@ -126,9 +157,15 @@ impl KvCacheManager {
         request: &Request,
         allocation: &mut Allocation,
     ) {
-        if self.config.caches_states()
-            && let Some(state) = self.last_decode_state(request, allocation)
-        {
+        if !self.config.caches_states() {
+            return;
+        }
+        let Some(state) = self.last_decode_state(request, allocation) else {
+            return;
+        };
+        let position = (allocation.states.positions[state].block + 1) * self.config.block_size;
+        let has_hash = position + self.config.hash_lookahead() <= request.num_tokens();
+        if has_hash && self.keeps_state(request, position, StateReason::OutputEnd) {
             self.cache_state(request, allocation, state);
         }
     }
@@ -167,6 +204,9 @@ impl KvCacheManager {
         request: &Request,
         allocation: &Allocation,
     ) {
+        if self.config.cache_rules == CacheRules::Vllm026 {
+            return;
+        }
         let shared_state = allocation
             .shared_prefix_end
             .map(|end| request.block_hash(end / self.config.block_size - 1));

@@ -3,7 +3,7 @@
 use super::manager::KvCacheManager;
 use crate::allocation::WindowTables;
 use crate::computed_blocks::{ComputedBlocks, FirstAdmission};
-use crate::config::Role;
+use crate::config::{CacheRules, Role};
 use crate::new_request::NewRequest;
 use crate::request::{Request, RequestIndex};
 use crate::units::{BlockHash, BlockId};
@@ -38,7 +38,13 @@ impl KvCacheManager {
 
     /// The longest prefix whose full-attention blocks are cached, whatever the states and windows.
     pub(super) fn find_attention_hit(&self, request: &Request) -> CacheHit {
-        let hashes = (0..).map(|block| request.block_hash(block));
+        self.find_attention_hit_within(request, request.num_tokens())
+    }
+
+    /// The same among the request's first `num_tokens`.
+    pub(crate) fn find_attention_hit_within(&self, request: &Request, num_tokens: u32) -> CacheHit {
+        let num_blocks = num_tokens / self.config.block_size;
+        let hashes = (0..num_blocks).map(|block| request.block_hash(block));
         let kv_blocks = self.cached_kv_blocks(request.num_tokens(), hashes);
         CacheHit {
             num_tokens: kv_blocks.len() as u32 * self.config.block_size,
@@ -80,21 +86,20 @@ impl KvCacheManager {
         }
     }
 
-    /// How far a request's `hit` went, and how far it might have gone on this worker. `None`
-    /// if it has all that it shares.
+    /// How far a request's hit of `hit_tokens` went, and how far it might have gone on this worker.
+    /// `None` if it has all that it shares.
     pub(crate) fn describe_hit(
         &self,
         index: RequestIndex,
         request: &Request,
-        hit: &CacheHit,
+        hit_tokens: u32,
+        shared_prefix_end: Option<u32>,
     ) -> Option<FirstAdmission> {
         let block_size = self.config.block_size;
         let prompt =
-            ComputedBlocks::between(request, [hit.num_tokens, request.prompt_len()], block_size)?;
-        let hit_blocks = hit.num_tokens / block_size;
-        let matched = hit
-            .shared_prefix_end
-            .map_or(hit_blocks, |end| end / block_size);
+            ComputedBlocks::between(request, [hit_tokens, request.prompt_len()], block_size)?;
+        let hit_blocks = hit_tokens / block_size;
+        let matched = shared_prefix_end.unwrap_or(0).max(hit_tokens) / block_size;
         let reach = if self.config.only_window_groups {
             self.max_hit_blocks(request.prompt_len())
         } else {
@@ -156,7 +161,11 @@ impl KvCacheManager {
         if !self.config.enable_prefix_caching {
             return 0;
         }
-        num_tokens.saturating_sub(1) / self.config.block_size
+        let unmatched = match self.config.cache_rules {
+            CacheRules::Sglang => 1 + self.config.hash_lookahead(),
+            _ => 1,
+        };
+        num_tokens.saturating_sub(unmatched) / self.config.block_size
     }
 
     /// The cached full-attention blocks for the leading `hashes` of a request with `num_tokens`.
@@ -165,10 +174,16 @@ impl KvCacheManager {
         num_tokens: u32,
         hashes: impl Iterator<Item = BlockHash>,
     ) -> Vec<BlockId> {
-        let max_blocks = self.full_attention_blocks(self.max_hit_blocks(num_tokens));
-        hashes
+        let max_blocks = self
+            .config
+            .full_attention_blocks(self.max_hit_blocks(num_tokens));
+        let mut blocks: Vec<BlockId> = hashes
             .take(max_blocks as usize)
             .map_while(|hash| self.pools.kv.cached_block(hash))
-            .collect()
+            .collect();
+        if self.config.drops_last_hit_block() {
+            blocks.pop();
+        }
+        blocks
     }
 }

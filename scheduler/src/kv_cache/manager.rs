@@ -1,12 +1,15 @@
 //! The KV cache manager's state, and how many blocks a request needs.
 
 use super::conversations::ConversationTracker;
-use super::pools::{BlockCount, BlockPools};
+use super::pools::{BlockCount, BlockPools, GpuBlock};
 use crate::allocation::Allocation;
+use crate::block_label::BlockLabel;
 use crate::config::Config;
+use crate::copy::BlockKind;
+use crate::eviction::{Eviction, Evictor, Lru};
 use crate::recent::RecentMap;
 use crate::request::Request;
-use crate::units::BlockHash;
+use crate::units::{BlockHash, BlockId, Nanos, RequestId};
 
 /// Gives requests their blocks, all that they need or none, and keeps the prefix cache.
 pub(crate) struct KvCacheManager {
@@ -18,17 +21,95 @@ pub(crate) struct KvCacheManager {
     pub(super) conversations: ConversationTracker,
     /// The shared prefixes after which a state or a window has been cached, evicted since or not.
     pub(super) resume_points: RecentMap<BlockHash, ()>,
+    pub(crate) evictor: Evictor,
+    /// With a host tier: the states and window blocks of prompts that have been cached since the last
+    /// step was planned, in order.
+    pub(super) to_offer: Option<Vec<ResumeBlock>>,
+}
+
+/// A cached block of a GDN state or of a window.
+#[derive(Clone, Copy)]
+pub(crate) struct ResumeBlock {
+    pub(crate) request: RequestId,
+    pub(crate) label: BlockLabel,
+    pub(crate) id: BlockId,
 }
 
 impl KvCacheManager {
     pub(crate) fn new(config: &Config) -> Self {
+        let mut pools = BlockPools::new(config);
+        let has_host_tier = config.offload_blocks > 0;
+        for pool in pools.each_mut() {
+            pool.claimed = has_host_tier.then(Vec::new);
+        }
         Self {
             config: config.clone(),
-            pools: BlockPools::new(config),
+            pools,
             states_cached_this_step: Vec::new(),
             conversations: ConversationTracker::default(),
             resume_points: RecentMap::default(),
+            evictor: Evictor::new(Box::new(Lru::default()), config),
+            to_offer: has_host_tier.then(Vec::new),
         }
+    }
+
+    /// No block may have been cached yet.
+    pub(crate) fn set_eviction(&mut self, eviction: Box<dyn Eviction>) {
+        self.evictor = Evictor::new(eviction, &self.config);
+        for pool in self.pools.each_mut() {
+            pool.scored = (!self.evictor.is_lru()).then(Box::default);
+        }
+    }
+
+    /// Tells the eviction policy the time of a call that may free or evict blocks.
+    #[inline]
+    pub(crate) fn set_time(&mut self, now: Nanos) {
+        if self.evictor.is_lru() {
+            return;
+        }
+        self.evictor.now = now;
+        for scored in self.pools.each_mut().flat_map(|pool| &mut pool.scored) {
+            scored.now = now;
+        }
+    }
+
+    /// Follows whatever frees blocks of `request`.
+    #[inline]
+    pub(super) fn score_freed(&mut self, request: &Request) {
+        if !self.evictor.is_lru() {
+            for pool in self.pools.each_mut() {
+                pool.score_freed(request, &mut self.evictor);
+            }
+        }
+    }
+
+    /// The blocks that the step being planned has claimed, to write them. Only with a host tier.
+    pub(crate) fn take_claimed(&mut self) -> Vec<GpuBlock> {
+        self.pools.take_claimed()
+    }
+
+    /// The states and window blocks that have been cached since this was last called.
+    pub(crate) fn take_blocks_to_offer(&mut self) -> Vec<ResumeBlock> {
+        self.to_offer
+            .as_mut()
+            .map(std::mem::take)
+            .unwrap_or_default()
+    }
+
+    /// Whether a block that `request` has cached has stayed so.
+    pub(crate) fn is_still_cached(&self, request: &Request, block: ResumeBlock) -> bool {
+        let pool = match block.label.kind {
+            BlockKind::State => self.pools.state(),
+            _ => &self.pools.kv,
+        };
+        pool.hash_of(block.id) == Some(block.label.hash(request))
+    }
+
+    /// Cached blocks of the attention pool that nobody holds, and how many of them are of GDN states.
+    #[inline]
+    pub(crate) fn num_evictable_blocks(&self) -> (u32, u32) {
+        let pool = &self.pools.kv;
+        (pool.num_evictable(), pool.num_evictable_states())
     }
 
     pub(crate) fn begin_step(&mut self) {
@@ -52,19 +133,11 @@ impl KvCacheManager {
         let window_blocks = last_window.saturating_mul(self.config.window_groups);
         self.pools.fits_when_empty(BlockCount {
             kv: self
+                .config
                 .full_attention_blocks(num_entries)
                 .saturating_add(window_blocks),
             state: self.pools.num_state_groups + self.num_draft_state_blocks(),
         })
-    }
-
-    /// The blocks that the full-attention layers take for a block table of `num_entries`.
-    pub(super) fn full_attention_blocks(&self, num_entries: u32) -> u32 {
-        if self.config.only_window_groups {
-            0
-        } else {
-            num_entries
-        }
     }
 
     /// A block table's entries for `num_tokens`, and for the positions that the drafter writes after
@@ -97,6 +170,16 @@ impl KvCacheManager {
     pub(super) fn note_resume_point(&mut self, request: &Request, block: u32) {
         if let Some(hash) = request.shared_block_hash(block) {
             self.resume_points.insert(hash, ());
+        }
+    }
+
+    /// Notes that a state or a window block has been cached. The host is offered those of prompts.
+    pub(super) fn note_for_host(&mut self, request: &Request, label: BlockLabel, id: BlockId) {
+        if let Some(to_offer) = &mut self.to_offer
+            && label.entry < request.prompt_len() / self.config.block_size
+        {
+            let request = request.id();
+            to_offer.push(ResumeBlock { request, label, id });
         }
     }
 

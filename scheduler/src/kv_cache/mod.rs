@@ -4,6 +4,7 @@
 //!
 //! | File | Job |
 //! |---|---|
+//! | `scored_blocks` | The order of eviction under a policy other than LRU |
 //! | `block_pool` | Reference counts, the free queue, and the map from hashes to blocks |
 //! | `pools` | The attention pool and the state pool, which may be one |
 //! | `conversations` | Which cached states a later turn has superseded |
@@ -11,15 +12,23 @@
 //! | `windows` | What sliding-window layers hold, find and leave in the prefix cache |
 //! | `lookup` | What a request finds in the prefix cache |
 //! | `caching` | What a request leaves in the prefix cache |
-//! | `allocate` | Giving a request its blocks, and freeing them |
+//! | `free` | Freeing a request's blocks |
+//! | `allocate` | Giving a request its blocks |
+//! | `restore` | The blocks of a cache that is copied to the GPU |
 
 mod allocate;
 mod block_pool;
 mod caching;
 mod conversations;
+mod free;
 mod lookup;
 mod manager;
 mod pools;
+mod restore;
+mod scored_blocks;
 mod windows;
 
-pub(crate) use manager::KvCacheManager;
+pub(crate) use lookup::CacheHit;
+pub(crate) use manager::{KvCacheManager, ResumeBlock};
+pub(crate) use pools::{BlockCount, GpuBlock};
+pub(crate) use restore::Headroom;

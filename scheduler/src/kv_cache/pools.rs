@@ -1,14 +1,36 @@
 //! The pool of attention blocks and the pool of GDN states, which in vLLM's layout are one.
 
+use std::ops::Add;
+
 use super::block_pool::BlockPool;
+use crate::block_label::{BlockLabel, group_hash};
 use crate::config::{Config, StateLayout};
+use crate::copy::BlockKind;
 use crate::units::{BlockHash, BlockId};
 
 /// A number of blocks of each kind.
-#[derive(Clone, Copy)]
-pub(super) struct BlockCount {
-    pub(super) kv: u32,
-    pub(super) state: u32,
+#[derive(Clone, Copy, Default)]
+pub(crate) struct BlockCount {
+    pub(crate) kv: u32,
+    pub(crate) state: u32,
+}
+
+impl Add for BlockCount {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            kv: self.kv.saturating_add(other.kv),
+            state: self.state.saturating_add(other.state),
+        }
+    }
+}
+
+/// A block of the GPU. The two pools of SGLang's layout each number their own.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct GpuBlock {
+    pub(crate) is_in_state_pool: bool,
+    pub(crate) id: BlockId,
 }
 
 pub(super) struct BlockPools {
@@ -39,6 +61,23 @@ impl BlockPools {
 
     pub(super) fn state_mut(&mut self) -> &mut BlockPool {
         self.separate_states.as_mut().unwrap_or(&mut self.kv)
+    }
+
+    pub(super) fn each_mut(&mut self) -> impl Iterator<Item = &mut BlockPool> {
+        std::iter::once(&mut self.kv).chain(&mut self.separate_states)
+    }
+
+    /// The blocks that the step being planned has claimed, to write them.
+    pub(super) fn take_claimed(&mut self) -> Vec<GpuBlock> {
+        let mut claimed = Vec::new();
+        for (pool, is_in_state_pool) in self.each_mut().zip([false, true]) {
+            let in_pool = |id| GpuBlock {
+                is_in_state_pool,
+                id,
+            };
+            claimed.extend(pool.take_claimed().into_iter().map(in_pool));
+        }
+        claimed
     }
 
     pub(super) fn has_free(&self, needed: BlockCount) -> bool {
@@ -79,10 +118,11 @@ impl BlockPools {
         self.state().cached_block(group_hash(hash, 0)).is_some()
     }
 
-    /// Puts `blocks` in the prefix cache, as the state after the prefix `hash`.
-    pub(super) fn cache_state(&mut self, blocks: &[BlockId], hash: BlockHash) {
+    /// Puts `blocks` in the prefix cache, as the state after the prefix `hash`, which ends with `entry`.
+    pub(super) fn cache_state(&mut self, blocks: &[BlockId], hash: BlockHash, entry: u32) {
         for (group, &id) in blocks.iter().enumerate() {
-            self.state_mut().cache(id, group_hash(hash, group));
+            let label = BlockLabel::new(BlockKind::State, group, entry);
+            self.state_mut().cache(id, group_hash(hash, group), label);
         }
     }
 
@@ -100,9 +140,4 @@ impl BlockPools {
             None => self.kv.audit(kv_blocks.chain(state_blocks)),
         }
     }
-}
-
-/// Groups hold different layers, so the same prefix has a different hash in each.
-pub(super) fn group_hash(hash: BlockHash, group: usize) -> BlockHash {
-    hash.then(group as u64)
 }

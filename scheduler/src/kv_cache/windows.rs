@@ -2,22 +2,14 @@
 //! layers has a block table of its own in the attention pool, and gives a block back once the
 //! window has left it.
 
-use std::ops::Range;
-
 use super::manager::KvCacheManager;
-use super::pools::group_hash;
 use crate::allocation::{Allocation, WindowTables};
+use crate::block_label::{BlockLabel, group_hash};
+use crate::copy::BlockKind;
 use crate::request::Request;
 use crate::units::{BlockHash, BlockId};
 
 impl KvCacheManager {
-    /// The entries of a window table that a request reads when it resumes after `num_blocks`.
-    fn window_before(&self, num_blocks: u32) -> Range<u32> {
-        let earlier_tokens = self.config.sliding_window - 1;
-        let reach = earlier_tokens.div_ceil(self.config.block_size);
-        num_blocks.saturating_sub(reach)..num_blocks
-    }
-
     /// The first entry that the token at `position` reads.
     pub(super) fn first_entry_in_window(&self, position: u32) -> u32 {
         (position + 1).saturating_sub(self.config.sliding_window) / self.config.block_size
@@ -44,7 +36,7 @@ impl KvCacheManager {
                 .any(|group| self.window_block(hash, group).is_none())
         };
         let mut num_blocks = max_blocks;
-        while let Some(missing) = self.window_before(num_blocks).rfind(is_missing) {
+        while let Some(missing) = self.config.window_before(num_blocks).rfind(is_missing) {
             num_blocks = missing;
         }
         num_blocks
@@ -52,7 +44,7 @@ impl KvCacheManager {
 
     /// The cached blocks of the window that ends after `num_blocks`.
     pub(super) fn cached_window(&self, request: &Request, num_blocks: u32) -> WindowTables {
-        let entries = self.window_before(num_blocks);
+        let entries = self.config.window_before(num_blocks);
         let mut windows = WindowTables::starting_at(entries.start, self.config.window_groups);
         windows.grow_to(entries.end, |group, entry| {
             self.window_block(request.block_hash(entry), group)
@@ -87,6 +79,7 @@ impl KvCacheManager {
     ) {
         let first_needed = self.first_entry_in_window(request.num_completed_tokens());
         windows.remove_before(first_needed, |id| self.pools.kv.free(id));
+        self.score_freed(request);
     }
 
     /// Caches a full entry, if it lies in the window of a place from which a later request is
@@ -100,13 +93,14 @@ impl KvCacheManager {
         let same_prompt = request.prompt_len() - 1;
         let longer_prompt = request.prompt_len();
         let block_size = self.config.block_size;
+        let dropped_blocks = u32::from(self.config.drops_last_hit_block());
         let mut resume_points = [same_prompt, longer_prompt]
+            .map(|end| (end / block_size).saturating_sub(dropped_blocks))
             .into_iter()
-            .chain(allocation.shared_prefix_end)
-            .map(|end| end / block_size);
+            .chain(allocation.shared_prefix_end.map(|end| end / block_size));
         let is_worth_caching = resume_points
             .clone()
-            .any(|num_blocks| self.window_before(num_blocks).contains(&entry));
+            .any(|num_blocks| self.config.window_before(num_blocks).contains(&entry));
         if !is_worth_caching || !allocation.windows.held().contains(&entry) {
             return;
         }
@@ -115,9 +109,10 @@ impl KvCacheManager {
         }
         let hash = request.block_hash(entry);
         for (group, table) in allocation.windows.tables().enumerate() {
-            self.pools
-                .kv
-                .cache(table[entry as usize], group_hash(hash, group));
+            let id = table[entry as usize];
+            let label = BlockLabel::new(BlockKind::Window, group, entry);
+            self.pools.kv.cache(id, group_hash(hash, group), label);
+            self.note_for_host(request, label, id);
         }
     }
 }

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::interface::Policy;
-use super::options::not_negative;
+use crate::options::not_negative;
 use crate::step::Step;
 use crate::units::Nanos;
 

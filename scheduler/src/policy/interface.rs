@@ -1,6 +1,8 @@
 //! The trait that a policy implements, and the moves of a [`Step`] that consult a policy. The two
 //! call each other, so they share a file.
 
+use crate::allocation::NewStates;
+use crate::config::PreemptionMode;
 use crate::cost::Chunk;
 use crate::output::NewTokens;
 use crate::rank::Rank;
@@ -31,6 +33,11 @@ pub trait Policy: Send {
         step.running().next_back().map(Request::id)
     }
 
+    /// Whether a request that is being preempted is swapped out or computed again.
+    fn preemption_mode(&self, _victim: &Request, step: &Step) -> PreemptionMode {
+        step.config().preemption_mode
+    }
+
     /// Builds a step.
     fn plan(&mut self, step: &mut Step) {
         step.advance_running(self);
@@ -40,6 +47,7 @@ pub trait Policy: Send {
     }
 
     /// A new request is about to be ranked and queued. One that can never run is refused before.
+    /// One that has migrated may have output already, and then goes on to run without an admission.
     fn on_arrival(&mut self, _request: &Request) {}
 
     /// A step has completed. The requests already count its tokens. A prefill worker gives none.
@@ -68,21 +76,58 @@ impl Step<'_> {
     }
 
     /// Frees a running request's memory and returns it to the queue, where `policy` ranks it. The
-    /// request keeps its output, and computes everything again. Tokens that it had in this step go
-    /// back to the budget.
+    /// request keeps its output, and computes everything again unless `policy`
+    /// [has it swapped](Policy::preemption_mode). Tokens that it had in this step go back to the budget.
     pub fn preempt(
         &mut self,
         id: RequestId,
         policy: &(impl Policy + ?Sized),
     ) -> Result<(), Blocked> {
-        let index = self.waiting_or_running(id)?;
-        if self.table.requests[index].status != RequestStatus::Running {
-            return Err(Blocked::NotEligible);
+        let index = self.running_index(id)?;
+        let unwritten = self.unschedule(index)?;
+        self.evict(index, unwritten, policy);
+        Ok(())
+    }
+
+    /// Preempts a running request, and keeps its cache in the host tier until it is admitted again.
+    /// Its blocks are free at once, but a step that takes any waits for the copy.
+    pub fn swap_out(
+        &mut self,
+        id: RequestId,
+        policy: &(impl Policy + ?Sized),
+    ) -> Result<(), Blocked> {
+        let index = self.running_index(id)?;
+        if !self.table.can_swap_out(index) {
+            return Err(Blocked::Memory);
         }
-        self.unschedule(index)?;
+        let unwritten = self.unschedule(index)?;
+        self.table.swap_out(index, unwritten);
         self.table
             .preempt(index, self.now(), |request| policy.rank(request));
         Ok(())
+    }
+
+    fn running_index(&self, id: RequestId) -> Result<RequestIndex, Blocked> {
+        let index = self.waiting_or_running(id)?;
+        match self.table.requests[index].status {
+            RequestStatus::Running => Ok(index),
+            _ => Err(Blocked::NotEligible),
+        }
+    }
+
+    /// Preempts a request that is not in this step, in the way that `policy` prefers.
+    fn evict(
+        &mut self,
+        index: RequestIndex,
+        unwritten: NewStates,
+        policy: &(impl Policy + ?Sized),
+    ) {
+        let mode = policy.preemption_mode(&self.table.requests[index], self);
+        if mode == PreemptionMode::Swap && self.table.can_swap_out(index) {
+            self.table.swap_out(index, unwritten);
+        }
+        self.table
+            .preempt(index, self.now(), |request| policy.rank(request));
     }
 
     /// Asks `policy` again for the rank of every waiting request. This takes time in proportion to
@@ -96,7 +141,7 @@ impl Step<'_> {
     }
 
     /// Preempts until the request at `position` of the running list gets its chunk, or has to go
-    /// itself. Returns the position of the request that followed it.
+    /// itself. Returns the position at which the pass goes on.
     #[cold]
     fn preempt_until_it_fits(
         &mut self,
@@ -111,10 +156,16 @@ impl Step<'_> {
                 self.refuse(index, Refusal::OutgrewPool);
                 return position;
             }
-            let victim_position = self.unschedule_victim(policy).unwrap_or(position);
+            let chosen = self.position_of_victim(policy).unwrap_or(position);
+            if self.must_complete_first(self.table.running[chosen]) {
+                return self.table.running.len();
+            }
+            let (victim_position, unwritten) = match self.unschedule(self.table.running[chosen]) {
+                Ok(unwritten) => (chosen, unwritten),
+                Err(_) => (position, NewStates::None),
+            };
             let victim = self.table.running[victim_position];
-            self.table
-                .preempt(victim, self.now(), |request| policy.rank(request));
+            self.evict(victim, unwritten, policy);
             if victim == index {
                 return position;
             }
@@ -131,19 +182,19 @@ impl Step<'_> {
     fn has_pool_to_itself(&self, index: RequestIndex) -> bool {
         self.table.running.len() == 1
             && self.table.num_in_transfer == 0
+            && self.table.loading.is_empty()
+            && self.table.num_ended_with_blocks == 0
             && self.table.requests[index].num_in_flight_tokens == 0
     }
 
-    /// Takes the policy's victim out of this step, and returns its position in the running list.
-    /// `None` if the policy names nobody who can be preempted.
-    fn unschedule_victim(&mut self, policy: &(impl Policy + ?Sized)) -> Option<usize> {
+    /// With a host tier, vLLM preempts no request that has a step in flight, and ends the pass instead.
+    fn must_complete_first(&self, victim: RequestIndex) -> bool {
+        self.table.offloading.is_some() && self.tokens_of_earlier_steps(victim) > 0
+    }
+
+    /// The place of the policy's victim in the running list. `None` if it names nobody there.
+    fn position_of_victim(&self, policy: &(impl Policy + ?Sized)) -> Option<usize> {
         let victim = self.table.index_of(policy.victim(self)?)?;
-        let position = self
-            .table
-            .running
-            .iter()
-            .position(|&other| other == victim)?;
-        self.unschedule(victim).ok()?;
-        Some(position)
+        self.table.running.iter().position(|&other| other == victim)
     }
 }

@@ -5,8 +5,8 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use super::interface::Policy;
-use super::options::positive;
 use crate::cost::StepShape;
+use crate::options::positive;
 use crate::output::NewTokens;
 use crate::rank::Rank;
 use crate::record::RequestRecord;
@@ -20,7 +20,7 @@ const STARVATION_CHECKS: f64 = 8.0;
 /// A skip-join multi-level feedback queue, which favours short jobs without knowing their lengths.
 /// A request joins the first level whose quantum covers its prefill, and sinks a level whenever it
 /// has run for a quantum. A waiting request preempts one of a lower level. FastServe swaps that one
-/// out; here it is computed again, but for what the prefix cache has kept.
+/// out, as [`PreemptionMode::Swap`](crate::PreemptionMode::Swap) does here.
 #[derive(Debug, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]

@@ -6,7 +6,6 @@ mod fcfs;
 mod interface;
 mod longest_prefix;
 mod mlfq;
-mod options;
 mod priority;
 mod sglang;
 mod shortest_prompt;

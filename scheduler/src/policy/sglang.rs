@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use serde::Deserialize;
 
 use super::interface::Policy;
-use super::options::not_negative;
+use crate::options::not_negative;
 use crate::rank::Rank;
 use crate::request::Request;
 use crate::step::Step;
@@ -89,7 +89,7 @@ impl Sglang {
                 return;
             }
         }
-        if step.head().is_some() {
+        if step.admit_loaded().is_ok() && step.head().is_some() {
             self.admit_while_output_fits(step);
         }
     }
@@ -107,7 +107,7 @@ impl Sglang {
                 return;
             }
             let allocated = match step.admit(head.id(), u32::MAX) {
-                // A transfer takes the blocks of the whole prompt at once.
+                // A transfer or a load takes the blocks of the whole prompt at once.
                 Ok(0) => uncached,
                 Ok(tokens) => f64::from(tokens),
                 Err(_) => return,

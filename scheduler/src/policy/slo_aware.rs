@@ -3,8 +3,8 @@
 use serde::Deserialize;
 
 use super::interface::Policy;
-use super::options::not_negative;
 use crate::cost::{Chunk, StepShape};
+use crate::options::not_negative;
 use crate::request::Request;
 use crate::slo::RequestSlo;
 use crate::step::{Blocked, Step};

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 
 use super::interface::Policy;
-use super::options::{not_negative, positive_values};
+use crate::options::{not_negative, positive_values};
 use crate::output::NewTokens;
 use crate::record::RequestRecord;
 use crate::request::Request;

@@ -1,5 +1,6 @@
 //! The trait that a router implements.
 
+use super::rebalance::Rebalance;
 use super::workers::Workers;
 use crate::new_request::NewRequest;
 use crate::record::{Emitted, RequestRecord};
@@ -34,6 +35,16 @@ pub trait Router: Send {
     fn hold(&mut self, _request: &NewRequest, _workers: &Workers, _now: Nanos) -> Hold {
         Hold::No
     }
+
+    /// The least time between two calls of [`Router::rebalance`]. It is asked once, and with `None`
+    /// no request migrates. Otherwise the driver must [carry out copies](crate::Cluster::take_copies).
+    fn rebalance_interval(&self) -> Option<Nanos> {
+        None
+    }
+
+    /// Moves requests between the workers, just after one of them has completed a step. The router
+    /// of prefill workers is not asked.
+    fn rebalance(&mut self, _moves: &mut Rebalance) {}
 
     /// A request has come, and is about to be held or routed.
     fn on_arrival(&mut self, _request: &NewRequest) {}

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::config::Config;
 use crate::new_request::NewRequest;
 use crate::record::Load;
 use crate::scheduler::Scheduler;
@@ -52,6 +53,11 @@ impl Workers {
         self.schedulers.len()
     }
 
+    /// A worker's limits.
+    pub fn config(&self, worker: usize) -> &Config {
+        self.schedulers[worker].config()
+    }
+
     /// How full a worker is. Requests that are on their way to it count as waiting.
     pub fn load(&self, worker: usize) -> Load {
         let mut load = self.schedulers[worker].load();
@@ -77,8 +83,8 @@ impl Workers {
         self.by_load.first().map_or(0, |key| key.worker)
     }
 
-    /// The prompt tokens that `request` would find in a worker's prefix cache. Blocks count once
-    /// their step has ended.
+    /// The prompt tokens that `request` would find in the prefix cache of a worker's GPU. Blocks
+    /// count once their step has ended.
     pub fn cached_tokens(&self, worker: usize, request: &NewRequest) -> u32 {
         self.schedulers[worker].cached_tokens(request)
     }

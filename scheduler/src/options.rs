@@ -1,11 +1,11 @@
-//! Checks on the options that the built-in policies read from a scenario.
+//! Checks on the options that the built-in policies and routers read from a scenario.
 
 use std::collections::BTreeMap;
 
 use serde::de::{Deserialize, Deserializer, Error, Unexpected};
 
 /// Reads a number that is 0 or more, and not NaN.
-pub(super) fn not_negative<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+pub(crate) fn not_negative<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
     let value = f64::deserialize(deserializer)?;
     if value >= 0.0 {
         Ok(value)
@@ -15,12 +15,12 @@ pub(super) fn not_negative<'de, D: Deserializer<'de>>(deserializer: D) -> Result
 }
 
 /// Reads a number that is above 0.
-pub(super) fn positive<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
+pub(crate) fn positive<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f64, D::Error> {
     check_positive(f64::deserialize(deserializer)?)
 }
 
 /// Reads a table of numbers that are above 0.
-pub(super) fn positive_values<'de, D: Deserializer<'de>>(
+pub(crate) fn positive_values<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<BTreeMap<String, f64>, D::Error> {
     let table = BTreeMap::deserialize(deserializer)?;
