@@ -12,6 +12,8 @@ use crate::{Bytes, EngineSettings, Graphs, Mixer, ModelError, Preset, Shard};
 pub(super) const PLACEHOLDER_BLOCKS: u32 = 1;
 /// The scheduler counts blocks in a `u32` below its maximum.
 const MAX_BLOCKS: u32 = u32::MAX - 1;
+/// vLLM aligns each GPU's part of a host block to this.
+const HOST_PAGE_BYTES: u64 = 4096;
 
 /// The memory of one GPU, and the scheduler that follows from it.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +27,8 @@ pub struct MemoryPlan {
     pub scheduler: Config,
     /// The size of a block of the pool.
     pub block_bytes: Bytes,
+    /// The room that a block takes in a lower tier, for all GPUs of a worker.
+    pub host_block_bytes: Bytes,
     /// Layers that share a block.
     pub layers_per_block: usize,
     /// One request's state in all GDN layers, without padding.
@@ -51,10 +55,12 @@ impl MemoryPlan {
         for stage in shard.stages(settings.pipeline_parallel_size) {
             plans.push(Self::of_stage(shard, &stage, settings, device)?);
         }
-        let tightest = plans
+        let stage_block_bytes: Vec<Bytes> = plans.iter().map(|plan| plan.block_bytes).collect();
+        let mut tightest = plans
             .into_iter()
             .min_by_key(|plan| (plan.scheduler.num_blocks, plan.scheduler.max_num_seqs))
             .expect("there is a stage");
+        tightest.add_host_tier(shard, settings, &stage_block_bytes);
         tracing::debug!(
             preset = %settings.preset,
             weights = %tightest.budget.weights.total(),
@@ -83,6 +89,7 @@ impl MemoryPlan {
             graphs,
             scheduler: settings.scheduler_config(),
             block_bytes: Bytes(0),
+            host_block_bytes: Bytes(0),
             layers_per_block: stage.cached_layers(drafts).max(1),
             state_bytes: stage.state_bytes(drafts) * stage.model.mixers(Mixer::Gdn),
             state_padding: 0.0,
@@ -167,6 +174,20 @@ impl MemoryPlan {
             let blocks = (self.budget.cache - self.state_pool) / self.block_bytes;
             self.scheduler.num_blocks = blocks.min(MAX_BLOCKS.into()) as u32;
         }
+    }
+
+    /// vLLM gives every GPU of a worker the same share of each host block, in whole pages.
+    fn add_host_tier(&mut self, shard: &Shard, settings: &EngineSettings, stages: &[Bytes]) {
+        let per_gpu = stages.iter().max().map_or(0, |bytes| bytes.0);
+        let gpus = (shard.ranks * stages.len()) as u64;
+        self.host_block_bytes = Bytes(per_gpu.next_multiple_of(HOST_PAGE_BYTES) * gpus);
+        if matches!(self.scheduler.state, StateLayout::Separate { .. }) {
+            let blocks = self.state_bytes.0.div_ceil(self.block_bytes.0);
+            self.scheduler.blocks_per_state_slot = blocks.clamp(1, MAX_BLOCKS.into()) as u32;
+        }
+        let size = Bytes::from_gib(settings.kv_offloading_size.unwrap_or(0.0));
+        self.scheduler.offload_blocks =
+            (size / self.host_block_bytes).min(MAX_BLOCKS.into()) as u32;
     }
 
     /// vLLM needs room for one request of `max_model_len`. SGLang starts with any pool, and refuses the requests that

@@ -2,7 +2,9 @@
 //!
 //! The figures are those of vLLM 0.21 to 0.27, vLLM 0.35 and SGLang 1.0 when they run as servers.
 
-use super::{EngineSettings, GraphMode, Preset};
+use twinfer_scheduler::PreemptionMode;
+
+use super::{EngineSettings, GraphMode, Preset, default_eviction};
 use crate::{Bytes, ModelSpec, Reading};
 
 /// The batch limits that vLLM chooses by the GPU's memory. SGLang gets the same token budget here.
@@ -156,6 +158,9 @@ impl EngineSettings {
             mem_fraction_static: None,
             kv_cache_memory_bytes: None,
             num_gpu_blocks_override: None,
+            kv_offloading_size: None,
+            eviction: default_eviction(),
+            preemption_mode: PreemptionMode::Recompute,
             block_size: engine.block_size,
             disable_hybrid_kv_cache_manager: false,
             mamba_full_memory_ratio: MAMBA_FULL_MEMORY_RATIO,

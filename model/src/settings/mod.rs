@@ -7,6 +7,7 @@ mod version;
 
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};
+use twinfer_scheduler::PreemptionMode;
 
 pub use self::version::{EngineVersion, NotAVersion};
 use crate::{Bytes, Dtype, Reading};
@@ -112,6 +113,16 @@ pub struct EngineSettings {
     pub kv_cache_memory_bytes: Option<Bytes>,
     /// Blocks in the pool, instead of what the memory gives.
     pub num_gpu_blocks_override: Option<u32>,
+    /// GiB of host memory for the KV cache of one worker, over all its GPUs. As in vLLM, each
+    /// data-parallel rank has that much.
+    #[serde(default)]
+    pub kv_offloading_size: Option<f64>,
+    /// The name of the eviction policy.
+    #[serde(default = "default_eviction")]
+    pub eviction: String,
+    /// Whether a preempted request is computed again, or swapped to the host tier.
+    #[serde(default)]
+    pub preemption_mode: PreemptionMode,
     /// Tokens in a block. For a hybrid under vLLM, what the block size is a multiple of.
     pub block_size: u32,
     /// vLLM: whether sliding-window layers keep the whole context, as the other layers do.
@@ -183,6 +194,10 @@ impl EngineSettings {
     pub fn gpus(&self) -> u32 {
         self.gpus_per_replica().saturating_mul(self.replicas)
     }
+}
+
+fn default_eviction() -> String {
+    "lru".into()
 }
 
 /// Reads the name of a number format in any letter case. `auto` gives `None`.
