@@ -38,7 +38,7 @@ pub struct Device {
     pub link_gb_per_s: f64,
     /// The rate of the network beyond that link, per GPU and direction.
     pub network_gb_per_s: f64,
-    /// The rate at which the GPU reads host memory.
+    /// The rate of the link to host memory, per GPU and direction.
     #[serde(default = "default_pcie_gb_per_s")]
     pub pcie_gb_per_s: f64,
     /// One hop over the network.
@@ -48,7 +48,7 @@ pub struct Device {
     pub transfer_micros: f64,
     /// The least that a kernel takes.
     pub kernel_micros: f64,
-    /// The share of the bandwidth that an unmeasured kernel reaches.
+    /// The share of the bandwidth that an unmeasured kernel reaches, or a copy to or from host memory.
     pub bandwidth_share: f64,
     /// The share of the matrix throughput that an unmeasured kernel reaches.
     pub compute_share: f64,
@@ -94,6 +94,11 @@ impl Device {
     /// Its chip's architecture, such as `Hopper`, or its name if the profile gives none.
     pub fn generation(&self) -> &str {
         self.generation.as_deref().unwrap_or(&self.name)
+    }
+
+    /// The rate that a copy between one GPU and host memory reaches. It is assumed, as for an unmeasured kernel.
+    pub(crate) fn host_copy_gb_per_s(&self) -> f64 {
+        self.pcie_gb_per_s * self.bandwidth_share
     }
 
     /// The peak throughput with weights in `format`.

@@ -3,10 +3,13 @@
 //!
 //! To follow a step through the source, start at [`Simulation::advance`]. That wakes the workers whose turn has come
 //! (`lockstep.rs`). They ask their schedulers for a batch, draw its outcome (`sampling.rs`), and have their
-//! [`WorkerGroup`] price it (`cost/`) and place it on the clock (`timeline.rs`).
+//! [`WorkerGroup`] price it (`cost/`) and place it on the clock (`timeline.rs`). The copies that come with a plan
+//! run beside the steps (`copies.rs`).
 
 mod acceptance;
 mod agenda;
+mod copies;
+mod copy_links;
 mod cost;
 mod device;
 mod host;
@@ -22,6 +25,7 @@ mod version;
 mod worker_group;
 
 pub use acceptance::acceptance_rates;
+pub use copy_links::StorageLink;
 pub use cost::{CostModel, StepPrice, TimeBreakdown};
 pub use device::{Arithmetic, Device};
 pub use host::Host;

@@ -1,9 +1,14 @@
-//! The time that a request's cache takes from a prefill worker to a decode worker.
+//! The time that a request's cache takes from one worker to another.
 
 use twinfer_model::Bytes;
 use twinfer_scheduler::{Nanos, TransferRecord};
 
 const BYTES_PER_GB: f64 = 1e9;
+
+/// For how long `bytes` keep a link of this rate busy.
+pub(crate) fn time_at_rate(bytes: Bytes, gb_per_s: f64) -> Nanos {
+    Nanos::from_secs(bytes.0 as f64 / (gb_per_s * BYTES_PER_GB))
+}
 
 /// The sender or the receiver of a transfer.
 #[derive(Clone, Copy)]
@@ -13,11 +18,12 @@ pub(crate) struct Endpoint {
     pub(crate) gpus: usize,
 }
 
-/// The links over which caches are transferred. Each GPU has one, and a worker's transfers queue for its links.
+/// The links over which caches go from worker to worker, in a handoff or a migration. Each GPU has one, and a worker's
+/// transfers queue for its links.
 #[derive(Clone, Debug)]
 pub struct Links {
     gb_per_s: f64,
-    latency: Nanos,
+    pub(crate) latency: Nanos,
     /// When each worker's links are free.
     free: Vec<Nanos>,
 }
@@ -51,8 +57,7 @@ impl Links {
         if self.free.len() <= worker {
             self.free.resize(worker + 1, Nanos::ZERO);
         }
-        let bytes_per_s = gpus as f64 * self.gb_per_s * BYTES_PER_GB;
-        let busy = Nanos::from_secs(bytes.0 as f64 / bytes_per_s);
+        let busy = time_at_rate(bytes, gpus as f64 * self.gb_per_s);
         self.free[worker] = self.free[worker].max(now) + busy;
         busy
     }

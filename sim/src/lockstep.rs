@@ -2,9 +2,12 @@
 
 use std::collections::VecDeque;
 
-use twinfer_scheduler::{Batch, Cluster, Load, Nanos, Observer, Outcome, StepRecord, StepShape};
+use twinfer_scheduler::{
+    Batch, Cluster, CopyPlan, Load, Nanos, Observer, Outcome, StepRecord, StepShape,
+};
 
 use crate::agenda::earliest;
+use crate::copies::Copies;
 use crate::sampling::{EarlyStops, sample};
 use crate::timeline::{StepTimes, Timeline};
 use crate::worker_group::WorkerGroup;
@@ -33,6 +36,10 @@ pub(crate) struct Lockstep {
     shapes: Vec<StepShape>,
     /// Each worker's load just after that step was planned.
     loads: Vec<Load>,
+    /// The copies of the step that is being planned, for each worker that has any.
+    copy_plans: Vec<(usize, CopyPlan)>,
+    /// When the copies that the next step must wait for end. `None` if none has been flushed since the last step.
+    flush_end: Option<Nanos>,
 }
 
 fn is_idle(outcome: &Outcome) -> bool {
@@ -51,6 +58,8 @@ impl Lockstep {
             spare_outcomes: Vec::new(),
             shapes: vec![StepShape::default(); group.workers_per_lockstep],
             loads: vec![Load::default(); group.workers_per_lockstep],
+            copy_plans: Vec::new(),
+            flush_end: None,
         }
     }
 
@@ -99,19 +108,44 @@ impl Lockstep {
         cluster: &mut Cluster,
         group: &mut WorkerGroup,
         early_stops: &mut EarlyStops,
+        copies: &mut Copies,
         observer: &mut dyn Observer,
     ) {
         if self.next_plan().is_none_or(|time| time > now) {
             return;
         }
         let outcomes = self.plan_each_worker(now, cluster, group, early_stops);
+        let has_copies = !self.copy_plans.is_empty();
+        if has_copies {
+            self.open_copies_before_batch(now, cluster, group, copies);
+        }
         if outcomes.iter().all(is_idle) {
             self.spare_outcomes = outcomes;
-            return;
+        } else {
+            self.launch(now, outcomes, group, observer);
         }
+        if has_copies {
+            self.open_copies_after_batch(now, cluster, group, copies);
+        }
+    }
+
+    /// Puts the step that has just been planned in flight.
+    #[inline]
+    fn launch(
+        &mut self,
+        now: Nanos,
+        outcomes: Vec<Outcome>,
+        group: &mut WorkerGroup,
+        observer: &mut dyn Observer,
+    ) {
+        let stall = match self.flush_end.take() {
+            Some(end) => self.wait_for_flush(now, end, group, observer),
+            None => Nanos::ZERO,
+        };
         let times = group.add_step(now, &self.shapes, &mut self.timeline);
         if let Some(previous) = self.in_flight.back_mut() {
-            previous.end = previous.end.max(times.holds_tokens_until);
+            // It is the devices that stall, so the host hands out those tokens no later for it.
+            previous.end = previous.end.max(times.holds_tokens_until - stall);
         }
         self.in_flight.push_back(StepInFlight {
             end: times.tokens_out,
@@ -121,7 +155,61 @@ impl Lockstep {
         self.record_step(&times, observer);
     }
 
-    /// Asks each worker's scheduler for a batch, notes its shape and load, and returns what each batch will give.
+    #[inline(never)]
+    fn open_copies_before_batch(
+        &mut self,
+        now: Nanos,
+        cluster: &Cluster,
+        group: &mut WorkerGroup,
+        copies: &mut Copies,
+    ) {
+        let ready = self.timeline.steps_done(now);
+        for (worker, plan) in &self.copy_plans {
+            copies.open_before_batch(ready, *worker, plan, cluster, group);
+            if !plan.flushed.is_empty() {
+                self.flush_end = self.flush_end.max(Some(copies.writable_at(*worker)));
+            }
+        }
+    }
+
+    #[inline(never)]
+    fn open_copies_after_batch(
+        &mut self,
+        now: Nanos,
+        cluster: &Cluster,
+        group: &mut WorkerGroup,
+        copies: &mut Copies,
+    ) {
+        let ready = self.timeline.steps_done(now);
+        for (worker, plan) in self.copy_plans.drain(..) {
+            copies.open_all(ready, worker, &plan.after_batch, cluster, group);
+        }
+    }
+
+    /// Holds the step that has just been planned until the `end` of a flush, and returns how long that stalls it. Every
+    /// worker with a part in the step waits, whoever's copies they are.
+    #[cold]
+    fn wait_for_flush(
+        &mut self,
+        now: Nanos,
+        end: Nanos,
+        group: &mut WorkerGroup,
+        observer: &mut dyn Observer,
+    ) -> Nanos {
+        let stall = self.timeline.hold_until(now, end);
+        if stall == Nanos::ZERO {
+            return stall;
+        }
+        group.charge_copy_stall(stall);
+        for (worker, shape) in (self.first_worker..).zip(&self.shapes) {
+            if shape.sequences() > 0 {
+                observer.copy_stall(worker, stall);
+            }
+        }
+        stall
+    }
+
+    /// Asks each worker's scheduler for a batch, notes its shape, load and copies, and returns what each batch will give.
     #[inline]
     fn plan_each_worker(
         &mut self,
@@ -151,6 +239,9 @@ impl Lockstep {
             if let Err(idle_until) = cluster.plan(now, worker, step_cost, take_batch) {
                 self.shapes[rank] = StepShape::default();
                 self.plan_at = earliest(self.plan_at, idle_until);
+            }
+            if let Some(plan) = cluster.take_copies(worker) {
+                self.copy_plans.push((worker, plan));
             }
         }
         outcomes

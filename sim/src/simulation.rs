@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use twinfer_scheduler::{
-    Arrival, Arrivals, Cluster, Event, Nanos, Observer, RequestId, RequestRecord, TransferRecord,
+    Arrival, Arrivals, Cluster, Config, Event, Nanos, Observer, RequestId, RequestRecord,
+    TransferRecord,
 };
 
 use crate::agenda::{Agenda, earliest};
+use crate::copies::Copies;
+use crate::copy_links::StorageLink;
 use crate::link::{Endpoint, Links};
 use crate::lockstep::Lockstep;
 use crate::sampling::EarlyStops;
@@ -29,6 +32,7 @@ pub struct Simulation {
     cluster: Cluster,
     worker_groups: Vec<WorkerGroup>,
     links: Links,
+    copies: Copies,
     locksteps: Vec<Lockstep>,
     /// For each worker, its index in `locksteps`.
     lockstep_of: Vec<usize>,
@@ -69,6 +73,7 @@ impl Simulation {
             "the worker groups have the cluster's workers"
         );
         Self {
+            copies: Copies::new(&cluster, &worker_groups),
             cluster,
             worker_groups,
             links,
@@ -81,6 +86,14 @@ impl Simulation {
             early_stops: EarlyStops::default(),
             newly_ended: Vec::new(),
         }
+    }
+
+    /// This simulation with `link` between each worker and its storage tier. Workers that share a tier share the link.
+    /// Without one, storage is as fast as host memory.
+    #[must_use]
+    pub fn with_storage_link(mut self, link: StorageLink) -> Self {
+        self.copies.storage = link;
+        self
     }
 
     /// The cluster that is simulated.
@@ -99,7 +112,8 @@ impl Simulation {
         self.worker_groups()
     }
 
-    /// Runs `arrivals` until every request has ended. While the tokenizers are busy, requests stay with their clients.
+    /// Runs `arrivals` until every request and every copy has ended. While the tokenizers are busy, requests stay with
+    /// their clients.
     pub fn play(&mut self, arrivals: &mut dyn Arrivals, observer: &mut dyn Observer) {
         loop {
             let next_arrival = arrivals
@@ -156,7 +170,8 @@ impl Simulation {
     pub fn next_event(&self) -> Option<Nanos> {
         let next_message = self.messages.first_key_value().map(|(&(due, _), _)| due);
         let next_step = self.agenda.next_time();
-        earliest(earliest(next_message, next_step), self.cluster.next_wake())
+        let next_arrival = earliest(next_message, self.copies.next_time());
+        earliest(earliest(next_arrival, next_step), self.cluster.next_wake())
     }
 
     /// Lets everything happen that is due by `until`.
@@ -194,9 +209,12 @@ impl Simulation {
     }
 
     fn handle_event(&mut self, now: Nanos, observer: &mut dyn Observer) {
-        // Messages go first, so that a step sees the requests that arrive at the moment when it is planned.
+        // Messages and copies go first, so that a step sees what arrives at the moment when it is planned.
         if let Some(message) = self.take_message_due(now) {
             self.deliver(now, message, observer);
+        } else if self.copies.next_time() == Some(now) {
+            self.copies
+                .handle_next(&mut self.cluster, &mut self.links, observer);
         } else if self.cluster.next_wake() == Some(now) {
             self.cluster.wake(now);
         } else if let Some(index) = self.agenda.pop() {
@@ -212,7 +230,8 @@ impl Simulation {
         let group = &mut self.worker_groups[lockstep.group];
         let cluster = &mut self.cluster;
         lockstep.complete(now, cluster, observer);
-        lockstep.plan(now, cluster, group, &mut self.early_stops, observer);
+        let early_stops = &mut self.early_stops;
+        lockstep.plan(now, cluster, group, early_stops, &mut self.copies, observer);
         self.agenda.set(index, lockstep.next_event());
     }
 
@@ -255,11 +274,11 @@ impl Simulation {
         if arrival.output_len < request.max_tokens {
             self.early_stops.insert(request.id, arrival.output_len);
         }
-        let block_hashes = |block_size| match &arrival.prefix {
-            Some(prefix) => prefix.block_hashes(block_size),
+        let block_hashes = |config: &Config| match &arrival.prefix {
+            Some(prefix) => prefix.block_hashes_for(config),
             None => Vec::new(),
         };
-        self.cluster.add(now, request, block_hashes);
+        self.cluster.add_with_hashes_for(now, request, block_hashes);
     }
 
     /// Does all that the cluster has asked of its driver.
@@ -298,7 +317,9 @@ impl Simulation {
         let held = self.cluster.scheduler(receiver.worker).held(id);
         let cached_tokens = held.map_or(0, |held| held.cached_tokens);
         let bytes = self.worker_groups[DECODE].cache_bytes(tokens, cached_tokens);
-        let record = self.links.transfer(now, bytes, sender, receiver);
+        let start = now.max(self.copies.writable_at(receiver.worker));
+        let mut record = self.links.transfer(start, bytes, sender, receiver);
+        record.time += start - now;
         self.send(now + record.time, Message::Cache(id, record));
     }
 }

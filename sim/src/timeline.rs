@@ -41,6 +41,19 @@ impl Timeline {
         self.host_free
     }
 
+    /// When the devices have run every step so far, or `now` if they have.
+    pub(crate) fn steps_done(&self, now: Nanos) -> Nanos {
+        self.stages_free.iter().copied().fold(now, Nanos::max)
+    }
+
+    /// Keeps the step that is planned at `now` from starting before `until`. Returns how long the devices wait for that.
+    pub(crate) fn hold_until(&mut self, now: Nanos, until: Nanos) -> Nanos {
+        let first_stage = &mut self.stages_free[0];
+        let wait = until - now.max(*first_stage);
+        *first_stage = until.max(*first_stage);
+        wait
+    }
+
     /// Adds the step that the host begins to plan at `now`, as `cost_model` prices it. `shapes` has an entry for each
     /// data-parallel rank. The devices' time is added to `breakdown`.
     #[inline]

@@ -1,12 +1,16 @@
 //! The workers of one role: how they are laid out, and what their steps cost.
 
+use std::ops::Add;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use twinfer_model::{Bytes, EngineSettings, Mixer, Shard};
-use twinfer_scheduler::{Nanos, NewRequest, StepCost, StepShape};
+use twinfer_scheduler::{
+    BlockKind, Chunk, Config, Nanos, NewRequest, StateLayout, StepCost, StepShape,
+};
 
 use crate::acceptance::Acceptance;
-use crate::cost::{CostModel, TimeBreakdown};
+use crate::cost::{CostModel, TimeBreakdown, TimeCategory};
+use crate::link::time_at_rate;
 use crate::profile::Profile;
 use crate::timeline::{StepTimes, Timeline};
 
@@ -30,6 +34,8 @@ pub struct WorkerGroup {
     window_tokens: u32,
     /// One request's GDN state, over all of a worker's GPUs.
     state_bytes: Bytes,
+    /// The rate of a copy to or from host memory, over all of a worker's GPUs.
+    host_copy_gb_per_s: f64,
 }
 
 impl WorkerGroup {
@@ -48,6 +54,8 @@ impl WorkerGroup {
         let full_layers = shard.full_attention_layers(drafts);
         let window = shard.model.sliding_window.as_ref();
         let gdn_layers = shard.model.mixers(Mixer::Gdn);
+        let gpus_per_worker = shard.ranks * stages;
+        let host_copy_gb_per_s = profile.device.host_copy_gb_per_s() * gpus_per_worker as f64;
         Self {
             cost: CostSource::Model(CostModel::new(shard, settings, profile)),
             time_breakdown: TimeBreakdown::default(),
@@ -55,13 +63,14 @@ impl WorkerGroup {
             is_prefill: false,
             locksteps: workers / shard.data_ranks,
             workers_per_lockstep: shard.data_ranks,
-            gpus_per_worker: shard.ranks * stages,
+            gpus_per_worker,
             stages,
             max_steps_in_flight,
             kv_bytes_per_token: shard.kv_bytes_per_token() * full_layers * shard.ranks,
             window_bytes_per_token: shard.kv_bytes_per_token() * windowed_layers * shard.ranks,
             window_tokens: window.map_or(0, |window| window.tokens),
             state_bytes: shard.state_bytes(drafts) * gdn_layers * shard.ranks,
+            host_copy_gb_per_s,
         }
     }
 
@@ -71,7 +80,7 @@ impl WorkerGroup {
     /// A step then takes exactly `cost.step_time(shape)`. The profile adds nothing for the host, for launches, for
     /// tokenizing or for a request's way to the scheduler. Data-parallel ranks that step together take the time of the
     /// slowest that has work, and a pipeline spreads the time evenly over its stages. Transfers between workers still
-    /// take the time of the simulation's [`Links`](crate::Links).
+    /// take the time of the simulation's [`Links`](crate::Links), and copies between tiers that of theirs.
     #[must_use]
     pub fn with_step_cost(mut self, cost: Box<dyn StepCost + Send>) -> Self {
         self.cost = CostSource::Custom(CustomCost(Mutex::new(cost)));
@@ -79,7 +88,7 @@ impl WorkerGroup {
     }
 
     /// These workers if all that the cost model prices took `factor` times as long. That shows what an error of the
-    /// cost model would do to a run. It has no effect on a custom step cost.
+    /// cost model would do to a run. It has no effect on a custom step cost, nor on any link.
     #[must_use]
     pub fn slowed_by(mut self, factor: f64) -> Self {
         if let CostSource::Model(cost_model) = &mut self.cost {
@@ -110,6 +119,65 @@ impl WorkerGroup {
         let context = self.kv_bytes_per_token * (tokens - cached_tokens) as usize;
         let last_window = self.window_bytes_per_token * tokens.min(self.window_tokens) as usize;
         context + last_window + self.state_bytes
+    }
+
+    /// What a block of a scheduler with this `config` holds, over all of a worker's GPUs and without padding.
+    pub(crate) fn block_bytes(&self, kind: BlockKind, config: &Config) -> Bytes {
+        let block_size = config.block_size as usize;
+        let of_one_group = |all: Bytes, groups: u32| Bytes(all.0 / u64::from(groups.max(1)));
+        match kind {
+            BlockKind::State => match config.state {
+                StateLayout::Shared { groups } => of_one_group(self.state_bytes, groups),
+                _ => self.state_bytes,
+            },
+            BlockKind::Window => of_one_group(
+                self.window_bytes_per_token * block_size,
+                config.window_groups,
+            ),
+            _ if config.window_groups > 0 => self.kv_bytes_per_token * block_size,
+            // Layers with a window that have no groups of their own keep the whole context in these blocks.
+            _ => (self.kv_bytes_per_token + self.window_bytes_per_token) * block_size,
+        }
+    }
+
+    /// For how long `bytes` keep one direction of a worker's links to its host busy.
+    pub(crate) fn pcie_time(&self, bytes: Bytes) -> Nanos {
+        time_at_rate(bytes, self.host_copy_gb_per_s)
+    }
+
+    /// What computing `tokens` would take, in steps of at most `budget`.
+    ///
+    /// A request has a token to compute in any case, so the cost model counts the device time beyond such a step's. A
+    /// custom cost has no such parts, and counts whole steps.
+    pub(crate) fn recompute_time(&mut self, tokens: Chunk, budget: u32) -> Nanos {
+        let end = tokens.start + tokens.tokens;
+        let steps = (tokens.start..end).step_by(budget as usize).map(|start| {
+            let tokens = budget.min(end - start);
+            StepShape::of_prefill(Chunk { start, tokens })
+        });
+        match &mut self.cost {
+            CostSource::Model(cost_model) => {
+                let one_token = StepShape::of_prefill(Chunk {
+                    tokens: 1,
+                    ..tokens
+                });
+                let in_any_case = cost_model.price(&one_token).device;
+                let times = steps.map(|step| cost_model.price(&step).device);
+                times.fold(Nanos::ZERO, Nanos::add) - in_any_case
+            }
+            CostSource::Custom(cost) => {
+                let times = steps.map(|step| cost.get().step_time(&step));
+                times.fold(Nanos::ZERO, Nanos::add)
+            }
+        }
+    }
+
+    /// Counts the time that devices have waited for copies to the host.
+    pub(crate) fn charge_copy_stall(&mut self, stall: Nanos) {
+        if matches!(self.cost, CostSource::Model(_)) {
+            self.time_breakdown
+                .charge(TimeCategory::Communication, stall.micros());
+        }
     }
 
     /// What a request takes before it reaches a scheduler of this group.
