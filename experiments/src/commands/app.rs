@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use serde::de::DeserializeOwned;
-use twinfer_scheduler::{Policy, Router};
+use twinfer_scheduler::{Eviction, Policy, Router};
 
 use super::cli::{Caller, Cli};
 use super::logging;
@@ -21,7 +21,7 @@ const BAD_INPUT: u8 = 2;
 /// An error may quote a line of a file, which can be megabytes long.
 const MAX_ERROR_LINE: usize = 1000;
 
-/// The `twinfer` command, with any policies, routers and backends of your own.
+/// The `twinfer` command, with any policies, routers, eviction policies and backends of your own.
 ///
 /// ```
 /// use twinfer::{App, Policy, Rank, Request};
@@ -66,6 +66,12 @@ impl App {
     #[must_use]
     pub fn router<R: Router + DeserializeOwned + 'static>(self, name: &str) -> Self {
         Self::with_registry(self.registry.router::<R>(name))
+    }
+
+    /// Adds an eviction policy whose fields are read from `[eviction]`, as [`Registry::eviction`] does.
+    #[must_use]
+    pub fn eviction<E: Eviction + DeserializeOwned>(self, name: &str) -> Self {
+        Self::with_registry(self.registry.eviction::<E>(name))
     }
 
     /// Adds a backend that `open` gives for each rank, as [`Registry::backend`] does.

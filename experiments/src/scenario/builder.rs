@@ -98,6 +98,11 @@ impl ScenarioBuilder {
         self.set_name("engine.router", name)
     }
 
+    /// Sets `engine.eviction`.
+    pub fn eviction(self, name: &str) -> Self {
+        self.set_name("engine.eviction", name)
+    }
+
     /// Replaces the whole of `[engine]`. [`Scenario::engine`] gives settings to start from. Every key then counts as
     /// given, so a later change of preset, model or GPU brings no defaults of its own.
     pub fn engine(self, settings: &EngineSettings) -> Result<Self> {
@@ -114,7 +119,7 @@ impl ScenarioBuilder {
         self.replace_section("slo", slo)
     }
 
-    /// The policies and routers that the scenario can name, in place of the built-in ones alone.
+    /// The policies, routers and eviction policies that the scenario can name, in place of the built-in ones alone.
     pub fn registry(mut self, registry: &Registry) -> Self {
         self.registry = registry.clone();
         self

@@ -37,6 +37,9 @@ impl Scenario {
         let shard = Shard::new(&self.spec, &settings.engine)?;
         let mut memory = MemoryPlan::new(&shard, &settings.engine, &self.profile.memory)?;
         memory.scheduler.role = settings.role;
+        if let Some(storage) = &self.storage {
+            storage.add_to(&mut memory)?;
+        }
         Ok(GroupPlan {
             settings: settings.clone(),
             shard,
@@ -120,12 +123,17 @@ impl Deployment {
             engine,
             policy_parameters,
             router_parameters,
+            eviction_parameters,
             ..
         } = &group.settings;
         let mut schedulers = Vec::new();
         for _ in 0..group.settings.num_workers() {
             let policy = registry.policies.make(&engine.policy, policy_parameters)?;
-            schedulers.push(Scheduler::new(group.memory.scheduler.clone(), policy)?);
+            let eviction = registry
+                .evictions
+                .make(&engine.eviction, eviction_parameters)?;
+            let config = group.memory.scheduler.clone();
+            schedulers.push(Scheduler::with_eviction(config, policy, eviction)?);
         }
         let router = registry.routers.make(&engine.router, router_parameters)?;
         Ok((schedulers, router))

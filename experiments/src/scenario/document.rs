@@ -36,7 +36,13 @@ pub(super) const BUILT_IN: &[(&str, &str)] = &built_in![
 /// Keys whose value is a built-in name or a path.
 const NAME_OR_PATH_KEYS: [&str; 2] = ["model.name", "hardware.gpu"];
 /// Sections whose keys and values belong to the user's own code, and so keep their spelling.
-const PARAMETER_SECTIONS: [&str; 4] = ["policy", "prefill_policy", "decode_policy", "router"];
+const PARAMETER_SECTIONS: [&str; 5] = [
+    "policy",
+    "prefill_policy",
+    "decode_policy",
+    "router",
+    "eviction",
+];
 /// What would keep a trace from playing whole, at its own pace.
 const TRACE_LIMIT_KEYS: [&str; 6] = [
     "num_prompts",
@@ -63,11 +69,13 @@ pub(crate) struct Document {
     pub(crate) rivals: Rivals,
 }
 
-/// The policies and routers of all the points of a sweep, which share one `[policy]` and one `[router]`.
+/// The policies, routers and eviction policies of all the points of a sweep, which share one table of parameters for
+/// each kind.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Rivals {
     pub(crate) policies: BTreeSet<String>,
     pub(crate) routers: BTreeSet<String>,
+    pub(crate) evictions: BTreeSet<String>,
 }
 
 impl Document {

@@ -16,6 +16,7 @@ pub struct GroupSettings {
     pub engine: EngineSettings,
     pub(crate) policy_parameters: Table,
     pub(super) router_parameters: Table,
+    pub(crate) eviction_parameters: Table,
 }
 
 impl GroupSettings {

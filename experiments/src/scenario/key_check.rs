@@ -9,15 +9,18 @@ use super::model::ModelSettings;
 use super::report::ReportSettings;
 use super::sections::Sections;
 use super::slo::Slo;
+use super::storage::StorageSettings;
 use super::workload::WorkloadSettings;
 use crate::error::{Error, ErrorKind, Result};
 use crate::input::{field_names, nearest, suggest};
 
 /// The sections whose keys are twinfer's own. `[prefill]` and `[decode]` have those of `[engine]`.
-const OWN_SECTIONS: [&str; 6] = ["model", "hardware", "engine", "workload", "slo", "report"];
+const OWN_SECTIONS: [&str; 7] = [
+    "model", "hardware", "engine", "storage", "workload", "slo", "report",
+];
 
 /// What other tools and papers call a key, where no likeness of the words would tell.
-const OTHER_NAMES: [(&[&str], &str); 22] = [
+const OTHER_NAMES: [(&[&str], &str); 24] = [
     (
         &["tp", "tp_size", "num_gpus", "gpus"],
         "engine.tensor_parallel_size",
@@ -35,6 +38,19 @@ const OTHER_NAMES: [(&[&str], &str); 22] = [
     ),
     (&["context_length", "max_seq_len"], "engine.max_model_len"),
     (&["page_size"], "engine.block_size"),
+    (
+        &[
+            "swap_space",
+            "hicache_size",
+            "host_memory",
+            "cpu_cache_size",
+        ],
+        "engine.kv_offloading_size",
+    ),
+    (
+        &["eviction_policy", "radix_eviction_policy", "cache_policy"],
+        "engine.eviction",
+    ),
     (
         &["scheduler", "scheduling_policy", "schedule_policy"],
         "engine.policy",
@@ -74,6 +90,7 @@ fn keys_of(section: &str) -> Option<&'static [&'static str]> {
         "model" => field_names::<ModelSettings>(),
         "hardware" => field_names::<HardwareSettings>(),
         "engine" | "prefill" | "decode" => field_names::<EngineSettings>(),
+        "storage" => field_names::<StorageSettings>(),
         "workload" => field_names::<WorkloadSettings>(),
         "slo" => field_names::<Slo>(),
         "report" => field_names::<ReportSettings>(),

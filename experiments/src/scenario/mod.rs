@@ -19,6 +19,7 @@ mod report;
 mod resolved;
 mod sections;
 mod slo;
+mod storage;
 mod unused_keys;
 mod workload;
 

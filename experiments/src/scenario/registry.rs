@@ -1,4 +1,4 @@
-//! Policies, routers and backends by name.
+//! Policies, routers, eviction policies and backends by name.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::convert::identity;
@@ -9,17 +9,17 @@ use std::sync::Arc;
 use serde::de::DeserializeOwned;
 use serde::de::value::UnitDeserializer;
 use toml::Table;
-use twinfer_scheduler::{Policy, Router, policy, router};
+use twinfer_scheduler::{Eviction, Policy, Router, eviction, policy, router};
 
 #[cfg(feature = "engine")]
 use crate::backend::{self, Backend, BackendTable, Override, Placement, UserKernels};
 use crate::error::{Error, Result};
 use crate::input::{canonical_name, field_names, strict, suggest};
 
-/// The policies, routers and backends that a scenario can name. It starts with the built-in ones.
+/// The policies, routers, eviction policies and backends that a scenario can name. It starts with the built-in ones.
 ///
-/// Every scheduler gets a policy of its own, and every worker group a router, so what is registered is a way to make
-/// one: a type that is read from the scenario, or a closure, which may carry data.
+/// Every scheduler gets a policy and an eviction policy of its own, and every worker group a router, so what is
+/// registered is a way to make one: a type that is read from the scenario, or a closure, which may carry data.
 ///
 /// ```
 /// use std::sync::Arc;
@@ -42,6 +42,7 @@ use crate::input::{canonical_name, field_names, strict, suggest};
 pub struct Registry {
     pub(crate) policies: Factories<dyn Policy>,
     pub(super) routers: Factories<dyn Router>,
+    pub(crate) evictions: Factories<dyn Eviction>,
     #[cfg(feature = "engine")]
     pub(crate) backends: BackendTable,
 }
@@ -53,11 +54,12 @@ impl Default for Registry {
 }
 
 impl Registry {
-    /// The built-in policies, routers and backends.
+    /// The built-in policies, routers, eviction policies and backends.
     pub fn new() -> Self {
         let empty = Self {
             policies: Factories::new("policy"),
             routers: Factories::new("router"),
+            evictions: Factories::new("eviction"),
             #[cfg(feature = "engine")]
             backends: BackendTable::new(),
         };
@@ -75,9 +77,14 @@ impl Registry {
             .policy::<policy::Vtc>("vtc")
             .router::<router::ConversationAffinity>("conversation-affinity")
             .router::<router::LeastLoaded>("least-loaded")
+            .router::<router::Llumnix>("llumnix")
             .router::<router::PowerOfTwo>("power-of-two")
             .router::<router::PrefixAware>("prefix-aware")
             .router::<router::RoundRobin>("round-robin")
+            .eviction::<eviction::Lfu>("lfu")
+            .eviction::<eviction::Lru>("lru")
+            .eviction::<eviction::Marconi>("marconi")
+            .eviction::<eviction::PinConversations>("pin")
     }
 
     /// Adds a policy whose fields are read from the scenario's `[policy]` table. A scenario picks it with
@@ -133,6 +140,33 @@ impl Registry {
         self.add_router(name, Origin::Closure, make)
     }
 
+    /// Adds an eviction policy whose fields are read from `[eviction]`. A scenario picks it with
+    /// `engine.eviction = name`.
+    #[must_use]
+    pub fn eviction<E: Eviction + DeserializeOwned>(self, name: &str) -> Self {
+        self.add_eviction::<E, E>(name, Origin::Type, identity)
+    }
+
+    /// Adds an eviction policy that `make` gives, and that has no parameters.
+    #[must_use]
+    pub fn eviction_fn<E: Eviction>(
+        self,
+        name: &str,
+        make: impl Fn() -> E + Send + Sync + 'static,
+    ) -> Self {
+        self.eviction_with(name, move |()| make())
+    }
+
+    /// Adds an eviction policy that `make` gives from a struct of parameters, whose fields are read from `[eviction]`.
+    #[must_use]
+    pub fn eviction_with<Parameters: DeserializeOwned, E: Eviction>(
+        self,
+        name: &str,
+        make: impl Fn(Parameters) -> E + Send + Sync + 'static,
+    ) -> Self {
+        self.add_eviction(name, Origin::Closure, make)
+    }
+
     fn add_policy<Parameters: DeserializeOwned, P: Policy + 'static>(
         mut self,
         name: &str,
@@ -151,6 +185,17 @@ impl Registry {
         make: impl Fn(Parameters) -> R + Send + Sync + 'static,
     ) -> Self {
         self.routers
+            .add(name, origin, move |parameters| Box::new(make(parameters)));
+        self
+    }
+
+    fn add_eviction<Parameters: DeserializeOwned, E: Eviction>(
+        mut self,
+        name: &str,
+        origin: Origin,
+        make: impl Fn(Parameters) -> E + Send + Sync + 'static,
+    ) -> Self {
+        self.evictions
             .add(name, origin, move |parameters| Box::new(make(parameters)));
         self
     }
@@ -207,7 +252,7 @@ enum Origin {
 
 type Make<T> = dyn Fn(&Table) -> Result<Box<T>> + Send + Sync;
 
-/// How to make one policy or router.
+/// How to make one policy, router or eviction policy.
 struct Factory<T: ?Sized> {
     /// The assertion keeps `App` unwind-safe, which is part of its API. A `Fn` changes nothing that it does not guard itself.
     make: AssertUnwindSafe<Box<Make<T>>>,
@@ -217,7 +262,7 @@ struct Factory<T: ?Sized> {
     origin: Origin,
 }
 
-/// The factories of one kind, policies or routers.
+/// The factories of one kind: policies, routers or eviction policies.
 pub(crate) struct Factories<T: ?Sized> {
     /// The key of `[engine]` that names one, which is also the section of its parameters.
     kind: &'static str,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use toml::Table;
 use twinfer_model::{EngineSettings, ModelSpec};
 use twinfer_scheduler::{Nanos, Role, StepCost};
-use twinfer_sim::{Host, Links, Profile};
+use twinfer_sim::{Host, Links, Profile, StorageLink};
 
 use super::classes::{Class, resolve_classes};
 use super::document::Document;
@@ -18,6 +18,7 @@ use super::registry::Registry;
 use super::report::ReportSettings;
 use super::sections::{Sections, to_table};
 use super::slo::Slo;
+use super::storage::StorageSettings;
 use super::workload::WorkloadSettings;
 use crate::error::{Error, Result};
 use crate::input::strict;
@@ -51,6 +52,7 @@ pub struct Scenario {
     pub(super) step_cost: Option<StepCostFactory>,
     /// Multiplies all that the cost model prices, to show what an error of it would do.
     pub(crate) slowdown: f64,
+    pub(super) storage: Option<StorageSettings>,
     hardware: HardwareSettings,
     report: ReportSettings,
 }
@@ -82,6 +84,8 @@ impl Scenario {
         let bounds = slo.or_loosest_of(classes.iter().map(|class| class.slo));
         sections.assign_policy_parameters(&mut groups, &bounds, registry, &rivals.policies)?;
         sections.assign_router_parameters(&mut groups, registry, &rivals.routers)?;
+        sections.assign_eviction_parameters(&mut groups, registry, &rivals.evictions)?;
+        let storage = sections.storage(&groups)?;
 
         Ok(Self {
             model,
@@ -95,6 +99,7 @@ impl Scenario {
             document,
             step_cost: None,
             slowdown: 1.0,
+            storage,
             hardware,
             report: strict("report", sections.report)?,
         })
@@ -203,6 +208,7 @@ impl Scenario {
         add("model", to_table(&self.model)?);
         add("hardware", to_table(&self.hardware)?);
         let mut router_parameters = Table::new();
+        let mut eviction_parameters = Table::new();
         for group in &self.groups {
             let policy_section = match group.role {
                 Role::Combined => "policy".into(),
@@ -211,8 +217,15 @@ impl Scenario {
             add(group.section(), to_table(&group.engine)?);
             add(&policy_section, group.policy_parameters.clone());
             router_parameters.extend(group.router_parameters.clone());
+            eviction_parameters.extend(group.eviction_parameters.clone());
         }
         add("router", router_parameters);
+        if !eviction_parameters.is_empty() {
+            add("eviction", eviction_parameters);
+        }
+        if let Some(storage) = self.storage {
+            add("storage", to_table(storage)?);
+        }
         add("workload", to_table(&self.workload)?);
         add("slo", to_table(self.slo)?);
         if self.report.interval.is_some() {
@@ -245,6 +258,7 @@ impl Scenario {
         let uses_closure = |group: &GroupSettings| {
             self.registry.policies.is_closure(&group.engine.policy)
                 || self.registry.routers.is_closure(&group.engine.router)
+                || self.registry.evictions.is_closure(&group.engine.eviction)
         };
         self.has_own_step_cost() || self.groups.iter().any(uses_closure)
     }
@@ -254,7 +268,23 @@ impl Scenario {
         self.report.interval.unwrap_or(!self.uses_closures())
     }
 
-    /// The links over which KV caches go from prefill to decode workers.
+    /// The link to the storage tier, which only the simulator has. `None` if there is no such tier.
+    pub(crate) fn storage_link(&self) -> Option<StorageLink> {
+        let storage = self.storage.filter(StorageSettings::is_on)?;
+        Some(storage.link())
+    }
+
+    /// Refuses a scenario that has a storage tier, for a run on the real engine.
+    #[cfg(feature = "engine")]
+    pub(crate) fn refuse_storage_tier(&self) -> Result<()> {
+        crate::error::require(
+            self.storage_link().is_none(),
+            "storage.size_gib",
+            "asks for a storage tier, which only the simulator has; set it to 0, or use `twinfer simulate`",
+        )
+    }
+
+    /// The links over which KV caches go from prefill to decode workers, and over which requests migrate.
     pub(crate) fn transfer_links(&self) -> Links {
         self.hardware
             .transfer_links(&self.profile.device, self.num_gpus())

@@ -11,6 +11,7 @@ use twinfer_sim::Profile;
 use super::group::GroupSettings;
 use super::registry::Registry;
 use super::slo::Slo;
+use super::storage::StorageSettings;
 use crate::error::{Error, Locate, Result};
 use crate::input::{strict, typed};
 
@@ -26,6 +27,8 @@ pub(super) struct Sections {
     prefill_policy: Table,
     decode_policy: Table,
     router: Table,
+    eviction: Table,
+    storage: Table,
     pub(super) workload: Table,
     pub(super) slo: Table,
     pub(super) report: Table,
@@ -84,6 +87,7 @@ impl Sections {
             engine: strict("engine", table.clone())?,
             policy_parameters: Table::new(),
             router_parameters: Table::new(),
+            eviction_parameters: Table::new(),
         };
         if !own.is_empty() {
             table.extend(own.clone());
@@ -136,5 +140,35 @@ impl Sections {
             routers.make(name, &group.router_parameters)?;
         }
         Ok(())
+    }
+
+    /// Gives each group's eviction policy its parameters, and checks them.
+    pub(super) fn assign_eviction_parameters(
+        &self,
+        groups: &mut [GroupSettings],
+        registry: &Registry,
+        rivals: &BTreeSet<String>,
+    ) -> Result<()> {
+        let evictions = &registry.evictions;
+        let mut all_names = rivals.clone();
+        all_names.extend(groups.iter().map(|group| group.engine.eviction.clone()));
+        for group in groups {
+            let name = &group.engine.eviction;
+            group.eviction_parameters =
+                evictions.own_parameters(name, &all_names, &self.eviction)?;
+            evictions.make(name, &group.eviction_parameters)?;
+        }
+        Ok(())
+    }
+
+    /// `None` if the scenario has no `[storage]`.
+    pub(super) fn storage(&self, groups: &[GroupSettings]) -> Result<Option<StorageSettings>> {
+        if self.storage.is_empty() {
+            return Ok(None);
+        }
+        let storage: StorageSettings = strict("storage", self.storage.clone())?;
+        storage.validate()?;
+        storage.check_host_tier(groups)?;
+        Ok(Some(storage))
     }
 }

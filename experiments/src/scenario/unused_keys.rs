@@ -1,6 +1,7 @@
 //! Warnings of settings that have no effect.
 
 use toml::Value;
+use twinfer_scheduler::Role;
 
 use super::group::GroupSettings;
 use super::resolved::Scenario;
@@ -13,6 +14,11 @@ impl Scenario {
         if self.workload().trace.is_some() && !unused.is_empty() {
             tracing::warn!("the trace takes the place of {}", unused.join(", "));
         }
+        let mut groups = self.groups().iter();
+        if self.storage_link().is_some() && !groups.any(|group| group.engine.enable_prefix_caching)
+        {
+            tracing::warn!("[storage] has no effect without enable_prefix_caching");
+        }
         if self.classes.is_empty() {
             warn_of_workload(self.workload());
         }
@@ -21,6 +27,8 @@ impl Scenario {
         }
         for group in self.groups() {
             self.warn_of_policy(group);
+            warn_of_caching(group);
+            warn_of_router(group);
         }
     }
 
@@ -67,6 +75,20 @@ impl Scenario {
             }
             _ => {}
         }
+    }
+}
+
+fn warn_of_caching(group: &GroupSettings) {
+    let engine = &group.engine;
+    if engine.eviction != "lru" && !engine.enable_prefix_caching {
+        tracing::warn!("engine.eviction has no effect without enable_prefix_caching");
+    }
+}
+
+fn warn_of_router(group: &GroupSettings) {
+    // A request never migrates between prefill workers, but `[engine]` names their router too.
+    if group.engine.router == "llumnix" && group.role != Role::Prefill && group.num_workers() == 1 {
+        tracing::warn!("llumnix has no other worker to move requests to; raise engine.replicas");
     }
 }
 

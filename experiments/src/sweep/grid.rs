@@ -94,6 +94,7 @@ impl Grid {
         grid.points = points;
         base.rivals.policies = grid.names_for("policy");
         base.rivals.routers = grid.names_for("router");
+        base.rivals.evictions = grid.names_for("eviction");
         Ok(grid)
     }
 

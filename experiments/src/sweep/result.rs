@@ -111,7 +111,8 @@ impl SweepResult {
     }
 
     /// Pairs of a point's place and that of its baseline: the first feasible point that differs from it only in the
-    /// policy, the router or their parameters. There are none where each point is at its own most load.
+    /// policy, the router, the eviction policy or their parameters. There are none where each point is at its own most
+    /// load.
     pub fn baselines(&self) -> Vec<(usize, usize)> {
         if self.load_axis.is_some() {
             return Vec::new();
@@ -185,11 +186,11 @@ impl SweepResult {
     }
 }
 
-/// Whether a dotted key names a policy or a router, or is a parameter of one.
+/// Whether a dotted key names a policy, a router or an eviction policy, or is a parameter of one.
 pub(crate) fn is_scheduling_key(key: &str) -> bool {
     key.split('.')
         .take(2)
-        .any(|part| part.ends_with("policy") || part == "router")
+        .any(|part| part.ends_with("policy") || part == "router" || part == "eviction")
 }
 
 /// Tokens per second.

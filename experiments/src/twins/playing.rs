@@ -93,5 +93,9 @@ pub(super) fn new_simulation(deployment: &Deployment) -> Result<Simulation> {
         });
     }
     let links = scenario.transfer_links();
-    Ok(Simulation::new(deployment.cluster()?, groups, links))
+    let simulation = Simulation::new(deployment.cluster()?, groups, links);
+    Ok(match scenario.storage_link() {
+        Some(link) => simulation.with_storage_link(link),
+        None => simulation,
+    })
 }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use twinfer_engine::{EngineError, Submission, Token, Twin, Waker};
 use twinfer_scheduler::{
-    Arrival, Cluster, Emitted, Nanos, Observer, RequestId, RequestRecord, SharedPrefix, StepRecord,
-    TransferRecord,
+    Arrival, Cluster, CopyRecord, Emitted, Nanos, Observer, RequestId, RequestRecord, SharedPrefix,
+    StepRecord, TransferRecord,
 };
 use twinfer_sim::Simulation;
 
@@ -142,6 +142,14 @@ impl Observer for RecordRelay<'_> {
 
     fn transfer(&mut self, transfer: &TransferRecord) {
         self.observer.transfer(transfer);
+    }
+
+    fn copy(&mut self, copy: &CopyRecord) {
+        self.observer.copy(copy);
+    }
+
+    fn copy_stall(&mut self, worker: usize, time: Nanos) {
+        self.observer.copy_stall(worker, time);
     }
 
     fn ended(&mut self, record: &RequestRecord) {

@@ -7,6 +7,7 @@ mod activations;
 mod budget;
 mod capacity;
 mod device;
+mod host_tier;
 mod plan;
 mod sglang;
 mod vllm;

@@ -11,9 +11,7 @@ use crate::{Bytes, EngineSettings, Graphs, Mixer, ModelError, Preset, Shard};
 /// Block 0 of every pool is a placeholder that no request holds.
 pub(super) const PLACEHOLDER_BLOCKS: u32 = 1;
 /// The scheduler counts blocks in a `u32` below its maximum.
-const MAX_BLOCKS: u32 = u32::MAX - 1;
-/// vLLM aligns each GPU's part of a host block to this.
-const HOST_PAGE_BYTES: u64 = 4096;
+pub(super) const MAX_BLOCKS: u32 = u32::MAX - 1;
 
 /// The memory of one GPU, and the scheduler that follows from it.
 #[derive(Clone, Debug, PartialEq)]
@@ -60,7 +58,7 @@ impl MemoryPlan {
             .into_iter()
             .min_by_key(|plan| (plan.scheduler.num_blocks, plan.scheduler.max_num_seqs))
             .expect("there is a stage");
-        tightest.add_host_tier(shard, settings, &stage_block_bytes);
+        tightest.add_host_tier(shard, settings, &stage_block_bytes)?;
         tracing::debug!(
             preset = %settings.preset,
             weights = %tightest.budget.weights.total(),
@@ -174,20 +172,6 @@ impl MemoryPlan {
             let blocks = (self.budget.cache - self.state_pool) / self.block_bytes;
             self.scheduler.num_blocks = blocks.min(MAX_BLOCKS.into()) as u32;
         }
-    }
-
-    /// vLLM gives every GPU of a worker the same share of each host block, in whole pages.
-    fn add_host_tier(&mut self, shard: &Shard, settings: &EngineSettings, stages: &[Bytes]) {
-        let per_gpu = stages.iter().max().map_or(0, |bytes| bytes.0);
-        let gpus = (shard.ranks * stages.len()) as u64;
-        self.host_block_bytes = Bytes(per_gpu.next_multiple_of(HOST_PAGE_BYTES) * gpus);
-        if matches!(self.scheduler.state, StateLayout::Separate { .. }) {
-            let blocks = self.state_bytes.0.div_ceil(self.block_bytes.0);
-            self.scheduler.blocks_per_state_slot = blocks.clamp(1, MAX_BLOCKS.into()) as u32;
-        }
-        let size = Bytes::from_gib(settings.kv_offloading_size.unwrap_or(0.0));
-        self.scheduler.offload_blocks =
-            (size / self.host_block_bytes).min(MAX_BLOCKS.into()) as u32;
     }
 
     /// vLLM needs room for one request of `max_model_len`. SGLang starts with any pool, and refuses the requests that

@@ -194,6 +194,11 @@ impl EngineSettings {
     pub fn gpus(&self) -> u32 {
         self.gpus_per_replica().saturating_mul(self.replicas)
     }
+
+    /// Whether the KV cache has a tier in host memory.
+    pub fn has_host_tier(&self) -> bool {
+        self.kv_offloading_size.is_some_and(|gib| gib > 0.0)
+    }
 }
 
 fn default_eviction() -> String {

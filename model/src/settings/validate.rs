@@ -2,6 +2,8 @@
 
 use std::fmt::Display;
 
+use twinfer_scheduler::PreemptionMode;
+
 use super::{EngineSettings, Preset};
 use crate::{Bytes, Dtype, ModelError, ModelSpec};
 
@@ -122,7 +124,12 @@ impl EngineSettings {
         require_share("gpu_memory_utilization", self.gpu_memory_utilization)?;
         require_share("mem_fraction_static", self.mem_fraction_static)?;
         require_gib("cudagraph_reserved_gib", self.cudagraph_reserved_gib)?;
-        require_gib("cudagraph_used_gib", self.cudagraph_used_gib)
+        require_gib("cudagraph_used_gib", self.cudagraph_used_gib)?;
+        require_gib("kv_offloading_size", self.kv_offloading_size)?;
+        require(
+            self.preemption_mode != PreemptionMode::Swap || self.has_host_tier(),
+            "preemption_mode = \"swap\" needs a host tier to swap to; set kv_offloading_size",
+        )
     }
 
     fn check_dtypes(&self) -> Result<(), ModelError> {

@@ -22,7 +22,16 @@ pub struct RunRecording {
 struct WorkerRecording {
     policy: String,
     parameters: Table,
+    #[serde(default = "default_eviction")]
+    eviction: String,
+    #[serde(default)]
+    eviction_parameters: Table,
     recording: Recording,
+}
+
+/// That of a recording which names none.
+fn default_eviction() -> String {
+    "lru".into()
 }
 
 /// The first decision at which a replay parts from its recording.
@@ -48,6 +57,8 @@ impl RunRecording {
             workers.push(WorkerRecording {
                 policy: group.settings.engine.policy.clone(),
                 parameters: group.settings.policy_parameters.clone(),
+                eviction: group.settings.engine.eviction.clone(),
+                eviction_parameters: group.settings.eviction_parameters.clone(),
                 recording,
             });
         }
@@ -83,7 +94,7 @@ impl RunRecording {
     }
 
     /// Makes the same calls on new schedulers, under the recorded policies or else under `other_policy` with its
-    /// default parameters. `None` means that every decision is the same.
+    /// default parameters. The eviction policies are the recorded ones. `None` means that every decision is the same.
     pub fn replay(
         &self,
         other_policy: Option<&str>,
@@ -95,7 +106,9 @@ impl RunRecording {
                 Some(name) if name != recorded.policy => policies.make(name, &Table::new())?,
                 _ => policies.make(&recorded.policy, &recorded.parameters)?,
             };
-            if let Some(difference) = recorded.recording.replay(policy)? {
+            let evictions = &registry.evictions;
+            let eviction = evictions.make(&recorded.eviction, &recorded.eviction_parameters)?;
+            if let Some(difference) = recorded.recording.replay_with_eviction(policy, eviction)? {
                 return Ok(Some(Mismatch { worker, difference }));
             }
         }
