@@ -21,7 +21,6 @@ pub(crate) fn can_snapshot(
         && chunk.end() >= request.prefill_end()
         && chunk.start.is_multiple_of(config.block_size)
         && chunk.start < boundary
-        && boundary < request.num_tokens()
 }
 
 /// The tokens of `chunk` up to the first place where it should stop; 0 if it is better to wait for

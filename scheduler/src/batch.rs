@@ -161,7 +161,8 @@ impl<'a> Sequence<'a> {
         if chunk.start > 0 {
             access.read = Some(states.blocks(running - new_states.count() as usize));
         }
-        if new_states == NewStates::SnapshotAndRunning {
+        // Among drafts, that state is one of the boundary states.
+        if new_states == NewStates::SnapshotAndRunning && self.scheduled.is_prefill() {
             let snapshot = running - 1;
             let boundary = (states.positions[snapshot].block + 1) * self.table.config.block_size;
             access.snapshot = Some((boundary - chunk.start, states.blocks(snapshot)));

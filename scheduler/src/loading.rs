@@ -6,7 +6,7 @@ use crate::batch::ScheduledChunk;
 use crate::block_label::BlockLabel;
 use crate::copy::{BlockCopy, BlockKind, CopyKind, Place, Tier};
 use crate::cost::Chunk;
-use crate::kv_cache::{BlockCount, CacheHit, Headroom};
+use crate::kv_cache::{CacheHit, Headroom};
 use crate::offload::Lookup;
 use crate::request::RequestIndex;
 use crate::request_table::RequestTable;
@@ -51,15 +51,19 @@ impl RequestTable {
 
     /// What a load must leave free, with the chunks that are `scheduled` so far.
     pub(crate) fn headroom(&self, scheduled: &[ScheduledChunk]) -> Headroom {
-        let mut reserved = BlockCount::default();
+        let mut reserved = self.kv_cache.draft_step_blocks();
         let holders = self.running.iter().chain(self.loading.values());
         for &index in holders.chain(&self.migrations.arriving) {
             let request = &self.requests[index];
             if request.is_prefilling() {
                 let in_step = scheduled.iter().find(|each| each.request == index);
                 let start = in_step.map_or(request.computed(), |each| each.chunk.start);
-                reserved = reserved + self.kv_cache.blocks_lacking(request, start);
+                reserved = reserved + self.kv_cache.blocks_to_reserve(request, start);
             }
+        }
+        // With the pool to itself, a request takes its chance as a recomputed one would.
+        if self.kv_cache.num_used_blocks() == 0 {
+            return Headroom::default();
         }
         Headroom {
             watermark_blocks: self.watermark_blocks(),

@@ -1,6 +1,6 @@
 //! The copies that a worker has planned, until its driver reports their end.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::copy::{BlockCopy, BlockKind, CacheCopy, CopyId, CopyKind, CopyPlan, Tier};
 use crate::cost::Chunk;
@@ -134,6 +134,14 @@ impl OpenCopies {
 
     pub(crate) fn flush_readers(&mut self, block: GpuBlock) {
         for id in self.readers.get(&block).cloned().unwrap_or_default() {
+            self.flush(id);
+        }
+    }
+
+    pub(crate) fn flush_if_it_reads(&mut self, id: CopyId, blocks: &FxHashSet<GpuBlock>) {
+        let copied = self.open.get(&id).into_iter().flat_map(|copy| &copy.blocks);
+        let mut sources = copied.filter_map(|block| self.gpu_source(block));
+        if sources.any(|source| blocks.contains(&source)) {
             self.flush(id);
         }
     }

@@ -280,7 +280,7 @@ impl RequestTable {
         self.generated_blocks
             .extend(ComputedBlocks::generated(request, self.config.block_size));
         if let Some(offloading) = &mut self.offloading {
-            offloading.note_end(index, request, &ending, &self.config);
+            offloading.note_end(index, request, &ending, &self.kv_cache);
         }
         if ending.is_success() {
             self.kv_cache.cache_finished(request);

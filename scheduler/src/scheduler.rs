@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashSet;
 
 use crate::batch::{Batch, ScheduledChunk};
-use crate::config::{Config, ConfigError};
+use crate::config::{CacheRules, Config, ConfigError};
 use crate::cost::{StepCost, StepShape};
 use crate::eviction::Eviction;
 use crate::kv_transfer::Held;
@@ -259,11 +259,11 @@ impl Scheduler {
         }
         // The end of a step or of a copy brings another plan.
         if self.in_flight.is_empty() && step.table.copies.is_empty() {
-            // As in vLLM, a request that has made way for a loaded one leaves the step empty.
-            if !is_stalled && !step.preempted().is_empty() && !step.table.loading.is_empty() {
+            // vLLM leaves a step empty when it has had to preempt all that ran.
+            let has_preempted_all = step.ran_out_of_blocks && !step.preempted().is_empty();
+            if has_preempted_all && !is_stalled && step.config().cache_rules != CacheRules::Basic {
                 return Some(now);
             }
-            // Even `fcfs` leaves a step empty when it has had to preempt all that ran.
             let is_policys_doing = is_stalled || !step.ran_out_of_blocks;
             if force_progress(&mut step) && is_policys_doing {
                 self.fcfs_takeovers += 1;

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use crate::alignment::block_aligned_tokens;
 use crate::allocation::NewStates;
 use crate::batch::{Batch, ScheduledChunk};
-use crate::config::Config;
+use crate::config::{CacheRules, Config};
 use crate::cost::{Chunk, StepCost, StepShape};
 use crate::rank::Rank;
 use crate::record::{Ending, Refusal};
@@ -71,7 +71,9 @@ impl<'a> Step<'a> {
         // vLLM 0.35 lifts the threshold for a request that has the engine to itself.
         let has_several_requests =
             table.running.len() + table.waiting.len() + table.loading.len() > 1;
-        let max_chunk_tokens = if has_several_requests && table.config.enable_chunked_prefill {
+        let has_threshold = has_several_requests && table.config.enable_chunked_prefill
+            || table.config.cache_rules == CacheRules::Vllm026;
+        let max_chunk_tokens = if has_threshold {
             table.config.long_prefill_limit()
         } else {
             u32::MAX

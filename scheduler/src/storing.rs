@@ -5,13 +5,21 @@ use rustc_hash::FxHashSet;
 
 use crate::batch::ScheduledChunk;
 use crate::block_label::BlockLabel;
-use crate::copy::{BlockKind, CopyKind};
-use crate::kv_cache::{GpuBlock, ResumeBlock};
-use crate::offload::{Offloading, storable_blocks};
+use crate::copy::{CopyId, CopyKind};
+use crate::kv_cache::{CachedStateBlock, GpuBlock};
+use crate::offload::Offloading;
 use crate::open_copies::Begin;
 use crate::request::RequestIndex;
 use crate::request_table::RequestTable;
 use crate::units::BlockId;
+
+/// What has come of an offer to the host.
+struct Stored {
+    /// `None` if the host took nothing.
+    copy: Option<CopyId>,
+    /// The entry of the first block that did not fit.
+    refused: Option<u32>,
+}
 
 impl RequestTable {
     #[inline]
@@ -33,78 +41,55 @@ impl RequestTable {
             self.copies
                 .start_saving(spill, blocks, Vec::new(), Begin::BeforeBatch);
         }
-        self.store_resume_blocks(offloading);
+        self.store_states(offloading);
         for scheduled in scheduled {
             self.store_computed_blocks(offloading, scheduled.request);
         }
         if !offloading.ended.is_empty() {
-            self.store_for_ended_requests(offloading, &claimed.into_iter().collect());
+            self.store_for_ended_requests(offloading, &claimed);
         }
     }
 
-    /// Each block of a state is offered alone, and a request's window blocks together.
-    fn store_resume_blocks(&mut self, offloading: &mut Offloading) {
-        let mut pending = self.kv_cache.take_blocks_to_offer();
-        while let Some(&ResumeBlock { request: id, .. }) = pending.first() {
-            let own: Vec<ResumeBlock> = pending
+    /// Each block of a state is offered alone: by request, then by group, then by position.
+    fn store_states(&mut self, offloading: &mut Offloading) {
+        let mut pending = self.kv_cache.take_states_to_offer();
+        while let Some(&CachedStateBlock { request: id, .. }) = pending.first() {
+            let mut own: Vec<CachedStateBlock> = pending
                 .extract_if(.., |block| block.request == id)
                 .collect();
             let Some(index) = self.index_of(id) else {
                 continue;
             };
-            let request = &self.requests[index];
-            let mut blocks: Vec<(BlockLabel, BlockId)> = own
-                .into_iter()
-                .filter(|&block| self.kv_cache.is_still_cached(request, block))
-                .map(|block| (block.label, block.id))
-                .collect();
-            if blocks
-                .iter()
-                .all(|(label, _)| label.kind == BlockKind::State)
-            {
-                blocks.sort_by_key(|(label, _)| label.group);
-                for block in blocks {
-                    self.store(offloading, index, &[block], Begin::AfterBatch);
-                }
-            } else {
-                self.store(offloading, index, &blocks, Begin::AfterBatch);
+            own.retain(|&block| self.kv_cache.is_still_cached(&self.requests[index], block));
+            own.sort_by_key(|block| block.label.group);
+            for block in own {
+                let alone = [(block.label, block.id)];
+                self.store(offloading, index, &alone, Begin::AfterBatch);
             }
         }
     }
 
     fn store_computed_blocks(&mut self, offloading: &mut Offloading, index: RequestIndex) {
         let request = &self.requests[index];
-        let end = storable_blocks(request, &self.config);
+        let end = self.kv_cache.num_storable_entries(request);
         let cursor = offloading.requests.entry(index).or_default().cursor;
-        if cursor < end
-            && let Some(allocation) = &request.allocation
-        {
-            let blocks = attention_blocks(&allocation.kv_blocks[..end as usize], cursor);
-            let refused = self.store(offloading, index, &blocks, Begin::AfterBatch);
-            offloading.requests.entry(index).or_default().cursor = refused.unwrap_or(end);
+        if cursor < end {
+            let blocks = self.kv_cache.storable_blocks(request, cursor);
+            let stored = self.store(offloading, index, &blocks, Begin::AfterBatch);
+            offloading.requests.entry(index).or_default().cursor = stored.refused.unwrap_or(end);
         }
     }
 
     /// Their blocks are free by now, so the step that is being planned may have `claimed` some.
-    fn store_for_ended_requests(
-        &mut self,
-        offloading: &mut Offloading,
-        claimed: &FxHashSet<GpuBlock>,
-    ) {
+    fn store_for_ended_requests(&mut self, offloading: &mut Offloading, claimed: &[GpuBlock]) {
+        let claimed: FxHashSet<GpuBlock> = claimed.iter().copied().collect();
         let ended = std::mem::take(&mut offloading.ended);
         for &index in &ended {
-            let offload = &offloading.requests[&index];
-            let blocks = attention_blocks(&offload.last_blocks, offload.cursor);
-            self.store(offloading, index, &blocks, Begin::BeforeBatch);
-            for (_, id) in blocks {
-                let is_in_state_pool = false;
-                let block = GpuBlock {
-                    is_in_state_pool,
-                    id,
-                };
-                if claimed.contains(&block) {
-                    self.copies.flush_readers(block);
-                }
+            let offload = offloading.requests.entry(index).or_default();
+            let blocks = std::mem::take(&mut offload.last_blocks);
+            let stored = self.store(offloading, index, &blocks, Begin::BeforeBatch);
+            if let Some(id) = stored.copy {
+                self.copies.flush_if_it_reads(id, &claimed);
             }
         }
         for index in ended {
@@ -117,18 +102,19 @@ impl RequestTable {
         }
     }
 
-    /// Offers the host some blocks of a request, and returns the entry of the first that did not fit.
+    /// Offers the host some blocks of a request.
     fn store(
         &mut self,
         offloading: &mut Offloading,
         index: RequestIndex,
         blocks: &[(BlockLabel, BlockId)],
         begin: Begin,
-    ) -> Option<u32> {
+    ) -> Stored {
         let request = &self.requests[index];
         let offload = offloading.requests.entry(index).or_default();
         let evictor = &mut self.kv_cache.evictor;
         let accepted = offloading.tiers.offer(request, blocks, offload, evictor);
+        let mut copy = None;
         if !accepted.store.is_empty() {
             let store = (CopyKind::Store, request.id());
             let id = self
@@ -136,12 +122,9 @@ impl RequestTable {
                 .start_saving(store, accepted.store, accepted.spill, begin);
             offload.stores.retain(|&id| self.copies.contains(id));
             offload.stores.push(id);
+            copy = Some(id);
         }
-        accepted.refused.map(|label| label.entry)
+        let refused = accepted.refused.map(|label| label.entry);
+        Stored { copy, refused }
     }
-}
-
-fn attention_blocks(table: &[BlockId], first: u32) -> Vec<(BlockLabel, BlockId)> {
-    let labelled = (0..).map(BlockLabel::attention).zip(table.iter().copied());
-    labelled.skip(first as usize).collect()
 }

@@ -68,14 +68,15 @@ impl KvCacheManager {
             start,
             tokens: request.num_tokens() - start,
         };
-        let needed = self.blocks_to_admit(request, hit, rest, self.peak_entries(request));
+        let needed =
+            self.blocks_to_admit(request, hit, rest, self.peak_entries(request.num_tokens()));
         self.fits_with_watermark(needed, watermark_blocks)
     }
 
-    /// The entries of the full-attention table and of a window table, for all of a request's tokens.
+    /// The entries of the full-attention table and of a window table, for a prefill of `num_tokens`.
     /// A window group frees its blocks on the way, so it never holds those of a long prompt.
-    pub(super) fn peak_entries(&self, request: &Request) -> [u32; 2] {
-        let num_entries = request.num_tokens().div_ceil(self.config.block_size);
+    pub(super) fn peak_entries(&self, num_tokens: u32) -> [u32; 2] {
+        let num_entries = num_tokens.div_ceil(self.config.block_size);
         [
             num_entries,
             num_entries.min(self.config.max_window_blocks()),
@@ -215,10 +216,7 @@ impl KvCacheManager {
             self.pools.kv.touch(id);
         }
         for &id in &hit.state_blocks {
-            let state_pool = self.pools.state_mut();
-            state_pool.touch(id);
-            // The state is only read, but vLLM counts that as a claim.
-            state_pool.claim(id);
+            self.pools.state_mut().touch(id);
         }
         let mut allocation = Allocation {
             kv_blocks: hit.kv_blocks,
@@ -238,6 +236,7 @@ impl KvCacheManager {
                 .states
                 .push(position, hit.state_blocks.into_iter());
         }
+        self.claim_states_and_windows(&allocation);
         allocation
     }
 
@@ -269,7 +268,9 @@ impl KvCacheManager {
             return NewStates::None;
         }
         let boundary = boundary_before(config, chunk.end());
-        if request.is_prefilling() && can_snapshot(config, request, chunk, boundary) {
+        let skips_an_entry = running.is_none_or(|state| state.block + 1 < last_block);
+        let can_save = request.is_prefilling() || config.saves_states_under_drafts();
+        if skips_an_entry && can_save && can_snapshot(config, request, chunk, boundary) {
             NewStates::SnapshotAndRunning
         } else {
             NewStates::Running

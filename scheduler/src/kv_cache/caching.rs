@@ -1,7 +1,7 @@
 //! What a request leaves in the prefix cache. As in vLLM, a block is cached when the step that
 //! fills it is planned, so a later request of the same step can hit it.
 
-use super::manager::KvCacheManager;
+use super::manager::{CachedStateBlock, KvCacheManager};
 use crate::alignment::boundary_before;
 use crate::allocation::{Allocation, StatePosition};
 use crate::block_label::BlockLabel;
@@ -110,8 +110,19 @@ impl KvCacheManager {
         self.note_resume_point(request, block);
         let blocks = allocation.states.blocks(state);
         self.pools.cache_state(blocks, hash, block);
-        for (group, &id) in blocks.iter().enumerate() {
-            self.note_for_host(request, BlockLabel::new(BlockKind::State, group, block), id);
+        if let Some(to_offer) = &mut self.states_to_offer
+            && block < request.prompt_len() / self.config.block_size
+        {
+            to_offer.extend(
+                blocks
+                    .iter()
+                    .enumerate()
+                    .map(|(group, &id)| CachedStateBlock {
+                        request: request.id(),
+                        label: BlockLabel::new(BlockKind::State, group, block),
+                        id,
+                    }),
+            );
         }
         allocation.last_cached_state = Some(hash);
         hash

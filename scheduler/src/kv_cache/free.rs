@@ -45,7 +45,7 @@ impl KvCacheManager {
             self.pools.kv.free(id);
         }
         self.score_freed(request);
-        if let Some(to_offer) = &mut self.to_offer {
+        if let Some(to_offer) = &mut self.states_to_offer {
             to_offer.retain(|block| block.request != request.id());
         }
     }

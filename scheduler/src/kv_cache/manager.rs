@@ -1,11 +1,10 @@
 //! The KV cache manager's state, and how many blocks a request needs.
 
 use super::conversations::ConversationTracker;
-use super::pools::{BlockCount, BlockPools, GpuBlock};
+use super::pools::{BlockCount, BlockPools};
 use crate::allocation::Allocation;
 use crate::block_label::BlockLabel;
 use crate::config::Config;
-use crate::copy::BlockKind;
 use crate::eviction::{Eviction, Evictor, Lru};
 use crate::recent::RecentMap;
 use crate::request::Request;
@@ -22,14 +21,14 @@ pub(crate) struct KvCacheManager {
     /// The shared prefixes after which a state or a window has been cached, evicted since or not.
     pub(super) resume_points: RecentMap<BlockHash, ()>,
     pub(crate) evictor: Evictor,
-    /// With a host tier: the states and window blocks of prompts that have been cached since the last
-    /// step was planned, in order.
-    pub(super) to_offer: Option<Vec<ResumeBlock>>,
+    /// With a host tier: the states within prompts that have been cached since the last step was
+    /// planned, in order.
+    pub(super) states_to_offer: Option<Vec<CachedStateBlock>>,
 }
 
-/// A cached block of a GDN state or of a window.
+/// A block of a GDN state that a request has cached.
 #[derive(Clone, Copy)]
-pub(crate) struct ResumeBlock {
+pub(crate) struct CachedStateBlock {
     pub(crate) request: RequestId,
     pub(crate) label: BlockLabel,
     pub(crate) id: BlockId,
@@ -49,7 +48,7 @@ impl KvCacheManager {
             conversations: ConversationTracker::default(),
             resume_points: RecentMap::default(),
             evictor: Evictor::new(Box::new(Lru::default()), config),
-            to_offer: has_host_tier.then(Vec::new),
+            states_to_offer: has_host_tier.then(Vec::new),
         }
     }
 
@@ -81,28 +80,6 @@ impl KvCacheManager {
                 pool.score_freed(request, &mut self.evictor);
             }
         }
-    }
-
-    /// The blocks that the step being planned has claimed, to write them. Only with a host tier.
-    pub(crate) fn take_claimed(&mut self) -> Vec<GpuBlock> {
-        self.pools.take_claimed()
-    }
-
-    /// The states and window blocks that have been cached since this was last called.
-    pub(crate) fn take_blocks_to_offer(&mut self) -> Vec<ResumeBlock> {
-        self.to_offer
-            .as_mut()
-            .map(std::mem::take)
-            .unwrap_or_default()
-    }
-
-    /// Whether a block that `request` has cached has stayed so.
-    pub(crate) fn is_still_cached(&self, request: &Request, block: ResumeBlock) -> bool {
-        let pool = match block.label.kind {
-            BlockKind::State => self.pools.state(),
-            _ => &self.pools.kv,
-        };
-        pool.hash_of(block.id) == Some(block.label.hash(request))
     }
 
     /// Cached blocks of the attention pool that nobody holds, and how many of them are of GDN states.
@@ -170,16 +147,6 @@ impl KvCacheManager {
     pub(super) fn note_resume_point(&mut self, request: &Request, block: u32) {
         if let Some(hash) = request.shared_block_hash(block) {
             self.resume_points.insert(hash, ());
-        }
-    }
-
-    /// Notes that a state or a window block has been cached. The host is offered those of prompts.
-    pub(super) fn note_for_host(&mut self, request: &Request, label: BlockLabel, id: BlockId) {
-        if let Some(to_offer) = &mut self.to_offer
-            && label.entry < request.prompt_len() / self.config.block_size
-        {
-            let request = request.id();
-            to_offer.push(ResumeBlock { request, label, id });
         }
     }
 

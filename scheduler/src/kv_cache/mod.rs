@@ -15,6 +15,7 @@
 //! | `free` | Freeing a request's blocks |
 //! | `allocate` | Giving a request its blocks |
 //! | `restore` | The blocks of a cache that is copied to the GPU |
+//! | `offers` | The blocks that a host tier may store |
 
 mod allocate;
 mod block_pool;
@@ -23,12 +24,13 @@ mod conversations;
 mod free;
 mod lookup;
 mod manager;
+mod offers;
 mod pools;
 mod restore;
 mod scored_blocks;
 mod windows;
 
 pub(crate) use lookup::CacheHit;
-pub(crate) use manager::{KvCacheManager, ResumeBlock};
-pub(crate) use pools::{BlockCount, GpuBlock};
+pub(crate) use manager::{CachedStateBlock, KvCacheManager};
+pub(crate) use pools::GpuBlock;
 pub(crate) use restore::Headroom;

@@ -3,7 +3,6 @@
 use super::lookup::CacheHit;
 use super::manager::KvCacheManager;
 use super::pools::BlockCount;
-use crate::alignment::{boundary_before, can_snapshot};
 use crate::allocation::{Allocation, NewStates, StatePosition, WindowTables};
 use crate::block_label::BlockLabel;
 use crate::copy::BlockKind;
@@ -12,7 +11,7 @@ use crate::request::Request;
 use crate::units::BlockId;
 
 /// What must stay free once a load has taken its blocks.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Headroom {
     pub(crate) watermark_blocks: u32,
     /// What unfinished prefills and earlier loads will still need.
@@ -107,8 +106,35 @@ impl KvCacheManager {
             && self.fits_with_watermark(needed + headroom.reserved, headroom.watermark_blocks)
     }
 
-    /// What a request that has blocks still needs for all its tokens, if it goes on from `start`.
-    pub(crate) fn blocks_lacking(&self, request: &Request, start: u32) -> BlockCount {
+    /// What a load leaves for an unfinished prefill that goes on from `start`: the blocks for all its
+    /// tokens, and for its first step with drafts.
+    pub(crate) fn blocks_to_reserve(&self, request: &Request, start: u32) -> BlockCount {
+        self.blocks_lacking(
+            request,
+            start,
+            request.num_tokens() + self.draft_step_tokens(),
+        )
+    }
+
+    /// What a load leaves for its own first step with drafts.
+    pub(crate) fn draft_step_blocks(&self) -> BlockCount {
+        let num_groups = self.config.full_attention_blocks(1) + self.config.window_groups;
+        BlockCount {
+            kv: self.draft_step_tokens().div_ceil(self.config.block_size) * num_groups,
+            state: 0,
+        }
+    }
+
+    /// A token, its drafts and the drafter's lookahead.
+    fn draft_step_tokens(&self) -> u32 {
+        match self.config.num_speculative_tokens {
+            0 => 0,
+            drafts => 1 + 2 * drafts,
+        }
+    }
+
+    /// What a request that has blocks still needs for `num_tokens`, if it goes on from `start`.
+    fn blocks_lacking(&self, request: &Request, start: u32, num_tokens: u32) -> BlockCount {
         let Some(allocation) = &request.allocation else {
             return BlockCount::default();
         };
@@ -116,18 +142,8 @@ impl KvCacheManager {
             start,
             tokens: request.num_tokens() - start,
         };
-        let last_entry = (request.num_tokens() - 1) / self.config.block_size;
-        let running_entry = allocation.states.positions.last().map(|state| state.block);
-        let entries_to_go = running_entry.map_or(0, |entry| last_entry.saturating_sub(entry));
-        let boundary = boundary_before(&self.config, rest.end());
-        let new_states = if entries_to_go == 0 || !self.config.caches_states() {
-            NewStates::None
-        } else if entries_to_go > 1 && can_snapshot(&self.config, request, rest, boundary) {
-            NewStates::SnapshotAndRunning
-        } else {
-            NewStates::Running
-        };
-        self.blocks_to_grow(allocation, new_states, self.peak_entries(request))
+        let new_states = self.new_states(request, allocation.states.positions.last(), rest);
+        self.blocks_to_grow(allocation, new_states, self.peak_entries(num_tokens))
     }
 
     /// Puts the blocks that a copy has filled in the prefix cache.
@@ -145,7 +161,7 @@ impl KvCacheManager {
         chunk: Chunk,
         watermark_blocks: u32,
     ) -> Option<NewStates> {
-        let lacking = self.blocks_lacking(request, chunk.start);
+        let lacking = self.blocks_lacking(request, chunk.start, request.num_tokens());
         if self.config.scheduler_reserve_full_isl
             && !self.fits_with_watermark(lacking, watermark_blocks)
         {
@@ -158,9 +174,7 @@ impl KvCacheManager {
             if !manager.fits_with_watermark(needed, watermark_blocks) {
                 return None;
             }
-            for &id in allocation.states.all_blocks() {
-                manager.pools.state_mut().claim(id);
-            }
+            manager.claim_states_and_windows(allocation);
             manager.allocate_chunk(request, allocation, chunk, new_states);
             Some(new_states)
         })?

@@ -112,7 +112,6 @@ impl KvCacheManager {
             let id = table[entry as usize];
             let label = BlockLabel::new(BlockKind::Window, group, entry);
             self.pools.kv.cache(id, group_hash(hash, group), label);
-            self.note_for_host(request, label, id);
         }
     }
 }

@@ -17,5 +17,5 @@ mod tier_pool;
 mod tiers;
 
 pub(crate) use lookup::Lookup;
-pub(crate) use offloading::{Offloading, SwappedCache, storable_blocks};
+pub(crate) use offloading::{Offloading, SwappedCache};
 pub(crate) use tier_pool::TierPool;

@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use super::tiers::{LowerTiers, RequestOffload};
 use crate::config::Config;
 use crate::copy::{BlockCopy, CopyId, Tier};
+use crate::kv_cache::KvCacheManager;
 use crate::open_copies::OpenCopies;
 use crate::record::Ending;
 use crate::request::{Request, RequestIndex};
@@ -65,7 +66,7 @@ impl Offloading {
         index: RequestIndex,
         request: &mut Request,
         ending: &Ending,
-        config: &Config,
+        kv_cache: &KvCacheManager,
     ) {
         self.drop_swapped_cache(index, request);
         let Some(offload) = self.requests.get_mut(&index) else {
@@ -73,12 +74,8 @@ impl Offloading {
         };
         request.awaits_last_stores = true;
         self.ended.push(index);
-        let num_storable = storable_blocks(request, config);
-        if ending.is_success()
-            && offload.cursor < num_storable
-            && let Some(allocation) = &request.allocation
-        {
-            offload.last_blocks = allocation.kv_blocks[..num_storable as usize].to_vec();
+        if ending.is_success() {
+            offload.last_blocks = kv_cache.storable_blocks(request, offload.cursor);
         }
     }
 
@@ -109,18 +106,4 @@ impl Offloading {
             _ => Ok(()),
         }
     }
-}
-
-/// The leading attention blocks of a request that the host may be offered: those of its prompt that
-/// are computed, or planned to be, and have a hash.
-pub(crate) fn storable_blocks(request: &Request, config: &Config) -> u32 {
-    if !config.enable_prefix_caching {
-        return 0;
-    }
-    let hashed_tokens = request.num_tokens() - config.hash_lookahead();
-    let num_tokens = request
-        .computed()
-        .min(request.prompt_len())
-        .min(hashed_tokens);
-    config.full_attention_blocks(num_tokens / config.block_size)
 }

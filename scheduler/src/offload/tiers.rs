@@ -15,12 +15,12 @@ use crate::units::{BlockHash, BlockId};
 /// A request's dealings with the lower tiers. They last through its preemptions.
 #[derive(Debug, Default)]
 pub(crate) struct RequestOffload {
-    /// The first attention block that has yet to be offered.
+    /// The first entry of its tables that has yet to be offered.
     pub(crate) cursor: u32,
     /// Its stores, some of which may have ended.
     pub(crate) stores: Vec<CopyId>,
-    /// Once it has finished: its block table, as far as there is anything left to offer.
-    pub(crate) last_blocks: Vec<BlockId>,
+    /// Once it has finished: the blocks that were left to offer.
+    pub(crate) last_blocks: Vec<(BlockLabel, BlockId)>,
     /// The host's number for its use of blocks, drawn when it first sees one.
     use_number: Option<i64>,
     /// The blocks that it has loaded or offered.

@@ -2,7 +2,7 @@
 //! call each other, so they share a file.
 
 use crate::allocation::NewStates;
-use crate::config::PreemptionMode;
+use crate::config::{CacheRules, PreemptionMode};
 use crate::cost::Chunk;
 use crate::output::NewTokens;
 use crate::rank::Rank;
@@ -152,7 +152,7 @@ impl Step<'_> {
         self.ran_out_of_blocks = true;
         let index = self.table.running[position];
         loop {
-            if self.has_pool_to_itself(index) {
+            if self.has_pool_to_itself(index) && !self.could_shed_states(index) {
                 self.refuse(index, Refusal::OutgrewPool);
                 return position;
             }
@@ -185,6 +185,19 @@ impl Step<'_> {
             && self.table.loading.is_empty()
             && self.table.num_ended_with_blocks == 0
             && self.table.requests[index].num_in_flight_tokens == 0
+    }
+
+    /// Whether a request that has had a token holds on to an old state, which it would not after a
+    /// preemption.
+    fn could_shed_states(&self, index: RequestIndex) -> bool {
+        let request = &self.table.requests[index];
+        let num_states = request
+            .allocation
+            .as_ref()
+            .map(|held| held.states.positions.len());
+        self.config().cache_rules != CacheRules::Basic
+            && request.is_decoding
+            && num_states > Some(1)
     }
 
     /// With a host tier, vLLM preempts no request that has a step in flight, and ends the pass instead.
