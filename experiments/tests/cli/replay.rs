@@ -24,7 +24,7 @@ fn every_field_of_every_vllm_recording_is_reproduced() {
             compared += 1;
         }
     }
-    assert_eq!(compared, 31);
+    assert_eq!(compared, 47);
 }
 
 #[test]

@@ -2,12 +2,14 @@
 
 mod recording;
 mod vllm;
+mod vllm_driver;
 
 use std::path::Path;
 
 pub use recording::{Mismatch, RunRecording};
 use serde_json::Value;
-pub use vllm::{VllmReplay, VllmStep};
+pub use vllm::VllmReplay;
+pub use vllm_driver::VllmStep;
 
 use crate::error::{Error, Locate, Result};
 use crate::input::{MAX_DATA_MIB, read_text};
