@@ -319,8 +319,10 @@ impl KvCacheManager {
         new_states: NewStates,
     ) {
         let block_size = self.config.block_size;
-        let driver_saves_boundaries =
-            self.config.saves_states_under_drafts() && chunk.start + 1 >= request.num_tokens();
+        let is_decode = chunk.start + 1 >= request.num_tokens();
+        let driver_saves_boundaries = is_decode && self.config.saves_states_under_drafts();
+        // Otherwise the state that counts may be that of any draft, and lie in another block.
+        let is_exact = request.is_prefilling() || self.config.num_speculative_tokens == 0;
         let states = &mut allocation.states;
         if let Some(running) = states.positions.last_mut() {
             // A state that gets a successor is only read, and stays at the chunk's start.
@@ -331,7 +333,7 @@ impl KvCacheManager {
                 chunk.start
             };
             running.is_block_aligned =
-                driver_saves_boundaries || position == (running.block + 1) * block_size;
+                driver_saves_boundaries || is_exact && position == (running.block + 1) * block_size;
         }
         if new_states == NewStates::None {
             return;
@@ -347,7 +349,8 @@ impl KvCacheManager {
         }
         let running = StatePosition {
             block: last_block,
-            is_block_aligned: driver_saves_boundaries || chunk.end().is_multiple_of(block_size),
+            is_block_aligned: driver_saves_boundaries
+                || is_exact && chunk.end().is_multiple_of(block_size),
             is_snapshot: false,
         };
         states.push(running, self.pools.allocate_state());
