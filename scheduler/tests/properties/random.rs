@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
+use twinfer_scheduler::eviction::{Lfu, Lru, Marconi, PinConversations};
 use twinfer_scheduler::policy::{
     DelayedPrefill, Edf, Fcfs, LongestPrefix, Mlfq, Priority, Sglang, ShortestPrompt, Sjf,
     SloAware, Vtc,
 };
 use twinfer_scheduler::router::{
-    ConversationAffinity, LeastLoaded, PowerOfTwo, PrefixAware, RoundRobin,
+    ConversationAffinity, LeastLoaded, Llumnix, PowerOfTwo, PrefixAware, RoundRobin,
 };
 use twinfer_scheduler::*;
 
@@ -47,8 +48,8 @@ struct Erratic(Pcg64, OpenRequests);
 struct OpenRequests(BTreeMap<RequestId, u32>);
 
 impl OpenRequests {
-    fn arrive(&mut self, id: RequestId) {
-        assert_eq!(self.0.insert(id, 0), None);
+    fn arrive(&mut self, id: RequestId, output_len: u32) {
+        assert_eq!(self.0.insert(id, output_len), None);
     }
 
     fn add_tokens(&mut self, id: RequestId, tokens: u32) {
@@ -70,7 +71,7 @@ impl Drop for OpenRequests {
     }
 }
 
-/// Holds requests back at random.
+/// Holds requests back and moves them at random.
 struct Hesitant(Pcg64, OpenRequests);
 
 impl Router for Hesitant {
@@ -86,8 +87,20 @@ impl Router for Hesitant {
         )
     }
 
+    fn rebalance_interval(&self) -> Option<Nanos> {
+        Some(Nanos(5))
+    }
+
+    fn rebalance(&mut self, moves: &mut Rebalance) {
+        let count = moves.workers().count();
+        for _ in 0..self.0.random_range(0..12) {
+            let [from, to] = [(); 2].map(|()| self.0.random_range(0..=count));
+            let _ = moves.migrate(random_id(&mut self.0), from, to);
+        }
+    }
+
     fn on_arrival(&mut self, request: &NewRequest) {
-        self.1.arrive(request.id);
+        self.1.arrive(request.id, 0);
     }
 
     fn on_tokens(&mut self, _: usize, tokens: &[Emitted]) {
@@ -103,7 +116,7 @@ impl Router for Hesitant {
 
 impl Policy for Erratic {
     fn on_arrival(&mut self, request: &Request) {
-        self.1.arrive(request.id());
+        self.1.arrive(request.id(), request.output_len());
     }
 
     fn on_tokens(&mut self, tokens: NewTokens) {
@@ -133,19 +146,60 @@ impl Policy for Erratic {
             match self.0.random_range(0..100) {
                 0..35 => drop(step.advance(id, limit)),
                 35..70 => drop(step.admit(id, limit)),
-                70..76 => drop(step.preempt(id, self)),
+                70..73 => drop(step.preempt(id, self)),
+                73..76 => drop(step.swap_out(id, self)),
                 76 if limit < 8 => drop(step.reject(id, "unlucky")),
                 77..82 => step.idle_until(step.now() + Nanos(limit.into())),
                 82 => step.rerank_waiting(self),
                 83..86 => drop(step.rerank(id, limit.into())),
-                86..94 => step.advance_running(self),
+                86 => drop(step.admit_loaded()),
+                87..94 => step.advance_running(self),
                 _ => step.admit_waiting(),
             }
         }
     }
 }
 
-pub(crate) fn random_policy(rng: &mut Pcg64) -> Box<dyn Policy> {
+/// Scores, pins and keeps at random.
+struct Capricious(Pcg64);
+
+impl Eviction for Capricious {
+    fn score(&mut self, _: &CachedBlock) -> f64 {
+        one_of(&mut self.0, &[0.0, -1.0, 7.5, f64::INFINITY, f64::NAN])
+    }
+
+    fn pinned_until(&mut self, block: &CachedBlock) -> Option<Nanos> {
+        let soon = block.now + Nanos(self.0.random_range(0..99));
+        one_of(
+            &mut self.0,
+            &[None, None, Some(soon), Some(Nanos(u64::MAX))],
+        )
+    }
+
+    fn keeps_state(&mut self, _: &StateCandidate) -> bool {
+        self.0.random_bool(0.7)
+    }
+}
+
+/// One seed always gives the same two.
+pub(crate) fn random_policies(seed: u64) -> (Box<dyn Policy>, Box<dyn Eviction>) {
+    let rng = &mut Pcg64::seed_from_u64(seed);
+    let eviction: Box<dyn Eviction> = match rng.random_range(0..7) {
+        0 => Box::new(Lfu::default()),
+        1 => Box::new(Marconi::default()),
+        2 => Box::new(toml::from_str::<PinConversations>("ttl_s = 2e-7").unwrap()),
+        3 | 4 => Box::new(Capricious(Pcg64::from_rng(rng))),
+        _ => Box::new(Lru::default()),
+    };
+    (random_policy(rng), eviction)
+}
+
+pub(crate) fn random_scheduler(config: &Config, seed: u64) -> Scheduler {
+    let (policy, eviction) = random_policies(seed);
+    Scheduler::with_eviction(config.clone(), policy, eviction).unwrap()
+}
+
+fn random_policy(rng: &mut Pcg64) -> Box<dyn Policy> {
     match rng.random_range(0..17) {
         0 => Box::new(Fcfs::default()),
         1 => Box::new(Priority::default()),
@@ -194,13 +248,38 @@ pub(crate) fn random_config(rng: &mut Pcg64) -> Config {
         config.sliding_window = rng.random_range(1..50);
         config.only_window_groups = rng.random_bool(0.3);
     }
+    let rules = [
+        CacheRules::Basic,
+        CacheRules::Vllm026,
+        CacheRules::Vllm035,
+        CacheRules::Sglang,
+    ];
+    config.cache_rules = one_of(rng, &rules);
+    config
+}
+
+/// Most have a host tier, which may be far smaller or larger than the pool.
+pub(crate) fn random_config_with_tiers(rng: &mut Pcg64) -> Config {
+    let mut config = random_config(rng);
+    if rng.random_bool(0.8) {
+        config.offload_blocks = 1 + config.num_blocks * one_of(rng, &[1, 4, 30]) / 4;
+        config.storage_blocks = config.offload_blocks * one_of(rng, &[0, 0, 1, 5]);
+        config.storage_is_shared = rng.random();
+        config.preemption_mode = one_of(rng, &[PreemptionMode::Recompute, PreemptionMode::Swap]);
+    }
+    if matches!(config.state, StateLayout::Separate { .. }) {
+        config.blocks_per_state_slot = rng.random_range(1..4);
+    }
     config
 }
 
 pub(crate) fn random_router(rng: &mut Pcg64) -> Box<dyn Router> {
-    match rng.random_range(0..8) {
+    match rng.random_range(0..11) {
         4 => Box::new(ConversationAffinity::default()),
-        5.. => Box::new(Hesitant(Pcg64::from_rng(rng), OpenRequests::default())),
+        5 => Box::new(
+            toml::from_str::<Llumnix>("interval_ms = 0\ndestination_freeness = 2").unwrap(),
+        ),
+        6.. => Box::new(Hesitant(Pcg64::from_rng(rng), OpenRequests::default())),
         0 => Box::new(RoundRobin::default()),
         1 => Box::new(LeastLoaded::default()),
         2 => Box::new(PowerOfTwo::default()),

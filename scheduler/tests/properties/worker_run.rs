@@ -6,9 +6,9 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use twinfer_scheduler::*;
 
-use crate::device::{Device, FinishedStep, PromptPrefix};
+use crate::device::{Device, FinishedStep, PromptPrefix, copy_batch};
 use crate::random::{
-    NUM_REQUESTS, PIECE_LEN, random_config, random_id, random_policy, random_request,
+    NUM_REQUESTS, PIECE_LEN, random_config, random_id, random_request, random_scheduler,
 };
 
 const MAX_TURNS: u32 = 200_000;
@@ -45,7 +45,7 @@ impl WorkerRun {
         let mut rng = Pcg64::seed_from_u64(seed);
         let config = random_config(&mut rng);
         Self {
-            scheduler: Scheduler::new(config.clone(), random_policy(&mut rng)).unwrap(),
+            scheduler: random_scheduler(&config, rng.random()),
             device: Device::new(config.clone()),
             now: Nanos::ZERO,
             in_flight: VecDeque::new(),
@@ -83,7 +83,7 @@ impl WorkerRun {
             len: self.rng.random_range(0..150).min(request.prompt_len),
         };
         let shared = SharedPrefix::new([prefix.group].into(), PIECE_LEN, prefix.len);
-        request.hashes = Some(shared.block_hashes(self.config.block_size).into());
+        request.hashes = Some(shared.block_hashes_for(&self.config).into());
         request.priority = self.rng.random_range(0..3);
         self.device.prefixes.insert(request.id, prefix);
         self.max_tokens.push(request.max_tokens);
@@ -101,7 +101,7 @@ impl WorkerRun {
                 assert!(tokens <= self.config.max_num_batched_tokens);
                 assert!(batch.load().running <= self.config.max_num_seqs);
                 self.in_flight
-                    .push_back(self.device.run(&batch, &mut self.rng));
+                    .push_back(self.device.run(&copy_batch(&batch), &mut self.rng));
                 true
             }
             Plan::Idle(until) => {
