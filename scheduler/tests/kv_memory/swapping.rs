@@ -1,0 +1,74 @@
+use std::sync::mpsc::{Sender, channel};
+
+use twinfer_scheduler::eviction::Lru;
+use twinfer_scheduler::*;
+
+use crate::driver::{Driver, config};
+
+/// The tokens of [`two_that_outgrow_the_pool`] if none is computed twice.
+const ONCE: u32 = 2 * (60 + 60 - 1);
+
+fn two_that_outgrow_the_pool(host_blocks: u32, mode: PreemptionMode) -> Driver {
+    let mut config = config(10, host_blocks);
+    config.enable_prefix_caching = false;
+    config.preemption_mode = mode;
+    let mut driver = Driver::new(config);
+    driver.add(1, 60, 60);
+    driver.add(2, 60, 60);
+    driver.finish();
+    driver
+}
+
+#[test]
+fn a_swapped_victim_computes_nothing_twice_and_the_step_that_takes_its_blocks_waits() {
+    let swapped = two_that_outgrow_the_pool(99, PreemptionMode::Swap);
+    assert_eq!(swapped.num_computed, ONCE);
+    assert_eq!(swapped.sizes(CopyKind::SwapOut), [5]);
+    assert_eq!(swapped.sizes(CopyKind::SwapIn), [5]);
+    assert_eq!(swapped.num_flushes, 1);
+    assert_eq!(
+        [swapped.ended[&1].preemptions, swapped.ended[&1].swaps],
+        [1, 1]
+    );
+    assert_eq!(swapped.cluster.scheduler(0).load().host_blocks, 0);
+
+    let recomputed = two_that_outgrow_the_pool(99, PreemptionMode::Recompute);
+    assert_eq!(recomputed.num_computed, ONCE + 80);
+}
+
+#[test]
+fn a_victim_that_the_host_has_no_room_for_is_computed_again() {
+    let driver = two_that_outgrow_the_pool(4, PreemptionMode::Swap);
+    assert_eq!(driver.num_computed, ONCE + 80);
+    assert_eq!(driver.ended[&1].swaps, 0);
+}
+
+/// Swaps a request out once it has five tokens.
+struct SwapsOnce(Sender<Result<(), Blocked>>);
+
+impl Policy for SwapsOnce {
+    fn plan(&mut self, step: &mut Step) {
+        let is_due = |request: &&Request| request.output_len() == 5 && request.preemptions() == 0;
+        let due = step.running().find(is_due).map(Request::id);
+        if let Some(id) = due {
+            self.0.send(step.swap_out(id, self)).unwrap();
+        }
+        step.advance_running(self);
+        step.admit_waiting();
+    }
+}
+
+#[test]
+fn a_policys_own_swap_is_checked_and_loads_only_what_the_gpu_has_lost() {
+    let run = |host_blocks| {
+        let (sender, results) = channel();
+        let mut driver = Driver::with(config(10, host_blocks), SwapsOnce(sender), Lru::default());
+        driver.add(1, 50, 10);
+        driver.finish();
+        assert_eq!(driver.num_computed, 59);
+        (results.recv().unwrap(), driver.sizes(CopyKind::SwapIn))
+    };
+    assert_eq!(run(99), (Ok(()), vec![1]));
+    assert_eq!(run(3), (Err(Blocked::Memory), vec![]));
+    assert_eq!(run(0), (Err(Blocked::Memory), vec![]));
+}
