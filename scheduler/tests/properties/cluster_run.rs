@@ -171,7 +171,8 @@ impl ClusterRun {
         let can_plan = self.is_awake[worker] && self.in_flight[worker].len() < MAX_IN_FLIGHT;
         match self.rng.random_range(0..200) {
             0..8 if self.prompt_lens.len() < NUM_REQUESTS => self.add_request(),
-            20 => self.cancel(),
+            19 => self.cancel_in_mid_copy(),
+            20 => self.cluster.abort(self.now, random_id(&mut self.rng), None),
             21..35 => self.finish_transfer(),
             35..55 => self.finish_copy(),
             55..130 if can_plan => self.plan(worker),
@@ -202,12 +203,13 @@ impl ClusterRun {
             .add_with_hashes_for(self.now, request, |config| prefix.block_hashes_for(config));
     }
 
-    fn cancel(&mut self) {
-        let id = random_id(&mut self.rng);
-        if self.copies.has_open_copy_for(id) && !self.ended.contains_key(&id) {
+    fn cancel_in_mid_copy(&mut self) {
+        if let Some(id) = self.copies.latest_request()
+            && !self.ended.contains_key(&id)
+        {
             self.cancelled_in_mid_copy += 1;
+            self.cluster.abort(self.now, id, None);
         }
-        self.cluster.abort(self.now, id, None);
     }
 
     fn finish_copy(&mut self) {

@@ -33,8 +33,9 @@ impl CopyEngine {
         self.open.is_empty()
     }
 
-    pub(crate) fn has_open_copy_for(&self, id: RequestId) -> bool {
-        self.open.iter().any(|open| open.copy.request == id)
+    /// The request of the open copy that began last.
+    pub(crate) fn latest_request(&self) -> Option<RequestId> {
+        self.open.last().map(|open| open.copy.request)
     }
 
     /// All of a plan that precedes its batch.
