@@ -24,7 +24,7 @@ fn every_field_of_every_vllm_recording_is_reproduced() {
             compared += 1;
         }
     }
-    assert_eq!(compared, 47);
+    assert_eq!(compared, 57);
 }
 
 #[test]
@@ -61,5 +61,32 @@ fn a_changed_step_is_shown_and_fails_and_a_file_without_steps_is_played() {
             write(&folder, "bare.json", file.to_string())
         ))["steps"],
         steps
+    );
+}
+
+#[test]
+fn a_changed_copy_or_draft_is_a_difference_and_a_copy_must_take_a_step() {
+    let folder = TempDir::new().unwrap();
+    for (name, field) in [
+        ("50_offload_hit.json", "stores"),
+        ("30_drafts_rollback.json", "drafts"),
+    ] {
+        let mut file = read_json(recording(name));
+        let steps = file["steps"].as_array_mut().unwrap();
+        let first = steps.iter().position(|step| step[field][0].is_array());
+        steps[first.unwrap()][field][0][1] = 99.into();
+        let changed = write(&folder, name, file.to_string());
+        let (code, stdout, _) = process(&format!("replay {changed}"));
+        let differs = format!("Step {} differs", first.unwrap());
+        assert!(code == 1 && stdout.contains(&differs), "{stdout}");
+    }
+
+    let mut file = read_json(recording("50_offload_hit.json"));
+    file["settings"]["transfer_steps"] = 0.into();
+    let instant = write(&folder, "instant.json", file.to_string());
+    let (code, _, stderr) = process(&format!("replay {instant}"));
+    assert!(
+        code == 2 && stderr.contains("settings.transfer_steps"),
+        "{stderr}"
     );
 }
