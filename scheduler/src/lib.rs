@@ -25,6 +25,7 @@
 mod arrival;
 mod arrivals;
 mod config;
+mod config_check;
 mod copy;
 mod cost;
 mod new_request;
@@ -87,7 +88,8 @@ pub use arrival::Arrival;
 pub use arrivals::Arrivals;
 pub use batch::{Batch, Sequence, StateAccess};
 pub use cluster::{Cluster, Event, Handoff};
-pub use config::{CacheRules, Config, ConfigError, PreemptionMode, Role, StateLayout};
+pub use config::{CacheRules, Config, PreemptionMode, Role, StateLayout};
+pub use config_check::ConfigError;
 pub use copy::{BlockCopy, BlockKind, CacheCopy, CopyId, CopyKind, CopyPlan, Place, Tier};
 pub use cost::{Chunk, StepCost, StepShape};
 pub use eviction::{CachedBlock, Eviction, StateCandidate, StateReason};

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::config::ConfigError;
+use crate::config_check::ConfigError;
 use crate::cost::StepShape;
 use crate::eviction::{Eviction, Lru};
 use crate::policy::Policy;

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashSet;
 
 use crate::batch::{Batch, ScheduledChunk};
-use crate::config::{CacheRules, Config, ConfigError};
+use crate::config::{CacheRules, Config};
+use crate::config_check::ConfigError;
 use crate::cost::{StepCost, StepShape};
 use crate::eviction::Eviction;
 use crate::kv_transfer::Held;
