@@ -36,6 +36,7 @@ pub fn plan(deployment: &Deployment, out: Option<&OutDir>) -> Result<Report> {
         lines.push(budget_table(&group.memory));
         lines.push(describe_graphs(&group.memory));
         lines.push(describe_pool(&group.memory));
+        lines.extend(describe_lower_tiers(&group.memory));
         lines.push(describe_fit(group.request_fit(lengths)));
     }
     if let Some(out) = out {
@@ -49,7 +50,7 @@ fn group_json(group: &GroupPlan, lengths: MeanLengths) -> Value {
     let plan = &group.memory;
     let budget = &plan.budget;
     let fit = group.request_fit(lengths).fit;
-    json!({
+    let mut json = json!({
         "format": FORMAT,
         "total_gib": budget.total.gib(),
         "weights_gib": budget.weights.total().gib(),
@@ -77,6 +78,56 @@ fn group_json(group: &GroupPlan, lengths: MeanLengths) -> Value {
         "max_concurrency": plan.max_concurrency(),
         "requests_that_fit": fit.requests,
         "limit": fit.limit,
+    });
+    for tier in lower_tiers(plan) {
+        let name = tier.name;
+        json[format!("{name}_kv_cache_gib")] = tier.bytes.gib().into();
+        json[format!("{name}_block_bytes")] = plan.host_block_bytes.0.into();
+        json[format!("{name}_blocks")] = tier.blocks.into();
+        json[format!("{name}_kv_cache_tokens")] = tier.tokens.into();
+    }
+    json
+}
+
+/// A tier of the cache below the GPU's pool.
+struct LowerTier {
+    name: &'static str,
+    /// Whether all workers of the role have it between them.
+    is_shared: bool,
+    blocks: u32,
+    bytes: Bytes,
+    /// If every block held full attention's KV. States and windows take blocks too.
+    tokens: u64,
+}
+
+/// Those that the plan has.
+fn lower_tiers(plan: &MemoryPlan) -> impl Iterator<Item = LowerTier> {
+    let config = &plan.scheduler;
+    let tiers = [
+        ("host", config.offload_blocks, false),
+        ("storage", config.storage_blocks, config.storage_is_shared),
+    ];
+    let tiers = tiers.map(|(name, blocks, is_shared)| LowerTier {
+        name,
+        is_shared,
+        blocks,
+        bytes: plan.host_block_bytes * blocks as usize,
+        tokens: u64::from(blocks) * u64::from(config.block_size),
+    });
+    tiers.into_iter().filter(|tier| tier.blocks > 0)
+}
+
+fn describe_lower_tiers(plan: &MemoryPlan) -> impl Iterator<Item = String> {
+    lower_tiers(plan).map(|tier| {
+        let owner = if tier.is_shared {
+            "The workers' shared"
+        } else {
+            "Each worker's"
+        };
+        format!(
+            "{owner} {} tier has {} blocks in {}, for up to {} tokens.",
+            tier.name, tier.blocks, tier.bytes, tier.tokens
+        )
     })
 }
 

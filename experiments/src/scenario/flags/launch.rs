@@ -1,6 +1,7 @@
 //! The commands that start a scenario on the engine that it imitates.
 
 use twinfer_model::Preset;
+use twinfer_scheduler::PreemptionMode;
 
 use super::table::{Engine, FLAGS, Written};
 use crate::scenario::group::GroupSettings;
@@ -13,8 +14,45 @@ impl Scenario {
     /// A `vllm serve` or SGLang command for each worker group, with a comment on how many replicas to start.
     pub fn launch_commands(&self) -> Vec<String> {
         let model = self.model.published_name();
-        let command = |group| launch_command(&model, group);
+        let command = |group| {
+            format!(
+                "{}  # {}",
+                launch_command(&model, group),
+                self.comment(group)
+            )
+        };
         self.groups.iter().map(command).collect()
+    }
+
+    fn comment(&self, group: &GroupSettings) -> String {
+        let mut comment = format!("{} x {}", group.engine.replicas, group.section());
+        let lacking = self.lacking_in_command(group);
+        if !lacking.is_empty() {
+            comment += &format!(", which lacks {}", lacking.join(" and "));
+        }
+        comment
+    }
+
+    /// What was simulated, and no flag of the command stands for.
+    fn lacking_in_command(&self, group: &GroupSettings) -> Vec<String> {
+        let engine = &group.engine;
+        let mut lacking = Vec::new();
+        if !ENGINES_OWN_POLICIES.contains(&engine.policy.as_str()) {
+            lacking.push(format!("the policy {:?}", engine.policy));
+        }
+        if engine.eviction != "lru" {
+            lacking.push(format!("the eviction policy {:?}", engine.eviction));
+        }
+        if engine.preemption_mode == PreemptionMode::Swap {
+            lacking.push("swapping".into());
+        }
+        if engine.has_host_tier() && engine.preset == Preset::Sglang {
+            lacking.push("the host tier".into());
+        }
+        if engine.has_host_tier() && self.storage_link().is_some() {
+            lacking.push("the storage tier".into());
+        }
+        lacking
     }
 }
 
@@ -36,14 +74,5 @@ fn launch_command(model: &str, group: &GroupSettings) -> String {
         }
     }
     let arguments = shlex::try_join(words.iter().map(String::as_str)).unwrap_or_default();
-    format!("{program} {arguments}  # {}", comment(group))
-}
-
-fn comment(group: &GroupSettings) -> String {
-    let policy = group.engine.policy.as_str();
-    let mut comment = format!("{} x {}", group.engine.replicas, group.section());
-    if !ENGINES_OWN_POLICIES.contains(&policy) {
-        comment += &format!(", which lacks the policy {policy:?}");
-    }
-    comment
+    format!("{program} {arguments}")
 }

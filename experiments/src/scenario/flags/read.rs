@@ -246,7 +246,7 @@ mamba_ssm_cache_dtype = 'bfloat16'\nenable_prefix_caching = false\nasync_schedul
 num_speculative_tokens = 2\nstream_interval = 5";
         let vllm = "tensor_parallel_size = 2\npipeline_parallel_size = 3\ndata_parallel_size = 4\npolicy = 'priority'
 gpu_memory_utilization = 0.5\ncpu_offload_gb = 1.5\nlanguage_model_only = true\nlong_prefill_token_threshold = 64
-max_cudagraph_capture_size = 48";
+max_cudagraph_capture_size = 48\nkv_offloading_size = 12.5";
         let sglang = "mem_fraction_static = 0.6\nscheduler_recv_interval = 4\ntensor_parallel_size = 2\ndata_parallel_size = 4";
         for (preset, own, expected_unread) in [("vllm", vllm, 0), ("sglang", sglang, 3)] {
             let text = format!(

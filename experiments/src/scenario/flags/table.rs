@@ -1,6 +1,6 @@
 //! The table of flags.
 
-use twinfer_model::{Dtype, GraphMode};
+use twinfer_model::{Bytes, Dtype, GraphMode};
 use twinfer_scheduler::Role;
 
 use crate::scenario::group::GroupSettings;
@@ -222,6 +222,15 @@ pub(crate) const FLAGS: &[Flag] = &[
         },
     },
     Flag {
+        name: "kv-offloading-size",
+        engines: VLLM,
+        meaning: Value("engine.kv_offloading_size", Number),
+        write: |group| match group.role {
+            Role::Combined => if_set(host_tier_gib(group)),
+            _ => Written::Omitted,
+        },
+    },
+    Flag {
         name: "disable-hybrid-kv-cache-manager",
         engines: VLLM,
         meaning: Switch("engine.disable_hybrid_kv_cache_manager", true),
@@ -371,10 +380,7 @@ pub(crate) const FLAGS: &[Flag] = &[
         name: "kv-transfer-config",
         engines: VLLM,
         meaning: NotRead,
-        write: |group| {
-            let config = r#"{"kv_connector":"NixlConnector","kv_role":"kv_both"}"#;
-            with_if(group.role != Role::Combined, config)
-        },
+        write: vllm_kv_transfer_config,
     },
     Flag {
         name: "disaggregation-mode",
@@ -447,6 +453,30 @@ fn sglang_expert_parallel_size(group: &GroupSettings) -> Written {
         Some(size) => always(size),
         None => with_if(engine.enable_expert_parallel, all_gpus),
     }
+}
+
+fn host_tier_gib(group: &GroupSettings) -> Option<f64> {
+    group.engine.kv_offloading_size.filter(|&gib| gib > 0.0)
+}
+
+/// `--kv-offloading-size` would put its own connector in the place of NIXL's, so a split deployment lists the two.
+fn vllm_kv_transfer_config(group: &GroupSettings) -> Written {
+    if group.role == Role::Combined {
+        return Written::Omitted;
+    }
+    let nixl = r#"{"kv_connector":"NixlConnector","kv_role":"kv_both"}"#;
+    let Some(gib) = host_tier_gib(group) else {
+        return always(nixl);
+    };
+    let connector = |name: &str, extra: String| {
+        format!(
+            r#"{{"kv_connector":"{name}","kv_role":"kv_both","kv_connector_extra_config":{{{extra}}}}}"#
+        )
+    };
+    let size = format!(r#""cpu_bytes_to_use":{}"#, Bytes::from_gib(gib).0);
+    let offloading = connector("OffloadingConnector", size);
+    let both = format!(r#""connectors":[{nixl},{offloading}]"#);
+    always(connector("MultiConnector", both))
 }
 
 fn vllm_compilation_config(group: &GroupSettings) -> Written {
