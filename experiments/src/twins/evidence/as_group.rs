@@ -8,7 +8,8 @@ use crate::workload::Workload;
 
 /// What not every run uses, as a track record names it, and whether a role's settings use it.
 type RoleFeature = (&'static str, fn(&EngineSettings) -> bool);
-const ROLE_FEATURES: [RoleFeature; 4] = [
+const ROLE_FEATURES: [RoleFeature; 5] = [
+    ("a host tier", EngineSettings::has_host_tier),
     ("data-parallel attention", |role| {
         role.data_parallel_size > 1
     }),

@@ -22,6 +22,7 @@ const MAX_EXTRAPOLATED_SHARE: f64 = 0.3;
 pub(crate) struct Assessment<'a> {
     profile: &'a Profile,
     pub(crate) wanted: MeasuredGroup,
+    has_host_tier: bool,
 }
 
 impl<'a> Assessment<'a> {
@@ -30,11 +31,26 @@ impl<'a> Assessment<'a> {
         Self {
             profile: scenario.profile(),
             wanted: as_group(scenario, workload),
+            has_host_tier: scenario
+                .groups()
+                .iter()
+                .any(|role| role.engine.has_host_tier()),
         }
     }
 
     /// The grade of the scenario's simulation, and the reasons.
     pub(crate) fn evidence(&self, summary: &Summary) -> Evidence {
+        let mut evidence = self.of_steps(summary);
+        if self.has_host_tier || has_migrated_caches(summary) {
+            evidence.grade = evidence.grade.max(Grade::Near);
+            let reason =
+                "The times of the cache's copies are assumed from the links' rates, not measured.";
+            evidence.reasons.push(reason.into());
+        }
+        evidence
+    }
+
+    fn of_steps(&self, summary: &Summary) -> Evidence {
         if let Some(own) = self.own_runs() {
             return self.beside(own, "calibrated on", summary);
         }
@@ -234,6 +250,11 @@ impl<'a> Assessment<'a> {
             None => String::new(),
         }
     }
+}
+
+/// With one role and no host tier, only a migration puts a request in transfer.
+fn has_migrated_caches(summary: &Summary) -> bool {
+    summary.roles().count() == 1 && summary.mean_transfer_ms > Some(0.0)
 }
 
 /// A figure of the profile's track record or, if that lacks it, of the built-in one.
