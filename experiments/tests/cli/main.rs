@@ -6,6 +6,7 @@ mod clusters;
 mod explanations;
 mod formats;
 mod kernels;
+mod kv_memory;
 mod manual;
 mod measured_runs;
 mod models;
