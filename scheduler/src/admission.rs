@@ -190,11 +190,12 @@ impl Step<'_> {
         let chunk = self.first_chunk(request, request.computed(), u32::MAX, shared_prefix_end)?;
         let table = &mut *self.table;
         let watermark_blocks = table.watermark_blocks();
-        let new_states = table
-            .kv_cache
-            .allocate_after_load(&mut table.requests[index], chunk, watermark_blocks)
-            .ok_or(Blocked::Memory)?;
-        self.start_with(index, chunk, new_states);
+        let new_states =
+            table
+                .kv_cache
+                .allocate_after_load(&mut table.requests[index], chunk, watermark_blocks);
+        self.ran_out_of_blocks |= new_states.is_none();
+        self.start_with(index, chunk, new_states.ok_or(Blocked::Memory)?);
         Ok(())
     }
 

@@ -68,7 +68,14 @@ fn fill_or_refuse(step: &mut Step) {
     while step.is_empty() && step.table.copies.is_empty() && has_schedulable_requests(step.table) {
         step.table.kv_cache.begin_step();
         step.table.start_received_requests(step.now());
-        step.table.start_loaded_requests(step.now());
+        if step.admit_loaded().is_err() && step.table.running.is_empty() {
+            // The end of a transfer may free the blocks that a loaded request lacks. If there is
+            // none to wait for, the loaded requests hold each other up, and one must make way.
+            if step.table.num_in_transfer > 0 {
+                return;
+            }
+            step.table.start_loaded_requests(step.now());
+        }
         step.advance_running(&Fcfs::default());
         if has_block_holders(step.table) || !step.table.copies.is_empty() {
             continue;

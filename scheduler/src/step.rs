@@ -46,7 +46,7 @@ pub struct Step<'a> {
     max_chunk_tokens: u32,
     /// The time that the policy gave to [`Step::idle_until`].
     pub(crate) wake_at: Option<Nanos>,
-    /// Whether a running request has needed a block when none was free.
+    /// Whether a request that holds blocks has needed another when none was free.
     pub(crate) ran_out_of_blocks: bool,
     /// Whether a request that was running before this step has a chunk of its prefill in it.
     pub(crate) continues_a_prefill: bool,

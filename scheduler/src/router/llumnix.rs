@@ -35,7 +35,7 @@ pub struct Llumnix {
 impl Default for Llumnix {
     fn default() -> Self {
         Self {
-            interval_ms: 100.0,
+            interval_ms: 20.0,
             source_freeness: 32.0,
             destination_freeness: 64.0,
         }

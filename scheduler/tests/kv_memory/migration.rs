@@ -92,6 +92,5 @@ fn llumnix_moves_a_request_before_its_worker_must_preempt() {
         ]
     }
     assert_eq!(counts(LeastLoaded::default()), [1, 0]);
-    let llumnix: Llumnix = toml::from_str("interval_ms = 10").unwrap();
-    assert_eq!(counts(llumnix), [0, 1]);
+    assert_eq!(counts(Llumnix::default()), [0, 1]);
 }
