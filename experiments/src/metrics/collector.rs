@@ -2,9 +2,10 @@
 
 use indicatif::ProgressBar;
 use twinfer_scheduler::{
-    Arrival, Emitted, Nanos, Observer, RequestRecord, StepRecord, TransferRecord,
+    Arrival, CopyRecord, Emitted, Nanos, Observer, RequestRecord, StepRecord, TransferRecord,
 };
 
+use super::copy_tally::CopyTally;
 use super::run::{Keep, Run, SentRequest, StepRow};
 use super::tallies::Tallies;
 use super::usage::Usage;
@@ -23,6 +24,7 @@ pub(crate) struct Collector<'a> {
     sent: Vec<SentRequest>,
     steps: Vec<StepRow>,
     usage: Usage,
+    copies: CopyTally,
     progress: Option<ProgressBar>,
     /// The user's observer, which sees every record too.
     forward_to: Option<&'a mut dyn Observer>,
@@ -30,28 +32,28 @@ pub(crate) struct Collector<'a> {
 
 impl<'a> Collector<'a> {
     pub(crate) fn new(scenario: &Scenario, keep: Keep) -> Self {
-        Self::with_tallies(
-            Tallies::new(scenario, scenario.engine().stream_interval),
-            keep,
-        )
+        Self::with_stream_interval(scenario, scenario.engine().stream_interval, keep)
     }
 
     /// For a server's client, who counts chunks as they come, whatever the server's stream interval.
     #[cfg(feature = "engine")]
     pub(crate) fn for_client(scenario: &Scenario) -> Self {
-        Self::with_tallies(Tallies::new(scenario, 1), Keep::Requests)
+        Self::with_stream_interval(scenario, 1, Keep::Requests)
     }
 
-    fn with_tallies(tallies: Tallies, keep: Keep) -> Self {
+    fn with_stream_interval(scenario: &Scenario, stream_interval: u32, keep: Keep) -> Self {
+        let tallies = Tallies::new(scenario, stream_interval);
+        let start = tallies.start();
         Self {
             keep,
-            start: tallies.start(),
+            start,
             is_warm: false,
             tallies,
             requests: Vec::new(),
             sent: Vec::new(),
             steps: Vec::new(),
             usage: Usage::default(),
+            copies: CopyTally::new(scenario, start),
             progress: None,
             forward_to: None,
         }
@@ -87,8 +89,10 @@ impl<'a> Collector<'a> {
             summary.fcfs_takeovers = fcfs_takeovers;
             if !has_prefix_cache {
                 summary.cache_miss_tokens = None;
+                summary.ceiling_hit_rate = None;
             }
         });
+        summary.copies = self.copies.summary(deployment, elapsed);
         if deployment.scenario.engine().num_speculative_tokens > 0 {
             summary.spec_decode_acceptance_length = tokens_per_step;
         }
@@ -106,6 +110,9 @@ impl<'a> Collector<'a> {
 
         let mut run = Run::with_requests(summary, self.requests, self.sent);
         run.steps = self.steps;
+        if self.keep >= Keep::Steps {
+            run.link_curves = self.copies.link_curves(deployment, self.start + elapsed);
+        }
         run.request_fit = Some(request_fit);
         run
     }
@@ -117,6 +124,7 @@ impl<'a> Collector<'a> {
         summary.set_for_all(|summary| {
             summary.max_tokens_reveals_length = true;
             summary.cache_miss_tokens = None;
+            summary.ceiling_hit_rate = None;
             summary.mean_queue_ms = None;
             summary.mean_prefill_ms = None;
             summary.mean_decode_ms = None;
@@ -164,6 +172,22 @@ impl Observer for Collector<'_> {
         }
         if let Some(observer) = &mut self.forward_to {
             observer.transfer(transfer);
+        }
+    }
+
+    fn copy(&mut self, copy: &CopyRecord) {
+        self.copies.add(copy);
+        if let Some(observer) = &mut self.forward_to {
+            observer.copy(copy);
+        }
+    }
+
+    fn copy_stall(&mut self, worker: usize, time: Nanos) {
+        if self.is_warm {
+            self.copies.add_stall(time);
+        }
+        if let Some(observer) = &mut self.forward_to {
+            observer.copy_stall(worker, time);
         }
     }
 

@@ -1,6 +1,9 @@
 //! From the record stream of either twin to typed results: a [`Run`], with its [`Summary`] and its records.
 
+mod busy_time;
 mod collector;
+mod copies;
+mod copy_tally;
 mod fairness;
 mod roles;
 mod run;
@@ -13,6 +16,9 @@ mod uncertainty;
 mod usage;
 
 pub(crate) use collector::Collector;
+pub(crate) use copies::Link;
+pub use copies::{CopyFigures, CopySummary, LinkUse};
+pub(crate) use copy_tally::LinkCurves;
 pub use roles::{RoleSummary, TransferSummary};
 pub(crate) use run::SentRequest;
 pub use run::{Keep, Run, StepRow};
@@ -23,7 +29,7 @@ pub(crate) use summary::{FORMAT, describe_ending, name_of_limit};
 pub(crate) use tallies::Tallies;
 pub use twinfer_model::Limit;
 pub use twinfer_scheduler::{
-    CacheMisses, Emitted, Ending, Observer, Refusal, RequestRecord, StepRecord, TimeSplit,
-    TransferRecord,
+    CacheMisses, CopyKind, CopyRecord, Emitted, Ending, Observer, Refusal, RequestRecord,
+    StepRecord, TimeSplit, TransferRecord,
 };
 pub use uncertainty::{Evidence, Grade, Interval};

@@ -7,6 +7,7 @@ use twinfer_scheduler::{
 };
 use twinfer_sim::TimeBreakdown;
 
+use super::copy_tally::LinkCurves;
 use super::summary::Summary;
 use crate::scenario::RequestFit;
 
@@ -36,6 +37,8 @@ pub struct Run {
     pub(crate) request_fit: Option<RequestFit>,
     /// One for each of `requests`, if a workload's clients sent them.
     pub(crate) sent: Vec<SentRequest>,
+    /// Those of each worker group, if the steps were kept.
+    pub(crate) link_curves: Vec<LinkCurves>,
 }
 
 /// What it takes, beside a request's record, to send the request again.
@@ -100,6 +103,7 @@ impl Run {
             sent,
             steps: Vec::new(),
             request_fit: None,
+            link_curves: Vec::new(),
         }
     }
 

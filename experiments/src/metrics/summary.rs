@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use twinfer_model::Limit;
 use twinfer_scheduler::{Ending, RequestRecord};
 
+use super::copies::CopySummary;
 use super::roles::{RoleSummary, TransferSummary};
 use super::uncertainty::{Evidence, Interval};
 
@@ -14,7 +15,8 @@ use super::uncertainty::{Evidence, Interval};
 pub(crate) const FORMAT: u32 = 1;
 
 /// The figures of a run. Each field is the key of that name in `--json`, and has the definition that `vllm bench serve`
-/// gives it. Only requests that completed count, but for `failed` and `preemptions`, and none of the warm-up.
+/// gives it. Only requests that completed count, but for `failed`, `preemptions`, `swaps` and `migrations`, and none
+/// of the warm-up.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Summary {
@@ -54,9 +56,25 @@ pub struct Summary {
     pub num_gpus: u32,
     /// How often a request lost its KV cache and went back to the queue.
     pub preemptions: u64,
-    /// The share of prompt tokens that a first admission found cached.
+    /// How many of those times it was swapped out, and not left to be computed again.
+    #[serde(default)]
+    pub swaps: u64,
+    /// How often a request moved to another worker.
+    #[serde(default)]
+    pub migrations: u64,
+    /// The share of prompt tokens that a first admission found cached on the GPU.
     pub prefix_hit_rate: f64,
-    /// The other prompt tokens, by why they were not. Only a twin with a prefix cache can tell.
+    /// The further share that it loaded from a lower tier: the host's, or storage.
+    #[serde(default)]
+    pub host_hit_rate: f64,
+    /// The part of `host_hit_rate` that came from the storage tier.
+    #[serde(default)]
+    pub storage_hit_rate: f64,
+    /// The hit rate of an infinite cache that all workers share and that keeps every state: all prompt tokens but
+    /// those never seen. Only a twin with a prefix cache can tell.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ceiling_hit_rate: Option<f64>,
+    /// The prompt tokens that no tier had, by why not. Only a twin with a prefix cache can tell.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cache_miss_tokens: Option<CacheMissTokens>,
     /// How often the scheduler had to force progress, because a policy or a router made none.
@@ -144,6 +162,9 @@ pub struct Summary {
     /// In a split deployment, the KV transfers from prefill to decode workers.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transfer: Option<TransferSummary>,
+    /// With a lower tier, or if a cache migrated, the copies between tiers and workers.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub copies: Option<CopySummary>,
     /// In a split deployment, what has the most of its capacity in use: `prefill`, `decode` or `transfer`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bottleneck: Option<String>,
@@ -219,6 +240,17 @@ impl Summary {
     /// One of [`Summary::classes`].
     pub fn class(&self, name: &str) -> Option<&Summary> {
         self.classes.get(name)
+    }
+
+    /// The share of prompt tokens that came from any tier.
+    pub(crate) fn total_hit_rate(&self) -> f64 {
+        self.prefix_hit_rate + self.host_hit_rate
+    }
+
+    /// Whether a lower tier served as a prefix cache.
+    pub(crate) fn has_stored_prompts(&self) -> bool {
+        let has_stores = |copies: &CopySummary| copies.store.is_some();
+        self.host_hit_rate > 0.0 || self.copies.as_ref().is_some_and(has_stores)
     }
 
     /// Changes this summary, and that of each class likewise.

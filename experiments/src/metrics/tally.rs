@@ -19,9 +19,13 @@ pub(super) struct Tally {
     failure_reasons: BTreeMap<String, u64>,
     truncated: u64,
     preemptions: u64,
+    swaps: u64,
+    migrations: u64,
     input_tokens: u64,
     output_tokens: u64,
     cached_tokens: u64,
+    loaded_tokens: u64,
+    storage_tokens: u64,
     cache_misses: CacheMissTokens,
     time: TimeSplit,
     /// The requests that had bounds, and those that met them.
@@ -84,6 +88,8 @@ impl Tally {
         self.gaps.flush(request.id);
         self.last_end = self.last_end.max(request.end);
         self.preemptions += u64::from(request.preemptions);
+        self.swaps += u64::from(request.swaps);
+        self.migrations += u64::from(request.migrations);
         self.with_bounds += u64::from(slo.has_bounds());
         if !request.ending.is_success() {
             let reason = describe_ending(&request.ending);
@@ -97,6 +103,8 @@ impl Tally {
         self.input_tokens += u64::from(request.prompt_len);
         self.output_tokens += u64::from(request.output_len);
         self.cached_tokens += u64::from(request.cached_tokens);
+        self.loaded_tokens += u64::from(request.loaded_tokens);
+        self.storage_tokens += u64::from(request.storage_tokens);
         self.cache_misses.add(request);
         if request.ending == Ending::ContextFull {
             self.truncated += 1;
@@ -112,6 +120,8 @@ impl Tally {
         let completed = self.e2el_ms.len() as u64;
         let failed: u64 = self.failure_reasons.values().sum();
         let mean_ms = |total: Nanos| Some(total.millis() / completed.max(1) as f64);
+        let share_of_prompts = |tokens: u64| tokens as f64 / self.input_tokens.max(1) as f64;
+        let seen_tokens = self.input_tokens - self.cache_misses.never_seen;
         let ttft = Stats::of(self.ttft_ms);
         let tpot = Stats::of(self.tpot_ms);
         let itl = self.gaps.stats();
@@ -128,7 +138,12 @@ impl Tally {
             total_output_tokens: self.output_tokens,
             num_gpus,
             preemptions: self.preemptions,
-            prefix_hit_rate: self.cached_tokens as f64 / self.input_tokens.max(1) as f64,
+            swaps: self.swaps,
+            migrations: self.migrations,
+            prefix_hit_rate: share_of_prompts(self.cached_tokens),
+            host_hit_rate: share_of_prompts(self.loaded_tokens),
+            storage_hit_rate: share_of_prompts(self.storage_tokens),
+            ceiling_hit_rate: Some(share_of_prompts(seen_tokens)),
             cache_miss_tokens: Some(self.cache_misses),
             mean_ttft_ms: ttft.mean,
             median_ttft_ms: ttft.median,

@@ -1,6 +1,7 @@
 //! The few facts that a run's report begins with.
 
 use super::blocks::Block;
+use super::copies::describe_loss;
 use super::output::{percent, readable};
 use crate::metrics::{Interval, Summary};
 use crate::scenario::{Scenario, Slo};
@@ -56,6 +57,7 @@ pub(super) fn headline(scenario: &Scenario, summary: &Summary) -> Block {
             format!("{count}: fcfs had to step in, so the figures are partly its own"),
         ));
     }
+    facts.extend(describe_loss(summary).map(|loss| ("The link", loss)));
     facts.extend(summary.bound_by.clone().map(|cause| ("Bound by", cause)));
     facts.extend(describe_evidence(summary));
     Block::Facts(facts)

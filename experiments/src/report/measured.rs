@@ -30,12 +30,18 @@ const COMPARED_KEYS: [&str; 12] = [
     "preemptions",
     "prefix_hit_rate",
 ];
+/// Those that it has where either twin has any.
+const COMPARED_COPY_KEYS: [&str; 3] = ["host_hit_rate", "swaps", "migrations"];
 /// Those that it has for each class.
 const COMPARED_CLASS_KEYS: [&str; 2] = ["mean_ttft_ms", "p99_ttft_ms"];
 /// The figures that a server's client cannot see.
-const SERVER_SIDE_KEYS: [&str; 5] = [
+const SERVER_SIDE_KEYS: [&str; 9] = [
     "fcfs_takeovers",
     "preemptions",
+    "swaps",
+    "migrations",
+    "host_hit_rate",
+    "storage_hit_rate",
     "peak_running",
     "peak_pool_use",
     "steps",
@@ -187,7 +193,14 @@ fn relative_errors(simulated: &Value, measured: &Value) -> Value {
 }
 
 fn comparison_table(simulated: &Value, measured: &Value) -> Table {
-    let mut rows = comparison_rows("", &COMPARED_KEYS, simulated, measured);
+    let mut keys = Vec::from(COMPARED_KEYS);
+    for key in COMPARED_COPY_KEYS {
+        let has_any = |summary: &Value| summary[key].as_f64() > Some(0.0);
+        if has_any(simulated) || has_any(measured) {
+            keys.push(key);
+        }
+    }
+    let mut rows = comparison_rows("", &keys, simulated, measured);
     for (name, class) in simulated["classes"].as_object().into_iter().flatten() {
         rows.extend(comparison_rows(
             &format!("{name}: "),

@@ -4,8 +4,11 @@
 //! an [`OutDir`].
 
 mod blocks;
+mod cache_plots;
 mod charts;
+mod copies;
 mod explanation;
+mod group_steps;
 mod headline;
 #[cfg(feature = "engine")]
 mod kernel_bench;

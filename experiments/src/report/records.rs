@@ -53,6 +53,12 @@ struct RequestLine {
     think_time_s: Option<f64>,
     prefix_pieces: Option<String>,
     image_places: Option<String>,
+
+    // What was copied for it, which only a twin knows.
+    loaded_tokens: Option<u32>,
+    storage_tokens: Option<u32>,
+    swaps: Option<u32>,
+    migrations: Option<u32>,
 }
 
 impl RequestLine {
@@ -86,6 +92,13 @@ impl RequestLine {
         self.decode_ms = Some(split.decode.millis());
         self.preempted_ms = Some(split.preempted.millis());
         self.transfer_ms = Some(split.transfer.millis());
+    }
+
+    fn add_copies(&mut self, request: &RequestRecord) {
+        self.loaded_tokens = Some(request.loaded_tokens);
+        self.storage_tokens = Some(request.storage_tokens);
+        self.swaps = Some(request.swaps);
+        self.migrations = Some(request.migrations);
     }
 
     /// The reason is the one that cost the most tokens of those that had been seen.
@@ -141,6 +154,11 @@ struct StepLine {
     used_blocks: u32,
     free_blocks: u32,
     pool_use: f64,
+    cached_blocks: u32,
+    cached_state_blocks: u32,
+    host_blocks: u32,
+    swapped_blocks: u32,
+    storage_blocks: u32,
 }
 
 impl From<&StepRow> for StepLine {
@@ -161,6 +179,11 @@ impl From<&StepRow> for StepLine {
             used_blocks: step.load.used_blocks,
             free_blocks: step.load.free_blocks,
             pool_use: step.load.pool_use(),
+            cached_blocks: step.load.cached_blocks,
+            cached_state_blocks: step.load.cached_state_blocks,
+            host_blocks: step.load.host_blocks,
+            swapped_blocks: step.load.swapped_blocks,
+            storage_blocks: step.load.storage_blocks,
         }
     }
 }
@@ -170,6 +193,7 @@ pub(super) fn write_requests(scenario: &Scenario, run: &Run, out: &OutDir) -> Re
         let mut line = RequestLine::new(request, scenario.warmup_of(request.class.as_deref()));
         if run.summary.mean_queue_ms.is_some() {
             line.add_time_split(request);
+            line.add_copies(request);
         }
         let was_admitted = request.time_split.queue < request.end - request.arrival;
         if run.summary.cache_miss_tokens.is_some() && was_admitted {

@@ -3,44 +3,34 @@
 use twinfer_model::MemoryPlan;
 use twinfer_scheduler::RequestRecord;
 
+use super::cache_plots;
 use super::charts::{Chart, MAX_SERIES, Plot, SeriesStyle, parts_of_whole};
+use super::group_steps::GroupSteps;
 use super::memory::memory_parts;
 use crate::error::Result;
-use crate::metrics::{RoleSummary, Run, StepRow};
+use crate::metrics::{RoleSummary, Run};
 use crate::scenario::{Deployment, Scenario, Slo};
 use crate::validate::Metric;
 
-/// The points on a curve over time.
-const TIME_BINS: usize = 240;
-
-/// What tells one worker group's plots from the other's. Both are empty where there is one group.
-#[derive(Default)]
-struct RoleNames {
-    file_prefix: String,
-    title_suffix: String,
-}
-
 pub(super) fn all(deployment: &Deployment, run: &Run) -> Result<Vec<Plot>> {
     let mut plots = vec![latencies(&deployment.scenario, run)?];
+    plots.extend(cache_plots::prompt_tokens(&run.summary)?);
+    let is_split = deployment.groups.len() > 1;
+    let mut link_curves = run.link_curves.iter();
     let mut first_worker = 0;
     for (group, (role_name, role)) in deployment.groups.iter().zip(run.summary.roles()) {
-        let mut names = RoleNames::default();
-        if deployment.groups.len() > 1 {
-            names.file_prefix = format!("{role_name}-");
-            names.title_suffix = format!(", {role_name}");
-        }
         let workers = first_worker..first_worker + group.settings.num_workers();
         first_worker = workers.end;
-        let steps: Vec<&StepRow> = run
-            .steps
-            .iter()
-            .filter(|step| workers.contains(&step.worker))
-            .collect();
+        let steps = GroupSteps::new(run, workers, is_split.then_some(role_name));
 
-        plots.push(load(&steps, &names)?);
-        plots.push(memory(&group.memory, &names)?);
+        plots.push(load(&steps)?);
+        plots.extend(cache_plots::pools(&steps, &group.memory)?);
+        if let Some(curves) = link_curves.next() {
+            plots.extend(cache_plots::links(&steps, curves)?);
+        }
+        plots.push(memory(&group.memory, &steps)?);
         if role.step_time_shares().len() > 0 {
-            plots.push(step_time(role, &names)?);
+            plots.push(step_time(role, &steps)?);
         }
     }
     Ok(plots)
@@ -145,71 +135,37 @@ pub(super) fn named_bounds(
         .collect()
 }
 
-fn load(steps: &[&StepRow], names: &RoleNames) -> Result<Plot> {
-    let suffix = &names.title_suffix;
-    let mut pool = Chart::new(&format!("Pool use{suffix}"), "time, s", "blocks held, %");
-    pool.add(
-        "held",
-        SeriesStyle::Line,
-        over_time(steps, |step| 100.0 * step.load.pool_use()),
-    );
+fn load(group: &GroupSteps) -> Result<Plot> {
+    let mut pool = Chart::new(&group.title("Pool use"), "time, s", "blocks held, %");
+    let held = group.over_time(|step| 100.0 * step.load.pool_use());
+    pool.add("held", SeriesStyle::Line, held);
 
     let mut queue = Chart::new(
-        &format!("Batch and queue{suffix}"),
+        &group.title("Batch and queue"),
         "time, s",
         "requests per worker",
     );
-    let batch = over_time(steps, |step| (step.decodes + step.prefills).into());
+    let batch = group.over_time(|step| (step.decodes + step.prefills).into());
     queue.add("in the batch", SeriesStyle::Line, batch);
-    let waiting = over_time(steps, |step| step.load.waiting.into());
+    let waiting = group.over_time(|step| step.load.waiting.into());
     queue.add("waiting", SeriesStyle::Line, waiting);
-    Chart::plot(&format!("{}load", names.file_prefix), &[pool, queue])
+    Chart::plot(&group.file_name("load"), &[pool, queue])
 }
 
-/// The mean of `value` over the steps in each stretch of time, a long step counting for more.
-fn over_time(steps: &[&StepRow], value: fn(&StepRow) -> f64) -> Vec<(f64, f64)> {
-    let end_s = steps
-        .iter()
-        .map(|step| step.end.secs())
-        .fold(1e-9, f64::max);
-    let bin_s = end_s / TIME_BINS as f64;
-    let mut weighted_sums = [0.0; TIME_BINS + 1];
-    let mut durations = [0.0; TIME_BINS + 1];
-    for step in steps {
-        let bin = (step.start.secs() / bin_s) as usize;
-        let duration = (step.end - step.start).secs();
-        weighted_sums[bin] += duration * value(step);
-        durations[bin] += duration;
-    }
-    // A stretch with no step has no mean, and the chart leaves it out.
-    let point = |bin: usize| (bin as f64 * bin_s, weighted_sums[bin] / durations[bin]);
-    (0..=TIME_BINS).map(point).collect()
-}
-
-fn memory(plan: &MemoryPlan, names: &RoleNames) -> Result<Plot> {
+fn memory(plan: &MemoryPlan, group: &GroupSteps) -> Result<Plot> {
     let parts = memory_parts(plan).filter(|part| !part.is_within_weights);
     let parts: Vec<_> = parts
         .map(|part| (part.name.into(), part.bytes.gib()))
         .collect();
-    let title = format!("Memory of one GPU{}", names.title_suffix);
-    parts_of_whole(
-        &format!("{}memory", names.file_prefix),
-        &title,
-        "GiB",
-        &parts,
-    )
+    let title = group.title("Memory of one GPU");
+    parts_of_whole(&group.file_name("memory"), &title, "GiB", &parts)
 }
 
-fn step_time(role: &RoleSummary, names: &RoleNames) -> Result<Plot> {
+fn step_time(role: &RoleSummary, group: &GroupSteps) -> Result<Plot> {
     let shares = role.step_time_shares().filter(|&(_, share)| share > 0.0);
     let parts: Vec<_> = shares
         .map(|(name, share)| (name.replace('_', " "), 100.0 * share))
         .collect();
-    let title = format!("Where step time goes{}", names.title_suffix);
-    parts_of_whole(
-        &format!("{}step-time", names.file_prefix),
-        &title,
-        "%",
-        &parts,
-    )
+    let title = group.title("Where step time goes");
+    parts_of_whole(&group.file_name("step-time"), &title, "%", &parts)
 }

@@ -3,6 +3,7 @@
 use twinfer_model::Limit;
 
 use super::blocks::Block;
+use super::copies::describe_copies;
 use super::explanation::explain;
 use super::headline::describe_bounds;
 use super::output::{percent, readable};
@@ -40,6 +41,7 @@ pub(super) fn describe_run(scenario: &Scenario, run: &Run) -> Vec<Block> {
         blocks.push(Block::Sentence(FAIR_SHARE_TERM.into()));
     }
     blocks.extend(explain(summary));
+    blocks.extend(describe_copies(summary));
     if summary.roles().len() > 0 {
         blocks.extend(describe_workers(run));
     }
@@ -154,7 +156,7 @@ fn describe_scheduling(summary: &Summary) -> String {
         summary.peak_running,
         percent(summary.peak_pool_use),
         summary.preemptions,
-        100.0 * summary.prefix_hit_rate
+        100.0 * summary.total_hit_rate()
     )
 }
 

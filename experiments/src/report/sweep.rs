@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::blocks::{Block, to_text};
+use super::copies::describe_loss;
 use super::explanation::LENGTHS_ARE_KNOWN;
 use super::headline::describe_evidence;
 use super::output::{Report, percent};
@@ -18,7 +19,7 @@ use crate::out_dir::OutDir;
 use crate::scenario::Scenario;
 use crate::sweep::{PointResult, ShardResult, SweepResult};
 
-/// The most infeasible points that are shown.
+/// The most points that are named as infeasible, or as losing to recomputing.
 const MAX_SHOWN: usize = 12;
 
 /// A sweep's points, and the winner with its launch commands. Its files are `sweep.json`, `points.csv`, plots and a
@@ -171,6 +172,7 @@ fn notes(sweep: &SweepResult, labeller: &Labeller) -> Vec<Block> {
             "{simulated} candidates were simulated, and {pruned} more cannot come near the best one's load."
         ));
     }
+    notes.extend(describe_losses(sweep, labeller));
     notes.extend(describe_infeasible(sweep, labeller));
     notes.into_iter().map(Block::Sentence).collect()
 }
@@ -184,6 +186,26 @@ fn describe_ties(count: usize) -> Option<String> {
     Some(format!(
         "{subject} tied with it: the simulator's error between layouts is larger than their difference."
     ))
+}
+
+/// The points whose copies were slower than computing their tokens again, with the figures of the first seed.
+fn describe_losses(sweep: &SweepResult, labeller: &Labeller) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (index, result) in sweep.finished() {
+        if let Some(loss) = describe_loss(&result.runs[0].summary) {
+            lines.push(match describe(&labeller.labels_at(index)).as_str() {
+                "" => format!("The link {loss}."),
+                name => format!("With {name}, the link {loss}."),
+            });
+        }
+    }
+    if lines.len() > MAX_SHOWN {
+        let others = lines.split_off(MAX_SHOWN).len();
+        lines.push(format!(
+            "It does so at {others} more points; points.csv has their times."
+        ));
+    }
+    lines
 }
 
 fn describe_infeasible(sweep: &SweepResult, labeller: &Labeller) -> Vec<String> {

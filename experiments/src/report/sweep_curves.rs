@@ -2,9 +2,9 @@
 
 use indexmap::IndexMap;
 
-use super::charts::{Chart, MAX_SERIES, Plot, Scale};
+use super::charts::{Chart, MAX_SERIES, Plot, Scale, SeriesStyle};
 use super::run_plots::named_bounds;
-use super::sweep_labels::{Label, Labeller, describe};
+use super::sweep_labels::{HOST_SIZE, Label, Labeller, describe};
 use super::sweep_tables::{Figure, of_class, shown_classes};
 use crate::error::Result;
 use crate::scenario::Slo;
@@ -12,6 +12,9 @@ use crate::sweep::{PointResult, SweepResult};
 
 /// Loads that span more than this factor get a logarithmic axis.
 const MAX_LINEAR_SPAN: f64 = 20.0;
+
+/// Ceilings that differ by less than this, in percent of the prompt tokens, are drawn as one.
+const SAME_CEILING: f64 = 1.0;
 
 /// A latency's file, its title, itself, and the bound that it is held to.
 type Latency = (&'static str, &'static str, Figure, fn(Slo) -> Option<f64>);
@@ -52,6 +55,14 @@ pub(super) fn all(sweep: &SweepResult, labeller: &Labeller) -> Result<Vec<Plot>>
     };
     let scenario = sweep.scenario(&sweep.points[first])?;
     let mut plots = Vec::new();
+    if labeller.is_about_the_cache() {
+        let mean_ttft =
+            curves.latency_chart("Mean TTFT", None, |summary| Some(summary.mean_ttft_ms));
+        plots.push(Chart::plot(
+            "hit-rate",
+            &[curves.hit_rate_chart(), mean_ttft],
+        )?);
+    }
     if scenario.has_slo() {
         let share: Figure = |summary| Some(100.0 * summary.slo_attainment?);
         let mut attainment = curves.chart(
@@ -118,7 +129,10 @@ impl<'a> Curves<'a> {
         for points in by_name.values_mut() {
             points.sort_by(|a, b| a.0.total_cmp(&b.0));
         }
-        let x_label = first_labels[x_column].name.clone();
+        let mut x_label = first_labels[x_column].name.clone();
+        if x_label == HOST_SIZE {
+            x_label = format!("host memory, GiB ({HOST_SIZE})");
+        }
         (by_name.len() <= MAX_SERIES).then_some(Self { x_label, by_name })
     }
 
@@ -135,6 +149,44 @@ impl<'a> Curves<'a> {
         } else {
             Scale::Linear
         }
+    }
+
+    fn hit_rate_chart(&self) -> Chart {
+        let mut chart = self.chart(
+            "Hit rate of all tiers",
+            "prompt tokens, %",
+            Scale::Linear,
+            None,
+            |summary| Some(100.0 * summary.total_hit_rate()),
+        );
+        let ceilings = self.distinct_ceilings();
+        let is_common = ceilings.len() == 1;
+        for (name, points) in ceilings {
+            let name = match is_common {
+                true => "ceiling".into(),
+                false => format!("ceiling of {name}"),
+            };
+            chart.add(&name, SeriesStyle::Guide, points);
+        }
+        chart
+    }
+
+    /// Each with the name of the first curve that has it. Curves of one workload have nearly the same.
+    fn distinct_ceilings(&self) -> Vec<(&str, Vec<(f64, f64)>)> {
+        let percent = of_class(None, |summary| Some(100.0 * summary.ceiling_hit_rate?));
+        let mut ceilings: Vec<(&str, Vec<(f64, f64)>)> = Vec::new();
+        for (name, points) in &self.by_name {
+            let places = points.iter().map(|&(x, result)| (x, result.mean(&percent)));
+            let ceiling: Vec<_> = places.filter(|(_, y)| y.is_finite()).collect();
+            let is_drawn = |&(x, y): &(f64, f64)| {
+                let mut drawn = ceilings.iter().flat_map(|(_, points)| points);
+                drawn.any(|other| other.0 == x && (other.1 - y).abs() < SAME_CEILING)
+            };
+            if !ceiling.iter().all(is_drawn) {
+                ceilings.push((name, ceiling));
+            }
+        }
+        ceilings
     }
 
     fn latency_chart(&self, title: &str, class: Option<&str>, figure: Figure) -> Chart {
@@ -158,6 +210,8 @@ impl<'a> Curves<'a> {
             let place = |&(x, result): &(f64, &PointResult)| {
                 (x, result.mean(&figure), result.ci95(&figure).unwrap_or(0.0))
             };
+            // The only curve has no name of its own, and needs one beside a guide.
+            let name = if name.is_empty() { title } else { name };
             chart.add_with_errors(name, points.iter().map(place).collect());
         }
         chart

@@ -21,7 +21,7 @@ struct Criterion {
     is_more_better: bool,
 }
 
-const CRITERIA: [Criterion; 6] = [
+const CRITERIA: [Criterion; 7] = [
     Criterion {
         name: "SLO attainment",
         column: "% in SLO",
@@ -50,6 +50,16 @@ const CRITERIA: [Criterion; 6] = [
         name: "throughput",
         column: "tok/s",
         figure: |summary| Some(summary.output_throughput),
+        is_more_better: true,
+    },
+    Criterion {
+        name: "hit rate",
+        column: "% hits",
+        figure: |summary| {
+            summary
+                .has_stored_prompts()
+                .then(|| 100.0 * summary.total_hit_rate())
+        },
         is_more_better: true,
     },
     // Latencies are only of the requests that completed.

@@ -5,6 +5,8 @@ use crate::sweep::{Point, SweepResult, is_scheduling_key};
 pub(super) const TOPOLOGY: &str = "topology";
 pub(super) const POLICY: &str = "policy";
 pub(super) const ROUTER: &str = "router";
+const EVICTION: &str = "eviction";
+pub(super) const HOST_SIZE: &str = "kv_offloading_size";
 /// A key with one of these in it is shown as part of the topology.
 const LAYOUT_WORDS: [&str; 3] = ["parallel", "replicas", "num_speculative_tokens"];
 const LOAD_KEYS: [&str; 3] = ["max_concurrency", "request_rate", "rate_multiplier"];
@@ -75,6 +77,14 @@ impl<'a> Labeller<'a> {
         }
     }
 
+    /// Whether the sweep has a lower tier, or varies what the cache keeps. Its hit rates then get more room.
+    pub(super) fn is_about_the_cache(&self) -> bool {
+        let is_of_cache = |key: &&str| key.contains(EVICTION) || key.ends_with(HOST_SIZE);
+        let mut runs = self.sweep.finished().flat_map(|(_, result)| &result.runs);
+        self.other_varying_keys.iter().any(is_of_cache)
+            || runs.any(|run| run.summary.has_stored_prompts())
+    }
+
     pub(super) fn labels_at(&self, index: usize) -> Vec<Label> {
         self.labels(&self.sweep.points[index])
     }
@@ -108,7 +118,7 @@ impl<'a> Labeller<'a> {
 /// As in `TP8, fcfs, max_num_seqs 64`.
 pub(super) fn describe<'a>(labels: impl IntoIterator<Item = &'a Label>) -> String {
     let text = |Label { name, value, .. }: &Label| match name.as_str() {
-        TOPOLOGY | POLICY | ROUTER => value.clone(),
+        TOPOLOGY | POLICY | ROUTER | EVICTION => value.clone(),
         _ => format!("{name} {value}"),
     };
     Vec::from_iter(labels.into_iter().map(text)).join(", ")

@@ -12,6 +12,13 @@ const MAX_DECIMALS: usize = 3;
 
 pub(super) type Figure = fn(&Summary) -> Option<f64>;
 
+/// Those of the storage tier count among the loaded.
+const HITS_BY_TIER: [(&str, Figure); 3] = [
+    ("GPU hits", |summary| Some(summary.prefix_hit_rate)),
+    ("loaded", |summary| Some(summary.host_hit_rate)),
+    ("ceiling", |summary| summary.ceiling_hit_rate),
+];
+
 /// A search shows its best candidates, and a grid every point.
 fn shown_points(sweep: &SweepResult) -> Vec<(usize, &PointResult)> {
     if !sweep.is_search {
@@ -76,39 +83,44 @@ pub(super) fn points_table(sweep: &SweepResult, labeller: &Labeller) -> Option<T
         Some(LoadAxis::Users) => "most users",
         _ => "most req/s",
     };
-    let names = [
+    let hit_columns: &[(&str, Figure)] = match labeller.is_about_the_cache() {
+        true => &HITS_BY_TIER,
+        false => &[("hits", |summary| Some(summary.prefix_hit_rate))],
+    };
+    let mut names = vec![
         most_load,
         "req/s",
         "tok/s/GPU",
         "tok/s/user",
         "TTFT ms",
         "TPOT ms",
-        "hits",
-        "failed",
-        "in SLO",
-        "front",
-        "",
     ];
+    names.extend(hit_columns.iter().map(|(name, _)| name));
+    names.extend(["failed", "in SLO", "front", ""]);
     let row = |(index, result): (usize, &PointResult)| {
         let point = &sweep.points[index];
-        let hit_rate = result.mean(|summary| summary.prefix_hit_rate);
-        let cells = vec![
+        let mut cells = vec![
             describe_max_load(result).unwrap_or_default(),
             describe_mean(result, |summary| summary.request_throughput),
             format!("{:.0}", result.tokens_per_s_per_gpu()),
             format!("{:.1}", result.tokens_per_s_per_user()),
             describe_mean(result, |summary| summary.mean_ttft_ms),
             describe_mean(result, |summary| summary.mean_tpot_ms),
-            if hit_rate > 0.0 {
-                percent(hit_rate)
+        ];
+        for &(_, figure) in hit_columns {
+            let share = result.mean(of_class(None, figure));
+            cells.push(if share > 0.0 {
+                percent(share)
             } else {
                 String::new()
-            },
+            });
+        }
+        cells.extend([
             describe_failures(result).unwrap_or_default(),
             result.slo_attainment().map(percent).unwrap_or_default(),
             if point.pareto { "*" } else { "" }.into(),
             if point.tied { "tied" } else { "" }.into(),
-        ];
+        ]);
         (index, None, cells)
     };
     let mut table = labelled_table(

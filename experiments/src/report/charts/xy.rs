@@ -38,6 +38,8 @@ pub(in crate::report) enum SeriesStyle {
     Guide,
     /// The outline of a pale area, which lies behind the others.
     Band,
+    /// The outline of an area in a colour of its own.
+    Filled,
 }
 
 struct Series {
@@ -106,7 +108,12 @@ impl Chart {
         let coloured = self
             .series
             .iter()
-            .filter(|series| matches!(series.style, SeriesStyle::Line | SeriesStyle::Dots))
+            .filter(|series| {
+                matches!(
+                    series.style,
+                    SeriesStyle::Line | SeriesStyle::Dots | SeriesStyle::Filled
+                )
+            })
             .count();
         let colour = match style {
             SeriesStyle::Guide | SeriesStyle::Rings => GUIDE_COLOUR,
@@ -164,11 +171,30 @@ impl Chart {
 
     /// Adds the area between two curves that run the same way. Series that are added later lie over it.
     pub(in crate::report) fn add_band(&mut self, [low, high]: [Vec<(f64, f64)>; 2]) {
-        self.add(
-            "80% range",
-            SeriesStyle::Band,
-            low.into_iter().chain(high.into_iter().rev()),
-        );
+        self.add("80% range", SeriesStyle::Band, outline(low, high));
+    }
+
+    /// Adds areas that lie on each other, from the bottom up, and a pale one for the `rest` up to a total. All layers
+    /// have their points at the same `x`.
+    pub(in crate::report) fn add_stack<'a>(
+        &mut self,
+        layers: impl Iterator<Item = (&'a str, Vec<(f64, f64)>)>,
+        (rest, total): (&str, f64),
+    ) {
+        let mut floor = Vec::new();
+        for (name, mut top) in layers {
+            top.retain(|&point| self.can_show(point));
+            if floor.is_empty() {
+                floor = level_with(&top, 0.0);
+            }
+            for ((_, y), (_, below)) in top.iter_mut().zip(&floor) {
+                *y += below;
+            }
+            self.add(name, SeriesStyle::Filled, outline(floor, top.clone()));
+            floor = top;
+        }
+        let top = level_with(&floor, total);
+        self.add(rest, SeriesStyle::Band, outline(floor, top));
     }
 
     /// Adds the cumulative distribution of `values`, in percent. With a `range`, a band spans so many times them.
@@ -312,6 +338,16 @@ impl Chart {
     }
 }
 
+/// Around the area between two curves that run the same way.
+fn outline(low: Vec<(f64, f64)>, high: Vec<(f64, f64)>) -> impl Iterator<Item = (f64, f64)> {
+    low.into_iter().chain(high.into_iter().rev())
+}
+
+/// A level line at `y`, as long as `curve`.
+fn level_with(curve: &[(f64, f64)], y: f64) -> Vec<(f64, f64)> {
+    curve.iter().map(|&(x, _)| (x, y)).collect()
+}
+
 impl Series {
     fn draw(&self, axes: &mut Axes, y_axis: &Axis) -> Drawn {
         let points = self.points.iter().copied();
@@ -322,7 +358,7 @@ impl Series {
                 axes.draw_series(points.map(circle(colour.mix(DOT_OPACITY).filled())))?
             }
             SeriesStyle::Rings => axes.draw_series(points.map(circle(colour.into())))?,
-            SeriesStyle::Band => {
+            SeriesStyle::Band | SeriesStyle::Filled => {
                 axes.draw_series([Polygon::new(self.points.clone(), colour.filled())])?
             }
             SeriesStyle::Line => {
