@@ -3,15 +3,20 @@
 use twinfer_model::MemoryPlan;
 use twinfer_scheduler::{Load, StateLayout};
 
-use super::charts::{Chart, Plot, SeriesStyle, parts_of_whole};
+use super::charts::{Chart, Layer, Plot, SeriesStyle, parts_of_whole};
 use super::explanation::{TokenSource, token_sources};
 use super::group_steps::GroupSteps;
 use super::output::readable;
 use crate::error::Result;
 use crate::metrics::{LinkCurves, Summary};
 
-/// A part of what a pool holds: its name, and its blocks.
-type Content = (&'static str, fn(Load) -> u32);
+/// A part of what a pool holds: its name, its place among the colours, and its blocks.
+type Content = (&'static str, usize, fn(Load) -> u32);
+
+// The same kind of content has the same colour in every tier.
+const OF_REQUESTS: usize = 0;
+const CACHED: usize = 1;
+const CACHED_STATES: usize = 2;
 
 /// `None` unless the run has a lower tier and a prefix cache.
 pub(super) fn prompt_tokens(summary: &Summary) -> Result<Option<Plot>> {
@@ -39,8 +44,10 @@ pub(super) fn pools(group: &GroupSteps, plan: &MemoryPlan) -> Result<Option<Plot
     let mut charts = vec![gpu_pool(group, plan)];
     if config.offload_blocks > 0 {
         let contents: [Content; 2] = [
-            ("cached", |load| load.host_blocks - load.swapped_blocks),
-            ("swapped", |load| load.swapped_blocks),
+            ("swapped", OF_REQUESTS, |load| load.swapped_blocks),
+            ("cached", CACHED, |load| {
+                load.host_blocks - load.swapped_blocks
+            }),
         ];
         let blocks = config.offload_blocks;
         charts.push(lower_tier("Host tier", group, plan, blocks, &contents));
@@ -50,7 +57,7 @@ pub(super) fn pools(group: &GroupSteps, plan: &MemoryPlan) -> Result<Option<Plot
             true => "Shared storage tier",
             false => "Storage tier",
         };
-        let contents: [Content; 1] = [("cached", |load| load.storage_blocks)];
+        let contents: [Content; 1] = [("cached", CACHED, |load| load.storage_blocks)];
         let blocks = config.storage_blocks;
         charts.push(lower_tier(name, group, plan, blocks, &contents));
     }
@@ -60,13 +67,15 @@ pub(super) fn pools(group: &GroupSteps, plan: &MemoryPlan) -> Result<Option<Plot
 fn gpu_pool(group: &GroupSteps, plan: &MemoryPlan) -> Chart {
     let config = &plan.scheduler;
     let mut contents: Vec<Content> = vec![
-        ("held", |load| load.used_blocks),
-        ("cached KV", |load| {
+        ("held", OF_REQUESTS, |load| load.used_blocks),
+        ("cached KV", CACHED, |load| {
             load.cached_blocks - load.cached_state_blocks
         }),
     ];
     if matches!(config.state, StateLayout::Shared { .. }) {
-        contents.push(("cached GDN states", |load| load.cached_state_blocks));
+        contents.push(("cached GDN states", CACHED_STATES, |load| {
+            load.cached_state_blocks
+        }));
     }
     let pool_blocks = |load: Load| load.used_blocks + load.free_blocks;
     stacked(&group.title("GPU pool"), group, pool_blocks, &contents)
@@ -91,9 +100,14 @@ fn stacked(
     pool_blocks: impl Fn(Load) -> u32,
     contents: &[Content],
 ) -> Chart {
-    let layer = |&(name, blocks): &Content| {
+    let layer = |&(name, colour, blocks): &Content| {
         let percent = |load| 100.0 * f64::from(blocks(load)) / f64::from(pool_blocks(load));
-        (name, group.over_time(|step| percent(step.load)))
+        let heights = group.over_time(|step| percent(step.load));
+        Layer {
+            name,
+            colour,
+            heights,
+        }
     };
     let mut chart = Chart::new(title, "time, s", "blocks, %");
     chart.add_stack(contents.iter().map(layer), ("empty", 100.0));

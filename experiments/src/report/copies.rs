@@ -7,8 +7,9 @@ use super::output::readable;
 use super::table::Table;
 use crate::metrics::{CopyFigures, CopySummary, Link, Summary};
 
-const TIME_TERMS: &str = "A copy's time includes its wait for the link. The time to recompute is that of the same \
-    tokens in steps of their own, with no wait.";
+const LEAST_SHOWN_PERCENT: f64 = 0.01;
+const TIME_TERMS: &str = "A copy's time includes its wait for the link. The time to recompute is what the same \
+    tokens would add to the steps, with no wait.";
 
 /// A way of getting tokens back to the GPU, beside computing them again.
 struct Contest {
@@ -66,7 +67,10 @@ pub(super) fn describe_copies(summary: &Summary) -> Vec<Block> {
         ));
     }
     if summary.migrations > 0 {
-        sentences.push(format!("Migrations: {}.", summary.migrations));
+        sentences.push(format!(
+            "Migrations: {}. One of a waiting request copies nothing.",
+            summary.migrations
+        ));
     }
     blocks.extend(sentences.into_iter().map(Block::Sentence));
     if !blocks.is_empty() {
@@ -141,9 +145,11 @@ fn copies_table(copies: &CopySummary) -> Option<Table> {
 fn describe_link_use(copies: &CopySummary) -> Option<String> {
     let mut parts = Vec::new();
     for link in Link::ALL {
-        let share = copies.link_use.of(link);
-        if share > 0.0 {
-            parts.push(format!("{} {}%", link.name(), readable(100.0 * share)));
+        let percent = 100.0 * copies.link_use.of(link);
+        if percent >= LEAST_SHOWN_PERCENT {
+            parts.push(format!("{} {}%", link.name(), readable(percent)));
+        } else if percent > 0.0 {
+            parts.push(format!("{} under {LEAST_SHOWN_PERCENT}%", link.name()));
         }
     }
     if parts.is_empty() {

@@ -21,7 +21,7 @@ struct Criterion {
     is_more_better: bool,
 }
 
-const CRITERIA: [Criterion; 7] = [
+const CRITERIA: [Criterion; 6] = [
     Criterion {
         name: "SLO attainment",
         column: "% in SLO",
@@ -52,16 +52,6 @@ const CRITERIA: [Criterion; 7] = [
         figure: |summary| Some(summary.output_throughput),
         is_more_better: true,
     },
-    Criterion {
-        name: "hit rate",
-        column: "% hits",
-        figure: |summary| {
-            summary
-                .has_stored_prompts()
-                .then(|| 100.0 * summary.total_hit_rate())
-        },
-        is_more_better: true,
-    },
     // Latencies are only of the requests that completed.
     Criterion {
         name: "failed requests",
@@ -70,6 +60,14 @@ const CRITERIA: [Criterion; 7] = [
         is_more_better: false,
     },
 ];
+
+/// A further one, for a sweep that is about the cache.
+const HIT_RATE: Criterion = Criterion {
+    name: "hit rate",
+    column: "% hits",
+    figure: |summary| Some(100.0 * summary.total_hit_rate()),
+    is_more_better: true,
+};
 
 /// A point beside its baseline.
 #[derive(Clone, Copy)]
@@ -89,6 +87,10 @@ pub(super) fn paired_differences(sweep: &SweepResult, labeller: &Labeller) -> Ve
                 .filter(|label| label.is_scheduling),
         )
     };
+    let mut criteria = Vec::from(CRITERIA);
+    if labeller.is_about_the_cache() {
+        criteria.push(HIT_RATE);
+    }
     let mut rows = Vec::new();
     let mut by_contest: IndexMap<(String, String), Vec<Pair>> = IndexMap::new();
     for (index, baseline_index) in sweep.baselines() {
@@ -103,23 +105,31 @@ pub(super) fn paired_differences(sweep: &SweepResult, labeller: &Labeller) -> Ve
             own,
             baseline,
         };
-        rows.extend(pair.rows());
+        rows.extend(pair.rows(&criteria));
         by_contest
             .entry((name_at(index), name_at(baseline_index)))
             .or_default()
             .push(pair);
     }
-    let Some(table) = labelled_table(labeller, &CRITERIA.map(|each| each.column), rows) else {
+    let columns: Vec<_> = criteria.iter().map(|each| each.column).collect();
+    let Some(table) = labelled_table(labeller, &columns, rows) else {
         return Vec::new();
     };
 
     let mut blocks = vec![Block::Heading("Paired differences")];
     if by_contest.len() <= MAX_VERDICTS {
         for ((contender, baseline), pairs) in &by_contest {
-            blocks
-                .push(format!("{contender} against {baseline}: {}.", verdict(pairs, None)).into());
+            blocks.push(
+                format!(
+                    "{contender} against {baseline}: {}.",
+                    verdict(pairs, &criteria, None)
+                )
+                .into(),
+            );
             for class in shown_classes(pairs[0].own) {
-                blocks.push(format!("  For {class}: {}.", verdict(pairs, Some(class))).into());
+                blocks.push(
+                    format!("  For {class}: {}.", verdict(pairs, &criteria, Some(class))).into(),
+                );
             }
         }
     }
@@ -132,13 +142,18 @@ pub(super) fn paired_differences(sweep: &SweepResult, labeller: &Labeller) -> Ve
 
 impl<'a> Pair<'a> {
     /// One for all requests, and one for each class.
-    fn rows(self) -> impl Iterator<Item = (usize, Option<&'a str>, Vec<String>)> {
+    fn rows(
+        self,
+        criteria: &[Criterion],
+    ) -> impl Iterator<Item = (usize, Option<&'a str>, Vec<String>)> {
         let classes = [None]
             .into_iter()
             .chain(shown_classes(self.own).into_iter().map(Some));
         classes.map(move |class| {
-            let cells = CRITERIA.map(|each| self.cell(of_class(class, each.figure)));
-            (self.index, class, cells.into())
+            let cells = criteria
+                .iter()
+                .map(|each| self.cell(of_class(class, each.figure)));
+            (self.index, class, cells.collect())
         })
     }
 
@@ -161,11 +176,11 @@ impl<'a> Pair<'a> {
 }
 
 /// As in `better in mean TTFT; worse in throughput (1 of 4 points)`.
-fn verdict(pairs: &[Pair], class: Option<&str>) -> String {
+fn verdict(pairs: &[Pair], criteria: &[Criterion], class: Option<&str>) -> String {
     let mut clauses = Vec::new();
     for (word, is_better) in [("better", true), ("worse", false)] {
         let mut places = Vec::new();
-        for criterion in &CRITERIA {
+        for criterion in criteria {
             match pairs
                 .iter()
                 .filter(|pair| pair.is_better(criterion, class) == Some(is_better))

@@ -29,6 +29,8 @@ pub(super) const BUILT_IN: &[(&str, &str)] = &built_in![
     "edf-study",
     "longest-prefix-study",
     "affinity-study",
+    "offload-study",
+    "host-memory-study",
     "llama8b-h100",
     "smollm2-cpu"
 ];

@@ -28,6 +28,15 @@ fn files_of_format_1_still_open() {
 }
 
 #[test]
+fn a_summary_of_format_1_reads_as_one_with_no_lower_tier() {
+    let summary: twinfer::metrics::Summary =
+        serde_json::from_value(read_json(format!("{KEPT}/summary.json"))).unwrap();
+    assert_eq!(summary.completed, 3);
+    assert_eq!((summary.host_hit_rate, summary.swaps), (0.0, 0));
+    assert_eq!((summary.ceiling_hit_rate, summary.copies), (None, None));
+}
+
+#[test]
 fn a_later_format_is_refused_by_name() {
     let folder = TempDir::new().unwrap();
     let later = |name: &str| {

@@ -1,6 +1,7 @@
 //! The commands, as users call them.
 
 mod bad_input;
+mod cache_reports;
 mod calibrate;
 mod clusters;
 mod explanations;

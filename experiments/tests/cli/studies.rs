@@ -61,6 +61,74 @@ fn each_study_shows_where_its_policy_wins_and_where_it_loses() {
     }
 }
 
+fn total_hit_rate(summary: &Value) -> f64 {
+    number(&summary["prefix_hit_rate"]) + number(&summary["host_hit_rate"])
+}
+
+#[test]
+fn a_host_tier_nears_the_ceiling_and_lowers_ttft_but_loses_behind_a_slow_link() {
+    let folder = TempDir::new().unwrap();
+    let result = sweep(
+        "offload-study",
+        &format!("--out {}", folder.path().display()),
+    );
+    let [none, _, fast, slow] = [0, 1, 2, 3].map(|index| &result["points"][index]["summary"]);
+    let ceiling = number(&fast["ceiling_hit_rate"]);
+    assert!(total_hit_rate(none) < 0.5 * ceiling);
+    assert!((0.97 * ceiling..=ceiling).contains(&total_hit_rate(fast)));
+    let ttft = |summary: &Value| number(&summary["mean_ttft_ms"]);
+    assert!(ttft(fast) < 0.5 * ttft(none));
+    assert!(ttft(slow) > 2.0 * ttft(none));
+
+    let read = |file: &str| std::fs::read_to_string(folder.path().join(file)).unwrap();
+    let page = read("report.html");
+    assert_eq!(page.matches("loses to recomputing").count(), 1);
+    assert!(page.contains("With kv_offloading_size 256, pcie_gb_per_s 2, the link loses"));
+    assert!(page.contains(">ceiling</th>"));
+    let chart = read("hit-rate.svg");
+    for words in ["host memory, GiB", "pcie_gb_per_s 2", "Mean TTFT"] {
+        assert!(chart.contains(words), "{words}");
+    }
+    assert_eq!(chart.matches("ceiling").count(), 1);
+}
+
+#[test]
+fn the_study_of_host_memory_says_where_to_get_its_trace() {
+    assert_refused(
+        "sweep host-memory-study",
+        &["kvcache-ai/Mooncake", "workload.trace"],
+    );
+}
+
+#[test]
+#[ignore = "needs TWINFER_REFERENCE_DIR"]
+fn on_mooncakes_trace_more_host_memory_hits_more_under_every_eviction_policy() {
+    let trace = reference("data/traces/mooncake_conversation_trace.jsonl");
+    let options = format!("--set workload.trace={}", trace.display());
+    let result = sweep("host-memory-study", &options);
+    for eviction in ["lru", "lfu", "marconi", "pin"] {
+        let points = result["points"].as_array().unwrap().iter();
+        let summaries: Vec<&Value> = points
+            .filter(|point| point["settings"]["engine.eviction"] == eviction)
+            .map(|point| &point["summary"])
+            .collect();
+        let hit_rates: Vec<f64> = summaries.iter().copied().map(total_hit_rate).collect();
+        assert!(hit_rates.is_sorted(), "{eviction}: {hit_rates:?}");
+
+        let least = summaries[0];
+        let most = summaries[summaries.len() - 1];
+        let ceiling = number(&most["ceiling_hit_rate"]);
+        assert!(total_hit_rate(least) < 0.25 * ceiling, "{eviction}");
+        assert!(
+            (0.8 * ceiling..ceiling).contains(&total_hit_rate(most)),
+            "{eviction}"
+        );
+        assert!(number(&most["mean_ttft_ms"]) < 0.85 * number(&least["mean_ttft_ms"]));
+        // The server keeps up even with no host tier.
+        assert_near(&least["duration"], number(&most["duration"]), 0.01);
+    }
+}
+
 #[test]
 fn vtc_shields_a_light_tenant_from_a_flood_and_jains_index_shows_it() {
     let [fcfs, vtc] = ["fcfs", "vtc"]

@@ -13,4 +13,4 @@ pub(super) use bars::parts_of_whole;
 pub(super) use canvas::{MAX_SERIES, Plot};
 #[cfg(feature = "engine")]
 pub(super) use multiples::Multiples;
-pub(super) use xy::{Chart, SeriesStyle};
+pub(super) use xy::{Chart, Layer, SeriesStyle};

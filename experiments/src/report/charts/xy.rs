@@ -38,8 +38,6 @@ pub(in crate::report) enum SeriesStyle {
     Guide,
     /// The outline of a pale area, which lies behind the others.
     Band,
-    /// The outline of an area in a colour of its own.
-    Filled,
 }
 
 struct Series {
@@ -49,6 +47,15 @@ struct Series {
     points: Vec<(f64, f64)>,
     /// Each as its `x`, its `y` and half its height.
     error_bars: Vec<(f64, f64, f64)>,
+}
+
+/// One area of a stack.
+pub(in crate::report) struct Layer {
+    pub(in crate::report) name: &'static str,
+    /// By its place among the colours.
+    pub(in crate::report) colour: usize,
+    /// Its own height at each `x`.
+    pub(in crate::report) heights: Vec<(f64, f64)>,
 }
 
 /// A dashed line across the chart, such as an SLO.
@@ -108,12 +115,7 @@ impl Chart {
         let coloured = self
             .series
             .iter()
-            .filter(|series| {
-                matches!(
-                    series.style,
-                    SeriesStyle::Line | SeriesStyle::Dots | SeriesStyle::Filled
-                )
-            })
+            .filter(|series| matches!(series.style, SeriesStyle::Line | SeriesStyle::Dots))
             .count();
         let colour = match style {
             SeriesStyle::Guide | SeriesStyle::Rings => GUIDE_COLOUR,
@@ -176,13 +178,14 @@ impl Chart {
 
     /// Adds areas that lie on each other, from the bottom up, and a pale one for the `rest` up to a total. All layers
     /// have their points at the same `x`.
-    pub(in crate::report) fn add_stack<'a>(
+    pub(in crate::report) fn add_stack(
         &mut self,
-        layers: impl Iterator<Item = (&'a str, Vec<(f64, f64)>)>,
+        layers: impl Iterator<Item = Layer>,
         (rest, total): (&str, f64),
     ) {
         let mut floor = Vec::new();
-        for (name, mut top) in layers {
+        for layer in layers {
+            let mut top = layer.heights;
             top.retain(|&point| self.can_show(point));
             if floor.is_empty() {
                 floor = level_with(&top, 0.0);
@@ -190,11 +193,25 @@ impl Chart {
             for ((_, y), (_, below)) in top.iter_mut().zip(&floor) {
                 *y += below;
             }
-            self.add(name, SeriesStyle::Filled, outline(floor, top.clone()));
+            self.add_area(
+                layer.name,
+                COLOURS[layer.colour],
+                outline(floor, top.clone()),
+            );
             floor = top;
         }
         let top = level_with(&floor, total);
-        self.add(rest, SeriesStyle::Band, outline(floor, top));
+        self.add_area(rest, BAND_COLOUR, outline(floor, top));
+    }
+
+    fn add_area(
+        &mut self,
+        name: &str,
+        colour: RGBColor,
+        outline: impl Iterator<Item = (f64, f64)>,
+    ) {
+        self.add(name, SeriesStyle::Band, outline);
+        self.series.last_mut().expect("it was just added").colour = colour;
     }
 
     /// Adds the cumulative distribution of `values`, in percent. With a `range`, a band spans so many times them.
@@ -358,7 +375,7 @@ impl Series {
                 axes.draw_series(points.map(circle(colour.mix(DOT_OPACITY).filled())))?
             }
             SeriesStyle::Rings => axes.draw_series(points.map(circle(colour.into())))?,
-            SeriesStyle::Band | SeriesStyle::Filled => {
+            SeriesStyle::Band => {
                 axes.draw_series([Polygon::new(self.points.clone(), colour.filled())])?
             }
             SeriesStyle::Line => {

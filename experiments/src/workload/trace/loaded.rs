@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::classes::unify_spellings;
 use super::conversations::{add_histories, fill_in_times, find_parents};
+use super::public::check_downloaded;
 use super::rows::{Dialect, FileRows, Link};
 use super::units::{attach_hash_ids, convert_times};
 use super::{csv, json};
@@ -27,6 +28,7 @@ pub(in crate::workload) struct Trace {
 
 impl Trace {
     pub(in crate::workload) fn read(path: &Path, settings: &WorkloadSettings) -> Result<Self> {
+        check_downloaded(path)?;
         let text = read_text(path, MAX_DATA_MIB)?;
         let fingerprint = BuildHasherDefault::<DefaultHasher>::new().hash_one(&text);
         let mut rows = parse(&text)?;

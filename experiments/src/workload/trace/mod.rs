@@ -9,6 +9,7 @@ mod conversations;
 mod csv;
 mod json;
 mod loaded;
+mod public;
 mod rows;
 mod script;
 mod units;
