@@ -204,3 +204,17 @@ impl Observer for Collector<'_> {
         }
     }
 }
+
+#[cfg(all(test, feature = "engine"))]
+mod tests {
+    use super::*;
+    use crate::scenario::ScenarioBuilder;
+
+    #[test]
+    fn a_servers_client_knows_no_ceiling() {
+        let scenario = ScenarioBuilder::load("vtc-study").unwrap().build().unwrap();
+        let summary = Collector::for_client(&scenario).finish_as_client().summary;
+        assert_eq!(summary.ceiling_hit_rate, None);
+        assert_eq!(summary.class("light").unwrap().ceiling_hit_rate, None);
+    }
+}

@@ -189,7 +189,7 @@ fn the_report_says_whether_the_link_beats_recomputing_with_both_times() {
     let fast = Results::with(HOST).read("report.html");
     assert!(fast.contains("The link beats recomputing") && !fast.contains("loses"));
 
-    let slow = Results::with(&format!("{HOST} hardware.pcie_gb_per_s=0.5"));
+    let slow = Results::with(&format!("{HOST} hardware.pcie_gb_per_s=0.1"));
     let verdict = format!(
         "loses to recomputing: a load takes {:.0} ms, and computing the same tokens {:.1} ms",
         slow.copies("load", "mean_ms"),
@@ -261,7 +261,7 @@ fn a_programs_observer_sees_copies_and_stalls() {
 
     let builder = twinfer::ScenarioBuilder::from_toml(OVERFLOWING).unwrap();
     let builder = builder.set("engine.kv_offloading_size", 64).unwrap();
-    let builder = builder.set("hardware.pcie_gb_per_s", 0.5).unwrap();
+    let builder = builder.set("hardware.pcie_gb_per_s", 0.1).unwrap();
     let mut seen = Seen::default();
     let options = twinfer::RunOptions::new().observer(&mut seen);
     let run = twinfer::simulate_with(&builder.build().unwrap(), options).unwrap();
