@@ -41,7 +41,7 @@ impl<'a> Assessment<'a> {
     /// The grade of the scenario's simulation, and the reasons.
     pub(crate) fn evidence(&self, summary: &Summary) -> Evidence {
         let mut evidence = self.of_steps(summary);
-        if self.has_host_tier || has_migrated_caches(summary) {
+        if self.has_host_tier || summary.migrations > 0 {
             evidence.grade = evidence.grade.max(Grade::Near);
             let reason =
                 "The times of the cache's copies are assumed from the links' rates, not measured.";
@@ -250,11 +250,6 @@ impl<'a> Assessment<'a> {
             None => String::new(),
         }
     }
-}
-
-/// With one role and no host tier, only a migration puts a request in transfer.
-fn has_migrated_caches(summary: &Summary) -> bool {
-    summary.roles().count() == 1 && summary.mean_transfer_ms > Some(0.0)
 }
 
 /// A figure of the profile's track record or, if that lacks it, of the built-in one.

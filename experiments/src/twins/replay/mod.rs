@@ -18,6 +18,7 @@ use crate::scenario::Registry;
 /// What [`replay`] found, by the kind of file.
 #[derive(Debug)]
 #[non_exhaustive]
+#[expect(clippy::large_enum_variant, reason = "a replay gives one")]
 pub enum Replay {
     /// Steps that were recorded from vLLM's scheduler.
     Vllm(VllmReplay),
