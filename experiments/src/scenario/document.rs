@@ -31,6 +31,8 @@ pub(super) const BUILT_IN: &[(&str, &str)] = &built_in![
     "affinity-study",
     "offload-study",
     "host-memory-study",
+    "swap-study",
+    "migration-study",
     "llama8b-h100",
     "smollm2-cpu"
 ];

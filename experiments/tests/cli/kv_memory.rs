@@ -155,3 +155,39 @@ fn a_run_with_copies_says_that_their_times_are_assumed() {
         "{tiered}"
     );
 }
+
+#[test]
+fn a_prefill_worker_whose_loaded_request_waits_for_a_transfer_has_not_stalled() {
+    let folder = TempDir::new().unwrap();
+    let scenario = write(
+        &folder,
+        "split.toml",
+        r#"
+        model.name = "qwen3.5-27b"
+        prefill.replicas = 1
+        decode.replicas = 2
+
+        [engine]
+        preset = "vllm-0.26"
+        tensor_parallel_size = 2
+        enable_prefix_caching = true
+        max_model_len = 8192
+        max_num_seqs = 16
+        kv_cache_memory_bytes = 2_500_000_000
+        kv_offloading_size = 4
+        preemption_mode = "swap"
+
+        [workload]
+        turns = 3
+        num_conversations = 40
+        input_len = [300, 1500]
+        output_len = [100, 900]
+        request_rate = 10
+        think_time_s = 1
+        "#,
+    );
+    let summary = json(&format!("simulate {scenario} --set report.interval=false"));
+    assert!(number(&summary["swaps"]) > 0.0, "{summary}");
+    assert_eq!(summary["completed"], 120);
+    assert_eq!(summary["fcfs_takeovers"], 0);
+}

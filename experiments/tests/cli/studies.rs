@@ -38,6 +38,7 @@ fn each_study_shows_where_its_policy_wins_and_where_it_loses() {
             ("classes.others.mean_ttft_ms", 10_000.0),
         ),
         ("affinity", ("mean_ttft_ms", 1000.0), ("p99_ttft_ms", 100.0)),
+        ("swap", ("p99_itl_ms", 30.0), ("p99_itl_ms", 30.0)),
     ] {
         let result = sweep(&format!("{study}-study"), "--seeds 1");
         let (key, least) = falls_by_much;
@@ -307,5 +308,20 @@ fn no_table_is_wider_than_a_terminal() {
             .filter(|line| line.starts_with('│'))
             .map(|line| line.chars().count());
         assert!((80..=120).contains(&widths.max().unwrap()), "{stdout}");
+    }
+}
+
+#[test]
+fn migration_spares_most_preemptions_and_cuts_the_tail_of_ttft() {
+    let under = |router: &str| {
+        json(&format!(
+            "simulate migration-study --set report.interval=false --set engine.router={router}"
+        ))
+    };
+    let (fixed, moving) = (under("least-loaded"), under("llumnix"));
+    assert!(number(&moving["migrations"]) > 0.0 && moving["completed"] == fixed["completed"]);
+    for key in ["preemptions", "p99_ttft_ms"] {
+        let (before, after) = (number(&fixed[key]), number(&moving[key]));
+        assert!(after < 0.7 * before, "{key}: {before} to {after}");
     }
 }
