@@ -9,9 +9,10 @@ const TUTORIAL: &str = "docs/tutorial.md";
 const OWN_KERNELS: &str = "docs/own-kernels.md";
 
 /// The manual's Rust is quoted from these, which are compiled.
-const EXAMPLES: [&str; 4] = [
+const EXAMPLES: [&str; 5] = [
     include_str!("../../examples/stateful.rs"),
     include_str!("../../examples/aging.rs"),
+    include_str!("../../examples/kv_memory.rs"),
     include_str!("../../examples/predictor.rs"),
     include_str!("../../examples/own_kernel.rs"),
 ];
