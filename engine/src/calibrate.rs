@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use twinfer_model::Op;
 use twinfer_model::backend::{Call, Segment, StepParts};
-use twinfer_scheduler::StateLayout;
+use twinfer_scheduler::{BlockKind, StateLayout};
 
 use crate::error::Result;
 use crate::runner::{ModelInput, Runner};
@@ -20,6 +20,8 @@ const MAX_SERIES_SIZE: u32 = 1 << 17;
 const MAX_ROUNDS: usize = 9;
 /// No call is taken to be faster than this, even if the clock says that it took no time.
 const MIN_CALL_MICROS: f64 = 0.01;
+/// The most blocks whose copies are timed.
+const MAX_COPIED_BLOCKS: u32 = 32;
 /// The cached tokens of the decodes in whole steps. They are few, so that attention takes little of the time.
 const SHORT_CONTEXT: u32 = 32;
 /// The sequences, and the new tokens of each, for which attention is timed over growing contexts.
@@ -46,6 +48,8 @@ pub struct Calibration {
     pub gap_micros: f64,
     /// Launching one call, on a backend that does not wait for it.
     pub launch_micros: f64,
+    /// The rate at which blocks of the pool go to the host and back, if the clock can tell.
+    pub copy_gb_per_s: Option<f64>,
     /// The fast kernels that failed a trial, so that slower ones were timed in their place.
     pub failed_trials: Vec<String>,
 }
@@ -145,8 +149,27 @@ impl Runner {
             .collect();
         Ok(Calibration {
             timings,
+            copy_gb_per_s: self.time_block_copies()?,
             ..self.time_overheads()?
         })
+    }
+
+    /// In GB/s, which is bytes per nanosecond. All blocks are on the host at once, as in a host tier.
+    fn time_block_copies(&mut self) -> Result<Option<f64>> {
+        let blocks = 0..self.config.num_blocks.min(MAX_COPIED_BLOCKS);
+        self.wait_for_device()?;
+        let started = Instant::now();
+        let mut on_host = Vec::new();
+        for block in blocks.clone() {
+            on_host.push(self.read_block(BlockKind::Attention, block)?);
+        }
+        for (block, bytes) in blocks.zip(&on_host) {
+            self.write_block(BlockKind::Attention, block, bytes)?;
+        }
+        self.wait_for_device()?;
+        let nanos = started.elapsed().as_nanos();
+        let bytes_both_ways = 2 * on_host.iter().map(Vec::len).sum::<usize>();
+        Ok((nanos > 0).then(|| bytes_both_ways as f64 / nanos as f64))
     }
 
     /// Shows the backend every list of calls that may be timed.
@@ -242,6 +265,7 @@ impl Runner {
             }
         }
         Ok(Calibration {
+            copy_gb_per_s: None,
             timings: Vec::new(),
             gap_micros: median(gaps),
             launch_micros: if is_gpu { median(launches) } else { 0.0 },

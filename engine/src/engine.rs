@@ -1,7 +1,6 @@
 //! The step loop: schedule, run, complete. Schedulers stay on the caller's thread, and ranks run on their own.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::{Duration, Instant};
@@ -9,31 +8,32 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxHashMap, FxHashSet};
 use twinfer_model::Vision;
 use twinfer_scheduler::{
-    Arrival, Arrivals, Batch, BlockHash, Cluster, Emitted, Event, Load, Nanos, Observer, RequestId,
-    StepCost, StepRecord, StepShape, TransferRecord,
+    Arrival, Arrivals, Batch, BlockHash, Cluster, Config, CopyId, Emitted, Event, Load, Nanos,
+    Observer, RequestId, StepCost, StepRecord, StepShape,
 };
 
 use crate::error::{EngineError, Result};
+use crate::open_copies::OpenCopy;
+use crate::open_transfers::CacheTransfer;
 use crate::play::play_arrivals;
 use crate::rank_threads::{EngineMessage, FinishedStep, RankCommand, RankThreads};
 use crate::request::{Submission, Token};
 use crate::runner::GraphReport;
 use crate::scheduler_output::{ScheduledRequest, SchedulerOutput};
 use crate::transcript::Transcript;
-use crate::transfer::{CacheLocation, HostCache};
 use crate::twin::{Twin, Waker};
 use crate::worker::Worker;
 
 /// Serves requests with a cluster's schedulers and a worker for each.
 pub struct Engine {
-    cluster: Cluster,
-    workers: Vec<WorkerHandle>,
+    pub(crate) cluster: Cluster,
+    pub(crate) workers: Vec<WorkerHandle>,
     messages: Receiver<EngineMessage>,
     waker: Waker,
-    started: Instant,
+    pub(crate) started: Instant,
     /// The requests that have not been reported as ended.
     requests: FxHashMap<RequestId, Arc<Submission>>,
-    transfers: FxHashMap<RequestId, CacheTransfer>,
+    pub(crate) transfers: FxHashMap<RequestId, CacheTransfer>,
     vocab_size: usize,
     /// The vision tower, if every worker has loaded it.
     tower: Option<Vision>,
@@ -42,11 +42,13 @@ pub struct Engine {
 }
 
 /// A running worker, and what has been asked of it.
-struct WorkerHandle {
-    ranks: RankThreads,
-    cost: Box<dyn StepCost + Send>,
+pub(crate) struct WorkerHandle {
+    pub(crate) ranks: RankThreads,
+    pub(crate) cost: Box<dyn StepCost + Send>,
     /// The steps that have been scheduled and have not come back, the oldest first.
-    in_flight: VecDeque<(StepShape, Load)>,
+    pub(crate) in_flight: VecDeque<(StepShape, Load)>,
+    /// The copies that its scheduler has planned, and has not been told the end of.
+    pub(crate) copies: FxHashMap<CopyId, OpenCopy>,
     /// When the worker's scheduler should next be asked for a step.
     schedule_at: Option<Nanos>,
     /// The images in the ranks' encoder caches.
@@ -59,22 +61,15 @@ impl WorkerHandle {
             ranks: RankThreads::start(index, worker.ranks, engine),
             cost: worker.cost,
             in_flight: VecDeque::new(),
+            copies: FxHashMap::default(),
             schedule_at: None,
             encoded_images: FxHashSet::default(),
         }
     }
-}
 
-/// A request's cache on its way from a prefill to a decode worker.
-struct CacheTransfer {
-    start: Nanos,
-    receiver: usize,
-    /// The tokens whose KV moves. The receiver has found those before them in its prefix cache.
-    tokens: Range<u32>,
-    /// The sender's ranks that have yet to export their part.
-    missing_ranks: usize,
-    cache: HostCache,
-    bytes: u64,
+    fn is_due(&self, now: Nanos) -> bool {
+        self.schedule_at.is_some_and(|time| time <= now)
+    }
 }
 
 impl Engine {
@@ -130,13 +125,17 @@ impl Engine {
         self.waker.clone()
     }
 
-    /// Whether every request has been reported as ended, and every step has come back.
+    /// Whether every request has been reported as ended, and every step and copy has come back.
     pub fn is_idle(&self) -> bool {
-        self.requests.is_empty()
-            && self
-                .workers
-                .iter()
-                .all(|worker| worker.in_flight.is_empty())
+        self.requests.is_empty() && (0..self.workers.len()).all(|index| self.is_worker_idle(index))
+    }
+
+    fn is_worker_idle(&self, index: usize) -> bool {
+        let worker = &self.workers[index];
+        // A request's last blocks are stored by the plan after its end.
+        let has_host_tier = self.cluster.scheduler(index).config().offload_blocks > 0;
+        let may_plan_stores = has_host_tier && worker.is_due(self.now());
+        worker.in_flight.is_empty() && worker.copies.is_empty() && !may_plan_stores
     }
 
     /// Queues a request. One that cannot be served ends with the reason, which [`Engine::advance`] reports.
@@ -153,8 +152,9 @@ impl Engine {
         assert!(previous.is_none(), "a request's id is used once");
 
         let now = self.now();
-        let block_hashes = |block_size| request.block_hashes(block_size);
-        self.cluster.add(now, request.describe(), block_hashes);
+        let block_hashes = |config: &Config| request.block_hashes_for(config);
+        self.cluster
+            .add_with_hashes_for(now, request.describe(), block_hashes);
         if let Some(problem) = &problem {
             self.cluster.abort(now, request.id, Some(problem));
         }
@@ -165,7 +165,7 @@ impl Engine {
         self.cluster.abort(self.now(), id, reason);
     }
 
-    /// Keeps the workers busy until a step has ended, a request has ended, the time is `until`, or the engine is
+    /// Keeps the workers busy until a step, a copy or a request has ended, the time is `until`, or the engine is
     /// woken. Returns the step's tokens, whose requests `observer` may already have seen end.
     pub fn advance(
         &mut self,
@@ -173,9 +173,11 @@ impl Engine {
         observer: &mut dyn Observer,
     ) -> Result<Vec<Token>> {
         let open_requests = self.requests.len();
+        let was_idle = self.is_idle();
         self.schedule_due_workers(observer);
         let has_any_ended = self.requests.len() < open_requests;
-        let timeout = if has_any_ended {
+        let has_become_idle = !was_idle && self.is_idle();
+        let timeout = if has_any_ended || has_become_idle {
             Duration::ZERO
         } else {
             self.time_until_due(until)
@@ -186,6 +188,8 @@ impl Engine {
             Ok(EngineMessage::StepFinished(step)) => tokens = self.complete_step(step, observer),
             Ok(EngineMessage::CacheExported(id, part)) => self.forward_cache(id, part),
             Ok(EngineMessage::CacheImported(id)) => self.finish_transfer(id, observer),
+            Ok(EngineMessage::MigrantExported(part, report)) => self.forward_migrant(part, report),
+            Ok(EngineMessage::CopyFinished(report)) => self.finish_copy(report, observer),
             Ok(EngineMessage::RankFailed(error)) => {
                 for worker in &mut self.workers {
                     worker.ranks.detach();
@@ -223,8 +227,7 @@ impl Engine {
                 self.cluster.wake(now);
             }
             self.handle_events(observer);
-            let is_due = |worker: &WorkerHandle| worker.schedule_at.is_some_and(|time| time <= now);
-            let Some(index) = self.workers.iter().position(is_due) else {
+            let Some(index) = self.workers.iter().position(|worker| worker.is_due(now)) else {
                 return;
             };
             self.workers[index].schedule_at = None;
@@ -236,8 +239,25 @@ impl Engine {
         }
     }
 
-    /// Asks a worker's scheduler for a step, and sends it to the ranks.
+    /// Asks a worker's scheduler for a step, and sends it to the ranks with its copies. Ranks carry out their commands
+    /// in order, so every copy is as good as flushed.
     fn schedule_step(&mut self, now: Nanos, index: usize) {
+        let step = self.plan_step(now, index);
+        let copies = self.cluster.take_copies(index).unwrap_or_default();
+        for copy in copies.before_batch.into_iter().chain(copies.loads) {
+            self.start_copy(now, index, copy);
+        }
+        if let Some(step) = step {
+            self.workers[index]
+                .ranks
+                .broadcast(RankCommand::ExecuteModel(step));
+        }
+        for copy in copies.after_batch {
+            self.start_copy(now, index, copy);
+        }
+    }
+
+    fn plan_step(&mut self, now: Nanos, index: usize) -> Option<SchedulerOutput> {
         let worker = &mut self.workers[index];
         let copy_batch = |batch: Batch| {
             let mut shape = StepShape::default();
@@ -258,15 +278,16 @@ impl Engine {
                 let evicted = worker
                     .encoded_images
                     .extract_if(|&hash| !scheduler.is_encoded(hash));
-                worker
-                    .ranks
-                    .broadcast(RankCommand::ExecuteModel(SchedulerOutput {
-                        requests,
-                        evicted_images: evicted.collect(),
-                    }));
                 worker.schedule_at = Some(now);
+                Some(SchedulerOutput {
+                    requests,
+                    evicted_images: evicted.collect(),
+                })
             }
-            Err(idle_until) => worker.schedule_at = idle_until,
+            Err(idle_until) => {
+                worker.schedule_at = idle_until;
+                None
+            }
         }
     }
 
@@ -327,61 +348,6 @@ impl Engine {
             }
         }
     }
-
-    /// A rank carries out its commands in order, so blocks that are held now keep their content until it has exported
-    /// them. A request that has ended in the meantime holds none.
-    fn start_transfer(&mut self, id: RequestId, sender: usize, receiver: usize, num_tokens: u32) {
-        let source = self.cluster.scheduler(sender).held(id);
-        let destination = self.cluster.scheduler(receiver).held(id);
-        let (Some(source), Some(destination)) = (source, destination) else {
-            return;
-        };
-        let tokens = destination.cached_tokens.min(num_tokens)..num_tokens;
-        let ranks = &self.workers[sender].ranks;
-        ranks.broadcast(RankCommand::ExportCache(
-            id,
-            CacheLocation::new(source, tokens.clone()),
-        ));
-        let transfer = CacheTransfer {
-            start: self.now(),
-            receiver,
-            tokens,
-            missing_ranks: ranks.num_ranks(),
-            cache: HostCache::default(),
-            bytes: 0,
-        };
-        self.transfers.insert(id, transfer);
-    }
-
-    /// Takes one rank's part of a cache. With the last part, the whole goes to the receiver's ranks.
-    fn forward_cache(&mut self, id: RequestId, part: HostCache) {
-        let Some(transfer) = self.transfers.get_mut(&id) else {
-            return;
-        };
-        transfer.cache.extend(part);
-        transfer.missing_ranks -= 1;
-        if transfer.missing_ranks > 0 {
-            return;
-        }
-        let Some(destination) = self.cluster.scheduler(transfer.receiver).held(id) else {
-            return;
-        };
-        let cache = std::mem::take(&mut transfer.cache);
-        transfer.bytes = cache.values().map(|bytes| bytes.len() as u64).sum();
-        let location = CacheLocation::new(destination, transfer.tokens.clone());
-        let ranks = &self.workers[transfer.receiver].ranks;
-        ranks.broadcast(RankCommand::ImportCache(id, location, cache));
-    }
-
-    fn finish_transfer(&mut self, id: RequestId, observer: &mut dyn Observer) {
-        let Some(transfer) = self.transfers.remove(&id) else {
-            return;
-        };
-        let now = self.now();
-        let time = now - transfer.start;
-        observer.transfer(&TransferRecord::new(time, [time; 2], transfer.bytes));
-        self.cluster.transferred(now, id);
-    }
 }
 
 fn check_workers(cluster: &Cluster, workers: &[Worker]) -> Result<()> {
@@ -402,6 +368,9 @@ fn check_workers(cluster: &Cluster, workers: &[Worker]) -> Result<()> {
             config, &runner.config,
             "a scheduler hands out its worker's blocks"
         );
+        if config.storage_blocks > 0 {
+            return Err(EngineError::Unsupported("a storage tier".into()));
+        }
     }
     Ok(())
 }

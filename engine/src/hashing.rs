@@ -7,7 +7,7 @@
 use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::sync::LazyLock;
 
-use twinfer_scheduler::BlockHash;
+use twinfer_scheduler::{BlockHash, Config};
 
 static SECRET_KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
@@ -18,7 +18,30 @@ pub(crate) fn keyed_hash(content: impl Hash) -> BlockHash {
     BlockHash(SECRET_KEY.hash_one(content))
 }
 
-/// Hashes a sequence as it grows. A block's hash is that of the whole sequence up to the block's end.
+/// Where in a sequence the blocks' hashes are taken. Each is that of the whole sequence up to there.
+#[derive(Clone, Copy)]
+pub(crate) struct HashSpacing {
+    pub(crate) block_size: u32,
+    /// See [`Config::hash_lookahead`].
+    pub(crate) lookahead: u32,
+}
+
+impl HashSpacing {
+    pub(crate) fn of(config: &Config) -> Self {
+        Self {
+            block_size: config.block_size,
+            lookahead: config.hash_lookahead(),
+        }
+    }
+
+    pub(crate) fn has_hash_after(self, num_tokens: usize) -> bool {
+        let block_end = num_tokens.saturating_sub(self.lookahead as usize);
+        block_end > 0 && block_end.is_multiple_of(self.block_size as usize)
+    }
+}
+
+/// Hashes a sequence as it grows.
+#[derive(Clone)]
 pub(crate) struct PrefixHasher(DefaultHasher);
 
 impl PrefixHasher {

@@ -13,6 +13,13 @@
 //! | `runner.rs`, `forward.rs` | A rank's | Write the input, and run the model's calls or replay their graph |
 //! | `logit_exchange.rs` | A rank's | Finds the best token among the logits of all ranks |
 //! | `drafter.rs` | A rank's | Proposes the drafts that the next step verifies |
+//!
+//! Caches move through these:
+//!
+//! | Move | On the caller's thread | On a rank's |
+//! |---|---|---|
+//! | From a prefill to a decode worker, head by head | `open_transfers.rs` | `transfer.rs` |
+//! | To and from the host tier, or in a migration, page by page | `open_copies.rs` | `rank_copies.rs`, `pages.rs` |
 
 mod activations;
 mod calibrate;
@@ -24,9 +31,13 @@ mod forward;
 mod hashing;
 mod loader;
 mod logit_exchange;
+mod open_copies;
+mod open_transfers;
+mod pages;
 mod play;
 mod pool;
 mod rank;
+mod rank_copies;
 mod rank_threads;
 mod request;
 mod request_state;

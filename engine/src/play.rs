@@ -1,7 +1,7 @@
 //! The one loop that passes requests to a twin, and its tokens back.
 
 use twinfer_scheduler::{
-    Arrivals, Emitted, Nanos, Observer, RequestRecord, StepRecord, TransferRecord,
+    Arrivals, CopyRecord, Emitted, Nanos, Observer, RequestRecord, StepRecord, TransferRecord,
 };
 
 use crate::error::Result;
@@ -78,6 +78,14 @@ impl Observer for WorkloadSource<'_> {
 
     fn transfer(&mut self, transfer: &TransferRecord) {
         self.observer.transfer(transfer);
+    }
+
+    fn copy(&mut self, copy: &CopyRecord) {
+        self.observer.copy(copy);
+    }
+
+    fn copy_stall(&mut self, worker: usize, time: Nanos) {
+        self.observer.copy_stall(worker, time);
     }
 
     fn ended(&mut self, record: &RequestRecord) {

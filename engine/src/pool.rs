@@ -3,7 +3,7 @@
 use twinfer_model::backend::{Backend, Buffer, KvCache, States};
 use twinfer_model::layers::CacheKind;
 use twinfer_model::{Gdn, Heads, MemoryPlan, Shard};
-use twinfer_scheduler::StateLayout;
+use twinfer_scheduler::{BlockKind, StateLayout};
 
 use crate::error::Result;
 use crate::weights::{LoadedBlock, RankWeights};
@@ -18,6 +18,13 @@ pub(crate) enum LayerCache {
     Gdn(States),
 }
 
+/// Buffers in each of which a block has one page.
+#[derive(Default)]
+pub(crate) struct Pages {
+    pub(crate) buffers: Vec<Buffer>,
+    pub(crate) page_bytes: usize,
+}
+
 /// A scheduler's block is one page in each of the pool's paged buffers. It holds the KV of every attention layer, or
 /// under vLLM's layout the states of one group of GDN layers.
 pub(crate) struct Pool {
@@ -25,6 +32,9 @@ pub(crate) struct Pool {
     pub(crate) layers: Vec<LayerCache>,
     /// Each buffer, with its size. The paged ones come first.
     pub(crate) buffers: Vec<(Buffer, usize)>,
+    pages: Pages,
+    /// Under SGLang's layout, where the states are.
+    state_slots: Option<Pages>,
 }
 
 impl Pool {
@@ -41,11 +51,17 @@ impl Pool {
             plan,
             page_bytes: plan.block_bytes.0 as usize / plan.layers_per_block,
             buffers: Vec::new(),
+            state_slots: None,
             kv_layers: 0,
             state_layers: 0,
         };
+        let mut pages = Pages {
+            buffers: Vec::new(),
+            page_bytes: builder.page_bytes,
+        };
         for _ in 0..plan.layers_per_block {
-            builder.alloc(builder.page_bytes * plan.scheduler.num_blocks as usize)?;
+            let buffer = builder.alloc(pages.page_bytes * plan.scheduler.num_blocks as usize)?;
+            pages.buffers.push(buffer);
         }
         let mut layers = Vec::new();
         for kind in weights.blocks().filter_map(|block| block.cache) {
@@ -58,7 +74,22 @@ impl Pool {
         Ok(Self {
             layers,
             buffers: builder.buffers,
+            pages,
+            state_slots: builder.state_slots,
         })
+    }
+
+    /// Where the blocks of one kind are.
+    pub(crate) fn pages(&self, kind: BlockKind) -> &Pages {
+        match (kind, &self.state_slots) {
+            (BlockKind::State, Some(slots)) => slots,
+            _ => &self.pages,
+        }
+    }
+
+    pub(crate) fn block_bytes(&self, kind: BlockKind) -> usize {
+        let pages = self.pages(kind);
+        pages.buffers.len() * pages.page_bytes
     }
 
     pub(crate) fn kv_cache(&self, block: &LoadedBlock) -> KvCache {
@@ -82,6 +113,7 @@ struct PoolBuilder<'a> {
     plan: &'a MemoryPlan,
     page_bytes: usize,
     buffers: Vec<(Buffer, usize)>,
+    state_slots: Option<Pages>,
     /// The layers so far that have each kind of cache.
     kv_layers: usize,
     state_layers: usize,
@@ -125,6 +157,9 @@ impl PoolBuilder<'_> {
             states.page_bytes = state_bytes.next_multiple_of(STATE_SLOT_ALIGNMENT);
             states.buffer = self.alloc(states.page_bytes * slots as usize)?;
             states.group = 0;
+            let slots = self.state_slots.get_or_insert_default();
+            slots.buffers.push(states.buffer);
+            slots.page_bytes = states.page_bytes;
         }
         Ok(states)
     }

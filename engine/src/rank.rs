@@ -5,12 +5,14 @@
 
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
+use std::time::Instant;
 
 use rustc_hash::FxHashMap;
-use twinfer_scheduler::{BlockHash, Chunk, Outcome, RequestId, Sampled};
+use twinfer_scheduler::{BlockHash, BlockId, Chunk, Outcome, RequestId, Sampled};
 
 use crate::drafter::propose_drafts;
 use crate::error::Result;
+use crate::hashing::HashSpacing;
 use crate::request::{Submission, Token};
 use crate::request_state::{BatchedRequest, CachedRequestState, RequestStates};
 use crate::runner::{PictureRows, Runner};
@@ -19,7 +21,10 @@ use crate::scheduler_output::{ModelRunnerOutput, SchedulerOutput};
 /// A [`Runner`], and the state of the requests that it runs. Together they do the job of vLLM's model runner.
 pub(crate) struct RankExecutor {
     pub(crate) runner: Runner,
-    requests: RequestStates,
+    pub(crate) requests: RequestStates,
+    /// The rank's shard of each block of the host tier that has been written.
+    pub(crate) host_blocks: FxHashMap<BlockId, Vec<u8>>,
+    pub(crate) last_step_end: Option<Instant>,
     /// The embeddings of each encoded image, in the format of activations.
     encoder_cache: FxHashMap<BlockHash, Vec<u8>>,
 }
@@ -29,14 +34,14 @@ impl RankExecutor {
         Self {
             runner,
             requests: RequestStates::default(),
+            host_blocks: FxHashMap::default(),
+            last_step_end: None,
             encoder_cache: FxHashMap::default(),
         }
     }
 
     pub(crate) fn add_request(&mut self, request: Arc<Submission>) {
-        let block_size = self.runner.config.block_size;
-        self.requests
-            .insert(CachedRequestState::new(request, block_size));
+        self.requests.insert(CachedRequestState::new(request));
     }
 
     pub(crate) fn remove_request(&mut self, id: RequestId) {
@@ -55,6 +60,7 @@ impl RankExecutor {
         let mut outcome = Outcome::default();
         let mut tokens = self.sample(&batch, &mut outcome)?;
         if self.runner.config.num_speculative_tokens > 0 {
+            self.save_boundary_states(step, &batch, &outcome)?;
             propose_drafts(&mut self.runner, &mut self.requests, batch, &mut tokens)?;
         }
         Ok(ModelRunnerOutput {
@@ -137,7 +143,7 @@ impl RankExecutor {
         best: &[u32],
         outcome: &mut Outcome,
     ) -> Result<Vec<Token>> {
-        let block_size = self.runner.config.block_size as usize;
+        let spacing = HashSpacing::of(&self.runner.config);
         let state = self.requests.get_mut(batched.id);
         let mut tokens = Vec::new();
         let stop = loop {
@@ -146,7 +152,7 @@ impl RankExecutor {
             let matches_draft = state.drafts.get(tokens.len()) == Some(&token.id);
             let stop = state.append(token.id);
             tokens.push(token);
-            if state.tokens.len().is_multiple_of(block_size) {
+            if spacing.has_hash_after(state.tokens.len()) {
                 outcome.hashes.push((batched.id, state.hasher.hash()));
             }
             if stop || !matches_draft {
@@ -165,6 +171,33 @@ impl RankExecutor {
             stop,
         };
         Ok(tokens)
+    }
+
+    /// The step has saved a GDN state after each draft. Now that it is known which of them count, one that lies on a
+    /// block boundary goes where the prefix cache expects it.
+    fn save_boundary_states(
+        &mut self,
+        step: &SchedulerOutput,
+        batch: &[BatchedRequest],
+        outcome: &Outcome,
+    ) -> Result<()> {
+        for BatchedRequest {
+            scheduled_index,
+            segment,
+            ..
+        } in batch
+        {
+            let num_kept = u32::from(outcome.sampled[*scheduled_index].tokens);
+            let boundaries = &step.requests[*scheduled_index].boundary_states;
+            // The first save may be in the blocks of a later boundary, so the order matters.
+            for (after, saved) in segment.saves.iter().filter(|(after, _)| *after <= num_kept) {
+                let position = segment.start + after;
+                if let Some((_, blocks)) = boundaries.iter().find(|(at, _)| *at == position) {
+                    self.runner.copy_state(saved, blocks)?;
+                }
+            }
+        }
+        Ok(())
     }
 }
 

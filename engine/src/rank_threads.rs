@@ -5,10 +5,11 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use twinfer_scheduler::RequestId;
+use twinfer_scheduler::{CacheCopy, RequestId};
 
 use crate::error::{EngineError, Result};
 use crate::rank::RankExecutor;
+use crate::rank_copies::{CopyReport, MigrantPart};
 use crate::request::Submission;
 use crate::runner::Runner;
 use crate::scheduler_output::{ModelRunnerOutput, SchedulerOutput};
@@ -22,13 +23,21 @@ pub(crate) enum RankCommand {
     ExecuteModel(SchedulerOutput),
     ExportCache(RequestId, CacheLocation),
     ImportCache(RequestId, CacheLocation, HostCache),
+    /// Between the GPU and the host tier.
+    CopyBlocks(Arc<CacheCopy>),
+    /// With the worker that has planned the migration, and receives the request.
+    ExportMigrant(usize, Arc<CacheCopy>),
+    ImportMigrant(Arc<CacheCopy>, Vec<MigrantPart>),
 }
 
-/// What the engine waits for. Every rank exports its own part of a cache; otherwise the first rank answers for all.
+/// What the engine waits for. Every rank exports its own part of a cache, and reports its own part in a copy;
+/// otherwise the first rank answers for all.
 pub(crate) enum EngineMessage {
     StepFinished(FinishedStep),
     CacheExported(RequestId, HostCache),
     CacheImported(RequestId),
+    MigrantExported(MigrantPart, CopyReport),
+    CopyFinished(CopyReport),
     RankFailed(EngineError),
     /// From a [`Waker`](crate::Waker).
     Wake,
@@ -133,8 +142,9 @@ fn execute(
         RankCommand::ExecuteModel(step) => {
             let start = Instant::now();
             let output = executor.execute_model(step)?;
+            let end = Instant::now();
+            executor.last_step_end = Some(end);
             if answers_for_all {
-                let end = Instant::now();
                 return Ok(Some(EngineMessage::StepFinished(FinishedStep {
                     worker,
                     start,
@@ -152,6 +162,18 @@ fn execute(
             if answers_for_all {
                 return Ok(Some(EngineMessage::CacheImported(*id)));
             }
+        }
+        RankCommand::CopyBlocks(copy) => {
+            let report = executor.copy_blocks(worker, copy)?;
+            return Ok(Some(EngineMessage::CopyFinished(report)));
+        }
+        RankCommand::ExportMigrant(receiver, copy) => {
+            let (part, report) = executor.export_migrant([worker, *receiver], copy)?;
+            return Ok(Some(EngineMessage::MigrantExported(part, report)));
+        }
+        RankCommand::ImportMigrant(copy, parts) => {
+            let report = executor.import_migrant(worker, copy, parts)?;
+            return Ok(Some(EngineMessage::CopyFinished(report)));
         }
     }
     Ok(None)

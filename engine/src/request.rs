@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use twinfer_model::Vision;
-use twinfer_scheduler::{BlockHash, Image, Nanos, NewRequest, RequestId, RequestSlo, Turn};
+use twinfer_scheduler::{BlockHash, Config, Image, Nanos, NewRequest, RequestId, RequestSlo, Turn};
 
-use crate::hashing::{PrefixHasher, keyed_hash};
+use crate::hashing::{HashSpacing, PrefixHasher, keyed_hash};
 use crate::sampling::Sampling;
 
 /// A still image, or the frames of a video that share patches.
@@ -145,29 +145,40 @@ impl Submission {
 
     /// A hash for each full block of the prompt. The hashes have a secret key, and so differ between processes.
     pub fn block_hashes(&self, block_size: u32) -> Vec<BlockHash> {
-        self.hash_prompt(block_size).0
+        self.block_hashes_with(HashSpacing {
+            block_size,
+            lookahead: 0,
+        })
     }
 
-    /// The prompt's block hashes, and the hasher after the prompt's last token.
-    pub(crate) fn hash_prompt(&self, block_size: u32) -> (Vec<BlockHash>, PrefixHasher) {
-        let mut hasher = PrefixHasher::new();
+    /// The hashes that a scheduler with this `config` needs.
+    pub(crate) fn block_hashes_for(&self, config: &Config) -> Vec<BlockHash> {
+        self.block_hashes_with(HashSpacing::of(config))
+    }
+
+    fn block_hashes_with(&self, spacing: HashSpacing) -> Vec<BlockHash> {
         let mut hashes = Vec::new();
-        let mut images = self.images().peekable();
-        let mut position = 0;
-        for block in self.prompt.chunks(block_size as usize) {
-            for &token in block {
-                // All pictures have the same placeholders, so a picture's own hash must go in too.
-                if let Some(image) = images.next_if(|image| image.start == position) {
-                    hasher.push_picture(image.hash);
-                }
-                hasher.push_token(token);
-                position += 1;
-            }
-            if block.len() == block_size as usize {
+        self.hash_prompt(|num_tokens, hasher| {
+            if spacing.has_hash_after(num_tokens) {
                 hashes.push(hasher.hash());
             }
+        });
+        hashes
+    }
+
+    /// The hasher after the prompt's last token. `visit` sees it after each token, with the number of tokens so far.
+    pub(crate) fn hash_prompt(&self, mut visit: impl FnMut(usize, &PrefixHasher)) -> PrefixHasher {
+        let mut hasher = PrefixHasher::new();
+        let mut images = self.images().peekable();
+        for (position, &token) in self.prompt.iter().enumerate() {
+            // All pictures have the same placeholders, so a picture's own hash must go in too.
+            if let Some(image) = images.next_if(|image| image.start as usize == position) {
+                hasher.push_picture(image.hash);
+            }
+            hasher.push_token(token);
+            visit(position + 1, &hasher);
         }
-        (hashes, hasher)
+        hasher
     }
 
     /// The time, row and column by which the token at `index` is rotated (M-RoPE). A picture takes only as many

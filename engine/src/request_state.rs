@@ -14,6 +14,7 @@ use crate::runner::ModelInput;
 use crate::scheduler_output::ScheduledRequest;
 
 /// A request as a rank knows it. The scheduler knows only its lengths and its blocks.
+#[derive(Clone)]
 pub(crate) struct CachedRequestState {
     pub(crate) request: Arc<Submission>,
     /// The prompt and the output so far.
@@ -28,11 +29,10 @@ pub(crate) struct CachedRequestState {
 }
 
 impl CachedRequestState {
-    pub(crate) fn new(request: Arc<Submission>, block_size: u32) -> Self {
-        let (_, hasher) = request.hash_prompt(block_size);
+    pub(crate) fn new(request: Arc<Submission>) -> Self {
         Self {
             tokens: request.prompt.clone(),
-            hasher,
+            hasher: request.hash_prompt(|_, _| ()),
             rng: Pcg64Mcg::seed_from_u64(request.sampling.seed),
             drafts: Vec::new(),
             state_after_drafts: None,
@@ -52,12 +52,17 @@ impl CachedRequestState {
             || self.request.stop_after == Some(self.num_output_tokens() as u32)
     }
 
+    /// For a request that has new blocks. The GDN state that counts is then the one that the scheduler names.
+    pub(crate) fn forget_drafts(&mut self) {
+        self.drafts.clear();
+        self.state_after_drafts = None;
+    }
+
     /// The scheduled segment, with what the scheduler cannot know: the token ids, and which drafts were accepted.
     pub(crate) fn complete_segment(&mut self, scheduled: &ScheduledRequest, role: Role) -> Segment {
         let mut segment = scheduled.segment.clone();
         if scheduled.is_admitted {
-            self.drafts.clear();
-            self.state_after_drafts = None;
+            self.forget_drafts();
         }
         if role == Role::Prefill {
             segment.samples = 0;
@@ -100,6 +105,10 @@ impl RequestStates {
 
     pub(crate) fn remove(&mut self, id: RequestId) {
         self.0.remove(&id);
+    }
+
+    pub(crate) fn find(&self, id: RequestId) -> Option<&CachedRequestState> {
+        self.0.get(&id)
     }
 
     pub(crate) fn get(&self, id: RequestId) -> &CachedRequestState {

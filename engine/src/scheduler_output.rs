@@ -27,6 +27,8 @@ pub(crate) struct ScheduledRequest {
     pub(crate) is_admitted: bool,
     /// The token ids are zeros here, since only a rank knows them, and only once the step before has run.
     pub(crate) segment: Segment,
+    /// See [`Sequence::boundary_states`].
+    pub(crate) boundary_states: Vec<(u32, Vec<u32>)>,
 }
 
 impl ScheduledRequest {
@@ -43,10 +45,14 @@ impl ScheduledRequest {
             segment.read = block_numbers(states.read.unwrap_or_default());
             segment.saves = state_saves(&states, chunk.tokens, sequence.samples());
         }
+        let boundaries = sequence.boundary_states();
         Self {
             id: sequence.id(),
             is_admitted: sequence.is_admitted(),
             segment,
+            boundary_states: boundaries
+                .map(|(at, blocks)| (at, block_numbers(blocks)))
+                .collect(),
         }
     }
 }

@@ -47,10 +47,7 @@ fn accepted_drafts_save_steps_and_change_nothing() {
         for round in [0, 100] {
             let guessing = |(id, case): (u64, &Value)| {
                 let mut request = request(id, ids(&case["input_ids"]));
-                request.prediction = (1..)
-                    .zip(ids(&case["greedy"]))
-                    .map(|(nth, token)| token ^ u32::from(nth % wrong_every == 0))
-                    .collect();
+                request.prediction = guess_at(ids(&case["greedy"]), wrong_every);
                 request
             };
             log.serve(&mut engine, (round..).zip(&cases).map(guessing));

@@ -1,6 +1,8 @@
 //! The engine against what transformers computes in float32.
 
+mod cached_drafts;
 mod conversations;
+mod copies;
 mod drafts;
 mod dry_run;
 mod ranks;
@@ -19,8 +21,8 @@ use twinfer_model::{
     Reading, Shard,
 };
 use twinfer_scheduler::{
-    Cluster, Ending, Nanos, Observer, RequestId, RequestRecord, Scheduler, StepRecord, StepShape,
-    policy::Fcfs, router::RoundRobin,
+    Cluster, Config, CopyRecord, Ending, Nanos, Observer, RequestId, RequestRecord, Scheduler,
+    StepRecord, StepShape, policy::Fcfs, router::RoundRobin,
 };
 
 use crate::spy::SpyLog;
@@ -45,6 +47,17 @@ fn start(
     open: Open,
     tweak: Tweak,
 ) -> std::result::Result<(Engine, Shard), EngineError> {
+    let (worker, config, shard) = load(folder, open, tweak)?;
+    let scheduler = Scheduler::new(config, Box::new(Fcfs::default())).unwrap();
+    let cluster = Cluster::new(vec![scheduler], Box::new(RoundRobin::default()));
+    Ok((Engine::new(cluster, vec![worker])?, shard))
+}
+
+fn load(
+    folder: &Path,
+    open: Open,
+    tweak: Tweak,
+) -> std::result::Result<(Worker, Config, Shard), EngineError> {
     let mut model = ModelSpec::from_config(
         &std::fs::read_to_string(folder.join("config.json")).unwrap(),
         None,
@@ -65,7 +78,7 @@ fn start(
     let plan = MemoryPlan::new(&shard, &settings, &device).unwrap();
     let checkpoint = Checkpoint::open(folder, settings.safetensors_load_strategy)?;
     let backends = (0..shard.ranks).map(|_| open()).collect();
-    let cost = Box::new(|_: &StepShape| Nanos::ZERO);
+    let cost = Box::new(|shape: &StepShape| Nanos(shape.tokens().into()));
     let worker = Worker::load(
         backends,
         &shard,
@@ -74,19 +87,13 @@ fn start(
         cost,
         &|_| (),
     )?;
-    let scheduler = Scheduler::new(plan.scheduler, Box::new(Fcfs::default())).unwrap();
-    Ok((
-        Engine::new(
-            Cluster::new(vec![scheduler], Box::new(RoundRobin::default())),
-            vec![worker],
-        )?,
-        shard,
-    ))
+    Ok((worker, plan.scheduler, shard))
 }
 
 #[derive(Default)]
 struct Log {
     shapes: Vec<StepShape>,
+    copies: Vec<CopyRecord>,
     ended: BTreeMap<u64, RequestRecord>,
     tokens: BTreeMap<u64, Vec<Token>>,
 }
@@ -94,6 +101,10 @@ struct Log {
 impl Observer for Log {
     fn step(&mut self, step: &StepRecord) {
         self.shapes.push(step.shape.clone());
+    }
+
+    fn copy(&mut self, copy: &CopyRecord) {
+        self.copies.push(*copy);
     }
 
     fn ended(&mut self, record: &RequestRecord) {
@@ -107,15 +118,36 @@ impl Log {
             engine.submit(request);
         }
         while !engine.is_idle() {
-            for token in engine.advance(None, self).unwrap() {
-                self.tokens.entry(token.request.0).or_default().push(token);
-            }
+            self.advance(engine);
         }
-        let scheduler = engine.cluster().scheduler(0);
+        for scheduler in engine.cluster().schedulers() {
+            assert_eq!(scheduler.audit(), Ok(()));
+            let load = scheduler.load();
+            assert_eq!((load.used_blocks, load.swapped_blocks), (0, 0));
+        }
+    }
+
+    fn advance(&mut self, engine: &mut Engine) {
+        for token in engine.advance(None, self).unwrap() {
+            self.tokens.entry(token.request.0).or_default().push(token);
+        }
+    }
+
+    /// Holds a request's tokens, and the logits of each, to those of the same request in another run.
+    #[track_caller]
+    fn assert_answers_as(&self, other: &Self, request: u64, context: impl std::fmt::Debug) {
+        let tokens = &self.tokens[&request];
+        let expected = &other.tokens[&request];
         assert_eq!(
-            (scheduler.audit(), scheduler.load().used_blocks),
-            (Ok(()), 0)
+            tokens.len(),
+            expected.len(),
+            "request {request}, {context:?}"
         );
+        for (nth, (token, expected)) in tokens.iter().zip(expected).enumerate() {
+            let place = format!("token {nth} of request {request}, {context:?}");
+            assert!(are_near(&token.logits, &expected.logits), "{place}");
+            assert_eq!(token.id, expected.id, "{place}");
+        }
     }
 
     fn ids(&self, request: u64) -> Vec<u32> {
@@ -191,6 +223,23 @@ fn assert_near(got: &Option<Vec<f32>>, expected: &Value) {
             .zip(expected)
             .all(|(&got, want)| (f64::from(got) - want.as_f64().unwrap()).abs() < 1e-3)
     );
+}
+
+fn are_near(got: &Option<Vec<f32>>, expected: &Option<Vec<f32>>) -> bool {
+    let mut pairs = got.as_ref().unwrap().iter().zip(expected.as_ref().unwrap());
+    pairs.all(|(got, expected)| (got - expected).abs() < 1e-3)
+}
+
+/// Tokens that every checkpoint has. Prompts with different seeds below 90 differ from their first token on.
+fn made_up_prompt(seed: u64, len: u32) -> Vec<u32> {
+    let token = |position: u32| (seed as u32 + position * (position + 7)) % 90;
+    (0..len).map(token).collect()
+}
+
+/// A guess at `answer`, in which every `wrong_every`-th token is wrong.
+fn guess_at(answer: Vec<u32>, wrong_every: u32) -> Vec<u32> {
+    let guess = |(nth, token): (u32, u32)| token ^ u32::from(nth % wrong_every == 0);
+    (1..).zip(answer).map(guess).collect()
 }
 
 fn check_every_way(folder: &Path) {
