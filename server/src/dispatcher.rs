@@ -110,6 +110,7 @@ impl<'a> Dispatcher<'a> {
             id = record.id.0,
             reason,
             cached_tokens = record.cached_tokens,
+            loaded_tokens = record.loaded_tokens,
             output_tokens = record.output_len,
             "request ended"
         );

@@ -38,7 +38,7 @@ impl RequestOutput {
 #[derive(Clone, Copy)]
 pub(crate) struct Finished {
     pub(crate) reason: FinishReason,
-    /// The prompt tokens that were found in the prefix cache.
+    /// The prompt tokens that were found in the prefix cache, on the GPU or in a lower tier.
     pub(crate) cached_tokens: u32,
 }
 

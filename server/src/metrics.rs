@@ -17,15 +17,18 @@ pub(crate) struct ServerMetrics {
     counters: RequestCounters,
     drafts: DraftCounters,
     histograms: RequestHistograms,
+    has_host_tier: bool,
 }
 
 impl ServerMetrics {
-    pub(crate) fn new(model_name: &str) -> Self {
+    pub(crate) fn new(model_name: &str, cluster: &Cluster) -> Self {
         let factory = MetricFactory {
             registry: Registry::new(),
             model_name,
         };
+        let mut configs = (0..cluster.workers()).map(|worker| cluster.scheduler(worker).config());
         Self {
+            has_host_tier: configs.any(|config| config.offload_blocks > 0),
             load: LoadGauges::new(&factory),
             counters: RequestCounters::new(&factory),
             drafts: DraftCounters::new(&factory),
@@ -78,6 +81,11 @@ impl ServerMetrics {
         counters.prompt_tokens.inc_by(record.prompt_len.into());
         counters.prefix_queries.inc_by(record.prompt_len.into());
         counters.prefix_hits.inc_by(record.cached_tokens.into());
+        if self.has_host_tier {
+            let missed_on_gpu = record.prompt_len.saturating_sub(record.cached_tokens);
+            counters.external_queries.inc_by(missed_on_gpu.into());
+            counters.external_hits.inc_by(record.loaded_tokens.into());
+        }
 
         let histograms = &self.histograms;
         histograms.ttft.observe(ttft_ms / MILLIS_PER_SEC);
@@ -124,6 +132,8 @@ struct RequestCounters {
     preemptions: IntCounter,
     prefix_queries: IntCounter,
     prefix_hits: IntCounter,
+    external_queries: IntCounter,
+    external_hits: IntCounter,
 }
 
 impl RequestCounters {
@@ -142,6 +152,14 @@ impl RequestCounters {
             prefix_hits: factory.counter(
                 "prefix_cache_hits_total",
                 "Prompt tokens found in the prefix cache.",
+            ),
+            external_queries: factory.counter(
+                "external_prefix_cache_queries_total",
+                "Prompt tokens that the GPU lacked, and that were looked up in the lower tiers.",
+            ),
+            external_hits: factory.counter(
+                "external_prefix_cache_hits_total",
+                "Prompt tokens loaded from the lower tiers.",
             ),
         }
     }

@@ -123,7 +123,7 @@ impl<'a> OutputProcessor<'a> {
         self.client.finish(reason.map(|reason| RequestOutput {
             finished: Some(Finished {
                 reason,
-                cached_tokens: record.cached_tokens,
+                cached_tokens: record.cached_tokens + record.loaded_tokens,
             }),
             ..self.unsent
         }));

@@ -90,7 +90,7 @@ impl<'a> Server<'a> {
         }
         let (handle, commands) = TwinHandle::new(twin.waker());
         let state = Arc::new(AppState {
-            metrics: ServerMetrics::new(name),
+            metrics: ServerMetrics::new(name, twin.cluster_state()),
             model,
             twin: handle,
             queue_slots: Arc::new(Semaphore::new(options.max_requests as usize)),
