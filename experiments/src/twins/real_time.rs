@@ -10,8 +10,9 @@ use twinfer_scheduler::{
 };
 use twinfer_sim::Simulation;
 
-/// The simulator's prefix cache tells prompts apart by pieces of this many tokens.
-const PREFIX_PIECE_TOKENS: u32 = 16;
+/// Each token of a prompt is a piece of its own, so that hits are the real engine's, whatever the block size and the
+/// [lookahead](twinfer_scheduler::Config::hash_lookahead).
+const PREFIX_PIECE_TOKENS: u32 = 1;
 /// The id of every generated token, since no model runs.
 const PLACEHOLDER_TOKEN: u32 = 0;
 

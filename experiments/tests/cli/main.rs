@@ -15,6 +15,7 @@ mod own_backends;
 mod own_cuda;
 mod plan;
 mod real;
+mod real_copies;
 mod replay;
 mod serve;
 mod simulate;

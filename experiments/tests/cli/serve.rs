@@ -14,7 +14,7 @@ use super::*;
 
 const KEY: &str = "a-test-key";
 
-struct Server {
+pub(super) struct Server {
     child: Child,
     address: String,
     log: Lines<BufReader<ChildStderr>>,
@@ -52,7 +52,7 @@ impl Server {
         }
     }
 
-    fn of(name: &str, options: &str) -> Self {
+    pub(super) fn of(name: &str, options: &str) -> Self {
         Self::start(&format!(
             "--model {} --dtype float32 {options}",
             checkpoint(name)
@@ -81,12 +81,12 @@ impl Server {
         self.open(route, KEY, body.to_string().len(), &body.to_string())
     }
 
-    fn post(&self, body: &Value) -> (u16, Value) {
+    pub(super) fn post(&self, body: &Value) -> (u16, Value) {
         let (status, text) = finish(self.begin(body));
         (status, serde_json::from_str(&text).unwrap())
     }
 
-    fn metric(&self, name: &str) -> f64 {
+    pub(super) fn metric(&self, name: &str) -> f64 {
         let text = finish(self.open("GET /metrics", "", 0, "")).1;
         let lines = text
             .lines()

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use twinfer_engine::{Engine, WeightSource, Worker, check_supported};
 use twinfer_model::backend::BackendInfo;
 use twinfer_model::{
-    Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, GraphMode, Mixer, ModelError, Reading,
-    Vision,
+    Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, GraphMode, MemoryPlan, Mixer,
+    ModelError, Reading, Vision,
 };
 use twinfer_server::Tokenizer;
 
@@ -148,7 +148,32 @@ impl EngineSetup {
                 return Err(Error::setting("engine.kv_cache_memory_bytes", message));
             }
         }
+        self.check_host_memory(&deployment)?;
         Ok(deployment)
+    }
+
+    /// A host tier takes its memory as it fills, so without this a run could fail long after its start.
+    fn check_host_memory(&self, deployment: &Deployment) -> Result<()> {
+        let tiers = deployment
+            .workers()
+            .map(|group| peak_host_tier_bytes(&group.memory));
+        let needed: Bytes = tiers.sum();
+        if needed == Bytes(0) {
+            return Ok(());
+        }
+        let mut available = host_memory();
+        if self.info.gpu_memory.is_none() {
+            for group in deployment.workers() {
+                available = available - group.memory.budget.claimed() * group.shard.ranks;
+            }
+        }
+        if needed > available {
+            let message = format!(
+                "the host tiers of all workers may come to {needed}, and the host has {available} for them; lower engine.kv_offloading_size"
+            );
+            return Err(Error::setting("engine.kv_offloading_size", message));
+        }
+        Ok(())
     }
 
     /// No backend has a sliding window, but a context within the window needs none. A context that is still the model's
@@ -324,6 +349,17 @@ fn host_memory() -> Bytes {
     Bytes(container_limit.unwrap_or(system.total_memory()))
 }
 
+/// A rank keeps a host block's bytes until its number is used again. A state of SGLang's takes the room of many blocks
+/// under one number, so the blocks that it has evicted may linger beside it.
+fn peak_host_tier_bytes(plan: &MemoryPlan) -> Bytes {
+    let size = plan.host_block_bytes * plan.scheduler.offload_blocks as usize;
+    if plan.scheduler.blocks_per_state_slot > 1 {
+        size + size
+    } else {
+        size
+    }
+}
+
 fn with_host_defaults(given: &Scenario, ranks_per_device: u32) -> Result<Scenario> {
     let pool = HOST_POOL.min(HOST_POOL_PER_LAYER * given.model().mixers(Mixer::Attention));
     let pool_per_rank = pool.0 as i64 / i64::from(ranks_per_device);
@@ -339,6 +375,7 @@ fn with_host_defaults(given: &Scenario, ranks_per_device: u32) -> Result<Scenari
 }
 
 fn refuse_what_is_only_simulated(scenario: &Scenario) -> Result<()> {
+    scenario.refuse_storage_tier()?;
     // A family that the engine lacks is refused before its size is, and before anything is downloaded.
     if scenario.model().architecture.missing_kernels().is_some() {
         check_supported(scenario.model())?;

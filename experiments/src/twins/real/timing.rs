@@ -39,6 +39,11 @@ pub(crate) fn time_backend(scenario: &Scenario) -> Result<Profile> {
         Some(_) => profile.with_timings(backend, &timings, host),
         None => profile.with_timings_alone(&device, backend, &timings, host),
     };
+    let states_its_link = scenario.document.get("hardware", "pcie_gb_per_s").is_some();
+    if !states_its_link && let Some(rate) = measured.copy_gb_per_s {
+        // The simulator's copies reach only this share of a link's rate.
+        profile.device.pcie_gb_per_s = rate / profile.device.bandwidth_share;
+    }
     if let Some(source) = profile.sources.get_mut("laws") {
         let device = naming_fallbacks(&device, measured.failed_trials);
         *source += &format!(" It ran on: {device}.");
