@@ -3,6 +3,7 @@
 mod cached_drafts;
 mod conversations;
 mod copies;
+mod copying_engines;
 mod drafts;
 mod dry_run;
 mod ranks;
