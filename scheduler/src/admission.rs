@@ -53,12 +53,30 @@ impl Step<'_> {
 
     /// vLLM's second pass: admits the requests whose load has ended, and then from the head of the
     /// queue until a request does not fit. Nobody overtakes that request.
+    #[inline]
     pub fn admit_waiting(&mut self) {
-        if self.admit_loaded().is_err() {
-            return;
+        let has_queue = !self.table.waiting.is_empty();
+        if self.admit_loaded().is_ok() && has_queue {
+            self.admit_from_queue();
         }
+    }
+
+    /// Gives their first chunk to the requests whose load has ended, until one does not fit. They
+    /// already hold blocks, so they go before all others. If a policy calls neither this nor
+    /// [`Step::admit_waiting`], the scheduler adds them to the running requests, for it to advance.
+    #[inline]
+    pub fn admit_loaded(&mut self) -> Result<(), Blocked> {
+        self.has_admitted_loaded = true;
+        if self.table.loading.is_empty() {
+            return Ok(());
+        }
+        self.admit_from_second_queue()
+    }
+
+    fn admit_from_queue(&mut self) {
         let mut stepped_over = Bound::Unbounded;
         while self.budget() > 0
+            && self.table.has_free_running_slot()
             && let Some((key, id)) = self.first_waiting_after(stepped_over)
         {
             match self.admit(id, u32::MAX) {
@@ -69,12 +87,7 @@ impl Step<'_> {
         }
     }
 
-    /// Gives their first chunk to the requests whose load has ended, until one does not fit. They
-    /// already hold blocks, so they go before all others. If a policy calls neither this nor
-    /// [`Step::admit_waiting`], the scheduler adds them to the running requests, for it to advance.
-    #[inline]
-    pub fn admit_loaded(&mut self) -> Result<(), Blocked> {
-        self.has_admitted_loaded = true;
+    fn admit_from_second_queue(&mut self) -> Result<(), Blocked> {
         while !self.table.loading.is_empty() {
             if self.budget() == 0 {
                 return Err(Blocked::Budget);
@@ -104,11 +117,8 @@ impl Step<'_> {
     #[inline]
     fn first_waiting_after(&self, bound: Bound<QueueKey>) -> Option<(QueueKey, RequestId)> {
         let table = &*self.table;
-        if table.waiting.is_empty() {
-            return None;
-        }
-        let waiting = table.waiting.range((bound, Bound::Unbounded));
-        waiting
+        let from_bound = table.waiting.range((bound, Bound::Unbounded));
+        from_bound
             .map(|(_, &index)| &table.requests[index])
             .find(|request| request.num_in_flight_tokens == 0)
             .map(|request| (request.queue_key, request.id()))
@@ -246,8 +256,8 @@ impl Step<'_> {
     /// Takes a request that has the blocks for `chunk` from its queue into the step.
     fn start_with(&mut self, index: RequestIndex, chunk: Chunk, new_states: NewStates) {
         self.table.remove_from_its_list(index);
-        self.table.start_running(index, self.now());
         let scheduled = self.commit_chunk(index, chunk, new_states);
+        self.table.start_running(index, self.now());
         self.scheduled.push(ScheduledChunk {
             is_admission: true,
             ..scheduled

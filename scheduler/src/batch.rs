@@ -60,6 +60,7 @@ impl<'a> Batch<'a> {
     }
 
     /// How full the scheduler is with this step planned.
+    #[inline]
     pub fn load(&self) -> Load {
         self.table.load()
     }

@@ -97,11 +97,13 @@ impl Scheduler {
     }
 
     /// The scheduler's limits.
+    #[inline]
     pub fn config(&self) -> &Config {
         &self.table.config
     }
 
     /// How full the scheduler is.
+    #[inline]
     pub fn load(&self) -> Load {
         self.table.load()
     }

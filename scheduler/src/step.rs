@@ -301,7 +301,6 @@ impl Step<'_> {
             .kv_cache
             .allocate_next_chunk(&mut table.requests[index], chunk)
             .ok_or(Blocked::Memory)?;
-        self.continues_a_prefill |= table.requests[index].is_prefilling();
         let scheduled = self.commit_chunk(index, chunk, new_states);
         self.scheduled.push(scheduled);
         Ok(())
@@ -321,10 +320,13 @@ impl Step<'_> {
         request.num_computed_tokens = chunk.end();
         request.num_in_flight_tokens += chunk.tokens;
         request.last_scheduled_step = table.current_step;
-        if request.is_prefilling() && request.new.images.is_some() {
-            table
-                .encoder_cache
-                .schedule(&table.config, index, request.images(), chunk);
+        if request.is_prefilling() {
+            // A request that is being admitted starts to run only after this.
+            self.continues_a_prefill |= request.status == RequestStatus::Running;
+            if request.new.images.is_some() {
+                let encoder_cache = &mut table.encoder_cache;
+                encoder_cache.schedule(&table.config, index, request.images(), chunk);
+            }
         }
         // The request's last token gives a sample, and so does each draft after it.
         let num_samples = (chunk.end() + 1).saturating_sub(request.num_tokens_with_placeholders());

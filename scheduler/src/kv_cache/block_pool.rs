@@ -114,6 +114,7 @@ impl BlockPool {
     }
 
     /// Takes a free block. The caller has checked that there is one.
+    #[inline]
     pub(super) fn allocate(&mut self) -> BlockId {
         self.num_free -= 1;
         let id = if let Some(id) = self.free_uncached.pop() {
@@ -170,6 +171,7 @@ impl BlockPool {
     }
 
     /// Adds a reference to a cached block.
+    #[inline]
     pub(super) fn touch(&mut self, id: BlockId) {
         let was_scored = self.scored.as_mut().is_some_and(|scored| scored.hit(id));
         if self.is_free(id) {
@@ -183,6 +185,7 @@ impl BlockPool {
     }
 
     /// Drops a reference to a block.
+    #[inline]
     pub(super) fn free(&mut self, id: BlockId) {
         let block = self.block_mut(id);
         block.ref_count -= 1;

@@ -32,6 +32,7 @@ impl ScoredBlocks {
     }
 
     /// A block has entered the prefix cache.
+    #[inline(never)]
     pub(super) fn begin_history(&mut self, id: BlockId, label: BlockLabel) {
         let new = ScoredBlock {
             label,
@@ -63,6 +64,7 @@ impl ScoredBlocks {
     }
 
     /// A request has found a block. Returns whether that takes it out of the queue.
+    #[inline(never)]
     pub(super) fn hit(&mut self, id: BlockId) -> bool {
         let block = &mut self.blocks[id.0 as usize];
         block.history.hits += 1;
@@ -88,6 +90,7 @@ impl ScoredBlocks {
     }
 
     /// Takes the block to evict.
+    #[inline(never)]
     pub(super) fn pop(&mut self) -> Option<BlockId> {
         let id = self.queue.pop(self.now)?;
         let block = &mut self.blocks[id.0 as usize];

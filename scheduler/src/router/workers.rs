@@ -59,6 +59,7 @@ impl Workers {
     }
 
     /// How full a worker is. Requests that are on their way to it count as waiting.
+    #[inline]
     pub fn load(&self, worker: usize) -> Load {
         let mut load = self.schedulers[worker].load();
         load.waiting += self.num_expected[worker];
@@ -67,8 +68,12 @@ impl Workers {
 
     /// The score of vLLM's data-parallel balancer: a worker's requests, those that wait counting
     /// for more as its pool goes from half full to full.
+    #[inline]
     pub fn pressure(&self, worker: usize) -> u64 {
         let load = self.load(worker);
+        if load.waiting == 0 {
+            return load.running.into();
+        }
         // usage - 1/2 = (used - free) / total / 2
         let used_beyond_free = f64::from(load.used_blocks.saturating_sub(load.free_blocks));
         let total_blocks = f64::from(load.used_blocks + load.free_blocks);
