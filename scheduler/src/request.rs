@@ -199,10 +199,13 @@ impl Request {
         self.num_tokens()
     }
 
-    /// Tokens in its cache once every planned step has run; 0 while it waits, unless it is swapped.
-    /// This is vLLM's `num_computed_tokens`.
+    /// Tokens in its cache once every planned step has run; 0 while it waits. This is vLLM's
+    /// `num_computed_tokens`.
     #[doc(alias = "num_computed_tokens")]
     pub fn computed(&self) -> u32 {
+        if self.is_swapped {
+            return 0;
+        }
         self.num_computed_tokens
     }
 

@@ -141,7 +141,7 @@ impl<'a> Step<'a> {
     /// swapped, those that it has on the host.
     pub fn cached_tokens(&self, request: &Request) -> u32 {
         if request.is_swapped() {
-            return request.computed().min(request.num_tokens() - 1);
+            return request.num_computed_tokens.min(request.num_tokens() - 1);
         }
         self.table.kv_cache.find_longest_hit(request).num_tokens
     }

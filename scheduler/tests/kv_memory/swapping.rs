@@ -1,6 +1,7 @@
 use std::sync::mpsc::{Sender, channel};
 
 use twinfer_scheduler::eviction::Lru;
+use twinfer_scheduler::policy::*;
 use twinfer_scheduler::*;
 
 use crate::driver::{Driver, config};
@@ -71,4 +72,30 @@ fn a_policys_own_swap_is_checked_and_loads_only_what_the_gpu_has_lost() {
     assert_eq!(run(99), (Ok(()), vec![1]));
     assert_eq!(run(3), (Err(Blocked::Memory), vec![]));
     assert_eq!(run(0), (Err(Blocked::Memory), vec![]));
+}
+
+#[test]
+fn every_built_in_policy_takes_its_swapped_victims_back_by_itself() {
+    fn check(policy: impl Policy + 'static) {
+        let name = std::any::type_name_of_val(&policy);
+        let mut config = config(12, 99);
+        config.preemption_mode = PreemptionMode::Swap;
+        let mut driver = Driver::with(config, policy, Lru::default());
+        driver.add(1, 20, 110);
+        driver.add(2, 20, 110);
+        driver.finish();
+        assert!(!driver.sizes(CopyKind::SwapIn).is_empty(), "{name}");
+        assert_eq!(driver.cluster.fcfs_takeovers(), 0, "{name}");
+    }
+    check(Fcfs::default());
+    check(Priority::default());
+    check(toml::from_str::<Sglang>("schedule_conservativeness = 0").unwrap());
+    check(ShortestPrompt::default());
+    check(DelayedPrefill::default());
+    check(toml::from_str::<SloAware>("ttft_ms = 500\ntpot_ms = 50").unwrap());
+    check(Vtc::default());
+    check(Sjf::default());
+    check(Mlfq::default());
+    check(Edf::default());
+    check(LongestPrefix::default());
 }
