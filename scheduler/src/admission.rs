@@ -4,12 +4,13 @@ use std::ops::Bound;
 
 use crate::allocation::NewStates;
 use crate::batch::ScheduledChunk;
+use crate::blocked::Blocked;
 use crate::config::CacheRules;
 use crate::cost::Chunk;
 use crate::kv_cache::CacheHit;
 use crate::rank::QueueKey;
 use crate::request::{Request, RequestIndex, RequestStatus};
-use crate::step::{Blocked, Step};
+use crate::step::Step;
 use crate::units::RequestId;
 
 /// The moves that admit.

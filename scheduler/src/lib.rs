@@ -24,6 +24,7 @@
 // Plain data.
 mod arrival;
 mod arrivals;
+mod blocked;
 mod config;
 mod config_check;
 mod copy;
@@ -87,6 +88,7 @@ mod timeouts;
 pub use arrival::Arrival;
 pub use arrivals::Arrivals;
 pub use batch::{Batch, Sequence, StateAccess};
+pub use blocked::Blocked;
 pub use cluster::{Cluster, Event, Handoff};
 pub use config::{CacheRules, Config, PreemptionMode, Role, StateLayout};
 pub use config_check::ConfigError;
@@ -108,6 +110,6 @@ pub use router::{Hold, Rebalance, Router, Workers};
 pub use scheduler::{Plan, Scheduler};
 pub use shared_prefix::SharedPrefix;
 pub use slo::RequestSlo;
-pub use step::{Blocked, Step};
+pub use step::Step;
 pub use time_split::TimeSplit;
 pub use units::{BlockHash, BlockId, Nanos, RequestId};

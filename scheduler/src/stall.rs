@@ -1,11 +1,12 @@
 //! The guard against a policy that makes no progress: when the scheduler takes over, and what it
 //! then does.
 
+use crate::blocked::Blocked;
 use crate::policy::Fcfs;
 use crate::record::Refusal;
 use crate::request::Request;
 use crate::request_table::RequestTable;
-use crate::step::{Blocked, Step};
+use crate::step::Step;
 use crate::units::Nanos;
 
 /// After this many steps that preempt or idle with no token coming out, the scheduler takes over

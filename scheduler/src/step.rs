@@ -8,6 +8,7 @@ use std::cell::RefCell;
 use crate::alignment::block_aligned_tokens;
 use crate::allocation::NewStates;
 use crate::batch::{Batch, ScheduledChunk};
+use crate::blocked::Blocked;
 use crate::config::{CacheRules, Config};
 use crate::cost::{Chunk, StepCost, StepShape};
 use crate::rank::Rank;
@@ -15,24 +16,6 @@ use crate::record::{Ending, Refusal};
 use crate::request::{Request, RequestIndex, RequestStatus};
 use crate::request_table::RequestTable;
 use crate::units::{Nanos, RequestId};
-
-/// Why a move was not made. Nothing has changed for the request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Blocked {
-    /// The request is unknown, or the move does not apply to it now: it is in this step already,
-    /// say, or its output is still in flight.
-    NotEligible,
-    /// The token budget, `max_num_batched_tokens`, leaves the request no chunk.
-    Budget,
-    /// No running slot is free: `max_num_seqs` requests are running.
-    #[doc(alias = "max_num_seqs")]
-    Seats,
-    /// Too few KV cache blocks are free: on the GPU, or for a swap on the host.
-    Memory,
-    /// The request must wait for a copy to or from a lower tier. vLLM lets others overtake it.
-    Copying,
-}
 
 /// A step under construction. A policy builds it from checked moves, none of which can leak a block
 /// or overspend.
@@ -345,23 +328,34 @@ impl Step<'_> {
         }
     }
 
+    /// A request's part in this step so far.
+    pub(crate) fn chunk_of(&self, index: RequestIndex) -> Option<ScheduledChunk> {
+        self.scheduled
+            .iter()
+            .find(|each| each.request == index)
+            .copied()
+    }
+
     /// The tokens of a request that earlier steps have yet to compute.
     pub(crate) fn tokens_of_earlier_steps(&self, index: RequestIndex) -> u32 {
-        let in_step = self.scheduled.iter().find(|each| each.request == index);
+        let in_step = self.chunk_of(index);
         self.table.requests[index].num_in_flight_tokens
             - in_step.map_or(0, |each| each.chunk.tokens)
     }
 
     /// Takes a request that is about to lose its blocks out of this step, if it is in it. That is
     /// refused once a later admission has had a cache hit, which may be on blocks that the request
-    /// was to write. Returns the states that the chunk had added, and now leaves unwritten.
-    pub(crate) fn unschedule(&mut self, index: RequestIndex) -> Result<NewStates, Blocked> {
+    /// was to write. Returns the chunk that it had.
+    pub(crate) fn unschedule(
+        &mut self,
+        index: RequestIndex,
+    ) -> Result<Option<ScheduledChunk>, Blocked> {
         let Some(position) = self
             .scheduled
             .iter()
             .rposition(|scheduled| scheduled.request == index)
         else {
-            return Ok(NewStates::None);
+            return Ok(None);
         };
         let had_cache_hit = |later: &ScheduledChunk| later.is_admission && later.chunk.start > 0;
         if position < self.chunks_before_load
@@ -369,12 +363,10 @@ impl Step<'_> {
         {
             return Err(Blocked::NotEligible);
         }
+        let taken_back = self.scheduled.remove(position);
         let ScheduledChunk {
-            chunk,
-            num_samples,
-            new_states,
-            ..
-        } = self.scheduled.remove(position);
+            chunk, num_samples, ..
+        } = taken_back;
         self.table.encoder_cache.unschedule(index);
         let request = &mut self.table.requests[index];
         self.table.kv_cache.uncache_from(request, chunk.start);
@@ -386,7 +378,7 @@ impl Step<'_> {
             request.num_sampling_steps -= 1;
         }
         self.token_budget += chunk.tokens;
-        Ok(new_states)
+        Ok(Some(taken_back))
     }
 }
 

@@ -1,6 +1,8 @@
 //! A preempted request's cache on its way to the host and back.
 
 use crate::allocation::NewStates;
+use crate::batch::ScheduledChunk;
+use crate::blocked::Blocked;
 use crate::config::Role;
 use crate::copy::{BlockCopy, CopyKind, Place, Tier};
 use crate::kv_cache::Headroom;
@@ -11,29 +13,38 @@ use crate::request_table::RequestTable;
 use crate::saved_cache::SavedCache;
 
 impl RequestTable {
-    /// Whether the host could take the cache of a running request.
-    pub(crate) fn can_swap_out(&self, index: RequestIndex) -> bool {
+    /// Whether the host could take the cache of a running request, whose chunk `in_step` is taken back.
+    pub(crate) fn check_swap_out(
+        &self,
+        index: RequestIndex,
+        in_step: Option<ScheduledChunk>,
+    ) -> Result<(), Blocked> {
         let request = &self.requests[index];
         // Its prompt is about to be handed to a decode worker, which takes the blocks of the GPU.
         let is_handed_over = self.config.role == Role::Prefill && request.is_decoding;
-        let Some(offloading) = &self.offloading else {
-            return false;
-        };
+        // Its hit may be on blocks that this step has yet to write, and the copy precedes the step.
+        let is_just_admitted = in_step.is_some_and(|chunk| chunk.is_admission);
+        if is_handed_over || is_just_admitted {
+            return Err(Blocked::NotEligible);
+        }
+        let offloading = self.offloading.as_ref().ok_or(Blocked::Memory)?;
         let blocks = self.kv_cache.blocks_to_save(request, NewStates::None);
         let kinds = blocks.iter().map(|(label, _)| label.kind);
-        !is_handed_over && offloading.tiers.host.could_fit(kinds)
+        if offloading.tiers.host.could_fit(kinds) {
+            Ok(())
+        } else {
+            Err(Blocked::Memory)
+        }
     }
 
-    /// Copies to the host the cache of a request that [can be swapped out](Self::can_swap_out), and is
-    /// about to be preempted. `unwritten` are the states of its chunk that has been taken back.
-    pub(crate) fn swap_out(&mut self, index: RequestIndex, unwritten: NewStates) {
+    /// Copies to the host the cache of a request that [can be swapped out](Self::check_swap_out), and
+    /// is about to be preempted.
+    pub(crate) fn swap_out(&mut self, index: RequestIndex, taken_back: Option<ScheduledChunk>) {
+        let unwritten = taken_back.map_or(NewStates::None, |chunk| chunk.new_states);
         let request = &mut self.requests[index];
         let Some(offloading) = &mut self.offloading else {
             return;
         };
-        if request.num_computed_tokens == 0 {
-            return;
-        }
         let host = &mut offloading.tiers.host;
         let mut saved = Vec::new();
         let mut blocks = Vec::new();

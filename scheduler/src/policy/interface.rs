@@ -1,14 +1,15 @@
 //! The trait that a policy implements, and the moves of a [`Step`] that consult a policy. The two
 //! call each other, so they share a file.
 
-use crate::allocation::NewStates;
+use crate::batch::ScheduledChunk;
+use crate::blocked::Blocked;
 use crate::config::{CacheRules, PreemptionMode};
 use crate::cost::Chunk;
 use crate::output::NewTokens;
 use crate::rank::Rank;
 use crate::record::{Refusal, RequestRecord};
 use crate::request::{Request, RequestIndex, RequestStatus};
-use crate::step::{Blocked, Step};
+use crate::step::Step;
 use crate::units::RequestId;
 
 /// The decisions of a scheduler. Each method has vLLM's behaviour as its default.
@@ -84,24 +85,23 @@ impl Step<'_> {
         policy: &(impl Policy + ?Sized),
     ) -> Result<(), Blocked> {
         let index = self.running_index(id)?;
-        let unwritten = self.unschedule(index)?;
-        self.evict(index, unwritten, policy);
+        let taken_back = self.unschedule(index)?;
+        self.preempt_unscheduled(index, taken_back, policy);
         Ok(())
     }
 
     /// Preempts a running request, and keeps its cache in the host tier until it is admitted again.
-    /// Its blocks are free at once, but a step that takes any waits for the copy.
+    /// Its blocks are free at once, but a step that takes any waits for the copy. A request that this
+    /// step has admitted is not eligible.
     pub fn swap_out(
         &mut self,
         id: RequestId,
         policy: &(impl Policy + ?Sized),
     ) -> Result<(), Blocked> {
         let index = self.running_index(id)?;
-        if !self.table.can_swap_out(index) {
-            return Err(Blocked::Memory);
-        }
-        let unwritten = self.unschedule(index)?;
-        self.table.swap_out(index, unwritten);
+        self.table.check_swap_out(index, self.chunk_of(index))?;
+        let taken_back = self.unschedule(index)?;
+        self.table.swap_out(index, taken_back);
         self.table
             .preempt(index, self.now(), |request| policy.rank(request));
         Ok(())
@@ -116,15 +116,15 @@ impl Step<'_> {
     }
 
     /// Preempts a request that is not in this step, in the way that `policy` prefers.
-    fn evict(
+    fn preempt_unscheduled(
         &mut self,
         index: RequestIndex,
-        unwritten: NewStates,
+        taken_back: Option<ScheduledChunk>,
         policy: &(impl Policy + ?Sized),
     ) {
         let mode = policy.preemption_mode(&self.table.requests[index], self);
-        if mode == PreemptionMode::Swap && self.table.can_swap_out(index) {
-            self.table.swap_out(index, unwritten);
+        if mode == PreemptionMode::Swap && self.table.check_swap_out(index, taken_back).is_ok() {
+            self.table.swap_out(index, taken_back);
         }
         self.table
             .preempt(index, self.now(), |request| policy.rank(request));
@@ -160,12 +160,12 @@ impl Step<'_> {
             if self.must_complete_first(self.table.running[chosen]) {
                 return self.table.running.len();
             }
-            let (victim_position, unwritten) = match self.unschedule(self.table.running[chosen]) {
-                Ok(unwritten) => (chosen, unwritten),
-                Err(_) => (position, NewStates::None),
+            let (victim_position, taken_back) = match self.unschedule(self.table.running[chosen]) {
+                Ok(taken_back) => (chosen, taken_back),
+                Err(_) => (position, None),
             };
             let victim = self.table.running[victim_position];
-            self.evict(victim, unwritten, policy);
+            self.preempt_unscheduled(victim, taken_back, policy);
             if victim == index {
                 return position;
             }

@@ -5,13 +5,14 @@ use rustc_hash::FxHashMap;
 use serde::Deserialize;
 
 use super::interface::Policy;
+use crate::blocked::Blocked;
 use crate::cost::StepShape;
 use crate::options::positive;
 use crate::output::NewTokens;
 use crate::rank::Rank;
 use crate::record::RequestRecord;
 use crate::request::Request;
-use crate::step::{Blocked, Step};
+use crate::step::Step;
 use crate::units::{Nanos, RequestId};
 
 /// The queue is searched for starving requests this often within `starvation_ms`.

@@ -3,11 +3,12 @@
 use serde::Deserialize;
 
 use super::interface::Policy;
+use crate::blocked::Blocked;
 use crate::cost::{Chunk, StepShape};
 use crate::options::not_negative;
 use crate::request::Request;
 use crate::slo::RequestSlo;
-use crate::step::{Blocked, Step};
+use crate::step::Step;
 use crate::units::{Nanos, RequestId};
 
 /// A chunk that the TPOT target cuts short is a multiple of this. A smaller one wastes more of a

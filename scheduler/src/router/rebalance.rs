@@ -1,9 +1,9 @@
 //! The checked move by which a router migrates a request.
 
 use super::workers::Workers;
+use crate::blocked::Blocked;
 use crate::recording::MigrationCall;
 use crate::request::Request;
-use crate::step::Blocked;
 use crate::units::{Nanos, RequestId};
 
 /// A migration that a router has begun, between workers as it counts them.

@@ -99,3 +99,28 @@ fn every_built_in_policy_takes_its_swapped_victims_back_by_itself() {
     check(Edf::default());
     check(LongestPrefix::default());
 }
+
+/// Admits all that wait, and at once swaps out the last of them.
+struct SwapsTheNewest(Sender<Result<(), Blocked>>);
+
+impl Policy for SwapsTheNewest {
+    fn plan(&mut self, step: &mut Step) {
+        let newest = step.waiting().next_back().map(Request::id);
+        step.advance_running(self);
+        step.admit_waiting();
+        if let Some(id) = newest {
+            self.0.send(step.swap_out(id, self)).unwrap();
+        }
+    }
+}
+
+#[test]
+fn a_hit_on_blocks_that_the_step_has_yet_to_write_is_never_swapped_out() {
+    let (sender, results) = channel();
+    let mut driver = Driver::with(config(20, 99), SwapsTheNewest(sender), Lru::default());
+    driver.add(1, 70, 2);
+    driver.add(1, 70, 2);
+    driver.round();
+    assert_eq!(results.recv().unwrap(), Err(Blocked::NotEligible));
+    assert_eq!(driver.sizes(CopyKind::SwapOut), []);
+}
