@@ -28,7 +28,7 @@ impl RequestTable {
         if !self.config.enable_prefix_caching {
             return Some(0);
         }
-        offloading.requests.entry(index).or_default().cursor = 0;
+        offloading.requests.entry(index).or_default().restart();
         if offloading.has_open_store(index, &self.copies) {
             return None;
         }

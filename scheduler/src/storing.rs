@@ -72,9 +72,14 @@ impl RequestTable {
     fn store_computed_blocks(&mut self, offloading: &mut Offloading, index: RequestIndex) {
         let request = &self.requests[index];
         let end = self.kv_cache.num_storable_entries(request);
-        let cursor = offloading.requests.entry(index).or_default().cursor;
-        if cursor < end {
-            let blocks = self.kv_cache.storable_blocks(request, cursor);
+        let offload = offloading.requests.entry(index).or_default();
+        let now = self.kv_cache.evictor.now;
+        if offload.cursor < end
+            && !offloading
+                .tiers
+                .would_refuse_again(request, offload, end, now)
+        {
+            let blocks = self.kv_cache.storable_blocks(request, offload.cursor);
             let stored = self.store(offloading, index, &blocks, Begin::AfterBatch);
             offloading.requests.entry(index).or_default().cursor = stored.refused.unwrap_or(end);
         }

@@ -88,6 +88,10 @@ impl EvictionQueue {
         }
     }
 
+    pub(crate) fn has_unpinned(&self, now: Nanos) -> bool {
+        !self.unpinned.is_empty() || self.pinned.first().is_some_and(|&(time, _)| time <= now)
+    }
+
     /// Takes the first block that is not pinned at `now`.
     pub(crate) fn pop_unpinned(&mut self, now: Nanos) -> Option<BlockId> {
         while let Some(&(time, Reverse(key))) = self.pinned.first()

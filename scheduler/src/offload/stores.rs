@@ -2,10 +2,10 @@
 
 use super::tiers::{LowerTiers, RequestOffload, recency_within_use};
 use crate::block_label::BlockLabel;
-use crate::copy::{BlockCopy, Place, Tier};
+use crate::copy::{BlockCopy, BlockKind, Place, Tier};
 use crate::eviction::Evictor;
 use crate::request::Request;
-use crate::units::BlockId;
+use crate::units::{BlockId, Nanos};
 
 /// What the lower tiers take of an offer. They hold every block that these copies name.
 #[derive(Default)]
@@ -19,6 +19,19 @@ pub(crate) struct Accepted {
 }
 
 impl LowerTiers {
+    /// Whether it is of no use to offer a request's entries before `end` once more. A request offers
+    /// what did not fit in every step, which would take time in proportion to its prompt.
+    pub(crate) fn would_refuse_again(
+        &self,
+        request: &Request,
+        offload: &RequestOffload,
+        end: u32,
+        now: Nanos,
+    ) -> bool {
+        let first = BlockLabel::attention(offload.cursor).hash(request);
+        offload.seen_until >= end && self.host.is_full(now) && self.host.find(first).is_none()
+    }
+
     /// Makes room on the host for the `offered` blocks of the GPU that it lacks, from the first on.
     pub(crate) fn offer(
         &mut self,
@@ -29,15 +42,25 @@ impl LowerTiers {
     ) -> Accepted {
         let mut missing = Vec::new();
         let mut present = Vec::new();
+        let mut first_unseen = None;
         for &(label, gpu_block) in offered {
             let on_host = self.host.find(label.hash(request));
             if on_host.is_none_or(|id| self.host.is_written(id)) {
                 self.see((request, label), offload, evictor);
+            } else if !offload.has_seen(label) {
+                first_unseen.get_or_insert(label.entry);
             }
             match on_host {
                 Some(id) => present.push(id),
                 None => missing.push((label, gpu_block)),
             }
+        }
+        let offer_end = offered.last().map_or(0, |(label, _)| label.entry + 1);
+        let is_state = offered
+            .iter()
+            .any(|(label, _)| label.kind == BlockKind::State);
+        if !is_state {
+            offload.seen_until = first_unseen.unwrap_or(offer_end);
         }
         if missing.is_empty() {
             return Accepted::default();

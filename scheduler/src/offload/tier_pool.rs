@@ -7,7 +7,7 @@ use crate::config::Config;
 use crate::copy::{BlockKind, Tier};
 use crate::eviction::{BlockHistory, EvictionQueue, Evictor, Recency};
 use crate::request::Request;
-use crate::units::{BlockHash, BlockId};
+use crate::units::{BlockHash, BlockId, Nanos};
 
 #[derive(Clone, Copy)]
 struct TierBlock {
@@ -69,6 +69,11 @@ impl TierPool {
         needed <= (self.capacity - self.num_used + self.num_evictable).into()
     }
 
+    /// Whether there is no room for the prefix cache, and none can be made without breaking a pin.
+    pub(super) fn is_full(&self, now: Nanos) -> bool {
+        self.num_used == self.capacity && !self.queue.has_unpinned(now)
+    }
+
     pub(super) fn find(&self, hash: BlockHash) -> Option<BlockId> {
         self.by_hash.get(&hash).copied()
     }
@@ -94,6 +99,9 @@ impl TierPool {
         recency: Recency,
         evictor: &mut Evictor,
     ) -> Option<BlockId> {
+        if !self.could_fit(std::iter::once(label.kind)) {
+            return None;
+        }
         let size = self.size_of(label.kind);
         while self.capacity - self.num_used < size {
             let victim = self.queue.pop_unpinned(evictor.now)?;

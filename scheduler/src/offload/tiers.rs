@@ -17,6 +17,8 @@ use crate::units::{BlockHash, BlockId};
 pub(crate) struct RequestOffload {
     /// The first entry of its tables that has yet to be offered.
     pub(crate) cursor: u32,
+    /// Where its last offer ended, or the first entry of that which it has not seen.
+    pub(super) seen_until: u32,
     /// Its stores, some of which may have ended.
     pub(crate) stores: Vec<CopyId>,
     /// Once it has finished: the blocks that were left to offer.
@@ -25,6 +27,18 @@ pub(crate) struct RequestOffload {
     use_number: Option<i64>,
     /// The blocks that it has loaded or offered.
     seen: BTreeSet<BlockLabel>,
+}
+
+impl RequestOffload {
+    /// The request is looked up again, and will offer its blocks from the first.
+    pub(crate) fn restart(&mut self) {
+        self.cursor = 0;
+        self.seen_until = 0;
+    }
+
+    pub(super) fn has_seen(&self, label: BlockLabel) -> bool {
+        self.seen.contains(&label)
+    }
 }
 
 pub(crate) struct LowerTiers {

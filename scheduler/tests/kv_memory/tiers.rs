@@ -101,3 +101,14 @@ fn with_drafts_each_engine_loses_its_own_blocks_of_a_hit() {
     assert_eq!(hits_of(CacheRules::Vllm035), [3, 4, 4]);
     assert_eq!(hits_of(CacheRules::Sglang), [3, 3, 4]);
 }
+
+#[test]
+fn a_state_that_is_larger_than_the_host_evicts_nothing_there() {
+    let mut config = config(8, 9);
+    config.state = StateLayout::Separate { slots: 9 };
+    config.blocks_per_state_slot = 10;
+    let mut driver = Driver::new(config);
+    driver.serve(1, 4);
+    driver.serve(2, 4);
+    assert_eq!(driver.cluster.scheduler(0).load().host_blocks, 4 + 4);
+}
