@@ -155,7 +155,7 @@ impl RequestTable {
     }
 
     /// Gives a request blocks for the cache that is `saved` in a tier, but for what the GPU's prefix
-    /// cache has. Returns the copy that fills them, and its tokens. `None` if there is no room.
+    /// cache has. Returns the copy that fills them, and the tokens that it spares. `None` if there is no room.
     pub(crate) fn allocate_for_saved_cache(
         &mut self,
         index: RequestIndex,
@@ -165,9 +165,15 @@ impl RequestTable {
         let request = &mut self.requests[index];
         let num_tokens = request.num_computed_tokens;
         let hit = self.kv_cache.find_attention_hit_within(request, num_tokens);
-        let copied = Chunk {
-            start: hit.num_tokens,
-            tokens: num_tokens - hit.num_tokens,
+        // Without the copy, the request would need a state or a window to resume from too.
+        let start = self
+            .kv_cache
+            .find_longest_hit(request)
+            .num_tokens
+            .min(num_tokens);
+        let spared = Chunk {
+            start,
+            tokens: num_tokens - start,
         };
         let to_fill = self
             .kv_cache
@@ -177,7 +183,7 @@ impl RequestTable {
             return None;
         };
         request.num_accepted_drafts = 0;
-        Some((blocks, copied))
+        Some((blocks, spared))
     }
 
     pub(crate) fn open_load(

@@ -107,7 +107,7 @@ fn a_pin_protects_a_conversation_only_until_it_expires() {
     assert_eq!([hit_after(59.0), hit_after(61.0)], [4, 0]);
 }
 
-struct KeepsStates(bool);
+pub(crate) struct KeepsStates(pub(crate) bool);
 
 impl Eviction for KeepsStates {
     fn keeps_state(&mut self, _: &StateCandidate) -> bool {

@@ -5,6 +5,7 @@ use twinfer_scheduler::policy::*;
 use twinfer_scheduler::*;
 
 use crate::driver::{Driver, config};
+use crate::eviction::KeepsStates;
 
 /// The tokens of [`two_that_outgrow_the_pool`] if none is computed twice.
 const ONCE: u32 = 2 * (60 + 60 - 1);
@@ -123,4 +124,23 @@ fn a_hit_on_blocks_that_the_step_has_yet_to_write_is_never_swapped_out() {
     driver.round();
     assert_eq!(results.recv().unwrap(), Err(Blocked::NotEligible));
     assert_eq!(driver.sizes(CopyKind::SwapOut), []);
+}
+
+#[test]
+fn a_swap_spares_a_hybrid_all_since_its_last_cached_state() {
+    let mut config = config(20, 99);
+    config.state = StateLayout::Shared { groups: 1 };
+    let (sender, _results) = channel();
+    let mut driver = Driver::with(config, SwapsOnce(sender), KeepsStates(false));
+    driver.add(1, 50, 10);
+    driver.finish();
+    let swap_in = driver
+        .copies
+        .iter()
+        .find(|copy| copy.kind == CopyKind::SwapIn);
+    let whole = Chunk {
+        start: 0,
+        tokens: 54,
+    };
+    assert_eq!(swap_in.unwrap().spares, Some(whole));
 }
