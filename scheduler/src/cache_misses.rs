@@ -34,7 +34,7 @@ pub(crate) fn explain_misses<'a>(
         let holders_table = table_of(holder as usize);
         let hash = request.block_hash(block);
         let is_elsewhere = holder as usize != worker;
-        if is_elsewhere && holders_table.kv_cache.has_attention_block(hash) {
+        if is_elsewhere && holders_table.has_attention_block(hash) {
             misses.other_worker += block_size;
             continue;
         }

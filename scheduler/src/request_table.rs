@@ -16,7 +16,7 @@ use crate::rank::{QueueKey, Rank};
 use crate::record::{Ending, Load, Refusal, RequestRecord};
 use crate::request::{Request, RequestIndex, RequestStatus};
 use crate::time_split::Phase;
-use crate::units::{Nanos, RequestId};
+use crate::units::{BlockHash, Nanos, RequestId};
 
 /// The requests, the lists that they are in, and the caches that hold their memory.
 ///
@@ -130,6 +130,13 @@ impl RequestTable {
             load.storage_blocks = tiers.storage.as_ref().map_or(0, |pool| pool.num_used());
         }
         load
+    }
+
+    /// Whether a tier of this worker's own has a block of the full-attention layers.
+    pub(crate) fn has_attention_block(&self, hash: BlockHash) -> bool {
+        let offloading = self.offloading.as_ref();
+        self.kv_cache.has_attention_block(hash)
+            || offloading.is_some_and(|offloading| offloading.tiers.readable(hash).is_some())
     }
 
     /// The blocks that an admission must leave free.

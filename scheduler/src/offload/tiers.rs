@@ -72,7 +72,7 @@ impl LowerTiers {
     }
 
     /// The nearest tier from which a block can be read.
-    pub(super) fn readable(&self, hash: BlockHash) -> Option<Place> {
+    pub(crate) fn readable(&self, hash: BlockHash) -> Option<Place> {
         let written = |pool: &TierPool| pool.find(hash).filter(|&id| pool.is_written(id));
         if let Some(id) = written(&self.host) {
             return Some(Place::new(Tier::Host, id));

@@ -112,3 +112,13 @@ fn a_state_that_is_larger_than_the_host_evicts_nothing_there() {
     driver.serve(2, 4);
     assert_eq!(driver.cluster.scheduler(0).load().host_blocks, 4 + 4);
 }
+
+#[test]
+fn a_prefix_on_another_workers_host_is_a_miss_of_routing_and_not_of_eviction() {
+    let mut driver = Driver::with_workers(config(8, 99), 2, RoundRobin::default());
+    for text in [1, 2, 3, 1] {
+        driver.serve(text, 7);
+    }
+    let misses = driver.ended[&3].cache_misses;
+    assert_eq!([misses.other_worker, misses.evicted], [7 * BLOCK, 0]);
+}
