@@ -76,7 +76,8 @@ fn load(
     let shard = Shard::new(&model, &settings).unwrap();
     let mut device = DeviceMemory::default();
     device.total_gib = 1.0;
-    let plan = MemoryPlan::new(&shard, &settings, &device).unwrap();
+    let mut plan = MemoryPlan::new(&shard, &settings, &device).unwrap();
+    plan.scheduler.cache_rules = settings.preset.cache_rules();
     let checkpoint = Checkpoint::open(folder, settings.safetensors_load_strategy)?;
     let backends = (0..shard.ranks).map(|_| open()).collect();
     let cost = Box::new(|shape: &StepShape| Nanos(shape.tokens().into()));

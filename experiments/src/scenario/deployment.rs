@@ -37,6 +37,7 @@ impl Scenario {
         let shard = Shard::new(&self.spec, &settings.engine)?;
         let mut memory = MemoryPlan::new(&shard, &settings.engine, &self.profile.memory)?;
         memory.scheduler.role = settings.role;
+        memory.scheduler.cache_rules = settings.engine.preset.cache_rules();
         if let Some(storage) = &self.storage {
             storage.add_to(&mut memory)?;
         }

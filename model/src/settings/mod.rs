@@ -7,7 +7,7 @@ mod version;
 
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer, Serialize};
-use twinfer_scheduler::PreemptionMode;
+use twinfer_scheduler::{CacheRules, PreemptionMode};
 
 pub use self::version::{EngineVersion, NotAVersion};
 use crate::{Bytes, Dtype, Reading};
@@ -34,6 +34,16 @@ impl Preset {
         match self {
             Self::Vllm | Self::Vllm026 => "vllm",
             Self::Sglang => "sglang",
+        }
+    }
+
+    /// The engine's rules for the prefix cache and for drafts. They ask more of a scheduler's driver, so a
+    /// [`MemoryPlan`](crate::MemoryPlan) leaves it to the driver's owner to set them.
+    pub fn cache_rules(self) -> CacheRules {
+        match self {
+            Self::Vllm => CacheRules::Vllm035,
+            Self::Vllm026 => CacheRules::Vllm026,
+            Self::Sglang => CacheRules::Sglang,
         }
     }
 }

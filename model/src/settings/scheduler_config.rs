@@ -1,6 +1,6 @@
 //! The part of the engine's settings that the scheduler is given.
 
-use twinfer_scheduler::{CacheRules, Config};
+use twinfer_scheduler::Config;
 
 use super::{EngineSettings, Preset};
 
@@ -26,11 +26,6 @@ impl EngineSettings {
         config.num_speculative_tokens = self.num_speculative_tokens;
         // vLLM saves a GDN state in the middle of a pass from 0.35 on.
         config.state_checkpoint_in_pass = self.preset != Preset::Vllm026;
-        config.cache_rules = match self.preset {
-            Preset::Vllm => CacheRules::Vllm035,
-            Preset::Vllm026 => CacheRules::Vllm026,
-            Preset::Sglang => CacheRules::Sglang,
-        };
         config.preemption_mode = self.preemption_mode;
 
         config.encoder_batch_size = self.encoder_batch_size.unwrap_or(u32::MAX);
