@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use twinfer_scheduler::{CacheCopy, CopyKind, CopyRecord, Nanos, Observer, StepShape};
+use twinfer_scheduler::{CacheCopy, CopyKind, CopyRecord, Nanos, Observer};
 
 use crate::engine::Engine;
 use crate::rank_copies::{CopyReport, MigrantPart};
@@ -77,10 +77,7 @@ impl Engine {
             return;
         }
 
-        let mut record = open.record(report.worker, self.started);
-        if let Some(spared) = open.copy.spares.filter(|chunk| chunk.tokens > 0) {
-            record.recompute = Some(worker.cost.step_time(&StepShape::of_prefill(spared)));
-        }
+        let record = open.record(report.worker, self.started);
         worker.copies.remove(&report.id);
         observer.copy(&record);
         self.cluster.copied(now, report.worker, report.id);

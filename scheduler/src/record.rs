@@ -314,7 +314,7 @@ pub struct CopyRecord {
     pub link_busy: Nanos,
     /// For how long it kept the link to the storage tier busy.
     pub storage_busy: Nanos,
-    /// For a copy to the GPU, what the cost model expects its tokens would have taken to compute.
+    /// For a simulated copy to the GPU, the time that its tokens would have added to the steps.
     pub recompute: Option<Nanos>,
 }
 
@@ -352,7 +352,8 @@ pub trait Observer {
     /// Blocks were copied between tiers, or a request migrated.
     fn copy(&mut self, _copy: &CopyRecord) {}
 
-    /// A worker's GPUs had to wait this long for [flushed copies](crate::CopyPlan::flushed).
+    /// A worker's GPUs had to wait this long for copies: for [flushed ones](crate::CopyPlan::flushed), or
+    /// for any on a twin whose copies do not overlap with steps.
     fn copy_stall(&mut self, _worker: usize, _time: Nanos) {}
 
     /// A request ended.

@@ -26,7 +26,7 @@ pub struct CopySummary {
     pub migration: Option<CopyFigures>,
     /// How busy they kept the links.
     pub link_use: LinkUse,
-    /// For how long steps waited for copies whose blocks they were to overwrite, summed over the workers.
+    /// For how long steps waited for copies, summed over the workers.
     pub stall_ms: f64,
 }
 

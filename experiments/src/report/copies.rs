@@ -163,7 +163,7 @@ fn describe_stalls(copies: &CopySummary) -> Option<String> {
         return None;
     }
     Some(format!(
-        "Steps stalled for {} ms in all, until copies had read the blocks that they were to overwrite.",
+        "Steps stalled for {} ms in all, waiting for copies.",
         readable(copies.stall_ms)
     ))
 }
