@@ -147,7 +147,7 @@ impl Step<'_> {
     ) -> Result<(), Blocked> {
         let headroom = self.table.headroom(self.scheduled);
         self.table
-            .start_load(index, hit, num_tokens, (headroom, self.now()))
+            .start_load(index, hit, num_tokens, headroom, self.now())
             .ok_or(Blocked::Memory)?;
         self.chunks_before_load = self.scheduled.len();
         Ok(())

@@ -78,7 +78,8 @@ impl RequestTable {
         index: RequestIndex,
         hit: CacheHit,
         num_tokens: u32,
-        (headroom, now): (Headroom, Nanos),
+        headroom: Headroom,
+        now: Nanos,
     ) -> Option<()> {
         let loaded = Chunk {
             start: hit.num_tokens,
@@ -126,7 +127,7 @@ impl RequestTable {
                 kind: label.kind,
                 from: offloading
                     .tiers
-                    .begin_loading((request, label), offload, evictor),
+                    .begin_loading(request, label, offload, evictor),
                 to: Place::new(Tier::Gpu, id),
             });
         }
@@ -159,7 +160,8 @@ impl RequestTable {
     pub(crate) fn allocate_for_saved_cache(
         &mut self,
         index: RequestIndex,
-        (saved, tier): (&SavedCache, Tier),
+        saved: &SavedCache,
+        tier: Tier,
         headroom: Headroom,
     ) -> Option<(Vec<BlockCopy>, Chunk)> {
         let request = &mut self.requests[index];
@@ -196,7 +198,7 @@ impl RequestTable {
         let request = &mut self.requests[index];
         request.has_open_load = true;
         self.copies
-            .start_loading((kind, request.id()), blocks, index, spares);
+            .start_loading(kind, request.id(), blocks, index, spares);
     }
 
     /// The first request of the second queue whose load has ended, made ready for its first chunk.

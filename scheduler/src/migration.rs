@@ -139,7 +139,7 @@ impl RequestTable {
             },
         ));
         if has_cache {
-            copy = self.allocate_for_saved_cache(index, (&migrant.cache, Tier::Gpu), headroom);
+            copy = self.allocate_for_saved_cache(index, &migrant.cache, Tier::Gpu, headroom);
         }
         let Some((blocks, spares)) = copy else {
             self.finish(index);

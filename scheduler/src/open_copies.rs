@@ -62,7 +62,8 @@ impl OpenCopies {
     /// Plans a copy to a lower tier, which a `spill` follows if that has any blocks.
     pub(crate) fn start_saving(
         &mut self,
-        (kind, request): (CopyKind, RequestId),
+        kind: CopyKind,
+        request: RequestId,
         blocks: Vec<BlockCopy>,
         spill: Vec<BlockCopy>,
         begin: Begin,
@@ -86,7 +87,8 @@ impl OpenCopies {
     /// Plans a copy to the blocks of `receiver`.
     pub(crate) fn start_loading(
         &mut self,
-        (kind, request): (CopyKind, RequestId),
+        kind: CopyKind,
+        request: RequestId,
         blocks: Vec<BlockCopy>,
         receiver: RequestIndex,
         spares: Chunk,

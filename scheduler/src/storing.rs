@@ -37,9 +37,13 @@ impl RequestTable {
             self.copies.flush_readers(block);
         }
         for (request, blocks) in offloading.due_spills.drain(..) {
-            let spill = (CopyKind::Spill, request);
-            self.copies
-                .start_saving(spill, blocks, Vec::new(), Begin::BeforeBatch);
+            self.copies.start_saving(
+                CopyKind::Spill,
+                request,
+                blocks,
+                Vec::new(),
+                Begin::BeforeBatch,
+            );
         }
         self.store_states(offloading);
         for scheduled in scheduled {
@@ -121,10 +125,13 @@ impl RequestTable {
         let accepted = offloading.tiers.offer(request, blocks, offload, evictor);
         let mut copy = None;
         if !accepted.store.is_empty() {
-            let store = (CopyKind::Store, request.id());
-            let id = self
-                .copies
-                .start_saving(store, accepted.store, accepted.spill, begin);
+            let id = self.copies.start_saving(
+                CopyKind::Store,
+                request.id(),
+                accepted.store,
+                accepted.spill,
+                begin,
+            );
             offload.stores.retain(|&id| self.copies.contains(id));
             offload.stores.push(id);
             copy = Some(id);

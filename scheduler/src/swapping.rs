@@ -59,12 +59,15 @@ impl RequestTable {
                 to: Place::new(Tier::Host, on_host),
             });
         }
-        let copy = (CopyKind::SwapOut, request.id());
         let swapped = SwappedCache {
             blocks: SavedCache::new(saved),
-            swap_out: self
-                .copies
-                .start_saving(copy, blocks, Vec::new(), Begin::BeforeBatch),
+            swap_out: self.copies.start_saving(
+                CopyKind::SwapOut,
+                request.id(),
+                blocks,
+                Vec::new(),
+                Begin::BeforeBatch,
+            ),
         };
         offloading.swapped.insert(index, swapped);
         request.is_swapped = true;
@@ -82,8 +85,8 @@ impl RequestTable {
     /// room.
     pub(crate) fn swap_in(&mut self, index: RequestIndex, headroom: Headroom) -> Option<()> {
         let mut offloading = self.offloading.take()?;
-        let saved = (&offloading.swapped[&index].blocks, Tier::Host);
-        let copy = self.allocate_for_saved_cache(index, saved, headroom);
+        let saved = &offloading.swapped[&index].blocks;
+        let copy = self.allocate_for_saved_cache(index, saved, Tier::Host, headroom);
         if let Some((blocks, _)) = &copy {
             for block in blocks {
                 offloading.tiers.host.hold(block.from.block);

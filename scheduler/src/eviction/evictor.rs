@@ -58,8 +58,10 @@ impl Evictor {
     /// Where a block of `request` goes in the `queue` of its `tier`.
     pub(crate) fn place(
         &mut self,
-        (tier, queue): (Tier, &EvictionQueue),
-        (request, label): (&Request, BlockLabel),
+        tier: Tier,
+        queue: &EvictionQueue,
+        request: &Request,
+        label: BlockLabel,
         history: BlockHistory,
         recency: Recency,
     ) -> QueuePlace {

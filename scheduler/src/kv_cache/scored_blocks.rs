@@ -52,8 +52,10 @@ impl ScoredBlocks {
         self.num_uses += 1;
         let block = &mut self.blocks[id.0 as usize];
         let place = evictor.place(
-            (Tier::Gpu, &self.queue),
-            (request, block.label),
+            Tier::Gpu,
+            &self.queue,
+            request,
+            block.label,
             block.history,
             Recency::of_use(self.num_uses),
         );

@@ -46,7 +46,7 @@ impl LowerTiers {
         for &(label, gpu_block) in offered {
             let on_host = self.host.find(label.hash(request));
             if on_host.is_none_or(|id| self.host.is_written(id)) {
-                self.see((request, label), offload, evictor);
+                self.see(request, label, offload, evictor);
             } else if !offload.has_seen(label) {
                 first_unseen.get_or_insert(label.entry);
             }
@@ -87,9 +87,9 @@ impl LowerTiers {
         let mut accepted = Accepted::default();
         let storage_use = self.storage.as_mut().map(|storage| storage.next_use());
         for &(label, gpu_block) in missing {
-            let block = (request, label);
             let recency = self.recency_on_host(label, offload);
-            let Some(host_block) = self.host.allocate_cached(block, recency, evictor) else {
+            let Some(host_block) = self.host.allocate_cached(request, label, recency, evictor)
+            else {
                 accepted.refused = Some(label);
                 break;
             };
@@ -102,8 +102,12 @@ impl LowerTiers {
 
             if let (Some(storage), Some(number)) = (&mut self.storage, storage_use)
                 && storage.find(label.hash(request)).is_none()
-                && let Some(storage_block) =
-                    storage.allocate_cached(block, recency_within_use(number, label), evictor)
+                && let Some(storage_block) = storage.allocate_cached(
+                    request,
+                    label,
+                    recency_within_use(number, label),
+                    evictor,
+                )
             {
                 self.host.hold(host_block);
                 accepted.spill.push(BlockCopy {

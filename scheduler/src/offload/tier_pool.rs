@@ -95,7 +95,8 @@ impl TierPool {
     /// Takes a block for the prefix cache, held once, unless that would break a pin.
     pub(super) fn allocate_cached(
         &mut self,
-        (request, label): (&Request, BlockLabel),
+        request: &Request,
+        label: BlockLabel,
         recency: Recency,
         evictor: &mut Evictor,
     ) -> Option<BlockId> {
@@ -110,7 +111,7 @@ impl TierPool {
         let hash = label.hash(request);
         let id = self.insert(Some(hash), size);
         self.by_hash.insert(hash, id);
-        self.mark_used(id, (request, label), recency, evictor);
+        self.mark_used(id, request, label, recency, evictor);
         Some(id)
     }
 
@@ -129,7 +130,8 @@ impl TierPool {
     pub(super) fn mark_used(
         &mut self,
         id: BlockId,
-        block: (&Request, BlockLabel),
+        request: &Request,
+        label: BlockLabel,
         recency: Recency,
         evictor: &mut Evictor,
     ) {
@@ -138,7 +140,7 @@ impl TierPool {
         let recency = history
             .place
             .map_or(recency, |place| place.recency.max(recency));
-        let place = evictor.place((self.tier, &self.queue), block, history, recency);
+        let place = evictor.place(self.tier, &self.queue, request, label, history, recency);
         self.block_mut(id).history.place = Some(place);
         self.release(id);
     }

@@ -84,14 +84,15 @@ impl LowerTiers {
     /// Holds a block of a hit for its load, and returns where it is.
     pub(crate) fn begin_loading(
         &mut self,
-        (request, label): (&Request, BlockLabel),
+        request: &Request,
+        label: BlockLabel,
         offload: &mut RequestOffload,
         evictor: &mut Evictor,
     ) -> Place {
         let hash = label.hash(request);
         let place = self.readable(hash).expect("the lookup has found it");
         self.being_loaded.insert(hash);
-        self.see((request, label), offload, evictor);
+        self.see(request, label, offload, evictor);
         let pool = self.pool_mut(place.tier).expect("it is in a lower tier");
         pool.hold(place.block);
         if place.tier == Tier::Storage {
@@ -119,7 +120,8 @@ impl LowerTiers {
     /// Notes that a request has come across a block. The first time, that is a use of the host's copy.
     pub(super) fn see(
         &mut self,
-        (request, label): (&Request, BlockLabel),
+        request: &Request,
+        label: BlockLabel,
         offload: &mut RequestOffload,
         evictor: &mut Evictor,
     ) {
@@ -129,7 +131,7 @@ impl LowerTiers {
         let recency = self.recency_on_host(label, offload);
         if let Some(id) = self.host.find(label.hash(request)) {
             self.host.count_hit(id);
-            self.host.mark_used(id, (request, label), recency, evictor);
+            self.host.mark_used(id, request, label, recency, evictor);
         }
     }
 
@@ -157,7 +159,7 @@ impl LowerTiers {
             for &label in offload.seen.iter().rev() {
                 if let Some(id) = pool.find(label.hash(request)) {
                     let recency = Recency::of_use(pool.next_use());
-                    pool.mark_used(id, (request, label), recency, evictor);
+                    pool.mark_used(id, request, label, recency, evictor);
                 }
             }
         }
