@@ -27,7 +27,12 @@ impl Step<'_> {
             return Err(Blocked::NotEligible);
         }
         if !self.has_admitted_loaded && !self.table.loading.is_empty() {
-            self.table.start_loaded_requests(self.now());
+            self.start_loaded_requests()?;
+            // Such a policy takes a request for admitted once its load begins, so that keeps a slot.
+            let slots_taken = self.table.running.len() + self.table.loading.len();
+            if slots_taken >= self.config().max_num_seqs as usize {
+                return Err(Blocked::Seats);
+            }
         }
         if !self.table.has_free_running_slot() {
             return Err(Blocked::Seats);
@@ -105,13 +110,23 @@ impl Step<'_> {
     }
 
     /// Follows a policy's plan. If that has not dealt with the requests whose load has ended, they get
-    /// running slots. Returns whether any did.
+    /// running slots.
     #[inline]
-    pub(crate) fn start_overlooked_loads(&mut self) -> bool {
-        let are_overlooked = !self.table.loading.is_empty()
+    pub(crate) fn start_overlooked_loads(&mut self) {
+        if !self.table.loading.is_empty()
             && !self.has_admitted_loaded
-            && self.preempted().is_empty();
-        are_overlooked && self.table.start_loaded_requests(self.now())
+            && self.preempted().is_empty()
+        {
+            let _ = self.start_loaded_requests();
+        }
+    }
+
+    fn start_loaded_requests(&mut self) -> Result<(), Blocked> {
+        let num_running = self.table.running.len();
+        let result = self.table.start_loaded_requests(self.now());
+        self.has_started_loaded |= self.table.running.len() > num_running;
+        self.ran_out_of_blocks |= result == Err(Blocked::Memory);
+        result
     }
 
     /// The first request from `bound` on that has no output in flight.

@@ -4,9 +4,10 @@
 
 use crate::batch::ScheduledChunk;
 use crate::block_label::BlockLabel;
+use crate::blocked::Blocked;
 use crate::copy::{BlockCopy, BlockKind, CopyKind, Place, Tier};
 use crate::cost::Chunk;
-use crate::kv_cache::{CacheHit, Headroom};
+use crate::kv_cache::{BlockCount, CacheHit, Headroom};
 use crate::offload::Lookup;
 use crate::request::RequestIndex;
 use crate::request_table::RequestTable;
@@ -212,16 +213,26 @@ impl RequestTable {
         Some(index)
     }
 
-    /// Gives running slots, but no tokens, to the requests whose load has ended. Returns whether
-    /// there were any.
-    pub(crate) fn start_loaded_requests(&mut self, now: Nanos) -> bool {
-        let num_running = self.running.len();
-        while self.has_free_running_slot()
-            && let Some(index) = self.next_loaded()
-        {
-            self.remove_from_its_list(index);
-            self.start_running(index, now);
+    /// Gives running slots, but no tokens, to the requests whose load has ended, until one lacks a
+    /// slot or the blocks for the rest of its tokens.
+    pub(crate) fn start_loaded_requests(&mut self, now: Nanos) -> Result<(), Blocked> {
+        let mut promised = BlockCount::default();
+        while let Some(index) = self.next_loaded() {
+            if !self.has_free_running_slot() {
+                return Err(Blocked::Seats);
+            }
+            let request = &self.requests[index];
+            promised = promised + self.kv_cache.blocks_to_reserve(request, request.computed());
+            if !self.kv_cache.fits_with_watermark(promised, 0) {
+                return Err(Blocked::Memory);
+            }
+            self.start_loaded(index, now);
         }
-        self.running.len() > num_running
+        Ok(())
+    }
+
+    pub(crate) fn start_loaded(&mut self, index: RequestIndex, now: Nanos) {
+        self.remove_from_its_list(index);
+        self.start_running(index, now);
     }
 }

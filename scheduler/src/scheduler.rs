@@ -245,7 +245,9 @@ impl Scheduler {
         let is_stalled = self.stall.is_stalled(now);
         if !is_stalled {
             self.policy.plan(&mut step);
-            if step.start_overlooked_loads() && step.is_empty() {
+            step.start_overlooked_loads();
+            // The policy has yet to see those requests among the running ones.
+            if step.has_started_loaded && step.is_empty() {
                 self.policy.plan(&mut step);
             }
         }

@@ -75,7 +75,11 @@ fn fill_or_refuse(step: &mut Step) {
             if step.table.num_in_transfer > 0 {
                 return;
             }
-            step.table.start_loaded_requests(step.now());
+            while step.table.has_free_running_slot()
+                && let Some(index) = step.table.next_loaded()
+            {
+                step.table.start_loaded(index, step.now());
+            }
         }
         step.advance_running(&Fcfs::default());
         if has_block_holders(step.table) || !step.table.copies.is_empty() {

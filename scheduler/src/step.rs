@@ -35,6 +35,8 @@ pub struct Step<'a> {
     pub(crate) continues_a_prefill: bool,
     /// Whether the requests whose load has ended have had their turn.
     pub(crate) has_admitted_loaded: bool,
+    /// Whether any of them has been given a running slot and no tokens.
+    pub(crate) has_started_loaded: bool,
     /// The chunks that were in the step when a request last took blocks for a load. Its hit may be on
     /// blocks that they write.
     pub(crate) chunks_before_load: usize,
@@ -72,6 +74,7 @@ impl<'a> Step<'a> {
             ran_out_of_blocks: false,
             continues_a_prefill: false,
             has_admitted_loaded: false,
+            has_started_loaded: false,
             chunks_before_load: 0,
         }
     }

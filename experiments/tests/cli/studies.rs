@@ -38,7 +38,6 @@ fn each_study_shows_where_its_policy_wins_and_where_it_loses() {
             ("classes.others.mean_ttft_ms", 10_000.0),
         ),
         ("affinity", ("mean_ttft_ms", 1000.0), ("p99_ttft_ms", 100.0)),
-        ("swap", ("p99_itl_ms", 30.0), ("p99_itl_ms", 30.0)),
     ] {
         let result = sweep(&format!("{study}-study"), "--seeds 1");
         let (key, least) = falls_by_much;
@@ -323,5 +322,36 @@ fn migration_spares_most_preemptions_and_cuts_the_tail_of_ttft() {
     for key in ["preemptions", "p99_ttft_ms"] {
         let (before, after) = (number(&fixed[key]), number(&moving[key]));
         assert!(after < 0.7 * before, "{key}: {before} to {after}");
+    }
+}
+
+#[test]
+fn swapping_beats_recomputing_unless_the_link_is_slow() {
+    let result = sweep("swap-study", "--seeds 1");
+    let points = result["points"].as_array().unwrap().iter();
+    let gaps: Vec<f64> = points
+        .map(|point| number(&point["summary"]["p99_itl_ms"]))
+        .collect();
+    let [recomputed, swapped, _, swapped_slowly] = gaps[..] else {
+        panic!("{gaps:?}");
+    };
+    assert!(swapped < 0.7 * recomputed, "{gaps:?}");
+    assert!(swapped_slowly > 1.3 * recomputed, "{gaps:?}");
+}
+
+#[test]
+fn a_policy_that_admits_by_itself_neither_thrashes_nor_stalls_on_its_swaps() {
+    for (study, policy) in [("mlfq", "mlfq"), ("swap", "vtc")] {
+        let under = |mode: &str| {
+            json(&format!(
+                "simulate {study}-study --set report.interval=false --set engine.policy={policy} \
+                 --set engine.kv_offloading_size=64 --set engine.preemption_mode={mode}"
+            ))
+        };
+        let (recomputed, swapped) = (under("recompute"), under("swap"));
+        let swaps = number(&swapped["swaps"]);
+        let limit = 1.5 * number(&recomputed["preemptions"]);
+        assert!(0.0 < swaps && swaps < limit, "{policy}: {swaps} swaps");
+        assert_eq!(swapped["fcfs_takeovers"], 0, "{policy}");
     }
 }

@@ -103,7 +103,7 @@ impl KvCacheManager {
         }
     }
 
-    pub(super) fn fits_with_watermark(&self, needed: BlockCount, watermark_blocks: u32) -> bool {
+    pub(crate) fn fits_with_watermark(&self, needed: BlockCount, watermark_blocks: u32) -> bool {
         let watermark = BlockCount {
             kv: watermark_blocks,
             state: 0,

@@ -32,5 +32,5 @@ mod windows;
 
 pub(crate) use lookup::CacheHit;
 pub(crate) use manager::{CachedStateBlock, KvCacheManager};
-pub(crate) use pools::GpuBlock;
+pub(crate) use pools::{BlockCount, GpuBlock};
 pub(crate) use restore::Headroom;

@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use super::interface::Policy;
 use crate::blocked::Blocked;
+use crate::config::Role;
 use crate::cost::StepShape;
 use crate::options::positive;
 use crate::output::NewTokens;
@@ -49,6 +50,8 @@ struct Job {
     used: Nanos,
     /// Its arrival, its last admission or its last token.
     last_served: Nanos,
+    /// Whether its last admission began a copy to the GPU, and it has had no token since.
+    is_loading: bool,
 }
 
 impl Default for Mlfq {
@@ -74,7 +77,10 @@ impl Policy for Mlfq {
             let quantum = self.quantum(self.level(request));
             let now = request.last_token().unwrap_or_default();
             let job = self.job(request.id());
-            job.used += now - job.last_served;
+            // The wait for a copy is no service.
+            if !std::mem::take(&mut job.is_loading) {
+                job.used += now - job.last_served;
+            }
             job.last_served = now;
             if job.used >= quantum {
                 job.level += 1;
@@ -161,7 +167,11 @@ impl Mlfq {
             let id = head.id();
             let level = self.level(head);
             match step.admit(id, u32::MAX) {
-                Ok(_) => self.job(id).last_served = step.now(),
+                Ok(tokens) => {
+                    let job = self.job(id);
+                    job.last_served = step.now();
+                    job.is_loading = tokens == 0 && step.config().role != Role::Decode;
+                }
                 Err(Blocked::Seats | Blocked::Memory) if self.preempt_below(level, step) => {}
                 Err(_) => return,
             }
