@@ -162,34 +162,36 @@ fn the_manual_names_every_key_of_the_workload() {
 
 #[test]
 fn the_manual_lists_all_that_a_policy_or_a_router_can_see() {
-    let page = std::fs::read_to_string(format!("{ROOT}/docs/policies.md")).unwrap();
+    let read = |path: &str| std::fs::read_to_string(format!("{ROOT}/{path}")).unwrap();
+    let pages = read("docs/policies.md") + &read("docs/kv-cache.md");
     let mut methods = 0;
     for file in [
         "request.rs",
         "step.rs",
+        "admission.rs",
         "policy/interface.rs",
         "router/interface.rs",
+        "router/rebalance.rs",
         "router/workers.rs",
+        "eviction/interface.rs",
     ] {
-        let source = std::fs::read_to_string(format!("{ROOT}/scheduler/src/{file}")).unwrap();
-        let is_trait = file.ends_with("interface.rs");
-        for line in source.lines() {
-            let in_trait = line.strip_prefix("    fn ").filter(|_| is_trait);
+        let mut is_in_trait = false;
+        for line in read(&format!("scheduler/src/{file}")).lines() {
+            is_in_trait = line.starts_with("pub trait") || is_in_trait && line != "}";
+            let start = if is_in_trait {
+                "    fn "
+            } else {
+                "    pub fn "
+            };
             let Some((name, _)) = line
-                .strip_prefix("    pub fn ")
-                .or(in_trait)
+                .strip_prefix(start)
                 .and_then(|rest| rest.split_once('('))
             else {
                 continue;
             };
-            let is_private_or_old = [
-                "known",
-                "preempt_until_it_fits",
-                "has_pool_to_itself",
-                "unschedule_victim",
-            ];
+            let is_deprecated = name == "known";
             assert!(
-                is_private_or_old.contains(&name) || page.contains(&format!("`{name}")),
+                is_deprecated || pages.contains(&format!("`{name}")),
                 "{name} in {file}"
             );
             methods += 1;
