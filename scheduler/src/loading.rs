@@ -5,11 +5,13 @@
 use crate::batch::ScheduledChunk;
 use crate::block_label::BlockLabel;
 use crate::blocked::Blocked;
+use crate::config::Role;
 use crate::copy::{BlockCopy, BlockKind, CopyKind, Place, Tier};
 use crate::cost::Chunk;
 use crate::kv_cache::{BlockCount, CacheHit, Headroom};
+use crate::new_request::NewRequest;
 use crate::offload::Lookup;
-use crate::request::RequestIndex;
+use crate::request::{Request, RequestIndex};
 use crate::request_table::RequestTable;
 use crate::saved_cache::SavedCache;
 use crate::time_split::Phase;
@@ -48,6 +50,27 @@ impl RequestTable {
             hit.shared_prefix_end = hit.shared_prefix_end.max(junction);
         }
         Some(found * block_size)
+    }
+
+    /// The tokens that a request which has not been added would find, if the GPU has its first `on_gpu`.
+    pub(crate) fn tokens_in_all_tiers(&self, request: &NewRequest, on_gpu: u32) -> u32 {
+        let config = &self.config;
+        let loads_prompts = config.enable_prefix_caching && config.role != Role::Decode;
+        let Some(offloading) = &self.offloading else {
+            return on_gpu;
+        };
+        if !loads_prompts || request.prompt_len == 0 {
+            return on_gpu;
+        }
+        // No request has the number 0, so this one finds only what has a driver's hash.
+        let request = Request::new(request.clone(), 0);
+        match offloading
+            .tiers
+            .look_up(config, &request, on_gpu / config.block_size)
+        {
+            Lookup::Found { hit, .. } => hit * config.block_size,
+            Lookup::Wait => on_gpu,
+        }
     }
 
     /// What a load must leave free, with the chunks that are `scheduled` so far.

@@ -433,12 +433,13 @@ impl Scheduler {
         self.reporting_finishes(now, |this| this.table.finish_transfer(now, id));
     }
 
-    /// The prompt tokens that `request` would find in the prefix cache, from steps that have ended.
+    /// The prompt tokens that `request` would find in the prefix cache, from steps that have ended, and
+    /// after those in the worker's own lower tiers.
     pub(crate) fn cached_tokens(&self, request: &NewRequest) -> u32 {
         let being_written = self.blocks_being_prefilled();
-        self.table
-            .kv_cache
-            .count_cached_tokens(request, |id| being_written.contains(&id))
+        let kv_cache = &self.table.kv_cache;
+        let on_gpu = kv_cache.count_cached_tokens(request, |id| being_written.contains(&id));
+        self.table.tokens_in_all_tiers(request, on_gpu)
     }
 
     /// The attention blocks that the prefills in flight have yet to fill.

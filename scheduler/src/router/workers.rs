@@ -88,8 +88,8 @@ impl Workers {
         self.by_load.first().map_or(0, |key| key.worker)
     }
 
-    /// The prompt tokens that `request` would find in the prefix cache of a worker's GPU. Blocks
-    /// count once their step has ended.
+    /// The prompt tokens that `request` would find in a worker's prefix cache, or in a lower tier
+    /// of its own. Blocks count once their step has ended.
     pub fn cached_tokens(&self, worker: usize, request: &NewRequest) -> u32 {
         self.schedulers[worker].cached_tokens(request)
     }

@@ -1,6 +1,6 @@
 use twinfer_scheduler::eviction::Lru;
 use twinfer_scheduler::policy::{Sglang, SloAware, Vtc};
-use twinfer_scheduler::router::RoundRobin;
+use twinfer_scheduler::router::{PrefixAware, RoundRobin};
 use twinfer_scheduler::*;
 
 use crate::driver::{BLOCK, Driver, config};
@@ -121,4 +121,13 @@ fn a_prefix_on_another_workers_host_is_a_miss_of_routing_and_not_of_eviction() {
     }
     let misses = driver.ended[&3].cache_misses;
     assert_eq!([misses.other_worker, misses.evicted], [7 * BLOCK, 0]);
+}
+
+#[test]
+fn a_router_sees_what_a_workers_host_has() {
+    let mut driver = Driver::with_workers(config(8, 99), 2, PrefixAware::default());
+    for text in [1, 2, 3] {
+        driver.serve(text, 7);
+    }
+    assert_eq!(driver.serve(1, 7), [0, 7]);
 }
