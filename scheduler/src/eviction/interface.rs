@@ -23,8 +23,8 @@ pub trait Eviction: Any + Send {
         0.0
     }
 
-    /// Asked with [`Eviction::score`]. Until this time a lower tier turns new blocks away rather than
-    /// evict this one. If a request needs its room all the same, the latest pin is broken first.
+    /// Asked with [`Eviction::score`]. Until this time the block is evicted only after all unpinned
+    /// ones, the latest pin first, and the lowest tier turns new blocks away rather than evict it.
     fn pinned_until(&mut self, _block: &CachedBlock) -> Option<Nanos> {
         None
     }

@@ -27,6 +27,9 @@ pub(crate) struct TierPool {
     tier: Tier,
     capacity: u32,
     blocks_per_state_slot: u32,
+    /// Whether a new block breaks a pin rather than be turned away. Blocks reach storage only through
+    /// the host, so a host in front of it takes them all.
+    breaks_pins: bool,
     num_used: u32,
     num_evictable: u32,
     num_swapped: u32,
@@ -44,6 +47,7 @@ impl TierPool {
             tier,
             capacity,
             blocks_per_state_slot: config.blocks_per_state_slot,
+            breaks_pins: tier == Tier::Host && config.storage_blocks > 0,
             num_used: 0,
             num_evictable: 0,
             num_swapped: 0,
@@ -69,9 +73,14 @@ impl TierPool {
         needed <= (self.capacity - self.num_used + self.num_evictable).into()
     }
 
-    /// Whether there is no room for the prefix cache, and none can be made without breaking a pin.
+    /// Whether there is no room for the prefix cache, and none can be made.
     pub(super) fn is_full(&self, now: Nanos) -> bool {
-        self.num_used == self.capacity && !self.queue.has_unpinned(now)
+        let can_evict = if self.breaks_pins {
+            self.num_evictable > 0
+        } else {
+            self.queue.has_unpinned(now)
+        };
+        self.num_used == self.capacity && !can_evict
     }
 
     pub(super) fn find(&self, hash: BlockHash) -> Option<BlockId> {
@@ -92,7 +101,7 @@ impl TierPool {
         self.num_uses
     }
 
-    /// Takes a block for the prefix cache, held once, unless that would break a pin.
+    /// Takes a block for the prefix cache, held once, if room can be made for it.
     pub(super) fn allocate_cached(
         &mut self,
         request: &Request,
@@ -105,7 +114,11 @@ impl TierPool {
         }
         let size = self.size_of(label.kind);
         while self.capacity - self.num_used < size {
-            let victim = self.queue.pop_unpinned(evictor.now)?;
+            let victim = if self.breaks_pins {
+                self.queue.pop(evictor.now)?
+            } else {
+                self.queue.pop_unpinned(evictor.now)?
+            };
             self.evict(victim, evictor);
         }
         let hash = label.hash(request);

@@ -1,5 +1,5 @@
-use twinfer_scheduler::eviction::Lru;
-use twinfer_scheduler::policy::{Sglang, SloAware, Vtc};
+use twinfer_scheduler::eviction::{Lru, PinConversations};
+use twinfer_scheduler::policy::{Fcfs, Sglang, SloAware, Vtc};
 use twinfer_scheduler::router::{PrefixAware, RoundRobin};
 use twinfer_scheduler::*;
 
@@ -130,4 +130,15 @@ fn a_router_sees_what_a_workers_host_has() {
         driver.serve(text, 7);
     }
     assert_eq!(driver.serve(1, 7), [0, 7]);
+}
+
+#[test]
+fn with_storage_behind_it_a_host_full_of_pins_still_passes_blocks_on() {
+    let mut config = config(5, 4);
+    config.storage_blocks = 99;
+    let mut driver = Driver::with(config, Fcfs::default(), PinConversations::default());
+    for text in [1, 2, 3] {
+        driver.serve_as(text, 4, Some(Turn::new(text, 0)));
+    }
+    assert_eq!(driver.serve(2, 4), [0, 4]);
 }
