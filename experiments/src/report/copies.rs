@@ -68,7 +68,7 @@ pub(super) fn describe_copies(summary: &Summary) -> Vec<Block> {
     }
     if summary.migrations > 0 {
         sentences.push(format!(
-            "Migrations: {}. One of a waiting request copies nothing.",
+            "Migrations: {}, of running and of waiting requests.",
             summary.migrations
         ));
     }

@@ -40,7 +40,7 @@ impl StorageSettings {
         require(
             self.gb_per_s >= MIN_GB_PER_S,
             "storage.gb_per_s",
-            "must be above 0",
+            "must be at least 0.000001",
         )?;
         require(
             (0.0..=MAX_LATENCY_MS).contains(&self.latency_ms),

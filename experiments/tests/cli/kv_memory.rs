@@ -98,7 +98,7 @@ fn a_tier_that_cannot_work_is_refused() {
     for (setting, words) in [
         ("size_gib=nan", "storage.size_gib must be 0 or more"),
         ("size_gib=0.007", "storage.size_gib is less than one block"),
-        ("gb_per_s=0", "storage.gb_per_s must be above 0"),
+        ("gb_per_s=0", "storage.gb_per_s must be at least"),
         ("latency_ms=-1", "storage.latency_ms must be from 0"),
         ("size_gb=1", "did you mean `size_gib`"),
     ] {
