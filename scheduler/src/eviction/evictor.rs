@@ -1,6 +1,7 @@
 //! How the tiers consult a worker's eviction policy.
 
 use std::any::Any;
+use std::sync::{Mutex, PoisonError};
 
 use super::interface::{CachedBlock, Eviction, StateCandidate};
 use super::lru::Lru;
@@ -21,8 +22,9 @@ pub(crate) struct BlockHistory {
 }
 
 pub(crate) struct Evictor {
-    /// `None` for [`Lru`], which has nothing to be asked.
-    policy: Option<Box<dyn Eviction>>,
+    /// `None` for [`Lru`], which has nothing to be asked. The mutex is never locked: it only keeps
+    /// a [`Batch`](crate::Batch), which borrows all this, `Sync` and unwind-safe.
+    policy: Option<Mutex<Box<dyn Eviction>>>,
     is_prepared: bool,
     block_size: u32,
     /// The time of the scheduler's latest call.
@@ -33,7 +35,7 @@ impl Evictor {
     pub(crate) fn new(policy: Box<dyn Eviction>, config: &Config) -> Self {
         let is_lru = (policy.as_ref() as &dyn Any).is::<Lru>();
         Self {
-            policy: (!is_lru).then_some(policy),
+            policy: (!is_lru).then_some(Mutex::new(policy)),
             is_prepared: is_lru,
             block_size: config.block_size,
             now: Nanos::ZERO,
@@ -47,10 +49,11 @@ impl Evictor {
 
     #[inline]
     pub(crate) fn prepare_once(&mut self, config: &Config, cost: &mut dyn StepCost) {
-        if !self.is_prepared
-            && let Some(policy) = &mut self.policy
-        {
-            self.is_prepared = true;
+        if self.is_prepared {
+            return;
+        }
+        self.is_prepared = true;
+        if let Some(policy) = get(&mut self.policy) {
             policy.prepare(config, cost);
         }
     }
@@ -69,7 +72,7 @@ impl Evictor {
             recency,
             ..QueuePlace::default()
         };
-        if let Some(policy) = &mut self.policy {
+        if let Some(policy) = get(&mut self.policy) {
             let block = CachedBlock {
                 tier,
                 kind: label.kind,
@@ -88,15 +91,20 @@ impl Evictor {
     }
 
     pub(crate) fn keeps_state(&mut self, state: &StateCandidate) -> bool {
-        match &mut self.policy {
+        match get(&mut self.policy) {
             Some(policy) => policy.keeps_state(state),
             None => state.is_kept_by_default,
         }
     }
 
     pub(crate) fn on_evict(&mut self, tier: Tier, hash: BlockHash) {
-        if let Some(policy) = &mut self.policy {
+        if let Some(policy) = get(&mut self.policy) {
             policy.on_evict(tier, hash);
         }
     }
+}
+
+fn get(policy: &mut Option<Mutex<Box<dyn Eviction>>>) -> Option<&mut Box<dyn Eviction>> {
+    let policy = policy.as_mut()?.get_mut();
+    Some(policy.unwrap_or_else(PoisonError::into_inner))
 }
