@@ -83,8 +83,7 @@ impl Scenario {
         let rivals = &document.rivals;
         let bounds = slo.or_loosest_of(classes.iter().map(|class| class.slo));
         sections.assign_policy_parameters(&mut groups, &bounds, registry, &rivals.policies)?;
-        sections.assign_router_parameters(&mut groups, registry, &rivals.routers)?;
-        sections.assign_eviction_parameters(&mut groups, registry, &rivals.evictions)?;
+        sections.assign_router_and_eviction_parameters(&mut groups, registry, rivals)?;
         let storage = sections.storage(&groups)?;
 
         Ok(Self {

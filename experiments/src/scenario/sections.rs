@@ -8,8 +8,9 @@ use twinfer_model::{EngineSettings, ModelSpec, Preset};
 use twinfer_scheduler::Role;
 use twinfer_sim::Profile;
 
+use super::document::Rivals;
 use super::group::GroupSettings;
-use super::registry::Registry;
+use super::registry::{Factories, Registry};
 use super::slo::Slo;
 use super::storage::StorageSettings;
 use crate::error::{Error, Locate, Result};
@@ -124,41 +125,27 @@ impl Sections {
         Ok(())
     }
 
-    /// Gives each group's router its parameters, and checks them.
-    pub(super) fn assign_router_parameters(
+    /// Gives each group's router and eviction policy their parameters, and checks them.
+    pub(super) fn assign_router_and_eviction_parameters(
         &self,
         groups: &mut [GroupSettings],
         registry: &Registry,
-        rivals: &BTreeSet<String>,
+        rivals: &Rivals,
     ) -> Result<()> {
-        let routers = &registry.routers;
-        let mut all_names = rivals.clone();
-        all_names.extend(groups.iter().map(|group| group.engine.router.clone()));
-        for group in groups {
-            let name = &group.engine.router;
-            group.router_parameters = routers.own_parameters(name, &all_names, &self.router)?;
-            routers.make(name, &group.router_parameters)?;
-        }
-        Ok(())
-    }
-
-    /// Gives each group's eviction policy its parameters, and checks them.
-    pub(super) fn assign_eviction_parameters(
-        &self,
-        groups: &mut [GroupSettings],
-        registry: &Registry,
-        rivals: &BTreeSet<String>,
-    ) -> Result<()> {
-        let evictions = &registry.evictions;
-        let mut all_names = rivals.clone();
-        all_names.extend(groups.iter().map(|group| group.engine.eviction.clone()));
-        for group in groups {
-            let name = &group.engine.eviction;
-            group.eviction_parameters =
-                evictions.own_parameters(name, &all_names, &self.eviction)?;
-            evictions.make(name, &group.eviction_parameters)?;
-        }
-        Ok(())
+        assign_parameters(
+            groups,
+            &registry.routers,
+            &rivals.routers,
+            &self.router,
+            |group| (&group.engine.router, &mut group.router_parameters),
+        )?;
+        assign_parameters(
+            groups,
+            &registry.evictions,
+            &rivals.evictions,
+            &self.eviction,
+            |group| (&group.engine.eviction, &mut group.eviction_parameters),
+        )
     }
 
     /// `None` if the scenario has no `[storage]`.
@@ -171,4 +158,23 @@ impl Sections {
         storage.check_host_tier(groups)?;
         Ok(Some(storage))
     }
+}
+
+/// Gives each group its own part of the `given` table, and checks it. `choice` has the name that a group has chosen
+/// among `factories`, and the place for its parameters.
+fn assign_parameters<T: ?Sized>(
+    groups: &mut [GroupSettings],
+    factories: &Factories<T>,
+    rivals: &BTreeSet<String>,
+    given: &Table,
+    choice: impl Fn(&mut GroupSettings) -> (&String, &mut Table),
+) -> Result<()> {
+    let mut all_names = rivals.clone();
+    all_names.extend(groups.iter_mut().map(|group| choice(group).0.clone()));
+    for group in groups {
+        let (name, parameters) = choice(group);
+        *parameters = factories.own_parameters(name, &all_names, given)?;
+        factories.make(name, parameters)?;
+    }
+    Ok(())
 }
