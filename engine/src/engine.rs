@@ -44,7 +44,7 @@ pub struct Engine {
 /// A running worker, and what has been asked of it.
 pub(crate) struct WorkerHandle {
     pub(crate) ranks: RankThreads,
-    pub(crate) cost: Box<dyn StepCost + Send>,
+    cost: Box<dyn StepCost + Send>,
     /// The steps that have been scheduled and have not come back, the oldest first.
     pub(crate) in_flight: VecDeque<(StepShape, Load)>,
     /// The copies that its scheduler has planned, and has not been told the end of.

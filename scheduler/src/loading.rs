@@ -75,6 +75,10 @@ impl RequestTable {
 
     /// What a load must leave free, with the chunks that are `scheduled` so far.
     pub(crate) fn headroom(&self, scheduled: &[ScheduledChunk]) -> Headroom {
+        // With the pool to itself, a request takes its chance as a recomputed one would.
+        if self.kv_cache.num_used_blocks() == 0 {
+            return Headroom::default();
+        }
         let mut reserved = self.kv_cache.draft_step_blocks();
         let holders = self.running.iter().chain(self.loading.values());
         for &index in holders.chain(&self.migrations.arriving) {
@@ -84,10 +88,6 @@ impl RequestTable {
                 let start = in_step.map_or(request.computed(), |each| each.chunk.start);
                 reserved = reserved + self.kv_cache.blocks_to_reserve(request, start);
             }
-        }
-        // With the pool to itself, a request takes its chance as a recomputed one would.
-        if self.kv_cache.num_used_blocks() == 0 {
-            return Headroom::default();
         }
         Headroom {
             watermark_blocks: self.watermark_blocks(),

@@ -456,7 +456,10 @@ fn sglang_expert_parallel_size(group: &GroupSettings) -> Written {
 }
 
 fn host_tier_gib(group: &GroupSettings) -> Option<f64> {
-    group.engine.kv_offloading_size.filter(|&gib| gib > 0.0)
+    if !group.engine.has_host_tier() {
+        return None;
+    }
+    group.engine.kv_offloading_size
 }
 
 /// `--kv-offloading-size` would put its own connector in the place of NIXL's, so a split deployment lists the two.
