@@ -18,24 +18,27 @@ const FORMAT: u32 = 1;
 /// What a figure of `[memory]` or `[host]` may be.
 const VALID_FIGURES: Range<f64> = 0.0..1e9;
 
-/// Each built-in profile's name and text.
-const BUILT_IN: &[(&str, &str)] = &[
-    ("h100", include_str!("../profiles/h100.toml")),
-    ("h200", include_str!("../profiles/h200.toml")),
-    ("b200", include_str!("../profiles/b200.toml")),
-    ("gb300", include_str!("../profiles/gb300.toml")),
-    ("a100", include_str!("../profiles/a100.toml")),
-    ("l40s", include_str!("../profiles/l40s.toml")),
-    (
-        "rtx-pro-6000",
-        include_str!("../profiles/rtx-pro-6000.toml"),
-    ),
-    ("b300", include_str!("../profiles/b300.toml")),
-    ("gb200", include_str!("../profiles/gb200.toml")),
-];
+/// A built-in profile's name, and what `build.rs` has made of its file in `profiles`.
+macro_rules! built_in {
+    ($name:literal) => {
+        (
+            $name,
+            include_str!(concat!(env!("OUT_DIR"), "/", $name, ".json")),
+        )
+    };
+}
 
-/// The tables that all built-in profiles share: `[versions]` and `[track_record]`.
-const SHARED_TABLES: &str = include_str!("../profiles/serving.toml");
+const BUILT_IN: &[(&str, &str)] = &[
+    built_in!("h100"),
+    built_in!("h200"),
+    built_in!("b200"),
+    built_in!("gb300"),
+    built_in!("a100"),
+    built_in!("l40s"),
+    built_in!("rtx-pro-6000"),
+    built_in!("b300"),
+    built_in!("gb200"),
+];
 
 /// All that the simulator knows of a device.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -101,10 +104,7 @@ impl Profile {
         let index = Self::built_in_names().position(|known| known == name)?;
         let (_, text) = BUILT_IN[index];
         // Every command waits for this, so it skips the steps and checks that a user's profile needs.
-        let parse = || {
-            toml::from_str(&[text, SHARED_TABLES].join("\n"))
-                .expect("the built-in profiles are valid")
-        };
+        let parse = || serde_json::from_str(text).expect("the built-in profiles are valid");
         Some(PARSED[index].get_or_init(parse).clone())
     }
 
