@@ -1,5 +1,6 @@
 //! When a step starts and ends, given what its host and each pipeline stage are already busy with.
 
+use smallvec::{SmallVec, smallvec};
 use twinfer_scheduler::{Nanos, StepShape};
 
 use crate::cost::{CostModel, TimeBreakdown, TimeCategory};
@@ -22,7 +23,7 @@ pub(crate) struct StepTimes {
 /// The host and the pipeline stages of workers that step together. Each takes its steps in order.
 pub(crate) struct Timeline {
     host_free: Nanos,
-    stages_free: Vec<Nanos>,
+    stages_free: SmallVec<[Nanos; 1]>,
     /// When the front end has sent the tokens of every step so far.
     front_end_free: Nanos,
 }
@@ -31,7 +32,7 @@ impl Timeline {
     pub(crate) fn new(stages: usize) -> Self {
         Self {
             host_free: Nanos::ZERO,
-            stages_free: vec![Nanos::ZERO; stages],
+            stages_free: smallvec![Nanos::ZERO; stages],
             front_end_free: Nanos::ZERO,
         }
     }
@@ -70,7 +71,7 @@ impl Timeline {
         let mut holds_tokens_until = Nanos::ZERO;
         let mut streaming = Nanos::ZERO;
         for (stage, stage_free) in self.stages_free.iter_mut().enumerate() {
-            let (price, mut stage_time) = cost_model.price_stage(stage, shapes);
+            let price = cost_model.price_stage(stage, shapes, breakdown);
             let ready = end.max(*stage_free);
             // No stage can finish before its launches have.
             if stage == 0 {
@@ -88,8 +89,9 @@ impl Timeline {
             streaming = price.streaming;
 
             let waiting_for_host = end - ready - price.device;
-            stage_time.charge(TimeCategory::Host, waiting_for_host.micros());
-            *breakdown = *breakdown + stage_time;
+            if waiting_for_host > Nanos::ZERO {
+                breakdown.charge(TimeCategory::Host, waiting_for_host.micros());
+            }
         }
         self.front_end_free = self.front_end_free.max(end) + streaming;
         let backlog = self.front_end_free - end;

@@ -92,7 +92,7 @@ impl WorkerGroup {
     #[must_use]
     pub fn slowed_by(mut self, factor: f64) -> Self {
         if let CostSource::Model(cost_model) = &mut self.cost {
-            cost_model.slowdown = factor;
+            cost_model.set_slowdown(factor);
         }
         self
     }
@@ -191,8 +191,8 @@ impl WorkerGroup {
         let tokenizing = host.prompt_token_micros * f64::from(request.prompt_len)
             + host.image_token_micros * image_tokens;
         FrontEndTime {
-            tokenizing: Nanos::from_micros(cost_model.slowdown * tokenizing),
-            transit: Nanos::from_micros(cost_model.slowdown * host.request_micros),
+            tokenizing: Nanos::from_micros(cost_model.slowdown() * tokenizing),
+            transit: Nanos::from_micros(cost_model.slowdown() * host.request_micros),
         }
     }
 

@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use twinfer_model::layers::OpTable;
 use twinfer_model::{EngineSettings, Graphs, Launch, Op, Operation, Shard};
-use twinfer_scheduler::{Chunk, Nanos, StepCost, StepShape};
+use twinfer_scheduler::{Nanos, StepCost, StepShape};
 
+use super::decode_step::{DecodeStep, Pass, later_draft_contexts};
 use super::kernels::Kernels;
 use super::overheads::{
     StepSizes, gap_micros, launch_micros, trunk_launch_micros, unlisted_micros, verifying_micros,
 };
-use super::pass_cost::{PassCost, slowest};
+use super::pass_cost::{Attention, PassCost, slowest};
 use super::time_breakdown::{TimeBreakdown, TimeCategory};
 use crate::host::Host;
 use crate::kernel::transfer_micros;
@@ -35,6 +36,9 @@ pub struct StepPrice {
     pub(crate) holding: Nanos,
 }
 
+/// What is known of a step of so many decodes. Its price lacks the device's time.
+type KnownDecodes = Option<Box<(StepPrice, DecodeStep)>>;
+
 /// Prices the steps of one deployment.
 #[derive(Clone)]
 pub struct CostModel {
@@ -46,7 +50,9 @@ pub struct CostModel {
     async_scheduling: bool,
     stream_interval: u32,
     /// Multiplies every time.
-    pub(crate) slowdown: f64,
+    slowdown: f64,
+    /// For each stage in turn, a step of no decodes, then for each a step of one, and so on.
+    decode_steps: Vec<KnownDecodes>,
     kernels: Kernels,
     /// The rate from one stage to the next.
     stage_gb_per_s: f64,
@@ -77,6 +83,7 @@ impl CostModel {
             async_scheduling: settings.async_scheduling,
             stream_interval: settings.stream_interval.max(1),
             slowdown: 1.0,
+            decode_steps: Vec::new(),
             stage_gb_per_s,
             kernels: Kernels::new(profile, settings),
         }
@@ -89,7 +96,17 @@ impl CostModel {
         for pass in self.stages.iter_mut().chain(&mut self.drafter) {
             pass.forget();
         }
+        self.decode_steps.clear();
         self
+    }
+
+    pub(crate) fn slowdown(&self) -> f64 {
+        self.slowdown
+    }
+
+    pub(crate) fn set_slowdown(&mut self, factor: f64) {
+        self.slowdown = factor;
+        self.decode_steps.clear();
     }
 
     pub(crate) fn host(&self) -> &Host {
@@ -112,24 +129,103 @@ impl CostModel {
     /// engine's overheads. It covers every stage, and takes the other data-parallel ranks to have a step like it.
     pub fn price(&mut self, shape: &StepShape) -> StepPrice {
         let shapes = std::slice::from_ref(shape);
-        let (mut total, _) = self.price_stage(0, shapes);
+        let unused = &mut TimeBreakdown::default();
+        let mut total = self.price_stage(0, shapes, unused);
         for stage in 1..self.stages.len() {
-            let (price, _) = self.price_stage(stage, shapes);
+            let price = self.price_stage(stage, shapes, unused);
             total.launch += price.launch;
             total.device += price.device;
         }
         total
     }
 
-    /// The same on one stage, for data-parallel ranks that run these steps together.
+    /// The same on one stage, for data-parallel ranks that run these steps together. The device's time is added to
+    /// `breakdown`.
     #[inline]
     pub(crate) fn price_stage(
         &mut self,
         stage: usize,
         shapes: &[StepShape],
+        breakdown: &mut TimeBreakdown,
+    ) -> StepPrice {
+        if let [shape] = shapes
+            && self.is_uniform_decode(shape)
+        {
+            let place = shape.decodes as usize * self.stages.len() + stage;
+            if !matches!(self.decode_steps.get(place), Some(Some(_))) {
+                self.remember_decode_step(stage, shape, place);
+            }
+            if let Some(Some(known)) = self.decode_steps.get(place) {
+                let (price, step) = &**known;
+                let micros = step.charge(shape, breakdown);
+                return StepPrice {
+                    device: Nanos::from_micros(self.slowdown * micros),
+                    ..*price
+                };
+            }
+        }
+        let (price, time) = self.price_from_operations(stage, shapes, Attention::Priced);
+        *breakdown = *breakdown + time;
+        price
+    }
+
+    /// Whether a step has only decodes, each with all its drafts.
+    #[inline]
+    fn is_uniform_decode(&self, shape: &StepShape) -> bool {
+        shape.prefills.is_empty()
+            && shape.images.is_empty()
+            && shape.sampling == shape.decodes
+            && shape.samples == shape.decode_tokens
+            && u64::from(shape.decode_tokens)
+                == u64::from(shape.decodes) * u64::from(1 + self.drafts)
+    }
+
+    #[inline(never)]
+    fn remember_decode_step(&mut self, stage: usize, shape: &StepShape, place: usize) {
+        let shapes = std::slice::from_ref(shape);
+        // Without a graph, the time for which tokens are held back depends on the attention too.
+        if shape.decodes == 0 || self.graphs.launch(shapes).0 == Launch::Eager {
+            return;
+        }
+        let (price, rest) = self.price_from_operations(stage, shapes, Attention::LeftOut);
+
+        let mut longest = shape.clone();
+        longest.longest_context = u32::MAX;
+        longest.decode_context = u64::from(u32::MAX) * u64::from(shape.decodes);
+        let kernels = &mut self.kernels;
+        let pass = &self.stages[stage];
+        let mut attention = pass.attention_calls(kernels, &longest, Pass::Trunk, 1);
+        if let Some(drafter) = &self.drafter
+            && pass.shard().is_last
+        {
+            attention.extend(drafter.attention_calls(kernels, &longest, Pass::FirstDraft, 1));
+            if self.drafts > 1 {
+                let later = one_token_each(&longest);
+                attention.extend(drafter.attention_calls(
+                    kernels,
+                    &later,
+                    Pass::LaterDraft,
+                    self.drafts - 1,
+                ));
+            }
+        }
+
+        if self.decode_steps.len() <= place {
+            self.decode_steps.resize(place + 1, None);
+        }
+        self.decode_steps[place] = Some(Box::new((price, DecodeStep { rest, attention })));
+    }
+
+    #[inline(never)]
+    fn price_from_operations(
+        &mut self,
+        stage: usize,
+        shapes: &[StepShape],
+        attention: Attention,
     ) -> (StepPrice, TimeBreakdown) {
         let (launch, tokens) = self.graphs.launch(shapes);
-        let mut time = self.stages[stage].time(&mut self.kernels, shapes, launch, tokens);
+        let mut time =
+            self.stages[stage].time(&mut self.kernels, shapes, launch, tokens, attention);
         let pass = &self.stages[stage];
         let is_last_stage = pass.shard().is_last;
         let host = &self.kernels.host;
@@ -143,8 +239,15 @@ impl CostModel {
         }
         if is_last_stage && let Some(drafter) = &mut self.drafter {
             let drafts = self.drafts;
-            let mut drafting =
-                draft_time(drafter, &mut self.kernels, shapes, launch, tokens, drafts);
+            let mut drafting = draft_time(
+                drafter,
+                &mut self.kernels,
+                shapes,
+                launch,
+                tokens,
+                drafts,
+                attention,
+            );
             let host = &self.kernels.host;
             drafting.charge(
                 TimeCategory::Drafting,
@@ -217,8 +320,9 @@ fn draft_time(
     launch: Launch,
     tokens: u32,
     drafts: u32,
+    attention: Attention,
 ) -> TimeBreakdown {
-    let first_pass = drafter.time(kernels, shapes, launch, tokens);
+    let first_pass = drafter.time(kernels, shapes, launch, tokens, attention);
     if drafts == 1 {
         return first_pass;
     }
@@ -231,22 +335,21 @@ fn draft_time(
     if later_tokens == 0 {
         return first_pass;
     }
-    let later_pass = drafter.time(kernels, &later_shapes, launch, later_tokens);
+    let later_pass = drafter.time(kernels, &later_shapes, launch, later_tokens, attention);
     first_pass + later_pass * f64::from(drafts - 1)
 }
 
-/// A later pass of the MTP head: one token for each request that sampled, at the step's mean context.
+/// A later pass of the MTP head.
 fn one_token_each(shape: &StepShape) -> StepShape {
-    let end = |chunk: &Chunk| u64::from(chunk.start + chunk.tokens);
-    let prefill_context: u64 = shape.prefills.iter().map(end).sum();
-    let sequences = u64::from(shape.sequences().max(1));
-    let chunk = Chunk {
-        start: ((shape.decode_context + prefill_context) / sequences) as u32,
-        tokens: 1,
-    };
     let mut next = StepShape::default();
-    for _ in 0..shape.sampling {
-        next.push(chunk, 1);
+    if shape.sampling > 0 {
+        let contexts = later_draft_contexts(shape);
+        next.decodes = shape.sampling;
+        next.decode_tokens = shape.sampling;
+        next.samples = shape.sampling;
+        next.sampling = shape.sampling;
+        next.decode_context = contexts.total;
+        next.longest_context = contexts.longest;
     }
     next
 }

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use twinfer_model::{EngineSettings, Operation};
 
+use super::decode_step::{AttentionCalls, Pass};
 use super::time_breakdown::TimeBreakdown;
 use crate::host::Host;
-use crate::kernel::{Kernel, Work, choose_model, micros_alone};
+use crate::kernel::{DecodeCurve, Kernel, KernelModel, Work, choose_model, micros_alone};
 use crate::profile::Profile;
 
 /// The kernel model that has been chosen for a kernel of one [size](Work::size).
@@ -66,13 +67,38 @@ impl Kernels {
         if matches!(work.kernel, Kernel::Pointwise(_)) {
             return;
         }
-        let is_measured = model.is_some_and(|model| {
-            model.kernel == work.kernel && !model.borrowed && model.covers(&work)
-        }) && work.network == 0.0
-            && !self.profile.borrowed_laws;
+        let is_covered =
+            model.is_some_and(|model| self.is_own(model, &work) && model.covers(&work));
+        let is_measured = is_covered && work.network == 0.0;
         if !is_measured {
             time.extrapolated += micros;
         }
+    }
+
+    /// So many calls of `op` at any contexts up to its own. `None` unless it is the attention of decodes.
+    pub(super) fn attention_calls(
+        &mut self,
+        op: &Operation,
+        calls: f64,
+        pass: Pass,
+    ) -> Option<AttentionCalls> {
+        let limit = DecodeCurve::batch_of(op)?;
+        let work = Work::of_operation(op, &self.profile.device);
+        let model = self
+            .model_index(&work)
+            .map(|index| &self.profile.laws[index]);
+        Some(AttentionCalls {
+            curve: DecodeCurve::new(work, limit, model, &self.profile.device),
+            pass,
+            weight: calls * self.factor_in_a_step(&work),
+            has_own_model: model.is_some_and(|model| self.is_own(model, &work)),
+        })
+    }
+
+    /// Whether `model` was measured for the very kernel of `work`, on this device.
+    #[inline]
+    fn is_own(&self, model: &KernelModel, work: &Work) -> bool {
+        model.kernel == work.kernel && !model.borrowed && !self.profile.borrowed_laws
     }
 
     #[inline]

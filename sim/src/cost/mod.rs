@@ -1,6 +1,7 @@
 //! The time of a whole step: the sum of its kernels, and the engine's overheads.
 
 mod cost_model;
+mod decode_step;
 mod kernels;
 mod overheads;
 mod pass_cost;

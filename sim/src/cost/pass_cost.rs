@@ -5,8 +5,18 @@ use twinfer_model::layers::{OpTable, TokenCounts};
 use twinfer_model::{Launch, Mixer, Mlp, Shard};
 use twinfer_scheduler::StepShape;
 
+use super::decode_step::{AttentionCalls, Pass};
 use super::kernels::Kernels;
 use super::time_breakdown::TimeBreakdown;
+use crate::kernel::DecodeCurve;
+
+/// Whether a pass's time includes the attention of decodes, which alone changes from one step of the same decodes to the next.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Attention {
+    Priced,
+    /// Its calls count, since the host launches them whatever the contexts.
+    LeftOut,
+}
 
 /// Prices the operations that [`Shard::operations`] lists, from the same [`OpTable`]. It remembers the sums of the
 /// groups that depend only on a count or two.
@@ -19,6 +29,8 @@ pub(super) struct PassCost {
     tokens_per_decode: u32,
     by_tokens: FxHashMap<TokenCounts, TimeBreakdown>,
     by_samples: FxHashMap<u32, TimeBreakdown>,
+    /// The operations on states in a step with no prefill, by its requests and its tokens.
+    by_decodes: FxHashMap<(u32, u32), TimeBreakdown>,
 }
 
 impl PassCost {
@@ -31,6 +43,7 @@ impl PassCost {
             ops,
             by_tokens: FxHashMap::default(),
             by_samples: FxHashMap::default(),
+            by_decodes: FxHashMap::default(),
         }
     }
 
@@ -38,6 +51,7 @@ impl PassCost {
     pub(super) fn forget(&mut self) {
         self.by_tokens.clear();
         self.by_samples.clear();
+        self.by_decodes.clear();
     }
 
     #[inline]
@@ -53,6 +67,7 @@ impl PassCost {
         shapes: &[StepShape],
         launch: Launch,
         padded_tokens: u32,
+        attention: Attention,
     ) -> TimeBreakdown {
         let tokens = self.token_counts(shapes, launch, padded_tokens);
         let mut together = self.time_together(kernels, tokens);
@@ -65,7 +80,24 @@ impl PassCost {
             together = slowest([together, self.time_together(kernels, without_drafts)].into_iter());
         }
         let busy_ranks = shapes.iter().filter(|shape| shape.sequences() > 0);
-        together + slowest(busy_ranks.map(|shape| self.time_of_own_requests(kernels, shape)))
+        let own_times =
+            busy_ranks.map(|shape| self.time_of_own_requests(kernels, shape, attention));
+        together + slowest(own_times)
+    }
+
+    /// What [`Attention::LeftOut`] leaves out of so many `passes` over a step of decodes, at any contexts up to those of `shape`.
+    pub(super) fn attention_calls(
+        &self,
+        kernels: &mut Kernels,
+        shape: &StepShape,
+        pass: Pass,
+        passes: u32,
+    ) -> Vec<AttentionCalls> {
+        let mut all = Vec::new();
+        self.ops.by_contexts(shape, &mut |op, calls| {
+            all.extend(kernels.attention_calls(&op, calls as f64 * f64::from(passes), pass));
+        });
+        all
     }
 
     /// What depends only on the number of tokens.
@@ -92,16 +124,39 @@ impl PassCost {
 
     /// What a rank does for its own requests alone: the head, attention and recurrences.
     #[inline]
-    fn time_of_own_requests(&mut self, kernels: &mut Kernels, shape: &StepShape) -> TimeBreakdown {
+    fn time_of_own_requests(
+        &mut self,
+        kernels: &mut Kernels,
+        shape: &StepShape,
+        attention: Attention,
+    ) -> TimeBreakdown {
         let samples = self.ops.samples(shape);
         let head = *self
             .by_samples
             .entry(samples)
             .or_insert_with(|| time_by_samples(&self.ops, kernels, samples));
-        let mut mixing = TimeBreakdown::default();
-        self.ops
-            .by_sequences(shape, &mut kernels.charging(&mut mixing));
+        let mut mixing = self.time_of_states(kernels, shape);
+        self.ops.by_contexts(shape, &mut |op, calls| {
+            if attention == Attention::LeftOut && DecodeCurve::batch_of(&op).is_some() {
+                mixing.calls += calls as f64;
+            } else {
+                kernels.charging(&mut mixing)(op, calls);
+            }
+        });
         head + mixing
+    }
+
+    #[inline]
+    fn time_of_states(&mut self, kernels: &mut Kernels, shape: &StepShape) -> TimeBreakdown {
+        if self.gdn_layers == 0 {
+            return TimeBreakdown::default();
+        }
+        let mut price = || time_by_states(&self.ops, kernels, shape);
+        if !shape.prefills.is_empty() {
+            return price();
+        }
+        let decodes = (shape.decodes, shape.decode_tokens);
+        *self.by_decodes.entry(decodes).or_insert_with(price)
     }
 }
 
@@ -122,6 +177,12 @@ fn time_by_tokens(ops: &OpTable, kernels: &mut Kernels, tokens: TokenCounts) -> 
 fn time_by_samples(ops: &OpTable, kernels: &mut Kernels, samples: u32) -> TimeBreakdown {
     let mut time = TimeBreakdown::default();
     ops.by_samples(samples, &mut kernels.charging(&mut time));
+    time
+}
+
+fn time_by_states(ops: &OpTable, kernels: &mut Kernels, shape: &StepShape) -> TimeBreakdown {
+    let mut time = TimeBreakdown::default();
+    ops.by_states(shape, &mut kernels.charging(&mut time));
     time
 }
 

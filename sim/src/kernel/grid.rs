@@ -37,7 +37,64 @@ struct Interval {
     fraction: f64,
 }
 
+/// A grid's values along its first axis, at one place on the second.
+#[derive(Clone)]
+pub(super) struct GridRow {
+    origin: f64,
+    /// Each node's value, and how much more the next one's is.
+    nodes: Vec<(f64, f64)>,
+    /// Whether that place on the second axis is [covered](Grid::covers).
+    is_covered: bool,
+}
+
+impl GridRow {
+    /// 1 everywhere, and measured nowhere.
+    pub(super) fn flat() -> Self {
+        Self {
+            origin: 0.0,
+            nodes: vec![(1.0, 0.0)],
+            is_covered: false,
+        }
+    }
+
+    /// The value at `size`, and whether that is [covered](Grid::covers).
+    #[inline]
+    pub(super) fn at(&self, size: f64) -> (f64, bool) {
+        let from_origin = octaves(size) - self.origin;
+        let last = (self.nodes.len() as i32 - 1).into();
+        let position = f64::min(f64::max(from_origin / SPACING[X], 0.0), last);
+        let below = position as i32;
+        let (value, rise) = self.nodes[below as usize];
+        let is_covered = self.is_covered && is_near_span(from_origin, last * SPACING[X]);
+        (value + rise * (position - f64::from(below)), is_covered)
+    }
+}
+
+#[inline]
+fn is_near_span(octaves_from_origin: f64, span: f64) -> bool {
+    (-COVERED_MARGIN..=span + COVERED_MARGIN).contains(&octaves_from_origin)
+}
+
 impl Grid {
+    /// The row through `place`, of a grid that has `value_at` each row and column.
+    pub(super) fn row_through(
+        &self,
+        place: [f64; 2],
+        value_at: impl Fn(usize, usize) -> f64,
+    ) -> GridRow {
+        let y = self.interval(place, Y);
+        let blended = |column: usize| {
+            let column = column.min(self.last_node(X));
+            (1.0 - y.fraction) * value_at(y.below, column) + y.fraction * value_at(y.above, column)
+        };
+        let node = |column| (blended(column), blended(column + 1) - blended(column));
+        GridRow {
+            origin: self.origin[X].into(),
+            nodes: (0..self.columns).map(node).collect(),
+            is_covered: self.covers_along(place, Y),
+        }
+    }
+
     /// The smallest grid that starts at powers of two and holds all `places`, of which there is at least one.
     pub(super) fn enclosing(places: &[[f64; 2]]) -> Self {
         let mut origin = [0; 2];
@@ -73,12 +130,13 @@ impl Grid {
     /// Whether `place` lies on the grid, or within [`COVERED_MARGIN`] of it.
     #[inline]
     pub(super) fn covers(&self, place: [f64; 2]) -> bool {
-        let covers_along = |axis: usize| {
-            let span = self.last_node(axis) as f64 * SPACING[axis];
-            let covered = -COVERED_MARGIN..=span + COVERED_MARGIN;
-            covered.contains(&self.octaves_from_origin(place, axis))
-        };
-        covers_along(X) && covers_along(Y)
+        self.covers_along(place, X) && self.covers_along(place, Y)
+    }
+
+    #[inline]
+    fn covers_along(&self, place: [f64; 2], axis: usize) -> bool {
+        let span = self.last_node(axis) as f64 * SPACING[axis];
+        is_near_span(self.octaves_from_origin(place, axis), span)
     }
 
     /// The rows and columns of the nodes beside one, of which there are fewer than four at an edge.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::grid::Grid;
+use super::grid::{Grid, GridRow};
 use super::kind::Kernel;
 use super::work::Work;
 use crate::device::Device;
@@ -59,6 +59,13 @@ impl KernelModel {
         self.coefficients.micros(work) * correction * PERCENT
     }
 
+    /// The corrections for all work that differs from that at `place` only in its first size.
+    pub(super) fn row_through(&self, place: [f64; 2]) -> GridRow {
+        let correction_at =
+            |row: usize, column: usize| f64::from(self.correction[row][column]) * PERCENT;
+        self.grid().row_through(place, correction_at)
+    }
+
     /// Whether `work` lies within an octave of the sizes that were measured.
     #[inline]
     pub(crate) fn covers(&self, work: &Work) -> bool {
@@ -94,6 +101,19 @@ pub(super) struct Coefficients {
 pub(super) type CoefficientList = [f64; 6];
 
 impl Coefficients {
+    /// For want of measurements, a kernel reaches the device's assumed shares of the peak.
+    pub(super) fn assumed(device: &Device) -> Self {
+        let memory_slowdown = 1.0 / device.bandwidth_share;
+        Self {
+            fixed_micros: device.kernel_micros,
+            activations: memory_slowdown,
+            items: 0.0,
+            serial: 0.0,
+            streaming: memory_slowdown,
+            compute: 1.0 / device.compute_share,
+        }
+    }
+
     /// The time of `work` before any correction.
     #[inline]
     pub(super) fn micros(&self, work: &Work) -> f64 {
@@ -144,16 +164,7 @@ impl From<Coefficients> for CoefficientList {
     }
 }
 
-/// The time of a kernel that the profile has no model for: the kernel reaches the device's assumed shares of the peak.
+/// The time of a kernel that the profile has no model for.
 pub(crate) fn unmeasured_micros(work: &Work, device: &Device) -> f64 {
-    let memory_slowdown = 1.0 / device.bandwidth_share;
-    let assumed = Coefficients {
-        fixed_micros: device.kernel_micros,
-        activations: memory_slowdown,
-        items: 0.0,
-        serial: 0.0,
-        streaming: memory_slowdown,
-        compute: 1.0 / device.compute_share,
-    };
-    assumed.micros(work)
+    Coefficients::assumed(device).micros(work)
 }

@@ -1,6 +1,7 @@
 //! The time of one kernel: the [`Work`] that an operation asks for, and the [`KernelModel`] that turns work into time.
 
 mod choice;
+mod decode_curve;
 mod fit;
 mod grid;
 mod kernel_model;
@@ -9,6 +10,7 @@ mod roofline;
 mod work;
 
 pub(crate) use choice::{choose_model, micros_alone};
+pub(crate) use decode_curve::{Contexts, DecodeCurve};
 pub use fit::{OperationTiming, Timing};
 pub use kernel_model::KernelModel;
 pub use kind::Kernel;
