@@ -22,6 +22,14 @@ impl Step<'_> {
     /// the running ones without another admission.
     pub fn admit(&mut self, id: RequestId, limit: u32) -> Result<u32, Blocked> {
         let index = self.waiting_or_running(id)?;
+        let admitted = self.admit_row(index, limit);
+        if admitted == Err(Blocked::Memory) {
+            self.table.blocked = Some(index);
+        }
+        admitted
+    }
+
+    fn admit_row(&mut self, index: RequestIndex, limit: u32) -> Result<u32, Blocked> {
         let request = &self.table.requests[index];
         if request.status != RequestStatus::Waiting || request.num_in_flight_tokens > 0 {
             return Err(Blocked::NotEligible);
@@ -29,7 +37,7 @@ impl Step<'_> {
         if !self.has_admitted_loaded && !self.table.loading.is_empty() {
             self.start_loaded_requests()?;
             // Such a policy takes a request for admitted once its load begins, so that keeps a slot.
-            let slots_taken = self.table.running.len() + self.table.loading.len();
+            let slots_taken = self.table.num_running() + self.table.loading.len();
             if slots_taken >= self.config().max_num_seqs as usize {
                 return Err(Blocked::Seats);
             }
@@ -47,6 +55,14 @@ impl Step<'_> {
             return Ok(0);
         }
 
+        let watermark_blocks = self.table.watermark_blocks();
+        if self.table.offloading.is_none()
+            && let Some(misfit) = self.table.kv_cache.known_misfit(request, watermark_blocks)
+        {
+            // A lack of budget comes first, as it would after a lookup.
+            self.first_chunk(request, misfit.hit_tokens, limit, misfit.shared_prefix_end)?;
+            return Err(Blocked::Memory);
+        }
         let mut hit = self.table.kv_cache.find_longest_hit(request);
         let found = self.table.look_up_lower_tiers(index, &mut hit);
         let num_found = found.ok_or(Blocked::Copying)?;
@@ -187,20 +203,20 @@ impl Step<'_> {
     ) -> Result<u32, Blocked> {
         let request = &self.table.requests[index];
         let chunk = self.first_chunk(request, hit.num_tokens, limit, hit.shared_prefix_end)?;
+        let watermark_blocks = self.table.watermark_blocks();
+        let kv_cache = &mut self.table.kv_cache;
+        if !kv_cache.can_admit(request, &hit, chunk, watermark_blocks) {
+            return Err(Blocked::Memory);
+        }
         let mut first_admission = None;
         if request.num_preemptions == 0 {
-            let kv_cache = &self.table.kv_cache;
             first_admission =
                 kv_cache.describe_hit(index, request, hit.num_tokens, hit.shared_prefix_end);
         }
 
         let table = &mut *self.table;
-        let watermark_blocks = table.watermark_blocks();
         let request = &mut table.requests[index];
-        let new_states = table
-            .kv_cache
-            .allocate_first_chunk(request, hit, chunk, watermark_blocks)
-            .ok_or(Blocked::Memory)?;
+        let new_states = table.kv_cache.allocate_first_chunk(request, hit, chunk);
         if request.num_preemptions == 0 {
             request.num_cached_tokens = chunk.start;
         }
@@ -262,7 +278,8 @@ impl Step<'_> {
             start: chunk.start,
             tokens: 1 + config.num_speculative_tokens,
         };
-        let has_decodes = self.scheduled.iter().any(|each| !each.is_admission);
+        let has_decodes = self.table.steady.num_in_step() > 0
+            || self.scheduled.iter().any(|each| !each.is_admission);
         let could_ever_fit = padded.tokens <= limit.min(config.max_num_batched_tokens);
         let pads_any_hit = config.cache_rules == CacheRules::Vllm035;
         let is_wanted = has_decodes || pads_any_hit && chunk.start > 0;

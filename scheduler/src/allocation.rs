@@ -21,6 +21,9 @@ pub(crate) struct Allocation {
     pub(crate) fast_path_end: u32,
     /// Tokens in the leading blocks that have been offered to the prefix cache.
     pub(crate) num_offered_tokens: u32,
+    /// Offered entries of `kv_blocks` that no other request can share, and that the pool has not been told
+    /// of. They are freed as dead blocks, unless the request may come back.
+    pub(crate) private_entries: Range<u32>,
     /// Where cached attention blocks stopped matching at admission, if no state or window was cached
     /// there. Other requests are likely to branch off at the same place, so that is worth
     /// caching. vLLM calls it the shared-prefix junction.

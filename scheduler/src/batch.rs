@@ -5,6 +5,7 @@ use crate::cost::{Chunk, StepShape};
 use crate::record::Load;
 use crate::request::{Request, RequestIndex};
 use crate::request_table::RequestTable;
+use crate::steady_drafts::num_admitted_before;
 use crate::units::{BlockId, RequestId};
 
 /// One request's share of a step, kept until the step completes.
@@ -20,6 +21,17 @@ pub(crate) struct ScheduledChunk {
 }
 
 impl ScheduledChunk {
+    /// The decode of a request that the step skipped over. Its position is of no account.
+    pub(crate) fn skipped(request: RequestIndex, tokens: u32) -> Self {
+        Self {
+            request,
+            chunk: Chunk { start: 0, tokens },
+            num_samples: tokens as u8,
+            new_states: NewStates::None,
+            is_admission: false,
+        }
+    }
+
     /// Whether the chunk has tokens besides those that it samples from.
     pub(crate) fn is_prefill(&self) -> bool {
         self.chunk.tokens > self.num_samples.into()
@@ -35,7 +47,8 @@ pub struct Batch<'a> {
 }
 
 impl<'a> Batch<'a> {
-    /// The requests of the step, in the order in which an [`Outcome`](crate::Outcome) answers them.
+    /// The requests of the step, in the order in which an [`Outcome`](crate::Outcome) answers them. Those
+    /// that it [skips over](crate::Cluster::skip_steps) are not among them.
     pub fn sequences(&self) -> impl ExactSizeIterator<Item = Sequence<'a>> + use<'a> {
         let table = self.table;
         self.scheduled.iter().map(move |scheduled| Sequence {
@@ -45,11 +58,37 @@ impl<'a> Batch<'a> {
         })
     }
 
+    /// The requests with drafts that the step [skips over](crate::Cluster::skip_steps). Each verifies all its
+    /// drafts, and needs [an answer](crate::Outcome::skipped).
+    pub fn skipped_with_drafts(&self) -> impl ExactSizeIterator<Item = RequestId> + use<'a> {
+        let requests = &self.table.requests;
+        let skipped = self.table.steady.drafting_in_step().iter();
+        skipped.map(|&index| requests[index].id())
+    }
+
+    /// How many of those would have come before the sequence at `position`, had they not been skipped.
+    pub fn num_skipped_before(&self, position: usize) -> usize {
+        let steady = &self.table.steady;
+        if position < steady.chunks_before_round {
+            return 0;
+        }
+        let index = self.scheduled[position].request;
+        num_admitted_before(steady.drafting_in_step(), index, &self.table.requests)
+    }
+
     /// Writes the step's shape over `shape`, whose allocation it reuses.
+    #[inline]
     pub fn shape_into(&self, shape: &mut StepShape) {
+        shape.clear();
+        self.table.steady.add_to(shape);
+        if !self.scheduled.is_empty() {
+            self.add_chunks_to(shape);
+        }
+    }
+
+    fn add_chunks_to(&self, shape: &mut StepShape) {
         // The sums stay in registers while the shape is a local.
         let mut local = std::mem::take(shape);
-        local.clear();
         for scheduled in self.scheduled {
             local.push(scheduled.chunk, scheduled.num_samples.into());
         }

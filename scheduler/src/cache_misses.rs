@@ -2,7 +2,7 @@
 
 use crate::computed_blocks::FirstAdmission;
 use crate::record::CacheMisses;
-use crate::request::RequestIndex;
+use crate::request::{Request, RequestIndex};
 use crate::request_table::RequestTable;
 use crate::units::BlockHash;
 
@@ -62,11 +62,15 @@ fn is_yet_to_compute(
     newcomer: Option<RequestIndex>,
 ) -> bool {
     let block_end = (block + 1) * table.config.block_size;
-    let running = table.running.iter();
-    running
-        .take_while(|&&index| Some(index) != newcomer)
-        .map(|&index| &table.requests[index])
-        .any(|request| {
-            request.computed() < block_end && request.shared_block_hash(block) == Some(hash)
-        })
+    let is_earlier = |request: &Request| match newcomer.map(|index| &table.requests[index]) {
+        Some(newcomer) if newcomer.has_running_slot() => {
+            request.admission_order < newcomer.admission_order
+        }
+        _ => true,
+    };
+    table.running_with_lags().any(|(request, lag)| {
+        request.computed() + lag.planned < block_end
+            && request.shared_block_hash(block) == Some(hash)
+            && is_earlier(request)
+    })
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::arrival::Arrival;
 use crate::batch::Batch;
 use crate::cache_misses::explain_misses;
 use crate::config::Config;
@@ -14,6 +15,7 @@ use crate::cost::StepCost;
 use crate::disaggregated::{DisaggregatedRequest, WorkerKind};
 use crate::held_requests::{HeldRequests, UnroutedParts};
 use crate::new_request::NewRequest;
+use crate::observer::Observer;
 use crate::output::Outcome;
 use crate::prefix_tree::PrefixTree;
 use crate::record::{Emitted, Ending, Load, Refusal, RequestRecord};
@@ -131,6 +133,17 @@ impl Cluster {
         };
     }
 
+    /// From now on, steps skip over the requests that do nothing but decode, wherever
+    /// [the policy](crate::Policy::can_skip) and [the router](Router::can_skip) allow it. The decisions are
+    /// the same, but a step's cost no longer grows with such requests.
+    ///
+    /// It is for a simulation. A batch has them in its shape and not among its sequences, so the driver must
+    /// tell where each request will stop, by [`Cluster::add_arrival`], and take their tokens from
+    /// [`Cluster::complete_observed`].
+    pub fn skip_steps(&mut self) {
+        self.decode.skip_steps();
+    }
+
     /// How many workers there are.
     pub fn workers(&self) -> usize {
         self.decode.first_worker + self.decode.count()
@@ -162,6 +175,17 @@ impl Cluster {
     /// policy sees those.
     pub fn add(&mut self, now: Nanos, request: NewRequest, hashes: impl Fn(u32) -> Vec<BlockHash>) {
         self.add_with_hashes_for(now, request, |config| hashes(config.block_size));
+    }
+
+    /// As [`Cluster::add`], for a request of a workload. No router or policy sees where it will stop.
+    pub fn add_arrival(&mut self, now: Nanos, arrival: Arrival) {
+        let mut request = arrival.request;
+        request.hidden_stop = arrival.output_len;
+        let hashes = |config: &Config| match &arrival.prefix {
+            Some(prefix) => prefix.first(config.max_model_len).block_hashes_for(config),
+            None => Vec::new(),
+        };
+        self.add_with_hashes_for(now, request, hashes);
     }
 
     /// As [`Cluster::add`], for a driver whose hashes heed [`Config::hash_lookahead`].
@@ -238,6 +262,20 @@ impl Cluster {
         cost: &mut dyn StepCost,
         take: impl FnOnce(Batch) -> T,
     ) -> Result<T, Option<Nanos>> {
+        match self.group_of(worker).plan_if_all_steady(worker) {
+            Some(batch) => Ok(take(batch)),
+            None => self.plan_with_policy(now, worker, cost, take),
+        }
+    }
+
+    #[inline(never)]
+    fn plan_with_policy<T>(
+        &mut self,
+        now: Nanos,
+        worker: usize,
+        cost: &mut dyn StepCost,
+        take: impl FnOnce(Batch) -> T,
+    ) -> Result<T, Option<Nanos>> {
         let load_before = self.load_if_holding(worker);
         let plan = |scheduler: &mut Scheduler| match scheduler.plan(now, cost) {
             Plan::Run(batch) => Ok(take(batch)),
@@ -264,10 +302,47 @@ impl Cluster {
         outcome: &Outcome,
         take: impl FnOnce(&[Emitted]),
     ) {
+        self.complete_and_show(now, worker, outcome, |scheduler| take(scheduler.emitted()));
+    }
+
+    /// As [`Cluster::complete`], and `observer` gets the tokens: also those of the requests that were
+    /// [skipped over](Cluster::skip_steps).
+    #[inline]
+    pub fn complete_observed(
+        &mut self,
+        now: Nanos,
+        worker: usize,
+        outcome: &Outcome,
+        observer: &mut dyn Observer,
+    ) {
+        if let Some(tokens) = self.scheduler_mut(worker).complete_if_all_steady(now) {
+            return observer.steady_tokens(worker, tokens);
+        }
+        self.complete_and_show(now, worker, outcome, |scheduler| {
+            let steady_tokens = scheduler.steady_tokens();
+            if let Some(tokens) = steady_tokens {
+                observer.steady_tokens(worker, tokens);
+            }
+            if steady_tokens.is_none() || !scheduler.emitted().is_empty() {
+                observer.tokens(scheduler.emitted());
+            }
+        });
+    }
+
+    #[inline(never)]
+    fn complete_and_show(
+        &mut self,
+        now: Nanos,
+        worker: usize,
+        outcome: &Outcome,
+        show: impl FnOnce(&Scheduler),
+    ) {
         let load_before = self.load_if_holding(worker);
-        let emitted = self.group_of(worker).complete(now, worker, outcome);
-        let ends_a_prefill = load_before.is_some() && emitted.iter().any(|each| each.gap.is_none());
-        take(emitted);
+        let scheduler = self.group_of(worker).complete(now, worker, outcome);
+        let is_first_token = |emitted: &Emitted| emitted.gap.is_none();
+        let ends_a_prefill =
+            load_before.is_some() && scheduler.emitted().iter().any(is_first_token);
+        show(scheduler);
         self.process_updates(now, worker);
         if self.decode.is_due_to_rebalance(now) {
             self.rebalance(now);
@@ -294,6 +369,9 @@ impl Cluster {
     /// What there is to do, in order. Any other call may add to it.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
+        if self.events.is_empty() {
+            return None;
+        }
         self.events.pop_front()
     }
 

@@ -66,22 +66,27 @@ impl StepShape {
         }
     }
 
-    /// Empties the shape, and keeps the allocation of its prefills.
+    /// Empties the shape, and keeps its allocations.
+    #[inline]
     pub(crate) fn clear(&mut self) {
-        let mut prefills = std::mem::take(&mut self.prefills);
-        prefills.clear();
-        *self = Self {
-            prefills,
-            ..Self::default()
-        };
+        self.decodes = 0;
+        self.decode_tokens = 0;
+        self.decode_context = 0;
+        self.longest_context = 0;
+        self.prefills.clear();
+        self.samples = 0;
+        self.sampling = 0;
+        self.images.clear();
     }
 
     /// Tokens in the step.
+    #[inline]
     pub fn tokens(&self) -> u32 {
         self.decode_tokens + self.prefills.iter().map(|chunk| chunk.tokens).sum::<u32>()
     }
 
     /// Requests in the step.
+    #[inline]
     pub fn sequences(&self) -> u32 {
         self.decodes + self.prefills.len() as u32
     }

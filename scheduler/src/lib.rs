@@ -38,6 +38,7 @@ mod record;
 mod shared_prefix;
 mod slo;
 mod time_split;
+mod tournament;
 mod units;
 
 // A request and its memory.
@@ -49,10 +50,13 @@ mod encoder_cache;
 pub mod eviction;
 mod kv_cache;
 mod migrant;
+mod observer;
 mod offload;
 mod open_copies;
 mod request;
 mod saved_cache;
+mod steady_decodes;
+mod steady_drafts;
 
 // All the requests of a worker, and one step over them.
 mod admission;
@@ -62,6 +66,7 @@ mod loading;
 mod migration;
 mod output;
 mod request_table;
+mod skipping;
 mod step;
 mod storing;
 mod swapping;
@@ -85,6 +90,9 @@ mod routed_workers;
 pub mod router;
 mod timeouts;
 
+#[cfg(test)]
+mod lookup_counts;
+
 pub use arrival::Arrival;
 pub use arrivals::Arrivals;
 pub use batch::{Batch, Sequence, StateAccess};
@@ -97,10 +105,11 @@ pub use cost::{Chunk, StepCost, StepShape};
 pub use eviction::{CachedBlock, Eviction, StateCandidate, StateReason};
 pub use kv_transfer::Held;
 pub use new_request::{Image, NewRequest, Turn};
+pub use observer::Observer;
 pub use output::{NewTokens, Outcome, Sampled};
 pub use policy::{Policy, Rank};
 pub use record::{
-    CacheMisses, CopyRecord, Emitted, Ending, Load, Observer, Refusal, RequestRecord, StepRecord,
+    CacheMisses, CopyRecord, Emitted, Ending, Load, Refusal, RequestRecord, StepRecord,
     TransferRecord,
 };
 pub use recording::{Decision, Recording};
@@ -110,6 +119,9 @@ pub use router::{Hold, Rebalance, Router, Workers};
 pub use scheduler::{Plan, Scheduler};
 pub use shared_prefix::SharedPrefix;
 pub use slo::RequestSlo;
+pub use steady_decodes::SteadyTokens;
 pub use step::Step;
 pub use time_split::TimeSplit;
+#[doc(hidden)]
+pub use tournament::Tournament;
 pub use units::{BlockHash, BlockId, Nanos, RequestId};

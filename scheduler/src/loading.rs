@@ -38,6 +38,9 @@ impl RequestTable {
         let block_size = self.config.block_size;
         let on_gpu = hit.num_tokens / block_size;
         let request = &self.requests[index];
+        if self.blocked == Some(index) {
+            offloading.tiers.watch(&self.config, request, on_gpu);
+        }
         let Lookup::Found {
             hit: found,
             matched,

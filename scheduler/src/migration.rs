@@ -99,7 +99,7 @@ impl RequestTable {
     /// Whether a request that runs on another worker would get a running slot here, beside those
     /// that are ahead of it.
     pub(crate) fn has_slot_for_migrant(&self) -> bool {
-        let ahead = self.running.len() + self.loading.len() + self.migrations.arriving.len();
+        let ahead = self.num_running() + self.loading.len() + self.migrations.arriving.len();
         ahead < self.config.max_num_seqs as usize
     }
 

@@ -44,6 +44,14 @@ pub struct NewRequest {
     /// Its client gives up this long after sending it, and a cluster then cancels it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Nanos>,
+    /// The output after which a simulation will stop it. That only bounds what is skipped over, and has
+    /// no part in any decision.
+    #[serde(skip, default = "no_hidden_stop")]
+    pub(crate) hidden_stop: u32,
+}
+
+fn no_hidden_stop() -> u32 {
+    u32::MAX
 }
 
 impl NewRequest {
@@ -62,6 +70,7 @@ impl NewRequest {
             slo: None,
             predicted_output_len: None,
             timeout: None,
+            hidden_stop: no_hidden_stop(),
         }
     }
 

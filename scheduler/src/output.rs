@@ -9,6 +9,7 @@ use crate::config::Role;
 use crate::record::{Emitted, Ending};
 use crate::request::{Request, RequestIndex, RequestStatus};
 use crate::request_table::RequestTable;
+use crate::steady_decodes::Selection;
 use crate::time_split::Phase;
 use crate::units::{BlockHash, Nanos, RequestId};
 
@@ -31,6 +32,10 @@ pub struct Outcome {
     /// The hash of each block that these tokens filled, for drivers that let others reuse generated
     /// text. With [a lookahead](crate::Config::hash_lookahead), it comes with the token after the block.
     pub hashes: Vec<(RequestId, BlockHash)>,
+    /// The tokens of each request [with drafts that the step skipped over](Batch::skipped_with_drafts): 1 plus
+    /// those that are accepted.
+    #[serde(skip)]
+    pub skipped: Vec<u8>,
 }
 
 impl Outcome {
@@ -43,6 +48,7 @@ impl Outcome {
         Self {
             sampled: batch.sequences().map(answer).collect(),
             hashes: Vec::new(),
+            skipped: vec![1; batch.skipped_with_drafts().len()],
         }
     }
 }
@@ -104,6 +110,46 @@ impl RequestTable {
         }
     }
 
+    /// Applies what a step has given the requests that it skipped over, if it is a round of that many.
+    /// Those that are no longer steady get their token as any other request does.
+    #[inline]
+    pub(crate) fn apply_steady_output(
+        &mut self,
+        num_skipped: Option<u32>,
+        outcome: &Outcome,
+        now: Nanos,
+        emitted: &mut Vec<Emitted>,
+    ) {
+        let Some(num_skipped) = num_skipped else {
+            return self.steady.complete_other_step();
+        };
+        self.steady.complete_round(now, num_skipped);
+        while let Some(index) = self.steady.take_returned() {
+            self.complete_skipped(index, 1, now, emitted);
+        }
+        let returned = self
+            .steady
+            .complete_drafts(&mut self.requests, &outcome.skipped);
+        for (index, tokens) in returned {
+            self.complete_skipped(index, tokens, now, emitted);
+        }
+    }
+
+    fn complete_skipped(
+        &mut self,
+        index: RequestIndex,
+        tokens: u8,
+        now: Nanos,
+        emitted: &mut Vec<Emitted>,
+    ) {
+        let scheduled = ScheduledChunk::skipped(index, self.steady.tokens_per_decode());
+        let sampled = Sampled {
+            tokens,
+            stop: false,
+        };
+        self.complete_chunk(&scheduled, sampled, now, emitted);
+    }
+
     /// Gives the next block of a request its hash. The driver has hashed every block before it.
     fn append_block_hash(&mut self, id: RequestId, hash: BlockHash) {
         if let Some(index) = self.index_of(id) {
@@ -112,7 +158,7 @@ impl RequestTable {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn complete_chunk(
         &mut self,
         scheduled: &ScheduledChunk,
@@ -128,8 +174,8 @@ impl RequestTable {
             return;
         }
         if is_plain_decode(request, scheduled, sampled, self.config.max_model_len) {
-            roll_back_rejected(request, 1, 1);
-            emitted.push(append_output(request, 1, now));
+            request.roll_back_rejected(scheduled.num_samples.into(), sampled.tokens.into());
+            emitted.push(append_output(request, sampled.tokens.into(), now));
             self.kv_cache.cache_completed_blocks(request);
             return;
         }
@@ -154,6 +200,9 @@ impl RequestTable {
         now: Nanos,
         emitted: &mut Vec<Emitted>,
     ) {
+        if sampled.stop && self.requests[index].status == RequestStatus::Steady {
+            self.catch_up(Selection::All);
+        }
         let request = &mut self.requests[index];
         let num_sampled = u32::from(sampled.tokens.min(num_planned));
         let until_max_tokens = request.max_tokens() - request.output_len;
@@ -161,7 +210,7 @@ impl RequestTable {
         let num_kept = num_sampled.min(until_max_tokens).min(until_max_model_len);
         // A request that was preempted meanwhile gets its tokens, but has nothing to roll back.
         if request.has_cache() {
-            roll_back_rejected(request, num_planned.into(), num_kept);
+            request.roll_back_rejected(num_planned.into(), num_kept);
         }
         if num_kept == 0 {
             return;
@@ -181,7 +230,7 @@ impl RequestTable {
     }
 }
 
-/// Whether a running request gets one more token, and goes on. Most chunks are such, and skip the
+/// Whether a running request gets all that was sampled for it, and goes on. Most chunks are such, and skip the
 /// checks of the others.
 #[inline]
 fn is_plain_decode(
@@ -190,21 +239,12 @@ fn is_plain_decode(
     sampled: Sampled,
     max_model_len: u32,
 ) -> bool {
+    let tokens = u32::from(sampled.tokens);
     request.clock.phase == Phase::Decode
-        && scheduled.num_samples == 1
-        && sampled.tokens == 1
+        && (1..=scheduled.num_samples).contains(&sampled.tokens)
         && !sampled.stop
-        && request.output_len + 1 < request.max_tokens()
-        && request.num_tokens() + 1 < max_model_len
-}
-
-/// The step was planned as if it would give `num_planned` tokens, and gave `num_kept`.
-#[inline]
-fn roll_back_rejected(request: &mut Request, num_planned: u32, num_kept: u32) {
-    request.num_output_placeholders -= num_planned;
-    request.num_sampling_steps -= 1;
-    request.num_computed_tokens -= num_planned - num_kept;
-    request.num_accepted_drafts = num_kept.saturating_sub(1);
+        && request.output_len + tokens < request.max_tokens()
+        && request.num_tokens() + tokens < max_model_len
 }
 
 #[inline]

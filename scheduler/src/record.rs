@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::arrival::Arrival;
 use crate::copy::CopyKind;
 use crate::cost::StepShape;
 use crate::new_request::{NewRequest, Turn};
@@ -333,29 +332,4 @@ impl CopyRecord {
             recompute: None,
         }
     }
-}
-
-/// Receives the records of a run.
-pub trait Observer {
-    /// A workload's client sent a request.
-    fn sent(&mut self, _arrival: &Arrival) {}
-
-    /// A step ran.
-    fn step(&mut self, _step: &StepRecord) {}
-
-    /// A step's tokens reached their clients.
-    fn tokens(&mut self, _emitted: &[Emitted]) {}
-
-    /// A cache was transferred.
-    fn transfer(&mut self, _transfer: &TransferRecord) {}
-
-    /// Blocks were copied between tiers, or a request migrated.
-    fn copy(&mut self, _copy: &CopyRecord) {}
-
-    /// A worker's GPUs had to wait this long for copies: for [flushed ones](crate::CopyPlan::flushed), or
-    /// for any on a twin whose copies do not overlap with steps.
-    fn copy_stall(&mut self, _worker: usize, _time: Nanos) {}
-
-    /// A request ended.
-    fn ended(&mut self, _record: &RequestRecord) {}
 }

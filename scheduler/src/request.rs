@@ -19,6 +19,8 @@ pub(crate) enum RequestStatus {
     Waiting,
     /// In the running list, with blocks.
     Running,
+    /// Running, but out of that list while steps [skip over it](crate::steady_decodes).
+    Steady,
     /// Holding blocks for a KV transfer, with no running slot. On a decode worker this is vLLM's
     /// `WAITING_FOR_REMOTE_KVS`.
     InTransfer,
@@ -40,6 +42,8 @@ pub struct Request {
     pub(crate) status: RequestStatus,
     /// The request's number among all those added, from 1.
     pub(crate) arrival_order: u64,
+    /// Its number among the requests that have been given a running slot, while it has one.
+    pub(crate) admission_order: u64,
     /// The request's key in the queue, while it waits.
     pub(crate) queue_key: QueueKey,
     /// The request's blocks, while it runs or is in a transfer.
@@ -89,6 +93,7 @@ impl Request {
             new,
             status: RequestStatus::Unreceived,
             arrival_order,
+            admission_order: 0,
             queue_key: QueueKey::UNQUEUED,
             allocation: None,
             first_token: Nanos::ZERO,
@@ -235,6 +240,10 @@ impl Request {
         self.new.images.as_deref().map_or(&[], Vec::as_slice)
     }
 
+    pub(crate) fn has_running_slot(&self) -> bool {
+        matches!(self.status, RequestStatus::Running | RequestStatus::Steady)
+    }
+
     /// Whether its computed tokens are kept, on the GPU or on the host.
     #[inline]
     pub(crate) fn has_cache(&self) -> bool {
@@ -251,6 +260,15 @@ impl Request {
     #[inline]
     pub(crate) fn num_tokens_with_placeholders(&self) -> u32 {
         self.num_tokens() + self.num_output_placeholders
+    }
+
+    /// A step was planned as if it would give `num_planned` tokens, and gave `num_kept`.
+    #[inline]
+    pub(crate) fn roll_back_rejected(&mut self, num_planned: u32, num_kept: u32) {
+        self.num_output_placeholders -= num_planned;
+        self.num_sampling_steps -= 1;
+        self.num_computed_tokens -= num_planned - num_kept;
+        self.num_accepted_drafts = num_kept.saturating_sub(1);
     }
 
     /// From this position on, a step is a decode.
@@ -289,7 +307,7 @@ impl Request {
 
 /// A request's row in the request table. Queues and batches hold this rather than the id, which
 /// would cost a hash lookup per request and step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct RequestIndex(pub(crate) u32);
 
 impl Index<RequestIndex> for Vec<Request> {
@@ -302,6 +320,22 @@ impl Index<RequestIndex> for Vec<Request> {
 }
 
 impl IndexMut<RequestIndex> for Vec<Request> {
+    #[inline]
+    fn index_mut(&mut self, index: RequestIndex) -> &mut Request {
+        &mut self[index.0 as usize]
+    }
+}
+
+impl Index<RequestIndex> for [Request] {
+    type Output = Request;
+
+    #[inline]
+    fn index(&self, index: RequestIndex) -> &Request {
+        &self[index.0 as usize]
+    }
+}
+
+impl IndexMut<RequestIndex> for [Request] {
     #[inline]
     fn index_mut(&mut self, index: RequestIndex) -> &mut Request {
         &mut self[index.0 as usize]

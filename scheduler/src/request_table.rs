@@ -15,6 +15,7 @@ use crate::open_copies::OpenCopies;
 use crate::rank::{QueueKey, Rank};
 use crate::record::{Ending, Load, Refusal, RequestRecord};
 use crate::request::{Request, RequestIndex, RequestStatus};
+use crate::steady_decodes::SteadyDecodes;
 use crate::time_split::Phase;
 use crate::units::{BlockHash, Nanos, RequestId};
 
@@ -39,8 +40,9 @@ pub(crate) struct RequestTable {
     /// Added, but kept out of the queue by `scheduler_recv_interval`.
     pub(crate) unreceived: Vec<RequestIndex>,
     pub(crate) waiting: BTreeMap<QueueKey, RequestIndex>,
-    /// In order of admission.
+    /// In order of admission, but for those that are in `steady`.
     pub(crate) running: Vec<RequestIndex>,
+    pub(crate) steady: SteadyDecodes,
     /// The requests with the status [`RequestStatus::Loading`].
     pub(crate) loading: BTreeMap<QueueKey, RequestIndex>,
     /// How many requests are in a transfer, or are leaving for another worker or arriving from one.
@@ -56,6 +58,9 @@ pub(crate) struct RequestTable {
     pub(crate) ended: Vec<RequestRecord>,
     /// Requests that the latest step preempted.
     pub(crate) preempted: Vec<RequestId>,
+    /// The waiting request that most needs its prefix watched: the last that lacked the blocks for its
+    /// admission, or else the one that was at the head of the queue in the step before.
+    pub(crate) blocked: Option<RequestIndex>,
     /// The first admissions of the latest step, of requests that compute blocks with hashes.
     pub(crate) first_admissions: Vec<FirstAdmission>,
     /// What the requests in `ended` have added to the prefix cache by generating.
@@ -65,6 +70,7 @@ pub(crate) struct RequestTable {
     pub(crate) current_step: u32,
     pub(crate) num_added: u64,
     num_enqueued: u64,
+    num_admitted: u64,
 }
 
 impl RequestTable {
@@ -82,6 +88,7 @@ impl RequestTable {
             unreceived: Vec::new(),
             waiting: BTreeMap::new(),
             running: Vec::new(),
+            steady: SteadyDecodes::default(),
             loading: BTreeMap::new(),
             num_in_transfer: 0,
             num_ended_with_blocks: 0,
@@ -89,11 +96,13 @@ impl RequestTable {
             ready_for_transfer: Vec::new(),
             ended: Vec::new(),
             preempted: Vec::new(),
+            blocked: None,
             first_admissions: Vec::new(),
             generated_blocks: Vec::new(),
             current_step: 0,
             num_added: 0,
             num_enqueued: 0,
+            num_admitted: 0,
         }
     }
 
@@ -106,8 +115,14 @@ impl RequestTable {
         !self.by_id.is_empty()
     }
 
+    /// The requests that have a running slot.
+    #[inline]
+    pub(crate) fn num_running(&self) -> usize {
+        self.running.len() + self.steady.len()
+    }
+
     pub(crate) fn has_free_running_slot(&self) -> bool {
-        self.running.len() < self.config.max_num_seqs as usize
+        self.num_running() < self.config.max_num_seqs as usize
     }
 
     #[inline]
@@ -115,7 +130,7 @@ impl RequestTable {
         let num_queued = self.waiting.len() + self.unreceived.len() + self.loading.len();
         let (cached_blocks, cached_state_blocks) = self.kv_cache.num_evictable_blocks();
         let mut load = Load {
-            running: self.running.len() as u32,
+            running: self.num_running() as u32,
             waiting: num_queued as u32 + self.num_in_transfer,
             used_blocks: self.kv_cache.num_used_blocks(),
             free_blocks: self.kv_cache.num_free_blocks(),
@@ -141,21 +156,43 @@ impl RequestTable {
 
     /// The blocks that an admission must leave free.
     pub(crate) fn watermark_blocks(&self) -> u32 {
-        if self.running.is_empty() {
+        if self.num_running() == 0 {
             return 0;
         }
         (self.config.watermark * f64::from(self.config.num_blocks)) as u32
     }
 
-    pub(crate) fn begin_step(&mut self) {
+    #[inline]
+    pub(crate) fn count_step(&mut self) {
         // The count wraps to 1, since a request's `last_scheduled_step` is 0 for none.
         self.current_step = self.current_step.checked_add(1).unwrap_or(1);
+    }
+
+    #[inline]
+    pub(crate) fn begin_step(&mut self) {
+        self.count_step();
         self.preempted.clear();
         self.first_admissions.clear();
+        self.steady.is_in_step = false;
+        if !self.waiting.is_empty() && self.config.enable_prefix_caching {
+            self.watch_blocked_request();
+        }
+    }
+
+    /// A request that is admitted at its first try is never watched.
+    fn watch_blocked_request(&mut self) {
+        match self.blocked {
+            Some(index) if self.has_free_running_slot() => {
+                self.kv_cache.watch_prefix_of(&self.requests[index]);
+            }
+            Some(_) => {}
+            None => self.blocked = self.waiting.values().next().copied(),
+        }
     }
 
     /// Takes a new request in, not yet into the queue, or ends it at once if it can never run.
     pub(crate) fn add(&mut self, new: NewRequest) -> Option<RequestIndex> {
+        self.steady.are_alone = false;
         self.num_added += 1;
         let request = Request::new(new, self.num_added);
         if let Some(refusal) = self.reason_to_refuse(&request) {
@@ -235,11 +272,14 @@ impl RequestTable {
 
     pub(crate) fn remove_from_waiting(&mut self, index: RequestIndex) {
         self.waiting.remove(&self.requests[index].queue_key);
+        self.blocked.take_if(|blocked| *blocked == index);
     }
 
     /// Gives a running slot to a request that has its blocks.
     pub(crate) fn start_running(&mut self, index: RequestIndex, now: Nanos) {
         let request = &mut self.requests[index];
+        self.num_admitted += 1;
+        request.admission_order = self.num_admitted;
         request.status = RequestStatus::Running;
         if request.output_len == 0 {
             request.clock.enter(Phase::Prefill, now);
@@ -317,6 +357,7 @@ impl RequestTable {
             RequestStatus::Unreceived => self.unreceived.retain(|&other| other != index),
             RequestStatus::Waiting => self.remove_from_waiting(index),
             RequestStatus::Running => self.remove_from_running(index),
+            RequestStatus::Steady => unreachable!("a request is caught up before it is moved"),
             RequestStatus::Loading => _ = self.loading.remove(&self.requests[index].queue_key),
             RequestStatus::InTransfer | RequestStatus::Leaving | RequestStatus::Arriving => {
                 self.num_in_transfer -= 1;

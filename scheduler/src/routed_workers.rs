@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
+use crate::batch::Batch;
 use crate::config::Config;
 use crate::new_request::NewRequest;
 use crate::offload::TierPool;
 use crate::output::Outcome;
-use crate::record::{Emitted, RequestRecord};
+use crate::record::RequestRecord;
 use crate::router::{Hold, Move, Rebalance, Router, Workers};
 use crate::scheduler::Scheduler;
 use crate::units::{BlockHash, Nanos};
@@ -75,6 +76,25 @@ impl RoutedWorkers {
         &mut self.workers.schedulers
     }
 
+    /// Lets the workers skip over steady requests, if the router allows it.
+    pub(crate) fn skip_steps(&mut self) {
+        if self.router.can_skip() && self.rebalance.is_none() {
+            for scheduler in self.schedulers_mut() {
+                scheduler.skip_steps();
+            }
+        }
+    }
+
+    /// A step of steady requests alone. The router's order of load stays as it is, unless a request is
+    /// on its way to the worker: then the blocks count.
+    #[inline]
+    pub(crate) fn plan_if_all_steady(&mut self, worker: usize) -> Option<Batch<'_>> {
+        if self.workers.expects_request(worker - self.first_worker) {
+            return None;
+        }
+        self.scheduler_mut(worker).plan_if_all_steady()
+    }
+
     /// Lends a worker the shared storage tier, if there is one, for a call that may use it.
     #[inline]
     pub(crate) fn with_storage<T>(
@@ -128,7 +148,8 @@ impl RoutedWorkers {
         let config = self.workers.schedulers[0].config();
         let mut hashes_with_output = None;
         request.hashes = None;
-        if config.enable_prefix_caching {
+        // A prompt that is sure to be refused may be of any length.
+        if config.enable_prefix_caching && request.prompt_len < config.max_model_len {
             let mut hashes = hashes(config);
             let hashed_tokens = request.prompt_len.saturating_sub(config.hash_lookahead());
             let prompt_blocks = (hashed_tokens / config.block_size) as usize;
@@ -174,11 +195,12 @@ impl RoutedWorkers {
 
     /// Applies the outcome of a worker's oldest batch, and shows the router its tokens.
     #[inline]
-    pub(crate) fn complete(&mut self, now: Nanos, worker: usize, outcome: &Outcome) -> &[Emitted] {
+    pub(crate) fn complete(&mut self, now: Nanos, worker: usize, outcome: &Outcome) -> &Scheduler {
         let own_number = worker - self.first_worker;
-        let emitted = self.workers.schedulers[own_number].complete(now, outcome);
+        let scheduler = &mut self.workers.schedulers[own_number];
+        let emitted = scheduler.complete(now, outcome);
         self.router.on_tokens(own_number, emitted);
-        emitted
+        scheduler
     }
 
     /// Tells the router that a request which it was shown has ended here.

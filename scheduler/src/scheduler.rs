@@ -15,9 +15,10 @@ use crate::output::{NewTokens, Outcome};
 use crate::policy::Policy;
 use crate::record::{Emitted, Ending, Load, RequestRecord};
 use crate::recording::{Decision, RecordedCall, Recording};
-use crate::request::RequestIndex;
+use crate::request::{RequestIndex, RequestStatus};
 use crate::request_table::RequestTable;
 use crate::stall::{StallDetector, force_progress};
+use crate::steady_decodes::{Selection, SteadyTokens};
 use crate::step::Step;
 use crate::units::{BlockHash, BlockId, Nanos, RequestId};
 
@@ -32,6 +33,13 @@ pub enum Plan<'a> {
     /// Nothing to run. Plan again when a request arrives, a batch completes, or the time comes, if
     /// one is named.
     Idle(Option<Nanos>),
+}
+
+/// A step that is planned and has not completed.
+struct BatchInFlight {
+    scheduled: Vec<ScheduledChunk>,
+    /// The steady requests that it skips over, if it is one of their rounds.
+    num_skipped: Option<u32>,
 }
 
 /// Decides what each step computes, and keeps track of every request and block.
@@ -54,10 +62,10 @@ pub enum Plan<'a> {
 pub struct Scheduler {
     pub(crate) table: RequestTable,
     pub(crate) policy: Box<dyn Policy>,
-    /// Batches that are planned and have not completed, oldest first.
-    in_flight: VecDeque<Vec<ScheduledChunk>>,
-    /// An empty batch whose allocation the next plan reuses.
-    spare_batch: Vec<ScheduledChunk>,
+    /// Oldest first.
+    in_flight: VecDeque<BatchInFlight>,
+    /// Empty batches whose allocations later plans reuse.
+    spare_batches: Vec<Vec<ScheduledChunk>>,
     /// The tokens of the batch that completed last.
     emitted: Vec<Emitted>,
     stall: StallDetector,
@@ -76,7 +84,7 @@ impl Scheduler {
             table: RequestTable::new(config),
             policy,
             in_flight: VecDeque::new(),
-            spare_batch: Vec::new(),
+            spare_batches: Vec::new(),
             emitted: Vec::new(),
             stall: StallDetector::default(),
             fcfs_takeovers: 0,
@@ -148,6 +156,7 @@ impl Scheduler {
         work: impl FnOnce(&mut Self) -> T,
     ) -> T {
         self.table.kv_cache.set_time(now);
+        self.table.steady.are_alone = false;
         let ended_before = self.table.ended.len();
         let result = work(self);
         for record in &self.table.ended[ended_before..] {
@@ -165,7 +174,7 @@ impl Scheduler {
     /// they were planned. Even a plan with nothing to run may [begin copies](Scheduler::take_copies).
     #[doc(alias = "schedule")]
     pub fn plan(&mut self, now: Nanos, cost: &mut dyn StepCost) -> Plan<'_> {
-        let mut scheduled = std::mem::take(&mut self.spare_batch);
+        let mut scheduled = self.spare_batches.pop().unwrap_or_default();
         let mut estimates = Vec::new();
         let mut logged_cost = |shape: &StepShape| {
             let estimate = cost.step_time(shape);
@@ -181,6 +190,8 @@ impl Scheduler {
             }
             let wake_at = this.schedule(now, &mut scheduled, &mut logged_cost);
             this.table.plan_stores(&scheduled);
+            this.table.find_steady_requests();
+            this.table.note_if_steady_alone();
             wake_at
         });
 
@@ -196,13 +207,18 @@ impl Scheduler {
                 decision,
             });
         }
-        if scheduled.is_empty() {
-            self.spare_batch = scheduled;
+        let steady = &self.table.steady;
+        if scheduled.is_empty() && !steady.is_in_step {
+            self.recycle(scheduled);
             return Plan::Idle(wake_at);
         }
+        let batch = self.in_flight.push_back_mut(BatchInFlight {
+            scheduled,
+            num_skipped: steady.is_in_step.then(|| steady.num_in_step()),
+        });
         Plan::Run(Batch {
             table: &self.table,
-            scheduled: self.in_flight.push_back_mut(scheduled),
+            scheduled: &batch.scheduled,
         })
     }
 
@@ -225,7 +241,7 @@ impl Scheduler {
         if self.config().delays_new_requests() {
             self.count_towards_receive(scheduled);
             // With nothing left to run, no later step would come to receive the new requests.
-            let is_drained = scheduled.is_empty() && self.table.running.is_empty();
+            let is_drained = scheduled.is_empty() && self.table.num_running() == 0;
             if is_drained && !self.table.unreceived.is_empty() {
                 return self.schedule(now, scheduled, cost);
             }
@@ -245,6 +261,7 @@ impl Scheduler {
         let is_stalled = self.stall.is_stalled(now);
         if !is_stalled {
             self.policy.plan(&mut step);
+            step.table.steady.num_without_policy = 0;
             step.start_overlooked_loads();
             // The policy has yet to see those requests among the running ones.
             if step.has_started_loaded && step.is_empty() {
@@ -281,7 +298,7 @@ impl Scheduler {
     fn receive_if_due(&mut self) {
         let has_interval_passed =
             self.weight_since_receive >= self.config().scheduler_recv_interval;
-        if has_interval_passed || self.table.running.is_empty() {
+        if has_interval_passed || self.table.num_running() == 0 {
             self.weight_since_receive = 0;
             for index in std::mem::take(&mut self.table.unreceived) {
                 self.enqueue(index);
@@ -309,7 +326,10 @@ impl Scheduler {
             now,
             outcome: outcome.clone(),
         });
-        let mut batch = self.in_flight.pop_front().expect("a batch is in flight");
+        let BatchInFlight {
+            scheduled: batch,
+            num_skipped,
+        } = self.in_flight.pop_front().expect("a batch is in flight");
         assert_eq!(
             batch.len(),
             outcome.sampled.len(),
@@ -317,18 +337,30 @@ impl Scheduler {
         );
         self.emitted.clear();
         self.reporting_finishes(now, |this| {
-            this.table
-                .apply_output(&batch, outcome, now, &mut this.emitted);
+            let table = &mut this.table;
+            table.apply_steady_output(num_skipped, outcome, now, &mut this.emitted);
+            let num_returned = this.emitted.len();
+            table.apply_output(&batch, outcome, now, &mut this.emitted);
+            let of_batch = &this.emitted[num_returned..];
             this.policy
-                .on_tokens(NewTokens::new(&this.table, &batch, &this.emitted));
+                .on_tokens(NewTokens::new(table, &batch, of_batch));
+            table.note_if_steady_alone();
         });
+        let has_tokens = !self.emitted.is_empty() || self.steady_tokens().is_some();
         // A prefill worker emits no tokens, so a finished prompt is its progress.
-        if !self.emitted.is_empty() || !self.table.ready_for_transfer.is_empty() {
+        if has_tokens || !self.table.ready_for_transfer.is_empty() {
             self.stall.reset();
         }
-        batch.clear();
-        self.spare_batch = batch;
+        self.recycle(batch);
         &self.emitted
+    }
+
+    #[inline]
+    fn recycle(&mut self, mut batch: Vec<ScheduledChunk>) {
+        if batch.capacity() > 0 {
+            batch.clear();
+            self.spare_batches.push(batch);
+        }
     }
 
     /// The requests that have ended since this was last called. Any other call may end some.
@@ -369,6 +401,8 @@ impl Scheduler {
     /// Keeps every call from now on. To be replayed, a recording must start before the first
     /// request.
     pub fn start_recording(&mut self) {
+        self.table.catch_up(Selection::All);
+        self.table.steady.is_allowed = false;
         self.recorded_calls = Some(Vec::new());
     }
 
@@ -390,7 +424,7 @@ impl Scheduler {
     }
 
     pub(crate) fn oldest_batch_len(&self) -> Option<usize> {
-        self.in_flight.front().map(Vec::len)
+        self.in_flight.front().map(|batch| batch.scheduled.len())
     }
 
     pub(crate) fn record(&mut self, call: impl FnOnce() -> RecordedCall) {
@@ -408,9 +442,13 @@ impl Scheduler {
 
     pub(crate) fn end(&mut self, now: Nanos, id: RequestId, ending: Ending) {
         self.record(|| RecordedCall::Cancel { now, id });
-        if let Some(index) = self.table.index_of(id) {
-            self.reporting_finishes(now, |this| this.table.end(index, now, ending));
+        let Some(index) = self.table.index_of(id) else {
+            return;
+        };
+        if self.table.requests[index].status == RequestStatus::Steady {
+            self.table.catch_up(Selection::All);
         }
+        self.reporting_finishes(now, |this| this.table.end(index, now, ending));
     }
 
     /// Whether a request has ended, is ready for its transfer, or has got on with its migration.
@@ -445,7 +483,7 @@ impl Scheduler {
     /// The attention blocks that the prefills in flight have yet to fill.
     fn blocks_being_prefilled(&self) -> FxHashSet<BlockId> {
         let mut blocks = FxHashSet::default();
-        for scheduled in self.in_flight.iter().flatten() {
+        for scheduled in self.in_flight.iter().flat_map(|batch| &batch.scheduled) {
             if scheduled.is_prefill()
                 && let Some(allocation) = &self.table.requests[scheduled.request].allocation
             {
@@ -454,5 +492,58 @@ impl Scheduler {
             }
         }
         blocks
+    }
+}
+
+// Skipping.
+impl Scheduler {
+    /// Lets steps skip over steady requests, if the policy allows it and nothing is being recorded.
+    pub(crate) fn skip_steps(&mut self) {
+        if self.policy.can_skip() && self.recorded_calls.is_none() {
+            self.table.allow_skipping();
+        }
+    }
+
+    /// As [`Scheduler::plan`], if the step holds steady requests and nothing else. It has no other effect.
+    #[inline]
+    pub(crate) fn plan_if_all_steady(&mut self) -> Option<Batch<'_>> {
+        if !self.table.plan_round_alone() {
+            return None;
+        }
+        self.in_flight.push_back(BatchInFlight {
+            scheduled: Vec::new(),
+            num_skipped: Some(self.table.steady.num_in_step()),
+        });
+        Some(Batch {
+            table: &self.table,
+            scheduled: &[],
+        })
+    }
+
+    /// As [`Scheduler::complete`], if the oldest batch has requests that are still steady and no others.
+    #[inline]
+    pub(crate) fn complete_if_all_steady(&mut self, now: Nanos) -> Option<SteadyTokens<'_>> {
+        let oldest = self.in_flight.front()?;
+        let num_skipped = oldest.num_skipped?;
+        if !oldest.scheduled.is_empty() || !self.table.steady.completes_by_counting() {
+            return None;
+        }
+        let batch = self.in_flight.pop_front()?;
+        self.recycle(batch.scheduled);
+        self.table.steady.complete_round(now, num_skipped);
+        self.stall.reset();
+        self.steady_tokens()
+    }
+
+    /// The tokens of the batch that completed last: of the requests that it did not skip over.
+    #[inline]
+    pub(crate) fn emitted(&self) -> &[Emitted] {
+        &self.emitted
+    }
+
+    /// Those of the others.
+    #[inline]
+    pub(crate) fn steady_tokens(&self) -> Option<SteadyTokens<'_>> {
+        self.table.steady.tokens(&self.table.requests)
     }
 }

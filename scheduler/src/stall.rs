@@ -6,6 +6,7 @@ use crate::policy::Fcfs;
 use crate::record::Refusal;
 use crate::request::Request;
 use crate::request_table::RequestTable;
+use crate::steady_decodes::Selection;
 use crate::step::Step;
 use crate::units::Nanos;
 
@@ -56,6 +57,7 @@ impl StallDetector {
 /// Fills an empty step first come, first served, and refuses what can never run. No batch or copy may
 /// be in flight. Returns whether there was work that `fcfs` would have found without a refusal.
 pub(crate) fn force_progress(step: &mut Step) -> bool {
+    step.table.catch_up(Selection::All);
     let ended_before = step.table.ended.len();
     let in_transfer_before = step.table.num_in_transfer;
     fill_or_refuse(step);

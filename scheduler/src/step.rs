@@ -55,7 +55,7 @@ impl<'a> Step<'a> {
         table.start_received_requests(now);
         // vLLM 0.35 lifts the threshold for a request that has the engine to itself.
         let has_several_requests =
-            table.running.len() + table.waiting.len() + table.loading.len() > 1;
+            table.num_running() + table.waiting.len() + table.loading.len() > 1;
         let has_threshold = has_several_requests && table.config.enable_chunked_prefill
             || table.config.cache_rules == CacheRules::Vllm026;
         let max_chunk_tokens = if has_threshold {
@@ -99,7 +99,18 @@ impl<'a> Step<'a> {
         u64::from(self.table.kv_cache.num_free_blocks()) * u64::from(self.config().block_size)
     }
 
-    /// The running requests, in order of admission.
+    /// The steps since the policy last planned one, which it [was not asked](crate::Policy::can_skip) to plan.
+    pub fn skipped_steps(&self) -> u32 {
+        self.table.steady.num_without_policy
+    }
+
+    /// How many requests have a running slot.
+    pub fn num_running(&self) -> usize {
+        self.table.num_running()
+    }
+
+    /// The running requests, in order of admission. A policy that [can be skipped](crate::Policy::can_skip)
+    /// may not be shown those that only decode.
     pub fn running(&self) -> impl DoubleEndedIterator<Item = &Request> + ExactSizeIterator {
         let table = &*self.table;
         table.running.iter().map(|&index| &table.requests[index])
@@ -148,7 +159,7 @@ impl<'a> Step<'a> {
 
     /// Whether no request is in the step yet.
     pub fn is_empty(&self) -> bool {
-        self.scheduled.is_empty()
+        self.scheduled.is_empty() && self.table.steady.num_in_step() == 0
     }
 
     /// What the step holds so far. Add to it and pass it to [`Step::estimate`] to weigh a move.
@@ -199,6 +210,29 @@ impl Step<'_> {
     /// If the step stays empty, asks to plan again at `time`, or sooner if a request arrives.
     pub fn idle_until(&mut self, time: Nanos) {
         self.wake_at = Some(time);
+    }
+
+    /// Runs `pass` over the running list, and advances the steady requests beside it.
+    #[inline]
+    pub(crate) fn with_steady_requests(
+        &mut self,
+        victim_is_last: impl Fn() -> bool,
+        pass: impl FnOnce(&mut Self),
+    ) {
+        let is_round = self.table.prepare_round(self.token_budget, victim_is_last);
+        if !is_round {
+            return pass(self);
+        }
+        let tokens_each = self.table.steady.tokens_per_decode();
+        let set_aside = self.table.steady.len() as u32 * tokens_each;
+        self.table.steady.chunks_before_round = self.scheduled.len();
+        self.token_budget -= set_aside;
+        pass(self);
+        if !self.table.steady.is_empty() {
+            self.table.plan_round();
+        }
+        // The pass may have preempted some.
+        self.token_budget += set_aside - self.table.steady.num_in_step() * tokens_each;
     }
 
     /// The row of a request that a policy may move.

@@ -96,6 +96,7 @@ impl BlockHash {
     /// The identity of this content followed by `value`. It is not cryptographic: start from a
     /// secret value where clients do not trust each other.
     #[must_use]
+    #[inline]
     pub fn then(self, value: u64) -> Self {
         let seed = splitmix64_finalise(self.0.wrapping_add(SPLITMIX64_GAMMA));
         Self(splitmix64_finalise(seed.wrapping_add(value)))

@@ -2,7 +2,7 @@
 //! `None` and takes nothing.
 
 use super::lookup::CacheHit;
-use super::manager::KvCacheManager;
+use super::manager::{KvCacheManager, Misfit};
 use super::pools::BlockCount;
 use crate::alignment::{boundary_before, can_snapshot};
 use crate::allocation::{Allocation, NewStates, StatePosition, WindowTables};
@@ -10,26 +10,20 @@ use crate::cost::Chunk;
 use crate::request::Request;
 
 impl KvCacheManager {
-    /// Gives a waiting request its cache hit and the blocks of its first chunk, if
-    /// `watermark_blocks` then remain free.
+    /// Gives a waiting request that [can be admitted](KvCacheManager::can_admit) its cache hit and the
+    /// blocks of its first chunk.
     pub(crate) fn allocate_first_chunk(
         &mut self,
         request: &mut Request,
         hit: CacheHit,
         chunk: Chunk,
-        watermark_blocks: u32,
-    ) -> Option<NewStates> {
-        if self.ends_on_unwritten_state(&hit)
-            || !self.can_admit(request, &hit, chunk, watermark_blocks)
-        {
-            return None;
-        }
-        let mut allocation = self.take_hit(hit);
+    ) -> NewStates {
+        let mut allocation = self.take_hit(request, hit);
         self.allocate_draft_states(&mut allocation);
         let new_states = self.new_states(request, None, chunk);
         self.allocate_chunk(request, &mut allocation, chunk, new_states);
         request.allocation = Some(Box::new(allocation));
-        Some(new_states)
+        new_states
     }
 
     /// A state exists only once the step that caches it has run.
@@ -39,18 +33,27 @@ impl KvCacheManager {
     }
 
     /// vLLM's admission test. The first chunk must fit with its lookahead, and under
-    /// `scheduler_reserve_full_isl` the whole prompt must fit without.
-    fn can_admit(
-        &self,
+    /// `scheduler_reserve_full_isl` the whole prompt must fit without. `watermark_blocks` must remain free.
+    pub(crate) fn can_admit(
+        &mut self,
         request: &Request,
         hit: &CacheHit,
         chunk: Chunk,
         watermark_blocks: u32,
     ) -> bool {
+        if !self.whole_prompt_fits(request, hit, chunk.start, watermark_blocks) {
+            self.last_misfit = Some(Misfit {
+                arrival_order: request.arrival_order,
+                num_changes: self.pools.num_changes(),
+                watermark_blocks,
+                hit_tokens: hit.num_tokens,
+                shared_prefix_end: hit.shared_prefix_end,
+            });
+            return false;
+        }
         let num_entries = self.entries_with_lookahead(chunk.end());
         let needed = self.blocks_to_admit(request, hit, chunk, [num_entries; 2]);
-        self.whole_prompt_fits(request, hit, chunk.start, watermark_blocks)
-            && self.fits_with_watermark(needed, watermark_blocks)
+        !self.ends_on_unwritten_state(hit) && self.fits_with_watermark(needed, watermark_blocks)
     }
 
     /// The test of `scheduler_reserve_full_isl`, for a request that computes from `start` on.
@@ -91,9 +94,8 @@ impl KvCacheManager {
         chunk: Chunk,
         [num_entries, window_entries]: [u32; 2],
     ) -> BlockCount {
-        let new_kv_blocks =
-            self.config.full_attention_blocks(num_entries) - hit.kv_blocks.len() as u32;
-        let hit_kv_evictable = self.pools.kv.count_evictable(&hit.kv_blocks);
+        let new_kv_blocks = self.config.full_attention_blocks(num_entries) - hit.kv_blocks.len();
+        let hit_kv_evictable = hit.kv_blocks.count_evictable(&self.pools.kv);
         let window_blocks = self.window_blocks_to_admit(&hit.windows, window_entries);
         let new_state_blocks = self.blocks_of(self.new_states(request, None, chunk));
         let hit_states_evictable = self.pools.state().count_evictable(&hit.state_blocks);
@@ -127,10 +129,9 @@ impl KvCacheManager {
             let first_entry = self.first_entry_in_window(request.prompt_len() - 1);
             hit.windows = WindowTables::starting_at(first_entry, self.config.window_groups);
         }
-        let new_kv_blocks =
-            self.config.full_attention_blocks(num_entries) - hit.kv_blocks.len() as u32;
+        let new_kv_blocks = self.config.full_attention_blocks(num_entries) - hit.kv_blocks.len();
         let window_blocks = self.new_window_blocks(&hit.windows, num_entries);
-        let hit_evictable = self.pools.kv.count_evictable(&hit.kv_blocks);
+        let hit_evictable = hit.kv_blocks.count_evictable(&self.pools.kv);
         let needed = BlockCount {
             kv: (new_kv_blocks + hit_evictable)
                 .saturating_add(window_blocks)
@@ -142,7 +143,7 @@ impl KvCacheManager {
         }
 
         let num_cached_tokens = hit.num_tokens;
-        let mut allocation = self.take_hit(hit);
+        let mut allocation = self.take_hit(request, hit);
         self.grow_block_tables(&mut allocation, num_entries);
         self.allocate_draft_states(&mut allocation);
         if self.pools.num_state_groups > 0 {
@@ -211,15 +212,19 @@ impl KvCacheManager {
     }
 
     /// Starts an allocation with a reference to each block of a cache hit.
-    pub(super) fn take_hit(&mut self, hit: CacheHit) -> Allocation {
-        for &id in hit.windows.held_blocks().flatten().chain(&hit.kv_blocks) {
+    pub(super) fn take_hit(&mut self, request: &Request, hit: CacheHit) -> Allocation {
+        // With room for some output, most tables are never moved.
+        let expected_tokens = request.num_tokens() + request.max_tokens().min(request.prompt_len());
+        let mut kv_blocks = Vec::with_capacity((expected_tokens / self.config.block_size) as usize);
+        kv_blocks.extend(hit.kv_blocks.ids(&self.pools.kv));
+        for &id in hit.windows.held_blocks().flatten().chain(&kv_blocks) {
             self.pools.kv.touch(id);
         }
         for &id in &hit.state_blocks {
             self.pools.state_mut().touch(id);
         }
         let mut allocation = Allocation {
-            kv_blocks: hit.kv_blocks,
+            kv_blocks,
             windows: hit.windows,
             num_offered_tokens: hit.num_tokens,
             shared_prefix_end: hit.shared_prefix_end,
@@ -305,8 +310,12 @@ impl KvCacheManager {
         allocation
             .windows
             .grow_to(num_entries, |_, _| self.pools.kv.allocate());
-        while allocation.kv_blocks.len() < self.config.full_attention_blocks(num_entries) as usize {
-            allocation.kv_blocks.push(self.pools.kv.allocate());
+        let table = &mut allocation.kv_blocks;
+        let num_blocks = self.config.full_attention_blocks(num_entries);
+        if num_blocks > table.len() as u32 {
+            self.pools
+                .kv
+                .allocate_into(table, num_blocks - table.len() as u32);
         }
     }
 

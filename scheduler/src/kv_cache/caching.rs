@@ -1,6 +1,8 @@
 //! What a request leaves in the prefix cache. As in vLLM, a block is cached when the step that
 //! fills it is planned, so a later request of the same step can hit it.
 
+use std::ops::Range;
+
 use super::manager::{CachedStateBlock, KvCacheManager};
 use crate::alignment::boundary_before;
 use crate::allocation::{Allocation, StatePosition};
@@ -44,25 +46,56 @@ impl KvCacheManager {
         }
         let block_size = self.config.block_size;
         let hashed_tokens = request.num_tokens() - self.config.hash_lookahead();
-        while allocation.num_offered_tokens + block_size <= num_tokens.min(hashed_tokens) {
-            let block = allocation.num_offered_tokens / block_size;
-            allocation.num_offered_tokens += block_size;
-            if let Some(&id) = allocation.kv_blocks.get(block as usize) {
-                let label = BlockLabel::attention(block);
-                match request.shared_block_hash(block) {
-                    Some(hash) => self.pools.kv.cache(id, hash, label),
-                    None => self.pools.kv.mark_private(id, label),
-                }
+        let full_tokens = num_tokens.min(hashed_tokens);
+        if allocation.num_offered_tokens + block_size > full_tokens {
+            return;
+        }
+        let entries = allocation.num_offered_tokens / block_size..full_tokens / block_size;
+        allocation.num_offered_tokens = entries.end * block_size;
+        if !self.config.only_window_groups {
+            self.cache_attention_blocks(request, allocation, entries.clone());
+        }
+        if self.config.has_windows() {
+            for entry in entries.clone() {
+                self.cache_window_entry(request, allocation, entry);
             }
-            if self.config.has_windows() {
-                self.cache_window_entry(request, allocation, block);
-            }
-            if let Some(state) = allocation.states.find(block)
-                && self.is_worth_caching(request, allocation, allocation.states.positions[state])
+        }
+        for state in 0..allocation.states.positions.len() {
+            let position = allocation.states.positions[state];
+            if entries.contains(&position.block)
+                && self.is_worth_caching(request, allocation, position)
             {
                 let hash = self.cache_state(request, allocation, state);
                 self.states_cached_this_step.push(hash);
             }
+        }
+    }
+
+    fn cache_attention_blocks(
+        &mut self,
+        request: &Request,
+        allocation: &mut Allocation,
+        entries: Range<u32>,
+    ) {
+        let pool = &mut self.pools.kv;
+        let hashes = request.new.block_hashes();
+        let first_private = (hashes.len() as u32).clamp(entries.start, entries.end);
+        for entry in entries.start..first_private {
+            let id = allocation.kv_blocks[entry as usize];
+            pool.cache(id, hashes[entry as usize], BlockLabel::attention(entry));
+        }
+
+        let private = &mut allocation.private_entries;
+        if private.start == private.end {
+            *private = first_private..first_private;
+        }
+        if pool.counts_dead_blocks() && private.end == first_private {
+            private.end = entries.end;
+            return;
+        }
+        for entry in first_private..entries.end {
+            let id = allocation.kv_blocks[entry as usize];
+            pool.mark_private(id, BlockLabel::attention(entry));
         }
     }
 
@@ -130,9 +163,10 @@ impl KvCacheManager {
 
     /// Makes the blocks without a driver's hash findable. Only the request itself can hit them,
     /// after a preemption, so a request that finishes skips this.
-    pub(super) fn cache_private_blocks(&mut self, request: &Request, allocation: &Allocation) {
+    pub(super) fn cache_private_blocks(&mut self, request: &Request, allocation: &mut Allocation) {
+        let private_entries = std::mem::take(&mut allocation.private_entries);
         for (block, &id) in (0..).zip(&allocation.kv_blocks) {
-            if self.pools.kv.is_private(id) {
+            if private_entries.contains(&block) || self.pools.kv.is_private(id) {
                 let label = BlockLabel::attention(block);
                 self.pools.kv.cache(id, request.block_hash(block), label);
             }
@@ -182,14 +216,16 @@ impl KvCacheManager {
     }
 
     /// Uncaches what a request cached for a chunk from `start` that will not run after all.
-    pub(crate) fn uncache_from(&mut self, request: &Request, start: u32) {
+    pub(crate) fn uncache_from(&mut self, request: &mut Request, start: u32) {
         if self.config.keep_unwritten_blocks {
             return;
         }
-        let Some(allocation) = &request.allocation else {
+        let Some(allocation) = &mut request.allocation else {
             return;
         };
         let first_block = start / self.config.block_size;
+        let private = &mut allocation.private_entries;
+        private.end = first_block.clamp(private.start, private.end);
         for table in allocation
             .windows
             .tables()

@@ -41,7 +41,14 @@ impl KvCacheManager {
         allocation
             .windows
             .remove_before(u32::MAX, |id| self.pools.kv.free(id));
-        for &id in allocation.kv_blocks.iter().rev() {
+        let private = allocation.private_entries;
+        let (before, rest) = allocation.kv_blocks.split_at(private.start as usize);
+        let (dead, after) = rest.split_at(private.len());
+        for &id in after.iter().rev() {
+            self.pools.kv.free(id);
+        }
+        self.pools.kv.free_as_dead(dead);
+        for &id in before.iter().rev() {
             self.pools.kv.free(id);
         }
         self.score_freed(request);

@@ -24,6 +24,36 @@ pub(crate) struct KvCacheManager {
     /// With a host tier: the states within prompts that have been cached since the last step was
     /// planned, in order.
     pub(super) states_to_offer: Option<Vec<CachedStateBlock>>,
+    /// Attention blocks that have been taken for requests that are skipped over, and are in no block table yet.
+    pub(super) num_reserved: u32,
+    /// The arrival order of the request whose prefix is watched, and [`BlockPools::num_changes`] when
+    /// that was last brought up to date.
+    pub(super) last_watched: (u64, u64),
+    pub(super) last_resume_search: Option<ResumeSearch>,
+    pub(super) last_misfit: Option<Misfit>,
+}
+
+/// A waiting request whose whole prompt did not fit. Until the pools change, it still does not.
+#[derive(Clone, Copy)]
+pub(crate) struct Misfit {
+    pub(super) arrival_order: u64,
+    /// [`BlockPools::num_changes`] at the time.
+    pub(super) num_changes: u64,
+    pub(super) watermark_blocks: u32,
+    /// Those of its hit.
+    pub(crate) hit_tokens: u32,
+    pub(crate) shared_prefix_end: Option<u32>,
+}
+
+/// A search for the last block after which a request has a state or a window cached.
+#[derive(Clone, Copy)]
+pub(super) struct ResumeSearch {
+    pub(super) arrival_order: u64,
+    /// [`BlockPools::num_resume_changes`] at the time.
+    pub(super) num_changes: u64,
+    /// The blocks that it began with, and those that it ended with.
+    pub(super) max_blocks: u32,
+    pub(super) found: u32,
 }
 
 /// A block of a GDN state that a request has cached.
@@ -49,6 +79,10 @@ impl KvCacheManager {
             resume_points: RecentMap::default(),
             evictor: Evictor::new(Box::new(Lru::default()), config),
             states_to_offer: has_host_tier.then(Vec::new),
+            num_reserved: 0,
+            last_watched: (0, 0),
+            last_resume_search: None,
+            last_misfit: None,
         }
     }
 
@@ -87,6 +121,16 @@ impl KvCacheManager {
     pub(crate) fn num_evictable_blocks(&self) -> (u32, u32) {
         let pool = &self.pools.kv;
         (pool.num_evictable(), pool.num_evictable_states())
+    }
+
+    /// What is known of a request that has been found too large, if that still holds.
+    #[inline]
+    pub(crate) fn known_misfit(&self, request: &Request, watermark_blocks: u32) -> Option<Misfit> {
+        self.last_misfit.filter(|misfit| {
+            misfit.arrival_order == request.arrival_order
+                && misfit.num_changes == self.pools.num_changes()
+                && misfit.watermark_blocks == watermark_blocks
+        })
     }
 
     pub(crate) fn begin_step(&mut self) {
@@ -163,6 +207,7 @@ impl KvCacheManager {
             let states = allocation.states.all_blocks();
             states.iter().chain(&allocation.draft_state_blocks)
         });
-        self.pools.audit(kv_blocks.copied(), state_blocks.copied())
+        self.pools
+            .audit(kv_blocks.copied(), state_blocks.copied(), self.num_reserved)
     }
 }

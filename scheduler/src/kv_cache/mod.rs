@@ -5,6 +5,7 @@
 //! | File | Job |
 //! |---|---|
 //! | `scored_blocks` | The order of eviction under a policy other than LRU |
+//! | `watched_prefix` | The cached prefix of a request that waits for memory |
 //! | `block_pool` | Reference counts, the free queue, and the map from hashes to blocks |
 //! | `pools` | The attention pool and the state pool, which may be one |
 //! | `conversations` | Which cached states a later turn has superseded |
@@ -14,6 +15,7 @@
 //! | `caching` | What a request leaves in the prefix cache |
 //! | `free` | Freeing a request's blocks |
 //! | `allocate` | Giving a request its blocks |
+//! | `steady` | The blocks of requests that are skipped over |
 //! | `restore` | The blocks of a cache that is copied to the GPU |
 //! | `offers` | The blocks that a host tier may store |
 
@@ -28,6 +30,8 @@ mod offers;
 mod pools;
 mod restore;
 mod scored_blocks;
+mod steady;
+mod watched_prefix;
 mod windows;
 
 pub(crate) use lookup::CacheHit;

@@ -126,18 +126,33 @@ impl BlockPools {
         }
     }
 
-    /// Checks the pools against the blocks that are held, each listed once per holder.
+    /// Grows with whatever could let a waiting request in, or change its hit.
+    #[inline]
+    pub(super) fn num_changes(&self) -> u64 {
+        let of_states = self.separate_states.as_ref();
+        self.kv.num_changes + of_states.map_or(0, |pool| pool.num_changes)
+    }
+
+    /// Grows whenever a block of a state or a window enters the prefix cache or leaves it.
+    pub(super) fn num_resume_changes(&self) -> u64 {
+        let of_states = self.separate_states.as_ref();
+        self.kv.num_resume_changes + of_states.map_or(0, |pool| pool.num_resume_changes)
+    }
+
+    /// Checks the pools against the blocks that are held, each listed once per holder, and the
+    /// attention blocks that are reserved.
     pub(super) fn audit(
         &self,
         kv_blocks: impl Iterator<Item = BlockId>,
         state_blocks: impl Iterator<Item = BlockId>,
+        num_reserved: u32,
     ) -> Result<(), String> {
         match &self.separate_states {
             Some(states) => {
-                self.kv.audit(kv_blocks)?;
-                states.audit(state_blocks)
+                self.kv.audit(kv_blocks, num_reserved)?;
+                states.audit(state_blocks, 0)
             }
-            None => self.kv.audit(kv_blocks.chain(state_blocks)),
+            None => self.kv.audit(kv_blocks.chain(state_blocks), num_reserved),
         }
     }
 }

@@ -41,10 +41,10 @@ impl KvCacheManager {
         // The state comes with the copy.
         hit.state_blocks.clear();
         hit.state_hash = None;
-        let first_kv_entry = hit.kv_blocks.len() as u32;
+        let first_kv_entry = hit.kv_blocks.len();
         let first_window_entry = hit.windows.held().end;
         let num_entries = num_tokens.div_ceil(self.config.block_size);
-        let mut allocation = self.take_hit(hit);
+        let mut allocation = self.take_hit(request, hit);
         if self.pools.num_state_groups > 0 {
             let position = StatePosition {
                 block: num_entries - 1,

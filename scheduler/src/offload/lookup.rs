@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use super::tiers::LowerTiers;
+use super::tiers::{LowerTiers, ReadableRun};
 use crate::block_label::BlockLabel;
 use crate::config::Config;
 use crate::copy::BlockKind;
@@ -43,6 +43,34 @@ struct Search<'a> {
 }
 
 impl LowerTiers {
+    /// Makes the lookups of a request that is waiting for memory cheap, for as long as nothing is evicted.
+    pub(crate) fn watch(&mut self, config: &Config, request: &Request, on_gpu: u32) {
+        let known = self.known_readable(request);
+        let limit = config.full_attention_blocks(request.num_tokens() / config.block_size);
+        let is_readable = |entry| self.readable(request.block_hash(entry)).is_some();
+        let mut end = on_gpu;
+        while end < limit && is_readable(end) {
+            end = past(&known, end);
+        }
+        self.last_readable_run = Some(ReadableRun {
+            arrival_order: request.arrival_order,
+            num_evicted: self.num_evicted(),
+            entries: on_gpu..end,
+        });
+    }
+
+    fn known_readable(&self, request: &Request) -> Range<u32> {
+        match &self.last_readable_run {
+            Some(run)
+                if run.arrival_order == request.arrival_order
+                    && run.num_evicted == self.num_evicted() =>
+            {
+                run.entries.clone()
+            }
+            _ => 0..0,
+        }
+    }
+
     /// `on_gpu` is the request's hit in the GPU's prefix cache, in blocks.
     pub(crate) fn look_up(&self, config: &Config, request: &Request, on_gpu: u32) -> Lookup {
         let search = Search {
@@ -52,6 +80,15 @@ impl LowerTiers {
             on_gpu,
         };
         search.run()
+    }
+}
+
+/// The next entry after `entry` that is not `known` to be readable.
+fn past(known: &Range<u32>, entry: u32) -> u32 {
+    if known.contains(&entry) {
+        known.end
+    } else {
+        entry + 1
     }
 }
 
@@ -149,13 +186,14 @@ impl Search<'_> {
             end: self.on_gpu,
             is_being_written: false,
         };
+        let known = self.tiers.known_readable(self.request);
         while found.end < limit {
             match self.presence(BlockLabel::attention(found.end)) {
                 Presence::Missing => break,
                 Presence::BeingWritten => found.is_being_written = true,
                 Presence::Readable => {}
             }
-            found.end += 1;
+            found.end = past(&known, found.end).min(limit);
         }
         found
     }
@@ -174,6 +212,9 @@ impl Search<'_> {
     }
 
     fn is_being_loaded(&self, hit: u32) -> bool {
+        if self.tiers.being_loaded.is_empty() {
+            return false;
+        }
         self.groups().any(|(kind, group)| {
             self.entries_to_load(kind, hit).any(|entry| {
                 let hash = BlockLabel::new(kind, group, entry).hash(self.request);

@@ -39,6 +39,7 @@ pub(crate) struct TierPool {
     by_hash: FxHashMap<BlockHash, BlockId>,
     queue: EvictionQueue,
     num_uses: i64,
+    pub(super) num_evicted: u64,
 }
 
 impl TierPool {
@@ -56,6 +57,7 @@ impl TierPool {
             by_hash: FxHashMap::default(),
             queue: EvictionQueue::default(),
             num_uses: 0,
+            num_evicted: 0,
         }
     }
 
@@ -84,6 +86,8 @@ impl TierPool {
     }
 
     pub(super) fn find(&self, hash: BlockHash) -> Option<BlockId> {
+        #[cfg(test)]
+        crate::lookup_counts::count_lookup();
         self.by_hash.get(&hash).copied()
     }
 
@@ -253,6 +257,7 @@ impl TierPool {
 
     /// The block has been taken from the queue.
     fn evict(&mut self, id: BlockId, evictor: &mut Evictor) {
+        self.num_evicted += 1;
         self.num_evictable -= self.block(id).size;
         if let Some(hash) = self.block_mut(id).hash.take() {
             self.by_hash.remove(&hash);

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use std::ops::Range;
+
 use rustc_hash::FxHashSet;
 
 use super::tier_pool::TierPool;
@@ -47,6 +49,15 @@ pub(crate) struct LowerTiers {
     pub(crate) storage: Option<Box<TierPool>>,
     /// The blocks that this worker's open loads read.
     pub(super) being_loaded: FxHashSet<BlockHash>,
+    pub(super) last_readable_run: Option<ReadableRun>,
+}
+
+/// Attention blocks of a waiting request that a lookup has found readable. They stay so until a tier
+/// evicts, so the next lookup steps over them.
+pub(super) struct ReadableRun {
+    pub(super) arrival_order: u64,
+    pub(super) num_evicted: u64,
+    pub(super) entries: Range<u32>,
 }
 
 impl LowerTiers {
@@ -60,7 +71,13 @@ impl LowerTiers {
             host: TierPool::new(Tier::Host, config.offload_blocks, config),
             storage,
             being_loaded: FxHashSet::default(),
+            last_readable_run: None,
         }
+    }
+
+    /// The blocks that both tiers have ever evicted.
+    pub(super) fn num_evicted(&self) -> u64 {
+        self.host.num_evicted + self.storage.as_ref().map_or(0, |pool| pool.num_evicted)
     }
 
     fn pool_mut(&mut self, tier: Tier) -> Option<&mut TierPool> {

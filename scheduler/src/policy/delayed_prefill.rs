@@ -42,11 +42,19 @@ impl DelayedPrefill {
         };
         let scaled_delay_ms = self.delay_factor * self.last_prefill_time.millis();
         let delay = Nanos::from_millis(self.delay_ms.max(scaled_delay_ms));
-        step.running().len() == 0 || step.now() >= oldest.arrival() + delay
+        step.num_running() == 0 || step.now() >= oldest.arrival() + delay
     }
 }
 
 impl Policy for DelayedPrefill {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
+    fn preempts_last_admitted(&self) -> bool {
+        true
+    }
+
     fn plan(&mut self, step: &mut Step) {
         step.advance_running(self);
         if self.is_prefill_due(step) && step.preempted().is_empty() {

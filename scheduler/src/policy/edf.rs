@@ -34,6 +34,14 @@ impl Default for Edf {
 }
 
 impl Policy for Edf {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
+    fn preempts_last_admitted(&self) -> bool {
+        true
+    }
+
     fn rank(&self, request: &Request) -> Rank {
         if request.preemptions() > 0 {
             return Rank::FRONT;

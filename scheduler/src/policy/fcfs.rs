@@ -1,4 +1,4 @@
-//! The `fcfs` policy, which is every default of the trait.
+//! The `fcfs` policy, whose every decision is the trait's default.
 
 use serde::Deserialize;
 
@@ -9,4 +9,12 @@ use super::interface::Policy;
 #[non_exhaustive]
 pub struct Fcfs {}
 
-impl Policy for Fcfs {}
+impl Policy for Fcfs {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
+    fn preempts_last_admitted(&self) -> bool {
+        true
+    }
+}

@@ -47,6 +47,24 @@ pub trait Policy: Send {
         }
     }
 
+    /// Whether a simulation may skip over the requests that do nothing but decode, which makes it many
+    /// times faster. It is asked once.
+    ///
+    /// Such requests are then advanced by [`Step::advance_running`] alone, and counted by
+    /// [`Step::num_running`] and [`Step::shape`]. [`Step::running`], [`Step::request`] and
+    /// [`Policy::on_tokens`] leave them out, but [`Policy::victim`] sees all. While there is no other
+    /// request, [`Policy::plan`] [may not be called](Step::skipped_steps). So answer `true` if the policy
+    /// only ranks, admits and chooses victims, and `false` if it reads how far a decode has got.
+    fn can_skip(&self) -> bool {
+        false
+    }
+
+    /// Whether [`Policy::victim`] is the default. A simulation that [skips](Policy::can_skip) then shows
+    /// it only the request that was admitted last, which makes preemptions cheap.
+    fn preempts_last_admitted(&self) -> bool {
+        false
+    }
+
     /// A new request is about to be ranked and queued. One that can never run is refused before.
     /// One that has migrated may have output already, and then goes on to run without an admission.
     fn on_arrival(&mut self, _request: &Request) {}
@@ -63,6 +81,14 @@ impl Step<'_> {
     /// vLLM's first pass: advances the running requests in order of admission, and when blocks run
     /// short preempts whom `policy` names.
     pub fn advance_running(&mut self, policy: &(impl Policy + ?Sized)) {
+        self.with_steady_requests(
+            || policy.preempts_last_admitted(),
+            |step| step.advance_running_list(policy),
+        );
+    }
+
+    #[inline]
+    fn advance_running_list(&mut self, policy: &(impl Policy + ?Sized)) {
         let mut position = 0;
         while position < self.table.running.len() && self.budget() > 0 {
             let index = self.table.running[position];
@@ -156,6 +182,7 @@ impl Step<'_> {
                 self.refuse(index, Refusal::OutgrewPool);
                 return position;
             }
+            self.table.catch_up_last_admitted();
             let chosen = self.position_of_victim(policy).unwrap_or(position);
             if self.must_complete_first(self.table.running[chosen]) {
                 return self.table.running.len();
@@ -180,7 +207,7 @@ impl Step<'_> {
 
     /// Whether no preemption, transfer or step in flight can give a running request more room.
     fn has_pool_to_itself(&self, index: RequestIndex) -> bool {
-        self.table.running.len() == 1
+        self.table.num_running() == 1
             && self.table.num_in_transfer == 0
             && self.table.loading.is_empty()
             && self.table.num_ended_with_blocks == 0

@@ -37,6 +37,14 @@ impl Default for LongestPrefix {
 }
 
 impl Policy for LongestPrefix {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
+    fn preempts_last_admitted(&self) -> bool {
+        true
+    }
+
     fn on_arrival(&mut self, _: &Request) {
         self.is_stale = true;
     }

@@ -15,6 +15,10 @@ use crate::units::RequestId;
 pub struct Priority {}
 
 impl Policy for Priority {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
     fn rank(&self, request: &Request) -> Rank {
         request.priority().into()
     }

@@ -51,6 +51,10 @@ impl Default for Sglang {
 }
 
 impl Policy for Sglang {
+    fn can_skip(&self) -> bool {
+        !self.enable_mixed_chunk
+    }
+
     fn rank(&self, _: &Request) -> Rank {
         Rank::BACK
     }
@@ -62,7 +66,10 @@ impl Policy for Sglang {
     }
 
     fn plan(&mut self, step: &mut Step) {
-        if step.running().len() == 0 {
+        for _ in 0..step.skipped_steps() {
+            self.new_token_ratio = Some(self.decayed_ratio());
+        }
+        if step.num_running() == 0 {
             self.new_token_ratio = None;
         }
         if self.enable_mixed_chunk {
@@ -89,21 +96,19 @@ impl Sglang {
                 return;
             }
         }
-        if step.admit_loaded().is_ok() && step.head().is_some() {
+        let has_free_slot = |step: &Step| step.num_running() < step.config().max_num_seqs as usize;
+        if step.admit_loaded().is_ok() && has_free_slot(step) && step.head().is_some() {
             self.admit_while_output_fits(step);
         }
     }
 
     /// Admits from the head of the queue while the free blocks cover what is set aside.
     fn admit_while_output_fits(&self, step: &mut Step) {
-        let mut reserved: f64 = step
-            .running()
-            .map(|request| self.reserved_tokens(request))
-            .sum();
+        let mut reserved = self.reserved_tokens(step);
         while let Some(head) = step.head() {
             let uncached = f64::from(head.num_tokens() - step.cached_tokens(head));
-            let needed = uncached + future_output(head);
-            if step.running().len() > 0 && reserved + needed >= step.free_tokens() as f64 {
+            let needed = uncached + f64::from(future_output(head, head.output_len()));
+            if step.num_running() > 0 && reserved + needed >= step.free_tokens() as f64 {
                 return;
             }
             let allocated = match step.admit(head.id(), u32::MAX) {
@@ -116,10 +121,17 @@ impl Sglang {
         }
     }
 
-    /// The tokens that are set aside for a running request.
-    fn reserved_tokens(&self, request: &Request) -> f64 {
-        let uncomputed = request.num_tokens().saturating_sub(request.computed());
-        self.ratio() * future_output(request) + f64::from(uncomputed)
+    /// The tokens that are set aside for the running requests.
+    fn reserved_tokens(&self, step: &Step) -> f64 {
+        let mut future: u64 = 0;
+        let mut uncomputed: u64 = 0;
+        for (request, lag) in step.table.running_with_lags() {
+            let output_len = request.output_len() + lag.completed;
+            let num_tokens = request.prompt_len() + output_len;
+            future += u64::from(future_output(request, output_len));
+            uncomputed += u64::from(num_tokens.saturating_sub(request.computed() + lag.planned));
+        }
+        self.ratio() * future as f64 + uncomputed as f64
     }
 
     fn decode(&mut self, step: &mut Step) {
@@ -147,9 +159,8 @@ impl Sglang {
     }
 }
 
-fn future_output(request: &Request) -> f64 {
-    let remaining = request.max_tokens() - request.output_len();
-    remaining.min(MAX_RESERVED_OUTPUT).into()
+fn future_output(request: &Request, output_len: u32) -> u32 {
+    (request.max_tokens() - output_len).min(MAX_RESERVED_OUTPUT)
 }
 
 fn ratio_after_retraction(step: &Step) -> f64 {

@@ -13,6 +13,14 @@ use crate::request::Request;
 pub struct ShortestPrompt {}
 
 impl Policy for ShortestPrompt {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
+    fn preempts_last_admitted(&self) -> bool {
+        true
+    }
+
     fn rank(&self, request: &Request) -> Rank {
         if request.preemptions() > 0 {
             Rank::FRONT

@@ -15,6 +15,14 @@ use crate::request::Request;
 pub struct Sjf {}
 
 impl Policy for Sjf {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
+    fn preempts_last_admitted(&self) -> bool {
+        true
+    }
+
     fn rank(&self, request: &Request) -> Rank {
         if request.preemptions() > 0 {
             return Rank::FRONT;

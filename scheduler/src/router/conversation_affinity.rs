@@ -22,6 +22,10 @@ pub struct ConversationAffinity {
 }
 
 impl Router for ConversationAffinity {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
     fn route(&mut self, request: &NewRequest, workers: &Workers) -> usize {
         let least_loaded = workers.least_loaded();
         let Some(turn) = request.turn else {

@@ -46,6 +46,13 @@ pub trait Router: Send {
     /// of prefill workers is not asked.
     fn rebalance(&mut self, _moves: &mut Rebalance) {}
 
+    /// Whether a simulation may skip over the requests that do nothing but decode, which makes it many
+    /// times faster. [`Router::on_tokens`] is then not told of their tokens. It is asked once, and nothing
+    /// is skipped under a router that rebalances.
+    fn can_skip(&self) -> bool {
+        false
+    }
+
     /// A request has come, and is about to be held or routed.
     fn on_arrival(&mut self, _request: &NewRequest) {}
 

@@ -12,6 +12,10 @@ use crate::new_request::NewRequest;
 pub struct LeastLoaded {}
 
 impl Router for LeastLoaded {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
     fn route(&mut self, _: &NewRequest, workers: &Workers) -> usize {
         workers.least_loaded()
     }

@@ -26,6 +26,10 @@ impl PowerOfTwo {
 }
 
 impl Router for PowerOfTwo {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
     fn route(&mut self, request: &NewRequest, workers: &Workers) -> usize {
         let count = workers.count();
         let first = self.draw(request, 0, count);

@@ -60,6 +60,10 @@ impl PrefixAware {
 }
 
 impl Router for PrefixAware {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
     fn route(&mut self, request: &NewRequest, workers: &Workers) -> usize {
         let hashes = request.block_hashes();
         let most_cached_then_least_loaded = |&worker: &usize| {

@@ -15,6 +15,10 @@ pub struct RoundRobin {
 }
 
 impl Router for RoundRobin {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
     fn route(&mut self, _: &NewRequest, _: &Workers) -> usize {
         // The cluster wraps the number around.
         let worker = self.num_routed;

@@ -1,49 +1,45 @@
 //! What a router sees of the workers that it chooses among.
 
-use std::collections::BTreeSet;
-
 use crate::config::Config;
 use crate::new_request::NewRequest;
 use crate::record::Load;
 use crate::scheduler::Scheduler;
+use crate::tournament::Tournament;
 
 /// vLLM 0.35's data-parallel balancer adds `6 * waiting * max(0, cache usage - 0.5)` to a worker's
 /// count of requests.
 const WAITING_PENALTY: f64 = 6.0;
 
-/// A worker's place in the order of load. The fields compare from first to last.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct LoadKey {
-    pressure: u64,
-    /// The number of the last request that was routed to the worker.
-    last_routed: u64,
-    worker: usize,
+/// Workers are ordered by their pressure, and then by a request's number, which takes this many bits.
+const LAST_ROUTED_BITS: u32 = 56;
+
+/// What has been routed to a worker.
+#[derive(Clone, Copy, Default)]
+struct Routed {
+    /// The requests that have yet to be added.
+    num_expected: u32,
+    /// The number of the last request.
+    last: u64,
 }
 
 /// The workers of one role. Each data-parallel rank of each replica is a worker.
 pub struct Workers {
     pub(crate) schedulers: Vec<Scheduler>,
-    /// Requests that have been routed to each worker, and have yet to be added.
-    num_expected: Vec<u32>,
-    /// Each worker's entry in `by_load`.
-    load_keys: Vec<LoadKey>,
-    by_load: BTreeSet<LoadKey>,
+    routed: Vec<Routed>,
+    by_load: Tournament,
     num_routed: u64,
 }
 
 impl Workers {
     pub(crate) fn new(schedulers: Vec<Scheduler>) -> Self {
-        let idle = |worker| LoadKey {
-            pressure: 0,
-            last_routed: 0,
-            worker,
-        };
-        let load_keys: Vec<LoadKey> = (0..schedulers.len()).map(idle).collect();
+        let mut by_load = Tournament::new(schedulers.len());
+        for worker in 0..schedulers.len() {
+            by_load.set(worker, Some(0));
+        }
         Self {
-            num_expected: vec![0; schedulers.len()],
+            routed: vec![Routed::default(); schedulers.len()],
             schedulers,
-            by_load: load_keys.iter().copied().collect(),
-            load_keys,
+            by_load,
             num_routed: 0,
         }
     }
@@ -62,7 +58,7 @@ impl Workers {
     #[inline]
     pub fn load(&self, worker: usize) -> Load {
         let mut load = self.schedulers[worker].load();
-        load.waiting += self.num_expected[worker];
+        load.waiting += self.routed[worker].num_expected;
         load
     }
 
@@ -85,7 +81,7 @@ impl Workers {
     /// The worker under the least pressure; among equals, the one chosen longest ago. The workers
     /// are kept in this order, so the answer takes no search.
     pub fn least_loaded(&self) -> usize {
-        self.by_load.first().map_or(0, |key| key.worker)
+        self.by_load.first().map_or(0, |(worker, _)| worker)
     }
 
     /// The prompt tokens that `request` would find in a worker's prefix cache, or in a lower tier
@@ -96,35 +92,33 @@ impl Workers {
 
     /// Counts a request that has been routed to `worker` towards its load.
     pub(crate) fn expect_request(&mut self, worker: usize) {
-        self.num_expected[worker] += 1;
         self.num_routed += 1;
-        self.update_load_key(worker, self.num_routed);
+        self.routed[worker].num_expected += 1;
+        self.routed[worker].last = self.num_routed;
+        self.refresh_load(worker);
     }
 
     /// An expected request is about to be added to `worker`, or never will be.
     pub(crate) fn stop_expecting_request(&mut self, worker: usize) {
-        self.num_expected[worker] -= 1;
+        self.routed[worker].num_expected -= 1;
+    }
+
+    #[inline]
+    pub(crate) fn expects_request(&self, worker: usize) -> bool {
+        self.routed[worker].num_expected > 0
     }
 
     /// To be called when a worker's load may have changed.
     #[inline]
     pub(crate) fn refresh_load(&mut self, worker: usize) {
         if self.count() > 1 {
-            self.update_load_key(worker, self.load_keys[worker].last_routed);
+            self.update_load_key(worker);
         }
     }
 
-    fn update_load_key(&mut self, worker: usize, last_routed: u64) {
-        let key = LoadKey {
-            pressure: self.pressure(worker),
-            last_routed,
-            worker,
-        };
-        let old_key = self.load_keys[worker];
-        if key != old_key {
-            self.load_keys[worker] = key;
-            self.by_load.remove(&old_key);
-            self.by_load.insert(key);
-        }
+    fn update_load_key(&mut self, worker: usize) {
+        let pressure = u128::from(self.pressure(worker));
+        let key = pressure << LAST_ROUTED_BITS | u128::from(self.routed[worker].last);
+        self.by_load.set(worker, Some(key));
     }
 }
