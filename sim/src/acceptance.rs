@@ -73,9 +73,17 @@ impl Acceptance {
     }
 
     /// The rates fall from one draft to the next, so one random number decides all `drafts`.
+    #[inline]
     pub(crate) fn draw(&mut self, drafts: u32) -> u8 {
         self.random = self.random.then(0);
         let thresholds = &self.thresholds[..drafts as usize];
         thresholds.partition_point(|&threshold| self.random.0 < threshold) as u8
+    }
+
+    /// Lengthens `tokens` to `len`, with those of requests that verify all their drafts.
+    #[inline]
+    pub(crate) fn draw_until(&mut self, tokens: &mut Vec<u8>, len: usize) {
+        let drafts = self.thresholds.len() as u32;
+        tokens.extend((tokens.len()..len).map(|_| 1 + self.draw(drafts)));
     }
 }

@@ -1,25 +1,18 @@
 //! The step loop of workers that step together: plan a step, keep it in flight, and complete it when its time is up.
 
-use std::collections::VecDeque;
-
-use twinfer_scheduler::{
-    Batch, Cluster, CopyPlan, Load, Nanos, Observer, Outcome, StepRecord, StepShape,
-};
+use smallvec::{SmallVec, smallvec};
+use twinfer_scheduler::{Batch, Cluster, CopyPlan, Load, Nanos, Observer, StepRecord, StepShape};
 
 use crate::agenda::earliest;
 use crate::copies::Copies;
 use crate::sampling::{EarlyStops, sample};
+use crate::steps_in_flight::StepsInFlight;
 use crate::timeline::{StepTimes, Timeline};
 use crate::worker_group::WorkerGroup;
 
-/// A step that has been planned, and whose tokens have yet to come out.
-struct StepInFlight {
-    end: Nanos,
-    /// One for each worker. An idle worker's is empty.
-    outcomes: Vec<Outcome>,
-}
-
 /// Workers that run every step together: the data-parallel ranks that share an MoE's experts, or else one worker.
+///
+/// A single worker has all of this in one piece of memory, since a large fleet comes to each with a cold cache.
 pub(crate) struct Lockstep {
     /// The index of the [`WorkerGroup`] that these workers belong to.
     pub(crate) group: usize,
@@ -28,22 +21,15 @@ pub(crate) struct Lockstep {
     timeline: Timeline,
     /// When planning is next worth a try.
     plan_at: Option<Nanos>,
-    in_flight: VecDeque<StepInFlight>,
-    max_in_flight: usize,
-    /// The buffers of a completed step, kept so that the next step allocates nothing.
-    spare_outcomes: Vec<Outcome>,
+    in_flight: StepsInFlight,
     /// Each worker's part of the step that was planned last.
-    shapes: Vec<StepShape>,
+    shapes: SmallVec<[StepShape; 1]>,
     /// Each worker's load just after that step was planned.
-    loads: Vec<Load>,
+    loads: SmallVec<[Load; 1]>,
     /// The copies of the step that is being planned, for each worker that has any.
     copy_plans: Vec<(usize, CopyPlan)>,
     /// When the copies that the next step must wait for end. `None` if none has been flushed since the last step.
     flush_end: Option<Nanos>,
-}
-
-fn is_idle(outcome: &Outcome) -> bool {
-    outcome.sampled.is_empty()
 }
 
 impl Lockstep {
@@ -53,11 +39,9 @@ impl Lockstep {
             first_worker,
             timeline: Timeline::new(group.stages),
             plan_at: None,
-            in_flight: VecDeque::new(),
-            max_in_flight: group.max_steps_in_flight,
-            spare_outcomes: Vec::new(),
-            shapes: vec![StepShape::default(); group.workers_per_lockstep],
-            loads: vec![Load::default(); group.workers_per_lockstep],
+            in_flight: StepsInFlight::new(group.max_steps_in_flight, group.workers_per_lockstep),
+            shapes: smallvec![StepShape::default(); group.workers_per_lockstep],
+            loads: smallvec![Load::default(); group.workers_per_lockstep],
             copy_plans: Vec::new(),
             flush_end: None,
         }
@@ -65,12 +49,11 @@ impl Lockstep {
 
     /// When a step next ends, or can be planned.
     pub(crate) fn next_event(&self) -> Option<Nanos> {
-        let next_end = self.in_flight.front().map(|step| step.end);
-        earliest(self.next_plan(), next_end)
+        earliest(self.next_plan(), self.in_flight.next_end())
     }
 
     fn next_plan(&self) -> Option<Nanos> {
-        if self.in_flight.len() < self.max_in_flight {
+        if self.in_flight.has_room() {
             self.plan_at
         } else {
             None
@@ -89,15 +72,14 @@ impl Lockstep {
         cluster: &mut Cluster,
         observer: &mut dyn Observer,
     ) {
-        let Some(step) = self.in_flight.pop_front_if(|step| step.end <= now) else {
+        let Some(outcomes) = self.in_flight.take_ended(now) else {
             return;
         };
-        for (worker, outcome) in (self.first_worker..).zip(&step.outcomes) {
-            if !is_idle(outcome) {
-                cluster.complete(now, worker, outcome, |emitted| observer.tokens(emitted));
+        for (worker, own) in (self.first_worker..).zip(outcomes) {
+            if own.has_batch {
+                cluster.complete_observed(now, worker, &own.outcome, observer);
             }
         }
-        self.spare_outcomes = step.outcomes;
         self.wake(now);
     }
 
@@ -114,15 +96,13 @@ impl Lockstep {
         if self.next_plan().is_none_or(|time| time > now) {
             return;
         }
-        let outcomes = self.plan_each_worker(now, cluster, group, early_stops);
+        let has_batch = self.plan_each_worker(now, cluster, group, early_stops);
         let has_copies = !self.copy_plans.is_empty();
         if has_copies {
             self.open_copies_before_batch(now, cluster, group, copies);
         }
-        if outcomes.iter().all(is_idle) {
-            self.spare_outcomes = outcomes;
-        } else {
-            self.launch(now, outcomes, group, observer);
+        if has_batch {
+            self.launch(now, group, observer);
         }
         if has_copies {
             self.open_copies_after_batch(now, cluster, group, copies);
@@ -131,26 +111,16 @@ impl Lockstep {
 
     /// Puts the step that has just been planned in flight.
     #[inline]
-    fn launch(
-        &mut self,
-        now: Nanos,
-        outcomes: Vec<Outcome>,
-        group: &mut WorkerGroup,
-        observer: &mut dyn Observer,
-    ) {
+    fn launch(&mut self, now: Nanos, group: &mut WorkerGroup, observer: &mut dyn Observer) {
         let stall = match self.flush_end.take() {
             Some(end) => self.wait_for_flush(now, end, group, observer),
             None => Nanos::ZERO,
         };
         let times = group.add_step(now, &self.shapes, &mut self.timeline);
-        if let Some(previous) = self.in_flight.back_mut() {
-            // It is the devices that stall, so the host hands out those tokens no later for it.
-            previous.end = previous.end.max(times.holds_tokens_until - stall);
-        }
-        self.in_flight.push_back(StepInFlight {
-            end: times.tokens_out,
-            outcomes,
-        });
+        // It is the devices that stall, so the host hands out the earlier step's tokens no later for it.
+        self.in_flight
+            .delay_newest(times.holds_tokens_until - stall);
+        self.in_flight.launch(times.tokens_out);
         self.plan_at = Some(self.timeline.host_free());
         self.record_step(&times, observer);
     }
@@ -209,7 +179,7 @@ impl Lockstep {
         stall
     }
 
-    /// Asks each worker's scheduler for a batch, notes its shape, load and copies, and returns what each batch will give.
+    /// Asks each worker's scheduler for a batch, notes its shape, load and copies, and what it will give. Returns whether any has one.
     #[inline]
     fn plan_each_worker(
         &mut self,
@@ -217,34 +187,36 @@ impl Lockstep {
         cluster: &mut Cluster,
         group: &mut WorkerGroup,
         early_stops: &mut EarlyStops,
-    ) -> Vec<Outcome> {
+    ) -> bool {
         // A prefill worker's token is dropped, so that token does not count towards a stop.
         let early_stops = if group.is_prefill {
             &mut EarlyStops::default()
         } else {
             early_stops
         };
-        let mut outcomes = std::mem::take(&mut self.spare_outcomes);
-        outcomes.resize_with(self.shapes.len(), Outcome::default);
+        let mut has_batch = false;
         self.plan_at = None;
-        for (rank, outcome) in outcomes.iter_mut().enumerate() {
-            outcome.sampled.clear();
+        let parts = self.shapes.iter_mut().zip(&mut self.loads);
+        let parts = parts.zip(self.in_flight.next_outcomes());
+        for (worker, ((shape, load), own)) in (self.first_worker..).zip(parts) {
             let take_batch = |batch: Batch| {
-                sample(&batch, &mut group.acceptance, early_stops, outcome);
-                batch.shape_into(&mut self.shapes[rank]);
-                self.loads[rank] = batch.load();
+                sample(&batch, &mut group.acceptance, early_stops, &mut own.outcome);
+                batch.shape_into(shape);
+                *load = batch.load();
             };
-            let worker = self.first_worker + rank;
             let step_cost = group.cost.as_step_cost();
-            if let Err(idle_until) = cluster.plan(now, worker, step_cost, take_batch) {
-                self.shapes[rank] = StepShape::default();
+            let planned = cluster.plan(now, worker, step_cost, take_batch);
+            own.has_batch = planned.is_ok();
+            has_batch |= own.has_batch;
+            if let Err(idle_until) = planned {
+                *shape = StepShape::default();
                 self.plan_at = earliest(self.plan_at, idle_until);
             }
             if let Some(plan) = cluster.take_copies(worker) {
                 self.copy_plans.push((worker, plan));
             }
         }
-        outcomes
+        has_batch
     }
 
     #[inline]

@@ -1,10 +1,7 @@
 //! The event loop, which drives a cluster of schedulers on a virtual clock.
 
-use std::collections::BTreeMap;
-
 use twinfer_scheduler::{
-    Arrival, Arrivals, Cluster, Config, Event, Nanos, Observer, RequestId, RequestRecord,
-    TransferRecord,
+    Arrival, Arrivals, Cluster, Event, Nanos, Observer, RequestId, RequestRecord,
 };
 
 use crate::agenda::{Agenda, earliest};
@@ -12,20 +9,13 @@ use crate::copies::Copies;
 use crate::copy_links::StorageLink;
 use crate::link::{Endpoint, Links};
 use crate::lockstep::Lockstep;
-use crate::sampling::EarlyStops;
+use crate::messages::{Message, Messages};
+use crate::sampling::{EarlyStop, EarlyStops};
 use crate::worker_group::WorkerGroup;
 
 /// The places of the two worker groups in a disaggregated cluster.
 const PREFILL: usize = 0;
 const DECODE: usize = 1;
-
-/// Something on its way to the cluster.
-enum Message {
-    /// From a client.
-    Request(Arrival),
-    /// From a prefill worker to a decode worker.
-    Cache(RequestId, TransferRecord),
-}
 
 /// The event loop. Its work grows with requests and steps; an idle replica costs nothing.
 pub struct Simulation {
@@ -38,9 +28,7 @@ pub struct Simulation {
     lockstep_of: Vec<usize>,
     /// When each of `locksteps` next has something to do.
     agenda: Agenda,
-    /// By when they arrive, and then by the order in which they were sent.
-    messages: BTreeMap<(Nanos, u64), Message>,
-    messages_sent: u64,
+    messages: Messages,
     /// When the tokenizers have room for another prompt. Each worker that takes prompts has one tokenizer.
     tokenizers_free: Nanos,
     early_stops: EarlyStops,
@@ -80,8 +68,7 @@ impl Simulation {
             agenda: Agenda::new(locksteps.len()),
             locksteps,
             lockstep_of,
-            messages: BTreeMap::new(),
-            messages_sent: 0,
+            messages: Messages::default(),
             tokenizers_free: Nanos::ZERO,
             early_stops: EarlyStops::default(),
             newly_ended: Vec::new(),
@@ -93,6 +80,14 @@ impl Simulation {
     #[must_use]
     pub fn with_storage_link(mut self, link: StorageLink) -> Self {
         self.copies.storage = link;
+        self
+    }
+
+    /// This simulation with steps that [skip over the requests that only decode](Cluster::skip_steps). It is for
+    /// observers that [allow that](Observer::can_skip).
+    #[must_use]
+    pub fn skipping_steps(mut self) -> Self {
+        self.cluster.skip_steps();
         self
     }
 
@@ -147,7 +142,7 @@ impl Simulation {
         let tokenizers = first_group.workers() as u64;
         self.tokenizers_free = start + Nanos(time.tokenizing.0 / tokenizers);
         let due = start + time.tokenizing + time.transit;
-        self.send(due, Message::Request(arrival));
+        self.messages.send(due, Message::Request(arrival));
     }
 
     /// Ends a request: as cancelled, or as failed if there is a `reason`.
@@ -159,7 +154,7 @@ impl Simulation {
         observer: &mut dyn Observer,
     ) {
         // Only the cluster ends requests, so one that is still on its way is delivered first.
-        if let Some(message) = self.take_undelivered_request(id) {
+        if let Some(message) = self.messages.take_request(id) {
             self.deliver(now, message, observer);
         }
         self.cluster.abort(now, id, reason);
@@ -168,10 +163,15 @@ impl Simulation {
 
     /// When something next happens.
     pub fn next_event(&self) -> Option<Nanos> {
-        let next_message = self.messages.first_key_value().map(|(&(due, _), _)| due);
-        let next_step = self.agenda.next_time();
-        let next_arrival = earliest(next_message, self.copies.next_time());
-        earliest(earliest(next_arrival, next_step), self.cluster.next_wake())
+        let next_step = self.agenda.first().map(|(_, time)| time);
+        earliest(self.next_interruption(), next_step)
+    }
+
+    /// When something other than a step next happens.
+    #[inline(always)]
+    fn next_interruption(&self) -> Option<Nanos> {
+        let next_arrival = earliest(self.messages.next_time(), self.copies.next_time());
+        earliest(next_arrival, self.cluster.next_wake())
     }
 
     /// Lets everything happen that is due by `until`.
@@ -188,10 +188,9 @@ impl Simulation {
         observer: &mut dyn Observer,
     ) -> Option<Nanos> {
         self.newly_ended.clear();
-        while let Some(now) = self.next_event()
-            && before.is_none_or(|limit| now < limit)
+        while let Some(now) =
+            self.handle_next_event(|now| before.is_none_or(|end| now < end), observer)
         {
-            self.handle_event(now, observer);
             if !self.newly_ended.is_empty() {
                 self.handle_events_until(now, observer);
                 return Some(now);
@@ -201,30 +200,48 @@ impl Simulation {
     }
 
     fn handle_events_until(&mut self, until: Nanos, observer: &mut dyn Observer) {
-        while let Some(now) = self.next_event()
-            && now <= until
-        {
-            self.handle_event(now, observer);
-        }
+        while self
+            .handle_next_event(|now| now <= until, observer)
+            .is_some()
+        {}
     }
 
-    fn handle_event(&mut self, now: Nanos, observer: &mut dyn Observer) {
+    /// Lets the next event happen if its time `is_due`, and returns that time.
+    #[inline]
+    fn handle_next_event(
+        &mut self,
+        is_due: impl Fn(Nanos) -> bool,
+        observer: &mut dyn Observer,
+    ) -> Option<Nanos> {
         // Messages and copies go first, so that a step sees what arrives at the moment when it is planned.
-        if let Some(message) = self.take_message_due(now) {
+        let interruption = self.next_interruption();
+        let first_step = self.agenda.first();
+        let step = first_step.filter(|&(_, time)| interruption.is_none_or(|other| time < other));
+        let next_time = step.map(|(_, time)| time).or(interruption);
+        let now = next_time.filter(|&time| is_due(time))?;
+        match step {
+            Some((index, _)) => self.step(now, index, observer),
+            None => self.interrupt(now, observer),
+        }
+        self.handle_cluster_events(now, observer);
+        Some(now)
+    }
+
+    #[inline(never)]
+    fn interrupt(&mut self, now: Nanos, observer: &mut dyn Observer) {
+        if self.messages.next_time() == Some(now)
+            && let Some(message) = self.messages.take_next()
+        {
             self.deliver(now, message, observer);
         } else if self.copies.next_time() == Some(now) {
             self.copies
                 .handle_next(&mut self.cluster, &mut self.links, observer);
-        } else if self.cluster.next_wake() == Some(now) {
+        } else {
             self.cluster.wake(now);
-        } else if let Some(index) = self.agenda.pop() {
-            self.step(now, index, observer);
         }
-        self.handle_cluster_events(now, observer);
     }
 
     /// Lets one of `locksteps` complete a step and plan another, as far as either is due.
-    #[inline]
     fn step(&mut self, now: Nanos, index: usize, observer: &mut dyn Observer) {
         let lockstep = &mut self.locksteps[index];
         let group = &mut self.worker_groups[lockstep.group];
@@ -233,30 +250,6 @@ impl Simulation {
         let early_stops = &mut self.early_stops;
         lockstep.plan(now, cluster, group, early_stops, &mut self.copies, observer);
         self.agenda.set(index, lockstep.next_event());
-    }
-
-    fn send(&mut self, due: Nanos, message: Message) {
-        self.messages_sent += 1;
-        self.messages.insert((due, self.messages_sent), message);
-    }
-
-    #[inline]
-    fn take_message_due(&mut self, now: Nanos) -> Option<Message> {
-        let first = self.messages.first_entry()?;
-        let &(due, _) = first.key();
-        if due == now {
-            Some(first.remove())
-        } else {
-            None
-        }
-    }
-
-    fn take_undelivered_request(&mut self, id: RequestId) -> Option<Message> {
-        let mut found = self.messages.extract_if(.., |_, message| match message {
-            Message::Request(arrival) => arrival.request.id == id,
-            Message::Cache(..) => false,
-        });
-        found.next().map(|(_, message)| message)
     }
 
     fn deliver(&mut self, now: Nanos, message: Message, observer: &mut dyn Observer) {
@@ -270,33 +263,34 @@ impl Simulation {
     }
 
     fn add_request(&mut self, now: Nanos, arrival: Arrival) {
-        let request = arrival.request;
-        if arrival.output_len < request.max_tokens {
-            self.early_stops.insert(request.id, arrival.output_len);
+        if let Some(early_stop) = EarlyStop::of(&arrival) {
+            self.early_stops.insert(arrival.request.id, early_stop);
         }
-        let block_hashes = |config: &Config| match &arrival.prefix {
-            Some(prefix) => prefix.block_hashes_for(config),
-            None => Vec::new(),
-        };
-        self.cluster.add_with_hashes_for(now, request, block_hashes);
+        self.cluster.add_arrival(now, arrival);
     }
 
     /// Does all that the cluster has asked of its driver.
+    #[inline]
     fn handle_cluster_events(&mut self, now: Nanos, observer: &mut dyn Observer) {
         while let Some(event) = self.cluster.next_event() {
-            match event {
-                Event::Added(worker, _) | Event::Freed(worker) => self.wake(now, worker),
-                Event::Transfer {
-                    id,
-                    between,
-                    tokens,
-                } => self.start_transfer(now, id, between, tokens),
-                Event::Left(..) => {}
-                Event::Ended(record) => {
-                    self.early_stops.remove(&record.id);
-                    observer.ended(&record);
-                    self.newly_ended.push(record);
-                }
+            self.handle_cluster_event(now, event, observer);
+        }
+    }
+
+    #[inline(never)]
+    fn handle_cluster_event(&mut self, now: Nanos, event: Event, observer: &mut dyn Observer) {
+        match event {
+            Event::Added(worker, _) | Event::Freed(worker) => self.wake(now, worker),
+            Event::Transfer {
+                id,
+                between,
+                tokens,
+            } => self.start_transfer(now, id, between, tokens),
+            Event::Left(..) => {}
+            Event::Ended(record) => {
+                self.early_stops.remove(&record.id);
+                observer.ended(&record);
+                self.newly_ended.push(record);
             }
         }
     }
@@ -320,6 +314,7 @@ impl Simulation {
         let start = now.max(self.copies.writable_at(receiver.worker));
         let mut record = self.links.transfer(start, bytes, sender, receiver);
         record.time += start - now;
-        self.send(now + record.time, Message::Cache(id, record));
+        self.messages
+            .send(now + record.time, Message::Cache(id, record));
     }
 }

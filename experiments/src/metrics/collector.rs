@@ -2,7 +2,8 @@
 
 use indicatif::ProgressBar;
 use twinfer_scheduler::{
-    Arrival, CopyRecord, Emitted, Nanos, Observer, RequestRecord, StepRecord, TransferRecord,
+    Arrival, CopyRecord, Emitted, Nanos, Observer, RequestRecord, SteadyTokens, StepRecord,
+    TransferRecord,
 };
 
 use super::copy_tally::CopyTally;
@@ -163,6 +164,18 @@ impl Observer for Collector<'_> {
         self.tallies.add_tokens(emitted);
         if let Some(observer) = &mut self.forward_to {
             observer.tokens(emitted);
+        }
+    }
+
+    fn can_skip(&self) -> bool {
+        let observer = self.forward_to.as_ref();
+        observer.is_none_or(|observer| observer.can_skip())
+    }
+
+    fn steady_tokens(&mut self, worker: usize, tokens: SteadyTokens) {
+        self.tallies.add_steady_tokens(worker, tokens);
+        if let Some(observer) = &mut self.forward_to {
+            observer.steady_tokens(worker, tokens);
         }
     }
 

@@ -30,6 +30,6 @@ pub(crate) use tallies::Tallies;
 pub use twinfer_model::Limit;
 pub use twinfer_scheduler::{
     CacheMisses, CopyKind, CopyRecord, Emitted, Ending, Observer, Refusal, RequestRecord,
-    StepRecord, TimeSplit, TransferRecord,
+    SteadyTokens, StepRecord, TimeSplit, TransferRecord,
 };
 pub use uncertainty::{Evidence, Grade, Interval};

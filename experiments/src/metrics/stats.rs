@@ -7,6 +7,7 @@ use twinfer_scheduler::Nanos;
 const HISTOGRAM_DIGITS: u8 = 3;
 /// About the most that a histogram can count.
 const MAX_HISTOGRAM_VALUE: Nanos = Nanos(1 << 61);
+const NANOS_PER_MILLI: f64 = 1e6;
 
 /// A distribution. Percentiles interpolate linearly and the deviation is the population's, as in `vllm bench serve`.
 /// With no values, everything is 0.
@@ -57,16 +58,17 @@ pub(crate) fn percentile(sorted: &[f64], share: f64) -> f64 {
 /// percentiles are within 0.1%.
 pub(super) struct LatencyHistogram {
     nanos: Histogram<u64>,
-    sum_ms: f64,
-    sum_of_squares: f64,
+    /// In nanoseconds. Integers add up to the same in any order.
+    sum: u128,
+    sum_of_squares: u128,
 }
 
 impl Default for LatencyHistogram {
     fn default() -> Self {
         Self {
             nanos: Histogram::new(HISTOGRAM_DIGITS).expect("that many digits are allowed"),
-            sum_ms: 0.0,
-            sum_of_squares: 0.0,
+            sum: 0,
+            sum_of_squares: 0,
         }
     }
 }
@@ -76,8 +78,10 @@ impl LatencyHistogram {
         self.nanos
             .record_n(latency.min(MAX_HISTOGRAM_VALUE).0, times)
             .expect("the histogram grows as needed");
-        self.sum_ms += latency.millis() * times as f64;
-        self.sum_of_squares += latency.millis().powi(2) * times as f64;
+        let total = u128::from(latency.0) * u128::from(times);
+        let squares = total.saturating_mul(latency.0.into());
+        self.sum += total;
+        self.sum_of_squares = self.sum_of_squares.saturating_add(squares);
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -87,8 +91,9 @@ impl LatencyHistogram {
     /// In milliseconds.
     pub(super) fn stats(&self) -> Stats {
         let count = self.len().max(1) as f64;
-        let mean = self.sum_ms / count;
-        let variance = self.sum_of_squares / count - mean * mean;
+        let mean = self.sum as f64 / NANOS_PER_MILLI / count;
+        let mean_square = self.sum_of_squares as f64 / NANOS_PER_MILLI.powi(2) / count;
+        let variance = mean_square - mean * mean;
         Stats {
             mean,
             median: self.percentile_ms(0.5),

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
-use twinfer_scheduler::{Arrival, Emitted, Nanos, Observer, RequestId, RequestRecord};
+use twinfer_scheduler::{
+    Arrival, Emitted, Nanos, Observer, RequestId, RequestRecord, SteadyTokens,
+};
 
 use super::fairness::{Service, fair_shares, jain_index};
 use super::summary::Summary;
@@ -24,8 +26,18 @@ pub(crate) struct Tallies {
     accounts: FxHashMap<RequestId, Account>,
     /// What each open request of the warm-up has been sent.
     warm_up_outputs: FxHashMap<RequestId, Vec<Emitted>>,
+    /// For each worker, the classes of the requests that its last step skipped over.
+    steady_classes: Vec<SteadyClasses>,
     stream_interval: u32,
     num_gpus: u32,
+}
+
+#[derive(Clone, Default)]
+struct SteadyClasses {
+    /// The [membership](SteadyTokens::membership) that has been counted.
+    membership: (u64, u32),
+    /// Each class that has any, by its place, and how many it has.
+    counts: Vec<(usize, u32)>,
 }
 
 struct ClassTally {
@@ -55,6 +67,7 @@ impl Tallies {
             common_warmup: scenario.warmup_of(None),
             accounts: FxHashMap::default(),
             warm_up_outputs: FxHashMap::default(),
+            steady_classes: Vec::new(),
             stream_interval,
             num_gpus: scenario.num_gpus(),
         };
@@ -97,6 +110,40 @@ impl Tallies {
             self.all.gaps.add(emitted);
         } else {
             self.add_tokens_by_account(emitted);
+        }
+    }
+
+    #[inline]
+    pub(super) fn add_steady_tokens(&mut self, worker: usize, tokens: SteadyTokens) {
+        if self.stream_interval > 1 || !self.warm_up_outputs.is_empty() {
+            return self.add_tokens(&tokens.to_vec());
+        }
+        self.all
+            .gaps
+            .add_step(tokens.gap(), tokens.count(), tokens.total());
+        if !self.classes.is_empty() {
+            self.add_steady_tokens_by_class(worker, tokens);
+        }
+    }
+
+    fn add_steady_tokens_by_class(&mut self, worker: usize, tokens: SteadyTokens) {
+        if self.steady_classes.len() <= worker {
+            self.steady_classes
+                .resize(worker + 1, SteadyClasses::default());
+        }
+        let steady = &mut self.steady_classes[worker];
+        if steady.membership != tokens.membership() {
+            steady.membership = tokens.membership();
+            steady.counts.clear();
+            for emitted in tokens.to_vec() {
+                if let Some(&Account::Class(class)) = self.accounts.get(&emitted.id) {
+                    steady.count_one_of(class);
+                }
+            }
+        }
+        for &(class, count) in &steady.counts {
+            let gaps = &mut self.classes[class].tally.gaps;
+            gaps.add_gap(tokens.gap(), count);
         }
     }
 
@@ -154,6 +201,15 @@ impl Tallies {
     }
 }
 
+impl SteadyClasses {
+    fn count_one_of(&mut self, class: usize) {
+        match self.counts.iter_mut().find(|(other, _)| *other == class) {
+            Some((_, count)) => *count += 1,
+            None => self.counts.push((class, 1)),
+        }
+    }
+}
+
 impl Observer for Tallies {
     fn sent(&mut self, arrival: &Arrival) {
         let request = &arrival.request;
@@ -180,6 +236,16 @@ impl Observer for Tallies {
     fn tokens(&mut self, emitted: &[Emitted]) {
         if !self.warm_up_outputs.is_empty() {
             self.keep_warm_up_outputs(emitted);
+        }
+    }
+
+    fn can_skip(&self) -> bool {
+        true
+    }
+
+    fn steady_tokens(&mut self, _worker: usize, tokens: SteadyTokens) {
+        if !self.warm_up_outputs.is_empty() {
+            self.keep_warm_up_outputs(&tokens.to_vec());
         }
     }
 

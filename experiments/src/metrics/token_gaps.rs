@@ -37,12 +37,12 @@ impl TokenGaps {
     }
 
     pub(super) fn add(&mut self, emitted: &[Emitted]) {
-        // Most requests of a step get the same tokens after the same gap, and are counted together.
-        for alike in emitted.chunk_by(|a, b| (a.gap, a.tokens) == (b.gap, b.tokens)) {
+        // Most requests of a step get their tokens after the same gap, and are counted together.
+        for alike in emitted.chunk_by(|a, b| a.gap == b.gap) {
             let Some(gap) = alike[0].gap else { continue };
             let requests = alike.len() as u64;
             self.decode_steps += requests;
-            self.decoded_tokens += requests * u64::from(alike[0].tokens);
+            self.decoded_tokens += alike.iter().map(|each| u64::from(each.tokens)).sum::<u64>();
             if self.stream_interval <= 1 {
                 self.gaps.add(gap, requests);
                 continue;
@@ -51,6 +51,20 @@ impl TokenGaps {
                 self.hold_back(each, gap);
             }
         }
+    }
+
+    /// A decode step of so many requests, whose streams hold nothing back.
+    #[inline]
+    pub(super) fn add_step(&mut self, gap: Nanos, requests: u32, tokens: u32) {
+        self.decode_steps += u64::from(requests);
+        self.decoded_tokens += u64::from(tokens);
+        self.add_gap(gap, requests);
+    }
+
+    /// Its gap alone.
+    #[inline]
+    pub(super) fn add_gap(&mut self, gap: Nanos, requests: u32) {
+        self.gaps.add(gap, requests.into());
     }
 
     fn hold_back(&mut self, emitted: &Emitted, gap: Nanos) {

@@ -9,6 +9,7 @@ use crate::scenario::{Deployment, GroupPlan, MeanLengths};
 
 /// Stands for the duration of a run that took no time.
 const MIN_DURATION_S: f64 = 1e-9;
+const NANOS_PER_SECOND: f64 = 1e9;
 const BYTES_PER_MIB: f64 = (1 << 20) as f64;
 
 #[derive(Default)]
@@ -24,7 +25,7 @@ pub(super) struct Usage {
 struct WorkerTotals {
     busy: Nanos,
     /// Running requests, integrated over time.
-    request_seconds: f64,
+    request_nanos: u128,
     last_end: Nanos,
 }
 
@@ -37,6 +38,7 @@ struct TransferTotals {
 }
 
 impl Usage {
+    #[inline]
     pub(super) fn add_step(&mut self, step: &StepRecord) {
         let load = step.load;
         self.num_steps += 1;
@@ -52,7 +54,7 @@ impl Usage {
         let busy = step.end - step.start.max(worker.last_end);
         worker.last_end = step.end;
         worker.busy += busy;
-        worker.request_seconds += busy.secs() * f64::from(load.running);
+        worker.request_nanos += u128::from(busy.0) * u128::from(load.running);
     }
 
     pub(super) fn add_transfer(&mut self, transfer: &TransferRecord) {
@@ -102,7 +104,7 @@ fn role_summary(
     let mut request_seconds = 0.0;
     for worker in workers {
         busy_seconds += worker.busy.secs();
-        request_seconds += worker.request_seconds;
+        request_seconds += worker.request_nanos as f64 / NANOS_PER_SECOND;
     }
     // A step may outlast the last request, if that was cancelled.
     let utilization = (busy_seconds / worker_seconds).min(1.0);

@@ -63,6 +63,9 @@ pub(super) fn play(
     observer: &mut dyn Observer,
 ) -> Result<TwinTotals> {
     let mut simulation = new_simulation(deployment)?;
+    if deployment.output_group().settings.engine.skip_steps && observer.can_skip() {
+        simulation = simulation.skipping_steps();
+    }
     simulation.play(arrivals, observer);
     let mut breakdowns = Vec::new();
     if !deployment.scenario.has_own_step_cost() {

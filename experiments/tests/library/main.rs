@@ -5,6 +5,7 @@ mod layout;
 mod policies;
 mod released;
 mod runs;
+mod skipping;
 mod sweeps;
 #[cfg(feature = "engine")]
 mod twins;

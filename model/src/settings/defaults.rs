@@ -189,6 +189,7 @@ impl EngineSettings {
             max_cudagraph_capture_size: None,
             cudagraph_reserved_gib: None,
             cudagraph_used_gib: None,
+            skip_steps: true,
         }
     }
 }

@@ -190,6 +190,9 @@ pub struct EngineSettings {
     pub cudagraph_reserved_gib: Option<f64>,
     /// The memory that capture really takes, if a log has told you.
     pub cudagraph_used_gib: Option<f64>,
+    /// Simulated: whether steps skip over the requests that only decode. Results are the same either way.
+    #[serde(default = "default_skip_steps")]
+    pub skip_steps: bool,
 }
 
 impl EngineSettings {
@@ -209,6 +212,10 @@ impl EngineSettings {
     pub fn has_host_tier(&self) -> bool {
         self.kv_offloading_size.is_some_and(|gib| gib > 0.0)
     }
+}
+
+fn default_skip_steps() -> bool {
+    true
 }
 
 fn default_eviction() -> String {

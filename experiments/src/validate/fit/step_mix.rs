@@ -123,6 +123,10 @@ fn size_class(size: u32) -> u32 {
 }
 
 impl Observer for StepMix {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
     fn step(&mut self, step: &StepRecord) {
         // Data-parallel ranks report one step each, and the largest sets the time of all.
         let is_same_step = |last: &TimedStep| (last.start, last.end) == (step.start, step.end);
