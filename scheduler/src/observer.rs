@@ -37,4 +37,10 @@ pub trait Observer {
 
     /// A request ended.
     fn ended(&mut self, _record: &RequestRecord) {}
+
+    /// Whether it has seen enough. The simulator's event loop then stops where it is, and its open requests never
+    /// end. Only the observer that is given to that loop itself is asked.
+    fn is_done(&self) -> bool {
+        false
+    }
 }

@@ -107,10 +107,10 @@ impl Simulation {
         self.worker_groups()
     }
 
-    /// Runs `arrivals` until every request and every copy has ended. While the tokenizers are busy, requests stay with
-    /// their clients.
+    /// Runs `arrivals` until every request and every copy has ended, or the observer [is done](Observer::is_done).
+    /// While the tokenizers are busy, requests stay with their clients.
     pub fn play(&mut self, arrivals: &mut dyn Arrivals, observer: &mut dyn Observer) {
-        loop {
+        while !observer.is_done() {
             let next_arrival = arrivals
                 .next_time()
                 .map(|time| time.max(self.tokenizers_free));
