@@ -29,7 +29,8 @@ pub(super) struct ScenarioArgs {
 
 impl ScenarioArgs {
     pub(super) fn builder(&self, default: &str, registry: &Registry) -> Result<ScenarioBuilder> {
-        let builder = ScenarioBuilder::load(self.scenario.as_deref().unwrap_or(default))?;
+        let mut builder = ScenarioBuilder::load(self.scenario.as_deref().unwrap_or(default))?;
+        builder.document.inputs.keep();
         apply_settings(builder.registry(registry), &self.set)
     }
 

@@ -2,6 +2,7 @@
 
 mod files;
 pub(crate) mod hub;
+mod inputs;
 mod kernel_tables;
 mod keys;
 mod table;
@@ -10,6 +11,7 @@ mod times;
 pub(crate) use files::{MAX_DATA_MIB, MAX_SETTINGS_MIB, absolute, list_folder, read_text};
 #[cfg(feature = "engine")]
 pub(crate) use files::{MAX_IMAGE_MIB, read_bytes};
+pub(crate) use inputs::Inputs;
 pub(crate) use kernel_tables::KernelTables;
 pub(crate) use keys::{
     canonical_name, field_names, nearest, parse_value, plain_key, strict, suggest, typed,

@@ -7,7 +7,7 @@ use toml::{Table, Value};
 
 use super::workload::{FILE_KEYS, SYNTHETIC_KEYS, displaced_by};
 use crate::error::{Error, Locate, Result};
-use crate::input::{MAX_SETTINGS_MIB, plain_key, read_text, suggest};
+use crate::input::{Inputs, MAX_SETTINGS_MIB, plain_key, read_text, suggest};
 
 macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../scenarios/", $name, ".toml")))),*] };
@@ -71,6 +71,8 @@ pub(crate) struct Document {
     /// Whether one of those was an axis of `[sweep]`.
     has_lost_axis: bool,
     pub(crate) rivals: Rivals,
+    /// The files that it names are read through this.
+    pub(crate) inputs: Inputs,
 }
 
 /// The policies, routers and eviction policies of all the points of a sweep, which share one table of parameters for

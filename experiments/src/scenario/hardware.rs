@@ -7,7 +7,7 @@ use twinfer_scheduler::Nanos;
 use twinfer_sim::{Device, Links, Profile};
 
 use crate::error::{Error, Locate, Result, require};
-use crate::input::{MAX_SETTINGS_MIB, absolute, read_text, suggest};
+use crate::input::{Inputs, MAX_SETTINGS_MIB, absolute, suggest};
 
 const DEFAULT_GPU: &str = "h100";
 const MIN_TRANSFER_GB_PER_S: f64 = 1e-6;
@@ -31,7 +31,11 @@ fn default_gpu() -> String {
 
 /// The profile of a built-in GPU, or the one in a file, or in the folder that `calibrate` wrote.
 pub fn load_profile(gpu: &str) -> Result<Profile> {
-    built_in_profile(gpu).map_or_else(|| read_profile(gpu), Ok)
+    find_profile(gpu, &Inputs::default())
+}
+
+pub(crate) fn find_profile(gpu: &str, inputs: &Inputs) -> Result<Profile> {
+    built_in_profile(gpu).map_or_else(|| read_profile(gpu, inputs), Ok)
 }
 
 /// A file of the same name goes first.
@@ -42,7 +46,7 @@ fn built_in_profile(gpu: &str) -> Option<Profile> {
     Profile::built_in(gpu)
 }
 
-fn read_profile(gpu: &str) -> Result<Profile> {
+fn read_profile(gpu: &str, inputs: &Inputs) -> Result<Profile> {
     let path = Path::new(gpu);
     if !path.exists() {
         let advice = suggest(gpu, Profile::built_in_names());
@@ -55,16 +59,16 @@ fn read_profile(gpu: &str) -> Result<Profile> {
     } else {
         path.into()
     };
-    Profile::from_toml(&read_text(&file, MAX_SETTINGS_MIB)?).at(file.display())
+    Profile::from_toml(&inputs.text(&file, MAX_SETTINGS_MIB)?).at(file.display())
 }
 
 impl HardwareSettings {
     /// The GPU's profile, with this table's links. A path in `gpu` is made absolute.
-    pub(super) fn load(&mut self) -> Result<Profile> {
+    pub(super) fn load(&mut self, inputs: &Inputs) -> Result<Profile> {
         let mut profile = match built_in_profile(&self.gpu) {
             Some(profile) => profile,
             None => {
-                let profile = read_profile(&self.gpu)?;
+                let profile = read_profile(&self.gpu, inputs)?;
                 self.gpu = absolute(&self.gpu)?;
                 profile
             }

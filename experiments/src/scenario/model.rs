@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use twinfer_model::{ModelSpec, ModuleKind, Quantization, WeightFormat};
 
 use crate::error::{Error, Locate, Result, require};
-use crate::input::{MAX_SETTINGS_MIB, absolute, hub, read_text, suggest};
+use crate::input::{Inputs, MAX_SETTINGS_MIB, absolute, hub, suggest};
 
 /// How publishers spell the parts of a preset's name, which is taken in upper case.
 const PUBLISHED_SPELLINGS: [(&str, &str); 5] = [
@@ -32,12 +32,16 @@ pub(crate) struct ModelSettings {
 }
 
 /// Reads a config, and the file beside it that states the quantisation, if there is one.
-pub(crate) fn read_config(file: &Path, quantization: Option<Quantization>) -> Result<ModelSpec> {
-    let text = read_text(file, MAX_SETTINGS_MIB)?;
+pub(crate) fn read_config(
+    file: &Path,
+    quantization: Option<Quantization>,
+    inputs: &Inputs,
+) -> Result<ModelSpec> {
+    let text = inputs.text(file, MAX_SETTINGS_MIB)?;
     let Some(beside) = quantization_file(file) else {
         return ModelSpec::from_config(&text, quantization).at(file.display());
     };
-    let stated = read_text(&beside, MAX_SETTINGS_MIB)?;
+    let stated = inputs.text(&beside, MAX_SETTINGS_MIB)?;
     ModelSpec::from_config_and_quantization_file(&text, &stated, quantization).at(format_args!(
         "{} with {}",
         file.display(),
@@ -46,13 +50,13 @@ pub(crate) fn read_config(file: &Path, quantization: Option<Quantization>) -> Re
 }
 
 /// Fails if `name` gives no model of a known architecture, in whatever format its weights may be.
-pub(crate) fn check_model(name: &str) -> Result<()> {
+pub(crate) fn check_model(name: &str, inputs: &Inputs) -> Result<()> {
     let mut settings = ModelSettings {
         name: name.into(),
         quantization: Some(Quantization::Bf16),
         ..ModelSettings::default()
     };
-    settings.load().map(drop)
+    settings.load(inputs).map(drop)
 }
 
 /// Beside `config.json` it has its usual name. Beside `X.json` it has `X.` before that.
@@ -71,7 +75,7 @@ fn quantization_file(config: &Path) -> Option<PathBuf> {
 
 impl ModelSettings {
     /// Looks the name up as a path, a preset and a Hugging Face id, in that order. A path is made absolute.
-    pub(super) fn load(&mut self) -> Result<ModelSpec> {
+    pub(super) fn load(&mut self, inputs: &Inputs) -> Result<ModelSpec> {
         let rule = "is empty; name a preset, a folder or a Hugging Face id";
         require(!self.name.is_empty(), "model.name", rule)?;
         let path = PathBuf::from(&self.name);
@@ -82,13 +86,13 @@ impl ModelSettings {
             } else {
                 path
             };
-            return self.read(&config);
+            return self.read(&config, inputs);
         }
         if let Some(spec) = ModelSpec::preset(&self.name, self.quantization) {
             return Ok(self.with_module_formats(spec));
         }
         if hub::is_id(&self.name) {
-            return self.read(&hub::config(&self.name)?);
+            return self.read(&hub::config(&self.name)?, inputs);
         }
         let advice = suggest(&self.name.to_lowercase(), ModelSpec::preset_names());
         let message = format!(
@@ -99,8 +103,8 @@ impl ModelSettings {
     }
 
     /// A config, in the formats that this table asks for.
-    pub(crate) fn read(&self, config: &Path) -> Result<ModelSpec> {
-        let spec = read_config(config, self.quantization)?;
+    pub(crate) fn read(&self, config: &Path, inputs: &Inputs) -> Result<ModelSpec> {
+        let spec = read_config(config, self.quantization, inputs)?;
         Ok(self.with_module_formats(spec))
     }
 

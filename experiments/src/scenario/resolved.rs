@@ -71,8 +71,10 @@ impl Scenario {
         }
         let mut model: ModelSettings = strict("model", sections.model.clone())?;
         let mut hardware: HardwareSettings = strict("hardware", sections.hardware.clone())?;
-        let spec = model.load()?;
-        let profile = hardware.load()?;
+        let inputs = &document.inputs;
+        let (spec, model) = inputs.loaded(&sections.model, || Ok((model.load(inputs)?, model)))?;
+        let load_profile = || Ok((Arc::new(hardware.load(inputs)?), hardware));
+        let (profile, hardware) = inputs.loaded(&sections.hardware, load_profile)?;
         let slo: Slo = strict("slo", sections.slo.clone())?;
         slo.validate()?;
 
@@ -89,7 +91,7 @@ impl Scenario {
         Ok(Self {
             model,
             spec,
-            profile: Arc::new(profile),
+            profile,
             groups,
             classes,
             workload,

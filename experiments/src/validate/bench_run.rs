@@ -84,7 +84,8 @@ impl BenchResult<'_> {
             &self.0["server_info"]["model_path"],
         ];
         let names: Vec<&str> = names.into_iter().filter_map(Value::as_str).collect();
-        if let Some(&name) = names.iter().find(|name| check_model(name).is_ok()) {
+        let is_known = |name: &&&str| check_model(name, &settings.inputs).is_ok();
+        if let Some(&name) = names.iter().find(is_known) {
             settings.insert("model", "name", name);
         } else if let Some(name) = names.first() {
             tracing::warn!(

@@ -7,7 +7,8 @@ use twinfer_model::{Dtype, Quantization};
 
 use super::measurement::Measurement;
 use crate::error::Result;
-use crate::scenario::{check_model, load_profile};
+use crate::input::Inputs;
+use crate::scenario::{check_model, find_profile};
 
 /// The columns whose words [`why_unknown`] judges.
 pub(super) const LABEL_COLUMNS: [&str; 4] =
@@ -75,13 +76,13 @@ fn names_a<T: DeserializeOwned>(word: &str) -> bool {
 /// Each run's first unknown word. Each model and GPU is looked up once, since that may take a download.
 pub(super) fn find(runs: &[Measurement]) -> Vec<Option<Label>> {
     let mut models = Lookup::new("model", check_model);
-    let mut gpus = Lookup::new("gpu", |gpu| load_profile(gpu).map(drop));
+    let mut gpus = Lookup::new("gpu", |gpu, inputs| find_profile(gpu, inputs).map(drop));
     let mut labels = Vec::new();
     for run in runs {
         labels.push(match &run.settings {
             Ok(settings) => models
-                .unknown(settings.get("model", "name"))
-                .or_else(|| gpus.unknown(settings.get("hardware", "gpu"))),
+                .unknown(settings.get("model", "name"), &settings.inputs)
+                .or_else(|| gpus.unknown(settings.get("hardware", "gpu"), &settings.inputs)),
             Err(_) => run.unknown_label.clone(),
         });
     }
@@ -91,12 +92,12 @@ pub(super) fn find(runs: &[Measurement]) -> Vec<Option<Label>> {
 /// Checks the words of one column, and remembers why each is not known, if it is not.
 struct Lookup {
     column: &'static str,
-    check: fn(&str) -> Result<()>,
+    check: fn(&str, &Inputs) -> Result<()>,
     reasons: HashMap<String, Option<String>>,
 }
 
 impl Lookup {
-    fn new(column: &'static str, check: fn(&str) -> Result<()>) -> Self {
+    fn new(column: &'static str, check: fn(&str, &Inputs) -> Result<()>) -> Self {
         Self {
             column,
             check,
@@ -104,9 +105,13 @@ impl Lookup {
         }
     }
 
-    fn unknown(&mut self, word: Option<&toml::Value>) -> Option<Label> {
+    fn unknown(&mut self, word: Option<&toml::Value>, inputs: &Inputs) -> Option<Label> {
         let text = word?.as_str()?;
-        let why_not = || (self.check)(text).err().map(|error| error.to_string());
+        let why_not = || {
+            (self.check)(text, inputs)
+                .err()
+                .map(|error| error.to_string())
+        };
         let reason = self
             .reasons
             .entry(text.into())

@@ -16,6 +16,7 @@ use super::table::Corrections;
 use super::validation::{Basis, Prediction, Validation, ValidationRow};
 use super::{files, labels, table};
 use crate::error::{Error, Locate, Result};
+use crate::input::Inputs;
 use crate::metrics::Keep;
 use crate::scenario::{Registry, checked_setting};
 use crate::{parallel, progress};
@@ -188,9 +189,21 @@ impl Measurements {
         Ok(fitted)
     }
 
+    /// A file that many of them name is then read once.
+    fn rows_sharing_inputs(&self) -> Vec<Measurement> {
+        let mut inputs = Inputs::default();
+        inputs.keep();
+        let mut rows = self.rows.clone();
+        for settings in rows.iter_mut().flat_map(|row| &mut row.settings) {
+            settings.inputs = inputs.clone();
+        }
+        rows
+    }
+
     /// The runs that can be simulated, and why the others cannot.
     fn cases(&self) -> (Vec<Case>, Outline) {
-        let unknown = labels::find(&self.rows);
+        let rows = self.rows_sharing_inputs();
+        let unknown = labels::find(&rows);
         let unknown_labels = labels::count(unknown.iter().flatten());
         for UnknownLabel {
             column,
@@ -203,7 +216,7 @@ impl Measurements {
                 "the {column} `{label}` is not known, which skips {rows} of the {all} rows"
             );
         }
-        let runs: Vec<_> = self.rows.iter().zip(unknown).collect();
+        let runs: Vec<_> = rows.iter().zip(unknown).collect();
         let attempts = parallel::map(&runs, |(measurement, unknown)| match unknown {
             Some(label) => Err(Error::unsupported(label.reason.clone())),
             None => Case::new(measurement, &self.registry),

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde::Deserialize;
 
 use crate::error::{Error, Locate, Result};
-use crate::input::{MAX_DATA_MIB, read_text};
+use crate::input::{Inputs, MAX_DATA_MIB};
 use crate::parallel;
 use crate::scenario::{ALLOWED_TOKENS, MeanLengths};
 
@@ -16,7 +16,8 @@ const ASSISTANTS: [&str; 6] = ["gpt", "assistant", "chatgpt", "bing", "bard", "m
 /// The usual rule of thumb for English. A character outside ASCII is taken as a token by itself.
 const ASCII_CHARACTERS_PER_TOKEN: usize = 4;
 
-/// The file that was read last. The points of a sweep share it, since counting its tokens can take minutes.
+/// The file that was read last. A program that simulates one scenario after another reads it once, since
+/// counting its tokens can take minutes.
 static LAST_READ: Mutex<Option<(FileVersion, Arc<Dataset>)>> = Mutex::new(None);
 
 #[derive(PartialEq)]
@@ -48,7 +49,11 @@ type CountTokens = Box<dyn Fn(&str) -> Result<usize> + Sync>;
 
 impl Dataset {
     /// `tokenizer` is a folder. Without one, tokens are estimated.
-    pub(super) fn read(path: &str, tokenizer: Option<&str>) -> Result<Arc<Self>> {
+    pub(super) fn read(path: &str, tokenizer: Option<&str>, inputs: &Inputs) -> Result<Arc<Self>> {
+        inputs.loaded((path, tokenizer), || Self::load(path, tokenizer, inputs))
+    }
+
+    fn load(path: &str, tokenizer: Option<&str>, inputs: &Inputs) -> Result<Arc<Self>> {
         let metadata = std::fs::metadata(path).ok();
         let version = FileVersion {
             path: path.into(),
@@ -62,7 +67,7 @@ impl Dataset {
             return Ok(dataset.clone());
         }
         let count_tokens = token_counter(tokenizer).at("workload.dataset_tokenizer")?;
-        let text = read_text(Path::new(path), MAX_DATA_MIB)?;
+        let text = inputs.text(Path::new(path), MAX_DATA_MIB)?;
         let dataset =
             Arc::new(Self::parse(&text, &count_tokens).at(format_args!("the dataset {path}"))?);
         *last_read() = Some((version, dataset.clone()));

@@ -23,7 +23,7 @@ const MIN_TRACE_SPAN_S: f64 = 1e-9;
 pub(super) struct Source {
     pub(super) recipe: Recipe,
     /// `None` for requests that are drawn as they are played.
-    trace: Option<Arc<Trace>>,
+    pub(super) trace: Option<Arc<Trace>>,
 }
 
 impl Source {
@@ -41,17 +41,22 @@ impl Source {
             image_shape: ImageShape::new(settings, scenario)?,
             dataset: None,
         };
+        let inputs = &scenario.document.inputs;
         if let Some(path) = &settings.dataset {
-            recipe.dataset = Some(Dataset::read(path, settings.dataset_tokenizer.as_deref())?);
+            recipe.dataset = Some(Dataset::read(
+                path,
+                settings.dataset_tokenizer.as_deref(),
+                inputs,
+            )?);
         }
         let mut source = Self {
             recipe,
             trace: None,
         };
         if let Some(path) = &settings.trace {
-            let trace =
-                Trace::read(Path::new(path), settings).at(format_args!("the trace {path}"))?;
-            source.trace = Some(Arc::new(trace));
+            let trace = Trace::read(Path::new(path), settings, inputs)
+                .at(format_args!("the trace {path}"))?;
+            source.trace = Some(trace);
         }
         if source.has_images() && scenario.model().vision.is_none() {
             let message = "the trace has images, and the model has no vision tower; remove its column `image_places`";

@@ -238,8 +238,9 @@ impl EngineSetup {
             return Ok(ModelFiles(None));
         };
         let config = folder.join("config.json");
-        self.scenario.spec = read_config(&config, None)?;
-        if self.scenario.model.read(&config)? != self.scenario.spec {
+        let inputs = &self.scenario.document.inputs;
+        self.scenario.spec = read_config(&config, None, inputs)?;
+        if self.scenario.model.read(&config, inputs)? != self.scenario.spec {
             let message = format!(
                 "model.quantization differs from how {name} is stored; remove it, or name the config.json alone for random weights"
             );

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
+use std::sync::Arc;
 
 use super::classes::unify_spellings;
 use super::conversations::{add_histories, fill_in_times, find_parents};
@@ -11,11 +12,11 @@ use super::rows::{Dialect, FileRows, Link};
 use super::units::{attach_hash_ids, convert_times};
 use super::{csv, json};
 use crate::error::{Error, Result};
-use crate::input::{MAX_DATA_MIB, read_text};
+use crate::input::{Inputs, MAX_DATA_MIB};
 use crate::scenario::{MAX_REQUESTS, WorkloadSettings};
 use crate::workload::request::{Bookmark, UnsentRequest};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(in crate::workload) struct Trace {
     /// In order of time. There is at least one.
     pub(super) rows: Vec<UnsentRequest>,
@@ -27,9 +28,29 @@ pub(in crate::workload) struct Trace {
 }
 
 impl Trace {
-    pub(in crate::workload) fn read(path: &Path, settings: &WorkloadSettings) -> Result<Self> {
+    pub(in crate::workload) fn read(
+        path: &Path,
+        settings: &WorkloadSettings,
+        inputs: &Inputs,
+    ) -> Result<Arc<Self>> {
+        let class_names = Vec::from_iter(settings.classes.iter().map(|class| &class.name));
+        let units = (
+            settings.trace_block_size,
+            settings.trace_time_unit,
+            settings.trace_input,
+        );
+        let key = (
+            path,
+            class_names,
+            units,
+            settings.prediction_error.is_some(),
+        );
+        inputs.loaded(key, || Ok(Arc::new(Self::load(path, settings, inputs)?)))
+    }
+
+    fn load(path: &Path, settings: &WorkloadSettings, inputs: &Inputs) -> Result<Self> {
         check_downloaded(path)?;
-        let text = read_text(path, MAX_DATA_MIB)?;
+        let text = inputs.text(path, MAX_DATA_MIB)?;
         let fingerprint = BuildHasherDefault::<DefaultHasher>::new().hash_one(&text);
         let mut rows = parse(&text)?;
         drop(text);
