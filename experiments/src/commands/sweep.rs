@@ -18,7 +18,7 @@ pub(super) struct SweepArgs {
     /// Search for the deployment of this many GPUs that takes the most load within the SLO
     #[arg(long, value_name = "N")]
     gpus: Option<u32>,
-    /// At each point, find the most load that meets the SLO
+    /// At each point, find the most load that is kept up within the SLO
     #[arg(long, value_name = "WHAT", num_args = 0..=1, default_missing_value = "rate")]
     max_load: Option<MaxLoad>,
     /// Repeat each simulation with this many seeds, for confidence intervals

@@ -13,7 +13,7 @@ use super::sweep_figures::{points_json, write_csv};
 use super::sweep_labels::{Labeller, describe};
 use super::sweep_tables::{classes_table, points_table};
 use super::{sweep_curves, sweep_plots};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::metrics::FORMAT;
 use crate::out_dir::OutDir;
 use crate::scenario::Scenario;
@@ -146,6 +146,12 @@ fn notes(sweep: &SweepResult, labeller: &Labeller) -> Vec<Block> {
     } else if compares_policies {
         notes.push("With --seeds 5, say, the differences get confidence intervals.".into());
     }
+    let longest = results().map(|result| result.lengthened_by).max();
+    if let Some(times @ 2..) = longest {
+        notes.push(format!(
+            "To show that a load can be kept up, the runs are up to {times} times as long as the workload."
+        ));
+    }
     if results().any(|result| result.max_load_interval.is_some()) {
         notes.push("In brackets is where 80% of measurements would fall.".into());
     }
@@ -162,14 +168,10 @@ fn notes(sweep: &SweepResult, labeller: &Labeller) -> Vec<Block> {
         notes.push("At some points fcfs had to take over from the policy; fcfs_takeovers in points.csv says how often.".into());
     }
     if sweep.is_search {
-        let simulated = sweep
-            .points
-            .iter()
-            .filter(|point| point.result.is_ok())
-            .count();
+        let measured = results().count();
         let pruned = sweep.pruned.len();
         notes.push(format!(
-            "{simulated} candidates were simulated, and {pruned} more cannot come near the best one's load."
+            "{measured} of the candidates had their most load measured, and {pruned} more cannot come near the best one's."
         ));
     }
     notes.extend(describe_losses(sweep, labeller));
@@ -210,7 +212,14 @@ fn describe_losses(sweep: &SweepResult, labeller: &Labeller) -> Vec<String> {
 
 fn describe_infeasible(sweep: &SweepResult, labeller: &Labeller) -> Vec<String> {
     let points = sweep.points.iter();
-    let mut infeasible = points.filter_map(|point| Some((point, point.result.as_ref().err()?)));
+    let mut infeasible: Vec<_> = points
+        .filter_map(|point| Some((point, point.result.as_ref().err()?)))
+        .collect();
+    // That a layout does not fit is expected in a search. That one runs and has no most load is news.
+    if sweep.is_search {
+        infeasible.sort_by_key(|(_, reason)| !matches!(reason.kind(), ErrorKind::NoResult(_)));
+    }
+    let mut infeasible = infeasible.into_iter();
     let mut lines = Vec::new();
     for (point, reason) in infeasible.by_ref().take(MAX_SHOWN) {
         lines.push(format!(

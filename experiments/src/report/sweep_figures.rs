@@ -20,7 +20,7 @@ const SUMMARY_COLUMNS: [&str; 8] = [
     "mean_ttft_ms",
     "mean_tpot_ms",
 ];
-const POINT_COLUMNS: [&str; 7] = [
+const POINT_COLUMNS: [&str; 8] = [
     "pareto",
     "max_load",
     "tokens_per_s_per_gpu",
@@ -28,6 +28,7 @@ const POINT_COLUMNS: [&str; 7] = [
     "infeasible",
     "max_load_interval",
     "tied",
+    "lengthened_by",
 ];
 
 /// A point that has a baseline also has its differences from that.
@@ -66,6 +67,7 @@ fn point_json(point: &Point) -> Value {
         "tokens_per_s_per_gpu": result.tokens_per_s_per_gpu(),
         "max_load": result.max_load,
         "max_load_interval": result.max_load_interval,
+        "lengthened_by": result.lengthened_by,
         "tied": point.tied,
         "summary": summary,
         "ci95": intervals,

@@ -81,6 +81,7 @@ pub(super) fn labelled_table(
 pub(super) fn points_table(sweep: &SweepResult, labeller: &Labeller) -> Option<Table> {
     let most_load = match sweep.load_axis {
         Some(LoadAxis::Users) => "most users",
+        _ if sweep.counts_conversations() => "most conv/s",
         _ => "most req/s",
     };
     let hit_columns: &[(&str, Figure)] = match labeller.is_about_the_cache() {
@@ -89,6 +90,7 @@ pub(super) fn points_table(sweep: &SweepResult, labeller: &Labeller) -> Option<T
     };
     let mut names = vec![
         most_load,
+        "requests",
         "req/s",
         "tok/s/GPU",
         "tok/s/user",
@@ -101,6 +103,7 @@ pub(super) fn points_table(sweep: &SweepResult, labeller: &Labeller) -> Option<T
         let point = &sweep.points[index];
         let mut cells = vec![
             describe_max_load(result).unwrap_or_default(),
+            describe_run_length(result).unwrap_or_default(),
             describe_mean(result, |summary| summary.request_throughput),
             format!("{:.0}", result.tokens_per_s_per_gpu()),
             format!("{:.1}", result.tokens_per_s_per_user()),
@@ -175,6 +178,13 @@ fn describe_max_load(result: &PointResult) -> Option<String> {
         Some([low, high]) => format!("{load} ({} to {})", rounded(low), rounded(high)),
         None => load.to_string(),
     })
+}
+
+/// The requests of the runs at the most load, which the search has chosen.
+fn describe_run_length(result: &PointResult) -> Option<String> {
+    result.max_load?;
+    let requests = result.mean(|summary| (summary.completed + summary.failed) as f64);
+    Some(format!("{requests:.0}"))
 }
 
 fn describe_mean(result: &PointResult, figure: impl Fn(&Summary) -> f64) -> String {

@@ -3,10 +3,24 @@
 use twinfer_scheduler::{Chunk, Role, StepCost, StepShape};
 use twinfer_sim::{CostModel, acceptance_rates};
 
-use crate::scenario::{Deployment, GroupPlan, MeanLengths};
+use crate::scenario::{Deployment, GroupPlan, Length, MeanLengths, Scenario};
 
 /// A run of limited length can take a little more than its steady rate, and the bound uses mean lengths.
 const SLACK: f64 = 1.25;
+
+/// There is no bound where prefixes may be cached or lengths skewed.
+pub(super) fn has_bound(scenario: &Scenario) -> bool {
+    let workload = scenario.workload();
+    let may_hit_prefixes =
+        workload.trace.is_some() || workload.prefix_len.is_some() || workload.turns.is_some();
+    // The requests that miss the SLO may be the few that take most of the time.
+    let lengths = [&workload.input_len, &workload.output_len];
+    let is_drawn = |length: &Option<Length>| matches!(length, Some(Length::Drawn(_)));
+    let may_be_skewed = lengths.into_iter().any(is_drawn)
+        || workload.dataset.is_some()
+        || !workload.classes.is_empty();
+    !may_hit_prefixes && !may_be_skewed
+}
 
 /// The most requests per second at which the share `attainment` of them could meet the SLO.
 pub(super) fn max_request_rate(

@@ -5,16 +5,17 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use toml::Value;
 
+use super::candidates::warn_of_searched_keys;
+use super::evaluation::attempt;
 use super::evaluator::Evaluator;
 use super::grid::{Grid, Settings};
 use super::load_axis::LoadAxis;
 use super::result::SweepResult;
-use super::search::warn_of_searched_keys;
 use super::store::Store;
 use crate::error::{Error, Locate, Result};
 use crate::metrics::Keep;
 use crate::out_dir::OutDir;
-use crate::scenario::{Scenario, ScenarioBuilder, check_key};
+use crate::scenario::{ScenarioBuilder, check_key};
 use crate::workload::Workload;
 
 /// A scenario with settings to vary. It starts from the scenario's own `[sweep]` table, and runs on all cores.
@@ -66,7 +67,7 @@ impl Sweep {
         self.option("seeds", seeds.into())
     }
 
-    /// Finds at each point the most load that meets the SLO.
+    /// Finds at each point the most load that is kept up within the SLO, on runs as long as that takes.
     pub fn max_load(self, axis: LoadAxis) -> Self {
         let name = Value::try_from(axis).expect("a unit variant is a string");
         self.option("max_load", name)
@@ -92,7 +93,8 @@ impl Sweep {
     }
 
     /// Simulates every point. One that cannot be deployed or run has the reason as its result. If not one point's
-    /// scenario can be [built](ScenarioBuilder::build), that is an error, as is a name with which none can.
+    /// scenario can be [built](ScenarioBuilder::build), that is an error, as is a name with which none can, and a file
+    /// that cannot be read or written.
     pub fn run(&self) -> Result<SweepResult> {
         self.evaluator()?.run(|_| true)
     }
@@ -104,6 +106,7 @@ impl Sweep {
 
     pub(super) fn evaluator(&self) -> Result<Evaluator> {
         let mut base = self.scenario.clone();
+        base.document.inputs.keep();
         let grid = Grid::take_from(&mut base.document)?;
         if grid.gpus.is_some() {
             warn_of_searched_keys(&base.document);
@@ -122,11 +125,10 @@ impl Sweep {
 
 /// A mistake that every point has is the scenario's.
 fn check_common_settings(evaluator: &Evaluator) -> Result<()> {
-    let scenario = first_valid_scenario(evaluator, &evaluator.grid.points)?;
+    let points = &evaluator.grid.points;
+    let scenario = first_valid(points, |settings| evaluator.scenario(settings))?;
     check_names(evaluator)?;
-    if !evaluator.grid.varies_section("workload") {
-        Workload::new(&scenario)?;
-    }
+    first_valid(points, |settings| evaluator.workload(settings))?;
     if evaluator.grid.max_load == Some(LoadAxis::Users) && !scenario.classes.is_empty() {
         Workload::new(&scenario)?.with_clients(1)?;
     }
@@ -137,7 +139,7 @@ fn check_common_settings(evaluator: &Evaluator) -> Result<()> {
     Ok(())
 }
 
-/// A name, such as a policy's, with which no point can be built is misspelt, and no infeasible setting.
+/// A name, such as a policy's or a trace's, with which no point can be built is misspelt, and no infeasible setting.
 fn check_names(evaluator: &Evaluator) -> Result<()> {
     let mut points_by_name: BTreeMap<(&str, &str), Vec<&Settings>> = BTreeMap::new();
     for settings in &evaluator.grid.points {
@@ -150,20 +152,28 @@ fn check_names(evaluator: &Evaluator) -> Result<()> {
             }
         }
     }
-    for points in points_by_name.into_values() {
-        first_valid_scenario(evaluator, points).at("[sweep]")?;
+    for ((key, _), points) in points_by_name {
+        let points = || points.iter().copied();
+        first_valid(points(), |settings| evaluator.scenario(settings)).at("[sweep]")?;
+        // This also reads each trace before the threads would all ask for it at once.
+        if key.starts_with("workload.") {
+            first_valid(points(), |settings| evaluator.workload(settings)).at("[sweep]")?;
+        }
     }
     Ok(())
 }
 
-/// If there is none, the first point's error.
-fn first_valid_scenario<'a>(
-    evaluator: &Evaluator,
+/// What `load` gives for the first point that has no error. If there is none, the first point's error.
+fn first_valid<'a, T>(
     points: impl IntoIterator<Item = &'a Settings>,
-) -> Result<Scenario> {
-    let mut scenarios = points
-        .into_iter()
-        .map(|settings| evaluator.scenario(settings));
-    let first = scenarios.next().expect("a sweep has a point");
-    first.or_else(|error| scenarios.find_map(Result::ok).ok_or(error))
+    load: impl Fn(&Settings) -> Result<T>,
+) -> Result<T> {
+    let mut first_error = None;
+    for settings in points {
+        match attempt(|| load(settings))? {
+            Ok(loaded) => return Ok(loaded),
+            Err(error) => first_error.get_or_insert(error),
+        };
+    }
+    Err(first_error.expect("a sweep has a point"))
 }

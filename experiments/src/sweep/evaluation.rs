@@ -1,56 +1,83 @@
-//! Evaluates a point of a sweep, so that no fault in it ends the sweep.
+//! Evaluates a point of a sweep. A fault of its scenario makes it infeasible, and one of the machine ends the sweep.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::evaluator::{Evaluator, Purpose};
 use super::grid::Settings;
-use super::max_load::LoadSearch;
+use super::load_axis::LoadAxis;
 use super::point::{Point, PointResult};
-use crate::error::{Error, Result};
+use super::trial::Trial;
+use crate::error::{Error, ErrorKind, Result};
+use crate::parallel;
 use crate::workload::Workload;
 
 impl Evaluator {
-    /// With `to_beat`, the most load is looked for only if the SLO holds at about that one. A fault in a point, even a
-    /// panic in the user's policy, makes it infeasible and no more.
-    pub(super) fn evaluate(&self, settings: &Settings, to_beat: Option<f64>) -> Point {
-        let result = catching_panics(|| self.try_evaluate(settings, to_beat));
-        tracing::debug!(
-            feasible = result.is_ok(),
-            "evaluated {}",
-            toml::Value::from(settings.clone())
-        );
-        Point {
-            settings: settings.clone(),
-            result,
-            pareto: false,
-            tied: false,
-        }
+    pub(super) fn evaluate(&self, settings: &Settings) -> Result<Point> {
+        let result = attempt(|| self.try_evaluate(settings))?;
+        Ok(Point::new(settings, result))
     }
 
     /// A point's result with its ranges. `None` if its most load was not found, or a further simulation fails.
-    pub(super) fn with_ranges(&self, point: &Point) -> Option<PointResult> {
-        let axis = self.grid.max_load?;
-        let max_load = point.max_load()?;
-        catching_panics(|| LoadSearch::new(self, axis, &point.settings)?.with_ranges(max_load)).ok()
+    pub(super) fn with_ranges(&self, point: &Point) -> Result<Option<PointResult>> {
+        let Some((axis, capacity)) = self.grid.max_load.zip(point.capacity()) else {
+            return Ok(None);
+        };
+        Ok(attempt(|| self.trial(axis, &point.settings)?.with_ranges(capacity))?.ok())
     }
 
     /// The load from which another candidate ties with this one. `None` if its most load was not found.
-    pub(super) fn tying_load(&self, point: &Point) -> Option<f64> {
-        let axis = self.grid.max_load?;
-        let max_load = point.max_load()?;
-        let find = || Ok(LoadSearch::new(self, axis, &point.settings)?.tying_load(max_load));
-        Some(catching_panics(find).unwrap_or(max_load))
+    pub(super) fn tying_load(&self, point: &Point) -> Result<Option<f64>> {
+        let Some((axis, capacity)) = self.grid.max_load.zip(point.capacity()) else {
+            return Ok(None);
+        };
+        let load = attempt(|| self.trial(axis, &point.settings)?.tying_load(capacity))?;
+        Ok(load.ok().or(point.max_load()))
     }
 
-    fn try_evaluate(&self, settings: &Settings, to_beat: Option<f64>) -> Result<PointResult> {
+    pub(super) fn trial(&self, axis: LoadAxis, settings: &Settings) -> Result<Trial<'_>> {
+        let deployment = self.deploy(settings)?;
+        let workload = Workload::new(&deployment.scenario)?;
+        Ok(Trial::new(self, axis, deployment, workload))
+    }
+
+    fn try_evaluate(&self, settings: &Settings) -> Result<PointResult> {
         if let Some(axis) = self.grid.max_load {
-            return LoadSearch::new(self, axis, settings)?.unless_beaten(to_beat);
+            return self.trial(axis, settings)?.at_max_load();
         }
         let deployment = self.deploy(settings)?;
         let workload = Workload::new(&deployment.scenario)?;
-        self.simulate_seeds(&deployment, &workload, Purpose::Result)
+        self.simulate_seeds(&deployment, &workload, 1, Purpose::Result)
     }
+}
+
+/// Whether an error is the machine's, as with a file that cannot be read or written. The same point might run elsewhere.
+pub(super) fn ends_the_sweep(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::Io { .. } | ErrorKind::External(_))
+}
+
+/// The outer error ends the sweep. The inner one is the point's own, even a panic in the user's policy.
+pub(super) fn attempt<T>(work: impl FnOnce() -> Result<T>) -> Result<Result<T>> {
+    match catching_panics(work) {
+        Err(error) if ends_the_sweep(&error) => Err(error),
+        result => Ok(result),
+    }
+}
+
+/// The result of `work` for each item, on all cores. After an error, no further item is begun.
+pub(super) fn try_map<T: Sync, R: Send + Sync>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let has_failed = AtomicBool::new(false);
+    let results = parallel::map(items, |item| {
+        if has_failed.load(Ordering::Relaxed) {
+            return None;
+        }
+        Some(work(item).inspect_err(|_| has_failed.store(true, Ordering::Relaxed)))
+    });
+    results.into_iter().flatten().collect()
 }
 
 fn catching_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {

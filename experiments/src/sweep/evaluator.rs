@@ -1,5 +1,10 @@
 //! Simulates one point of a sweep at one load, over its seeds.
 
+use std::hash::Hash;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use super::grid::{Grid, Settings};
 use super::point::PointResult;
 use super::store::Store;
@@ -15,8 +20,8 @@ const SEED_MASK: u64 = i64::MAX as u64;
 /// What a simulation is for.
 #[derive(Clone, Copy, PartialEq, Hash)]
 pub(super) enum Purpose {
-    /// A step of a search for the most load.
-    Probe,
+    /// A point's figures alone, by which it is ranked.
+    Ranking,
     /// A point's result, which gets its interval and its evidence.
     Result,
 }
@@ -32,6 +37,13 @@ pub(super) struct Evaluator {
     pub(super) is_merging: bool,
 }
 
+/// What one simulation runs.
+pub(super) struct Case {
+    pub(super) deployment: Deployment,
+    pub(super) workload: Workload,
+    lengthened_by: u32,
+}
+
 /// `base` with a point's settings.
 pub(super) fn scenario_at(base: &ScenarioBuilder, settings: &Settings) -> Result<Scenario> {
     let mut builder = base.clone();
@@ -44,6 +56,10 @@ pub(super) fn scenario_at(base: &ScenarioBuilder, settings: &Settings) -> Result
 impl Evaluator {
     pub(super) fn scenario(&self, settings: &Settings) -> Result<Scenario> {
         scenario_at(&self.base, settings).inspect(Scenario::warn_of_unused_keys)
+    }
+
+    pub(super) fn workload(&self, settings: &Settings) -> Result<Workload> {
+        Workload::new(&self.scenario(settings)?)
     }
 
     /// In a search, a deployment must also keep within the search's GPUs.
@@ -61,19 +77,18 @@ impl Evaluator {
         }
     }
 
+    /// With the workload lengthened so many `times`.
     pub(super) fn simulate_seeds(
         &self,
         deployment: &Deployment,
         workload: &Workload,
+        times: u32,
         purpose: Purpose,
     ) -> Result<PointResult> {
-        let first_seed = workload.settings().seed;
-        let mut deployment = deployment.clone();
         let mut runs = Vec::new();
         for nth in 0..self.grid.seeds {
-            let workload = workload.with_seed(first_seed.wrapping_add(nth.into()) & SEED_MASK)?;
-            deployment.scenario.workload = workload.settings().clone();
-            runs.push(self.simulate_or_recall(&deployment, &workload, purpose)?);
+            let case = self.case(deployment, workload, nth, times)?;
+            runs.push(self.simulate_or_recall(&case, purpose)?);
         }
         if purpose == Purpose::Result {
             for run in &runs {
@@ -84,36 +99,78 @@ impl Evaluator {
             runs,
             max_load: None,
             max_load_interval: None,
+            lengthened_by: times,
+            capacity: None,
         })
     }
 
-    fn simulate_or_recall(
+    /// On the `nth` seed, with the workload lengthened so many `times`.
+    pub(super) fn case(
         &self,
         deployment: &Deployment,
         workload: &Workload,
-        purpose: Purpose,
-    ) -> Result<Run> {
-        let simulate = || {
-            let mut run = simulate_quietly(deployment, workload, self.keep)?;
-            if purpose == Purpose::Result {
-                annotate(&mut run.summary, deployment, workload)?;
-            }
-            Ok(run)
-        };
+        nth: u32,
+        times: u32,
+    ) -> Result<Case> {
+        let seed = workload.settings().seed.wrapping_add(nth.into()) & SEED_MASK;
+        let workload = workload.with_seed(seed)?;
+        let mut deployment = deployment.clone();
+        deployment.scenario.workload = workload.settings().clone();
+        Ok(Case {
+            deployment,
+            workload: workload.lengthened(times),
+            lengthened_by: times,
+        })
+    }
+
+    /// What `simulate` gives, or has given before for this case and `purpose`.
+    pub(super) fn recall_or<T: Serialize + DeserializeOwned>(
+        &self,
+        case: &Case,
+        purpose: impl Hash,
+        simulate: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let Some(store) = &self.store else {
             return simulate();
         };
-        let file_name = store.file_name(&deployment.scenario, workload, purpose)?;
-        // The store has no records, and its names cannot tell whether a closure's data has changed.
-        let may_be_stale = deployment.scenario.uses_closures() && !self.is_merging;
-        if self.keep == Keep::Summary
-            && !may_be_stale
-            && let Some(summary) = store.read(&file_name)
-        {
-            return Ok(Run::from_summary(summary));
+        let file_name = case.file_name(store, purpose)?;
+        // The store's names cannot tell whether a closure's data has changed.
+        let may_be_stale = case.deployment.scenario.uses_closures() && !self.is_merging;
+        if !may_be_stale && let Some(result) = store.read(&file_name) {
+            return Ok(result);
         }
-        let run = simulate()?;
-        store.write(&file_name, &run.summary)?;
-        Ok(run)
+        let result = simulate()?;
+        store.write(&file_name, &result)?;
+        Ok(result)
+    }
+
+    fn simulate_or_recall(&self, case: &Case, purpose: Purpose) -> Result<Run> {
+        let simulate = || -> Result<Run> {
+            let mut run = simulate_quietly(&case.deployment, &case.workload, self.keep)?;
+            if purpose == Purpose::Result {
+                annotate(&mut run.summary, &case.deployment, &case.workload)?;
+            }
+            Ok(run)
+        };
+        // The store has no records, so a run that keeps them is always simulated.
+        match &self.store {
+            Some(_) if self.keep == Keep::Summary => {
+                let summary = self.recall_or(case, purpose, || Ok(simulate()?.summary))?;
+                Ok(Run::from_summary(summary))
+            }
+            Some(store) => {
+                let run = simulate()?;
+                store.write(&case.file_name(store, purpose)?, &run.summary)?;
+                Ok(run)
+            }
+            None => simulate(),
+        }
+    }
+}
+
+impl Case {
+    fn file_name(&self, store: &Store, purpose: impl Hash) -> Result<String> {
+        let scenario = &self.deployment.scenario;
+        store.file_name(scenario, &self.workload, (purpose, self.lengthened_by))
     }
 }

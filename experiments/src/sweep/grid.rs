@@ -98,12 +98,6 @@ impl Grid {
         Ok(grid)
     }
 
-    /// Whether any point sets a key of this section.
-    pub(super) fn varies_section(&self, section: &str) -> bool {
-        let mut keys = self.points.iter().flat_map(Settings::keys);
-        keys.any(|key| key.split('.').next() == Some(section))
-    }
-
     /// Every name that a point gives to this key of `[engine]`, `[prefill]` or `[decode]`.
     fn names_for(&self, key: &str) -> BTreeSet<String> {
         let suffix = format!(".{key}");

@@ -54,6 +54,15 @@ impl LoadAxis {
         }
     }
 
+    /// The first rung with a higher load.
+    pub(super) fn rung_above(self, rung: i32) -> i32 {
+        let mut above = rung + 1;
+        while self.load_at(above) == self.load_at(rung) {
+            above += 1;
+        }
+        above
+    }
+
     /// The middle one of the rungs whose load lies strictly between those of `low` and `high`.
     pub(super) fn rung_between(self, low: i32, high: i32) -> Option<i32> {
         let is_between = |&rung: &i32| {

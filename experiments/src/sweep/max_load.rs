@@ -1,151 +1,167 @@
-//! The most load that one deployment takes within the SLO, and how sure that figure is.
+//! The most load that one deployment keeps up within the SLO, and how sure that figure is.
 
-use super::evaluator::{Evaluator, Purpose};
-use super::grid::Settings;
-use super::load_axis::{LoadAxis, rung_of};
+use std::collections::HashMap;
+
+use super::evaluation::ends_the_sweep;
+use super::evaluator::Purpose;
+use super::ladder::{Reach, highest_rung_taken};
+use super::load_axis::rung_of;
 use super::point::PointResult;
+use super::run_length::Effort;
+use super::trial::{Taken, Trial};
 use crate::error::{Error, Result};
-use crate::scenario::Deployment;
 use crate::twins::{Assessment, from_track_record};
-use crate::workload::Workload;
 
-// The search for the most load starts here, climbs by one factor and falls by the other, and then bisects.
+/// Where the search starts if the cost model gives no hint.
 const FIRST_LOAD: f64 = 8.0;
-const CLIMB_FACTOR: f64 = 2.0;
-const FALL_FACTOR: f64 = 8.0;
-/// A candidate that misses the SLO this many rungs below the best load so far is given up.
-const RUNGS_OF_DOUBT: i32 = 2;
+/// Deployments usually take about this share of the cost model's ceiling.
+const USUAL_SHARE_OF_CEILING: f64 = 0.4;
+// The first strides, in rungs: from a guess, and from the load of a like search.
+pub(super) const STRIDE_FROM_GUESS: i32 = 16;
+pub(super) const STRIDE_FROM_NEARBY: i32 = 4;
+const REQUESTS_FOR_A_MEDIAN: f64 = 20.0;
 /// A candidate ties with the winner only if it takes this share of its load.
 const MIN_TYING_SHARE: f64 = 0.75;
 
-/// One point of a sweep, with a load to turn up.
-pub(super) struct LoadSearch<'a> {
-    evaluator: &'a Evaluator,
-    axis: LoadAxis,
-    deployment: Deployment,
-    workload: Workload,
+/// A deployment's most load.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Capacity {
+    rung: i32,
+    /// What short runs made of it. The ends of its range are found with such runs, and taken relative to this.
+    rough_rung: i32,
+    pub(super) taken: Taken,
 }
 
-impl<'a> LoadSearch<'a> {
-    pub(super) fn new(
-        evaluator: &'a Evaluator,
-        axis: LoadAxis,
-        settings: &Settings,
-    ) -> Result<Self> {
-        let deployment = evaluator.deploy(settings)?;
-        Ok(Self {
-            workload: Workload::new(&deployment.scenario)?,
-            evaluator,
-            axis,
-            deployment,
-        })
+impl Trial<'_> {
+    /// The runs at the most load. Short runs find the neighbourhood, and long ones the rung. The way there depends on
+    /// nothing but this deployment, so a search and a plain sweep give it the same load.
+    pub(super) fn at_max_load(&self) -> Result<PointResult> {
+        let rough_rung = match self.rough_reach(self.first_guess(), STRIDE_FROM_GUESS)? {
+            Reach::Rung(rung) => rung,
+            reach => return Err(self.has_no_max_load(reach)?),
+        };
+        let mut taken_at = HashMap::new();
+        let reach = highest_rung_taken(self.axis, rough_rung, 1, |rung| {
+            let taken = self.take(rung, Effort::FULL, None)?;
+            taken_at.extend(taken.map(|taken| (rung, taken)));
+            Ok(taken.is_some())
+        })?;
+        let Reach::Rung(rung) = reach else {
+            return Err(self.has_no_max_load(reach)?);
+        };
+        let capacity = Capacity {
+            rung,
+            rough_rung,
+            taken: taken_at[&rung],
+        };
+        self.runs_at(capacity, Purpose::Ranking)
     }
 
-    /// The runs at the most load. With `to_beat`, that is looked for only if the SLO holds at about that one.
-    pub(super) fn unless_beaten(&self, to_beat: Option<f64>) -> Result<PointResult> {
-        if let Some(load) = to_beat {
-            let result = self.simulate_at(&self.deployment, rung_of(load) - RUNGS_OF_DOUBT)?;
-            if !self.meets_slo(&result) {
-                return Ok(result);
-            }
-        }
-        self.find_max_load(&self.deployment, FIRST_LOAD)
-    }
-
-    /// The runs at `max_load` with their intervals, and that load's own range.
-    pub(super) fn with_ranges(&self, max_load: f64) -> Result<PointResult> {
-        let loaded = self.axis.apply(&self.workload, max_load)?;
-        let mut result =
-            self.evaluator
-                .simulate_seeds(&self.deployment, &loaded, Purpose::Result)?;
-        result.max_load = Some(max_load);
+    /// The runs at `capacity` with their intervals, and that load's own range.
+    pub(super) fn with_ranges(&self, capacity: Capacity) -> Result<PointResult> {
+        let mut result = self.runs_at(capacity, Purpose::Result)?;
+        let max_load = self.axis.load_at(capacity.rung);
         let summary = &result.runs[0].summary;
-        let assessment = Assessment::of(&self.deployment, &loaded);
+        let assessment = Assessment::of(
+            &self.deployment,
+            &self.axis.apply(&self.workload, max_load)?,
+        );
         if let Some(evidence) = &summary.evidence
             && summary.interval.is_some()
             && let Some(errors) = assessment.errors(evidence.grade)
         {
             let [fast, slow] = errors
                 .tpot
-                .map(|factor| self.max_load_if_slowed(factor, max_load));
-            result.max_load_interval = Some([slow.min(max_load), fast.max(max_load)]);
+                .map(|factor| self.max_load_if_slowed(factor, capacity));
+            let ends = slow?.zip(fast?);
+            result.max_load_interval =
+                ends.map(|(slow, fast)| [slow.min(max_load), fast.max(max_load)]);
         }
         Ok(result)
     }
 
-    /// The load from which another layout cannot be told from this one, which takes `max_load`. Layouts of one model
-    /// share most of their error, so that is nearer than the end of its range.
-    pub(super) fn tying_load(&self, max_load: f64) -> f64 {
+    /// The load from which another layout cannot be told from this one. Layouts of one model share most of their
+    /// error, so that is nearer than the end of its range.
+    pub(super) fn tying_load(&self, capacity: Capacity) -> Result<f64> {
+        let max_load = self.axis.load_at(capacity.rung);
         let scenario = &self.deployment.scenario;
         match from_track_record(scenario.profile(), |record| record.between_layouts) {
             Some(factor) if scenario.wants_interval() && !scenario.has_own_step_cost() => {
+                let slowed = self
+                    .max_load_if_slowed(factor, capacity)?
+                    .unwrap_or(max_load);
                 // Layouts that are all at the edge of the SLO still differ if one takes far less.
-                self.max_load_if_slowed(factor, max_load)
-                    .clamp(MIN_TYING_SHARE * max_load, max_load)
+                Ok(slowed.clamp(MIN_TYING_SHARE * max_load, max_load))
             }
-            _ => max_load,
+            _ => Ok(max_load),
         }
     }
 
-    /// 0 if the SLO is then missed at any load.
-    fn max_load_if_slowed(&self, factor: f64, near_load: f64) -> f64 {
-        let found = self.find_max_load(&self.deployment.slowed_by(factor), near_load);
-        found.ok().and_then(|result| result.max_load).unwrap_or(0.0)
+    pub(super) fn rough_reach(&self, start: i32, first_stride: i32) -> Result<Reach> {
+        highest_rung_taken(self.axis, start, first_stride, |rung| {
+            Ok(self.take(rung, Effort::ROUGH, None)?.is_some())
+        })
     }
 
-    fn simulate_at(&self, deployment: &Deployment, rung: i32) -> Result<PointResult> {
-        let loaded = self.axis.apply(&self.workload, self.axis.load_at(rung))?;
-        self.evaluator
-            .simulate_seeds(deployment, &loaded, Purpose::Probe)
-    }
-
-    fn meets_slo(&self, result: &PointResult) -> bool {
-        let attainment = result.lowest_slo_attainment();
-        attainment.is_some_and(|share| share >= self.evaluator.grid.attainment)
-    }
-
-    fn find_max_load(&self, deployment: &Deployment, first_load: f64) -> Result<PointResult> {
-        let axis = self.axis;
-        // Fall until the SLO is met.
-        let mut lowest_missed = None;
-        let mut highest_met = rung_of(first_load);
-        let mut best = self.simulate_at(deployment, highest_met)?;
-        while !self.meets_slo(&best) {
-            if highest_met == axis.lowest_rung() {
-                return Err(misses_at_any_load(&best));
-            }
-            lowest_missed = Some(highest_met);
-            highest_met = (highest_met - rung_of(FALL_FACTOR)).max(axis.lowest_rung());
-            best = self.simulate_at(deployment, highest_met)?;
+    pub(super) fn first_guess(&self) -> i32 {
+        match self.max_request_rate() {
+            Some(rate) => rung_of(USUAL_SHARE_OF_CEILING * rate / self.workload.mean_turns()),
+            None => rung_of(FIRST_LOAD),
         }
-        // Climb until it is missed, and bisect.
-        while let Some(rung) = next_rung(axis, highest_met, lowest_missed) {
-            let result = self.simulate_at(deployment, rung)?;
-            if self.meets_slo(&result) {
-                highest_met = rung;
-                best = result;
-            } else {
-                lowest_missed = Some(rung);
+    }
+
+    /// 0 if the SLO is then missed at any load, and `None` if there is then no most load.
+    fn max_load_if_slowed(&self, factor: f64, capacity: Capacity) -> Result<Option<f64>> {
+        let deployment = self.deployment.slowed_by(factor);
+        let slowed = Trial::new(self.evaluator, self.axis, deployment, self.workload.clone());
+        let start = capacity.rough_rung - rung_of(factor);
+        match slowed.rough_reach(start, STRIDE_FROM_NEARBY) {
+            Ok(Reach::Rung(rung)) => {
+                let load = |rung| self.axis.load_at(rung);
+                let ratio = load(rung) / load(capacity.rough_rung);
+                Ok(Some(load(rung_of(ratio * load(capacity.rung)))))
             }
+            Ok(Reach::Nothing) => Ok(Some(0.0)),
+            Err(error) if ends_the_sweep(&error) => Err(error),
+            Ok(Reach::Everything) | Err(_) => Ok(None),
         }
-        best.max_load = Some(axis.load_at(highest_met));
-        Ok(best)
     }
-}
 
-/// `None` once the most load is known.
-fn next_rung(axis: LoadAxis, highest_met: i32, lowest_missed: Option<i32>) -> Option<i32> {
-    match lowest_missed {
-        Some(lowest_missed) => axis.rung_between(highest_met, lowest_missed),
-        None if highest_met == axis.highest_rung() => None,
-        None => Some((highest_met + rung_of(CLIMB_FACTOR)).min(axis.highest_rung())),
+    fn runs_at(&self, capacity: Capacity, purpose: Purpose) -> Result<PointResult> {
+        let max_load = self.axis.load_at(capacity.rung);
+        let workload = self.axis.apply(&self.workload, max_load)?;
+        let times = capacity.taken.lengthened_by;
+        let mut result =
+            self.evaluator
+                .simulate_seeds(&self.deployment, &workload, times, purpose)?;
+        result.max_load = Some(max_load);
+        result.lengthened_by = times;
+        result.capacity = Some(capacity);
+        Ok(result)
     }
-}
 
-fn misses_at_any_load(at_lowest: &PointResult) -> Error {
-    let ttft = at_lowest.mean(|summary| summary.median_ttft_ms);
-    let tpot = at_lowest.mean(|summary| summary.median_tpot_ms);
-    Error::no_result(format!(
-        "it misses the SLO at any load: alone, a request has a TTFT of {ttft:.0} ms and a TPOT of {tpot:.1} ms"
-    ))
+    /// The reason, for a search that has ended at either end of the ladder.
+    fn has_no_max_load(&self, reach: Reach) -> Result<Error> {
+        if reach == Reach::Everything {
+            let highest = self.axis.load_at(self.axis.highest_rung());
+            return Ok(Error::no_result(format!(
+                "it has no most load: it still meets the SLO at a load of {highest:.0}, where the search ends; tighten [slo]"
+            )));
+        }
+        let lowest = self.axis.load_at(self.axis.lowest_rung());
+        let workload = self.axis.apply(&self.workload, lowest)?;
+        // A duration at the lowest rate may have no request at all.
+        let times = match workload.expected_requests() {
+            0.0 => 1,
+            requests => (REQUESTS_FOR_A_MEDIAN / requests).ceil() as u32,
+        };
+        let alone =
+            self.evaluator
+                .simulate_seeds(&self.deployment, &workload, times, Purpose::Ranking)?;
+        let ttft = alone.mean(|summary| summary.median_ttft_ms);
+        let tpot = alone.mean(|summary| summary.median_tpot_ms);
+        Ok(Error::no_result(format!(
+            "it misses the SLO at any load: alone, a request has a TTFT of {ttft:.0} ms and a TPOT of {tpot:.1} ms"
+        )))
+    }
 }

@@ -1,18 +1,26 @@
 //! Many simulations of one scenario: a grid of settings, the most load within the SLO, or a search for the best
 //! deployment. Start from [`Sweep`].
 
+mod backlog;
 mod bound;
 mod builder;
+mod candidates;
 mod evaluation;
 mod evaluator;
 mod grid;
+mod ladder;
 mod load_axis;
 mod max_load;
+mod misses;
 mod point;
+mod probe;
 mod result;
+mod run_length;
 mod search;
 mod shards;
+mod sieve;
 mod store;
+mod trial;
 
 pub use builder::Sweep;
 pub use grid::Settings;

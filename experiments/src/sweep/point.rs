@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::grid::Settings;
+use super::max_load::Capacity;
 use crate::error::Result;
 use crate::metrics::{Interval, Run, Summary};
 
@@ -27,8 +28,26 @@ pub struct Point {
 }
 
 impl Point {
+    pub(super) fn new(settings: &Settings, result: Result<PointResult>) -> Self {
+        tracing::debug!(
+            feasible = result.is_ok(),
+            "evaluated {}",
+            toml::Value::from(settings.clone())
+        );
+        Self {
+            settings: settings.clone(),
+            result,
+            pareto: false,
+            tied: false,
+        }
+    }
+
     pub(super) fn max_load(&self) -> Option<f64> {
         self.result.as_ref().ok()?.max_load
+    }
+
+    pub(super) fn capacity(&self) -> Option<Capacity> {
+        self.result.as_ref().ok()?.capacity
     }
 }
 
@@ -38,10 +57,14 @@ impl Point {
 pub struct PointResult {
     /// One for each seed, and so at least one.
     pub runs: Vec<Run>,
-    /// The most load that meets the SLO, where that was looked for and found. The runs are at that load.
+    /// The most load that is kept up within the SLO, where that was looked for. The runs are at that load.
     pub max_load: Option<f64>,
     /// Where 80% of measurements of that load would fall. In a search only the best candidates have it.
     pub max_load_interval: Option<[f64; 2]>,
+    /// How many times as long as the scenario's workload the runs are. It is above 1 where it takes a longer run to
+    /// show that `max_load` can be kept up.
+    pub lengthened_by: u32,
+    pub(super) capacity: Option<Capacity>,
 }
 
 /// A mean over the seeds.
@@ -159,7 +182,7 @@ impl PointResult {
 }
 
 /// Exact where all values are the same, which their sum over their count need not be.
-fn mean(values: &[f64]) -> f64 {
+pub(super) fn mean(values: &[f64]) -> f64 {
     match values {
         [first, rest @ ..] if rest.iter().all(|value| value == first) => *first,
         _ => values.iter().sum::<f64>() / values.len() as f64,

@@ -3,13 +3,14 @@
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, HashMap};
 
+use super::evaluation::try_map;
 use super::evaluator::{Evaluator, scenario_at};
 use super::grid::Settings;
 use super::load_axis::LoadAxis;
 use super::point::{Point, PointResult};
 use crate::error::Result;
+use crate::progress;
 use crate::scenario::{Scenario, ScenarioBuilder};
-use crate::{parallel, progress};
 
 /// What a sweep found.
 #[derive(Debug)]
@@ -17,7 +18,7 @@ use crate::{parallel, progress};
 pub struct SweepResult {
     /// In the order of the grid, whose last axis varies fastest.
     pub points: Vec<Point>,
-    /// Candidates of a search that cannot win or tie, and so were not simulated.
+    /// Candidates of a search that cannot win or tie, and so were not simulated to the end.
     pub pruned: Vec<Settings>,
     /// What was turned up, if the most load was looked for.
     pub load_axis: Option<LoadAxis>,
@@ -41,15 +42,18 @@ impl Evaluator {
 
         let bar = progress::bar(selected.len() as u64, "points");
         let is_search = self.grid.gpus.is_some();
-        let (points, pruned) = if is_search && !self.grid.exhaustive {
-            self.search(&selected, &bar)
-        } else {
-            let points = parallel::map(&selected, |settings| {
-                let point = self.evaluate(settings, None);
-                bar.inc(1);
-                point
-            });
-            (points, Vec::new())
+        let (points, pruned) = match self.grid.max_load {
+            Some(axis) if is_search && !self.grid.exhaustive => {
+                self.search(axis, &selected, &bar)?
+            }
+            _ => {
+                let points = try_map(&selected, |settings| {
+                    let point = self.evaluate(settings);
+                    bar.inc(1);
+                    point
+                })?;
+                (points, Vec::new())
+            }
         };
         let mut result = SweepResult {
             points,
@@ -61,36 +65,38 @@ impl Evaluator {
         };
         result.mark_pareto_front();
         if is_search {
-            self.mark_ties(&mut result);
+            self.mark_ties(&mut result)?;
         }
-        self.add_ranges(&mut result);
+        self.add_ranges(&mut result)?;
         Ok(result)
     }
 
-    fn mark_ties(&self, sweep: &mut SweepResult) {
+    fn mark_ties(&self, sweep: &mut SweepResult) -> Result<()> {
         let Some(winner) = sweep.winner_index() else {
-            return;
+            return Ok(());
         };
-        let Some(tying_load) = self.tying_load(&sweep.points[winner]) else {
-            return;
+        let Some(tying_load) = self.tying_load(&sweep.points[winner])? else {
+            return Ok(());
         };
         for (index, point) in sweep.points.iter_mut().enumerate() {
             point.tied = index != winner && point.max_load().is_some_and(|load| load >= tying_load);
         }
+        Ok(())
     }
 
     /// The ranges of the points whose most load was found. Each takes two more searches for that load.
-    fn add_ranges(&self, sweep: &mut SweepResult) {
+    fn add_ranges(&self, sweep: &mut SweepResult) -> Result<()> {
         let mut indices: Vec<usize> = sweep.ranked().iter().map(|&(index, _)| index).collect();
         if sweep.is_search {
             indices.truncate(SweepResult::LEADING_CANDIDATES);
         }
-        let results = parallel::map(&indices, |&index| self.with_ranges(&sweep.points[index]));
+        let results = try_map(&indices, |&index| self.with_ranges(&sweep.points[index]))?;
         for (index, result) in indices.into_iter().zip(results) {
             if let Some(result) = result {
                 sweep.points[index].result = Ok(result);
             }
         }
+        Ok(())
     }
 }
 
@@ -138,13 +144,10 @@ impl SweepResult {
         Some(best.0)
     }
 
-    /// The feasible points, with their places. Where the most load was looked for, only those for which it was found.
+    /// The feasible points, with their places.
     pub(crate) fn finished(&self) -> impl Iterator<Item = (usize, &PointResult)> {
-        self.points.iter().enumerate().filter_map(|(index, point)| {
-            let result = point.result.as_ref().ok()?;
-            let is_finished = self.load_axis.is_none() || result.max_load.is_some();
-            is_finished.then_some((index, result))
-        })
+        let numbered = self.points.iter().enumerate();
+        numbered.filter_map(|(index, point)| Some((index, point.result.as_ref().ok()?)))
     }
 
     /// Those in order of merit.
@@ -159,6 +162,12 @@ impl SweepResult {
         result
             .lowest_slo_attainment()
             .is_none_or(|share| share >= self.attainment)
+    }
+
+    /// Whether the scenario's rate is one of conversations.
+    pub(crate) fn counts_conversations(&self) -> bool {
+        let has = |key| self.base.document.get("workload", key).is_some();
+        has("turns") && !has("trace")
     }
 
     fn contenders(&self) -> impl Iterator<Item = (usize, &PointResult)> {

@@ -1,241 +1,223 @@
-//! The deployment of a given number of GPUs that takes the most load within the SLO.
-
-use std::collections::HashSet;
+//! Finds the candidate that takes the most load. Short runs pick a favourite, whose load is then measured in full. Any
+//! other is measured only if it takes nearly as much.
 
 use indicatif::ProgressBar;
-use twinfer_model::ModelSpec;
 
-use super::bound::max_request_rate;
+use super::evaluation::{attempt, try_map};
 use super::evaluator::Evaluator;
-use super::grid::{MAX_POINTS, Settings};
-use super::load_axis::LoadAxis;
+use super::grid::Settings;
+use super::ladder::{MAX_FALL_FACTOR, Reach};
+use super::load_axis::{LoadAxis, rung_of};
+use super::max_load::{STRIDE_FROM_GUESS, STRIDE_FROM_NEARBY};
 use super::point::Point;
-use crate::error::{Error, Result};
-use crate::parallel;
-use crate::scenario::{Document, Length, Scenario};
-use crate::workload::Workload;
+use super::run_length::Effort;
+use super::sieve::{Candidate, Sieve};
+use crate::error::Result;
 
-const DRAFT_COUNTS: [u32; 3] = [0, 1, 3];
-/// The most GPUs in a replica: a rack's worth.
-const MAX_REPLICA_GPUS: u32 = 64;
-/// The most ways in which the GPUs are split between two given kinds of replica.
-const MAX_SPLITS: u32 = 16;
 /// Candidates are simulated this many at a time, whatever the threads, so that these have no effect on the result.
-const CANDIDATES_PER_ROUND: usize = 8;
-/// The keys of `[engine]` that the search chooses.
-const SEARCHED_KEYS: [&str; 5] = [
-    "replicas",
-    "tensor_parallel_size",
-    "data_parallel_size",
-    "enable_expert_parallel",
-    "num_speculative_tokens",
-];
+const CANDIDATES_PER_ROUND: usize = 16;
+/// Loads this many rungs apart cannot be told from each other by one run.
+const RUNGS_OF_DOUBT: i32 = 2;
+/// The excess of misses at which a candidate is not the favourite. A mistake here only costs time.
+const MAX_EXCESS_OF_FAVOURITE: f64 = 4.0;
+/// The excess at which a candidate is ruled out, and how many times the leader's own that is at least. A burst or a cold
+/// cache gives the leader an excess too, from which it has recovered.
+const MAX_EXCESS: f64 = 7.0;
+const EXCESS_OVER_LEADERS: f64 = 1.5;
 
-/// How one replica is split over its GPUs.
-#[derive(Clone, Copy)]
-struct Layout {
-    tp: u32,
-    dp: u32,
-    ep: bool,
+/// What it takes to be measured in full.
+struct Bar<'a> {
+    best_load: f64,
+    rung: i32,
+    sieve: Sieve<'a>,
 }
 
-impl Layout {
-    fn gpus(self) -> u32 {
-        self.tp * self.dp
-    }
-
-    /// As many replicas of it as `gpus` hold, in a section of the scenario.
-    fn settings(self, section: &str, gpus: u32) -> Settings {
-        let replicas = (gpus / self.gpus()).max(1);
-        let mut settings = Settings::new();
-        settings.insert(format!("{section}.replicas"), replicas.into());
-        settings.insert(format!("{section}.tensor_parallel_size"), self.tp.into());
-        settings.insert(format!("{section}.data_parallel_size"), self.dp.into());
-        settings.insert(format!("{section}.enable_expert_parallel"), self.ep.into());
-        settings
-    }
-}
-
-/// TP and DP in powers of two. Without expert parallelism, replicas do what DP would.
-fn layouts_within(budget: u32, spec: &ModelSpec) -> Vec<Layout> {
-    let max_gpus = budget.clamp(1, MAX_REPLICA_GPUS);
-    let sizes: Vec<u32> = (0..=max_gpus.ilog2()).map(|power| 1 << power).collect();
-    let mut layouts = Vec::new();
-    for &tp in &sizes {
-        layouts.push(Layout {
-            tp,
-            dp: 1,
-            ep: false,
-        });
-        for &dp in &sizes {
-            let layout = Layout { tp, dp, ep: true };
-            if spec.moe.is_some() && (2..=max_gpus).contains(&layout.gpus()) {
-                layouts.push(layout);
-            }
-        }
-    }
-    layouts
-}
-
-fn draft_counts(spec: &ModelSpec) -> &'static [u32] {
-    if spec.mtp_layers > 0 {
-        &DRAFT_COUNTS
-    } else {
-        &[0]
-    }
-}
-
-/// Every pair of a prefill and a decode layout, with the `budget` split between them in whole replicas.
-fn disaggregated(layouts: &[Layout], budget: u32) -> Vec<Settings> {
-    let mut candidates = Vec::new();
-    for prefill in layouts {
-        for decode in layouts {
-            let unit = prefill.gpus().max(decode.gpus());
-            let stride = unit * (budget / unit).div_ceil(MAX_SPLITS).max(1);
-            // Each role needs a unit, so a budget of less than two gives no split.
-            for prefill_gpus in (unit..=budget.saturating_sub(unit)).step_by(stride as usize) {
-                let mut settings = prefill.settings("prefill", prefill_gpus);
-                settings.extend(decode.settings("decode", budget - prefill_gpus));
-                candidates.push(settings);
-            }
-        }
-    }
-    candidates
-}
-
-/// A layout's settings with the drafts and the grid's own point, which has the last word.
-fn complete(mut layout: Settings, drafts: u32, point: &Settings) -> Settings {
-    layout.insert("engine.num_speculative_tokens".into(), drafts.into());
-    layout.extend(point.clone());
-    layout
-}
-
-/// Says so where a value was set that the search then chooses itself.
-pub(super) fn warn_of_searched_keys(base: &Document) {
-    for key in SEARCHED_KEYS {
-        if base.is_overridden(&format!("engine.{key}")) {
-            tracing::warn!(
-                "the search chooses engine.{key}, so setting it has no effect; list it under [sweep] to fix it"
-            );
-        }
-    }
+struct Search<'a> {
+    evaluator: &'a Evaluator,
+    axis: LoadAxis,
+    /// `None` until a candidate has a most load.
+    bar: Option<Bar<'a>>,
+    /// For each candidate that was measured, or is infeasible.
+    points: Vec<Option<Point>>,
 }
 
 impl Evaluator {
-    /// Each point of the grid under each layout, combined and split, with and without drafts.
-    pub(super) fn candidates(&self, gpus: u32) -> Result<Vec<Settings>> {
-        let mut candidates = Vec::new();
-        for point in &self.grid.points {
-            match self.scenario(point) {
-                Ok(scenario) => candidates.extend(self.candidates_at(point, &scenario, gpus)),
-                // Its evaluation will say what is wrong with it.
-                Err(_) => candidates.push(point.clone()),
-            }
-            if candidates.len() > MAX_POINTS {
-                let message = format!(
-                    "the search has over {MAX_POINTS} candidates; sweep fewer values beside it"
-                );
-                return Err(Error::setting("sweep", message));
-            }
-        }
-        let mut seen = HashSet::new();
-        candidates.retain(|settings| seen.insert(sorted_text(settings)));
-        Ok(candidates)
-    }
-
-    fn candidates_at(&self, point: &Settings, scenario: &Scenario, gpus: u32) -> Vec<Settings> {
-        let budget = gpus / scenario.engine().pipeline_parallel_size.max(1);
-        let layouts = layouts_within(budget, scenario.model());
-        let mut candidates = Vec::new();
-        for &drafts in draft_counts(scenario.model()) {
-            // A layout that does not fit is listed once, and not in every pair.
-            let mut fitting = Vec::new();
-            for &layout in &layouts {
-                let combined = complete(layout.settings("engine", budget), drafts, point);
-                if self
-                    .scenario(&combined)
-                    .and_then(|scenario| scenario.deploy())
-                    .is_ok()
-                {
-                    fitting.push(layout);
-                }
-                candidates.push(combined);
-            }
-            for split in disaggregated(&fitting, budget) {
-                candidates.push(complete(split, drafts, point));
-            }
-        }
-        candidates
-    }
-
-    /// A load that the candidate cannot exceed. There is none where prefixes may be cached or lengths skewed, where the
-    /// step cost is the user's, or for users, whose number depends on latency too.
-    fn bound(&self, settings: &Settings) -> Result<f64> {
-        let deployment = self.deploy(settings)?;
-        let scenario = &deployment.scenario;
-        let workload = scenario.workload();
-        let may_hit_prefixes =
-            workload.trace.is_some() || workload.prefix_len.is_some() || workload.turns.is_some();
-        // The requests that miss the SLO may be the few that take most of the time.
-        let lengths = [&workload.input_len, &workload.output_len];
-        let is_drawn = |length: &Option<Length>| matches!(length, Some(Length::Drawn(_)));
-        let may_be_skewed = lengths.into_iter().any(is_drawn)
-            || workload.dataset.is_some()
-            || !workload.classes.is_empty();
-        let is_by_rate = self.grid.max_load == Some(LoadAxis::Rate);
-        if !is_by_rate || may_hit_prefixes || may_be_skewed || scenario.has_own_step_cost() {
-            return Ok(f64::MAX);
-        }
-        let lengths = Workload::new(scenario)?.mean_lengths();
-        Ok(max_request_rate(&deployment, lengths, self.grid.attainment))
-    }
-
-    /// Branch and bound. Returns the points that were evaluated, in the order of `candidates`, and the candidates
-    /// that were passed over because their bound is too low to tie with the best so far.
+    /// Returns the points that were evaluated, and the candidates that cannot win or tie, each in the order of `all`.
     pub(super) fn search(
         &self,
-        candidates: &[Settings],
-        bar: &ProgressBar,
-    ) -> (Vec<Point>, Vec<Settings>) {
-        // What cannot be bounded goes first, and its evaluation says what is wrong with it.
-        let bounds = parallel::map(candidates, |each| self.bound(each).unwrap_or(f64::INFINITY));
-        let mut most_promising_first: Vec<usize> = (0..candidates.len()).collect();
-        most_promising_first.sort_by(|&a, &b| bounds[b].total_cmp(&bounds[a]));
+        axis: LoadAxis,
+        all: &[Settings],
+        progress: &ProgressBar,
+    ) -> Result<(Vec<Point>, Vec<Settings>)> {
+        let mut search = Search {
+            evaluator: self,
+            axis,
+            bar: None,
+            points: all.iter().map(|_| None).collect(),
+        };
+        let candidates = search.deploy(all)?;
+        let mut most_promising_first = Vec::from_iter(&candidates);
+        most_promising_first.sort_by_key(|candidate| std::cmp::Reverse(candidate.first_guess));
+        progress.inc((all.len() - candidates.len()) as u64);
 
-        let mut evaluated: Vec<Option<Point>> = candidates.iter().map(|_| None).collect();
-        let mut pruned = Vec::new();
-        let mut best_load = 0.0;
-        let mut to_beat: Option<f64> = None;
-        for round in most_promising_first.chunks(CANDIDATES_PER_ROUND) {
-            let could_win = |&index: &usize| to_beat.is_none_or(|load| bounds[index] >= load);
-            let (hopeful, hopeless): (Vec<_>, Vec<_>) = round.iter().copied().partition(could_win);
-            pruned.extend(hopeless.iter().map(|&index| candidates[index].clone()));
-
-            let points = parallel::map(&hopeful, |&index| {
-                self.evaluate(&candidates[index], to_beat)
-            });
-            let load_of = |point: &Point| point.max_load().unwrap_or(0.0);
-            let best = points
-                .iter()
-                .max_by(|a, b| load_of(a).total_cmp(&load_of(b)));
-            if let Some(best) = best
-                && load_of(best) > best_load
-            {
-                best_load = load_of(best);
-                to_beat = self.tying_load(best);
-            }
-            for (index, point) in hopeful.into_iter().zip(points) {
-                evaluated[index] = Some(point);
-            }
-            bar.inc(round.len() as u64);
+        if let Some(favourite) = search.favourite(&most_promising_first)? {
+            most_promising_first.retain(|candidate| candidate.index != favourite.index);
+            search.measure(&[favourite])?;
+            progress.inc(1);
         }
-        (evaluated.into_iter().flatten().collect(), pruned)
+        for round in most_promising_first.chunks(CANDIDATES_PER_ROUND) {
+            search.measure(round)?;
+            progress.inc(round.len() as u64);
+        }
+
+        let unmeasured = all
+            .iter()
+            .zip(&search.points)
+            .filter(|(_, point)| point.is_none());
+        let pruned = unmeasured.map(|(settings, _)| settings.clone()).collect();
+        Ok((search.points.into_iter().flatten().collect(), pruned))
     }
 }
 
-fn sorted_text(settings: &Settings) -> Vec<String> {
-    let line = |(key, value)| format!("{key}={value}");
-    let mut lines: Vec<String> = settings.iter().map(line).collect();
-    lines.sort();
-    lines
+impl Search<'_> {
+    /// Those that cannot be deployed become infeasible points.
+    fn deploy<'c>(&mut self, all: &'c [Settings]) -> Result<Vec<Candidate<'c>>> {
+        let numbered = Vec::from_iter(all.iter().enumerate());
+        let attempts = try_map(&numbered, |&(index, settings)| {
+            attempt(|| {
+                Ok(Candidate::new(
+                    index,
+                    settings,
+                    &self.evaluator.trial(self.axis, settings)?,
+                ))
+            })
+        })?;
+        let mut candidates = Vec::new();
+        for (index, attempt) in attempts.into_iter().enumerate() {
+            match attempt {
+                Ok(candidate) => candidates.push(candidate),
+                Err(reason) => self.points[index] = Some(Point::new(&all[index], Err(reason))),
+            }
+        }
+        Ok(candidates)
+    }
+
+    /// The best by short runs. The load comes down from above, where runs are soon given up, until one takes it.
+    fn favourite<'c>(&self, candidates: &[&'c Candidate<'c>]) -> Result<Option<&'c Candidate<'c>>> {
+        let Some(first) = candidates.first() else {
+            return Ok(None);
+        };
+        let lowest = self.axis.lowest_rung();
+        let mut rung = first.first_guess.clamp(lowest, self.axis.highest_rung());
+        let mut stride = STRIDE_FROM_GUESS;
+        loop {
+            let favourite = self.best_from(candidates, rung)?;
+            if favourite.is_some() || rung == lowest {
+                return Ok(favourite);
+            }
+            rung = (rung - stride).max(lowest);
+            stride = (2 * stride).min(rung_of(MAX_FALL_FACTOR));
+        }
+    }
+
+    /// `None` if no candidate takes `rung`. Each that does raises the load at which the rest are tried.
+    fn best_from<'c>(
+        &self,
+        candidates: &[&'c Candidate<'c>],
+        mut rung: i32,
+    ) -> Result<Option<&'c Candidate<'c>>> {
+        let mut sieve = Sieve::new(self.evaluator, self.axis, MAX_EXCESS_OF_FAVOURITE);
+        let mut best = None;
+        for round in candidates.chunks(CANDIDATES_PER_ROUND) {
+            let mut takers = self.rough_takers(&mut sieve, round, rung)?;
+            while let Some(taker) = takers.pop() {
+                let trial = || self.evaluator.trial(self.axis, taker.settings);
+                let reach = attempt(|| trial()?.rough_reach(rung, STRIDE_FROM_NEARBY))?;
+                if let Ok(Reach::Rung(reached)) = reach {
+                    best = Some(taker);
+                    rung = self.axis.rung_above(reached + RUNGS_OF_DOUBT - 1);
+                    takers = self.rough_takers(&mut sieve, &takers, rung)?;
+                }
+            }
+        }
+        Ok(best)
+    }
+
+    /// Those that take `rung` in a short run, the one with the highest attainment last.
+    fn rough_takers<'c>(
+        &self,
+        sieve: &mut Sieve,
+        candidates: &[&'c Candidate<'c>],
+        rung: i32,
+    ) -> Result<Vec<&'c Candidate<'c>>> {
+        let hopeful = sieve.hopeful(candidates, rung)?;
+        let max_excess = Some(sieve.max_excess);
+        let results = try_map(&hopeful, |candidate| {
+            let trial = || self.evaluator.trial(self.axis, candidate.settings);
+            attempt(|| trial()?.take(rung, Effort::ROUGH, max_excess))
+        })?;
+        let mut takers = Vec::new();
+        for (candidate, result) in hopeful.into_iter().zip(results) {
+            if let Ok(Some(taken)) = result {
+                takers.push((candidate, taken.attainment));
+            }
+        }
+        takers.sort_by(|a, b| a.1.total_cmp(&b.1));
+        Ok(takers.into_iter().map(|(candidate, _)| candidate).collect())
+    }
+
+    /// Finds the most load of those that clear the bar, and raises it.
+    fn measure<'c>(&mut self, round: &[&'c Candidate<'c>]) -> Result<()> {
+        let hopeful = match &mut self.bar {
+            Some(bar) => bar.sieve.hopeful(round, bar.rung)?,
+            None => round.to_vec(),
+        };
+        let points = try_map(&hopeful, |candidate| self.point_unless_beaten(candidate))?;
+        let load_of = |point: &&Point| point.max_load().unwrap_or(0.0);
+        let best = points
+            .iter()
+            .flatten()
+            .max_by(|a, b| load_of(a).total_cmp(&load_of(b)));
+        if let Some(best) = best {
+            self.raise_bar(best)?;
+        }
+        for (candidate, point) in hopeful.into_iter().zip(points) {
+            self.points[candidate.index] = point;
+        }
+        Ok(())
+    }
+
+    fn point_unless_beaten(&self, candidate: &Candidate) -> Result<Option<Point>> {
+        let result = attempt(|| {
+            let trial = self.evaluator.trial(self.axis, candidate.settings)?;
+            if let Some(bar) = &self.bar
+                && trial
+                    .take(bar.rung, Effort::FULL, Some(bar.sieve.max_excess))?
+                    .is_none()
+            {
+                return Ok(None);
+            }
+            trial.at_max_load().map(Some)
+        })?;
+        Ok(result
+            .transpose()
+            .map(|result| Point::new(candidate.settings, result)))
+    }
+
+    fn raise_bar(&mut self, point: &Point) -> Result<()> {
+        let Some((load, capacity)) = point.max_load().zip(point.capacity()) else {
+            return Ok(());
+        };
+        if self.bar.as_ref().is_some_and(|bar| bar.best_load >= load) {
+            return Ok(());
+        }
+        let tying_load = self.evaluator.tying_load(point)?.unwrap_or(load);
+        let max_excess = MAX_EXCESS.max(EXCESS_OVER_LEADERS * capacity.taken.worst_excess);
+        self.bar = Some(Bar {
+            best_load: load,
+            rung: (rung_of(tying_load) - RUNGS_OF_DOUBT).max(self.axis.lowest_rung()),
+            sieve: Sieve::new(self.evaluator, self.axis, max_excess),
+        });
+        Ok(())
+    }
 }

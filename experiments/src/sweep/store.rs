@@ -3,8 +3,10 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::Path;
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
 use crate::error::{Error, Result};
-use crate::metrics::Summary;
 use crate::out_dir::OutDir;
 use crate::scenario::Scenario;
 use crate::workload::Workload;
@@ -57,13 +59,14 @@ impl Store {
     }
 
     /// `None` if the file is missing or damaged.
-    pub(super) fn read(&self, file_name: &str) -> Option<Summary> {
+    pub(super) fn read<T: DeserializeOwned>(&self, file_name: &str) -> Option<T> {
         let bytes = std::fs::read(self.runs.path().join(file_name)).ok()?;
         serde_json::from_slice(&bytes).ok()
     }
 
-    pub(super) fn write(&self, file_name: &str, summary: &Summary) -> Result<()> {
-        self.runs.write_json(file_name, &summary.to_json())?;
+    pub(super) fn write(&self, file_name: &str, result: &impl Serialize) -> Result<()> {
+        let json = serde_json::to_value(result).map_err(Error::malformed)?;
+        self.runs.write_json(file_name, &json)?;
         Ok(())
     }
 }

@@ -17,7 +17,7 @@ pub(crate) use evidence::{Assessment, from_track_record};
 pub(crate) use interval::annotate;
 pub use options::RunOptions;
 pub(crate) use options::warn_of_doubts;
-pub(crate) use playing::{simulate_observed, simulate_quietly};
+pub(crate) use playing::{simulate_for, simulate_observed, simulate_quietly};
 #[cfg(feature = "engine")]
 pub use real::*;
 pub use replay::{Mismatch, Replay, RunRecording, VllmReplay, VllmStep, replay};

@@ -32,6 +32,15 @@ pub(crate) fn simulate_observed(
     collect(deployment, workload, collector)
 }
 
+/// A simulation for `observer` alone, which may [end it early](Observer::is_done).
+pub(crate) fn simulate_for(
+    deployment: &Deployment,
+    workload: &Workload,
+    observer: &mut dyn Observer,
+) -> Result<()> {
+    play(deployment, &mut workload.arrivals(), observer).map(drop)
+}
+
 /// The figures that follow from the requests alone, which is cheaper than following every step and token.
 pub(super) fn simulate_requests(deployment: &Deployment, workload: &Workload) -> Result<Summary> {
     let mut tallies = Tallies::new(&deployment.scenario, 1);

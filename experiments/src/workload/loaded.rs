@@ -15,7 +15,7 @@ use crate::scenario::{Class, MeanLengths, Scenario, Slo, WorkloadSettings, resol
 pub struct Workload {
     settings: WorkloadSettings,
     /// The common trace or the workload without classes, and then each class that has requests of its own.
-    sources: Vec<Source>,
+    pub(super) sources: Vec<Source>,
     /// The classes whose requests are in the common trace.
     classes_in_trace: Vec<Class>,
     max_model_len: u32,
@@ -59,11 +59,7 @@ impl Workload {
     /// How many requests it sends. That is an estimate if conversations differ in length or a duration ends it, and 0
     /// if it depends on how fast they are served.
     pub fn num_requests(&self) -> u64 {
-        self.sources
-            .iter()
-            .map(Source::num_requests)
-            .sum::<f64>()
-            .round() as u64
+        self.expected_requests().round() as u64
     }
 
     /// Its clients, before the first has sent anything. Requests are numbered from 0 as they are sent.
@@ -117,6 +113,7 @@ impl Workload {
             settings.rate_multiplier = Some(rate / own_rate);
             for class in &mut settings.classes {
                 class.keys.remove("rate_multiplier");
+                class.keys.remove("max_concurrency");
             }
         })
     }
@@ -133,6 +130,16 @@ impl Workload {
             settings.rate_schedule = None;
             if settings.trace.is_some() {
                 settings.rate_multiplier = Some(f64::MAX);
+            }
+        })
+    }
+
+    /// With every answer cut to its first token.
+    pub(crate) fn prompts_only(&self) -> Result<Self> {
+        self.changed(|settings| {
+            settings.max_tokens = Some(1);
+            for class in &mut settings.classes {
+                class.keys.remove("max_tokens");
             }
         })
     }

@@ -6,6 +6,7 @@
 mod clients;
 mod habits;
 mod images;
+mod lengthened;
 mod list;
 mod loaded;
 mod population;

@@ -103,6 +103,12 @@ impl RateSchedule {
         self.0[started - 1].arrivals_by(time_s)
     }
 
+    pub(super) fn rate_at(&self, time_s: f64) -> f64 {
+        let started = self.0.partition_point(|stretch| stretch.start_s <= time_s);
+        let stretch = &self.0[started - 1];
+        stretch.rate + stretch.slope * (time_s - stretch.start_s)
+    }
+
     /// When so many arrivals are expected. `None` if the rate has fallen to 0 for good before that.
     pub(super) fn time_of(&self, arrivals: f64) -> Option<f64> {
         let started = self

@@ -22,6 +22,7 @@ mod simulate;
 mod slurm;
 mod studies;
 mod sweep;
+mod sweep_files;
 mod traces;
 mod uncertainty;
 mod validate;

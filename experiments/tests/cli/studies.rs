@@ -290,7 +290,8 @@ fn the_most_load_of_classes_keeps_their_mix() {
     let point = &sweep("vtc-study", options)["points"][0];
     let [flood, light] =
         ["flood", "light"].map(|name| number(&point["summary"]["classes"][name]["completed"]));
-    assert_near(&point["max_load"], (flood + light) / 30.0, 0.15);
+    let duration_s = 30.0 * number(&point["lengthened_by"]);
+    assert_near(&point["max_load"], (flood + light) / duration_s, 0.15);
     assert_near(&(flood / light).into(), 3.0, 0.25);
     assert_refused("sweep vtc-study --max-load users", &["classes", "rate"]);
 }

@@ -1,5 +1,6 @@
 //! The library, as programs call it. All but `twins` also run without the default features.
 
+mod capacity;
 mod evictions;
 mod layout;
 mod policies;

@@ -10,6 +10,7 @@ mod csv;
 mod json;
 mod loaded;
 mod public;
+mod repeated;
 mod rows;
 mod script;
 mod units;

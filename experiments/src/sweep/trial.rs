@@ -1,0 +1,217 @@
+//! Whether one deployment keeps up one load within the SLO.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashMap;
+
+use super::bound::max_request_rate;
+use super::evaluator::Evaluator;
+use super::load_axis::LoadAxis;
+use super::point::mean;
+use super::probe::{Probe, StopRule, probe};
+use super::run_length::{Effort, Queue, share_of_fewest_requests};
+use crate::error::{Error, Result};
+use crate::scenario::{Deployment, Slo};
+use crate::workload::Workload;
+
+/// No run is lengthened beyond this many requests.
+const MAX_LENGTHENED_REQUESTS: f64 = 1e7;
+/// Once users wait this many times as long as they are served, the batches are full, and more only join the queue.
+const SATURATED_WAIT: f64 = 2.0;
+
+/// A load that is kept up within the SLO.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Taken {
+    /// The runs that showed it were this many times as long as the workload.
+    pub(super) lengthened_by: u32,
+    pub(super) attainment: f64,
+    /// That of the worst seed.
+    pub(super) worst_excess: f64,
+}
+
+/// A probe for each seed. `None` if one was stopped.
+type Probes = Option<Vec<Probe>>;
+
+/// A deployment with a workload whose load can be turned up.
+pub(super) struct Trial<'a> {
+    pub(super) evaluator: &'a Evaluator,
+    pub(super) axis: LoadAxis,
+    pub(super) deployment: Deployment,
+    pub(super) workload: Workload,
+    /// By the bits of the load, and the lengthening.
+    probed: RefCell<HashMap<(u64, u32), Probes>>,
+    max_request_rate: OnceCell<f64>,
+}
+
+impl<'a> Trial<'a> {
+    pub(super) fn new(
+        evaluator: &'a Evaluator,
+        axis: LoadAxis,
+        deployment: Deployment,
+        workload: Workload,
+    ) -> Self {
+        Self {
+            evaluator,
+            axis,
+            deployment,
+            workload,
+            probed: RefCell::default(),
+            max_request_rate: OnceCell::new(),
+        }
+    }
+
+    /// By the cost model and the mean lengths. `None` for a step cost of the user's, and for users, whose number
+    /// depends on latency too.
+    pub(super) fn max_request_rate(&self) -> Option<f64> {
+        if self.axis == LoadAxis::Users || self.deployment.scenario.has_own_step_cost() {
+            return None;
+        }
+        let attainment = self.evaluator.grid.attainment;
+        let find = || max_request_rate(&self.deployment, self.workload.mean_lengths(), attainment);
+        Some(*self.max_request_rate.get_or_init(find))
+    }
+
+    /// Runs are lengthened until their queue is steady or diverges. With `max_excess`, a load is also given up when its
+    /// misses make it unlikely.
+    pub(super) fn take(
+        &self,
+        rung: i32,
+        effort: Effort,
+        max_excess: Option<f64>,
+    ) -> Result<Option<Taken>> {
+        let grid = &self.evaluator.grid;
+        let load = self.axis.load_at(rung);
+        let workload = self.axis.apply(&self.workload, load)?;
+        let mut times = effort.first_lengthening(&workload, grid.attainment, grid.seeds);
+        loop {
+            let Some(probes) = self.probes(&workload, load, times, max_excess)? else {
+                return Ok(None);
+            };
+            let attainment = lowest_attainment(&probes);
+            let is_telling = probes
+                .iter()
+                .all(|probe| share_of_fewest_requests(probe) >= 1.0);
+            if is_telling && attainment < grid.attainment {
+                return Ok(None);
+            }
+            let queues = probes
+                .iter()
+                .map(|probe| effort.judge_queue(probe, &workload));
+            match queues.fold(Queue::Steady, worse) {
+                Queue::Diverging => return Ok(None),
+                Queue::Unknown(factor) => times = longer(times, factor, &probes[0], &workload)?,
+                Queue::Steady => {
+                    self.check_users_are_limited(&probes[0])?;
+                    let excesses = probes.iter().map(|probe| probe.worst_excess);
+                    return Ok(Some(Taken {
+                        lengthened_by: times,
+                        attainment,
+                        worst_excess: excesses.fold(0.0, f64::max),
+                    }));
+                }
+            }
+        }
+    }
+
+    /// Whether a short run already has an excess of misses over `max_excess`, or a queue that plainly diverges.
+    pub(super) fn is_hopeless(&self, rung: i32, max_excess: f64) -> Result<bool> {
+        let grid = &self.evaluator.grid;
+        let workload = self.axis.apply(&self.workload, self.axis.load_at(rung))?;
+        let times = Effort::ROUGH.first_lengthening(&workload, grid.attainment, grid.seeds);
+        let rule = StopRule {
+            attainment: grid.attainment,
+            runs_to_fail: None,
+            max_excess: Some(max_excess),
+        };
+        Ok(self.probe_seeds(&workload, times, rule)?.is_none())
+    }
+
+    fn probes(
+        &self,
+        workload: &Workload,
+        load: f64,
+        times: u32,
+        max_excess: Option<f64>,
+    ) -> Result<Probes> {
+        let key = (load.to_bits(), times);
+        if let Some(probes) = self.probed.borrow().get(&key) {
+            return Ok(probes.clone());
+        }
+        let rule = StopRule {
+            attainment: self.evaluator.grid.attainment,
+            runs_to_fail: Some(self.evaluator.grid.seeds),
+            max_excess,
+        };
+        let probes = self.probe_seeds(workload, times, rule)?;
+        // A run that was given up might have recovered.
+        if probes.is_some() || max_excess.is_none() {
+            self.probed.borrow_mut().insert(key, probes.clone());
+        }
+        Ok(probes)
+    }
+
+    fn probe_seeds(&self, workload: &Workload, times: u32, rule: StopRule) -> Result<Probes> {
+        let mut probes = Vec::new();
+        for nth in 0..self.evaluator.grid.seeds {
+            let case = self
+                .evaluator
+                .case(&self.deployment, workload, nth, times)?;
+            let run = || probe(&case.deployment, &case.workload, rule);
+            match self.evaluator.recall_or(&case, format!("{rule:?}"), run)? {
+                Some(probe) => probes.push(probe),
+                None => return Ok(None),
+            }
+        }
+        Ok(Some(probes))
+    }
+
+    /// An SLO that does not count the time in the queue is met by any number of users, once the batches are full.
+    fn check_users_are_limited(&self, probe: &Probe) -> Result<()> {
+        let scenario = &self.deployment.scenario;
+        let limits_waiting = |slo: &Slo| slo.ttft_ms.is_some() || slo.e2el_ms.is_some();
+        let is_limited = limits_waiting(scenario.slo())
+            || scenario
+                .classes
+                .iter()
+                .any(|class| limits_waiting(&class.slo))
+            || scenario.workload().timeout_s.is_some();
+        let is_saturated = probe.queue.waiting_s > SATURATED_WAIT * probe.queue.served_s;
+        if self.axis == LoadAxis::Users && is_saturated && !is_limited {
+            return Err(Error::no_result(
+                "it has no most load: further users only wait in the queue, which the SLO does not limit; set slo.ttft_ms",
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// As a [`PointResult`](super::PointResult) has it, or 0 if no request had bounds.
+fn lowest_attainment(probes: &[Probe]) -> f64 {
+    let over_seeds = |share: fn(&Probe) -> Option<f64>| {
+        let shares: Option<Vec<f64>> = probes.iter().map(share).collect();
+        Some(mean(&shares?))
+    };
+    let of_all = over_seeds(|probe| probe.attainment).unwrap_or(0.0);
+    of_all.min(over_seeds(|probe| probe.worst_class_attainment).unwrap_or(1.0))
+}
+
+fn worse(one: Queue, other: Queue) -> Queue {
+    match (one, other) {
+        (Queue::Diverging, _) | (_, Queue::Diverging) => Queue::Diverging,
+        (Queue::Unknown(one), Queue::Unknown(other)) => Queue::Unknown(one.max(other)),
+        (Queue::Steady, queue) | (queue, Queue::Steady) => queue,
+    }
+}
+
+/// The lengthening that follows `times`, at which `probe` ran.
+fn longer(times: u32, factor: f64, probe: &Probe, workload: &Workload) -> Result<u32> {
+    let longer = (f64::from(times) * factor).ceil();
+    let expected = longer * workload.expected_requests();
+    let requests = expected.max(factor * probe.queue.conversations);
+    if requests > MAX_LENGTHENED_REQUESTS || longer > f64::from(u32::MAX) {
+        return Err(Error::no_result(format!(
+            "it has no most load: no run of up to {MAX_LENGTHENED_REQUESTS} requests reaches a steady queue; \
+             search with fewer replicas, or shorten workload.think_time_s or workload.warmup_s"
+        )));
+    }
+    Ok(longer as u32)
+}
