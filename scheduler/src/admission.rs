@@ -7,7 +7,7 @@ use crate::batch::ScheduledChunk;
 use crate::blocked::Blocked;
 use crate::config::CacheRules;
 use crate::cost::Chunk;
-use crate::kv_cache::CacheHit;
+use crate::kv_cache::{CacheHit, Misfit};
 use crate::rank::QueueKey;
 use crate::request::{Request, RequestIndex, RequestStatus};
 use crate::step::Step;
@@ -22,14 +22,32 @@ impl Step<'_> {
     /// the running ones without another admission.
     pub fn admit(&mut self, id: RequestId, limit: u32) -> Result<u32, Blocked> {
         let index = self.waiting_or_running(id)?;
-        let admitted = self.admit_row(index, limit);
+        self.admit_row(index, limit)
+    }
+
+    fn admit_row(&mut self, index: RequestIndex, limit: u32) -> Result<u32, Blocked> {
+        let admitted = self.try_to_admit(index, limit);
         if admitted == Err(Blocked::Memory) {
             self.table.blocked = Some(index);
         }
         admitted
     }
 
-    fn admit_row(&mut self, index: RequestIndex, limit: u32) -> Result<u32, Blocked> {
+    /// What is known of a request that still lacks the memory that it lacked before. A lower tier may
+    /// have changed meanwhile.
+    #[inline]
+    fn known_misfit(&self, index: RequestIndex) -> Option<Misfit> {
+        let table = &*self.table;
+        if table.blocked != Some(index) || table.offloading.is_some() {
+            return None;
+        }
+        let request = &table.requests[index];
+        table
+            .kv_cache
+            .known_misfit(request, table.watermark_blocks())
+    }
+
+    fn try_to_admit(&mut self, index: RequestIndex, limit: u32) -> Result<u32, Blocked> {
         let request = &self.table.requests[index];
         if request.status != RequestStatus::Waiting || request.num_in_flight_tokens > 0 {
             return Err(Blocked::NotEligible);
@@ -55,10 +73,7 @@ impl Step<'_> {
             return Ok(0);
         }
 
-        let watermark_blocks = self.table.watermark_blocks();
-        if self.table.offloading.is_none()
-            && let Some(misfit) = self.table.kv_cache.known_misfit(request, watermark_blocks)
-        {
+        if let Some(misfit) = self.known_misfit(index) {
             // A lack of budget comes first, as it would after a lookup.
             self.first_chunk(request, misfit.hit_tokens, limit, misfit.shared_prefix_end)?;
             return Err(Blocked::Memory);
@@ -99,9 +114,10 @@ impl Step<'_> {
         let mut stepped_over = Bound::Unbounded;
         while self.budget() > 0
             && self.table.has_free_running_slot()
-            && let Some((key, id)) = self.first_waiting_after(stepped_over)
+            && let Some((key, index)) = self.first_waiting_after(stepped_over)
+            && self.known_misfit(index).is_none()
         {
-            match self.admit(id, u32::MAX) {
+            match self.admit_row(index, u32::MAX) {
                 Ok(_) => {}
                 Err(Blocked::Copying) => stepped_over = Bound::Excluded(key),
                 Err(_) => break,
@@ -147,13 +163,12 @@ impl Step<'_> {
 
     /// The first request from `bound` on that has no output in flight.
     #[inline]
-    fn first_waiting_after(&self, bound: Bound<QueueKey>) -> Option<(QueueKey, RequestId)> {
+    fn first_waiting_after(&self, bound: Bound<QueueKey>) -> Option<(QueueKey, RequestIndex)> {
         let table = &*self.table;
         let from_bound = table.waiting.range((bound, Bound::Unbounded));
         from_bound
-            .map(|(_, &index)| &table.requests[index])
-            .find(|request| request.num_in_flight_tokens == 0)
-            .map(|request| (request.queue_key, request.id()))
+            .map(|(&key, &index)| (key, index))
+            .find(|&(_, index)| table.requests[index].num_in_flight_tokens == 0)
     }
 
     fn admit_for_transfer(&mut self, index: RequestIndex) -> Result<(), Blocked> {

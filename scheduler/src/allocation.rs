@@ -171,6 +171,9 @@ impl StateTable {
     /// and newest first, as in vLLM, which sets their order of eviction.
     pub(crate) fn remove_before(&mut self, block: u32, mut free: impl FnMut(BlockId)) {
         let num_removed = self.positions.partition_point(|state| state.block < block);
+        if num_removed == 0 {
+            return;
+        }
         let num_groups = self.num_groups();
         for group in 0..num_groups {
             for state in (0..num_removed).rev() {

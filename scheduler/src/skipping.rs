@@ -38,7 +38,7 @@ impl RequestTable {
     ///
     /// If only the last admitted can be a victim, the others are safe unless they need a block themselves.
     #[inline]
-    pub(crate) fn prepare_round(&mut self, budget: u32, victim_is_last: impl Fn() -> bool) -> bool {
+    pub(crate) fn prepare_round(&mut self, budget: u32, victim_is_last: bool) -> bool {
         if self.steady.is_empty() || self.steady.is_in_step {
             return false;
         }
@@ -47,12 +47,17 @@ impl RequestTable {
         }
         if !self.has_budget_for_all(budget) {
             self.catch_up(Selection::All);
-        } else if !self.has_blocks_for_all(self.steady.blocks_for_next_round(), budget) {
+        } else {
             // With a host tier a pass may end early, and leave later requests without a token.
-            if victim_is_last() && self.offloading.is_none() {
-                self.catch_up(Selection::Growing);
+            let at_risk = if victim_is_last && self.offloading.is_none() {
+                Selection::Growing
             } else {
-                self.catch_up(Selection::All);
+                Selection::All
+            };
+            let for_steady = self.steady.blocks_for_next_round();
+            let is_any_at_risk = for_steady > 0 || matches!(at_risk, Selection::All);
+            if is_any_at_risk && !self.has_blocks_for_all(for_steady, budget) {
+                self.catch_up(at_risk);
             }
         }
         !self.must_wait_for_round()

@@ -216,7 +216,7 @@ impl Step<'_> {
     #[inline]
     pub(crate) fn with_steady_requests(
         &mut self,
-        victim_is_last: impl Fn() -> bool,
+        victim_is_last: bool,
         pass: impl FnOnce(&mut Self),
     ) {
         let is_round = self.table.prepare_round(self.token_budget, victim_is_last);

@@ -35,6 +35,6 @@ mod watched_prefix;
 mod windows;
 
 pub(crate) use lookup::CacheHit;
-pub(crate) use manager::{CachedStateBlock, KvCacheManager};
+pub(crate) use manager::{CachedStateBlock, KvCacheManager, Misfit};
 pub(crate) use pools::{BlockCount, GpuBlock};
 pub(crate) use restore::Headroom;

@@ -81,10 +81,9 @@ impl Step<'_> {
     /// vLLM's first pass: advances the running requests in order of admission, and when blocks run
     /// short preempts whom `policy` names.
     pub fn advance_running(&mut self, policy: &(impl Policy + ?Sized)) {
-        self.with_steady_requests(
-            || policy.preempts_last_admitted(),
-            |step| step.advance_running_list(policy),
-        );
+        self.with_steady_requests(policy.preempts_last_admitted(), |step| {
+            step.advance_running_list(policy)
+        });
     }
 
     #[inline]

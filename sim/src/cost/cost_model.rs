@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
 use twinfer_model::layers::OpTable;
 use twinfer_model::{EngineSettings, Graphs, Launch, Op, Operation, Shard};
 use twinfer_scheduler::{Nanos, StepCost, StepShape};
@@ -326,7 +327,7 @@ fn draft_time(
     if drafts == 1 {
         return first_pass;
     }
-    let later_shapes: Vec<StepShape> = shapes.iter().map(one_token_each).collect();
+    let later_shapes: SmallVec<[StepShape; 1]> = shapes.iter().map(one_token_each).collect();
     let later_tokens = later_shapes
         .iter()
         .map(StepShape::tokens)
