@@ -9,6 +9,8 @@ use twinfer_model::{CheckpointError, ModelError};
 use twinfer_scheduler::ConfigError;
 use twinfer_sim::ProfileError;
 
+use crate::terminal::{printable_line, printable_lines};
+
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -188,12 +190,20 @@ impl Error {
     }
 }
 
+/// A user's text in it is shortened if it is long, and its control characters are escaped.
 impl Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         for place in self.places.iter().rev() {
-            write!(f, "{place}: ")?;
+            write!(f, "{}: ", printable_line(place))?;
         }
-        write!(f, "{}", self.kind)
+        let message = match *self.kind {
+            // A line break in these can only be the user's.
+            ErrorKind::UnknownKey { .. } | ErrorKind::Setting { .. } | ErrorKind::Io { .. } => {
+                printable_line(&self.kind)
+            }
+            _ => printable_lines(&self.kind),
+        };
+        f.write_str(&message)
     }
 }
 

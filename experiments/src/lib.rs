@@ -35,6 +35,8 @@
 //! | `cubecl` | `engine`, and the CubeCL backend |
 
 // A module uses only those above it. A test holds them to this order.
+mod terminal;
+
 mod error;
 
 mod progress;

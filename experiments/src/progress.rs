@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::terminal::printable_lines;
+
 static IS_SHOWN: AtomicBool = AtomicBool::new(false);
 
 /// Turns progress bars and notices on stderr on or off, for the whole process. They are off until this is called or
@@ -18,7 +20,7 @@ pub fn show_progress(is_shown: bool) {
 pub(crate) fn notice(line: impl Display) {
     if IS_SHOWN.load(Ordering::Relaxed) {
         // If stderr is closed there is nobody left to tell.
-        let _ = writeln!(io::stderr(), "{line}");
+        let _ = writeln!(io::stderr(), "{}", printable_lines(line));
     }
 }
 

@@ -185,8 +185,11 @@ fn require_kernels(file: &UserFile, built_in: &str) -> Result<()> {
 }
 
 fn nearest<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> &'a str {
+    /// No file has a longer name, and comparing more would take long.
+    const MAX_COMPARED_CHARS: usize = 255;
+    let name: String = name.chars().take(MAX_COMPARED_CHARS).collect();
     known
-        .min_by_key(|known| strsim::damerau_levenshtein(name, known))
+        .min_by_key(|known| strsim::damerau_levenshtein(&name, known))
         .expect("there are built-in files")
 }
 

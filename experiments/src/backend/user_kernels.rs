@@ -1,7 +1,7 @@
 //! A user's CUDA files.
 
-use std::fs::{self, File};
-use std::io::{ErrorKind, Write};
+use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use twinfer_kernels_cuda::{Cuda, KernelSources};
@@ -52,15 +52,14 @@ pub(crate) fn write_built_in_sources(out: &OutDir) -> Result<WrittenSources> {
     let mut report = WrittenSources::default();
     for (name, text) in KernelSources::built_in_files() {
         let path = out.path().join(name);
-        match File::create_new(&path).and_then(|mut file| file.write_all(text.as_bytes())) {
-            Ok(()) => report.written.push(name),
-            Err(cause) if cause.kind() == ErrorKind::AlreadyExists => {
-                let present = fs::read(&path).map_err(|cause| Error::io("read", &path, cause))?;
-                if present != text.as_bytes() {
-                    report.differing.push(name);
-                }
+        match fs::read(&path) {
+            Ok(present) if present == text.as_bytes() => {}
+            Ok(_) => report.differing.push(name),
+            Err(cause) if cause.kind() == ErrorKind::NotFound => {
+                out.write_text(name, text)?;
+                report.written.push(name);
             }
-            Err(cause) => return Err(Error::io("write", &path, cause)),
+            Err(cause) => return Err(Error::io("read", &path, cause)),
         }
     }
     Ok(report)

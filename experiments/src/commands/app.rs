@@ -15,11 +15,10 @@ use crate::backend::{self, Backend, Override, Placement};
 use crate::error::Error;
 use crate::progress::show_progress;
 use crate::scenario::Registry;
+use crate::terminal::{escape_controls, printable_lines};
 
 const CHECK_FAILED: u8 = 1;
 const BAD_INPUT: u8 = 2;
-/// An error may quote a line of a file, which can be megabytes long.
-const MAX_ERROR_LINE: usize = 1000;
 
 /// The `twinfer` command, with any policies, routers, eviction policies and backends of your own.
 ///
@@ -101,7 +100,12 @@ impl App {
     ///
     /// `kernels check` starts the program again with the same arguments, to run kernels where a crash loses nothing.
     pub fn run(&self) -> ExitCode {
-        let cli = Cli::parse();
+        let cli = match Cli::try_parse() {
+            Ok(cli) => cli,
+            // clap would print the argument as it was given.
+            Err(error) if error.use_stderr() => return complain(printable_lines(error.render())),
+            Err(help) => help.exit(),
+        };
         show_progress(true);
         logging::install(cli.verbose);
         let report = match cli.command.run(&self.registry, Caller::CommandLine) {
@@ -113,7 +117,7 @@ impl App {
         } else {
             report.text
         };
-        match writeln!(io::stdout(), "{}", text.trim_end()) {
+        match writeln!(io::stdout(), "{}", escape_controls(text.trim_end())) {
             // A reader such as `head` may close the pipe when it has had enough.
             Err(error) if error.kind() != ErrorKind::BrokenPipe => fail(error),
             _ if report.passed => ExitCode::SUCCESS,
@@ -138,9 +142,11 @@ impl App {
 }
 
 fn fail(error: impl std::fmt::Display) -> ExitCode {
-    for line in format!("error: {error}").lines() {
-        // If stderr is closed there is nobody left to tell.
-        let _ = writeln!(io::stderr(), "{line:.MAX_ERROR_LINE$}");
-    }
+    complain(format!("error: {error}"))
+}
+
+fn complain(message: String) -> ExitCode {
+    // If stderr is closed there is nobody left to tell.
+    let _ = writeln!(io::stderr(), "{message}");
     ExitCode::from(BAD_INPUT)
 }

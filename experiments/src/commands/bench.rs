@@ -6,6 +6,7 @@ use clap::Args;
 
 use super::scenario_args::{REAL_SCENARIO, ScenarioArgs};
 use crate::error::Result;
+use crate::out_dir::ResultKind;
 use crate::report::{self, Report};
 use crate::scenario::Registry;
 use crate::twins::{self, BenchOptions};
@@ -27,7 +28,7 @@ pub(super) struct BenchArgs {
 
 pub(super) fn run(args: &BenchArgs, registry: &Registry) -> Result<Report> {
     let scenario = args.scenario.builder(REAL_SCENARIO, registry)?.build()?;
-    let out = args.scenario.out_dir()?;
+    let out = args.scenario.out_dir(ResultKind::Run, &scenario)?;
     let mut options = BenchOptions::new(&args.url);
     options.api_key = std::env::var("OPENAI_API_KEY").ok();
     options.model_name = args.served_model_name.clone();

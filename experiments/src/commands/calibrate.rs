@@ -9,9 +9,10 @@ use super::scenario_args::{SIMULATED_SCENARIO, ScenarioArgs};
 use super::validate::with_settings;
 use crate::calibrate;
 use crate::error::{Error, Result};
+use crate::out_dir::{OutDir, PROFILE_FILE};
 use crate::report::{self, Report};
-use crate::scenario::{Profile, Registry};
-use crate::validate::{FittedProfiles, Measurements, StartFrom};
+use crate::scenario::{Registry, ScenarioBuilder};
+use crate::validate::{Measurements, StartFrom};
 
 #[derive(Args)]
 pub(super) struct CalibrateArgs {
@@ -35,47 +36,59 @@ pub(super) struct CalibrateArgs {
 
 pub(super) fn run(args: &CalibrateArgs, registry: &Registry) -> Result<Report> {
     let registry = &args.kernels.apply(registry)?;
-    let Some(out) = args.scenario.out_dir()? else {
+    let Some(folder) = &args.scenario.out else {
         return Err(Error::setting(
             "out",
             "calibrate needs --out DIR, to write the profile into",
         ));
     };
+    let out = OutDir::create(folder)?;
     if !args.measured.is_empty() {
-        return report::fitted_profiles(&fit_overheads(args, registry)?, &out);
+        return fit_overheads(args, registry, out);
     }
-    let Some(folder) = &args.tables else {
-        return report::profile(&time_backend(&args.scenario, registry)?, &out);
+    let Some(tables) = &args.tables else {
+        return time_backend(&args.scenario, registry, out);
     };
-    let scenario = args
-        .scenario
-        .builder(SIMULATED_SCENARIO, registry)?
-        .build()?;
-    let refit = calibrate::refit_to_tables(folder, scenario.profile())?;
+    let builder = args.scenario.builder(SIMULATED_SCENARIO, registry)?;
+    let out = sparing_inputs_of(&builder, out)?;
+    let refit = calibrate::refit_to_tables(tables, builder.build()?.profile())?;
     report::profile_keeping(&refit.profile, refit.kept, &out)
 }
 
-fn fit_overheads(args: &CalibrateArgs, registry: &Registry) -> Result<FittedProfiles> {
+fn sparing_inputs_of(builder: &ScenarioBuilder, out: OutDir) -> Result<OutDir> {
+    let out = out.with_inputs(builder.document.input_files());
+    out.refuse_inputs_among(&[PROFILE_FILE])?;
+    Ok(out)
+}
+
+fn fit_overheads(args: &CalibrateArgs, registry: &Registry, out: OutDir) -> Result<Report> {
     let scenario = args.scenario.scenario.as_deref();
     let measurements =
         Measurements::read_all(&args.measured, scenario, args.corrections.as_deref())?;
     let measurements = with_settings(measurements, &args.scenario.set)?.registry(registry);
+    let out = out.with_inputs(measurements.input_files());
+    let mut files = Vec::from_iter(measurements.gpus().map(report::fitted_profile_file));
+    files.push(PROFILE_FILE.into());
+    files.dedup();
+    out.refuse_inputs_among(&files)?;
+
     let start = if args.from_scratch {
         StartFrom::Guesses
     } else {
         StartFrom::Profile
     };
-    measurements.fit_overheads(start)
+    report::fitted_profiles(&measurements.fit_overheads(start)?, &out)
 }
 
 #[cfg(feature = "engine")]
-fn time_backend(args: &ScenarioArgs, registry: &Registry) -> Result<Profile> {
+fn time_backend(args: &ScenarioArgs, registry: &Registry, out: OutDir) -> Result<Report> {
     let builder = args.builder(super::scenario_args::REAL_SCENARIO, registry)?;
-    calibrate::from_backend(&builder.build()?)
+    let out = sparing_inputs_of(&builder, out)?;
+    report::profile(&calibrate::from_backend(&builder.build()?)?, &out)
 }
 
 #[cfg(not(feature = "engine"))]
-fn time_backend(_: &ScenarioArgs, _: &Registry) -> Result<Profile> {
+fn time_backend(_: &ScenarioArgs, _: &Registry, _: OutDir) -> Result<Report> {
     Err(Error::needs_engine(
         "calibrate without --tables or --measured",
     ))

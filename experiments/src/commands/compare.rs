@@ -5,6 +5,7 @@ use clap::Args;
 use super::kernels_flag::KernelsFlag;
 use super::scenario_args::{REAL_SCENARIO, ScenarioArgs};
 use crate::error::Result;
+use crate::out_dir::ResultKind;
 use crate::report::{self, Report};
 use crate::scenario::Registry;
 use crate::twins;
@@ -23,7 +24,7 @@ pub(super) struct CompareArgs {
 pub(super) fn run(args: &CompareArgs, registry: &Registry) -> Result<Report> {
     let registry = &args.kernels.apply(registry)?;
     let scenario = args.scenario.builder(REAL_SCENARIO, registry)?.build()?;
-    let out = args.scenario.out_dir()?;
+    let out = args.scenario.out_dir(ResultKind::Run, &scenario)?;
     let comparison = match &args.replay_policy {
         Some(policy) => twins::compare_with_replay_under(&scenario, policy)?,
         None => twins::compare(&scenario)?,

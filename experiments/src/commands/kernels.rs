@@ -7,12 +7,15 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 
 use super::kernels_flag::KernelsFlag;
-use super::scenario_args::{apply_settings, create_out_dir};
+use super::out_args;
+use super::scenario_args::apply_settings;
 use crate::backend::write_built_in_sources;
 use crate::error::Result;
 use crate::kernels::{self, BenchSizes, ChildCommand, CompileTargets, Selection};
+use crate::out_dir::ResultKind;
 use crate::report::{self, OutDir, Report};
 use crate::scenario::{Registry, ScenarioBuilder, load_profile};
+use crate::terminal::shell_path;
 
 #[derive(Subcommand)]
 pub(super) enum KernelsCommand {
@@ -140,7 +143,8 @@ fn check(args: &CheckArgs, registry: &Registry, is_command_line: bool) -> Result
     if args.as_child && is_command_line {
         kernels::serve_checks(&selection.registry);
     }
-    let out = create_out_dir(args.selection.out.as_ref())?;
+    let folder = args.selection.out.as_ref();
+    let out = folder.map(OutDir::create).transpose()?;
     let own_arguments = std::env::args_os().skip(1);
     let child = (is_command_line && !args.in_process).then(|| ChildCommand {
         arguments: own_arguments.chain(["--as-child".into()]).collect(),
@@ -152,7 +156,9 @@ fn check(args: &CheckArgs, registry: &Registry, is_command_line: bool) -> Result
 
 fn bench(args: &KernelBenchArgs, registry: &Registry) -> Result<Report> {
     let selection = args.selection.selection(registry)?;
-    let out = create_out_dir(args.selection.out.as_ref())?;
+    let folder = args.selection.out.as_ref();
+    let inputs = vec![args.gpu.clone().into()];
+    let out = out_args::open(folder, ResultKind::KernelBench, inputs)?;
     let device = load_profile(&args.gpu)?.device;
     let sizes = if args.full {
         BenchSizes::Full
@@ -193,7 +199,7 @@ fn compile(args: &CompileArgs, registry: &Registry) -> Result<Report> {
 
 fn sources(folder: &Path) -> Result<Report> {
     let files = write_built_in_sources(&OutDir::create(folder)?)?;
-    let folder = folder.display();
+    let folder = shell_path(folder);
     let mut text = format!(
         "Wrote {} files. Edit them, and try: twinfer kernels check --kernels {folder}",
         files.written.len()

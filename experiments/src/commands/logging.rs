@@ -14,6 +14,8 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::terminal::printable_line;
+
 /// The names of all the workspace's crates begin so.
 const OWN_CRATES: &str = "twinfer";
 const THIS_CRATE: &str = "twinfer::";
@@ -105,6 +107,6 @@ where
                 write!(writer, "[{seconds:8.3}s {level} {}] ", metadata.target())?;
             }
         }
-        writeln!(writer, "{message}")
+        writeln!(writer, "{}", printable_line(message))
     }
 }

@@ -16,6 +16,7 @@ mod init;
 mod kernels;
 mod kernels_flag;
 mod logging;
+mod out_args;
 mod plan;
 mod replay;
 #[cfg(feature = "engine")]

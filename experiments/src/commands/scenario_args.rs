@@ -4,11 +4,12 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::out_args;
 use crate::error::{Error, Result};
 use crate::input::parse_value;
 use crate::metrics::Keep;
-use crate::report::OutDir;
-use crate::scenario::{Registry, ScenarioBuilder};
+use crate::out_dir::{OutDir, ResultKind};
+use crate::scenario::{Registry, Scenario, ScenarioBuilder};
 
 // What a command runs when it is given no scenario.
 pub(super) const SIMULATED_SCENARIO: &str = "qwen35-h100";
@@ -24,7 +25,7 @@ pub(super) struct ScenarioArgs {
     pub(super) set: Vec<String>,
     /// Write the results into this folder
     #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
+    pub(super) out: Option<PathBuf>,
 }
 
 impl ScenarioArgs {
@@ -34,8 +35,15 @@ impl ScenarioArgs {
         apply_settings(builder.registry(registry), &self.set)
     }
 
-    pub(super) fn out_dir(&self) -> Result<Option<OutDir>> {
-        create_out_dir(self.out.as_ref())
+    /// The folder for a run or a plan of `scenario`.
+    pub(super) fn out_dir(&self, kind: ResultKind, scenario: &Scenario) -> Result<Option<OutDir>> {
+        out_args::open_for_scenario(self.out.as_ref(), kind, scenario)
+    }
+
+    /// The folder for a sweep over `builder`.
+    pub(super) fn sweep_out_dir(&self, builder: &ScenarioBuilder) -> Result<Option<OutDir>> {
+        let inputs = builder.document.input_files();
+        out_args::open(self.out.as_ref(), ResultKind::Sweep, inputs)
     }
 
     /// Only the files of `--out` need a run's records.
@@ -59,11 +67,6 @@ impl ScenarioArgs {
         );
         words
     }
-}
-
-/// Commands call this before their work, so that a folder that cannot be made is found at once.
-pub(super) fn create_out_dir(path: Option<&PathBuf>) -> Result<Option<OutDir>> {
-    path.map(OutDir::create).transpose()
 }
 
 pub(super) fn apply_settings(

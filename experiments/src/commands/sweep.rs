@@ -72,8 +72,9 @@ impl SweepArgs {
 
 pub(super) fn run(args: &SweepArgs, registry: &Registry) -> Result<Report> {
     let scenario = args.scenario_with_options();
-    let mut sweep = Sweep::new(scenario.builder(SIMULATED_SCENARIO, registry)?).keep(Keep::Summary);
-    let out = scenario.out_dir()?;
+    let builder = scenario.builder(SIMULATED_SCENARIO, registry)?;
+    let out = scenario.sweep_out_dir(&builder)?;
+    let mut sweep = Sweep::new(builder).keep(Keep::Summary);
     if let Some(out) = &out {
         sweep = sweep.resume_in(out);
     }

@@ -5,9 +5,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::scenario_args::{create_out_dir, parse_setting};
+use super::out_args;
+use super::scenario_args::parse_setting;
 use crate::error::Result;
 use crate::metrics::Keep;
+use crate::out_dir::ResultKind;
 use crate::report::{self, Report};
 use crate::scenario::Registry;
 use crate::validate::Measurements;
@@ -49,7 +51,8 @@ pub(super) fn run(args: &ValidateArgs, registry: &Registry) -> Result<Report> {
     let measurements = with_settings(measurements, &args.set)?
         .registry(registry)
         .keep(Keep::Summary);
-    let out = create_out_dir(args.out.as_ref())?;
+    let inputs = measurements.input_files();
+    let out = out_args::open(args.out.as_ref(), ResultKind::Validation, inputs)?;
     let validation = match args.own_runs {
         Some(own_runs) => measurements.cross_validate_calibrated(own_runs)?,
         None if args.cross_validate => measurements.cross_validate()?,

@@ -12,6 +12,8 @@ pub(crate) fn canonical_name(name: &str) -> String {
 
 /// With more choices than this, advice lists them only if none is near.
 const MAX_LISTED_CHOICES: usize = 20;
+/// A longer text is no misspelt name, and comparing it would take long.
+const MAX_NAME_BYTES: usize = 128;
 /// A name whose [`likeness`] is below this is not what was meant.
 const MIN_LIKENESS: f64 = 0.6;
 /// Two words whose spellings agree less than this are different words.
@@ -51,9 +53,13 @@ pub(crate) fn nearest(
     typed: &str,
     known: impl IntoIterator<Item = impl AsRef<str>>,
 ) -> Option<String> {
+    if typed.len() > MAX_NAME_BYTES {
+        return None;
+    }
     let typed = typed.to_lowercase();
     let scored = known
         .into_iter()
+        .filter(|name| name.as_ref().len() <= MAX_NAME_BYTES)
         .map(|name| (likeness(&typed, name.as_ref()), name));
     let (score, name) = scored.max_by(|a, b| a.0.total_cmp(&b.0))?;
     (score >= MIN_LIKENESS).then(|| name.as_ref().into())

@@ -5,6 +5,7 @@ pub(crate) mod hub;
 mod inputs;
 mod kernel_tables;
 mod keys;
+mod quotes;
 mod table;
 mod times;
 
@@ -16,6 +17,8 @@ pub(crate) use kernel_tables::KernelTables;
 pub(crate) use keys::{
     canonical_name, field_names, nearest, parse_value, plain_key, strict, suggest, typed,
 };
-pub(crate) use table::{CsvRow, CsvTable, plain_name, with_formula_guard, without_formula_guard};
+pub(crate) use table::{
+    CsvRow, CsvTable, count_lines, plain_name, with_formula_guard, without_formula_guard,
+};
 pub(crate) use times::unambiguous_day;
 pub(crate) use times::{DateCell, seconds_since_first};

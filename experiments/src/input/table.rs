@@ -1,8 +1,12 @@
 //! CSV tables as spreadsheets and people save them.
 
+use std::collections::HashMap;
+
 use csv::{ReaderBuilder, StringRecord, Trim};
 
+use super::quotes::long_cells;
 use crate::error::{Error, Result};
+use crate::terminal::printable_line;
 
 /// How far down a header is looked for.
 const MAX_TITLE_LINES: usize = 100;
@@ -41,6 +45,13 @@ fn looks_like_a_formula(text: &str) -> bool {
 /// A table under its header.
 pub(crate) struct CsvTable<'a> {
     names: Vec<String>,
+    /// By [`plain_name`].
+    columns_by_name: HashMap<String, Vec<usize>>,
+    /// Those that every row fills in.
+    needed_columns: Vec<usize>,
+    /// The lines above the header.
+    title: &'a str,
+    /// It begins with the header's line end.
     body: &'a str,
     header_line: u64,
     delimiter: u8,
@@ -50,58 +61,93 @@ pub(crate) struct CsvTable<'a> {
 #[derive(Clone)]
 pub(crate) struct CsvRow<'a> {
     pub(crate) table: &'a CsvTable<'a>,
+    /// The line on which it begins.
     pub(crate) line: u64,
     cells: StringRecord,
 }
 
-fn reader(text: &str, delimiter: u8) -> csv::Reader<&[u8]> {
-    ReaderBuilder::new()
+fn reader(delimiter: u8) -> ReaderBuilder {
+    let mut reader = ReaderBuilder::new();
+    reader
         .delimiter(delimiter)
         .has_headers(false)
         .flexible(true)
-        .trim(Trim::All)
-        .from_reader(text.as_bytes())
+        .trim(Trim::All);
+    reader
 }
 
-fn count_lines(text: &str) -> u64 {
-    text.matches('\n').count() as u64
+/// The cells of one line by itself. In a line that leaves a quote open, quotes count as plain text.
+fn cells_of_line(line: &str, delimiter: u8) -> StringRecord {
+    let mut reader = reader(delimiter);
+    reader.quoting(long_cells(line, delimiter).is_empty());
+    let cells = reader.from_reader(line.as_bytes()).records().next();
+    cells.and_then(Result::ok).unwrap_or_default()
+}
+
+/// The lines that end in `text`, with LF, CRLF or CR.
+pub(crate) fn count_lines(text: &str) -> u64 {
+    let ends = text.matches(LINE_ENDS).count() - text.matches("\r\n").count();
+    ends as u64
 }
 
 impl<'a> CsvTable<'a> {
     /// Finds the header: the first line that has, for each of `needed`, a column under one of its names.
     pub(crate) fn new(text: &'a str, needed: &[&[&str]]) -> Result<Self> {
         let mut fewest_missing = needed.to_vec();
-        let mut line_end = 0;
+        let mut line_start = 0;
         // A CRLF splits into two pieces.
         for line in text.split_inclusive(LINE_ENDS).take(2 * MAX_TITLE_LINES) {
-            line_end += line.len();
             for delimiter in DELIMITERS {
-                let cells = reader(line, delimiter).records().next();
-                let cells = cells.and_then(Result::ok).unwrap_or_default();
-                let table = Self {
-                    names: cells.iter().map(str::to_owned).collect(),
-                    body: &text[line_end..],
-                    header_line: count_lines(&text[..line_end]),
-                    delimiter,
-                };
+                let mut table = Self::under_header(line, delimiter);
                 let mut missing = needed.to_vec();
                 missing.retain(|names| table.columns(names).is_empty());
                 if missing.is_empty() {
+                    table.title = &text[..line_start];
+                    table.header_line = 1 + count_lines(table.title);
+                    if !long_cells(line, delimiter).is_empty() {
+                        return Err(open_quote(table.header_line));
+                    }
+                    table.body = &text[line_start + line.trim_end_matches(LINE_ENDS).len()..];
+                    table.needed_columns =
+                        needed.iter().map(|names| table.columns(names)[0]).collect();
                     return Ok(table);
                 }
                 if missing.len() < fewest_missing.len() {
                     fewest_missing = missing;
                 }
             }
+            line_start += line.len();
         }
         Err(no_header(&fewest_missing))
     }
 
+    /// A table with no rows.
+    fn under_header(line: &str, delimiter: u8) -> Self {
+        let names = Vec::from_iter(cells_of_line(line, delimiter).iter().map(str::to_owned));
+        let mut columns_by_name = HashMap::<String, Vec<usize>>::new();
+        for (column, name) in names.iter().enumerate() {
+            columns_by_name
+                .entry(plain_name(name))
+                .or_default()
+                .push(column);
+        }
+        Self {
+            names,
+            columns_by_name,
+            needed_columns: Vec::new(),
+            title: "",
+            body: "",
+            header_line: 1,
+            delimiter,
+        }
+    }
+
     fn columns(&self, names: &[&str]) -> Vec<usize> {
-        let names: Vec<String> = names.iter().map(|name| plain_name(name)).collect();
-        (0..self.names.len())
-            .filter(|&column| names.contains(&plain_name(&self.names[column])))
-            .collect()
+        let named = |name: &&str| self.columns_by_name.get(&plain_name(name));
+        let mut columns = Vec::from_iter(names.iter().filter_map(named).flatten().copied());
+        columns.sort_unstable();
+        columns.dedup();
+        columns
     }
 
     /// The one column that has any of these names, if there is one.
@@ -131,33 +177,104 @@ impl<'a> CsvTable<'a> {
         &'a self,
         mut read: impl FnMut(&CsvRow<'a>) -> Result<T>,
     ) -> Result<Vec<T>> {
-        let mut reader = reader(self.body, self.delimiter);
+        let mut reader = reader(self.delimiter).from_reader(self.body.as_bytes());
         let mut row = CsvRow {
             table: self,
-            line: self.header_line + 1,
+            line: self.header_line,
             cells: StringRecord::new(),
         };
         let mut rows = Vec::new();
-        let mut counted_bytes = 0;
+        let mut row_start = 0;
+        let mut row_end = 0;
         while reader
             .read_record(&mut row.cells)
             .map_err(Error::malformed)?
         {
             // The reader passes over empty lines, so they are counted in the text.
-            let passed = &self.body[counted_bytes..reader.position().byte() as usize];
-            let passed = passed.trim_end_matches(LINE_ENDS);
-            row.line += count_lines(passed);
-            counted_bytes += passed.len();
+            let read_to = reader.position().byte() as usize;
+            let text = self.body[row_end..read_to].trim_start_matches(LINE_ENDS);
+            let start = read_to - text.len();
+            row.line += count_lines(&self.body[row_start..start]);
+            row_start = start;
+            row_end = read_to;
+            self.check_quotes(text, row.line)?;
 
             let is_header = row.cells.iter().eq(self.names.iter().map(String::as_str));
             if is_header || row.cells.iter().all(str::is_empty) {
                 continue;
+            }
+            if rows.is_empty() {
+                self.check_title(text)?;
             }
             row.check_width()?;
             rows.push(read(&row)?);
         }
         Ok(rows)
     }
+
+    /// In files that were joined, the first of which has no header or a misspelt one, rows would pass for a title.
+    fn check_title(&self, first_row: &str) -> Result<()> {
+        let is_row = self.is_row_like(first_row);
+        let mut start = 0;
+        for line in self.title.split_inclusive(LINE_ENDS) {
+            if is_row(line) {
+                return Err(Error::malformed(format!(
+                    "line {} looks like a row, and is above the header in line {}; move it down, or remove it",
+                    1 + count_lines(&self.title[..start]),
+                    self.header_line
+                )));
+            }
+            start += line.len();
+        }
+        Ok(())
+    }
+
+    /// A quoted cell may have line breaks, but a stray quote takes in the rows up to the next quote in just that way.
+    fn check_quotes(&self, record: &str, first_line: u64) -> Result<()> {
+        let cells = long_cells(record, self.delimiter);
+        let line_at = |offset: usize| first_line + count_lines(&record[..offset]);
+        if let Some(open) = cells.iter().find(|cell| !cell.is_closed) {
+            return Err(open_quote(line_at(open.start)));
+        }
+        match cells.first() {
+            Some(cell) if self.holds_several_rows(record) => Err(Error::malformed(format!(
+                "line {}: a quote opens here, and the cell takes in lines that look like rows; \
+                 remove the quote, or the cell's line breaks",
+                line_at(cell.start)
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    fn holds_several_rows(&self, record: &str) -> bool {
+        let mut lines = record.split(LINE_ENDS).filter(|line| !line.is_empty());
+        let first = lines.next().unwrap_or_default();
+        lines.any(self.is_row_like(first))
+    }
+
+    /// A test of whether a line, by itself, has numbers in just those needed columns in which `row` has them.
+    fn is_row_like(&self, row: &str) -> impl Fn(&str) -> bool {
+        let numbers = self
+            .numbers_in(row)
+            .filter(|numbers| numbers.contains(&true));
+        move |line| numbers.is_some() && self.numbers_in(line) == numbers
+    }
+
+    /// For each needed column, whether the line has a number or a date there. `None` if it is too short.
+    fn numbers_in(&self, line: &str) -> Option<Vec<bool>> {
+        let cells = cells_of_line(line, self.delimiter);
+        let is_number = |&column: &usize| {
+            let text = cells.get(column)?.trim_start_matches(['"', '-', '.']);
+            Some(text.starts_with(|first: char| first.is_ascii_digit()))
+        };
+        self.needed_columns.iter().map(is_number).collect()
+    }
+}
+
+fn open_quote(line: u64) -> Error {
+    Error::malformed(format!(
+        "line {line}: a quote opens here, and does not close at the end of its cell; remove it, or close it"
+    ))
 }
 
 fn no_header(missing: &[&[&str]]) -> Error {
@@ -203,8 +320,8 @@ impl CsvRow<'_> {
     }
 
     pub(crate) fn error(&self, column: usize, problem: &str) -> Error {
-        let name = self.table.name(column);
-        let text = self.text(column);
+        let name = printable_line(self.table.name(column));
+        let text = printable_line(self.text(column));
         Error::malformed(format!("line {}: {name} `{text}` {problem}", self.line))
     }
 

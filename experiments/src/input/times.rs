@@ -5,6 +5,7 @@ use jiff::tz::Offset;
 use jiff::{Timestamp, fmt::strtime};
 
 use crate::error::{Error, Result};
+use crate::terminal::printable_line;
 
 const DATES: [&str; 11] = [
     "%Y/%m/%d",
@@ -30,7 +31,8 @@ pub(crate) struct DateCell {
 
 impl DateCell {
     fn error(&self, problem: &str) -> Error {
-        Error::malformed(format!("line {}: `{}` {problem}", self.line, self.text))
+        let text = printable_line(&self.text);
+        Error::malformed(format!("line {}: `{text}` {problem}", self.line))
     }
 }
 

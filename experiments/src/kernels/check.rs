@@ -23,6 +23,8 @@ use crate::progress::{self, Counter};
 /// The emulator uses one core, so up to this many checks run on it at a time.
 const MAX_EMULATOR_CHECKERS: usize = 4;
 const JOURNAL_FILE: &str = "check.jsonl";
+/// What the report writes once all have run.
+pub(crate) const OUTCOMES_FILE: &str = "check.json";
 
 type Candidate = (BackendEntry, Abilities);
 
@@ -174,6 +176,9 @@ struct Journal {
 impl Journal {
     fn new(jobs: &[Job], out: Option<&OutDir>) -> Result<Self> {
         let create = |out: &OutDir| {
+            // An earlier check's outcomes must not stand beside this one's journal.
+            out.remove(OUTCOMES_FILE)?;
+            out.remove(JOURNAL_FILE)?;
             let path = out.path().join(JOURNAL_FILE);
             let file = File::create(&path).map_err(|cause| Error::io("write", &path, cause));
             file.map(|file| (path, file))

@@ -21,6 +21,7 @@ mod selection;
 mod whole_model;
 
 pub use bench::{BackendTimes, BenchSizes, KernelBench, TimedOp, Untimed, bench};
+pub(crate) use check::OUTCOMES_FILE;
 pub use check::check;
 pub(crate) use check::check_with;
 pub(crate) use child::{ChildCommand, serve_checks};

@@ -3,6 +3,7 @@
 use html_escape::encode_text;
 
 use super::table::Table;
+use crate::terminal::printable_line;
 
 /// The names of facts are padded to this many characters.
 const FACT_NAME_WIDTH: usize = 11;
@@ -36,13 +37,11 @@ pub(super) fn to_text(blocks: &[Block]) -> String {
         match block {
             Block::Heading(_) => {}
             Block::Facts(facts) => {
-                lines.extend(
-                    facts
-                        .iter()
-                        .map(|(name, text)| format!("{name:<FACT_NAME_WIDTH$} {text}")),
-                );
+                lines.extend(facts.iter().map(|(name, text)| {
+                    format!("{name:<FACT_NAME_WIDTH$} {}", printable_line(text))
+                }));
             }
-            Block::Sentence(text) => lines.push(text.clone()),
+            Block::Sentence(text) => lines.push(printable_line(text)),
             Block::Table(table) => lines.push(table.to_text()),
             Block::Command(line) => lines.push(format!("  {line}")),
         }

@@ -8,7 +8,7 @@ use super::charts::Multiples;
 use super::output::{Report, table};
 use crate::error::Result;
 use crate::kernels::{KernelBench, TimedOp};
-use crate::out_dir::OutDir;
+use crate::out_dir::{OutDir, ResultKind, StagedResult};
 
 /// A column's name, and its microseconds for each operation.
 type TimeColumn = (String, Vec<Option<f64>>);
@@ -36,8 +36,9 @@ pub fn kernel_bench(bench: &KernelBench, out: Option<&OutDir>) -> Result<Report>
             rows: rows.map(|op| (&*op.label, op.roofline_micros)).collect(),
             series: &columns,
         };
-        plot.plot("bench")?.write(out)?;
-        out.write_json("bench.json", &json)?;
+        let mut files = StagedResult::new(out, ResultKind::KernelBench);
+        plot.plot("bench")?.write(&mut files)?;
+        files.commit(&json)?;
     }
     let text = lines.join("\n");
     Ok(Report { json, text, passed })

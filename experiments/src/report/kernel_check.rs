@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::output::{Report, percent, table};
 use crate::error::Result;
-use crate::kernels::CheckOutcome;
+use crate::kernels::{CheckOutcome, OUTCOMES_FILE};
 use crate::out_dir::OutDir;
 
 /// An error of more than this many times its tolerance, as of a case with no result, is shown as no number.
@@ -35,7 +35,7 @@ pub fn kernel_check(outcomes: &[CheckOutcome], out: Option<&OutDir>) -> Result<R
     let passed = failures.is_empty();
     let json = json!({"passed": passed, "cases": outcomes});
     if let Some(out) = out {
-        out.write_json("check.json", &json)?;
+        out.write_json(OUTCOMES_FILE, &json)?;
     }
     let text = lines.join("\n");
     Ok(Report { json, text, passed })

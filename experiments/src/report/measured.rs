@@ -11,7 +11,7 @@ use super::run::Account;
 use super::run_plots::{self, LatencyCurve};
 use super::table::Table;
 use crate::error::Result;
-use crate::out_dir::OutDir;
+use crate::out_dir::{OutDir, PROFILE_FILE, StagedResult};
 use crate::scenario::Scenario;
 use crate::twins::{BenchRun, Generation, MeasuredRun, TwinComparison};
 
@@ -52,7 +52,7 @@ pub fn measured_run(measured: &MeasuredRun, out: Option<&OutDir>) -> Result<Repo
     let json = measured_json(measured);
     let account = account_of(measured);
     if let Some(out) = out {
-        write_measured(measured, &account, Vec::new(), out)?;
+        stage_measured(measured, &account, Vec::new(), out)?.commit(&json)?;
     }
     Ok(Report::new(json, account.to_text()))
 }
@@ -69,19 +69,20 @@ fn account_of(measured: &MeasuredRun) -> Account<'_> {
 }
 
 /// The run's own plots come after `plots`.
-fn write_measured(
+fn stage_measured<'out>(
     measured: &MeasuredRun,
     account: &Account,
     mut plots: Vec<Plot>,
-    out: &OutDir,
-) -> Result<()> {
+    out: &'out OutDir,
+) -> Result<StagedResult<'out>> {
+    plots.extend(run_plots::all(&measured.deployment, &measured.run)?);
+    let mut files = account.stage(plots, out)?;
     if let Some(recording) = &measured.recording {
-        out.write("recording.json", |file| {
+        files.write("recording.json", |file| {
             Ok(serde_json::to_writer(file, recording)?)
         })?;
     }
-    plots.extend(run_plots::all(&measured.deployment, &measured.run)?);
-    account.write(plots, &measured_json(measured), out)
+    Ok(files)
 }
 
 fn measured_json(measured: &MeasuredRun) -> Value {
@@ -153,14 +154,11 @@ pub fn comparison(comparison: &TwinComparison, out: Option<&OutDir>) -> Result<R
     });
     let mut last_line = "Add --out DIR for a plot.";
     if let Some(out) = out {
-        out.write_text("profile.toml", &profile.to_toml())?;
-        write_measured(
-            &comparison.measured,
-            &account,
-            vec![latencies_of_both(comparison)?],
-            out,
-        )?;
-        out.write_json("compare.json", &json)?;
+        let plots = vec![latencies_of_both(comparison)?];
+        let mut files = stage_measured(&comparison.measured, &account, plots, out)?;
+        files.write_text(PROFILE_FILE, &profile.to_toml())?;
+        files.write_json("compare.json", &json)?;
+        files.commit(&measured)?;
         last_line = "compare.svg plots the two.";
     }
     Ok(Report {
@@ -257,11 +255,8 @@ pub fn bench(scenario: &Scenario, bench: &BenchRun, out: Option<&OutDir>) -> Res
     let title = format!("Measured through HTTP: {}", bench.model_name);
     let account = Account::new(title, scenario, &bench.run);
     if let Some(out) = out {
-        account.write(
-            vec![run_plots::latencies(scenario, &bench.run)?],
-            &json,
-            out,
-        )?;
+        let plots = vec![run_plots::latencies(scenario, &bench.run)?];
+        account.stage(plots, out)?.commit(&json)?;
     }
     Ok(Report::new(json, account.to_text()))
 }

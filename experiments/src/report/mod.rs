@@ -49,7 +49,7 @@ pub use kernel_resources::{kernel_compilation, kernel_resources, kernel_resource
 pub use measured::{bench, comparison, generation, measured_run};
 pub use output::Report;
 pub use plan::plan;
-pub(crate) use profile::profile_keeping;
+pub(crate) use profile::{fitted_profile_file, profile_keeping};
 pub use profile::{fitted_profiles, profile};
 pub use replay::replay;
 pub use run::simulation;

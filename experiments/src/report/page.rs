@@ -5,7 +5,7 @@ use html_escape::encode_text;
 use super::blocks::{Block, to_html};
 use super::charts::Plot;
 use crate::error::Result;
-use crate::out_dir::OutDir;
+use crate::out_dir::StagedResult;
 
 const HEAD: &str = r#"<!doctype html>
 <html lang="en">
@@ -24,12 +24,11 @@ pub(super) struct Page<'a> {
 
 impl Page<'_> {
     /// Writes the page, and each plot as a file of its own too.
-    pub(super) fn write(&self, out: &OutDir) -> Result<()> {
+    pub(super) fn write(&self, files: &mut StagedResult) -> Result<()> {
         for plot in &self.plots {
-            plot.write(out)?;
+            plot.write(files)?;
         }
-        out.write_text("report.html", &self.to_html())?;
-        Ok(())
+        files.write_text("report.html", &self.to_html())
     }
 
     /// Users' text is escaped here, and in the plots by plotters.

@@ -10,7 +10,7 @@ use super::run::write_scenario;
 use super::summary::describe_fit;
 use crate::error::Result;
 use crate::metrics::FORMAT;
-use crate::out_dir::OutDir;
+use crate::out_dir::{OutDir, ResultKind, StagedResult};
 use crate::scenario::{Deployment, GroupPlan, MeanLengths};
 use crate::workload::Workload;
 
@@ -40,8 +40,9 @@ pub fn plan(deployment: &Deployment, out: Option<&OutDir>) -> Result<Report> {
         lines.push(describe_fit(group.request_fit(lengths)));
     }
     if let Some(out) = out {
-        write_scenario(scenario, out)?;
-        out.write_json("plan.json", &json)?;
+        let mut files = StagedResult::new(out, ResultKind::Plan);
+        write_scenario(scenario, &mut files)?;
+        files.commit(&json)?;
     }
     Ok(Report::new(json, lines.join("\n")))
 }

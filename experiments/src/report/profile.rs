@@ -7,7 +7,8 @@ use twinfer_sim::{KernelModel, Profile};
 
 use super::output::{Report, table};
 use crate::error::Result;
-use crate::out_dir::OutDir;
+use crate::out_dir::{OutDir, PROFILE_FILE};
+use crate::terminal::{printable_line, shell_word};
 use crate::validate::FittedProfiles;
 
 /// A report lists the overheads that a fit has moved by more than this share.
@@ -20,7 +21,7 @@ pub fn profile(profile: &Profile, out: &OutDir) -> Result<Report> {
 
 /// The same, but the first `kept` kernel models are from before, and are only counted.
 pub(crate) fn profile_keeping(profile: &Profile, kept: usize, out: &OutDir) -> Result<Report> {
-    let path = out.write_text("profile.toml", &profile.to_toml())?;
+    let path = out.write_text(PROFILE_FILE, &profile.to_toml())?;
     let fitted = &profile.laws[kept..];
     let header = ["Engine", "Kernel", "size", "rows", "held-out error", "p90"];
     let mut lines = vec![table(&header, 2, fitted.iter().map(model_row))];
@@ -40,18 +41,23 @@ pub fn fitted_profiles(fitted: &FittedProfiles, out: &OutDir) -> Result<Report> 
     let mut lines = vec![format!("Fitted to {}.", fitted.source)];
     let mut hosts = Map::new();
     for (gpu, profile) in &fitted.by_gpu {
-        let stem = Path::new(gpu).file_stem().unwrap_or_default();
-        let stem = stem.to_string_lossy().to_lowercase();
-        let name = format!("{}.toml", stem.trim_end_matches("_sxm"));
+        let name = fitted_profile_file(gpu);
         lines.extend(moved_constants(&fitted.before[gpu], profile));
         lines.push(describe_file(&out.write_text(&name, &profile.to_toml())?));
         hosts.insert(profile.device.name.clone(), json!(profile.host));
     }
-    let first = out.write_text("profile.toml", &fitted.by_gpu[&fitted.first_gpu].to_toml())?;
+    let first = out.write_text(PROFILE_FILE, &fitted.by_gpu[&fitted.first_gpu].to_toml())?;
     Ok(Report::new(
         json!({"profile": first, "hosts": hosts}),
         lines.join("\n"),
     ))
+}
+
+/// The file that [`fitted_profiles`] writes for a value of `hardware.gpu`.
+pub(crate) fn fitted_profile_file(gpu: &str) -> String {
+    let stem = Path::new(gpu).file_stem().unwrap_or_default();
+    let stem = stem.to_string_lossy().to_lowercase();
+    format!("{}.toml", stem.trim_end_matches("_sxm"))
 }
 
 /// A table of the overheads that a fit has moved notably. `None` if there are none.
@@ -82,8 +88,9 @@ fn moved_constants(before: &Profile, after: &Profile) -> Option<String> {
 
 fn describe_file(path: &Path) -> String {
     format!(
-        "Wrote {0}. Use it with --set hardware.gpu={0}",
-        path.display()
+        "Wrote {}. Use it with --set hardware.gpu={}",
+        printable_line(path.display()),
+        shell_word(path.display())
     )
 }
 

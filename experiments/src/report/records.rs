@@ -8,7 +8,7 @@ use twinfer_scheduler::{Nanos, RequestRecord};
 use crate::error::Result;
 use crate::input::with_formula_guard;
 use crate::metrics::{Run, SentRequest, StepRow, describe_ending};
-use crate::out_dir::OutDir;
+use crate::out_dir::StagedResult;
 use crate::scenario::Scenario;
 use crate::workload::{images_cell, prefix_cell};
 
@@ -188,7 +188,11 @@ impl From<&StepRow> for StepLine {
     }
 }
 
-pub(super) fn write_requests(scenario: &Scenario, run: &Run, out: &OutDir) -> Result<()> {
+pub(super) fn write_requests(
+    scenario: &Scenario,
+    run: &Run,
+    files: &mut StagedResult,
+) -> Result<()> {
     let line = |(index, request): (usize, &RequestRecord)| {
         let mut line = RequestLine::new(request, scenario.warmup_of(request.class.as_deref()));
         if run.summary.mean_queue_ms.is_some() {
@@ -204,17 +208,15 @@ pub(super) fn write_requests(scenario: &Scenario, run: &Run, out: &OutDir) -> Re
         }
         line
     };
-    out.write("requests.csv", |file| {
+    files.write("requests.csv", |file| {
         write_lines(run.requests.iter().enumerate().map(line), file)
-    })?;
-    Ok(())
+    })
 }
 
-pub(super) fn write_steps(run: &Run, out: &OutDir) -> Result<()> {
-    out.write("steps.csv", |file| {
+pub(super) fn write_steps(run: &Run, files: &mut StagedResult) -> Result<()> {
+    files.write("steps.csv", |file| {
         write_lines(run.steps.iter().map(StepLine::from), file)
-    })?;
-    Ok(())
+    })
 }
 
 /// The header is the names of the fields, also when there are no lines.

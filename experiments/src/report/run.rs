@@ -1,7 +1,5 @@
 //! The report and the files of one run.
 
-use serde_json::Value;
-
 use super::blocks::{Block, to_text};
 use super::charts::Plot;
 use super::headline::headline;
@@ -12,8 +10,9 @@ use super::summary::describe_run;
 use super::{run_plots, timeline};
 use crate::error::Result;
 use crate::metrics::Run;
-use crate::out_dir::OutDir;
+use crate::out_dir::{OutDir, RESOLVED_SCENARIO_FILE, ResultKind, StagedResult};
 use crate::scenario::Scenario;
+use crate::terminal::printable_line;
 
 /// A simulation of `scenario`. Its files are the summary, the resolved scenario, the requests, the steps, a timeline,
 /// plots and a page, from whichever records the run has kept.
@@ -23,7 +22,8 @@ pub fn simulation(scenario: &Scenario, run: &Run, out: Option<&OutDir>) -> Resul
     let title = format!("Simulated: {}", scenario.title());
     let account = Account::new(title, scenario, run);
     if let Some(out) = out {
-        account.write(run_plots::all(&scenario.deploy()?, run)?, &json, out)?;
+        let plots = run_plots::all(&scenario.deploy()?, run)?;
+        account.stage(plots, out)?.commit(&json)?;
     }
     Ok(Report::new(json, account.to_text()))
 }
@@ -40,7 +40,7 @@ pub(super) struct Account<'a> {
 impl<'a> Account<'a> {
     pub(super) fn new(title: String, scenario: &'a Scenario, run: &'a Run) -> Self {
         Self {
-            title,
+            title: printable_line(title),
             answer: vec![headline(scenario, &run.summary)],
             details: describe_run(scenario, run),
             scenario,
@@ -57,18 +57,24 @@ impl<'a> Account<'a> {
         )
     }
 
-    /// The `summary` goes last, so a folder that has it is complete.
-    pub(super) fn write(&self, plots: Vec<Plot>, summary: &Value, out: &OutDir) -> Result<()> {
+    /// The files that every run has, but for its summary.
+    pub(super) fn stage<'out>(
+        &self,
+        plots: Vec<Plot>,
+        out: &'out OutDir,
+    ) -> Result<StagedResult<'out>> {
+        refuse_to_replace_workload(self.scenario, out)?;
         let run = self.run;
-        write_scenario(self.scenario, out)?;
+        let mut files = StagedResult::new(out, ResultKind::Run);
+        write_scenario(self.scenario, &mut files)?;
         let page = Page {
             title: &self.title,
             blocks: [&self.answer[..], &self.details].concat(),
             plots,
             scenario: Some(self.scenario.to_toml()?),
         };
-        page.write(out)?;
-        write_requests(self.scenario, run, out)?;
+        page.write(&mut files)?;
+        write_requests(self.scenario, run, &mut files)?;
         // A server's client sees no workers.
         if run.summary.roles().len() > 0 {
             if run.steps.len() == Run::MAX_STEPS || run.summary.steps > run.steps.len() as u64 {
@@ -77,15 +83,19 @@ impl<'a> Account<'a> {
                     run.steps.len()
                 );
             }
-            write_steps(run, out)?;
-            out.write("timeline.json", |file| timeline::write(&run.steps, file))?;
+            write_steps(run, &mut files)?;
+            files.write("timeline.json", |file| timeline::write(&run.steps, file))?;
         }
-        out.write_json("summary.json", summary)?;
-        Ok(())
+        Ok(files)
     }
 }
 
-pub(super) fn write_scenario(scenario: &Scenario, out: &OutDir) -> Result<()> {
-    out.write_text(Scenario::RESOLVED_FILE, &scenario.to_toml()?)?;
-    Ok(())
+/// A command has checked that before its run, but a program has not.
+fn refuse_to_replace_workload(scenario: &Scenario, out: &OutDir) -> Result<()> {
+    let out = out.clone().with_inputs(scenario.document.workload_files());
+    out.refuse_inputs_among(&out.files_at_stake(ResultKind::Run))
+}
+
+pub(super) fn write_scenario(scenario: &Scenario, files: &mut StagedResult) -> Result<()> {
+    files.write_text(RESOLVED_SCENARIO_FILE, &scenario.to_toml()?)
 }

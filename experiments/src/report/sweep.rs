@@ -15,7 +15,7 @@ use super::sweep_tables::{classes_table, points_table};
 use super::{sweep_curves, sweep_plots};
 use crate::error::{ErrorKind, Result};
 use crate::metrics::FORMAT;
-use crate::out_dir::OutDir;
+use crate::out_dir::{OutDir, ResultKind, StagedResult};
 use crate::scenario::Scenario;
 use crate::sweep::{PointResult, ShardResult, SweepResult};
 
@@ -47,7 +47,8 @@ pub fn sweep(sweep: &SweepResult, out: Option<&OutDir>) -> Result<Report> {
     // A terminal shows its last lines, and a page its first.
     let text = to_text(&[&points_blocks[..], &differences, &notes, &winner].concat());
     if let Some(out) = out {
-        out.write("points.csv", |file| write_csv(&sweep.points, &points, file))?;
+        let mut files = StagedResult::new(out, ResultKind::Sweep);
+        files.write("points.csv", |file| write_csv(&sweep.points, &points, file))?;
         let mut plots = sweep_curves::all(sweep, &labeller)?;
         plots.push(sweep_plots::front(sweep, &labeller)?);
         let page = Page {
@@ -56,8 +57,8 @@ pub fn sweep(sweep: &SweepResult, out: Option<&OutDir>) -> Result<Report> {
             plots,
             scenario: Some(sweep.base.document.sections().to_string()),
         };
-        page.write(out)?;
-        out.write_json("sweep.json", &json)?;
+        page.write(&mut files)?;
+        files.commit(&json)?;
     }
     Ok(Report::new(json, format!("{title}\n{text}")))
 }

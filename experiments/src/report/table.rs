@@ -5,6 +5,8 @@ use std::collections::HashSet;
 use comfy_table::{CellAlignment, ColumnConstraint, ContentArrangement, Width, presets};
 use html_escape::encode_text;
 
+use crate::terminal::{printable_line, printable_lines};
+
 /// The most characters in a line of a terminal's table.
 const MAX_WIDTH: u16 = 120;
 const MAX_UNBROKEN_WORD: usize = 24;
@@ -28,10 +30,15 @@ impl Table {
         label_columns: usize,
         rows: impl IntoIterator<Item = Vec<String>>,
     ) -> Self {
+        // Cells are escaped before they are measured, so that the columns line up.
+        let printable = |row: Vec<String>| row.iter().map(printable_line).collect();
         Self {
-            header: header.iter().map(|name| name.as_ref().into()).collect(),
+            header: header
+                .iter()
+                .map(|name| printable_lines(name.as_ref()))
+                .collect(),
             label_columns,
-            rows: rows.into_iter().collect(),
+            rows: rows.into_iter().map(printable).collect(),
             has_spare_labels: false,
         }
     }

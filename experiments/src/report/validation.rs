@@ -11,7 +11,7 @@ use super::page::Page;
 use super::table::Table;
 use crate::error::Result;
 use crate::metrics::{FORMAT, Grade, Stats};
-use crate::out_dir::OutDir;
+use crate::out_dir::{OutDir, ResultKind, StagedResult};
 use crate::validate::{Basis, ErrorGroup, Metric, Prediction, RowId, Validation, ValidationRow};
 
 const WORST_ROWS_SHOWN: usize = 8;
@@ -72,8 +72,9 @@ pub fn validation(validation: &Validation, out: Option<&OutDir>) -> Result<Repor
         scenario: None,
         plots: plots(validation)?,
     };
-    page.write(out)?;
-    out.write_json("validation.json", &json)?;
+    let mut files = StagedResult::new(out, ResultKind::Validation);
+    page.write(&mut files)?;
+    files.commit(&json)?;
     Ok(Report::new(json, format!("{title}\n{text}")))
 }
 

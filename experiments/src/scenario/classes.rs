@@ -1,5 +1,6 @@
 //! The classes of a workload, each with every setting filled in.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use toml::Table;
@@ -39,11 +40,10 @@ pub(crate) fn resolve_classes(common: &WorkloadSettings, slo: &Slo) -> Result<Ve
     defaults.remove("classes");
 
     let mut classes: Vec<Class> = Vec::new();
+    let mut taken_names = HashSet::new();
     for own in &common.classes {
         let name = own.name.trim();
-        let is_taken = classes
-            .iter()
-            .any(|other| plain_key(&other.name) == plain_key(name));
+        let is_taken = !taken_names.insert(plain_key(name));
         let rule = "must have no control character in a name";
         require(!name.contains(char::is_control), "workload.classes", rule)?;
         if name.is_empty() || is_taken {

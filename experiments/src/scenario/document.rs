@@ -1,13 +1,14 @@
 //! A scenario's settings as the user gave them: a file or a built-in scenario, and the overrides on top.
 
 use std::collections::{BTreeSet, HashSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use toml::{Table, Value};
 
 use super::workload::{FILE_KEYS, SYNTHETIC_KEYS, displaced_by};
 use crate::error::{Error, Locate, Result};
 use crate::input::{Inputs, MAX_SETTINGS_MIB, plain_key, read_text, suggest};
+use crate::out_dir::PROFILE_FILE;
 
 macro_rules! built_in {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../../scenarios/", $name, ".toml")))),*] };
@@ -66,6 +67,8 @@ const LISTED_POINTS: &str = "points";
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Document {
     sections: Table,
+    /// The file that it was read from.
+    file: Option<PathBuf>,
     /// The dotted keys that were set on top of the file.
     overridden: HashSet<String>,
     /// Whether one of those was an axis of `[sweep]`.
@@ -104,9 +107,8 @@ impl Document {
         tracing::info!("reading the scenario {name}");
         let mut document = Self::parse(&read_text(path, MAX_SETTINGS_MIB)?).at(&name)?;
         let folder = path.parent().unwrap_or(Path::new(""));
-        for (section, table) in &mut document.sections {
-            relocate_paths(section, table, folder);
-        }
+        relocate_paths(&mut document.sections, folder);
+        document.file = Some(path.into());
         Ok(document)
     }
 
@@ -137,6 +139,31 @@ impl Document {
 
     pub(crate) fn get(&self, section: &str, key: &str) -> Option<&Value> {
         self.sections.get(section)?.get(key)
+    }
+
+    /// The files that it, or any point of its sweep, may read. Some may not exist.
+    pub(crate) fn input_files(&self) -> Vec<PathBuf> {
+        let mut files = self.workload_files();
+        files.extend(self.file.clone());
+        for path in self.paths_under(is_name_or_path_key) {
+            files.extend([path.join("config.json"), path.join(PROFILE_FILE), path]);
+        }
+        files
+    }
+
+    /// Its traces and datasets.
+    pub(crate) fn workload_files(&self) -> Vec<PathBuf> {
+        self.paths_under(is_file_key)
+    }
+
+    fn paths_under(&self, is_key: fn(&str) -> bool) -> Vec<PathBuf> {
+        let mut paths = BTreeSet::new();
+        for_each_text(&mut self.sections.clone(), "", &mut |key, text| {
+            if is_key(key) {
+                paths.insert(PathBuf::from(&*text));
+            }
+        });
+        paths.into_iter().collect()
     }
 
     pub(crate) fn is_overridden(&self, dotted: &str) -> bool {
@@ -411,28 +438,32 @@ fn tables_of(list: &mut Value) -> impl Iterator<Item = &mut Table> {
     values.filter_map(Value::as_table_mut)
 }
 
-/// Puts `folder` before the paths in `value`, also those that a sweep lists. `key` is dotted.
-fn relocate_paths(key: &str, value: &mut Value, folder: &Path) {
-    match value {
-        Value::Table(table) => {
-            for (name, value) in table {
-                relocate_paths(&format!("{key}.{}", plain_key(name)), value, folder);
+/// Puts `folder` before the paths in `sections`.
+fn relocate_paths(sections: &mut Table, folder: &Path) {
+    for_each_text(sections, "", &mut |key, name| {
+        let path = folder.join(&*name);
+        if is_file_key(key) || (is_name_or_path_key(key) && path.exists()) {
+            *name = path.to_string_lossy().into_owned();
+        }
+    });
+}
+
+fn is_name_or_path_key(dotted: &str) -> bool {
+    NAME_OR_PATH_KEYS.iter().any(|key| dotted.ends_with(key))
+}
+
+/// Visits each text that is not empty with its dotted key, also those of classes and those that a sweep lists.
+fn for_each_text(table: &mut Table, prefix: &str, visit: &mut dyn FnMut(&str, &mut String)) {
+    for (name, value) in table {
+        let key = format!("{prefix}{}", plain_key(name));
+        let mut values = vec![value];
+        while let Some(value) = values.pop() {
+            match value {
+                Value::Table(inner) => for_each_text(inner, &format!("{key}."), visit),
+                Value::Array(items) => values.extend(items),
+                Value::String(text) if !text.is_empty() => visit(&key, text),
+                _ => {}
             }
         }
-        Value::Array(values) => {
-            for value in values {
-                relocate_paths(key, value, folder);
-            }
-        }
-        Value::String(name) if !name.is_empty() => {
-            let path = folder.join(&name);
-            let may_be_path = NAME_OR_PATH_KEYS
-                .iter()
-                .any(|path_key| key.ends_with(path_key));
-            if is_file_key(key) || (may_be_path && path.exists()) {
-                *name = path.to_string_lossy().into_owned();
-            }
-        }
-        _ => {}
     }
 }

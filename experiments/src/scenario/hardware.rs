@@ -8,8 +8,9 @@ use twinfer_sim::{Device, Links, Profile};
 
 use crate::error::{Error, Locate, Result, require};
 use crate::input::{Inputs, MAX_SETTINGS_MIB, absolute, suggest};
+use crate::out_dir::PROFILE_FILE;
 
-const DEFAULT_GPU: &str = "h100";
+pub(crate) const DEFAULT_GPU: &str = "h100";
 const MIN_TRANSFER_GB_PER_S: f64 = 1e-6;
 const MAX_TRANSFER_LATENCY_MS: f64 = 1e6;
 
@@ -55,7 +56,7 @@ fn read_profile(gpu: &str, inputs: &Inputs) -> Result<Profile> {
         return Err(Error::setting("hardware.gpu", message));
     }
     let file = if path.is_dir() {
-        path.join("profile.toml")
+        path.join(PROFILE_FILE)
     } else {
         path.into()
     };

@@ -30,8 +30,8 @@ pub use distribution::{Distribution, Length, Seconds};
 pub(crate) use document::Document;
 pub(crate) use group::RequestFit;
 pub use group::{GroupPlan, GroupSettings};
-pub(crate) use hardware::find_profile;
 pub use hardware::load_profile;
+pub(crate) use hardware::{DEFAULT_GPU, find_profile};
 pub(crate) use key_check::{check_key, checked_setting};
 pub(crate) use model::check_model;
 #[cfg(feature = "engine")]

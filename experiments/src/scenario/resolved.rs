@@ -22,6 +22,7 @@ use super::storage::StorageSettings;
 use super::workload::WorkloadSettings;
 use crate::error::{Error, Result};
 use crate::input::strict;
+use crate::terminal::printable_line;
 
 type MakeStepCost = dyn Fn(&GroupPlan) -> Box<dyn StepCost + Send> + Send + Sync;
 
@@ -58,9 +59,6 @@ pub struct Scenario {
 }
 
 impl Scenario {
-    /// The file in which results keep [their scenario](Scenario::to_toml). It is no name that users give their own.
-    pub(crate) const RESOLVED_FILE: &str = "resolved-scenario.toml";
-
     pub(crate) fn resolve(document: Document, registry: &Registry) -> Result<Self> {
         let sections: Sections = strict("", document.sections().clone())?;
         check_document(&document)?;
@@ -301,12 +299,12 @@ impl Scenario {
     pub(crate) fn title_on(&self, device: &str) -> String {
         let engine = self.engine();
         let format = self.spec.main_format();
-        format!(
+        printable_line(format_args!(
             "{} ({format}) on {device} ({}); {}, policy {}",
             self.model.name,
             self.topology(),
             engine.preset,
             engine.policy
-        )
+        ))
     }
 }

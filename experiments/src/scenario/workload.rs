@@ -356,10 +356,14 @@ impl WorkloadSettings {
         ];
         for (key, path) in FILE_KEYS.into_iter().zip(paths) {
             if let Some(path) = path {
+                let rule = "is empty; name a file, or leave it out";
+                require(!path.is_empty(), &format!("workload.{key}"), rule)?;
                 *path = absolute(&*path).at(format_args!("workload.{key}"))?;
             }
             for class in &mut self.classes {
-                if let Some(toml::Value::String(path)) = class.keys.get_mut(key) {
+                if let Some(toml::Value::String(path)) = class.keys.get_mut(key)
+                    && !path.is_empty()
+                {
                     *path = absolute(&*path).at(format_args!("workload.classes.{key}"))?;
                 }
             }

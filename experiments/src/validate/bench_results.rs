@@ -10,7 +10,8 @@ use super::measurement::{Measurement, RowId};
 use crate::error::{Error, ErrorKind, Locate, Result};
 use crate::input::{MAX_DATA_MIB, absolute, list_folder, read_text};
 use crate::metrics::FORMAT;
-use crate::scenario::{Document, Scenario};
+use crate::out_dir::{PROFILE_FILE, RESOLVED_SCENARIO_FILE};
+use crate::scenario::Document;
 
 const RESULT_ENDINGS: [&str; 2] = ["json", "jsonl"];
 
@@ -60,7 +61,7 @@ fn files_ending_in(endings: &[&str], folder: &Path) -> Result<Vec<PathBuf>> {
 
 fn only_scenario_in(folder: &Path) -> Result<Document> {
     let mut files = files_ending_in(&["toml"], folder)?;
-    files.retain(|path| !path.ends_with("profile.toml"));
+    files.retain(|path| !path.ends_with(PROFILE_FILE));
     let [only] = &files[..] else {
         let message = format!(
             "{} needs one scenario file that says how the server was set up; add it, or name it with --scenario",
@@ -104,7 +105,7 @@ fn read_file(path: &Path, server: &Document) -> Result<Vec<Measurement>> {
         let result = BenchResult(run);
         let mut server = server.clone();
         result.set_model(&mut server);
-        let sent = path.with_file_name(Scenario::RESOLVED_FILE);
+        let sent = path.with_file_name(RESOLVED_SCENARIO_FILE);
         let settings = if result.is_twinfers() && sent.is_file() {
             let as_sent = with_workload_of(&sent, server)?;
             result.completed().map(|_| as_sent)
@@ -118,6 +119,7 @@ fn read_file(path: &Path, server: &Document) -> Result<Vec<Measurement>> {
         }
         measurements.push(Measurement {
             id: RowId::Text(id),
+            result_file: Some(path.into()),
             settings,
             figures,
             unmodelled_flags: Vec::new(),

@@ -132,6 +132,8 @@ impl fmt::Display for RowId {
 #[derive(Clone, Debug)]
 pub(super) struct Measurement {
     pub(super) id: RowId,
+    /// The benchmark's file that it is from. `None` for a row of a table.
+    pub(super) result_file: Option<std::path::PathBuf>,
     /// How it was run, or why that cannot be said. Nothing in it comes from the run's result.
     pub(super) settings: Result<Document, String>,
     /// At most one for each metric, in the order of [`Metric::ALL`].

@@ -1,8 +1,8 @@
 //! A set of measured runs, and what can be done with it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Serialize;
 use twinfer_sim::Profile;
@@ -18,7 +18,7 @@ use super::{files, labels, table};
 use crate::error::{Error, Locate, Result};
 use crate::input::Inputs;
 use crate::metrics::Keep;
-use crate::scenario::{Registry, checked_setting};
+use crate::scenario::{DEFAULT_GPU, Document, Registry, checked_setting};
 use crate::{parallel, progress};
 
 /// Runs of vLLM or SGLang that somebody measured, each with how it was run.
@@ -37,6 +37,8 @@ pub struct Measurements {
     rows: Vec<Measurement>,
     /// The name of their file or folder.
     name: String,
+    /// The paths that they were read from, and that of their corrections.
+    paths: Vec<PathBuf>,
     basis: Basis,
     registry: Registry,
     keep: Keep,
@@ -82,13 +84,20 @@ impl Measurements {
         let rows = files::read(&paths, scenario, corrections)?;
         let name = |path: &&Path| path.file_name().unwrap_or_default().display().to_string();
         let names: Vec<String> = paths.iter().map(name).collect();
-        Ok(Self::new(rows, names.join(", "), Basis::UsersRows))
+        let mut measurements = Self::new(rows, names.join(", "), Basis::UsersRows);
+        measurements.paths = paths
+            .into_iter()
+            .chain(corrections)
+            .map(Into::into)
+            .collect();
+        Ok(measurements)
     }
 
     fn new(rows: Vec<Measurement>, name: String, basis: Basis) -> Self {
         Self {
             rows,
             name,
+            paths: Vec::new(),
             basis,
             registry: Registry::new(),
             keep: Keep::Requests,
@@ -116,6 +125,28 @@ impl Measurements {
     pub fn keep(mut self, keep: Keep) -> Self {
         self.keep = keep;
         self
+    }
+
+    /// The files that they come from, and those that their settings name.
+    pub(crate) fn input_files(&self) -> Vec<PathBuf> {
+        let mut files = BTreeSet::from_iter(self.paths.clone());
+        files.extend(self.rows.iter().filter_map(|row| row.result_file.clone()));
+        files.extend(self.settings().flat_map(Document::input_files));
+        files.into_iter().collect()
+    }
+
+    /// The `hardware.gpu` of each run that has settings.
+    pub(crate) fn gpus(&self) -> impl Iterator<Item = &str> {
+        self.settings().map(|settings| {
+            let gpu = settings.get("hardware", "gpu");
+            gpu.and_then(toml::Value::as_str).unwrap_or(DEFAULT_GPU)
+        })
+    }
+
+    fn settings(&self) -> impl Iterator<Item = &Document> {
+        self.rows
+            .iter()
+            .filter_map(|row| row.settings.as_ref().ok())
     }
 
     /// Predicts each run under its profile as it is. One that cannot be simulated has the reason in its row.

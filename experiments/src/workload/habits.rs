@@ -3,7 +3,7 @@
 use rand::{RngExt, SeedableRng};
 use rand_distr::StandardNormal;
 use rand_pcg::Pcg64Mcg;
-use twinfer_scheduler::{Arrival, BlockHash, Nanos, NewRequest, RequestId};
+use twinfer_scheduler::{Arrival, BlockHash, Config, Nanos, NewRequest, RequestId};
 
 use super::request::{Details, UnsentRequest};
 use crate::scenario::{Seconds, WorkloadSettings};
@@ -27,7 +27,10 @@ impl Habits {
     pub(super) fn new(settings: &WorkloadSettings, max_model_len: u32) -> Self {
         Self {
             priority: settings.priority,
-            max_tokens: settings.max_tokens,
+            // A run's requests.csv must stay within the limits of a trace.
+            max_tokens: settings
+                .max_tokens
+                .map(|tokens| tokens.min(Config::MAX_TOKENS)),
             prediction_error: settings.prediction_error,
             timeout_s: settings.timeout_s,
             think_time_s: settings.think_time_s.clone(),
@@ -72,7 +75,7 @@ impl Habits {
         let deviations: f64 =
             Pcg64Mcg::seed_from_u64(seed.then(PREDICTION_STREAM).0).sample(StandardNormal);
         let predicted = f64::from(output_len) * (error * deviations).exp();
-        Some((predicted.round() as u32).max(1))
+        Some((predicted.round() as u32).clamp(1, Config::MAX_TOKENS))
     }
 
     pub(super) fn think_time(&self, seed: BlockHash) -> Option<Nanos> {

@@ -89,7 +89,9 @@ impl Dataset {
         let counted = parallel::map(&conversations, |each| {
             exchanges(&each.conversations, count_tokens)
         });
-        let mut counted = counted.into_iter().collect::<Result<Vec<_>>>()?;
+        let numbered = counted.into_iter().zip(1..);
+        let located = numbered.map(|(each, number)| each.at(format_args!("conversation {number}")));
+        let mut counted = located.collect::<Result<Vec<_>>>()?;
         counted.retain(|exchanges| !exchanges.is_empty());
         if counted.is_empty() {
             return Err(Error::malformed(
@@ -126,7 +128,6 @@ impl Dataset {
 
 /// An answer that follows no prompt is left out.
 fn exchanges(messages: &[Message], count_tokens: &CountTokens) -> Result<Vec<[u32; 2]>> {
-    let [_, max_tokens] = ALLOWED_TOKENS;
     let mut exchanges = Vec::new();
     let mut prompt_tokens = 0;
     for message in messages {
@@ -134,12 +135,21 @@ fn exchanges(messages: &[Message], count_tokens: &CountTokens) -> Result<Vec<[u3
         if !ASSISTANTS.contains(&message.from.to_lowercase().as_str()) {
             prompt_tokens += tokens;
         } else if prompt_tokens > 0 && tokens > 0 {
-            exchanges
-                .push([prompt_tokens, tokens].map(|tokens| tokens.min(max_tokens as usize) as u32));
+            exchanges.push([within_limit(prompt_tokens)?, within_limit(tokens)?]);
             prompt_tokens = 0;
         }
     }
     Ok(exchanges)
+}
+
+fn within_limit(tokens: usize) -> Result<u32> {
+    let [_, max] = ALLOWED_TOKENS;
+    match u32::try_from(tokens) {
+        Ok(tokens) if tokens <= max => Ok(tokens),
+        _ => Err(Error::malformed(format!(
+            "it has a prompt or an answer of {tokens} tokens, and the limit is {max}; shorten or remove it"
+        ))),
+    }
 }
 
 fn token_counter(tokenizer: Option<&str>) -> Result<CountTokens> {
@@ -182,4 +192,28 @@ fn estimate_tokens(text: &str) -> usize {
     let ascii = text.bytes().filter(u8::is_ascii).count();
     let others = text.chars().count() - ascii;
     ascii.div_ceil(ASCII_CHARACTERS_PER_TOKEN) + others
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_over_the_limit_is_refused_with_its_conversation() {
+        let text = |prompt: u32| {
+            let conversation = |prompt: u32| {
+                format!(
+                    r#"{{"messages": [{{"role": "user", "content": "{prompt}"}}, {{"role": "gpt", "content": "2"}}]}}"#
+                )
+            };
+            conversation(5) + &conversation(prompt)
+        };
+        let count_tokens: CountTokens = Box::new(|text| Ok(text.parse().unwrap()));
+        let dataset = Dataset::parse(&text(1 << 26), &count_tokens).unwrap();
+        assert_eq!(dataset.exchanges(1), [[67_108_864, 2]]);
+
+        let error = Dataset::parse(&text((1 << 26) + 1), &count_tokens).unwrap_err();
+        let expected = "conversation 2: it has a prompt or an answer of 67108865 tokens";
+        assert!(error.to_string().starts_with(expected), "{error}");
+    }
 }

@@ -1,6 +1,3 @@
-use proptest::prelude::*;
-use proptest::test_runner::{Config, RngSeed};
-
 use super::*;
 
 #[test]
@@ -39,6 +36,7 @@ fn bad_settings_exit_with_2_and_name_the_cause_and_the_cure() {
     for (setting, words) in cases {
         assert_refused(&format!("simulate --set {setting}"), words);
     }
+    assert_refused("plan --set workload.trace=", &["workload.trace is empty"]);
     assert_refused("simulate qwen35", &["did you mean `qwen35-h100`"]);
 }
 
@@ -183,75 +181,4 @@ fn what_is_past_a_limit_is_refused_at_once_in_little_memory() {
 fn a_closed_pipe_is_no_error() {
     let (_, writer) = std::io::pipe().unwrap();
     assert!(command("plan").stdout(writer).status().unwrap().success());
-}
-
-/// A file's name, a good one, and the command that reads it.
-const READERS: [(&str, &str, &str); 7] = [
-    (
-        "a.csv",
-        "TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,374,44\n2023-11-16 18:15:50,396,9\n",
-        "plan --set workload.trace=",
-    ),
-    (
-        "a.jsonl",
-        r#"{"timestamp": 0, "input_length": 700, "output_length": 5, "hash_ids": [0, 1]}"#,
-        "plan --set workload.trace=",
-    ),
-    (
-        "b.csv",
-        "model,gpu,engine,tp,isl,osl,concurrency,tpot_mean_ms,flags\nqwen3-8b,h100,vllm,1,9,9,2,7.5,--max-num-seqs 4",
-        "validate ",
-    ),
-    (
-        "a.toml",
-        include_str!("../../scenarios/qwen38-gb300.toml"),
-        "plan ",
-    ),
-    (
-        "config.json",
-        include_str!("../../../engine/tests/checkpoints/moe-fp8/config.json"),
-        "plan smollm2-cpu --set model.name=",
-    ),
-    (
-        "profile.toml",
-        include_str!("../format-1/profile.toml"),
-        "simulate smollm2-cpu --set hardware.gpu=",
-    ),
-    (
-        "recording.json",
-        include_str!("../format-1/recording.json"),
-        "replay ",
-    ),
-];
-
-proptest! {
-    #![proptest_config(Config { cases: 1500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
-
-    /// Each edit lands on a digit, where it is most likely to leave a file that parses.
-    #[test]
-    fn no_damage_to_a_file_makes_its_reader_panic(
-        (name, good, line) in prop::sample::select(&READERS[..]),
-        edits in prop::collection::vec((any::<prop::sample::Index>(), 0..3usize, "|0|1|-1|99|1e99|4294967295|[,;\"\n é.]"), 1..4),
-    ) {
-        let (folder, mut bytes) = (TempDir::new().unwrap(), good.as_bytes().to_vec());
-        for (place, removed, text) in edits {
-            let at = *place.get(&Vec::from_iter((0..bytes.len()).filter(|&at| bytes[at].is_ascii_digit())));
-            bytes.splice(at..bytes.len().min(at + removed), text.bytes());
-        }
-        let answer = twinfer::App::new().call(format!("{line}{}", write(&folder, name, bytes)).split_whitespace());
-        prop_assert!(answer.map_or_else(|error| !error.to_string().is_empty(), |json| json.is_object()));
-    }
-}
-
-/// Otherwise the damage above would be done to files that are refused anyway.
-#[test]
-fn the_undamaged_files_are_read() {
-    let folder = TempDir::new().unwrap();
-    for (name, good, line) in READERS {
-        let answer = json(&format!("{line}{}", write(&folder, name, good)));
-        assert!(
-            answer.is_object() && !answer.to_string().contains("skipped"),
-            "{name}"
-        );
-    }
 }

@@ -6,7 +6,8 @@ use plotters::coord::Shift;
 use plotters::prelude::*;
 
 use crate::error::{Error, Result};
-use crate::out_dir::OutDir;
+use crate::out_dir::StagedResult;
+use crate::terminal::escape_controls;
 
 /// Past this many, series cannot be told apart.
 pub(in crate::report) const MAX_SERIES: usize = 8;
@@ -64,7 +65,8 @@ impl Plot {
         let name = name.into();
         Ok(Self {
             name,
-            svg,
+            // XML allows no control characters.
+            svg: escape_controls(&svg),
             charts: Vec::new(),
         })
     }
@@ -78,9 +80,8 @@ impl Plot {
         }
     }
 
-    pub(in crate::report) fn write(&self, out: &OutDir) -> Result<()> {
-        out.write_text(&format!("{}.svg", self.name), &self.svg)?;
-        Ok(())
+    pub(in crate::report) fn write(&self, files: &mut StagedResult) -> Result<()> {
+        files.write_text(&format!("{}.svg", self.name), &self.svg)
     }
 }
 

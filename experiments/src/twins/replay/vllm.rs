@@ -9,7 +9,7 @@ use twinfer_model::EngineVersion;
 use twinfer_scheduler::{CacheRules, Config, Refusal, RequestId, Scheduler, StateLayout};
 
 use super::vllm_driver::{Driver, RecordedRequest, VllmStep};
-use crate::error::{Error, Result};
+use crate::error::{Error, Locate, Result};
 use crate::input::typed;
 use crate::scenario::Registry;
 
@@ -57,6 +57,11 @@ pub(super) fn replay(
     let mut file: RecordingFile = typed("", json)?;
     if let Some(name) = other_policy {
         file.settings.insert("policy".into(), name.into());
+    }
+    for (index, request) in file.requests.iter().enumerate() {
+        request
+            .check_lengths()
+            .at(format_args!("requests[{index}]"))?;
     }
     file.requests
         .sort_by_key(|request| (request.arrival_step, request.id));

@@ -11,7 +11,7 @@ use twinfer_scheduler::{
     RequestId, Scheduler, Sequence, SharedPrefix, StepShape,
 };
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, require};
 
 const MAX_STEPS: u64 = 1_000_000;
 
@@ -32,6 +32,18 @@ pub(super) struct RecordedRequest {
 }
 
 impl RecordedRequest {
+    pub(super) fn check_lengths(&self) -> Result<()> {
+        for (key, tokens) in [
+            ("prompt_len", self.prompt_len),
+            ("output_len", self.output_len),
+            ("prefix_len", self.prefix_len.unwrap_or(0)),
+        ] {
+            let rule = format_args!("must be at most {}", Config::MAX_TOKENS);
+            require(tokens <= Config::MAX_TOKENS, key, rule)?;
+        }
+        Ok(())
+    }
+
     fn to_request(&self, config: &Config) -> NewRequest {
         let arrival = Nanos(self.arrival_step);
         let mut request = NewRequest::new(

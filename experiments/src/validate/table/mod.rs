@@ -54,6 +54,7 @@ fn measurement(cells: &Cells, number: u64) -> Result<Measurement> {
     };
     Ok(Measurement {
         id,
+        result_file: None,
         settings,
         figures: figures(cells)?,
         unmodelled_flags,

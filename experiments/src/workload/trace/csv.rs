@@ -6,12 +6,13 @@ use std::sync::Arc;
 use twinfer_scheduler::SharedPrefix;
 
 use super::cells::{parse_images, parse_prefix};
-use super::rows::{Dialect, FileRows, Link, UnitOfTimes};
+use super::limits::check_row;
+use super::rows::{Dialect, FileRows, Link, Place, UnitOfTimes};
 use crate::error::{Locate, Result};
 use crate::input::{
     CsvRow, CsvTable, DateCell, plain_name, seconds_since_first, without_formula_guard,
 };
-use crate::scenario::TimeUnit;
+use crate::scenario::{ALLOWED_TOKENS, TimeUnit};
 use crate::workload::request::{Details, MAX_SPAN_S, UnsentRequest};
 
 // The names that each column may have. Letter case, spaces and punctuation do not count.
@@ -100,7 +101,11 @@ pub(super) fn read(text: &str) -> Result<FileRows> {
         } else {
             due_s = row.number(columns.time)?;
         }
-        let request = columns.request(row, &mut group_numbers)?;
+        let mut request = columns.request(row, &mut group_numbers)?;
+        check_row(&request).at(Place::Line(row.line))?;
+        // What a prefix names past the request's last token would be hashed for nothing.
+        let total_len = request.input_len + request.output_len;
+        request.prefix = request.prefix.map(|prefix| prefix.first(total_len));
         rows.push(
             UnsentRequest { due_s, ..request },
             columns.hash_ids(row)?,
@@ -139,6 +144,15 @@ fn optional_integer<T: TryFrom<i64>>(row: &CsvRow, column: Option<usize>) -> Res
     row.filled(column)
         .map(|column| row.integer(column))
         .transpose()
+}
+
+fn token_count(row: &CsvRow, column: usize) -> Result<u32> {
+    let [_, max] = ALLOWED_TOKENS;
+    if row.number(column).is_ok_and(|tokens| tokens > max.into()) {
+        let problem = format!("is over the limit of {max} tokens; correct or remove the row");
+        return Err(row.error(column, &problem));
+    }
+    row.integer(column)
 }
 
 /// The column's unit is `1 / per_second` seconds.
@@ -228,12 +242,12 @@ impl Columns {
         row: &CsvRow,
         group_numbers: &mut HashMap<String, u64>,
     ) -> Result<UnsentRequest> {
-        let input_len = row.integer(self.input)?;
+        let input_len = token_count(row, self.input)?;
         let output = row.filled(self.requested_output).unwrap_or(self.output);
         Ok(UnsentRequest {
             due_s: 0.0,
             input_len,
-            output_len: row.integer(output)?,
+            output_len: token_count(row, output)?,
             priority: optional_integer(row, self.priority)?.unwrap_or(0),
             prefix: self.prefix(row, input_len, group_numbers)?,
             details: Some(Box::new(self.details(row, input_len)?)),
@@ -253,7 +267,10 @@ impl Columns {
                 .ok_or_else(malformed)
                 .map(Some);
         }
-        let shared_len = optional_integer(row, self.prefix_len)?.unwrap_or(input_len);
+        let shared_len = match row.filled(self.prefix_len) {
+            Some(column) => token_count(row, column)?,
+            None => input_len,
+        };
         match row.filled(self.prefix_group) {
             Some(column) if shared_len > 0 => {
                 let unused_number = group_numbers.len() as u64;
@@ -317,6 +334,7 @@ impl Columns {
             return Ok(None);
         }
         Ok(Some(Link {
+            place: Place::Line(row.line),
             id: optional_name(row, self.id),
             parent: optional_name(row, self.parent),
             conversation: optional_name(row, self.conversation),

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use serde::Deserialize;
+use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 
-use super::rows::{Dialect, FileRows, Link, UnitOfTimes};
-use crate::error::{Error, ErrorKind, Result};
-use crate::input::typed;
+use super::limits::check_row;
+use super::rows::{Dialect, FileRows, Link, Place, UnitOfTimes};
+use crate::error::{Error, ErrorKind, Locate, Result};
+use crate::input::{count_lines, typed};
 use crate::scenario::TimeUnit;
 use crate::workload::request::{Details, MAX_SPAN_S, UnsentRequest};
 
@@ -48,24 +50,23 @@ pub(super) fn read_lines(text: &str) -> Result<FileRows> {
         if line.trim().is_empty() {
             continue;
         }
-        let object = serde_json::from_str(line).map_err(|error| {
-            Error::malformed(format!(
-                "not a whole JSON object (column {})",
-                error.column()
-            ))
-        });
-        let added = object.and_then(|object| add(&mut rows, object));
-        added.map_err(|error| broken("line", number, error))?;
+        add(&mut rows, line, Place::Line(number))?;
     }
     Ok(rows)
 }
 
 /// One array of all the objects.
 pub(super) fn read_array(text: &str) -> Result<FileRows> {
-    let objects: Vec<Map<String, Value>> = serde_json::from_str(text).map_err(Error::malformed)?;
+    let objects: Vec<&RawValue> = serde_json::from_str(text).map_err(Error::malformed)?;
     let mut rows = no_rows();
-    for (object, number) in objects.into_iter().zip(1..) {
-        add(&mut rows, object).map_err(|error| broken("entry", number, error))?;
+    let mut line = 1;
+    let mut last_start = 0;
+    for (object, number) in objects.into_iter().map(RawValue::get).zip(1..) {
+        // Each object is a slice of the text.
+        let start = object.as_ptr().addr() - text.as_ptr().addr();
+        line += count_lines(&text[last_start..start]);
+        last_start = start;
+        add(&mut rows, object, Place::Entry { line, number })?;
     }
     Ok(rows)
 }
@@ -75,30 +76,8 @@ fn no_rows() -> FileRows {
     FileRows::new(UnitOfTimes::Certain(TimeUnit::Milliseconds), Dialect::Other)
 }
 
-fn broken(place: &str, number: u64, cause: Error) -> Error {
-    if let ErrorKind::Unsupported(_) = cause.kind() {
-        return cause;
-    }
-    Error::malformed(format!(
-        "{place} {number}: {cause}; correct or remove the {place}"
-    ))
-}
-
-fn add(rows: &mut FileRows, object: Map<String, Value>) -> Result<()> {
-    if object.contains_key("conversations") {
-        return Err(Error::unsupported(
-            "it is a ShareGPT file, which has no times; give it as workload.dataset",
-        ));
-    }
-    let fields = object
-        .into_iter()
-        .map(|(key, value)| (key.to_lowercase(), whole_if_possible(value)));
-    let fields = Value::from_iter(fields);
-    // Keeping track of the field is slow, so it is done only for an error's message.
-    let entry = Entry::deserialize(&fields).or_else(|_| typed("", &fields))?;
-    if entry.timestamp.is_none() && entry.session_id.is_none() {
-        return Err(Error::malformed("missing field `timestamp`"));
-    }
+fn add(rows: &mut FileRows, object: &str, place: Place) -> Result<()> {
+    let entry = Entry::parse(object).map_err(|cause| broken(place, cause))?;
     let has_turn_or_parent = entry.turn.is_some() || entry.parent_chat_id.is_some();
     if entry.chat_id.is_some() && has_turn_or_parent {
         rows.unit = UnitOfTimes::Certain(TimeUnit::Seconds);
@@ -107,7 +86,7 @@ fn add(rows: &mut FileRows, object: Map<String, Value>) -> Result<()> {
         rows.unit = UnitOfTimes::Assumed(TimeUnit::Milliseconds);
     }
 
-    let details = entry.details()?;
+    let details = entry.details().map_err(|cause| broken(place, cause))?;
     let request = UnsentRequest {
         due_s: entry.timestamp.unwrap_or(f64::NAN),
         input_len: entry.input_length,
@@ -116,12 +95,42 @@ fn add(rows: &mut FileRows, object: Map<String, Value>) -> Result<()> {
         prefix: None,
         details: Some(Box::new(details)),
     };
-    let link = entry.link();
+    check_row(&request).at(place)?;
+    let link = entry.link(place);
     rows.push(request, entry.hash_ids, link);
     Ok(())
 }
 
+fn broken(place: Place, cause: Error) -> Error {
+    if let ErrorKind::Unsupported(_) = cause.kind() {
+        return cause;
+    }
+    Error::malformed(format!("{place}: {cause}; correct or remove it"))
+}
+
 impl Entry {
+    fn parse(text: &str) -> Result<Self> {
+        let object: Map<String, Value> = serde_json::from_str(text).map_err(|error| {
+            let column = error.column();
+            Error::malformed(format!("not a whole JSON object (column {column})"))
+        })?;
+        if object.contains_key("conversations") {
+            return Err(Error::unsupported(
+                "it is a ShareGPT file, which has no times; give it as workload.dataset",
+            ));
+        }
+        let fields = object
+            .into_iter()
+            .map(|(key, value)| (key.to_lowercase(), whole_if_possible(value)));
+        let fields = Value::from_iter(fields);
+        // Keeping track of the field is slow, so it is done only for an error's message.
+        let entry = Entry::deserialize(&fields).or_else(|_| typed("", &fields))?;
+        if entry.timestamp.is_none() && entry.session_id.is_none() {
+            return Err(Error::malformed("missing field `timestamp`"));
+        }
+        Ok(entry)
+    }
+
     /// Mooncake's own rows have whole milliseconds, and none of Bailian's fields.
     fn may_be_in_seconds(&self) -> bool {
         let has_fraction = self.timestamp.is_some_and(|time| time.fract() != 0.0);
@@ -147,8 +156,9 @@ impl Entry {
         })
     }
 
-    fn link(&self) -> Option<Link> {
+    fn link(&self, place: Place) -> Option<Link> {
         let mut link = Link {
+            place,
             id: name(self.chat_id.as_ref().or(self.id.as_ref())),
             parent: name(self.parent_chat_id.as_ref().or(self.parent.as_ref())),
             conversation: name(self.session_id.as_ref()),

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::classes::unify_spellings;
 use super::conversations::{add_histories, fill_in_times, find_parents};
+use super::limits::{check_histories, check_turns};
 use super::public::check_downloaded;
 use super::rows::{Dialect, FileRows, Link};
 use super::units::{attach_hash_ids, convert_times};
@@ -81,7 +82,9 @@ impl Trace {
         convert_times(&mut rows, settings.trace_time_unit);
         put_in_order_of_time(&mut rows);
         let parents = find_parents(&rows.links);
+        check_turns(&rows, &parents)?;
         add_histories(&mut rows, &parents, settings.trace_input);
+        check_histories(&rows)?;
         // An id by itself puts no row in a conversation.
         let named = rows
             .links

@@ -8,6 +8,7 @@ mod classes;
 mod conversations;
 mod csv;
 mod json;
+mod limits;
 mod loaded;
 mod public;
 mod repeated;

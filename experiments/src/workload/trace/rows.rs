@@ -1,5 +1,6 @@
 //! A trace as its file has it, before units and conversations are worked out.
 
+use std::fmt;
 use std::sync::Arc;
 
 use crate::scenario::TimeUnit;
@@ -39,9 +40,30 @@ pub(super) enum Dialect {
     Other,
 }
 
+/// Where a row is in its file.
+#[derive(Clone, Copy)]
+pub(super) enum Place {
+    Line(u64),
+    /// In a JSON array, which may be all on one line.
+    Entry {
+        line: u64,
+        number: u64,
+    },
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Line(line) => write!(f, "line {line}"),
+            Self::Entry { line, number } => write!(f, "line {line}, entry {number}"),
+        }
+    }
+}
+
 /// A row's place in a conversation, as the file names it.
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub(super) struct Link {
+    pub(super) place: Place,
     pub(super) id: Option<String>,
     pub(super) parent: Option<String>,
     pub(super) conversation: Option<String>,

@@ -1,0 +1,98 @@
+//! A result whose files are all written before any takes its place.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+
+use serde_json::Value;
+
+use super::folder::OutDir;
+use super::pending_file::PendingFile;
+use super::result_kind::{PROFILE_FILE, RESOLVED_SCENARIO_FILE, ResultKind};
+use crate::error::{Error, Result};
+
+/// Until [`StagedResult::commit`], the folder is as it was.
+pub(crate) struct StagedResult<'a> {
+    out: &'a OutDir,
+    kind: ResultKind,
+    files: Vec<(String, PendingFile)>,
+}
+
+impl<'a> StagedResult<'a> {
+    pub(crate) fn new(out: &'a OutDir, kind: ResultKind) -> Self {
+        let files = Vec::new();
+        Self { out, kind, files }
+    }
+
+    /// A file that is an input stays as it is. Commands let only those through that say the same: the scenario that
+    /// is run, and its profile.
+    pub(crate) fn write(
+        &mut self,
+        name: &str,
+        content: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<()> {
+        debug_assert!(
+            name == PROFILE_FILE || self.kind.files().contains(&name.into()),
+            "ResultKind::files lacks {name}"
+        );
+        if !self.out.is_input(name) {
+            let file = self.out.write_pending(name, content)?;
+            self.files.push((name.into(), file));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn write_text(&mut self, name: &str, text: &str) -> Result<()> {
+        self.write(name, |file| file.write_all(text.as_bytes()))
+    }
+
+    pub(crate) fn write_json(&mut self, name: &str, json: &Value) -> Result<()> {
+        self.write_text(name, &format!("{json:#}\n"))
+    }
+
+    /// Puts the files in the place of the earlier result's, and `json` last, as the main file.
+    pub(crate) fn commit(mut self, json: &Value) -> Result<()> {
+        self.write_json(self.kind.main_file(), json)?;
+        // Two commands that end together take turns, where the system can lock a folder.
+        let _lock = File::open(self.out.path()).inspect(|folder| drop(folder.lock()));
+
+        for name in self.outdated_files()? {
+            if !self.out.is_input(&name) {
+                self.out.remove(&name)?;
+            }
+        }
+        for (name, file) in self.files {
+            self.out.publish(&name, file)?;
+        }
+        Ok(())
+    }
+
+    /// Those of the earlier results that cannot stand beside this one, each result's main file before its others.
+    fn outdated_files(&self) -> Result<Vec<String>> {
+        let mut outdated = self.out.rivals_of(self.kind);
+        outdated.push(self.kind);
+        if self.changes_scenario() {
+            match self.kind {
+                ResultKind::Plan if self.out.holds(ResultKind::Run) => {
+                    let message = format!(
+                        "{} holds a run of another scenario; give --out another folder",
+                        self.out.path().display()
+                    );
+                    return Err(Error::setting("out", message));
+                }
+                _ => outdated.insert(0, ResultKind::Plan),
+            }
+        }
+        let files = outdated.iter().map(|kind| kind.files_in(self.out.path()));
+        Ok(files.flatten().collect())
+    }
+
+    /// A plan and a run of one scenario can share a folder.
+    fn changes_scenario(&self) -> bool {
+        let mut files = self.files.iter();
+        let Some((name, new)) = files.find(|(name, _)| name == RESOLVED_SCENARIO_FILE) else {
+            return false;
+        };
+        let old = self.out.path().join(name);
+        !old.is_file() || fs::read(old).ok() != fs::read(new.path()).ok()
+    }
+}
