@@ -10,7 +10,7 @@ use std::path::Path;
 
 use twinfer_sim::{KernelModel, Profile};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::input::KernelTables;
 
 /// `base` with kernel models that are fitted to one GPU's folder of tables, in the layout of NVIDIA's aiconfigurator.
@@ -49,6 +49,12 @@ pub(crate) fn refit_to_tables(folder: &Path, base: &Profile) -> Result<Refit> {
             refitted += fitted.len();
             profile.laws.extend(fitted);
         }
+    }
+    if let Err(cause) = profile.validate() {
+        return Err(Error::malformed(format!(
+            "the times in {} give no usable profile; look for a row whose time is far from the others': {cause}",
+            folder.display()
+        )));
     }
     let kept = profile.laws.len().saturating_sub(refitted);
     let files = tables.files.join(", ");

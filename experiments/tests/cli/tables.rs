@@ -1,4 +1,4 @@
-//! No row of a table is lost, to a stray quote or as a title.
+//! Damaged tables: no row is lost to a stray quote or as a title, and none spoils a profile.
 
 use super::*;
 
@@ -81,4 +81,15 @@ fn rows_above_the_header_are_not_taken_for_a_title() {
 
     let titled = format!("2024 traffic,,\nRows:,1,\n{HEADER}\n1,10,2,x");
     assert_eq!(json(&trace_command(&folder, &titled))["completed"], 1);
+}
+
+#[test]
+fn kernel_times_that_give_no_usable_profile_are_refused() {
+    let folder = TempDir::new().unwrap();
+    let header = "batch_size,isl,num_heads,mla_dtype,gemm_type,kv_cache_dtype,latency_ms";
+    let table = format!("{header}\n1,1,16,bfloat16,fp8_block,fp8,1048576");
+    write(&folder, "mla_module_context_vllm-1.csv", table);
+    let line = format!("calibrate --tables {0} --out {0}", folder.path().display());
+    assert_refused(&line, &["no usable profile"]);
+    assert!(!folder.path().join("profile.toml").exists());
 }

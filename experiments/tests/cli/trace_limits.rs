@@ -83,3 +83,12 @@ fn a_run_with_wild_predictions_and_no_real_limit_writes_a_trace_that_can_be_read
     ));
     assert_eq!(again["completed"], 20);
 }
+
+#[test]
+fn a_row_with_no_time_and_an_empty_session_is_refused() {
+    let folder = TempDir::new().unwrap();
+    let lengths = r#""input_length": 9, "output_length": 2"#;
+    let text = format!("{{\"timestamp\": 0, {lengths}}}\n{{\"session_id\": \"\", {lengths}}}");
+    let words = ["line 2: missing field `timestamp`"];
+    assert_refused(&plan_command(&folder, &text), &words);
+}

@@ -125,7 +125,8 @@ impl Entry {
         let fields = Value::from_iter(fields);
         // Keeping track of the field is slow, so it is done only for an error's message.
         let entry = Entry::deserialize(&fields).or_else(|_| typed("", &fields))?;
-        if entry.timestamp.is_none() && entry.session_id.is_none() {
+        // Only a row of a conversation can do without a time.
+        if entry.timestamp.is_none() && name(entry.session_id.as_ref()).is_none() {
             return Err(Error::malformed("missing field `timestamp`"));
         }
         Ok(entry)
