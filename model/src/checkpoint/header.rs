@@ -1,10 +1,11 @@
 //! The header of a safetensors file: its length, then JSON that says where each tensor lies in the data after it.
 
-use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::Path;
 
 use safetensors::tensor::Metadata;
+
+use super::folder::open_whole_file;
 
 /// The header's length is a little-endian `u64`.
 const LENGTH_BYTES: u64 = 8;
@@ -20,7 +21,7 @@ pub(super) struct Header {
 impl Header {
     /// Reads the header alone, and checks that the file is long enough for all its tensors.
     pub(super) fn read(path: &Path) -> io::Result<Self> {
-        let mut file = File::open(path)?;
+        let mut file = open_whole_file(path)?;
         let file_size = file.metadata()?.len();
 
         let mut length = [0; LENGTH_BYTES as usize];

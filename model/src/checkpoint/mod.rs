@@ -1,25 +1,20 @@
 //! Finds a model's tensors in a folder of safetensors files, whole or in shards.
 
+mod folder;
 mod header;
 mod reading;
 mod stored;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use header::Header;
 pub use reading::Reading;
 use safetensors::tensor::TensorInfo;
-use serde::Deserialize;
 pub use stored::{Stored, StoredAs};
 
 use crate::Dtype;
-
-/// A checkpoint in shards has this file, which names each tensor's shard.
-const INDEX_FILE: &str = "model.safetensors.index.json";
-/// A checkpoint in one piece has this one.
-const SINGLE_FILE: &str = "model.safetensors";
 
 /// Why a checkpoint cannot be loaded.
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +36,11 @@ pub enum CheckpointError {
         /// What is wrong with the tensor.
         problem: String,
     },
+    /// The folder's weights, of which this is a file, are not in safetensors.
+    #[error(
+        "{}: only safetensors are read; fetch those, or name the config.json alone for random weights", .0.display()
+    )]
+    OtherFormat(PathBuf),
 }
 
 impl CheckpointError {
@@ -74,15 +74,20 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    /// Whether `folder` holds weights.
+    /// Whether `folder` holds weights, or any part of them. [`Checkpoint::open`] says what is missing.
     pub fn exists(folder: &Path) -> bool {
-        folder.join(INDEX_FILE).exists() || folder.join(SINGLE_FILE).exists()
+        folder::has_weights(folder)
     }
 
     /// Reads the headers, and checks that every shard is whole.
     pub fn open(folder: &Path, reading: Reading) -> Result<Self, CheckpointError> {
+        if let Some(file_name) = folder::weights_in_another_format(folder) {
+            return Err(CheckpointError::OtherFormat(folder.join(file_name)));
+        }
+        let file_names = folder::weight_files(folder)
+            .map_err(|(file, error)| CheckpointError::in_file(&file, &error))?;
         let mut tensors = HashMap::new();
-        for file_name in file_names(folder)? {
+        for file_name in file_names {
             let file = folder.join(file_name);
             let header =
                 Header::read(&file).map_err(|error| CheckpointError::in_file(&file, &error))?;
@@ -132,25 +137,6 @@ impl Checkpoint {
             bytes,
         })
     }
-}
-
-/// The safetensors files that make up the checkpoint in `folder`.
-fn file_names(folder: &Path) -> Result<BTreeSet<String>, CheckpointError> {
-    let index = folder.join(INDEX_FILE);
-    if !index.exists() {
-        return Ok(BTreeSet::from([SINGLE_FILE.into()]));
-    }
-    files_in_index(&index).map_err(|error| CheckpointError::in_file(&index, &error))
-}
-
-fn files_in_index(path: &Path) -> io::Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        /// Each tensor's file.
-        weight_map: BTreeMap<String, String>,
-    }
-    let index: Index = serde_json::from_slice(&std::fs::read(path)?)?;
-    Ok(index.weight_map.into_values().collect())
 }
 
 fn stored_as(tensor_name: &str, dtype: safetensors::Dtype) -> Result<StoredAs, CheckpointError> {
