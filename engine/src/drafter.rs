@@ -11,6 +11,7 @@ use twinfer_scheduler::Config;
 
 use crate::error::Result;
 use crate::forward::Hidden;
+use crate::non_finite::NonFinite;
 use crate::request::Token;
 use crate::request_state::{BatchedRequest, RequestStates};
 use crate::runner::Runner;
@@ -39,7 +40,8 @@ pub(crate) fn propose_drafts(
     let rows: Vec<u32> = drafting.iter().map(|request| request.row).collect();
     let drafts = runner.draft(input, Hidden::Trunk, &rows)?;
     for (index, DraftingRequest { batched, .. }) in drafting.iter().enumerate() {
-        states.get_mut(batched.id).drafts = vec![drafts[index]];
+        let state = states.get_mut(batched.id);
+        state.drafts = vec![state.token_or_fail(drafts[index], NonFinite::MtpHead)];
         if let Some(newest) = sampled[batched.scheduled_index].last_mut()
             && newest.logits.is_some()
         {
@@ -129,7 +131,9 @@ fn run_later_pass(
     let every_row: Vec<u32> = (0..batch.len() as u32).collect();
     let drafts = runner.draft(states.model_input(&batch), Hidden::Head, &every_row)?;
     for (request, draft) in batch.iter().zip(drafts) {
-        states.get_mut(request.id).drafts.push(draft);
+        let state = states.get_mut(request.id);
+        let draft = state.token_or_fail(draft, NonFinite::MtpHead);
+        state.drafts.push(draft);
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use twinfer_model::Vision;
 use twinfer_scheduler::{
     Arrival, Arrivals, Batch, BlockHash, Cluster, Config, CopyId, Emitted, Event, Load, Nanos,
-    Observer, RequestId, StepCost, StepRecord, StepShape,
+    Observer, RequestId, Role, StepCost, StepRecord, StepShape,
 };
 
 use crate::error::{EngineError, Result};
@@ -147,10 +147,7 @@ impl Engine {
         if self.tower.is_none() && !request.pictures.is_empty() {
             problem.get_or_insert_with(|| "no vision tower is loaded".into());
         }
-        let request = Arc::new(request);
-        let previous = self.requests.insert(request.id, request.clone());
-        assert!(previous.is_none(), "a request's id is used once");
-
+        let request = self.open(request);
         let now = self.now();
         let block_hashes = |config: &Config| request.block_hashes_for(config);
         self.cluster
@@ -158,6 +155,25 @@ impl Engine {
         if let Some(problem) = &problem {
             self.cluster.abort(now, request.id, Some(problem));
         }
+    }
+
+    fn open(&mut self, request: Submission) -> Arc<Submission> {
+        let request = Arc::new(request);
+        let previous = self.requests.insert(request.id, request.clone());
+        assert!(previous.is_none(), "a request's id is used once");
+        request
+    }
+
+    /// Whether every scheduler would refuse a prompt this long.
+    fn is_over_every_context(&self, prompt_len: u32) -> bool {
+        (0..self.workers.len()).all(|worker| {
+            let config = self.cluster.scheduler(worker).config();
+            match config.role {
+                // It leaves the prompt's last token to the decode worker.
+                Role::Prefill => prompt_len > config.max_model_len,
+                _ => prompt_len >= config.max_model_len,
+            }
+        })
     }
 
     /// Ends a request: as cancelled, or as failed if there is a `reason`.
@@ -207,6 +223,16 @@ impl Engine {
     pub fn play(&mut self, arrivals: &mut dyn Arrivals, observer: &mut dyn Observer) -> Result<()> {
         self.started = Instant::now();
         play_arrivals(self, arrivals, observer)
+    }
+
+    /// Drops the engine without waiting for steps that are still running, as one with a large image may for minutes.
+    /// Their threads end when the steps do.
+    pub fn stop_now(mut self) {
+        for worker in &mut self.workers {
+            if !worker.in_flight.is_empty() {
+                worker.ranks.detach();
+            }
+        }
     }
 
     /// How long until `until`, or until the cluster or a scheduler should be asked again.
@@ -307,6 +333,13 @@ impl Engine {
             self.graphs.replays += 1;
         }
 
+        for (request, failure) in &step.output.failures {
+            // The request may have ended while the step ran, and a new one may have its id.
+            let open = self.requests.get(&request.id);
+            if open.is_some_and(|open| Arc::ptr_eq(open, request)) {
+                self.cluster.abort(now, request.id, Some(failure.reason()));
+            }
+        }
         let mut tokens = step.output.tokens;
         self.cluster
             .complete(now, step.worker, &step.output.outcome, |emitted| {
@@ -394,11 +427,15 @@ impl Twin for Engine {
         Engine::submit(self, request);
     }
 
-    fn submit_arrival(&mut self, mut arrival: Arrival) {
-        // A prompt that fills the context is refused, so there is no need to make up more tokens than that.
-        let last_worker = self.cluster.workers() - 1;
-        let max_model_len = self.cluster.scheduler(last_worker).config().max_model_len;
-        arrival.request.prompt_len = arrival.request.prompt_len.min(max_model_len);
+    fn submit_arrival(&mut self, arrival: Arrival) {
+        if self.is_over_every_context(arrival.request.prompt_len) {
+            // No rank will see it, so it needs no tokens. Its refusal still comes from a scheduler, as in a simulation.
+            let request = arrival.request;
+            self.open(Submission::new(request.id, request.arrival, Vec::new(), 0));
+            self.cluster
+                .add_with_hashes_for(self.now(), request, |_| Vec::new());
+            return;
+        }
         let mut request = Submission::made_up(&arrival, self.vocab_size, self.tower);
         self.transcript.begin(&arrival, &mut request.prompt);
         Engine::submit(self, request);

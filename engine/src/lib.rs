@@ -12,6 +12,7 @@
 //! | `rank.rs`, `request_state.rs` | A rank's | Fill in the token ids, and sample |
 //! | `runner.rs`, `forward.rs` | A rank's | Write the input, and run the model's calls or replay their graph |
 //! | `logit_exchange.rs` | A rank's | Finds the best token among the logits of all ranks |
+//! | `non_finite.rs` | A rank's | Says how NaN among the logits is found, which fails the request |
 //! | `drafter.rs` | A rank's | Proposes the drafts that the next step verifies |
 //!
 //! Caches move through these:
@@ -31,6 +32,7 @@ mod forward;
 mod hashing;
 mod loader;
 mod logit_exchange;
+mod non_finite;
 mod open_copies;
 mod open_transfers;
 mod pages;
@@ -59,6 +61,7 @@ pub use collective::connect;
 pub use engine::Engine;
 pub use error::EngineError;
 pub use loader::WeightSource;
+pub use non_finite::is_model_failure;
 pub use play::{RequestSource, play, play_arrivals};
 pub use request::{Picture, Submission, Token};
 pub use runner::{GraphReport, Runner};

@@ -8,6 +8,7 @@ use twinfer_model::backend::{Backend, Buffer, HostMatrix, Matrix, MatrixShape};
 use twinfer_model::{Bytes, Checkpoint, CheckpointError, Dtype, Stored, StoredAs, WeightFormat};
 
 use crate::error::{EngineError, Result};
+use crate::non_finite::has_non_finite;
 
 /// Rows and columns that share a scale in an FP8 checkpoint.
 const SCALE_BLOCK: usize = 128;
@@ -46,6 +47,8 @@ pub(crate) struct Loader<'a> {
     pub(crate) loaded: Bytes,
     /// The seed of the latest random tensor.
     pub(crate) seed: u64,
+    /// Only the first tensor with a number that is not finite is named.
+    pub(crate) has_found_damage: bool,
 }
 
 impl Loader<'_> {
@@ -60,7 +63,11 @@ impl Loader<'_> {
     pub(crate) fn floats(&mut self, name: &str, shape: &[usize], typical: f32) -> Result<Vec<f32>> {
         match self.source {
             WeightSource::Checkpoint(checkpoint) => {
-                return Ok(checkpoint.get(name, shape)?.to_f32());
+                let values = checkpoint.get(name, shape)?.to_f32();
+                if !values.iter().all(|value| value.is_finite()) {
+                    self.warn_of_damage(name);
+                }
+                return Ok(values);
             }
             WeightSource::Zeros => return Ok(vec![0.0; shape.iter().product()]),
             WeightSource::Random => {}
@@ -170,7 +177,23 @@ impl Loader<'_> {
             data: &joined(&tensors, pieces, &columns, shape.dtype()),
             scales: &scales,
         };
+        if has_non_finite(shape.dtype(), matrix.data) {
+            let is_damaged = |piece: &&TensorRows| {
+                has_non_finite(shape.dtype(), tensors[piece.name.as_str()].bytes())
+            };
+            let damaged = pieces.iter().find(is_damaged).unwrap_or(&pieces[0]);
+            self.warn_of_damage(&damaged.name);
+        }
         Ok(self.backend.load(&matrix)?)
+    }
+
+    fn warn_of_damage(&mut self, tensor: &str) {
+        if !self.has_found_damage {
+            tracing::warn!(
+                "the tensor `{tensor}` has a number that is NaN or infinite, so answers may be wrong; fetch the checkpoint again"
+            );
+        }
+        self.has_found_damage = true;
     }
 }
 

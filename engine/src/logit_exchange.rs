@@ -25,6 +25,14 @@ pub(crate) struct LogitExchange {
     best: Buffer,
 }
 
+/// The winner of a row of logits.
+#[derive(Clone, Copy)]
+pub(crate) struct BestToken {
+    pub(crate) id: u32,
+    /// Minus infinity if the row has only NaN.
+    pub(crate) logit: f32,
+}
+
 impl LogitExchange {
     /// For up to `max_rows` rows of logits.
     pub(crate) fn new(
@@ -50,7 +58,11 @@ impl LogitExchange {
     }
 
     /// Waits for the latest pass, and returns the best token of each of its first `rows` rows.
-    pub(crate) fn best_tokens(&self, backend: &mut dyn Backend, rows: usize) -> Result<Vec<u32>> {
+    pub(crate) fn best_tokens(
+        &self,
+        backend: &mut dyn Backend,
+        rows: usize,
+    ) -> Result<Vec<BestToken>> {
         let own = &self.vocabularies[self.rank];
         let best_logit = BestLogit::new(
             self.partial_logits.columns(own.start, own.len()),
@@ -101,17 +113,19 @@ impl LogitExchange {
 }
 
 /// Earlier ranks have lower tokens, so they win a tie.
-fn best_token(candidates: &[f32], vocabularies: &[Range<usize>]) -> u32 {
+fn best_token(candidates: &[f32], vocabularies: &[Range<usize>]) -> BestToken {
     let (candidates, _) = candidates.as_chunks();
-    let mut best_logit = f32::NEG_INFINITY;
-    let mut token = 0;
+    let mut best = BestToken {
+        id: 0,
+        logit: f32::NEG_INFINITY,
+    };
     for (&[logit, column], vocabulary) in candidates.iter().zip(vocabularies) {
-        if logit > best_logit {
-            best_logit = logit;
-            token = vocabulary.start as u32 + column as u32;
+        if logit > best.logit {
+            let id = vocabulary.start as u32 + column as u32;
+            best = BestToken { id, logit };
         }
     }
-    token
+    best
 }
 
 #[cfg(test)]
@@ -143,7 +157,8 @@ mod tests {
             View::new(buffer, Dtype::F32, shard.model.vocab)
         });
         let exchange = LogitExchange::new(backend, shard, rank, views, rows.len()).unwrap();
-        exchange.best_tokens(backend, rows.len()).unwrap()
+        let best = exchange.best_tokens(backend, rows.len()).unwrap();
+        best.iter().map(|token| token.id).collect()
     }
 
     #[test]

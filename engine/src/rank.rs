@@ -13,6 +13,7 @@ use twinfer_scheduler::{BlockHash, BlockId, Chunk, Outcome, RequestId, Sampled};
 use crate::drafter::propose_drafts;
 use crate::error::Result;
 use crate::hashing::HashSpacing;
+use crate::non_finite::NonFinite;
 use crate::request::{Submission, Token};
 use crate::request_state::{BatchedRequest, CachedRequestState, RequestStates};
 use crate::runner::{PictureRows, Runner};
@@ -27,6 +28,8 @@ pub(crate) struct RankExecutor {
     pub(crate) last_step_end: Option<Instant>,
     /// The embeddings of each encoded image, in the format of activations.
     encoder_cache: FxHashMap<BlockHash, Vec<u8>>,
+    /// Whether a whole row of logits has been found finite, which shows that the output head's weights are.
+    is_output_head_sound: bool,
 }
 
 impl RankExecutor {
@@ -37,6 +40,7 @@ impl RankExecutor {
             host_blocks: FxHashMap::default(),
             last_step_end: None,
             encoder_cache: FxHashMap::default(),
+            is_output_head_sound: false,
         }
     }
 
@@ -66,8 +70,20 @@ impl RankExecutor {
         Ok(ModelRunnerOutput {
             outcome,
             tokens: tokens.into_iter().flatten().collect(),
+            failures: self.failures(step),
             replayed_graph,
         })
+    }
+
+    fn failures(&self, step: &SchedulerOutput) -> Vec<(Arc<Submission>, NonFinite)> {
+        let states = step.requests.iter().map(|each| self.requests.get(each.id));
+        states
+            .filter_map(|state| {
+                state
+                    .failure
+                    .map(|failure| (state.request.clone(), failure))
+            })
+            .collect()
     }
 
     /// The step's requests with their tokens. Decodes come first, as backends need.
@@ -140,15 +156,15 @@ impl RankExecutor {
         &mut self,
         batched: &BatchedRequest,
         first_row: usize,
-        best: &[u32],
+        best: &[Option<u32>],
         outcome: &mut Outcome,
     ) -> Result<Vec<Token>> {
         let spacing = HashSpacing::of(&self.runner.config);
-        let state = self.requests.get_mut(batched.id);
         let mut tokens = Vec::new();
         let stop = loop {
             let row = first_row + tokens.len();
-            let token = pick_token(&mut self.runner, state, row, best[row])?;
+            let token = self.pick_token(batched.id, row, best[row])?;
+            let state = self.requests.get_mut(batched.id);
             let matches_draft = state.drafts.get(tokens.len()) == Some(&token.id);
             let stop = state.append(token.id);
             tokens.push(token);
@@ -164,6 +180,7 @@ impl RankExecutor {
         if has_accepted_drafts {
             let num_rejected = batched.segment.samples as usize - tokens.len();
             let save = batched.segment.saves.iter().nth_back(num_rejected);
+            let state = self.requests.get_mut(batched.id);
             state.state_after_drafts = save.map(|(_, blocks)| blocks.clone());
         }
         outcome.sampled[batched.scheduled_index] = Sampled {
@@ -171,6 +188,30 @@ impl RankExecutor {
             stop,
         };
         Ok(tokens)
+    }
+
+    /// `best` has the largest logit of `row`. The logits themselves are read from the device only if they are needed.
+    fn pick_token(&mut self, id: RequestId, row: usize, best: Option<u32>) -> Result<Token> {
+        let state = self.requests.get_mut(id);
+        let mut token = Token::new(id, state.token_or_fail(best, NonFinite::Model));
+        let sampling = state.request.sampling;
+        let wants_logits = state.request.wants_logits;
+        if sampling.is_greedy() && !wants_logits && self.is_output_head_sound {
+            return Ok(token);
+        }
+        let logits = self.runner.logits(row)?;
+        if !logits.iter().all(|logit| logit.is_finite()) {
+            state.failure.get_or_insert(NonFinite::Model);
+            return Ok(token);
+        }
+        self.is_output_head_sound = true;
+        if !sampling.is_greedy() {
+            token.id = sampling.draw(&logits, token.id, &mut state.rng);
+        }
+        if wants_logits {
+            token.logits = Some(logits);
+        }
+        Ok(token)
     }
 
     /// The step has saved a GDN state after each draft. Now that it is known which of them count, one that lies on a
@@ -199,26 +240,4 @@ impl RankExecutor {
         }
         Ok(())
     }
-}
-
-/// `best` has the largest logit of `row`. The logits themselves are read from the device only if they are needed.
-fn pick_token(
-    runner: &mut Runner,
-    state: &mut CachedRequestState,
-    row: usize,
-    best: u32,
-) -> Result<Token> {
-    let request = &state.request;
-    let mut token = Token::new(request.id, best);
-    if request.sampling.is_greedy() && !request.wants_logits {
-        return Ok(token);
-    }
-    let logits = runner.logits(row)?;
-    if !request.sampling.is_greedy() {
-        token.id = request.sampling.draw(&logits, best, &mut state.rng);
-    }
-    if request.wants_logits {
-        token.logits = Some(logits);
-    }
-    Ok(token)
 }

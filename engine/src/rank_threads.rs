@@ -83,7 +83,7 @@ impl RankThreads {
         }
     }
 
-    /// After a failure nobody waits for the threads, since a device that has failed may never answer.
+    /// Nobody will wait for the threads. A device that has failed, for one, may never answer.
     pub(crate) fn detach(&mut self) {
         self.handles.clear();
     }

@@ -14,7 +14,19 @@ pub struct Picture {
     pub(crate) image: Image,
     /// The picture's tokens across and down.
     pub(crate) grid: [u32; 2],
-    pub(crate) frames: Arc<[Vec<u8>]>,
+    pixels: Pixels,
+}
+
+#[derive(Clone, Debug)]
+enum Pixels {
+    /// The RGB bytes of each frame.
+    Given(Arc<[Vec<u8>]>),
+    /// Equal frames, which are made only when a step encodes them, so that a queue of them takes no memory.
+    Noise {
+        seed: BlockHash,
+        frame_bytes: usize,
+        frames: u32,
+    },
 }
 
 impl Picture {
@@ -40,19 +52,51 @@ impl Picture {
         Self {
             image: Image::new(keyed_hash((size, &frames)), start, tower.tokens(size)),
             grid: size.map(|length| length / token_side),
-            frames: frames.into(),
+            pixels: Pixels::Given(frames.into()),
+        }
+    }
+
+    /// A picture of noise in the place of a workload's `image`, with these tokens across and down.
+    pub(crate) fn of_noise(tower: &Vision, mut image: Image, grid: [u32; 2]) -> Self {
+        let token_bytes = Self::frame_bytes([(tower.patch * tower.merge) as u32; 2]);
+        let pixels = Pixels::Noise {
+            seed: image.hash,
+            frame_bytes: token_bytes * image.tokens as usize,
+            frames: image.frames.max(1),
+        };
+        image.hash = keyed_hash((image.hash.0, grid, image.frames.max(1)));
+        Self {
+            image,
+            grid,
+            pixels,
+        }
+    }
+
+    /// The RGB bytes of each frame. If there are fewer frames than a patch has, the last repeats.
+    pub(crate) fn frames(&self) -> Arc<[Vec<u8>]> {
+        match &self.pixels {
+            Pixels::Given(frames) => frames.clone(),
+            Pixels::Noise {
+                seed, frame_bytes, ..
+            } => {
+                let noise = (0..).flat_map(|word| seed.then(word).0.to_le_bytes());
+                Arc::new([noise.take(*frame_bytes).collect()])
+            }
         }
     }
 
     /// The length of one RGB frame of this width and height.
-    pub(crate) fn frame_bytes([width, height]: [u32; 2]) -> usize {
+    fn frame_bytes([width, height]: [u32; 2]) -> usize {
         3 * width as usize * height as usize
     }
 
     /// Makes the picture count towards the limit on frames, and not that on images.
     #[must_use]
     pub fn of_video(mut self) -> Self {
-        self.image.frames = self.frames.len() as u32;
+        self.image.frames = match &self.pixels {
+            Pixels::Given(frames) => frames.len() as u32,
+            Pixels::Noise { frames, .. } => *frames,
+        };
         self
     }
 
@@ -210,7 +254,7 @@ impl Submission {
             ));
         }
         if !self.pictures_are_in_place() {
-            return Some("the pictures overlap, or pass the end of the prompt".into());
+            return Some("the pictures overlap, are empty, or pass the end of the prompt".into());
         }
         self.sampling.problem().map(String::from)
     }
@@ -218,7 +262,7 @@ impl Submission {
     fn pictures_are_in_place(&self) -> bool {
         let mut end = 0;
         for image in self.images() {
-            if u64::from(image.start) < end {
+            if u64::from(image.start) < end || image.tokens == 0 {
                 return false;
             }
             end = u64::from(image.start) + u64::from(image.tokens);

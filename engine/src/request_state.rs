@@ -9,6 +9,7 @@ use twinfer_model::backend::Segment;
 use twinfer_scheduler::{RequestId, Role};
 
 use crate::hashing::PrefixHasher;
+use crate::non_finite::NonFinite;
 use crate::request::Submission;
 use crate::runner::ModelInput;
 use crate::scheduler_output::ScheduledRequest;
@@ -26,6 +27,8 @@ pub(crate) struct CachedRequestState {
     pub(crate) drafts: Vec<u32>,
     /// Where the GDN state is if the last step accepted drafts. The scheduler names the state before the drafts.
     pub(crate) state_after_drafts: Option<Vec<u32>>,
+    /// Why the engine must end the request. Until it does, the request goes on with a stand-in for each bad token.
+    pub(crate) failure: Option<NonFinite>,
 }
 
 impl CachedRequestState {
@@ -36,12 +39,21 @@ impl CachedRequestState {
             rng: Pcg64Mcg::seed_from_u64(request.sampling.seed),
             drafts: Vec::new(),
             state_after_drafts: None,
+            failure: None,
             request,
         }
     }
 
     pub(crate) fn num_output_tokens(&self) -> usize {
         self.tokens.len() - self.request.prompt.len()
+    }
+
+    /// `token`, or a stand-in if `pass` gave none, which fails the request.
+    pub(crate) fn token_or_fail(&mut self, token: Option<u32>, pass: NonFinite) -> u32 {
+        if token.is_none() {
+            self.failure.get_or_insert(pass);
+        }
+        token.unwrap_or_default()
     }
 
     /// Adds a sampled token, and says whether it ends the request.

@@ -8,7 +8,7 @@ use crate::activations::Activations;
 use crate::error::{EngineError, Result};
 use crate::forward::{Hidden, Pass};
 use crate::loader::{Loader, WeightSource};
-use crate::logit_exchange::LogitExchange;
+use crate::logit_exchange::{BestToken, LogitExchange};
 use crate::pool::Pool;
 use crate::request::Picture;
 use crate::rope::Rope;
@@ -17,6 +17,8 @@ use crate::weights::RankWeights;
 
 /// The most bytes of a pool that one copy fills.
 const MAX_ZEROED_BYTES: usize = 64 << 20;
+/// What `Argmax` gives for a row that has only NaN.
+const TOKEN_OF_A_ROW_WITHOUT_WINNER: u32 = 0;
 
 /// What capturing the decode steps came to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -123,6 +125,8 @@ pub struct Runner {
     pub(crate) exchange: Option<LogitExchange>,
     /// The latest pass's rows of logits, while each rank has only its part of them.
     ungathered_rows: Option<usize>,
+    /// Whether the backend's memory is the host's, so that a read costs next to nothing.
+    is_on_host: bool,
     weights: RankWeights,
     buffers: Activations,
     rope: Rope,
@@ -157,6 +161,7 @@ impl Runner {
             progress,
             loaded: Bytes(0),
             seed: 0,
+            has_found_damage: false,
         };
         let has_drafts = config.num_speculative_tokens > 0;
         let weights = RankWeights::load(&mut loader, shard, rank, has_drafts)?;
@@ -191,6 +196,7 @@ impl Runner {
         let exchange = exchange.transpose()?;
         touch_host_pages(&mut *backend, &pool)?;
         Ok(Self {
+            is_on_host: backend.info().gpu_memory.is_none(),
             backend,
             shard: shard.clone(),
             rank,
@@ -331,13 +337,13 @@ impl Runner {
         }
     }
 
-    /// Runs a pass of the MTP head, and returns the best token of each `selected` row.
+    /// Runs a pass of the MTP head, and returns [the best token](Self::best_tokens) of each `selected` row.
     pub(crate) fn draft(
         &mut self,
         input: ModelInput,
         hidden: Hidden,
         selected: &[u32],
-    ) -> Result<Vec<u32>> {
+    ) -> Result<Vec<Option<u32>>> {
         let step = self.write_input(input)?;
         self.backend
             .write(self.buffers.drafted.buffer, bytemuck::cast_slice(selected))?;
@@ -384,7 +390,8 @@ impl Runner {
         std::mem::swap(&mut step.decodes, &mut step.prefills);
         let calls = self.pass(&step).trunk();
         self.backend.run(&calls)?;
-        self.best_tokens(tokens.len())
+        let best: Option<Vec<u32>> = self.best_tokens(tokens.len())?.into_iter().collect();
+        best.ok_or_else(|| EngineError::Unsupported("a model whose logits are not finite".into()))
     }
 
     /// Runs one greedy decode step of `sequences` requests that have `context` tokens each, as a worker's rank would:
@@ -436,15 +443,37 @@ impl Runner {
         Ok(())
     }
 
-    /// Waits for the latest pass, and returns the best token of each of its rows of logits. All ranks ask together.
-    pub(crate) fn best_tokens(&mut self, num_rows: usize) -> Result<Vec<u32>> {
-        match &self.exchange {
-            Some(exchange) if num_rows > 0 => {
-                self.ungathered_rows = Some(num_rows);
-                Ok(exchange.best_tokens(&mut *self.backend, num_rows)?)
-            }
-            _ => self.read_best_tokens(num_rows),
+    /// Waits for the latest pass, and returns the best token of each of its rows of logits: `None` where the best
+    /// logit is not finite. All ranks ask together.
+    pub(crate) fn best_tokens(&mut self, num_rows: usize) -> Result<Vec<Option<u32>>> {
+        if let Some(exchange) = &self.exchange
+            && num_rows > 0
+        {
+            self.ungathered_rows = Some(num_rows);
+            let best = exchange.best_tokens(&mut *self.backend, num_rows)?;
+            let if_finite = |token: BestToken| token.logit.is_finite().then_some(token.id);
+            return Ok(best.into_iter().map(if_finite).collect());
         }
+        let mut best = Vec::with_capacity(num_rows);
+        for (row, token) in self.read_best_tokens(num_rows)?.into_iter().enumerate() {
+            best.push(self.is_best_logit_finite(row, token)?.then_some(token));
+        }
+        Ok(best)
+    }
+
+    /// A read from a GPU for each row would slow every step, so there only a row that may have no winner is read.
+    fn is_best_logit_finite(&mut self, row: usize, token: u32) -> Result<bool> {
+        if token as usize >= self.shard.model.vocab {
+            return Ok(false);
+        }
+        if !self.is_on_host && token != TOKEN_OF_A_ROW_WITHOUT_WINNER {
+            return Ok(true);
+        }
+        let view = self.buffers.logits;
+        let offset = (view.row(row).start + token as usize) * size_of::<f32>();
+        let mut logit = [0; size_of::<f32>()];
+        self.backend.read(view.buffer, offset, &mut logit)?;
+        Ok(f32::from_le_bytes(logit).is_finite())
     }
 
     /// Waits for the latest pass, and returns what it found to be the best tokens, with no word to other ranks.

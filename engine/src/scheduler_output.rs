@@ -1,9 +1,12 @@
 //! What passes between a scheduler and its worker's ranks in one step.
 
+use std::sync::Arc;
+
 use twinfer_model::backend::Segment;
 use twinfer_scheduler::{BlockHash, BlockId, Outcome, RequestId, Sequence, StateAccess};
 
-use crate::request::Token;
+use crate::non_finite::NonFinite;
+use crate::request::{Submission, Token};
 
 /// A step, copied out of the scheduler so that the ranks' threads can run it while the next one is planned.
 pub(crate) struct SchedulerOutput {
@@ -17,6 +20,8 @@ pub(crate) struct ModelRunnerOutput {
     pub(crate) outcome: Outcome,
     /// The sampled tokens, in the order of the scheduled requests.
     pub(crate) tokens: Vec<Token>,
+    /// The requests whose tokens mean nothing, and why.
+    pub(crate) failures: Vec<(Arc<Submission>, NonFinite)>,
     pub(crate) replayed_graph: bool,
 }
 

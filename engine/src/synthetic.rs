@@ -48,15 +48,5 @@ fn made_up_picture(tower: &Vision, image: &Image) -> Picture {
     let tokens_down = (1..=image.tokens.isqrt())
         .rfind(|&down| image.tokens.is_multiple_of(down))
         .unwrap_or(1);
-    let token_side = (tower.patch * tower.merge) as u32;
-    let size = [image.tokens / tokens_down, tokens_down].map(|tokens| tokens * token_side);
-    let noise = (0..).flat_map(|word| image.hash.then(word).0.to_le_bytes());
-    let frame: Vec<u8> = noise.take(Picture::frame_bytes(size)).collect();
-    let frames = vec![frame; image.frames.max(1) as usize];
-    let picture = Picture::new(tower, image.start, size, frames);
-    if image.frames > 0 {
-        picture.of_video()
-    } else {
-        picture
-    }
+    Picture::of_noise(tower, *image, [image.tokens / tokens_down, tokens_down])
 }

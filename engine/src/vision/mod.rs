@@ -139,14 +139,15 @@ impl Tower {
         let Vision { patch, frames, .. } = self.spec;
         let area = patch * patch;
         let picture_width = picture.grid[0] as usize * self.spec.merge * patch;
+        let given = picture.frames();
         let shape = (places.len(), COLOURS * frames * area);
         Array2::from_shape_fn(shape, |(index, number)| {
             let colour = number / (frames * area);
-            let frame = (number / area % frames).min(picture.frames.len() - 1);
+            let frame = (number / area % frames).min(given.len() - 1);
             let [row, column] = places[index];
             let y = row * patch + number % area / patch;
             let x = column * patch + number % patch;
-            let byte = picture.frames[frame][COLOURS * (y * picture_width + x) + colour];
+            let byte = given[frame][COLOURS * (y * picture_width + x) + colour];
             f32::from(byte) / MID_BRIGHTNESS - 1.0
         })
     }

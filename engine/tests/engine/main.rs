@@ -6,6 +6,7 @@ mod copies;
 mod copying_engines;
 mod drafts;
 mod dry_run;
+mod non_finite;
 mod ranks;
 mod requests;
 mod spy;
