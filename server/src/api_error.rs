@@ -9,8 +9,11 @@ use axum::response::{IntoResponse, Response};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::images::MediaError;
+use crate::media::MediaError;
 use crate::tokenizer::TokenizerError;
+
+/// An error may quote the body, and waits in memory until its client reads it.
+const MAX_TEXT_BYTES: usize = 2048;
 
 /// What a client is told instead of an answer.
 #[derive(Debug)]
@@ -24,13 +27,20 @@ impl ApiError {
     pub(crate) fn new(status: StatusCode, message: impl Display) -> Self {
         Self {
             status,
-            message: message.to_string(),
+            message: shortened(&message.to_string()),
             param: None,
         }
     }
 
     pub(crate) fn bad_request(message: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub(crate) fn timed_out() -> Self {
+        Self::new(
+            StatusCode::REQUEST_TIMEOUT,
+            "the request has passed its time-out",
+        )
     }
 
     /// A bad request, whose message has `error` and each of its causes.
@@ -42,7 +52,7 @@ impl ApiError {
 
     /// Names the parameter that is at fault.
     pub(crate) fn for_param(mut self, param: &str) -> Self {
-        self.param = Some(param.into());
+        self.param = Some(shortened(param));
         self
     }
 
@@ -60,6 +70,13 @@ impl ApiError {
             "code": self.status.as_u16(),
         }})
     }
+}
+
+fn shortened(text: &str) -> String {
+    if text.len() <= MAX_TEXT_BYTES {
+        return text.into();
+    }
+    format!("{}...", &text[..text.floor_char_boundary(MAX_TEXT_BYTES)])
 }
 
 impl From<TokenizerError> for ApiError {

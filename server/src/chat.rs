@@ -5,7 +5,10 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
 use crate::api_error::ApiError;
-use crate::images::Media;
+use crate::media::Media;
+
+/// No image file is shorter. Without this, a URL of nothing but commas would cost many times its size.
+const MIN_FILE_BYTES: usize = 24;
 
 /// Rewrites `messages` into the form that chat templates read, and returns their images and videos in order.
 pub(crate) fn normalize_messages(messages: &mut Value) -> Result<Vec<Media>, ApiError> {
@@ -29,7 +32,7 @@ fn normalize_role(message: &mut Value) -> Result<(), ApiError> {
     match message["role"].as_str() {
         Some("system" | "user" | "assistant") => {}
         Some("developer") => message["role"] = "system".into(),
-        Some(role) => return refuse(&format!("the role `{role}` is not supported")),
+        Some(role) => return refuse(&format!("the role `{role:.100}` is not supported")),
         None => return refuse("a message has no role"),
     }
     let tool_calls = message["tool_calls"].as_array();
@@ -68,15 +71,18 @@ fn normalize_content(content: &mut Value) -> Result<Vec<Media>, ApiError> {
 fn media_of_part(part: &Value) -> Result<Option<Media>, ApiError> {
     let media = match part["type"].as_str() {
         Some("text") if part["text"].is_string() => return Ok(None),
-        Some("image_url") => Media::Image(decode_data_url(&part["image_url"])?.swap_remove(0)),
-        Some("video_url") => Media::Video(decode_data_url(&part["video_url"])?),
+        Some("image_url") => {
+            let file = base64_files(&part["image_url"])?.next();
+            Media::Image(decode_file(file.unwrap_or_default())?)
+        }
+        Some("video_url") => Media::Video(decode_frames(&part["video_url"])?),
         Some("video") => {
             let Some(urls) = part["video"].as_array() else {
                 return refuse("a video is a list of frames");
             };
             let mut frames = Vec::new();
             for url in urls {
-                frames.extend(decode_data_url(url)?);
+                frames.extend(decode_frames(url)?);
             }
             Media::Video(frames)
         }
@@ -86,7 +92,7 @@ fn media_of_part(part: &Value) -> Result<Option<Media>, ApiError> {
 }
 
 /// The files in a data URL, at least one. A video's frames are set apart by commas, as vLLM takes them.
-fn decode_data_url(url: &Value) -> Result<Vec<Vec<u8>>, ApiError> {
+fn base64_files(url: &Value) -> Result<impl Iterator<Item = &str>, ApiError> {
     let url = url["url"].as_str().or(url.as_str()).unwrap_or_default();
     let typed_data = url.strip_prefix("data:").unwrap_or_default();
     let Some((_media_type, data)) = typed_data.split_once(";base64,") else {
@@ -94,8 +100,19 @@ fn decode_data_url(url: &Value) -> Result<Vec<Vec<u8>>, ApiError> {
             "the server fetches no URL; send the file itself, as data:image/png;base64,...",
         );
     };
-    data.split(',')
-        .map(|file| STANDARD.decode(file.trim()))
-        .collect::<Result<_, _>>()
-        .map_err(|error| ApiError::bad_request(format!("a data URL is not valid base64: {error}")))
+    Ok(data.split(','))
+}
+
+fn decode_frames(url: &Value) -> Result<Vec<Vec<u8>>, ApiError> {
+    base64_files(url)?.map(decode_file).collect()
+}
+
+fn decode_file(base64: &str) -> Result<Vec<u8>, ApiError> {
+    match STANDARD.decode(base64.trim()) {
+        Ok(file) if file.len() < MIN_FILE_BYTES => {
+            refuse("an image is damaged: its file is too short")
+        }
+        Ok(file) => Ok(file),
+        Err(error) => refuse(&format!("a data URL is not valid base64: {error}")),
+    }
 }

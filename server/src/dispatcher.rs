@@ -5,8 +5,8 @@ use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
-use twinfer_engine::{RequestSource, Token, Twin};
-use twinfer_scheduler::{Emitted, Nanos, Observer, RequestId, RequestRecord};
+use twinfer_engine::{RequestSource, Token, Twin, is_model_failure};
+use twinfer_scheduler::{Emitted, Ending, Nanos, Observer, RequestId, RequestRecord};
 
 use crate::handle::{FinishReason, GenerationRequest, OutputSender, TwinCommand};
 use crate::metrics::ServerMetrics;
@@ -114,6 +114,11 @@ impl<'a> Dispatcher<'a> {
             output_tokens = record.output_len,
             "request ended"
         );
+        if let Ending::Refused(refusal) = &record.ending
+            && is_model_failure(refusal)
+        {
+            tracing::warn!("request {} has failed: {refusal}", record.id.0);
+        }
         self.metrics.record_ended(record, reason);
         self.num_ended += 1;
         self.add_to_trace(record);

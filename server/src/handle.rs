@@ -10,12 +10,15 @@ use twinfer_engine::{Submission, Waker};
 use twinfer_scheduler::{Nanos, RequestId};
 
 use crate::api_error::ApiError;
+use crate::budget::Reservation;
 
 /// What to generate: the twin's request, and the conditions that the server itself watches.
 pub(crate) struct GenerationRequest {
     pub(crate) submission: Submission,
     pub(crate) stop_strings: Vec<String>,
     pub(crate) timeout: Option<Nanos>,
+    /// The memory of the submission's pictures, which the twin keeps until the request has ended.
+    pub(crate) pictures_memory: Option<Reservation>,
 }
 
 /// What a request has generated since its previous output.
@@ -61,6 +64,7 @@ impl FinishReason {
 pub(crate) struct OutputSender {
     channel: UnboundedSender<Result<RequestOutput, ApiError>>,
     queue_slot: OwnedSemaphorePermit,
+    _pictures_memory: Option<Reservation>,
 }
 
 impl OutputSender {
@@ -135,19 +139,21 @@ impl TwinHandle {
     /// `queue_slot` is held until the request has ended.
     pub(crate) fn submit(
         &self,
-        request: GenerationRequest,
+        mut request: GenerationRequest,
         received: Instant,
         queue_slot: OwnedSemaphorePermit,
     ) -> OutputStream {
         let id = request.submission.id;
         let (sender, receiver) = unbounded_channel();
+        let client = OutputSender {
+            channel: sender,
+            queue_slot,
+            _pictures_memory: request.pictures_memory.take(),
+        };
         self.send(TwinCommand::Submit {
             request: Box::new(request),
             received,
-            client: OutputSender {
-                channel: sender,
-                queue_slot,
-            },
+            client,
         });
         OutputStream {
             id,

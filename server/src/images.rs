@@ -1,76 +1,21 @@
 //! From image files to the pictures and placeholders of a prompt, as Qwen's processor in transformers does it.
 
-use std::error::Error;
-use std::io::Cursor;
+use std::ops::Range;
 
-use image::imageops::{self, FilterType};
-use image::{DynamicImage, ImageDecoder, ImageReader, Rgb, RgbImage, Rgba};
 use twinfer_engine::{Picture, Submission};
 use twinfer_model::{EngineSettings, Vision};
 
-use crate::tokenizer::{Tokenizer, TokenizerError};
+use crate::image_file::{ImageHeader, StopCheck, decode_to_size};
+use crate::media::{Media, MediaError};
+use crate::tokenizer::Tokenizer;
 
-/// A larger file is refused before it is decoded.
-const MAX_FILE_PIXELS: u64 = 64 << 20;
-/// The most that one side of an image may be of the other, as in Qwen's processor.
-const MAX_ASPECT_RATIO: u64 = 200;
+const BYTES_PER_PIXEL: usize = 3;
 /// The least and the most pixels in all of a video's frames, as the published checkpoints have them.
 const VIDEO_PIXELS: [u32; 2] = [1 << 12, 24 << 20];
 /// A list of frames has no times, so it gets the rate at which Qwen's processor samples videos.
 const FRAMES_PER_SECOND: f64 = 2.0;
 
-/// Files in PNG, JPEG or WebP.
-#[non_exhaustive]
-pub enum Media {
-    /// One file.
-    Image(Vec<u8>),
-    /// A file for each frame.
-    Video(Vec<Vec<u8>>),
-}
-
-/// Why images or videos cannot go into a prompt.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum MediaError {
-    /// A file cannot be decoded.
-    #[error("an image is damaged, or is not PNG, JPEG or WebP")]
-    Unreadable(#[source] Box<dyn Error + Send + Sync>),
-    /// An image of this width and height has too many pixels.
-    #[error("an image of {0} x {1} is over the limit of {MAX_FILE_PIXELS} pixels; scale it down")]
-    TooLarge(u32, u32),
-    /// An image of this width and height is too narrow.
-    #[error("an image of {0} x {1} has one side over {MAX_ASPECT_RATIO} times the other; crop it")]
-    TooNarrow(u32, u32),
-    /// A video is an empty list.
-    #[error("a video has no frames")]
-    NoFrames,
-    /// There are more images or frames than the engine allows.
-    #[error("the prompt has {count}, and {key} is {limit}")]
-    TooMany {
-        /// How many there are.
-        count: usize,
-        /// The setting that limits them.
-        key: &'static str,
-        /// Its value.
-        limit: u32,
-    },
-    /// The prompt has placeholders, but not one for each image or video.
-    #[error("the prompt has places for {places} images or videos, and {given} are given")]
-    PlaceholderMismatch {
-        /// The runs of placeholders.
-        places: usize,
-        /// The images and videos.
-        given: usize,
-    },
-    /// The pictures' tokens do not fit a context of this length.
-    #[error("with its images the prompt passes max_model_len, {0}; scale them down")]
-    PromptTooLong(u32),
-    /// A video's timestamps cannot be tokenized.
-    #[error(transparent)]
-    Tokenizer(#[from] TokenizerError),
-}
-
-type Result<T> = std::result::Result<T, MediaError>;
+type Result<T, E = MediaError> = std::result::Result<T, E>;
 
 /// Decodes and scales images for a vision tower, and gives each its placeholder tokens.
 pub struct ImageProcessor {
@@ -80,11 +25,59 @@ pub struct ImageProcessor {
     engine: EngineSettings,
 }
 
-/// A prompt in which each picture has a placeholder for each of its tokens.
+/// A prompt in which each picture has a placeholder for each of its tokens. It follows from the files' headers, so a
+/// prompt that is too long is refused before anything is decoded.
 #[derive(Default)]
-struct ExpandedPrompt {
-    tokens: Vec<u32>,
-    pictures: Vec<Picture>,
+pub(crate) struct PromptLayout {
+    pub(crate) tokens: Vec<u32>,
+    pub(crate) pictures: Vec<PlannedPicture>,
+}
+
+impl PromptLayout {
+    /// The memory that the decoded pictures will take.
+    pub(crate) fn picture_bytes(&self) -> usize {
+        let bytes = |picture: &PlannedPicture| {
+            let [width, height] = picture.size.map(|length| length as usize);
+            picture.source.frames.len() * width * height * BYTES_PER_PIXEL
+        };
+        self.pictures.iter().map(bytes).sum()
+    }
+}
+
+/// Which files of a request's media make a picture.
+struct PictureSource {
+    media: usize,
+    frames: Range<usize>,
+}
+
+/// A picture that has its place, and has yet to be decoded.
+pub(crate) struct PlannedPicture {
+    source: PictureSource,
+    tower: Vision,
+    start: u32,
+    size: [u32; 2],
+    /// About the most memory that decoding one of its files takes.
+    pub(crate) decoding_bytes: usize,
+}
+
+impl PlannedPicture {
+    /// `media` are those that were laid out.
+    pub(crate) fn decode<E: From<MediaError>>(
+        self,
+        media: &[Media],
+        check: StopCheck<E>,
+    ) -> Result<Picture, E> {
+        let media = &media[self.source.media];
+        let mut frames = Vec::new();
+        for file in &media.files()[self.source.frames] {
+            frames.push(decode_to_size(file, self.size, check)?);
+        }
+        let picture = Picture::new(&self.tower, self.start, self.size, frames);
+        Ok(match media {
+            Media::Image(_) => picture,
+            Media::Video(_) => picture.of_video(),
+        })
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -115,31 +108,53 @@ impl ImageProcessor {
         media: &[Media],
         tokenizer: &Tokenizer,
     ) -> Result<()> {
+        let go_on = &|| Ok::<(), MediaError>(());
+        let layout = self.lay_out(&request.prompt, media, tokenizer, go_on)?;
+        let planned = layout.pictures.into_iter();
+        request.pictures = planned
+            .map(|picture| picture.decode(media, go_on))
+            .collect::<Result<_>>()?;
+        request.prompt = layout.tokens;
+        Ok(())
+    }
+
+    /// The first half of [`ImageProcessor::attach`], which decodes nothing.
+    pub(crate) fn lay_out<E: From<MediaError>>(
+        &self,
+        prompt: &[u32],
+        media: &[Media],
+        tokenizer: &Tokenizer,
+        check: StopCheck<E>,
+    ) -> Result<PromptLayout, E> {
         self.check_counts(media)?;
         let [vision_start, vision_end] = self.tower.markers;
-        let prompt = self.with_one_placeholder_each(&request.prompt, media.len())?;
+        let prompt = self.with_one_placeholder_each(prompt, media.len())?;
 
-        let mut expanded = ExpandedPrompt::default();
-        let mut media = media.iter();
+        let mut layout = PromptLayout::default();
+        let mut media = media.iter().enumerate();
         let mut tokens = prompt.into_iter().peekable();
         while let Some(token) = tokens.next() {
             if !self.is_placeholder(token) {
-                expanded.tokens.push(token);
+                layout.tokens.push(token);
                 continue;
             }
-            match media.next().expect("the placeholders have been counted") {
-                Media::Image(file) => self.push_image(&mut expanded, file)?,
-                Media::Video(files) => {
+            let (index, next) = media.next().expect("the placeholders have been counted");
+            let mut headers = Vec::new();
+            for file in next.files() {
+                check()?;
+                headers.push(ImageHeader::read(file)?);
+            }
+            match next {
+                Media::Image(_) => self.push_image(&mut layout, index, &headers)?,
+                Media::Video(_) => {
                     // Each patch of frames gets markers of its own, in place of the pair around the video.
-                    expanded.tokens.pop_if(|last| *last == vision_start);
+                    layout.tokens.pop_if(|last| *last == vision_start);
                     tokens.next_if_eq(&vision_end);
-                    self.push_video(&mut expanded, files, tokenizer)?;
+                    self.push_video(&mut layout, index, &headers, tokenizer)?;
                 }
             }
         }
-        request.prompt = expanded.tokens;
-        request.pictures = expanded.pictures;
-        Ok(())
+        Ok(layout)
     }
 
     fn check_counts(&self, media: &[Media]) -> Result<()> {
@@ -201,117 +216,83 @@ impl ImageProcessor {
         }
     }
 
-    fn push_image(&self, prompt: &mut ExpandedPrompt, file: &[u8]) -> Result<()> {
-        let image = decode(file)?;
-        let size = self.scaled_size(&image);
-        self.push_picture(prompt, &[image], size, Modality::Image)
-    }
-
-    fn scaled_size(&self, image: &RgbImage) -> [u32; 2] {
-        let bounds = [self.min_pixels, self.max_pixels];
-        self.tower.fit(image.dimensions().into(), bounds)
+    fn push_image(
+        &self,
+        layout: &mut PromptLayout,
+        media: usize,
+        headers: &[ImageHeader],
+    ) -> Result<()> {
+        let size = self
+            .tower
+            .fit(headers[0].size, [self.min_pixels, self.max_pixels]);
+        let source = PictureSource {
+            media,
+            frames: 0..1,
+        };
+        self.push_picture(layout, source, headers, size, Modality::Image)
     }
 
     /// A video is a picture for each patch of frames, and each follows the time of its middle as text.
     fn push_video(
         &self,
-        prompt: &mut ExpandedPrompt,
-        files: &[Vec<u8>],
+        layout: &mut PromptLayout,
+        media: usize,
+        headers: &[ImageHeader],
         tokenizer: &Tokenizer,
     ) -> Result<()> {
         let [vision_start, vision_end] = self.tower.markers;
         let frames_per_patch = self.tower.frames;
-        let first = decode(files.first().ok_or(MediaError::NoFrames)?)?;
-        let padded_frames = files.len().next_multiple_of(frames_per_patch) as u32;
+        let first = headers.first().ok_or(MediaError::NoFrames)?;
+        let padded_frames = headers.len().next_multiple_of(frames_per_patch) as u32;
         let bounds = VIDEO_PIXELS.map(|pixels| (pixels / padded_frames).min(self.max_pixels));
-        let size = self.tower.fit(first.dimensions().into(), bounds);
+        let size = self.tower.fit(first.size, bounds);
 
-        for (patch, files) in files.chunks(frames_per_patch).enumerate() {
+        for (patch, headers) in headers.chunks(frames_per_patch).enumerate() {
             let first_frame = patch * frames_per_patch;
-            let last_frame = first_frame + files.len() - 1;
+            let last_frame = first_frame + headers.len() - 1;
             let seconds = (first_frame + last_frame) as f64 / 2.0 / FRAMES_PER_SECOND;
             let timestamp =
                 tokenizer.encode_without_special_tokens(&format!("<{seconds:.1} seconds>"))?;
-            let frames: Vec<RgbImage> = files
-                .iter()
-                .map(|file| decode(file))
-                .collect::<Result<_>>()?;
-            prompt.tokens.extend(timestamp);
-            prompt.tokens.push(vision_start);
-            self.push_picture(prompt, &frames, size, Modality::Video)?;
-            prompt.tokens.push(vision_end);
+            layout.tokens.extend(timestamp);
+            layout.tokens.push(vision_start);
+            let frames = first_frame..last_frame + 1;
+            self.push_picture(
+                layout,
+                PictureSource { media, frames },
+                headers,
+                size,
+                Modality::Video,
+            )?;
+            layout.tokens.push(vision_end);
         }
         Ok(())
     }
 
+    /// `headers` are those of the picture's own frames.
     fn push_picture(
         &self,
-        prompt: &mut ExpandedPrompt,
-        frames: &[RgbImage],
+        layout: &mut PromptLayout,
+        source: PictureSource,
+        headers: &[ImageHeader],
         size: [u32; 2],
         modality: Modality,
     ) -> Result<()> {
-        let start = prompt.tokens.len();
+        let start = layout.tokens.len();
         let end = start + self.tower.tokens(size) as usize;
         if end >= self.engine.max_model_len as usize {
             return Err(MediaError::PromptTooLong(self.engine.max_model_len));
         }
-        let frames = frames.iter().map(|frame| resize(frame, size)).collect();
-        let picture = Picture::new(&self.tower, start as u32, size, frames);
-        prompt.pictures.push(match modality {
-            Modality::Image => picture,
-            Modality::Video => picture.of_video(),
+        let decoding_bytes = headers.iter().map(|header| header.decoding_bytes);
+        layout.pictures.push(PlannedPicture {
+            source,
+            tower: self.tower,
+            start: start as u32,
+            size,
+            decoding_bytes: decoding_bytes.max().unwrap_or_default(),
         });
-        prompt.tokens.resize(end, self.placeholder(modality));
+        layout.tokens.resize(end, self.placeholder(modality));
         Ok(())
     }
-}
-
-/// The image in a file: upright, and over white where it is transparent.
-fn decode(file: &[u8]) -> Result<RgbImage> {
-    let reader = ImageReader::new(Cursor::new(file)).with_guessed_format();
-    let mut decoder = reader
-        .map_err(unreadable)?
-        .into_decoder()
-        .map_err(unreadable)?;
-    let (width, height) = decoder.dimensions();
-    check_dimensions(width, height)?;
-    let orientation = decoder.orientation().map_err(unreadable)?;
-    let mut image = DynamicImage::from_decoder(decoder).map_err(unreadable)?;
-    image.apply_orientation(orientation);
-    let image = image.into_rgba8();
-    Ok(RgbImage::from_fn(image.width(), image.height(), |x, y| {
-        over_white(*image.get_pixel(x, y))
-    }))
-}
-
-fn unreadable(cause: impl Error + Send + Sync + 'static) -> MediaError {
-    MediaError::Unreadable(Box::new(cause))
-}
-
-fn check_dimensions(width: u32, height: u32) -> Result<()> {
-    let shorter = u64::from(width.min(height));
-    let longer = u64::from(width.max(height));
-    if shorter * longer > MAX_FILE_PIXELS {
-        return Err(MediaError::TooLarge(width, height));
-    }
-    if shorter == 0 || longer > MAX_ASPECT_RATIO * shorter {
-        return Err(MediaError::TooNarrow(width, height));
-    }
-    Ok(())
-}
-
-fn over_white(pixel: Rgba<u8>) -> Rgb<u8> {
-    const FULL: u32 = u8::MAX as u32;
-    let [red, green, blue, alpha] = pixel.0.map(u32::from);
-    let blend = |colour| (colour * alpha + FULL * (FULL - alpha) + FULL / 2) / FULL;
-    Rgb([red, green, blue].map(|colour| blend(colour) as u8))
-}
-
-/// Bicubic, across and then down, with a rounding between the two as in Pillow.
-fn resize(image: &RgbImage, [width, height]: [u32; 2]) -> Vec<u8> {
-    let across = imageops::resize(image, width, image.height(), FilterType::CatmullRom);
-    imageops::resize(&across, width, height, FilterType::CatmullRom).into_raw()
 }
 
 #[cfg(test)]
@@ -341,18 +322,38 @@ mod tests {
     #[test]
     fn images_are_scaled_as_transformers_scales_them() {
         for name in ["small", "large", "transparent"] {
-            let given = decode(&fixture(name)).unwrap();
-            let expected = decode(&fixture(&format!("{name}-scaled"))).unwrap();
-            let size = processor().scaled_size(&given);
+            let go_on = &|| Ok::<(), MediaError>(());
+            let expected = image::load_from_memory(&fixture(&format!("{name}-scaled")));
+            let expected = expected.unwrap().into_rgb8();
+            let media = [Media::Image(fixture(name))];
+            let layout = processor().lay_out(&[], &media, &Tokenizer::default(), go_on);
+            let size = layout.unwrap().pictures[0].size;
             assert_eq!(size, <[u32; 2]>::from(expected.dimensions()), "{name}");
 
-            let scaled = resize(&given, size);
+            let scaled = decode_to_size(&fixture(name), size, go_on).unwrap();
             let pairs = scaled.iter().zip(expected.as_raw());
             let errors: Vec<u8> = pairs.map(|(a, b)| a.abs_diff(*b)).collect();
             assert!(errors.iter().all(|&error| error <= 2), "{name}");
             let inexact = errors.iter().filter(|&&error| error > 0).count();
             assert!(inexact < errors.len() / 50, "{name}");
         }
+    }
+
+    /// The first file is cut after its header, so decoding it would give another error.
+    #[test]
+    fn a_prompt_that_is_too_long_is_refused_before_anything_is_decoded() {
+        let mut processor = processor();
+        processor.engine.max_model_len = 12;
+        let cut = || Media::Image(fixture("large")[..200].into());
+        let attach = |media: &[Media]| {
+            let mut request = Submission::new(RequestId(0), Nanos::ZERO, vec![7], 1);
+            processor.attach(&mut request, media, &Tokenizer::default())
+        };
+        assert!(matches!(attach(&[cut()]), Err(MediaError::Unreadable(_))));
+        assert!(matches!(
+            attach(&[cut(), cut()]),
+            Err(MediaError::PromptTooLong(12))
+        ));
     }
 
     #[test]

@@ -24,29 +24,44 @@
 //!
 //! | File | Thread | Job |
 //! |---|---|---|
-//! | `routes.rs` | HTTP | Checks the key, the size of the body and the length of the queue |
-//! | `request.rs`, `chat.rs` | HTTP | Parse the body, and tokenize the prompt |
+//! | `connections.rs` | HTTP | Accepts the connection, and closes it once it has gone quiet |
+//! | `routes.rs`, `body.rs` | HTTP | Check the key and the length of the queue, and read the body |
+//! | `prepare.rs`, `lane.rs` | HTTP | Hand the long steps to other threads, and end them if the client has gone |
+//! | `json.rs`, `request.rs`, `prompt.rs`, `chat.rs` | A lane's | Parse the body, and tokenize the prompt |
+//! | `images.rs`, `image_file.rs` | A lane's | Place the pictures in the prompt, and decode them |
 //! | `handle.rs` | Both | Carries requests and cancellations to the twin, and outputs back |
 //! | `dispatcher.rs`, `output.rs` | The twin's | Submit the request, and turn its tokens into text |
 //! | `response.rs` | HTTP | Writes the outputs as JSON, whole or as server-sent events |
 
 mod api_error;
+mod body;
+mod budget;
 mod chat;
+mod connections;
 mod dispatcher;
 mod handle;
+mod image_file;
 mod images;
+mod json;
+mod lane;
+mod long_text;
+mod media;
 mod metrics;
 mod model;
 mod output;
+mod prepare;
+mod prompt;
 mod request;
 mod response;
 mod routes;
 mod server;
 mod stops;
+mod timeouts;
 mod tokenizer;
 mod trace;
 
-pub use images::{ImageProcessor, Media, MediaError};
+pub use images::ImageProcessor;
+pub use media::{Media, MediaError};
 pub use model::ServedModel;
 pub use server::{Server, ServerError, ServerOptions};
 pub use tokenizer::{Tokenizer, TokenizerError};

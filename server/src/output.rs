@@ -1,6 +1,7 @@
 //! From one request's tokens to the outputs that its client reads.
 
 use axum::http::StatusCode;
+use twinfer_engine::is_model_failure;
 use twinfer_scheduler::{Ending, Nanos, RequestRecord};
 
 use crate::api_error::ApiError;
@@ -105,11 +106,11 @@ impl<'a> OutputProcessor<'a> {
         match (ending, self.cutoff) {
             (_, Some(Cutoff::StopString)) | (Ending::Stop, None) => Ok(FinishReason::Stop),
             (Ending::Length | Ending::ContextFull, None) => Ok(FinishReason::Length),
+            (Ending::Refused(refusal), _) if is_model_failure(refusal) => {
+                Err(ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, refusal))
+            }
             (Ending::Refused(refusal), _) => Err(ApiError::bad_request(refusal)),
-            _ => Err(ApiError::new(
-                StatusCode::REQUEST_TIMEOUT,
-                "the request has passed its time-out",
-            )),
+            _ => Err(ApiError::timed_out()),
         }
     }
 

@@ -1,6 +1,7 @@
 //! From the body of a completion request to what the twin generates, and the format of the response.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, RandomState};
+use std::time::{Duration, Instant};
 
 use axum::http::StatusCode;
 use serde::Deserialize;
@@ -9,15 +10,14 @@ use twinfer_engine::{Sampling, Submission};
 use twinfer_scheduler::{Nanos, RequestId, Turn};
 
 use crate::api_error::{ApiError, parse_param};
-use crate::chat::normalize_messages;
 use crate::handle::GenerationRequest;
+use crate::json::{PromptField, read_fields};
+use crate::lane::Interest;
+use crate::media::Media;
 use crate::model::ServedModel;
+use crate::prompt::PromptEncoder;
 use crate::response::{ApiEndpoint, ResponseOptions};
 
-/// No tokenizer has tokens this long on average, so a longer text is refused before it is tokenized.
-const MAX_BYTES_PER_TOKEN: usize = 64;
-/// Bytes beyond that, so that the JSON of a chat's messages fits a tiny context too.
-const SPARE_PROMPT_BYTES: usize = 1024;
 /// The most stop strings, and the most stop tokens.
 const MAX_STOPS: usize = 256;
 const MAX_STOP_BYTES: usize = 256;
@@ -48,7 +48,7 @@ struct RequestBody {
     stream: bool,
     stream_options: StreamOptions,
     return_token_ids: bool,
-    /// The prompt or the messages, until they are taken out, and any parameter that is not supported.
+    /// The messages and the like, until they are taken out, and any parameter that is not supported.
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -60,54 +60,100 @@ struct StreamOptions {
     continuous_usage_stats: Option<bool>,
 }
 
-/// Checks and tokenizes a request. This can take long, so it must not run on the HTTP thread.
-pub(crate) fn parse_request(
-    model: &ServedModel,
+/// A request whose text has been tokenized, and whose images have yet to be decoded.
+pub(crate) struct ParsedRequest {
+    pub(crate) submission: Submission,
+    pub(crate) media: Vec<Media>,
+    /// When its time-out passes.
+    pub(crate) deadline: Option<Instant>,
     endpoint: ApiEndpoint,
-    id: RequestId,
-    bytes: &[u8],
-) -> Result<(GenerationRequest, ResponseOptions), ApiError> {
-    let mut body = RequestBody::parse(bytes)?;
-    let model_name = body.model_name(model)?;
-    let mut submission = Submission::new(id, Nanos::ZERO, Vec::new(), 0);
-    body.take_prompt(model, endpoint, &mut submission)?;
-    body.take_identity(&mut submission);
-    body.refuse_unsupported()?;
-    body.set_limits(model, endpoint, &mut submission)?;
-    submission.priority = body.priority;
-    submission.sampling = body.sampling(model, id);
-    if let Some(problem) = submission.problem(model.vocab_size) {
-        return Err(ApiError::bad_request(problem));
+    model_name: String,
+    stop_strings: Vec<String>,
+    body: RequestBody,
+}
+
+impl ParsedRequest {
+    /// This can take long, so it must not run on the HTTP thread.
+    pub(crate) fn new(
+        model: &ServedModel,
+        endpoint: ApiEndpoint,
+        id: RequestId,
+        bytes: &[u8],
+        received: Instant,
+        mut interest: Interest,
+    ) -> Result<Self, ApiError> {
+        let fields = read_fields(bytes, model.max_model_len)?;
+        let mut body: RequestBody = parse_param("", fields.others.into())?;
+        let model_name = body.model_name(model)?;
+        let stop_strings = body.take_stop_strings()?;
+        body.check_timeout()?;
+        interest.deadline = body
+            .timeout
+            .map(|seconds| received + Duration::from_secs_f64(seconds));
+
+        let encoder = PromptEncoder {
+            model,
+            interest: &interest,
+        };
+        let (prompt, media) = body.take_prompt(fields.prompt, endpoint, &encoder)?;
+        let mut submission = Submission::new(id, Nanos::ZERO, prompt, 0);
+        body.take_identity(&mut submission);
+        body.refuse_unsupported()?;
+        submission.priority = body.priority;
+        submission.sampling = body.sampling(model, id);
+        // Pictures only lengthen a prompt, so what is refused now need not be decoded.
+        body.max_tokens(model, endpoint, submission.prompt.len())?;
+        check_submission(&submission, model)?;
+        Ok(Self {
+            submission,
+            media,
+            deadline: interest.deadline,
+            endpoint,
+            model_name,
+            stop_strings,
+            body,
+        })
     }
 
-    let options = ResponseOptions {
-        id,
-        model_name,
-        endpoint,
-        prompt_tokens: submission.prompt.len(),
-        stream: body.stream,
-        include_usage: body.stream_options.include_usage == Some(true),
-        continuous_usage: body.stream_options.continuous_usage_stats == Some(true),
-        return_token_ids: body.return_token_ids,
-    };
-    let request = GenerationRequest {
-        submission,
-        stop_strings: body.take_stop_strings()?,
-        timeout: body.timeout()?,
-    };
-    Ok((request, options))
+    /// For a submission that has its pictures.
+    pub(crate) fn finish(
+        self,
+        model: &ServedModel,
+    ) -> Result<(GenerationRequest, ResponseOptions), ApiError> {
+        let mut submission = self.submission;
+        let body = self.body;
+        body.set_limits(model, self.endpoint, &mut submission)?;
+        let options = ResponseOptions {
+            id: submission.id,
+            model_name: self.model_name,
+            endpoint: self.endpoint,
+            prompt_tokens: submission.prompt.len(),
+            stream: body.stream,
+            include_usage: body.stream_options.include_usage == Some(true),
+            continuous_usage: body.stream_options.continuous_usage_stats == Some(true),
+            return_token_ids: body.return_token_ids,
+        };
+        if !submission.pictures.is_empty() {
+            check_submission(&submission, model)?;
+        }
+        let request = GenerationRequest {
+            submission,
+            stop_strings: self.stop_strings,
+            timeout: body.timeout.map(Nanos::from_secs),
+            pictures_memory: None,
+        };
+        Ok((request, options))
+    }
+}
+
+fn check_submission(submission: &Submission, model: &ServedModel) -> Result<(), ApiError> {
+    match submission.problem(model.vocab_size) {
+        Some(problem) => Err(ApiError::bad_request(problem)),
+        None => Ok(()),
+    }
 }
 
 impl RequestBody {
-    /// A parameter that is null counts as left out.
-    fn parse(bytes: &[u8]) -> Result<Self, ApiError> {
-        let mut fields: Map<String, Value> = serde_json::from_slice(bytes).map_err(|error| {
-            ApiError::bad_request(format!("the body is not a JSON object: {error}"))
-        })?;
-        fields.retain(|_, value| !value.is_null());
-        parse_param("", fields.into())
-    }
-
     fn model_name(&self, model: &ServedModel) -> Result<String, ApiError> {
         let own_name = &model.names[0];
         let name = self.model.as_ref().unwrap_or(own_name);
@@ -118,48 +164,35 @@ impl RequestBody {
         Ok(name.clone())
     }
 
-    /// Fills in the submission's tokens and pictures.
+    /// The prompt's tokens, and its images and videos.
     fn take_prompt(
         &mut self,
-        model: &ServedModel,
+        prompt: Option<PromptField>,
         endpoint: ApiEndpoint,
-        submission: &mut Submission,
-    ) -> Result<(), ApiError> {
-        match endpoint {
-            ApiEndpoint::Chat => self
-                .take_messages(model, submission)
-                .map_err(|error| error.for_param("messages")),
-            ApiEndpoint::Completion => {
-                let prompt = self.others.remove("prompt").unwrap_or_default();
-                submission.prompt =
-                    completion_prompt(model, prompt).map_err(|error| error.for_param("prompt"))?;
-                Ok(())
-            }
+        encoder: &PromptEncoder,
+    ) -> Result<(Vec<u32>, Vec<Media>), ApiError> {
+        if endpoint == ApiEndpoint::Completion {
+            let tokens = encoder.completion(prompt);
+            return Ok((
+                tokens.map_err(|error| error.for_param("prompt"))?,
+                Vec::new(),
+            ));
         }
-    }
-
-    fn take_messages(
-        &mut self,
-        model: &ServedModel,
-        submission: &mut Submission,
-    ) -> Result<(), ApiError> {
-        let mut messages = self.others.remove("messages").unwrap_or_default();
-        let media = normalize_messages(&mut messages)?;
-        if !media.is_empty() && model.image_processor.is_none() {
-            return Err(ApiError::bad_request("this model takes no images"));
-        }
-        check_prompt_bytes(model, messages.to_string().len())?;
+        let messages = self.others.remove("messages").unwrap_or_default();
         let variables = match self.others.remove("chat_template_kwargs") {
-            Some(variables) => parse_param("chat_template_kwargs", variables)?,
             None => Map::new(),
+            Some(Value::Object(variables)) => variables,
+            Some(_) => {
+                let error = ApiError::bad_request("chat_template_kwargs must be an object");
+                return Err(error.for_param("chat_template_kwargs"));
+            }
         };
-        submission.prompt = model.tokenizer.encode_chat(&messages, &variables)?;
-        if !media.is_empty()
-            && let Some(processor) = &model.image_processor
-        {
-            processor.attach(submission, &media, &model.tokenizer)?;
+        let chat = encoder.chat(messages, variables);
+        let chat = chat.map_err(|error| error.for_param("messages"))?;
+        match prompt {
+            Some(_) => Err(unsupported("prompt")),
+            None => Ok(chat),
         }
-        Ok(())
     }
 
     /// For policies and routers, OpenAI's `user` is a request's class, and its `prompt_cache_key` names its
@@ -177,25 +210,26 @@ impl RequestBody {
     fn refuse_unsupported(&self) -> Result<(), ApiError> {
         for (name, value) in &self.others {
             if !asks_for_nothing(name, value) {
-                let message = format!("the parameter `{name}` is not supported; leave it out");
-                return Err(ApiError::bad_request(message).for_param(name));
+                return Err(unsupported(name));
             }
         }
         Ok(())
     }
 
-    /// Fills in where the twin ends the submission.
-    fn set_limits(
+    fn asked_tokens(&self) -> Option<u32> {
+        self.max_completion_tokens.or(self.max_tokens)
+    }
+
+    /// An error if the context has no room for them after the prompt.
+    fn max_tokens(
         &self,
         model: &ServedModel,
         endpoint: ApiEndpoint,
-        submission: &mut Submission,
-    ) -> Result<(), ApiError> {
-        let prompt_len = submission.prompt.len();
+        prompt_len: usize,
+    ) -> Result<u32, ApiError> {
         let context = model.max_model_len;
         let room = (context as usize).saturating_sub(prompt_len) as u32;
-        let asked = self.max_completion_tokens.or(self.max_tokens);
-        let max_tokens = asked.unwrap_or(match endpoint {
+        let max_tokens = self.asked_tokens().unwrap_or(match endpoint {
             ApiEndpoint::Chat => room,
             ApiEndpoint::Completion => room.min(DEFAULT_COMPLETION_TOKENS),
         });
@@ -206,10 +240,20 @@ impl RequestBody {
             );
             return Err(ApiError::bad_request(message).for_param("max_tokens"));
         }
-        submission.max_tokens = max_tokens;
+        Ok(max_tokens)
+    }
+
+    /// Fills in where the twin ends the submission.
+    fn set_limits(
+        &self,
+        model: &ServedModel,
+        endpoint: ApiEndpoint,
+        submission: &mut Submission,
+    ) -> Result<(), ApiError> {
+        submission.max_tokens = self.max_tokens(model, endpoint, submission.prompt.len())?;
         if !self.ignore_eos {
             submission.stop_tokens.extend(&model.stop_tokens);
-            if model.is_simulated && asked.is_none() {
+            if model.is_simulated && self.asked_tokens().is_none() {
                 submission.stop_after = Some(SIMULATED_ANSWER_TOKENS);
             }
         }
@@ -255,46 +299,25 @@ impl RequestBody {
         Ok(stops)
     }
 
-    fn timeout(&self) -> Result<Option<Nanos>, ApiError> {
+    fn check_timeout(&self) -> Result<(), ApiError> {
         if let Some(seconds) = self.timeout
             && (seconds <= 0.0 || seconds > MAX_TIMEOUT_SECS)
         {
             let message = format!("timeout is in seconds, above 0 and at most {MAX_TIMEOUT_SECS}");
             return Err(ApiError::bad_request(message).for_param("timeout"));
         }
-        Ok(self.timeout.map(Nanos::from_secs))
+        Ok(())
     }
 }
 
-fn completion_prompt(model: &ServedModel, prompt: Value) -> Result<Vec<u32>, ApiError> {
-    match prompt {
-        Value::String(text) => {
-            check_prompt_bytes(model, text.len())?;
-            Ok(model.tokenizer.encode(&text)?)
-        }
-        Value::Array(ref ids) if ids.iter().all(Value::is_number) => parse_param("prompt", prompt),
-        Value::Array(mut list) if list.len() == 1 => completion_prompt(model, list.remove(0)),
-        _ => Err(ApiError::bad_request(
-            "prompt must be one string or one list of token ids; \
-             send several prompts as several requests",
-        )),
-    }
-}
-
-fn check_prompt_bytes(model: &ServedModel, bytes: usize) -> Result<(), ApiError> {
-    let context = model.max_model_len as usize;
-    if bytes > context * MAX_BYTES_PER_TOKEN + SPARE_PROMPT_BYTES {
-        return Err(ApiError::bad_request(format!(
-            "a prompt of {bytes} bytes is far over the context of {context} tokens"
-        )));
-    }
-    Ok(())
+fn unsupported(name: &str) -> ApiError {
+    let message = format!("the parameter `{name:.100}` is not supported; leave it out");
+    ApiError::bad_request(message).for_param(name)
 }
 
 /// Whether a parameter that is not supported has a value with which it would change nothing.
 fn asks_for_nothing(name: &str, value: &Value) -> bool {
     match name {
-        "metadata" => true,
         "n" | "best_of" | "repetition_penalty" => value.as_f64() == Some(1.0),
         "frequency_penalty" | "presence_penalty" | "min_p" | "min_tokens" | "top_logprobs" => {
             value.as_f64() == Some(0.0)

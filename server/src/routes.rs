@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use axum::body::{Body, Bytes, HttpBody, to_bytes};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{self, Next};
@@ -17,25 +16,23 @@ use tokio::sync::Semaphore;
 use twinfer_scheduler::RequestId;
 
 use crate::api_error::ApiError;
+use crate::body::{BodyReader, check_stated_size};
 use crate::handle::TwinHandle;
 use crate::metrics::ServerMetrics;
 use crate::model::ServedModel;
-use crate::request::parse_request;
+use crate::prepare::Preparer;
 use crate::response::{ApiEndpoint, respond, unix_time};
-
-const MAX_BODY_MIB: usize = 32;
-const MAX_BODY_BYTES: usize = MAX_BODY_MIB << 20;
-/// How long a client may take to send a body, during which it holds a slot of the queue.
-const BODY_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// What every route can reach.
 pub(crate) struct AppState {
-    pub(crate) model: ServedModel,
+    pub(crate) model: Arc<ServedModel>,
     pub(crate) metrics: ServerMetrics,
     pub(crate) twin: TwinHandle,
     /// A permit for each request that may run or wait.
     pub(crate) queue_slots: Arc<Semaphore>,
     pub(crate) api_key: Option<String>,
+    pub(crate) bodies: BodyReader,
+    pub(crate) preparer: Preparer,
     pub(crate) next_request_id: AtomicU64,
 }
 
@@ -88,38 +85,16 @@ async fn complete(
 ) -> Result<Response, ApiError> {
     let received = Instant::now();
     let body = request.into_body();
-    if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
-        return Err(body_too_large());
-    }
+    check_stated_size(&body)?;
     let Ok(queue_slot) = state.queue_slots.clone().try_acquire_owned() else {
         let message = "the queue is full; try again later";
         return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
     };
-    let bytes = read_body(body).await?;
-
+    let body = state.bodies.read(body).await?;
     let id = RequestId(state.next_request_id.fetch_add(1, Ordering::Relaxed));
-    let parser_state = state.clone();
-    let parse = move || parse_request(&parser_state.model, endpoint, id, &bytes);
-    let parsed = tokio::task::spawn_blocking(parse)
-        .await
-        .map_err(|panic| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, panic))?;
-    let (request, options) = parsed?;
-
+    let (request, options) = state.preparer.prepare(endpoint, id, body, received).await?;
     let outputs = state.twin.submit(request, received, queue_slot);
     respond(options, outputs).await
-}
-
-async fn read_body(body: Body) -> Result<Bytes, ApiError> {
-    let Ok(read) = tokio::time::timeout(BODY_TIMEOUT, to_bytes(body, MAX_BODY_BYTES)).await else {
-        let message = "the body did not arrive in time";
-        return Err(ApiError::new(StatusCode::REQUEST_TIMEOUT, message));
-    };
-    read.map_err(|_| body_too_large())
-}
-
-fn body_too_large() -> ApiError {
-    let message = format!("the body is over the limit of {MAX_BODY_MIB} MiB");
-    ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, message)
 }
 
 async fn models(State(state): State<Arc<AppState>>) -> Json<Value> {

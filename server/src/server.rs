@@ -6,22 +6,25 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
-use axum::serve::ListenerExt;
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tokio::sync::{Notify, Semaphore};
 use twinfer_engine::{EngineError, Twin, play};
 
+use crate::body::BodyReader;
+use crate::connections::{raise_file_limit, serve_connections};
 use crate::dispatcher::Dispatcher;
 use crate::handle::{TwinCommand, TwinHandle};
 use crate::metrics::ServerMetrics;
 use crate::model::ServedModel;
+use crate::prepare::Preparer;
 use crate::routes::{AppState, router};
+use crate::timeouts::Timeouts;
 use crate::trace::TraceWriter;
 
 const DEFAULT_MAX_REQUESTS: u32 = 4096;
-/// The most requests that are parsed and tokenized at once.
-const MAX_PARSER_THREADS: usize = 8;
+/// The bodies that are being read or parsed.
+const BODIES_BYTES: u32 = 256 << 20;
 /// How long clients have to read what is left, once the last request has ended.
 const DRAIN_TIME: Duration = Duration::from_secs(5);
 /// How long the HTTP thread has to send an error to the clients whose requests were cut off.
@@ -77,7 +80,8 @@ pub struct Server<'a> {
 }
 
 impl<'a> Server<'a> {
-    /// Starts the HTTP thread, and takes over the process's handling of SIGTERM and SIGINT.
+    /// Starts the HTTP thread, takes over the process's handling of SIGTERM and SIGINT, and raises its soft limit on
+    /// open files.
     pub fn start(
         listener: TcpListener,
         twin: &'a mut dyn Twin,
@@ -88,9 +92,14 @@ impl<'a> Server<'a> {
         if options.api_key.as_deref() == Some("") {
             return Err(ServerError::EmptyApiKey);
         }
+        raise_file_limit(options.max_requests);
+        let metrics = ServerMetrics::new(name, twin.cluster_state());
+        let model = Arc::new(model);
         let (handle, commands) = TwinHandle::new(twin.waker());
         let state = Arc::new(AppState {
-            metrics: ServerMetrics::new(name, twin.cluster_state()),
+            metrics,
+            bodies: BodyReader::new(BODIES_BYTES, Timeouts::default()),
+            preparer: Preparer::new(model.clone()),
             model,
             twin: handle,
             queue_slots: Arc::new(Semaphore::new(options.max_requests as usize)),
@@ -122,7 +131,8 @@ impl<'a> Server<'a> {
         let played = play(self.twin, &mut dispatcher);
         let ended_requests = dispatcher.close();
         std::thread::sleep(LAST_ERRORS_TIME);
-        drop(self.runtime);
+        // Dropping the runtime would wait for each image that is being decoded.
+        self.runtime.shutdown_background();
         played?;
         Ok(ended_requests)
     }
@@ -136,7 +146,6 @@ fn spawn_http(
 ) -> io::Result<Runtime> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
-        .max_blocking_threads(MAX_PARSER_THREADS)
         .enable_all()
         .build()?;
     let _context = runtime.enter();
@@ -144,11 +153,13 @@ fn spawn_http(
 
     listener.set_nonblocking(true)?;
     let listener = tokio::net::TcpListener::from_std(listener)?;
-    let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
     let stop_accepting = Arc::new(Notify::new());
-    let http = axum::serve(listener, router(state.clone()))
-        .with_graceful_shutdown(stop_accepting.clone().notified_owned());
-    let connections_closed = runtime.spawn(http.into_future());
+    let connections_closed = runtime.spawn(serve_connections(
+        listener,
+        router(state.clone()),
+        Timeouts::default(),
+        stop_accepting.clone().notified_owned(),
+    ));
 
     let state = state.clone();
     runtime.spawn(async move {

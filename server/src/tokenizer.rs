@@ -3,7 +3,7 @@
 use std::error::Error;
 use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Read};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
 use minijinja::syntax::SyntaxConfig;
@@ -11,6 +11,8 @@ use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value, json};
 use twinfer_model::ModelSpec;
+
+use crate::long_text::{PART_BYTES, TokenizedParts};
 
 /// The largest template or JSON file of settings that is read.
 const MAX_SETTINGS_MIB: u64 = 16;
@@ -51,7 +53,14 @@ pub enum TokenizerError {
     Decode(Cause),
 }
 
-type Result<T> = std::result::Result<T, TokenizerError>;
+type Result<T, E = TokenizerError> = std::result::Result<T, E>;
+
+/// Whether the tokenizer puts its special tokens around a text.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum SpecialTokens {
+    Add,
+    AreInText,
+}
 
 /// A checkpoint's tokenizer, with the chat template and the settings that lie beside it. A checkpoint may lack any of
 /// these. The default lacks them all: it takes token ids, and writes ids as its text.
@@ -130,22 +139,36 @@ impl Tokenizer {
 
     /// Tokenizes a raw prompt, and adds the special tokens that the tokenizer puts around one.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.tokenize(text, true)
+        self.tokenize(text, SpecialTokens::Add, |_| Ok(()))
     }
 
     pub(crate) fn encode_without_special_tokens(&self, text: &str) -> Result<Vec<u32>> {
-        self.tokenize(text, false)
+        self.tokenize(text, SpecialTokens::AreInText, |_| Ok(()))
     }
 
-    fn tokenize(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
-        match &self.inner {
-            Some(inner) => {
-                let encoding = inner.encode_fast(text, add_special_tokens);
-                Ok(encoding.map_err(TokenizerError::Encode)?.get_ids().into())
-            }
-            None if self.estimates => Ok(estimate_tokens(text, &self.estimate_key)),
-            None => Err(TokenizerError::NoTokenizer),
+    /// After each part of a long text, `check` is told the number of tokens so far, and may end the work.
+    pub(crate) fn tokenize<E: From<TokenizerError>>(
+        &self,
+        text: &str,
+        special_tokens: SpecialTokens,
+        check: impl Fn(usize) -> Result<(), E>,
+    ) -> Result<Vec<u32>, E> {
+        let inner = match &self.inner {
+            Some(inner) => inner,
+            None if self.estimates => return Ok(estimate_tokens(text, &self.estimate_key)),
+            None => return Err(TokenizerError::NoTokenizer.into()),
+        };
+        let add_special_tokens = special_tokens == SpecialTokens::Add;
+        if text.len() <= PART_BYTES {
+            let encoding = inner.encode_fast(text, add_special_tokens);
+            return Ok(encoding.map_err(TokenizerError::Encode)?.get_ids().into());
         }
+        let mut tokens = Vec::new();
+        for part in TokenizedParts::new(inner, text, add_special_tokens) {
+            tokens.extend(part.map_err(TokenizerError::Encode)?);
+            check(tokens.len())?;
+        }
+        Ok(tokens)
     }
 
     /// Renders `messages` as transformers does, up to where the assistant speaks, and tokenizes the result. The
@@ -155,6 +178,18 @@ impl Tokenizer {
         messages: &Value,
         variables: &Map<String, Value>,
     ) -> Result<Vec<u32>> {
+        let mut prompt = Vec::new();
+        self.render_chat(messages.clone(), variables.clone(), &mut prompt)?;
+        self.encode_without_special_tokens(&String::from_utf8_lossy(&prompt))
+    }
+
+    /// Writes the text of a chat, with its special tokens.
+    pub(crate) fn render_chat(
+        &self,
+        messages: Value,
+        variables: Map<String, Value>,
+        out: &mut dyn Write,
+    ) -> Result<()> {
         let template = match &self.chat_template {
             Some(template) => template,
             None if self.estimates => PLAIN_TEMPLATE,
@@ -166,13 +201,10 @@ impl Tokenizer {
             "eos_token": self.special_token("eos_token").unwrap_or_default(),
         });
         for (name, value) in variables {
-            context[name] = value.clone();
+            context[name] = value;
         }
-        context["messages"] = messages.clone();
-        let prompt = render(template, context)
-            .map_err(|error| TokenizerError::ChatTemplate(error.into()))?;
-        // The template has written the special tokens itself.
-        self.encode_without_special_tokens(&prompt)
+        context["messages"] = messages;
+        render(template, context, out).map_err(|error| TokenizerError::ChatTemplate(error.into()))
     }
 
     /// The text of `tokens`, without special ones. `None` if there is no `tokenizer.json`.
@@ -220,7 +252,7 @@ fn estimate_tokens(text: &str, key: &RandomState) -> Vec<u32> {
 }
 
 /// Renders a Jinja template with the settings that transformers uses.
-fn render(template: &str, context: Value) -> std::result::Result<String, minijinja::Error> {
+fn render(template: &str, context: Value, out: &mut dyn Write) -> Result<(), minijinja::Error> {
     let syntax = SyntaxConfig::builder()
         .trim_blocks(true)
         .lstrip_blocks(true)
@@ -231,7 +263,8 @@ fn render(template: &str, context: Value) -> std::result::Result<String, minijin
     jinja.add_function("raise_exception", |message: String| {
         Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
     });
-    jinja.render_str(template, Serde(context))
+    let template = jinja.template_from_str(template)?;
+    template.render_captured_to(Serde(context), out).map(drop)
 }
 
 /// `tokenizer_config.json` has one template, or a list of named ones.
@@ -243,10 +276,15 @@ fn template_in_config(config: &Value) -> Option<String> {
     template.as_str().map(String::from)
 }
 
+/// A link that leads nowhere is no absent file, but what a download or a copy has left unfinished.
+fn is_absent(path: &Path) -> bool {
+    path.symlink_metadata().is_err()
+}
+
 fn read_tokenizer(folder: &Path) -> Result<Option<tokenizers::Tokenizer>> {
     let name = "tokenizer.json";
     let path = folder.join(name);
-    if !path.exists() {
+    if is_absent(&path) {
         return Ok(None);
     }
     tokenizers::Tokenizer::from_file(path)
@@ -265,7 +303,7 @@ fn read_json(folder: &Path, name: &'static str) -> Result<Value> {
 /// The text of a file in UTF-8, or in UTF-16 with a byte order mark. `None` if there is no such file.
 fn read_text(folder: &Path, name: &str) -> Result<Option<String>> {
     let path = folder.join(name);
-    if !path.exists() {
+    if is_absent(&path) {
         return Ok(None);
     }
     let bytes = read_limited(&path).map_err(|error| TokenizerError::Read(path, error))?;
