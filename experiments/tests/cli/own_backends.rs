@@ -94,7 +94,7 @@ fn the_whole_model_passes_on_the_cpu_and_fails_with_a_planted_fault() {
 }
 
 /// Right in every result, as a backend is whose fast kernel has failed its trial.
-struct FallenBack(Reference);
+pub(super) struct FallenBack(pub(super) Reference);
 
 impl Backend for FallenBack {
     fn info(&self) -> BackendInfo {

@@ -12,12 +12,12 @@ use serde_json::json;
 use super::real::checkpoint;
 use super::*;
 
-const KEY: &str = "a-test-key";
+pub(super) const KEY: &str = "a-test-key";
 
 pub(super) struct Server {
-    child: Child,
-    address: String,
-    log: Lines<BufReader<ChildStderr>>,
+    pub(super) child: Child,
+    pub(super) address: String,
+    pub(super) log: Lines<BufReader<ChildStderr>>,
 }
 
 impl Drop for Server {
@@ -27,11 +27,11 @@ impl Drop for Server {
 }
 
 impl Server {
-    fn start(options: &str) -> Self {
+    pub(super) fn start(options: &str) -> Self {
         Self::start_program(command(""), options)
     }
 
-    fn start_program(mut program: Command, options: &str) -> Self {
+    pub(super) fn start_program(mut program: Command, options: &str) -> Self {
         let mut child = program
             .args(format!("serve --port 0 {options}").split_whitespace())
             .env("TWINFER_API_KEY", KEY)
@@ -60,25 +60,34 @@ impl Server {
     }
 
     /// Sends a request whose body is said to have `length` bytes, and reads nothing.
-    fn open(&self, line: &str, key: &str, length: usize, body: &str) -> TcpStream {
+    pub(super) fn open(
+        &self,
+        line: &str,
+        key: &str,
+        length: usize,
+        body: impl AsRef<[u8]>,
+    ) -> TcpStream {
         let mut stream = TcpStream::connect(&self.address).unwrap();
         stream
             .set_read_timeout(Some(Duration::from_secs(120)))
             .unwrap();
         let request = format!(
-            "{line} HTTP/1.0\r\nAuthorization: Bearer {key}\r\nContent-Length: {length}\r\n\r\n{body}"
+            "{line} HTTP/1.0\r\nAuthorization: Bearer {key}\r\nContent-Length: {length}\r\n\r\n"
         );
-        stream.write_all(request.as_bytes()).unwrap();
+        stream
+            .write_all(&[request.as_bytes(), body.as_ref()].concat())
+            .unwrap();
         stream
     }
 
-    fn begin(&self, body: &Value) -> TcpStream {
+    pub(super) fn begin(&self, body: &Value) -> TcpStream {
         let route = if body.get("messages").is_some() {
             "POST /v1/chat/completions"
         } else {
             "POST /v1/completions"
         };
-        self.open(route, KEY, body.to_string().len(), &body.to_string())
+        let body = body.to_string();
+        self.open(route, KEY, body.len(), body)
     }
 
     pub(super) fn post(&self, body: &Value) -> (u16, Value) {
@@ -97,14 +106,52 @@ impl Server {
     }
 
     #[track_caller]
-    fn wait_for(&self, name: &str, value: f64) {
+    pub(super) fn wait_for(&self, name: &str, value: f64) {
         wait_until(|| self.metric(name) == value);
     }
 
+    /// Whether none of its threads runs or is ready to.
+    pub(super) fn is_asleep(&self) -> bool {
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
+        let mut states = threads
+            .filter_map(|thread| std::fs::read_to_string(thread.ok()?.path().join("status")).ok());
+        states.all(|status| status.contains("State:\tS"))
+    }
+
+    fn terminate(&self) {
+        let kill = format!("kill {}", self.child.id());
+        assert!(
+            Command::new("sh")
+                .args(["-c", &kill])
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
+    pub(super) fn stop_by_two_signals(&mut self) {
+        self.terminate();
+        assert!(
+            self.log
+                .any(|line| line.unwrap().contains("a second signal stops at once"))
+        );
+        self.terminate();
+        wait_until(|| self.child.try_wait().unwrap().is_some());
+        assert!(self.child.wait().unwrap().success());
+    }
+
+    pub(super) fn peak_resident_kib(&self) -> u64 {
+        self.status_kib("VmHWM:")
+    }
+
     fn resident_kib(&self) -> u64 {
+        self.status_kib("VmRSS:")
+    }
+
+    fn status_kib(&self, key: &str) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
         status
-            .split("VmRSS:")
+            .split(key)
             .nth(1)
             .unwrap()
             .split_whitespace()
@@ -115,7 +162,7 @@ impl Server {
     }
 }
 
-fn finish(mut stream: TcpStream) -> (u16, String) {
+pub(super) fn finish(mut stream: TcpStream) -> (u16, String) {
     let mut text = String::new();
     stream.read_to_string(&mut text).unwrap();
     (
@@ -372,13 +419,7 @@ fn sigterm_lets_a_request_finish_and_the_recorded_traffic_can_be_simulated() {
     let stream =
         server.begin(&json!({"prompt": "a secret prompt", "max_tokens": 100, "stream": true}));
     server.wait_for("num_requests_running", 1.0);
-    assert!(
-        Command::new("sh")
-            .args(["-c", &format!("kill {}", server.child.id())])
-            .status()
-            .unwrap()
-            .success()
-    );
+    server.terminate();
     assert_eq!(
         chunks(stream).last().unwrap()["choices"][0]["finish_reason"],
         "length"

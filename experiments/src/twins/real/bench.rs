@@ -5,13 +5,14 @@ use std::sync::mpsc::channel;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use serde::Serialize;
 use serde_json::{Value, json};
 use twinfer_engine::{Submission, Transcript};
 use twinfer_scheduler::{
     Arrival, Arrivals, Emitted, Ending, Nanos, Observer, Refusal, RequestRecord,
 };
 
-use super::endpoint::Endpoint;
+use super::endpoint::{Endpoint, ModelCard};
 use crate::error::{Error, Locate, Result};
 use crate::metrics::{Collector, Run};
 use crate::scenario::Scenario;
@@ -66,15 +67,12 @@ pub fn bench(scenario: &Scenario, options: &BenchOptions) -> Result<BenchRun> {
         ));
     }
     let endpoint = Endpoint::new(&options.url, options.api_key.clone(), options.timeout);
-    let model_name = match &options.model_name {
-        Some(name) => name.clone(),
-        None => endpoint
-            .first_model()
-            .at("--url: the server did not list its models")?,
-    };
+    let model = choose_model(&endpoint, options).at("--url: the server did not list its models")?;
+    let model_name = model.name;
     let client = BenchClient {
         endpoint,
         model_name: &model_name,
+        max_model_len: model.max_model_len,
         vocab: scenario.model().vocab,
         token_shift: RandomState::new().hash_one(0),
         started: Instant::now(),
@@ -94,9 +92,34 @@ pub fn bench(scenario: &Scenario, options: &BenchOptions) -> Result<BenchRun> {
     Ok(BenchRun { run, model_name })
 }
 
+/// A server need not list a model that the user has named.
+fn choose_model(endpoint: &Endpoint, options: &BenchOptions) -> Result<ModelCard> {
+    let listed = endpoint.models();
+    let Some(name) = &options.model_name else {
+        let first = listed?.into_iter().next();
+        return first.ok_or_else(|| Error::external("the list is empty"));
+    };
+    let mut cards = listed.into_iter().flatten();
+    let card = cards.find(|card| card.name == *name);
+    Ok(ModelCard {
+        name: name.clone(),
+        max_model_len: card.and_then(|card| card.max_model_len),
+    })
+}
+
+/// The body of a request. As a `Value`, each token id would take 72 bytes.
+#[derive(Serialize)]
+struct CompletionBody<'a> {
+    prompt: &'a [u32],
+    #[serde(flatten)]
+    parameters: Value,
+}
+
 struct BenchClient<'a> {
     endpoint: Endpoint,
     model_name: &'a str,
+    /// The server's context, if it states one.
+    max_model_len: Option<u64>,
     vocab: usize,
     /// Added to every token id, so that a second run finds nothing in the server's prefix cache.
     token_shift: u64,
@@ -128,6 +151,11 @@ impl BenchClient<'_> {
                         return Err(Error::setting("workload.max_concurrency", TOO_MANY_OPEN));
                     }
                     observer.sent(&arrival);
+                    if let Some(record) = self.refusal(&arrival) {
+                        observer.ended(&record);
+                        arrivals.ended(record.end, &record);
+                        continue;
+                    }
                     let mut prompt = self.made_up_prompt(&arrival);
                     transcript.begin(&arrival, &mut prompt);
                     let sender = sender.clone();
@@ -138,6 +166,7 @@ impl BenchClient<'_> {
                 }
                 let wait = match arrivals.next_time() {
                     Some(due) => Duration::from_nanos((due - self.now()).0),
+                    None if open == 0 => Duration::ZERO,
                     None => Duration::MAX,
                 };
                 if let Ok(EndedRequest {
@@ -165,8 +194,20 @@ impl BenchClient<'_> {
         })
     }
 
+    /// Ends a request that the server could only refuse, before its tokens are made up.
+    fn refusal(&self, arrival: &Arrival) -> Option<RequestRecord> {
+        if u64::from(arrival.request.prompt_len) <= self.max_model_len? {
+            return None;
+        }
+        let ending = Ending::Refused(Refusal::TooLong);
+        let mut record = RequestRecord::new(&arrival.request, self.now(), ending);
+        record.arrival = record.end;
+        Some(record)
+    }
+
     fn send(&self, arrival: &Arrival, prompt: &[u32]) -> EndedRequest {
-        let body = self.body(arrival, prompt);
+        let parameters = self.parameters(arrival);
+        let body = CompletionBody { prompt, parameters };
         let patience = arrival.request.timeout;
         let mut record = RequestRecord::new(&arrival.request, Nanos::ZERO, Ending::Length);
         record.arrival = self.now();
@@ -218,10 +259,9 @@ impl BenchClient<'_> {
         prompt.into_iter().map(shifted).collect()
     }
 
-    fn body(&self, arrival: &Arrival, prompt: &[u32]) -> Value {
+    fn parameters(&self, arrival: &Arrival) -> Value {
         let mut body = json!({
             "model": self.model_name,
-            "prompt": prompt,
             "max_tokens": arrival.output_len,
             "temperature": 0,
             "ignore_eos": true,

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Read};
 use std::time::{Duration, Instant};
 
+use serde::Serialize;
 use serde_json::Value;
 use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -20,6 +21,13 @@ pub(super) struct Endpoint {
     /// Up to and with `/v1`.
     base_url: String,
     api_key: Option<String>,
+}
+
+/// A model as its server lists it.
+pub(super) struct ModelCard {
+    pub(super) name: String,
+    /// twinfer, vLLM and SGLang state this, and OpenAI's API does not.
+    pub(super) max_model_len: Option<u64>,
 }
 
 /// A completion as it was streamed.
@@ -54,18 +62,24 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn first_model(&self) -> Result<String> {
+    pub(super) fn models(&self) -> Result<Vec<ModelCard>> {
         let request = self.with_key(self.agent.get(format!("{}/models", self.base_url)));
         let body = successful_body(request.call())?;
         let list: Value = serde_json::from_reader(body).map_err(Error::external)?;
-        let name = list["data"][0]["id"].as_str().map(String::from);
-        name.ok_or_else(|| Error::external("the list is empty"))
+        let card = |card: &Value| {
+            Some(ModelCard {
+                name: card["id"].as_str()?.into(),
+                max_model_len: card["max_model_len"].as_u64(),
+            })
+        };
+        let cards = list["data"].as_array().into_iter().flatten();
+        Ok(cards.filter_map(card).collect())
     }
 
     /// Sends a request for a streamed completion, and reads the stream to its end or until `patience` has run out.
     pub(super) fn complete(
         &self,
-        body: &Value,
+        body: &impl Serialize,
         patience: Option<Duration>,
     ) -> Result<StreamedAnswer> {
         let mut request = self.with_key(self.agent.post(format!("{}/completions", self.base_url)));
@@ -74,7 +88,7 @@ impl Endpoint {
         }
         let response = request
             .content_type("application/json")
-            .send(body.to_string());
+            .send(serde_json::to_vec(body).map_err(Error::external)?);
         let mut answer = StreamedAnswer {
             chunk_times: Vec::new(),
             usage: Value::Null,

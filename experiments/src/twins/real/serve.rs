@@ -3,7 +3,6 @@
 use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 
-use twinfer_engine::Twin;
 use twinfer_server::{ServedModel, Server, ServerError, ServerOptions, Tokenizer, TraceWriter};
 
 use super::setup::{EngineSetup, vision_tower};
@@ -29,14 +28,6 @@ pub struct ServeOptions {
     pub record: Option<PathBuf>,
 }
 
-/// A twin that is ready for requests.
-struct LoadedTwin {
-    twin: Box<dyn Twin>,
-    model: ServedModel,
-    /// One line that says what it is.
-    title: String,
-}
-
 /// Serves on `listener` until the process gets SIGTERM or SIGINT and the running requests have ended. Returns how many
 /// requests there were.
 pub fn serve(scenario: &Scenario, listener: TcpListener, options: &ServeOptions) -> Result<u64> {
@@ -49,20 +40,51 @@ pub fn serve(scenario: &Scenario, listener: TcpListener, options: &ServeOptions)
         tracing::warn!("anyone who can reach this address may use the server; set --api-key");
     }
 
-    let names = model_names(scenario, options);
-    let mut loaded = if options.simulated {
-        load_simulator(scenario, names)?
+    if options.simulated {
+        serve_simulator(scenario, listener, options)
     } else {
-        load_engine(scenario, names)?
-    };
+        serve_engine(scenario, listener, options)
+    }
+}
+
+fn serve_simulator(
+    scenario: &Scenario,
+    listener: TcpListener,
+    options: &ServeOptions,
+) -> Result<u64> {
+    let mut twin = RealTimeSimulation::new(new_simulation(&scenario.deploy()?)?);
+    let tokenizer = Tokenizer::open(Path::new(scenario.model_name()))?;
+    let model = served_model(scenario, model_names(scenario, options), tokenizer).simulated();
+    let server = Server::start(listener, &mut twin, model, server_options(options)?)?;
+    announce_and_run(server, &format!("Simulated: {}", scenario.title()))
+}
+
+fn serve_engine(scenario: &Scenario, listener: TcpListener, options: &ServeOptions) -> Result<u64> {
+    scenario.warn_of_unused_keys();
+    let mut setup = EngineSetup::new(scenario)?;
+    let files = setup.find_weights()?;
+    let tokenizer = files.tokenizer()?;
+    if !files.may_have_vision_tower()? {
+        setup.leave_out_vision_tower();
+    }
+    let mut started = setup.start(&files)?;
+    let fitted = &started.deployment.scenario;
+    let model = served_model(fitted, model_names(scenario, options), tokenizer);
     let server = Server::start(
         listener,
-        &mut *loaded.twin,
-        loaded.model,
+        &mut started.engine,
+        model,
         server_options(options)?,
     )?;
-    progress::notice(loaded.title);
-    progress::notice(format_args!("Listening on http://{address}"));
+    let requests = announce_and_run(server, &fitted.title_on(&started.device));
+    started.engine.stop_now();
+    requests
+}
+
+/// `title` is one line that says what is served.
+fn announce_and_run(server: Server, title: &str) -> Result<u64> {
+    progress::notice(title);
+    progress::notice(format_args!("Listening on http://{}", server.address()));
     Ok(server.run()?)
 }
 
@@ -97,31 +119,4 @@ fn served_model(scenario: &Scenario, names: Vec<String>, tokenizer: Tokenizer) -
         vision_tower(scenario),
         tokenizer,
     )
-}
-
-fn load_simulator(scenario: &Scenario, names: Vec<String>) -> Result<LoadedTwin> {
-    let simulation = new_simulation(&scenario.deploy()?)?;
-    let tokenizer = Tokenizer::open(Path::new(scenario.model_name()))?;
-    Ok(LoadedTwin {
-        twin: Box::new(RealTimeSimulation::new(simulation)),
-        model: served_model(scenario, names, tokenizer).simulated(),
-        title: format!("Simulated: {}", scenario.title()),
-    })
-}
-
-fn load_engine(scenario: &Scenario, names: Vec<String>) -> Result<LoadedTwin> {
-    scenario.warn_of_unused_keys();
-    let mut setup = EngineSetup::new(scenario)?;
-    let files = setup.find_weights()?;
-    let tokenizer = files.tokenizer()?;
-    if !files.may_have_vision_tower()? {
-        setup.leave_out_vision_tower();
-    }
-    let title = setup.scenario.title_on(&setup.info.device);
-    let started = setup.start(&files)?;
-    Ok(LoadedTwin {
-        twin: Box::new(started.engine),
-        model: served_model(&started.deployment.scenario, names, tokenizer),
-        title,
-    })
 }
