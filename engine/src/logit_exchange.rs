@@ -1,7 +1,7 @@
 //! How ranks that each have a part of the logits agree on a token.
 //!
 //! A greedy token needs only each rank's best logit and its column, so a pass ends with the ranks' own parts. The
-//! whole rows are gathered only once a request asks for them, which it does on every rank alike.
+//! whole rows are gathered only when they are needed, which they are on every rank alike.
 
 use std::ops::Range;
 

@@ -109,12 +109,13 @@ fn tokens_and_gathers(
     (tokens.collect(), gathers / ranks as usize)
 }
 
+/// The first row is gathered to see that it is finite.
 #[test]
-fn greedy_steps_gather_no_logits_and_match_transformers() {
+fn greedy_steps_gather_no_logits_after_the_first_and_match_transformers() {
     let cases = cases(&committed("moe-fp8"));
     let expected = Vec::from_iter(cases.iter().map(|case| ids(&case["greedy"])));
     for drafts in [0, 2] {
-        assert_eq!(tokens_and_gathers(2, drafts, |_| ()), (expected.clone(), 0));
+        assert_eq!(tokens_and_gathers(2, drafts, |_| ()), (expected.clone(), 1));
     }
 }
 
