@@ -19,7 +19,10 @@ fn shard(header: &[u8]) -> Vec<u8> {
     [&(header.len() as u64).to_le_bytes(), header, &DATA].concat()
 }
 
-fn folder_of(files: &[(&str, &[u8])]) -> TempDir {
+/// The name and the content of each.
+type Files<'a> = &'a [(&'a str, &'a [u8])];
+
+fn folder_of(files: Files) -> TempDir {
     let folder = TempDir::new().unwrap();
     for (name, content) in files {
         let path = folder.path().join(name);
@@ -50,7 +53,7 @@ fn a_whole_checkpoint_is_read_and_a_config_is_none() {
 #[test]
 fn an_unfinished_download_is_an_error_that_names_the_file() {
     let whole = &shard(HEADER.as_bytes())[..];
-    let cases: [(&[(&str, &[u8])], &str); 8] = [
+    let cases: [(Files, &str); 8] = [
         (&[(SHARD_FILE, whole)], "index.json: it is missing"),
         (&[(INDEX_FILE, INDEX.as_bytes())], SHARD_FILE),
         (
