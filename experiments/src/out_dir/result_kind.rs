@@ -1,8 +1,10 @@
 //! The files that make up each kind of result.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
 /// The file in which results keep their scenario. It is no name that users give their own.
 pub(crate) const RESOLVED_SCENARIO_FILE: &str = "resolved-scenario.toml";
@@ -98,7 +100,7 @@ impl ResultKind {
     /// files with the other names may be the user's.
     pub(super) fn files_in(self, folder: &Path) -> Vec<String> {
         let main_file = folder.join(self.main_file());
-        if !main_file.is_file() {
+        if !self.is_main_file(&main_file) {
             return Vec::new();
         }
         let mut names = self.files();
@@ -111,6 +113,24 @@ impl ResultKind {
             }
         }
         names
+    }
+
+    /// Whether `path` has the fields that each such result has, and so is no other tool's file of that name.
+    fn is_main_file(self, path: &Path) -> bool {
+        let wanted: &[&str] = match self {
+            Self::Run => &["format", "completed"],
+            Self::Plan => &["format", "weights_gib"],
+            Self::Sweep => &["format", "points"],
+            Self::Validation => &["format", "rows"],
+            Self::KernelBench => &["cases"],
+        };
+        if !path.is_file() {
+            return false;
+        }
+        let bytes = std::fs::read(path).unwrap_or_default();
+        let fields: HashMap<String, IgnoredAny> =
+            serde_json::from_slice(&bytes).unwrap_or_default();
+        wanted.iter().all(|&field| fields.contains_key(field))
     }
 
     /// Whether each has a page, of which a folder has room for one.

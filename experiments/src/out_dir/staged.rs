@@ -52,8 +52,7 @@ impl<'a> StagedResult<'a> {
     /// Puts the files in the place of the earlier result's, and `json` last, as the main file.
     pub(crate) fn commit(mut self, json: &Value) -> Result<()> {
         self.write_json(self.kind.main_file(), json)?;
-        // Two commands that end together take turns, where the system can lock a folder.
-        let _lock = File::open(self.out.path()).inspect(|folder| drop(folder.lock()));
+        let _lock = self.lock_folder();
 
         for name in self.outdated_files()? {
             if !self.out.is_input(&name) {
@@ -64,6 +63,13 @@ impl<'a> StagedResult<'a> {
             self.out.publish(&name, file)?;
         }
         Ok(())
+    }
+
+    /// Two commands that end together take turns, where the system can lock a folder.
+    fn lock_folder(&self) -> io::Result<File> {
+        let folder = File::open(self.out.path())?;
+        folder.lock()?;
+        Ok(folder)
     }
 
     /// Those of the earlier results that cannot stand beside this one, each result's main file before its others.

@@ -293,3 +293,18 @@ fn a_plan_shares_a_folder_only_with_a_run_of_its_scenario() {
     );
     assert!(contents(&folder, "own") == both);
 }
+
+#[test]
+fn another_tools_files_with_the_names_of_results_stay() {
+    let folder = TempDir::new().unwrap();
+    let names = "plan.json sweep.json points.csv goodput.svg validation.json tpot.svg";
+    let script = format!(
+        "mkdir out; for name in {names}; do echo '{{\"mine\": 1}}' > out/$name; done
+        twinfer simulate llama8b-h100 {SMALL} --out out"
+    );
+    succeed(&folder, &script);
+    let files = contents(&folder, "out");
+    for name in names.split(' ') {
+        assert_eq!(files[name], "{\"mine\": 1}\n");
+    }
+}
