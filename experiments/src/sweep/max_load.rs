@@ -2,13 +2,14 @@
 
 use std::collections::HashMap;
 
+use super::capacity::Capacity;
 use super::evaluation::ends_the_sweep;
 use super::evaluator::Purpose;
 use super::ladder::{Reach, highest_rung_taken};
 use super::load_axis::rung_of;
 use super::point::PointResult;
 use super::run_length::Effort;
-use super::trial::{Taken, Trial};
+use super::trial::Trial;
 use crate::error::{Error, Result};
 use crate::twins::{Assessment, from_track_record};
 
@@ -22,15 +23,6 @@ pub(super) const STRIDE_FROM_NEARBY: i32 = 4;
 const REQUESTS_FOR_A_MEDIAN: f64 = 20.0;
 /// A candidate ties with the winner only if it takes this share of its load.
 const MIN_TYING_SHARE: f64 = 0.75;
-
-/// A deployment's most load.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Capacity {
-    rung: i32,
-    /// What short runs made of it. The ends of its range are found with such runs, and taken relative to this.
-    rough_rung: i32,
-    pub(super) taken: Taken,
-}
 
 impl Trial<'_> {
     /// The runs at the most load. Short runs find the neighbourhood, and long ones the rung. The way there depends on

@@ -5,6 +5,7 @@ mod backlog;
 mod bound;
 mod builder;
 mod candidates;
+mod capacity;
 mod evaluation;
 mod evaluator;
 mod grid;

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
+use super::capacity::Capacity;
 use super::grid::Settings;
-use super::max_load::Capacity;
 use crate::error::Result;
 use crate::metrics::{Interval, Run, Summary};
 

@@ -44,31 +44,13 @@ pub(super) fn probe(
     workload: &Workload,
     rule: StopRule,
 ) -> Result<Option<Probe>> {
-    let clients = workload.num_clients();
-    let most_requests = most_requests(workload);
-    let mut judge = Judge {
-        misses: Misses::new(&deployment.scenario, rule.attainment, clients.unwrap_or(0)),
-        backlog: Backlog::default(),
-        requests: 0,
-        max_misses: rule
-            .runs_to_fail
-            .zip(most_requests)
-            .map(|(runs, requests)| {
-                ((1.0 - rule.attainment) * requests * f64::from(runs)).ceil() as u64
-            }),
-        max_excess: rule.max_excess,
-        // A closed loop's queue cannot outgrow its clients.
-        max_open: match clients {
-            Some(_) => None,
-            None => most_requests.map(|requests| (DIVERGING_SHARE * requests) as u64),
-        },
-    };
+    let mut judge = Judge::new(deployment, workload, rule);
     simulate_for(deployment, workload, &mut judge)?;
     tracing::debug!(
         requests = judge.requests,
         stopped = judge.is_done(),
         rate = workload.offered_rate(),
-        clients,
+        clients = workload.num_clients(),
         "probed {}",
         deployment.scenario.topology()
     );
@@ -103,6 +85,32 @@ struct Judge {
     max_misses: Option<u64>,
     max_excess: Option<f64>,
     max_open: Option<u64>,
+}
+
+impl Judge {
+    fn new(deployment: &Deployment, workload: &Workload, rule: StopRule) -> Self {
+        let clients = workload.num_clients();
+        let mut max_misses = None;
+        let mut max_open = None;
+        if let Some(requests) = most_requests(workload) {
+            let allowed = (1.0 - rule.attainment) * requests;
+            max_misses = rule
+                .runs_to_fail
+                .map(|runs| (allowed * f64::from(runs)).ceil() as u64);
+            // A closed loop's queue cannot outgrow its clients.
+            if clients.is_none() {
+                max_open = Some((DIVERGING_SHARE * requests) as u64);
+            }
+        }
+        Self {
+            misses: Misses::new(&deployment.scenario, rule.attainment, clients.unwrap_or(0)),
+            backlog: Backlog::default(),
+            requests: 0,
+            max_misses,
+            max_excess: rule.max_excess,
+            max_open,
+        }
+    }
 }
 
 impl Observer for Judge {

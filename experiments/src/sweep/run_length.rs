@@ -26,6 +26,8 @@ const CHANCE_GROWTH_CONVERSATIONS: f64 = 2500.0;
 const LENGTHENING_MARGIN: f64 = 1.1;
 /// A run that is far too short says little of what is needed.
 const MAX_LENGTHENING: f64 = 8.0;
+/// A run whose queue may be growing by chance is played again this many times as long.
+const LENGTHENING_IN_DOUBT: f64 = 2.0;
 
 /// How much is spent on judging a load.
 #[derive(Clone, Copy, Debug)]
@@ -91,7 +93,7 @@ impl Effort {
         if growth > CHANCE_GROWTH / length {
             Queue::Diverging
         } else {
-            Queue::Unknown(2.0)
+            Queue::Unknown(LENGTHENING_IN_DOUBT)
         }
     }
 

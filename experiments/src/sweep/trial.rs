@@ -4,6 +4,7 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 
 use super::bound::max_request_rate;
+use super::capacity::Taken;
 use super::evaluator::Evaluator;
 use super::load_axis::LoadAxis;
 use super::point::mean;
@@ -17,16 +18,6 @@ use crate::workload::Workload;
 const MAX_LENGTHENED_REQUESTS: f64 = 1e7;
 /// Once users wait this many times as long as they are served, the batches are full, and more only join the queue.
 const SATURATED_WAIT: f64 = 2.0;
-
-/// A load that is kept up within the SLO.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Taken {
-    /// The runs that showed it were this many times as long as the workload.
-    pub(super) lengthened_by: u32,
-    pub(super) attainment: f64,
-    /// That of the worst seed.
-    pub(super) worst_excess: f64,
-}
 
 /// A probe for each seed. `None` if one was stopped.
 type Probes = Option<Vec<Probe>>;

@@ -10,6 +10,9 @@ use super::source::Source;
 use super::times::RateSchedule;
 use crate::scenario::WorkloadSettings;
 
+/// The share of a lap in which a schedule goes from its last rate back to its first.
+const LAP_END_SHARE: f64 = 1e-6;
+
 /// The draws from which the mean of a think time is estimated.
 const THINK_TIME_DRAWS: u32 = 100;
 
@@ -96,7 +99,7 @@ fn repeat_schedule(settings: &mut WorkloadSettings, times: u32) {
         return;
     };
     // A lap ends with a pair of its own, so that a ramp does not lead on to the next lap's first rate.
-    let last_moment_s = period_s * (1.0 - 1e-6);
+    let last_moment_s = period_s * (1.0 - LAP_END_SHARE);
     let changes = settings.rate_schedule.iter().flatten();
     let mut moments = vec![0.0];
     moments.extend(
