@@ -262,10 +262,17 @@ impl Cluster {
         cost: &mut dyn StepCost,
         take: impl FnOnce(Batch) -> T,
     ) -> Result<T, Option<Nanos>> {
-        match self.group_of(worker).plan_if_all_steady(worker) {
+        match self.plan_if_all_steady(worker) {
             Some(batch) => Ok(take(batch)),
             None => self.plan_with_policy(now, worker, cost, take),
         }
+    }
+
+    /// As [`Cluster::plan`], if the step would [skip over](Cluster::skip_steps) all its requests. Such a step
+    /// begins no copies. Otherwise this does nothing.
+    #[inline(always)]
+    pub fn plan_if_all_steady(&mut self, worker: usize) -> Option<Batch<'_>> {
+        self.group_of(worker).plan_if_all_steady(worker)
     }
 
     #[inline(never)]
@@ -525,16 +532,20 @@ impl Cluster {
     #[cold]
     fn process_news(&mut self, now: Nanos, worker: usize) {
         let scheduler = self.scheduler_mut(worker);
-        let ready: Vec<RequestId> = scheduler.take_ready_for_transfer().collect();
+        let ready = scheduler.take_ready_for_transfer();
         let generated = std::mem::take(&mut scheduler.table.generated_blocks);
-        let ended: Vec<RequestRecord> = scheduler.take_ended().collect();
+        let mut ended = std::mem::take(&mut scheduler.table.ended);
         let migration_updates = std::mem::take(&mut scheduler.table.migrations.updates);
         for blocks in generated {
             blocks.note_in(&mut self.computed, worker);
         }
-        for record in ended {
+        for record in ended.drain(..) {
             self.on_ended(now, worker, record);
         }
+        // The scheduler gets its allocation back.
+        let table = &mut self.scheduler_mut(worker).table;
+        ended.append(&mut table.ended);
+        table.ended = ended;
         for id in ready {
             self.on_ready_for_transfer(now, worker, id);
         }

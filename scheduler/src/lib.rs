@@ -24,6 +24,7 @@
 // Plain data.
 mod arrival;
 mod arrivals;
+mod block_phases;
 mod blocked;
 mod config;
 mod config_check;
@@ -57,6 +58,7 @@ mod request;
 mod saved_cache;
 mod steady_decodes;
 mod steady_drafts;
+mod steady_tokens;
 
 // All the requests of a worker, and one step over them.
 mod admission;
@@ -119,9 +121,10 @@ pub use router::{Hold, Rebalance, Router, Workers};
 pub use scheduler::{Plan, Scheduler};
 pub use shared_prefix::SharedPrefix;
 pub use slo::RequestSlo;
-pub use steady_decodes::SteadyTokens;
+pub use steady_tokens::{Membership, SteadyTokens};
 pub use step::Step;
 pub use time_split::TimeSplit;
+// For `twinfer-sim` alone, and promised to nobody.
 #[doc(hidden)]
 pub use tournament::Tournament;
 pub use units::{BlockHash, BlockId, Nanos, RequestId};

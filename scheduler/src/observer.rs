@@ -2,7 +2,7 @@
 
 use crate::arrival::Arrival;
 use crate::record::{CopyRecord, Emitted, RequestRecord, StepRecord, TransferRecord};
-use crate::steady_decodes::SteadyTokens;
+use crate::steady_tokens::SteadyTokens;
 use crate::units::Nanos;
 
 /// Receives the records of a run.

@@ -111,7 +111,8 @@ impl RequestTable {
     }
 
     /// Applies what a step has given the requests that it skipped over, if it is a round of that many.
-    /// Those that are no longer steady get their token as any other request does.
+    /// Those that are no longer steady get their tokens as any other request does. It returns those
+    /// that have been cancelled since, and whose blocks wait for this step.
     #[inline]
     pub(crate) fn apply_steady_output(
         &mut self,
@@ -119,35 +120,52 @@ impl RequestTable {
         outcome: &Outcome,
         now: Nanos,
         emitted: &mut Vec<Emitted>,
-    ) {
+    ) -> Vec<RequestIndex> {
+        let mut ended = Vec::new();
         let Some(num_skipped) = num_skipped else {
-            return self.steady.complete_other_step();
+            self.steady.complete_other_step();
+            return ended;
         };
         self.steady.complete_round(now, num_skipped);
-        while let Some(index) = self.steady.take_returned() {
-            self.complete_skipped(index, 1, now, emitted);
-        }
-        let returned = self
+        let mut with_drafts = self
             .steady
             .complete_drafts(&mut self.requests, &outcome.skipped);
-        for (index, tokens) in returned {
-            self.complete_skipped(index, tokens, now, emitted);
+        while let Some((index, tokens)) = with_drafts.pop().or_else(|| self.steady.take_returned())
+        {
+            let request = &self.requests[index];
+            if request.status == RequestStatus::Finished && request.allocation.is_some() {
+                ended.push(index);
+                continue;
+            }
+            let scheduled = ScheduledChunk::skipped(index, self.steady.tokens_per_decode());
+            let sampled = Sampled {
+                tokens,
+                stop: false,
+            };
+            self.complete_chunk(&scheduled, sampled, now, emitted);
         }
+        ended
     }
 
-    fn complete_skipped(
-        &mut self,
+    /// Adds one of those to its step, where it would have been without skipping. The order in which
+    /// blocks are freed is the order of their eviction.
+    #[cold]
+    pub(crate) fn put_in_its_place(
+        &self,
         index: RequestIndex,
-        tokens: u8,
-        now: Nanos,
-        emitted: &mut Vec<Emitted>,
+        batch: &mut Vec<ScheduledChunk>,
+        outcome: &mut Outcome,
+        chunks_before_round: u32,
     ) {
-        let scheduled = ScheduledChunk::skipped(index, self.steady.tokens_per_decode());
-        let sampled = Sampled {
-            tokens,
-            stop: false,
-        };
-        self.complete_chunk(&scheduled, sampled, now, emitted);
+        let order_of = |index: RequestIndex| self.requests[index].admission_order;
+        let first = (chunks_before_round as usize).min(batch.len());
+        let is_earlier = |other: &ScheduledChunk| order_of(other.request) < order_of(index);
+        let position = first + batch[first..].partition_point(is_earlier);
+        batch.insert(
+            position,
+            ScheduledChunk::skipped(index, self.steady.tokens_per_decode()),
+        );
+        outcome.sampled.insert(position, Sampled::default());
     }
 
     /// Gives the next block of a request its hash. The driver has hashed every block before it.

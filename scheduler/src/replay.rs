@@ -69,7 +69,7 @@ impl Recording {
                 }
             }
             drop(scheduler.take_ended());
-            drop(scheduler.take_ready_for_transfer());
+            scheduler.take_ready_for_transfer();
             scheduler.take_copies();
             scheduler.table.migrations.updates.clear();
         }

@@ -87,7 +87,7 @@ impl RoutedWorkers {
 
     /// A step of steady requests alone. The router's order of load stays as it is, unless a request is
     /// on its way to the worker: then the blocks count.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn plan_if_all_steady(&mut self, worker: usize) -> Option<Batch<'_>> {
         if self.workers.expects_request(worker - self.first_worker) {
             return None;

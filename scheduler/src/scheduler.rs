@@ -1,5 +1,6 @@
 //! One worker's scheduler, as a driver calls it: add, plan, complete.
 
+use std::borrow::Cow;
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashSet;
@@ -18,7 +19,8 @@ use crate::recording::{Decision, RecordedCall, Recording};
 use crate::request::{RequestIndex, RequestStatus};
 use crate::request_table::RequestTable;
 use crate::stall::{StallDetector, force_progress};
-use crate::steady_decodes::{Selection, SteadyTokens};
+use crate::steady_decodes::Selection;
+use crate::steady_tokens::SteadyTokens;
 use crate::step::Step;
 use crate::units::{BlockHash, BlockId, Nanos, RequestId};
 
@@ -40,6 +42,8 @@ struct BatchInFlight {
     scheduled: Vec<ScheduledChunk>,
     /// The steady requests that it skips over, if it is one of their rounds.
     num_skipped: Option<u32>,
+    /// The chunks that the policy put in it before those.
+    chunks_before_round: u32,
 }
 
 /// Decides what each step computes, and keeps track of every request and block.
@@ -215,6 +219,7 @@ impl Scheduler {
         let batch = self.in_flight.push_back_mut(BatchInFlight {
             scheduled,
             num_skipped: steady.is_in_step.then(|| steady.num_in_step()),
+            chunks_before_round: steady.chunks_before_round as u32,
         });
         Plan::Run(Batch {
             table: &self.table,
@@ -327,8 +332,9 @@ impl Scheduler {
             outcome: outcome.clone(),
         });
         let BatchInFlight {
-            scheduled: batch,
+            scheduled: mut batch,
             num_skipped,
+            chunks_before_round,
         } = self.in_flight.pop_front().expect("a batch is in flight");
         assert_eq!(
             batch.len(),
@@ -338,9 +344,13 @@ impl Scheduler {
         self.emitted.clear();
         self.reporting_finishes(now, |this| {
             let table = &mut this.table;
-            table.apply_steady_output(num_skipped, outcome, now, &mut this.emitted);
+            let ended = table.apply_steady_output(num_skipped, outcome, now, &mut this.emitted);
+            let mut outcome = Cow::Borrowed(outcome);
+            for index in ended {
+                table.put_in_its_place(index, &mut batch, outcome.to_mut(), chunks_before_round);
+            }
             let num_returned = this.emitted.len();
-            table.apply_output(&batch, outcome, now, &mut this.emitted);
+            table.apply_output(&batch, &outcome, now, &mut this.emitted);
             let of_batch = &this.emitted[num_returned..];
             this.policy
                 .on_tokens(NewTokens::new(table, &batch, of_batch));
@@ -461,8 +471,8 @@ impl Scheduler {
 
     /// The requests that have become ready for their transfer since this was last called:
     /// prefilled, on a prefill worker, or given room, on a decode worker.
-    pub(crate) fn take_ready_for_transfer(&mut self) -> impl Iterator<Item = RequestId> {
-        self.table.ready_for_transfer.drain(..)
+    pub(crate) fn take_ready_for_transfer(&mut self) -> Vec<RequestId> {
+        std::mem::take(&mut self.table.ready_for_transfer)
     }
 
     /// A prefill worker frees the request's blocks, and a decode worker goes on with the request.
@@ -505,7 +515,7 @@ impl Scheduler {
     }
 
     /// As [`Scheduler::plan`], if the step holds steady requests and nothing else. It has no other effect.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn plan_if_all_steady(&mut self) -> Option<Batch<'_>> {
         if !self.table.plan_round_alone() {
             return None;
@@ -513,6 +523,7 @@ impl Scheduler {
         self.in_flight.push_back(BatchInFlight {
             scheduled: Vec::new(),
             num_skipped: Some(self.table.steady.num_in_step()),
+            chunks_before_round: 0,
         });
         Some(Batch {
             table: &self.table,
@@ -544,6 +555,6 @@ impl Scheduler {
     /// Those of the others.
     #[inline]
     pub(crate) fn steady_tokens(&self) -> Option<SteadyTokens<'_>> {
-        self.table.steady.tokens(&self.table.requests)
+        SteadyTokens::of(&self.table.steady, &self.table.requests)
     }
 }

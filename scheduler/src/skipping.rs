@@ -54,7 +54,7 @@ impl RequestTable {
             } else {
                 Selection::All
             };
-            let for_steady = self.steady.blocks_for_next_round();
+            let for_steady = self.steady.phases.blocks_for_next_round();
             let is_any_at_risk = for_steady > 0 || matches!(at_risk, Selection::All);
             if is_any_at_risk && !self.has_blocks_for_all(for_steady, budget) {
                 self.catch_up(at_risk);
@@ -71,7 +71,7 @@ impl RequestTable {
     /// Gives each steady request its next token. The blocks for that are free.
     #[inline]
     pub(crate) fn plan_round(&mut self) {
-        let num_blocks = self.steady.blocks_for_next_round();
+        let num_blocks = self.steady.phases.blocks_for_next_round();
         if num_blocks > 0 {
             self.kv_cache.reserve(num_blocks);
         }
@@ -79,12 +79,13 @@ impl RequestTable {
             .plan_round(self.current_step, &mut self.requests);
     }
 
-    /// Notes whether the steady requests are all that the next step has to deal with.
+    /// Notes whether the steady requests are all that the next step has to deal with. A request in a
+    /// transfer counts as waiting, which makes a router's score of the worker follow its blocks.
     #[inline]
     pub(crate) fn note_if_steady_alone(&mut self) {
         self.steady.are_alone = self.running.is_empty()
             && self.waiting.is_empty()
-            && self.finished_receiving.is_empty()
+            && self.num_in_transfer == 0
             && !self.steady.is_empty()
             && self.has_budget_for_all(self.config.max_num_batched_tokens)
             && self.offloading.is_none()
@@ -99,7 +100,7 @@ impl RequestTable {
         let is_plain = self.steady.are_alone
             && !self.steady.has_one_due()
             && !self.must_wait_for_round()
-            && self.steady.blocks_for_next_round() <= self.kv_cache.num_free_blocks();
+            && self.steady.phases.blocks_for_next_round() <= self.kv_cache.num_free_blocks();
         if is_plain {
             self.count_step();
             self.plan_round();
@@ -161,7 +162,7 @@ impl RequestTable {
         if request.last_scheduled_step != self.current_step {
             return 0;
         }
-        let counts_blocks = self.steady.counts_blocks();
+        let counts_blocks = self.steady.phases.is_in_use();
         let max_output = request.max_tokens().min(request.new.hidden_stop);
         let final_len = request.prompt_len().saturating_add(max_output);
         // The step with this context samples the last token.
@@ -228,18 +229,18 @@ fn apply_lag(
 ) {
     let in_flight = lag.planned - lag.completed;
     request.status = RequestStatus::Running;
-    request.last_scheduled_step = steady.last_step;
+    request.last_scheduled_step = steady.planned.step;
     request.num_computed_tokens += lag.planned;
     request.num_in_flight_tokens += in_flight;
     request.num_output_placeholders += in_flight;
     request.num_sampling_steps += in_flight;
     request.output_len += lag.completed;
     if lag.completed > 0 {
-        request.last_token = steady.last_token;
+        request.last_token = steady.completed.time;
     }
-    if steady.counts_blocks() && lag.planned > 0 {
+    if steady.phases.is_in_use() && lag.planned > 0 {
         // A plan offers all the tokens that are known. The end of a step does not offer its new one.
-        let full_tokens = request.num_tokens() - u32::from(steady.has_completed_since_plan);
+        let full_tokens = request.num_tokens() - u32::from(steady.completed.is_after_last_plan);
         kv_cache.catch_up(request, full_tokens);
     }
 }

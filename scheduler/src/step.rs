@@ -401,6 +401,9 @@ impl Step<'_> {
             return Err(Blocked::NotEligible);
         }
         let taken_back = self.scheduled.remove(position);
+        if position < self.table.steady.chunks_before_round {
+            self.table.steady.chunks_before_round -= 1;
+        }
         let ScheduledChunk {
             chunk, num_samples, ..
         } = taken_back;

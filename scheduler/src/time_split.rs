@@ -49,6 +49,18 @@ pub(crate) enum Phase {
     Transfer,
 }
 
+impl TimeSplit {
+    fn part_for(&mut self, phase: Phase) -> &mut Nanos {
+        match phase {
+            Phase::Queue => &mut self.queue,
+            Phase::Prefill => &mut self.prefill,
+            Phase::Decode => &mut self.decode,
+            Phase::Preempted => &mut self.preempted,
+            Phase::Transfer => &mut self.transfer,
+        }
+    }
+}
+
 /// Charges a request's time to the phase that it is in.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct PhaseClock {
@@ -68,21 +80,14 @@ impl PhaseClock {
 
     #[cold]
     pub(crate) fn enter(&mut self, phase: Phase, now: Nanos) {
-        self.earlier = self.split_until(now);
+        *self.earlier.part_for(self.phase) += now - self.since;
         self.since = self.since.max(now);
         self.phase = phase;
     }
 
     pub(crate) fn split_until(&self, now: Nanos) -> TimeSplit {
         let mut split = self.earlier;
-        let part = match self.phase {
-            Phase::Queue => &mut split.queue,
-            Phase::Prefill => &mut split.prefill,
-            Phase::Decode => &mut split.decode,
-            Phase::Preempted => &mut split.preempted,
-            Phase::Transfer => &mut split.transfer,
-        };
-        *part += now - self.since;
+        *split.part_for(self.phase) += now - self.since;
         split
     }
 }

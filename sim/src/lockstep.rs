@@ -1,6 +1,5 @@
 //! The step loop of workers that step together: plan a step, keep it in flight, and complete it when its time is up.
 
-use smallvec::{SmallVec, smallvec};
 use twinfer_scheduler::{Batch, Cluster, CopyPlan, Load, Nanos, Observer, StepRecord, StepShape};
 
 use crate::agenda::earliest;
@@ -11,8 +10,6 @@ use crate::timeline::{StepTimes, Timeline};
 use crate::worker_group::WorkerGroup;
 
 /// Workers that run every step together: the data-parallel ranks that share an MoE's experts, or else one worker.
-///
-/// A single worker has all of this in one piece of memory, since a large fleet comes to each with a cold cache.
 pub(crate) struct Lockstep {
     /// The index of the [`WorkerGroup`] that these workers belong to.
     pub(crate) group: usize,
@@ -23,9 +20,9 @@ pub(crate) struct Lockstep {
     plan_at: Option<Nanos>,
     in_flight: StepsInFlight,
     /// Each worker's part of the step that was planned last.
-    shapes: SmallVec<[StepShape; 1]>,
+    shapes: Vec<StepShape>,
     /// Each worker's load just after that step was planned.
-    loads: SmallVec<[Load; 1]>,
+    loads: Vec<Load>,
     /// The copies of the step that is being planned, for each worker that has any.
     copy_plans: Vec<(usize, CopyPlan)>,
     /// When the copies that the next step must wait for end. `None` if none has been flushed since the last step.
@@ -40,8 +37,8 @@ impl Lockstep {
             timeline: Timeline::new(group.stages),
             plan_at: None,
             in_flight: StepsInFlight::new(group.max_steps_in_flight, group.workers_per_lockstep),
-            shapes: smallvec![StepShape::default(); group.workers_per_lockstep],
-            loads: smallvec![Load::default(); group.workers_per_lockstep],
+            shapes: vec![StepShape::default(); group.workers_per_lockstep],
+            loads: vec![Load::default(); group.workers_per_lockstep],
             copy_plans: Vec::new(),
             flush_end: None,
         }
@@ -96,6 +93,40 @@ impl Lockstep {
         if self.next_plan().is_none_or(|time| time > now) {
             return;
         }
+        if self.plan_steady_worker(cluster, group) {
+            self.launch(now, group, observer);
+        } else {
+            self.plan_any_step(now, cluster, group, early_stops, copies, observer);
+        }
+    }
+
+    /// Plans the commonest step, if this is one: that of a single worker, with nothing to sample and nothing to copy.
+    #[inline]
+    fn plan_steady_worker(&mut self, cluster: &mut Cluster, group: &WorkerGroup) -> bool {
+        if let ([shape], [load]) = (&mut self.shapes[..], &mut self.loads[..])
+            && !group.acceptance.has_drafts()
+            && let Some(batch) = cluster.plan_if_all_steady(self.first_worker)
+        {
+            batch.shape_into(shape);
+            *load = batch.load();
+            let own = &mut self.in_flight.next_outcomes()[0];
+            own.has_batch = true;
+            own.outcome.sampled.clear();
+            return true;
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn plan_any_step(
+        &mut self,
+        now: Nanos,
+        cluster: &mut Cluster,
+        group: &mut WorkerGroup,
+        early_stops: &mut EarlyStops,
+        copies: &mut Copies,
+        observer: &mut dyn Observer,
+    ) {
         let has_batch = self.plan_each_worker(now, cluster, group, early_stops);
         let has_copies = !self.copy_plans.is_empty();
         if has_copies {
@@ -110,7 +141,7 @@ impl Lockstep {
     }
 
     /// Puts the step that has just been planned in flight.
-    #[inline]
+    #[inline(always)]
     fn launch(&mut self, now: Nanos, group: &mut WorkerGroup, observer: &mut dyn Observer) {
         let stall = match self.flush_end.take() {
             Some(end) => self.wait_for_flush(now, end, group, observer),

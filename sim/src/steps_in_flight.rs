@@ -1,10 +1,6 @@
 //! The steps that have been planned, and whose tokens have yet to come out.
 
-use smallvec::{SmallVec, smallvec};
 use twinfer_scheduler::{Nanos, Outcome};
-
-/// With async scheduling and no pipeline, there are this many.
-const USUAL_STEPS: usize = 2;
 
 /// What a step will give one worker.
 #[derive(Clone, Default)]
@@ -15,11 +11,10 @@ pub(crate) struct WorkerOutcome {
 
 /// A ring, whose buffers each step takes over from an earlier one.
 pub(crate) struct StepsInFlight {
-    ends: SmallVec<[Nanos; USUAL_STEPS]>,
+    ends: Vec<Nanos>,
     /// For each place of the ring, one for each worker.
-    outcomes: SmallVec<[WorkerOutcome; USUAL_STEPS]>,
+    outcomes: Vec<WorkerOutcome>,
     workers: usize,
-    capacity: usize,
     len: usize,
     /// The places of the oldest step, the newest, and the next to be planned.
     oldest: usize,
@@ -30,10 +25,9 @@ pub(crate) struct StepsInFlight {
 impl StepsInFlight {
     pub(crate) fn new(capacity: usize, workers: usize) -> Self {
         Self {
-            ends: smallvec![Nanos::ZERO; capacity],
-            outcomes: smallvec![WorkerOutcome::default(); capacity * workers],
+            ends: vec![Nanos::ZERO; capacity],
+            outcomes: vec![WorkerOutcome::default(); capacity * workers],
             workers,
-            capacity,
             len: 0,
             oldest: 0,
             newest: 0,
@@ -43,7 +37,7 @@ impl StepsInFlight {
 
     #[inline]
     pub(crate) fn has_room(&self) -> bool {
-        self.len < self.capacity
+        self.len < self.ends.len()
     }
 
     #[inline]
@@ -85,7 +79,7 @@ impl StepsInFlight {
 
     #[inline]
     fn after(&self, place: usize) -> usize {
-        if place + 1 == self.capacity {
+        if place + 1 == self.ends.len() {
             0
         } else {
             place + 1

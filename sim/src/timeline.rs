@@ -1,6 +1,5 @@
 //! When a step starts and ends, given what its host and each pipeline stage are already busy with.
 
-use smallvec::{SmallVec, smallvec};
 use twinfer_scheduler::{Nanos, StepShape};
 
 use crate::cost::{CostModel, TimeBreakdown, TimeCategory};
@@ -23,7 +22,7 @@ pub(crate) struct StepTimes {
 /// The host and the pipeline stages of workers that step together. Each takes its steps in order.
 pub(crate) struct Timeline {
     host_free: Nanos,
-    stages_free: SmallVec<[Nanos; 1]>,
+    stages_free: Vec<Nanos>,
     /// When the front end has sent the tokens of every step so far.
     front_end_free: Nanos,
 }
@@ -32,7 +31,7 @@ impl Timeline {
     pub(crate) fn new(stages: usize) -> Self {
         Self {
             host_free: Nanos::ZERO,
-            stages_free: smallvec![Nanos::ZERO; stages],
+            stages_free: vec![Nanos::ZERO; stages],
             front_end_free: Nanos::ZERO,
         }
     }
@@ -57,7 +56,7 @@ impl Timeline {
 
     /// Adds the step that the host begins to plan at `now`, as `cost_model` prices it. `shapes` has an entry for each
     /// data-parallel rank. The devices' time is added to `breakdown`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add_modelled_step(
         &mut self,
         now: Nanos,

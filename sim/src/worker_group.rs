@@ -197,7 +197,7 @@ impl WorkerGroup {
     }
 
     /// Prices the step that is planned at `now`, and adds it to the `timeline` of the workers that run it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn add_step(
         &mut self,
         now: Nanos,

@@ -29,7 +29,7 @@ pub(crate) use summary::{FORMAT, describe_ending, name_of_limit};
 pub(crate) use tallies::Tallies;
 pub use twinfer_model::Limit;
 pub use twinfer_scheduler::{
-    CacheMisses, CopyKind, CopyRecord, Emitted, Ending, Observer, Refusal, RequestRecord,
-    SteadyTokens, StepRecord, TimeSplit, TransferRecord,
+    CacheMisses, CopyKind, CopyRecord, Emitted, Ending, Membership, Observer, Refusal,
+    RequestRecord, SteadyTokens, StepRecord, TimeSplit, TransferRecord,
 };
 pub use uncertainty::{Evidence, Grade, Interval};

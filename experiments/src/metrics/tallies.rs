@@ -5,7 +5,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 use twinfer_scheduler::{
-    Arrival, Emitted, Nanos, Observer, RequestId, RequestRecord, SteadyTokens,
+    Arrival, Emitted, Membership, Nanos, Observer, RequestId, RequestRecord, SteadyTokens,
 };
 
 use super::fairness::{Service, fair_shares, jain_index};
@@ -34,8 +34,8 @@ pub(crate) struct Tallies {
 
 #[derive(Clone, Default)]
 struct SteadyClasses {
-    /// The [membership](SteadyTokens::membership) that has been counted.
-    membership: (u64, u32),
+    /// That of the step which has been counted.
+    membership: Membership,
     /// Each class that has any, by its place, and how many it has.
     counts: Vec<(usize, u32)>,
 }

@@ -8,7 +8,8 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64;
 use twinfer::metrics::SteadyTokens;
 use twinfer::{
-    Emitted, NewTokens, Observer, Policy, Registry, Router, Run, RunOptions, Workers, simulate_with,
+    Emitted, Hold, NewTokens, Observer, Policy, Registry, Request, Router, Run, RunOptions, Step,
+    Workers, simulate_with,
 };
 
 use super::*;
@@ -72,6 +73,8 @@ impl RandomScenario {
             "sjf",
             "edf",
             "longest-prefix",
+            "admits-first",
+            "admits-first",
         ];
         self.sometimes(0.6, "engine.policy", &policies);
         let routers = [
@@ -79,6 +82,7 @@ impl RandomScenario {
             "power-of-two",
             "prefix-aware",
             "conversation-affinity",
+            "gate",
         ];
         self.sometimes(0.5, "engine.router", &routers);
         self.sometimes(0.2, "engine.eviction", &["lfu", "marconi", "pin"]);
@@ -108,7 +112,8 @@ impl RandomScenario {
         self.draw_memory(model == HYBRID, preset == "sglang");
         if self.chance(0.2) {
             self.set("prefill.replicas", &[1, 2]);
-            self.set("decode.replicas", &[1, 2]);
+            self.set("decode.replicas", &[1, 2, 3]);
+            self.set("hardware.transfer_latency_ms", &[3, 300]);
         }
     }
 
@@ -126,7 +131,7 @@ impl RandomScenario {
             4 + contexts * 10
         };
         self.set("engine.num_gpu_blocks_override", &[blocks]);
-        if self.chance(0.15) {
+        if self.chance(0.25) {
             self.set("engine.kv_offloading_size", &[0.1, 2.0]);
             self.set("engine.preemption_mode", &["recompute", "swap"]);
         }
@@ -138,7 +143,7 @@ impl RandomScenario {
         self.set("workload.output_len", &[[1, 12], [90, 90], [20, 400]]);
         self.sometimes(0.4, "workload.max_tokens", &[150, 1000]);
         self.sometimes(0.3, "workload.priorities", &[[0, 1, 2]]);
-        self.sometimes(0.15, "workload.timeout_s", &[0.3, 1.0]);
+        self.sometimes(0.3, "workload.timeout_s", &[0.1, 0.3, 1.0]);
         self.sometimes(0.15, "workload.warmup_s", &[0.2]);
         self.sometimes(0.5, "slo.ttft_ms", &[100, 3000]);
         if shortest_prompt > 1 && self.chance(0.5) {
@@ -156,6 +161,53 @@ impl RandomScenario {
         if self.chance(0.15) {
             self.text += "workload.classes = [{ name = 'a' }, { name = 'b', output_len = 50 }]\n";
         }
+    }
+}
+
+/// A user's policy, unlike any that is built in: prompts go before decodes, and the victim depends on its output.
+#[derive(serde::Deserialize)]
+struct AdmitsFirst {}
+
+impl Policy for AdmitsFirst {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
+    fn victim(&self, step: &Step) -> Option<RequestId> {
+        let by_output = |request: &&Request| (request.output_len() % 7, request.id());
+        step.running().max_by_key(by_output).map(Request::id)
+    }
+
+    fn plan(&mut self, step: &mut Step) {
+        if step.free_tokens() > 600 {
+            step.admit_waiting();
+        }
+        step.advance_running(self);
+        if step.num_running() < 2 && step.preempted().is_empty() {
+            step.admit_waiting();
+        }
+    }
+}
+
+/// A user's router, which holds requests while the workers are busy, and goes by their blocks.
+#[derive(serde::Deserialize)]
+struct Gate {}
+
+impl Router for Gate {
+    fn can_skip(&self) -> bool {
+        true
+    }
+
+    fn hold(&mut self, _: &NewRequest, workers: &Workers, _: Nanos) -> Hold {
+        match workers.pressure(workers.least_loaded()) {
+            0..5 => Hold::No,
+            _ => Hold::UntilChange,
+        }
+    }
+
+    fn route(&mut self, _: &NewRequest, workers: &Workers) -> usize {
+        let used_blocks = |&worker: &usize| workers.load(worker).used_blocks;
+        (0..workers.count()).min_by_key(used_blocks).unwrap()
     }
 }
 
@@ -199,9 +251,21 @@ fn counted(scenario: &ScenarioBuilder) -> twinfer::Result<(Run, TokenCounts)> {
 /// Returns the run with skipping, or `None` if the scenario cannot run.
 fn compare_with_and_without(seed: u64) -> Option<(Run, TokenCounts)> {
     let text = RandomScenario::draw(seed);
-    let scenario = ScenarioBuilder::from_toml(&text).unwrap();
-    let (skipping, counts) = counted(&scenario).ok()?;
-    let (stepping, all) = counted(&scenario.set("engine.skip_steps", false).unwrap()).unwrap();
+    compare_on(&text)
+}
+
+fn compare_on(text: &str) -> Option<(Run, TokenCounts)> {
+    let registry = Registry::new()
+        .policy::<AdmitsFirst>("admits-first")
+        .router::<Gate>("gate");
+    let scenario = ScenarioBuilder::from_toml(text)
+        .unwrap()
+        .registry(&registry);
+    let with = counted(&scenario);
+    let without = counted(&scenario.set("engine.skip_steps", false).unwrap());
+    assert_eq!(with.is_ok(), without.is_ok(), "{text}");
+    let (skipping, counts) = with.ok()?;
+    let (stepping, all) = without.ok()?;
 
     for (with, without) in skipping.steps.iter().zip(&stepping.steps) {
         assert_eq!(with, without, "{text}");
@@ -262,6 +326,52 @@ fn the_random_scenarios_run_and_skip_under_pressure_and_in_every_layout() {
     }
     let preempting = runs.iter().filter(|run| run.1.preemptions > 0).count();
     assert!(preempting >= 15, "{preempting}");
+}
+
+#[test]
+fn a_slow_transfer_keeps_the_routers_score_of_a_skipping_worker_up_to_date() {
+    let scenario = "
+        model.name = 'qwen3-0.6b'
+        report.interval = false
+        hardware.transfer_latency_ms = 300
+        engine = { max_model_len = 2000, num_gpu_blocks_override = 130 }
+        prefill.replicas = 1
+        decode.replicas = 3
+        workload = { input_len = [50, 200], output_len = [300, 1200], request_rate = 25, num_prompts = 2000 }";
+    let (_, counts) = compare_on(scenario).unwrap();
+    assert!(counts.skipped > counts.listed);
+}
+
+#[test]
+fn cancelled_requests_free_their_blocks_in_the_same_order_under_a_host_tier() {
+    let scenario = "
+        model = { name = 'qwen3-0.6b', quantization = 'fp8' }
+        report.interval = false
+        [engine]
+        preset = 'vllm-0.26'
+        policy = 'priority'
+        tensor_parallel_size = 8
+        kv_cache_dtype = 'fp8'
+        num_gpu_blocks_override = 58
+        kv_offloading_size = 2.0
+        preemption_mode = 'swap'
+        max_model_len = 400
+        max_num_seqs = 256
+        max_num_batched_tokens = 16384
+        scheduler_reserve_full_isl = false
+        async_scheduling = false
+        [workload]
+        input_len = [16, 33]
+        output_len = [20, 200]
+        num_prompts = 300
+        request_rate = 1000
+        prefix_len = 16
+        num_prefixes = 20
+        priorities = [0, 1, 2]
+        timeout_s = 0.2
+        seed = 194";
+    let (run, _) = compare_on(scenario).unwrap();
+    assert!(run.summary.failed > 0);
 }
 
 #[test]

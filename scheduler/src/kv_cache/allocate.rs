@@ -217,8 +217,10 @@ impl KvCacheManager {
         let expected_tokens = request.num_tokens() + request.max_tokens().min(request.prompt_len());
         let mut kv_blocks = Vec::with_capacity((expected_tokens / self.config.block_size) as usize);
         kv_blocks.extend(hit.kv_blocks.ids(&self.pools.kv));
-        for &id in hit.windows.held_blocks().flatten().chain(&kv_blocks) {
-            self.pools.kv.touch(id);
+        for table in hit.windows.held_blocks().chain([&kv_blocks[..]]) {
+            for &id in table {
+                self.pools.kv.touch(id);
+            }
         }
         for &id in &hit.state_blocks {
             self.pools.state_mut().touch(id);

@@ -304,6 +304,11 @@ impl BlockPool {
         self.num_changes += 1;
         match self.blocks.get_mut(id.0 as usize) {
             Some(block) if block.is_cached() => return self.free_cached(id),
+            // It was shared when it left the prefix cache.
+            Some(block) if block.ref_count > 1 => {
+                block.ref_count -= 1;
+                return;
+            }
             Some(block) => block.ref_count = 0,
             None => {}
         }
@@ -570,6 +575,19 @@ mod tests {
         let id = pool.allocate();
         assert!(pool.audit([id].into_iter(), 0).is_ok());
         assert!(pool.audit([].into_iter(), 0).is_err());
+    }
+
+    #[test]
+    fn a_shared_block_that_leaves_the_cache_is_free_only_once_both_holders_let_go() {
+        let mut pool = BlockPool::new(2);
+        let id = pool.allocate();
+        pool.cache(id, BlockHash(1), BlockLabel::attention(0));
+        pool.touch(id);
+        pool.uncache(id);
+        pool.free(id);
+        assert_eq!(pool.num_free(), 0);
+        pool.free(id);
+        assert_eq!(pool.num_free(), 1);
     }
 
     #[test]

@@ -52,9 +52,10 @@ pub trait Policy: Send {
     ///
     /// Such requests are then advanced by [`Step::advance_running`] alone, and counted by
     /// [`Step::num_running`] and [`Step::shape`]. [`Step::running`], [`Step::request`] and
-    /// [`Policy::on_tokens`] leave them out, but [`Policy::victim`] sees all. While there is no other
-    /// request, [`Policy::plan`] [may not be called](Step::skipped_steps). So answer `true` if the policy
-    /// only ranks, admits and chooses victims, and `false` if it reads how far a decode has got.
+    /// [`Policy::on_tokens`] leave them out, and no move can name them. Only when that pass asks for a
+    /// [victim](Policy::victim) are they all there. While there is no other request, [`Policy::plan`]
+    /// [may not be called](Step::skipped_steps). So answer `true` if the policy only ranks, admits and
+    /// chooses victims, and `false` if it reads how far a decode has got, or preempts by itself.
     fn can_skip(&self) -> bool {
         false
     }
