@@ -223,10 +223,10 @@ fn describe_infeasible(sweep: &SweepResult, labeller: &Labeller) -> Vec<String> 
     let mut infeasible = infeasible.into_iter();
     let mut lines = Vec::new();
     for (point, reason) in infeasible.by_ref().take(MAX_SHOWN) {
-        lines.push(format!(
-            "Infeasible, {}: {reason}",
-            describe(&labeller.labels(point))
-        ));
+        lines.push(match describe(&labeller.labels(point)).as_str() {
+            "" => format!("Infeasible: {reason}"),
+            labels => format!("Infeasible, {labels}: {reason}"),
+        });
     }
     let others = infeasible.count();
     if others > 0 {

@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use twinfer_scheduler::{Arrival, Nanos, RequestRecord};
+use twinfer_scheduler::{Arrival, Nanos, RequestRecord, Turn};
 
 /// A class with less than this share of the conversations may stop sending early, and the load stays what it was.
 const MINOR_CLASS_SHARE: f64 = 0.05;
+/// A thinking client hides no overload, so its time counts for this much of a request's.
+pub(super) const THINKING_WEIGHT: f64 = 0.4;
 
 /// What a whole run shows of its queue. A request by itself counts as a conversation.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -19,6 +21,11 @@ pub(super) struct QueueFigures {
     pub(super) served_s: f64,
     pub(super) waiting_s: f64,
     pub(super) thinking_s: f64,
+    /// How many times as long as the mean the conversations last that fill the memory: 1 if all are alike. One holds
+    /// more the longer it lasts, and for longer, so each counts with the square of its time.
+    pub(super) tail: f64,
+    /// The variance of the gaps between conversations, over the square of their mean: 1 for Poisson arrivals.
+    pub(super) gap_variance: f64,
     /// By how many the waiting requests grow for each conversation that begins. Above capacity, this is the share of
     /// the load that is not served.
     pub(super) growth: f64,
@@ -34,14 +41,60 @@ pub(super) struct Backlog {
     served_s: f64,
     waiting_s: f64,
     thinking_s: f64,
+    /// The seconds that each conversation has been served or has thought so far, by its number.
+    conversation_times: FxHashMap<u64, f64>,
+    /// Those of the requests that are in none.
+    request_times: Moments,
+    last_opening: Nanos,
+    gaps: Moments,
+}
+
+/// The sums of some values' powers.
+#[derive(Clone, Copy, Default)]
+struct Moments {
+    count: f64,
+    sum: f64,
+    squares: f64,
+    cubes: f64,
+}
+
+impl Moments {
+    fn add(&mut self, value: f64) {
+        self.count += 1.0;
+        self.sum += value;
+        self.squares += value.powi(2);
+        self.cubes += value.powi(3);
+    }
+
+    /// The mean when each value counts with its square, over the plain mean.
+    fn tail(&self) -> f64 {
+        if self.squares == 0.0 {
+            return 1.0;
+        }
+        (self.cubes / self.squares) / (self.sum / self.count)
+    }
+
+    /// The variance over the square of the mean.
+    fn relative_variance(&self) -> f64 {
+        if self.squares == 0.0 {
+            return 0.0;
+        }
+        self.count * self.squares / self.sum.powi(2) - 1.0
+    }
 }
 
 impl Backlog {
     pub(super) fn sent(&mut self, arrival: &Arrival) {
         self.num_sent += 1;
         match arrival.follows {
-            Some((_, think_time)) => self.thinking_s += think_time.secs(),
+            Some((_, think_time)) => {
+                self.thinking_s += think_time.secs();
+                self.add_time(arrival.request.turn, THINKING_WEIGHT * think_time.secs());
+            }
             None => {
+                self.gaps
+                    .add((arrival.request.arrival - self.last_opening).secs());
+                self.last_opening = arrival.request.arrival;
                 let (count, last) = self
                     .openings
                     .entry(arrival.request.class.clone())
@@ -58,6 +111,19 @@ impl Backlog {
         self.waits.push((record.arrival, waiting));
         self.served_s += served.secs();
         self.waiting_s += waiting.secs();
+        self.add_time(record.turn, served.secs());
+    }
+
+    fn add_time(&mut self, turn: Option<Turn>, seconds: f64) {
+        match turn {
+            Some(turn) => {
+                *self
+                    .conversation_times
+                    .entry(turn.conversation)
+                    .or_default() += seconds
+            }
+            None => self.request_times.add(seconds),
+        }
     }
 
     pub(super) fn num_open(&self) -> u64 {
@@ -74,7 +140,13 @@ impl Backlog {
         let conversations = counts.sum::<u64>().max(1) as f64;
         let span_s = self.span_s(conversations);
         let turns = self.waits.len().max(1) as f64 / conversations;
+        let mut times = self.request_times;
+        for &seconds in self.conversation_times.values() {
+            times.add(seconds);
+        }
         QueueFigures {
+            tail: times.tail(),
+            gap_variance: self.gaps.relative_variance(),
             conversations,
             span_s,
             served_s: self.served_s / conversations,

@@ -6,7 +6,7 @@ use super::capacity::Capacity;
 use super::evaluation::ends_the_sweep;
 use super::evaluator::Purpose;
 use super::ladder::{Reach, highest_rung_taken};
-use super::load_axis::rung_of;
+use super::load_axis::{LoadAxis, rung_of};
 use super::point::PointResult;
 use super::run_length::Effort;
 use super::trial::Trial;
@@ -152,8 +152,15 @@ impl Trial<'_> {
                 .simulate_seeds(&self.deployment, &workload, times, Purpose::Ranking)?;
         let ttft = alone.mean(|summary| summary.median_ttft_ms);
         let tpot = alone.mean(|summary| summary.median_tpot_ms);
-        Ok(Error::no_result(format!(
-            "it misses the SLO at any load: alone, a request has a TTFT of {ttft:.0} ms and a TPOT of {tpot:.1} ms"
-        )))
+        let percent_met = 100.0 * alone.lowest_slo_attainment().unwrap_or(0.0);
+        let mut reason = format!(
+            "it misses the SLO at any load: at the lowest, {percent_met:.0}% of the requests meet it, with a median TTFT of \
+             {ttft:.0} ms and TPOT of {tpot:.1} ms"
+        );
+        let has_trace = self.deployment.scenario.workload().trace.is_some();
+        if has_trace && self.axis == LoadAxis::Rate {
+            reason += "; a trace's rows that share a time arrive together at any pace";
+        }
+        Ok(Error::no_result(reason))
     }
 }

@@ -1,5 +1,6 @@
 //! How long a run must be to show that a load can be kept up. A short one takes any load whose backlog fits in the SLO.
 
+use super::backlog::THINKING_WEIGHT;
 use super::probe::Probe;
 use crate::workload::Workload;
 
@@ -14,8 +15,8 @@ const START_SHARE_OF_MISSES: f64 = 0.1;
 // What each client of a closed loop sends before the loop counts as steady.
 const REQUESTS_PER_CLIENT: f64 = 20.0;
 const CONVERSATIONS_PER_CLIENT: f64 = 5.0;
-/// A thinking client hides no overload, so its time counts for this much of a request's.
-const THINKING_WEIGHT: f64 = 0.4;
+/// Gaps between arrivals that vary more than this, as do those of a schedule with a pause, count as this.
+const MAX_GAP_VARIANCE: f64 = 50.0;
 /// A queue is steady if it grows by at most this share of the load.
 const MAX_GROWTH: f64 = 0.005;
 /// What chance makes of that growth in a run that is just long enough, and has so many conversations. It falls with the
@@ -81,7 +82,10 @@ impl Effort {
             Some(clients) => share_of_closed_loop(probe, clients.into()),
             None => self.share_of_open_loop(probe, workload),
         };
-        let share_of_length = share_of_length.min(share_of_fewest_requests(probe));
+        let share_of_length = share_of_length / probe.queue.tail;
+        let share_of_length = share_of_length
+            .min(share_of_fewest_requests(probe))
+            .min(self.share_of_bursts(probe, workload));
         if share_of_length < 1.0 {
             return Queue::Unknown((LENGTHENING_MARGIN / share_of_length).min(MAX_LENGTHENING));
         }
@@ -97,7 +101,17 @@ impl Effort {
         }
     }
 
-    /// The run's length as a share of what it needs.
+    /// Misses come a burst at a time, so arrivals that are burstier than Poisson's take more requests.
+    fn share_of_bursts(self, probe: &Probe, workload: &Workload) -> f64 {
+        let beyond_poisson = probe.queue.gap_variance.min(MAX_GAP_VARIANCE) - 1.0;
+        if workload.num_clients().is_some() || beyond_poisson <= 0.0 {
+            return f64::INFINITY;
+        }
+        let share_of_full_effort = self.misses / Self::FULL.misses;
+        probe.requests / (share_of_full_effort * MIN_REQUESTS * beyond_poisson)
+    }
+
+    /// The run's length as a share of what it needs, if all its conversations are alike.
     fn share_of_open_loop(self, probe: &Probe, workload: &Workload) -> f64 {
         // A duration cuts conversations short, so a run may show less thinking than they have.
         let thinking_s = probe.queue.thinking_s.max(workload.mean_thinking_s());

@@ -234,3 +234,28 @@ workload.input_len = 3000\nworkload.output_len = 8\nworkload.num_prompts = 100\n
         assert!(searched.pruned.len() >= 3 && all.pruned.is_empty());
     }
 }
+
+/// The few long requests that fill the pool take thousands of others to build up.
+#[test]
+fn a_load_with_heavy_tailed_outputs_is_kept_up_ten_times_as_long() {
+    let text = "
+        model.name = 'llama-3.1-8b'
+        report.interval = false
+        engine = { num_gpu_blocks_override = 700, max_model_len = 8192 }
+        slo = { ttft_ms = 1000, tpot_ms = 30 }
+        [workload]
+        input_len = 100
+        output_len = { distribution = 'lognormal', mean = 60, std = 240, max = 4000 }
+        num_prompts = 200";
+    let scenario = || ScenarioBuilder::from_toml(text).unwrap();
+    let result = most_load(scenario(), LoadAxis::Rate).unwrap();
+    let longer = scenario()
+        .set("workload.request_rate", 0.9 * result.max_load.unwrap())
+        .unwrap()
+        .set("workload.num_prompts", 10 * 200 * result.lengthened_by)
+        .unwrap();
+    let options = twinfer::RunOptions::new().keep(Keep::Summary);
+    let run = twinfer::simulate_with(&longer.build().unwrap(), options).unwrap();
+    let attainment = run.summary.slo_attainment.unwrap();
+    assert!(attainment >= 0.9, "{attainment}");
+}
