@@ -17,7 +17,7 @@ pub(super) fn open(
         return Ok(None);
     };
     let out = OutDir::create(path)?.with_inputs(inputs);
-    check(&out, kind, out.files_at_stake(kind))?;
+    check(&out, kind, kind.files())?;
     Ok(Some(out))
 }
 
@@ -31,7 +31,7 @@ pub(super) fn open_for_scenario(
         return Ok(None);
     };
     let out = OutDir::create(path)?.with_inputs(scenario.document.input_files());
-    let mut at_stake = out.files_at_stake(kind);
+    let mut at_stake = kind.files();
     if out.is_input(RESOLVED_SCENARIO_FILE) && has_same_scenario(&out, scenario) {
         at_stake.retain(|name| name != RESOLVED_SCENARIO_FILE);
     }
@@ -52,7 +52,7 @@ fn check(out: &OutDir, kind: ResultKind, at_stake: Vec<String>) -> Result<()> {
     out.refuse_inputs_among(&at_stake)?;
     for rival in out.rivals_of(kind) {
         tracing::warn!(
-            "a folder holds one result, so this one will replace {} and the files that go with it",
+            "{} stays, but this result's report.html will take the place of its page",
             out.path().join(rival.main_file()).display()
         );
     }

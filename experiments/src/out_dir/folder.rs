@@ -71,16 +71,7 @@ impl OutDir {
         Ok(())
     }
 
-    /// The files that a new result of this kind may replace or remove.
-    pub(crate) fn files_at_stake(&self, kind: ResultKind) -> Vec<String> {
-        let mut names = kind.files();
-        for rival in self.rivals_of(kind) {
-            names.extend(rival.files_in(&self.path));
-        }
-        names
-    }
-
-    /// The results of other kinds that it holds, and that one of this kind would replace.
+    /// The results of other kinds that it holds, and whose page one of this kind would replace.
     pub(crate) fn rivals_of(&self, kind: ResultKind) -> Vec<ResultKind> {
         let is_rival = |&other: &ResultKind| other != kind && other.shares_page_with(kind);
         let rivals = ResultKind::ALL.into_iter().filter(is_rival);

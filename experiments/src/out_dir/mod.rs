@@ -1,4 +1,4 @@
-//! Writing results so that no file is seen half done, no folder mixes two results, and no input is lost.
+//! Writing results so that no file is seen half done, no folder mixes two results of one kind, and no input is lost.
 
 mod folder;
 mod pending_file;

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::folder::OutDir;
 use super::pending_file::PendingFile;
 use super::result_kind::{PROFILE_FILE, RESOLVED_SCENARIO_FILE, ResultKind};
-use crate::error::{Error, Result};
+use crate::error::Result;
 
 /// Until [`StagedResult::commit`], the folder is as it was.
 pub(crate) struct StagedResult<'a> {
@@ -54,7 +54,8 @@ impl<'a> StagedResult<'a> {
         self.write_json(self.kind.main_file(), json)?;
         let _lock = self.lock_folder();
 
-        for name in self.outdated_files()? {
+        self.spare_a_runs_scenario();
+        for name in self.outdated_files() {
             if !self.out.is_input(&name) {
                 self.out.remove(&name)?;
             }
@@ -72,27 +73,29 @@ impl<'a> StagedResult<'a> {
         Ok(folder)
     }
 
-    /// Those of the earlier results that cannot stand beside this one, each result's main file before its others.
-    fn outdated_files(&self) -> Result<Vec<String>> {
-        let mut outdated = self.out.rivals_of(self.kind);
-        outdated.push(self.kind);
-        if self.changes_scenario() {
-            match self.kind {
-                ResultKind::Plan if self.out.holds(ResultKind::Run) => {
-                    let message = format!(
-                        "{} holds a run of another scenario; give --out another folder",
-                        self.out.path().display()
-                    );
-                    return Err(Error::setting("out", message));
-                }
-                _ => outdated.insert(0, ResultKind::Plan),
-            }
-        }
-        let files = outdated.iter().map(|kind| kind.files_in(self.out.path()));
-        Ok(files.flatten().collect())
+    /// Those of the earlier result of this kind, its main file first.
+    fn outdated_files(&self) -> Vec<String> {
+        let mut files = self.kind.files_in(self.out.path());
+        // It may be a run's.
+        files.retain(|name| name != RESOLVED_SCENARIO_FILE);
+        files
     }
 
-    /// A plan and a run of one scenario can share a folder.
+    /// A plan may share a run's folder, but the scenario there stays the run's.
+    fn spare_a_runs_scenario(&mut self) {
+        if self.kind == ResultKind::Plan
+            && self.out.holds(ResultKind::Run)
+            && self.changes_scenario()
+        {
+            tracing::warn!(
+                "{} holds a run of another scenario, so {RESOLVED_SCENARIO_FILE} stays that run's",
+                self.out.path().display()
+            );
+            self.files
+                .retain(|(name, _)| name != RESOLVED_SCENARIO_FILE);
+        }
+    }
+
     fn changes_scenario(&self) -> bool {
         let mut files = self.files.iter();
         let Some((name, new)) = files.find(|(name, _)| name == RESOLVED_SCENARIO_FILE) else {

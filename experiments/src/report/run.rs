@@ -93,7 +93,7 @@ impl<'a> Account<'a> {
 /// A command has checked that before its run, but a program has not.
 fn refuse_to_replace_workload(scenario: &Scenario, out: &OutDir) -> Result<()> {
     let out = out.clone().with_inputs(scenario.document.workload_files());
-    out.refuse_inputs_among(&out.files_at_stake(ResultKind::Run))
+    out.refuse_inputs_among(&ResultKind::Run.files())
 }
 
 pub(super) fn write_scenario(scenario: &Scenario, files: &mut StagedResult) -> Result<()> {

@@ -143,12 +143,10 @@ fn no_command_replaces_or_removes_an_input_of_any_kind() {
         (&format!("run {trace}"), "requests.csv"),
         (&format!("compare {trace}"), "requests.csv"),
         (&format!("bench {trace} --url no-url"), "requests.csv"),
-        (&format!("sweep {trace}"), "requests.csv"),
         (
             "sweep llama8b-h100 --set 'sweep.workload.trace=[\"own/points.csv\"]'",
             "points.csv",
         ),
-        ("validate own --scenario llama8b-h100", "summary.json"),
         (
             "validate own/summary.json --scenario own/report.html",
             "report.html",
@@ -228,15 +226,9 @@ fn a_write_that_fails_or_is_killed_leaves_the_earlier_result_as_it_was() {
 #[test]
 fn a_result_leaves_no_file_of_the_one_before_and_all_of_the_users() {
     let folder = TempDir::new().unwrap();
-    write(&folder, "runs.csv", RUNS);
     let commands = [
-        "plan qwen38-gb300".to_owned(),
         format!("simulate qwen35-h100-pd {SMALL}"),
         format!("simulate llama8b-h100 {SMALL}"),
-        format!(
-            "sweep llama8b-h100 {SMALL} --set slo.ttft_ms=99 --set sweep.workload.request_rate=[1,2]"
-        ),
-        "validate runs.csv".into(),
         format!("simulate qwen35-h100 {SMALL}"),
     ];
     let own_files = "touch notes.txt profile.toml latency-old.svg recording.json";
@@ -273,7 +265,7 @@ fn a_real_runs_recording_goes_with_that_run() {
 }
 
 #[test]
-fn a_plan_shares_a_folder_only_with_a_run_of_its_scenario() {
+fn a_plan_leaves_the_scenario_of_a_run_in_its_folder() {
     let folder = folder_with_a_run();
     succeed(
         &folder,
@@ -286,12 +278,27 @@ fn a_plan_shares_a_folder_only_with_a_run_of_its_scenario() {
     let both = contents(&folder, "own");
     assert!(both.contains_key("plan.json") && both.contains_key("summary.json"));
 
-    let (code, stderr) = shell(&folder, "twinfer plan qwen38-gb300 --out own");
-    assert!(
-        code == Some(2) && stderr.contains("a run of another scenario"),
-        "{stderr}"
-    );
-    assert!(contents(&folder, "own") == both);
+    let stderr = succeed(&folder, "twinfer plan qwen38-gb300 --out own");
+    assert!(stderr.contains("a run of another scenario"), "{stderr}");
+    let after = contents(&folder, "own");
+    let changed = both.keys().filter(|&name| both[name] != after[name]);
+    assert_eq!(Vec::from_iter(changed), ["plan.json"]);
+}
+
+#[test]
+fn a_result_of_another_kind_takes_only_the_page() {
+    let folder = folder_with_a_run();
+    let before = contents(&folder, "own");
+    for command in [
+        format!("sweep llama8b-h100 {SMALL} --set sweep.workload.request_rate=[1,2]"),
+        "validate own --scenario llama8b-h100".into(),
+    ] {
+        let stderr = succeed(&folder, &format!("twinfer {command} --out own"));
+        assert!(stderr.contains("report.html"), "{stderr}");
+        let after = contents(&folder, "own");
+        let changed = before.keys().filter(|&name| before[name] != after[name]);
+        assert_eq!(Vec::from_iter(changed), ["report.html"]);
+    }
 }
 
 #[test]
