@@ -27,6 +27,7 @@ struct WorkerTotals {
     /// Running requests, integrated over time.
     request_nanos: u128,
     last_end: Nanos,
+    peak_used_blocks: u32,
 }
 
 #[derive(Default)]
@@ -43,13 +44,16 @@ impl Usage {
         let load = step.load;
         self.num_steps += 1;
         self.peak_running = self.peak_running.max(load.running);
-        self.peak_pool_use = self.peak_pool_use.max(load.pool_use());
 
         if self.workers.len() <= step.worker {
             self.workers
                 .resize(step.worker + 1, WorkerTotals::default());
         }
         let worker = &mut self.workers[step.worker];
+        if load.used_blocks > worker.peak_used_blocks {
+            worker.peak_used_blocks = load.used_blocks;
+            self.peak_pool_use = self.peak_pool_use.max(load.pool_use());
+        }
         // Steps overlap in a pipeline, and that time counts once.
         let busy = step.end - step.start.max(worker.last_end);
         worker.last_end = step.end;

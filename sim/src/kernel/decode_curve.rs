@@ -21,6 +21,8 @@ pub(crate) struct DecodeCurve {
     limit: Ragged,
     /// The demands for one token of the longest context, one of all contexts, and one pair of a query and a key.
     unit: Work,
+    /// One over the number of sequences.
+    per_sequence: f64,
     coefficients: Coefficients,
     corrections: GridRow,
 }
@@ -50,6 +52,7 @@ impl DecodeCurve {
                 compute: work.compute / limit.pairs as f64,
                 ..work
             },
+            per_sequence: f64::from(limit.sequences).recip(),
             coefficients: model.map_or(Coefficients::assumed(device), |model| model.coefficients),
             corrections: model.map_or(GridRow::flat(), |model| model.row_through(work.place)),
         }
@@ -67,7 +70,7 @@ impl DecodeCurve {
             compute: self.unit.compute * pairs.min(limit.pairs) as i64 as f64,
             ..self.unit
         };
-        let mean_context = context / f64::from(limit.sequences);
+        let mean_context = context * self.per_sequence;
         let (correction, is_covered) = self.corrections.at(mean_context);
         let modelled = self.coefficients.micros(&work) * correction;
         (modelled.max(work.streaming), is_covered)
