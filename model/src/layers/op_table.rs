@@ -156,6 +156,10 @@ impl OpTable {
         for (block, count) in blocks.by_role() {
             table.add(&block, count);
         }
+        // States come before contexts. A sum of floats depends on its order, so another would change results.
+        table
+            .by_sequences
+            .sort_by_key(|(op, _)| matches!(op, SequenceOp::Attention { .. }));
         table
     }
 
@@ -243,34 +247,10 @@ impl OpTable {
     /// The operations over each request's own context or state. Only these tell prefills from decodes.
     #[inline]
     pub fn by_sequences(&self, shape: &StepShape, emit: &mut impl FnMut(Operation, usize)) {
-        self.by_states(shape, emit);
-        self.by_contexts(shape, emit);
-    }
-
-    /// Those of them that depend on how long the contexts are: attention.
-    #[inline]
-    pub fn by_contexts(&self, shape: &StepShape, emit: &mut impl FnMut(Operation, usize)) {
-        self.emit_sequence_ops(true, shape, emit);
-    }
-
-    /// The others, which work on states.
-    pub fn by_states(&self, shape: &StepShape, emit: &mut impl FnMut(Operation, usize)) {
-        self.emit_sequence_ops(false, shape, emit);
-    }
-
-    #[inline]
-    fn emit_sequence_ops(
-        &self,
-        reads_contexts: bool,
-        shape: &StepShape,
-        emit: &mut impl FnMut(Operation, usize),
-    ) {
         for &(op, calls) in &self.by_sequences {
-            if op.reads_contexts() == reads_contexts {
-                op.emit(self.shard.precision, shape, &mut |op, times| {
-                    emit(op, calls * times)
-                });
-            }
+            op.emit(self.shard.precision, shape, &mut |op, times| {
+                emit(op, calls * times)
+            });
         }
     }
 

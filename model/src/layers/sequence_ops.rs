@@ -24,11 +24,6 @@ pub(super) enum SequenceOp {
 }
 
 impl SequenceOp {
-    #[inline]
-    pub(super) fn reads_contexts(self) -> bool {
-        matches!(self, Self::Attention { .. } | Self::LatentAttention { .. })
-    }
-
     /// Calls `emit` with each kernel call that one layer makes in the step, and how often it makes it.
     #[inline]
     pub(super) fn emit(

@@ -20,6 +20,8 @@ use crate::profile::Profile;
 
 /// A pipeline stage hands on the hidden state and the residual, at two bytes each for a number.
 const STAGE_BYTES_PER_NUMBER: f64 = 4.0;
+/// The shapes of so many data-parallel ranks need no allocation.
+const USUAL_DATA_RANKS: usize = 8;
 
 /// What a step takes on one pipeline stage. The device cannot finish before the host has launched everything.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -190,18 +192,15 @@ impl CostModel {
         }
         let (price, rest) = self.price_from_operations(stage, shapes, Attention::LeftOut);
 
-        let mut longest = shape.clone();
-        longest.longest_context = u32::MAX;
-        longest.decode_context = u64::from(u32::MAX) * u64::from(shape.decodes);
         let kernels = &mut self.kernels;
-        let pass = &self.stages[stage];
-        let mut attention = pass.attention_calls(kernels, &longest, Pass::Trunk, 1);
-        if let Some(drafter) = &self.drafter
+        let pass = &mut self.stages[stage];
+        let mut attention = pass.attention_calls(kernels, shape, Pass::Trunk, 1);
+        if let Some(drafter) = &mut self.drafter
             && pass.shard().is_last
         {
-            attention.extend(drafter.attention_calls(kernels, &longest, Pass::FirstDraft, 1));
+            attention.extend(drafter.attention_calls(kernels, shape, Pass::FirstDraft, 1));
             if self.drafts > 1 {
-                let later = one_token_each(&longest);
+                let later = one_token_each(shape);
                 attention.extend(drafter.attention_calls(
                     kernels,
                     &later,
@@ -327,7 +326,8 @@ fn draft_time(
     if drafts == 1 {
         return first_pass;
     }
-    let later_shapes: SmallVec<[StepShape; 1]> = shapes.iter().map(one_token_each).collect();
+    let later_shapes: SmallVec<[StepShape; USUAL_DATA_RANKS]> =
+        shapes.iter().map(one_token_each).collect();
     let later_tokens = later_shapes
         .iter()
         .map(StepShape::tokens)

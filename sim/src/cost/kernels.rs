@@ -76,12 +76,7 @@ impl Kernels {
     }
 
     /// So many calls of `op` at any contexts up to its own. `None` unless it is the attention of decodes.
-    pub(super) fn attention_calls(
-        &mut self,
-        op: &Operation,
-        calls: f64,
-        pass: Pass,
-    ) -> Option<AttentionCalls> {
+    pub(super) fn attention_calls(&mut self, op: &Operation, calls: f64) -> Option<AttentionCalls> {
         let limit = DecodeCurve::batch_of(op)?;
         let work = Work::of_operation(op, &self.profile.device);
         let model = self
@@ -89,7 +84,7 @@ impl Kernels {
             .map(|index| &self.profile.laws[index]);
         Some(AttentionCalls {
             curve: DecodeCurve::new(work, limit, model, &self.profile.device),
-            pass,
+            pass: Pass::Trunk,
             weight: calls * self.factor_in_a_step(&work),
             has_own_model: model.is_some_and(|model| self.is_own(model, &work)),
         })

@@ -5,10 +5,9 @@ use twinfer_model::layers::{OpTable, TokenCounts};
 use twinfer_model::{Launch, Mixer, Mlp, Shard};
 use twinfer_scheduler::StepShape;
 
-use super::decode_step::{AttentionCalls, Pass};
+use super::decode_step::{AttentionCalls, DecodeStep, Pass};
 use super::kernels::Kernels;
 use super::time_breakdown::TimeBreakdown;
-use crate::kernel::DecodeCurve;
 
 /// Whether a pass's time includes the attention of decodes, which alone changes from one step of the same decodes to the next.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,8 +28,8 @@ pub(super) struct PassCost {
     tokens_per_decode: u32,
     by_tokens: FxHashMap<TokenCounts, TimeBreakdown>,
     by_samples: FxHashMap<u32, TimeBreakdown>,
-    /// The operations on states in a step with no prefill, by its requests and its tokens.
-    by_decodes: FxHashMap<(u32, u32), TimeBreakdown>,
+    /// What a rank does for its own requests in a step with no prefill, by their number, tokens and samples.
+    by_decodes: FxHashMap<[u32; 3], DecodeStep>,
 }
 
 impl PassCost {
@@ -85,18 +84,19 @@ impl PassCost {
         together + slowest(own_times)
     }
 
-    /// What [`Attention::LeftOut`] leaves out of so many `passes` over a step of decodes, at any contexts up to those of `shape`.
+    /// What [`Attention::LeftOut`] leaves out of so many `passes` over a step of decodes like this one.
     pub(super) fn attention_calls(
-        &self,
+        &mut self,
         kernels: &mut Kernels,
         shape: &StepShape,
         pass: Pass,
         passes: u32,
     ) -> Vec<AttentionCalls> {
-        let mut all = Vec::new();
-        self.ops.by_contexts(shape, &mut |op, calls| {
-            all.extend(kernels.attention_calls(&op, calls as f64 * f64::from(passes), pass));
-        });
+        let mut all = self.own_decodes(kernels, shape).attention.clone();
+        for calls in &mut all {
+            calls.pass = pass;
+            calls.weight *= f64::from(passes);
+        }
         all
     }
 
@@ -130,34 +130,53 @@ impl PassCost {
         shape: &StepShape,
         attention: Attention,
     ) -> TimeBreakdown {
+        let mut time = TimeBreakdown::default();
+        if shape.prefills.is_empty() {
+            let decodes = self.own_decodes(kernels, shape);
+            match attention {
+                Attention::Priced => _ = decodes.charge(shape, &mut time),
+                Attention::LeftOut => time = decodes.rest,
+            }
+            return time;
+        }
         let samples = self.ops.samples(shape);
         let head = *self
             .by_samples
             .entry(samples)
             .or_insert_with(|| time_by_samples(&self.ops, kernels, samples));
-        let mut mixing = self.time_of_states(kernels, shape);
-        self.ops.by_contexts(shape, &mut |op, calls| {
-            if attention == Attention::LeftOut && DecodeCurve::batch_of(&op).is_some() {
-                mixing.calls += calls as f64;
-            } else {
-                kernels.charging(&mut mixing)(op, calls);
-            }
-        });
-        head + mixing
+        self.ops
+            .by_sequences(shape, &mut kernels.charging(&mut time));
+        head + time
     }
 
     #[inline]
-    fn time_of_states(&mut self, kernels: &mut Kernels, shape: &StepShape) -> TimeBreakdown {
-        if self.gdn_layers == 0 {
-            return TimeBreakdown::default();
-        }
-        let mut price = || time_by_states(&self.ops, kernels, shape);
-        if !shape.prefills.is_empty() {
-            return price();
-        }
-        let decodes = (shape.decodes, shape.decode_tokens);
-        *self.by_decodes.entry(decodes).or_insert_with(price)
+    fn own_decodes(&mut self, kernels: &mut Kernels, shape: &StepShape) -> &DecodeStep {
+        let sizes = [shape.decodes, shape.decode_tokens, self.ops.samples(shape)];
+        self.by_decodes
+            .entry(sizes)
+            .or_insert_with(|| decodes_at_any_context(&self.ops, kernels, shape))
     }
+}
+
+#[cold]
+fn decodes_at_any_context(ops: &OpTable, kernels: &mut Kernels, shape: &StepShape) -> DecodeStep {
+    let mut longest = shape.clone();
+    longest.longest_context = u32::MAX;
+    longest.decode_context = u64::from(u32::MAX) * u64::from(shape.decodes);
+
+    let mut rest = time_by_samples(ops, kernels, ops.samples(shape));
+    let mut attention = Vec::new();
+    ops.by_sequences(
+        &longest,
+        &mut |op, calls| match kernels.attention_calls(&op, calls as f64) {
+            Some(of_this_kernel) => {
+                attention.push(of_this_kernel);
+                rest.calls += calls as f64;
+            }
+            None => kernels.charging(&mut rest)(op, calls),
+        },
+    );
+    DecodeStep { rest, attention }
 }
 
 #[cold]
@@ -177,12 +196,6 @@ fn time_by_tokens(ops: &OpTable, kernels: &mut Kernels, tokens: TokenCounts) -> 
 fn time_by_samples(ops: &OpTable, kernels: &mut Kernels, samples: u32) -> TimeBreakdown {
     let mut time = TimeBreakdown::default();
     ops.by_samples(samples, &mut kernels.charging(&mut time));
-    time
-}
-
-fn time_by_states(ops: &OpTable, kernels: &mut Kernels, shape: &StepShape) -> TimeBreakdown {
-    let mut time = TimeBreakdown::default();
-    ops.by_states(shape, &mut kernels.charging(&mut time));
     time
 }
 
