@@ -41,14 +41,17 @@ fn max_group_rate(
     attainment: f64,
 ) -> f64 {
     let mut cost = deployment.cost_model(group);
-    let prefill_s = prefill_seconds(&mut cost, group, lengths.input);
-    let decode_s = decode_seconds(&mut cost, group, lengths, deployment.scenario.slo().tpot_ms);
-    let seconds_per_request = match group.settings.role {
-        Role::Prefill => prefill_s,
-        Role::Decode => decode_s,
-        // Decodes can ride along with prefills, so the two do not add up.
-        _ => prefill_s.max(decode_s),
-    };
+    let role = group.settings.role;
+    // Decodes can ride along with prefills, so the two do not add up.
+    let mut seconds_per_request: f64 = 0.0;
+    if role != Role::Decode {
+        seconds_per_request = prefill_seconds(&mut cost, group, lengths.input);
+    }
+    if role != Role::Prefill {
+        let tpot_ms = deployment.scenario.slo().tpot_ms;
+        seconds_per_request =
+            seconds_per_request.max(decode_seconds(&mut cost, group, lengths, tpot_ms));
+    }
     let workers = group.settings.num_workers() as f64;
     let stages = f64::from(group.settings.engine.pipeline_parallel_size);
     SLACK / attainment * workers * stages / seconds_per_request

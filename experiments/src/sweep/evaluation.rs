@@ -24,7 +24,11 @@ impl Evaluator {
         let Some((axis, capacity)) = self.grid.max_load.zip(point.capacity()) else {
             return Ok(None);
         };
-        Ok(attempt(|| self.trial(axis, &point.settings)?.with_ranges(capacity))?.ok())
+        let Ok(result) = &point.result else {
+            return Ok(None);
+        };
+        let trial = || self.trial(axis, &point.settings);
+        Ok(attempt(|| trial()?.with_ranges(result.clone(), capacity))?.ok())
     }
 
     /// The load from which another candidate ties with this one. `None` if its most load was not found.

@@ -104,6 +104,25 @@ impl Evaluator {
         })
     }
 
+    /// Gives runs that were simulated for [`Purpose::Ranking`] what those for a result have.
+    pub(super) fn annotate_seeds(
+        &self,
+        deployment: &Deployment,
+        workload: &Workload,
+        result: &mut PointResult,
+    ) -> Result<()> {
+        for (nth, run) in (0..).zip(&mut result.runs) {
+            let case = self.case(deployment, workload, nth, result.lengthened_by)?;
+            run.summary = self.recall_or(&case, Purpose::Result, || {
+                let mut summary = run.summary.clone();
+                annotate(&mut summary, &case.deployment, &case.workload)?;
+                Ok(summary)
+            })?;
+            warn_of_doubts(&deployment.scenario, &run.summary);
+        }
+        Ok(())
+    }
+
     /// On the `nth` seed, with the workload lengthened so many `times`.
     pub(super) fn case(
         &self,

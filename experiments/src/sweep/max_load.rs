@@ -46,18 +46,21 @@ impl Trial<'_> {
             rough_rung,
             taken: taken_at[&rung],
         };
-        self.runs_at(capacity, Purpose::Ranking)
+        self.runs_at(capacity)
     }
 
-    /// The runs at `capacity` with their intervals, and that load's own range.
-    pub(super) fn with_ranges(&self, capacity: Capacity) -> Result<PointResult> {
-        let mut result = self.runs_at(capacity, Purpose::Result)?;
+    /// The `result` at `capacity` with its runs' intervals, and that load's own range.
+    pub(super) fn with_ranges(
+        &self,
+        mut result: PointResult,
+        capacity: Capacity,
+    ) -> Result<PointResult> {
         let max_load = self.axis.load_at(capacity.rung);
+        let workload = self.axis.apply(&self.workload, max_load)?;
+        self.evaluator
+            .annotate_seeds(&self.deployment, &workload, &mut result)?;
         let summary = &result.runs[0].summary;
-        let assessment = Assessment::of(
-            &self.deployment,
-            &self.axis.apply(&self.workload, max_load)?,
-        );
+        let assessment = Assessment::of(&self.deployment, &workload);
         if let Some(evidence) = &summary.evidence
             && summary.interval.is_some()
             && let Some(errors) = assessment.errors(evidence.grade)
@@ -119,13 +122,13 @@ impl Trial<'_> {
         }
     }
 
-    fn runs_at(&self, capacity: Capacity, purpose: Purpose) -> Result<PointResult> {
+    fn runs_at(&self, capacity: Capacity) -> Result<PointResult> {
         let max_load = self.axis.load_at(capacity.rung);
         let workload = self.axis.apply(&self.workload, max_load)?;
         let times = capacity.taken.lengthened_by;
         let mut result =
             self.evaluator
-                .simulate_seeds(&self.deployment, &workload, times, purpose)?;
+                .simulate_seeds(&self.deployment, &workload, times, Purpose::Ranking)?;
         result.max_load = Some(max_load);
         result.lengthened_by = times;
         result.capacity = Some(capacity);
