@@ -10,7 +10,8 @@ use crate::units::Nanos;
 #[derive(Clone, Copy)]
 pub struct SteadyTokens<'a> {
     steady: &'a SteadyDecodes,
-    requests: &'a [Request],
+    /// A thin reference keeps the whole in two registers.
+    requests: &'a Vec<Request>,
 }
 
 /// Two steps of one worker that agree in this have skipped over the same requests.
@@ -23,7 +24,7 @@ pub struct Membership {
 impl<'a> SteadyTokens<'a> {
     /// Those of the step that completed last, if it gave any.
     #[inline]
-    pub(crate) fn of(steady: &'a SteadyDecodes, requests: &'a [Request]) -> Option<Self> {
+    pub(crate) fn of(steady: &'a SteadyDecodes, requests: &'a Vec<Request>) -> Option<Self> {
         (steady.completed.num_requests > 0).then_some(Self { steady, requests })
     }
 

@@ -39,7 +39,9 @@ impl Tournament {
     #[inline]
     pub fn first(&self) -> Option<(usize, u128)> {
         let root = self.nodes[1];
-        (root != NO_KEY).then_some((root as u32 as usize, root >> PLAYER_BITS))
+        // Comparing the whole node would load it as one vector, and stall on the two stores that wrote it.
+        let player = root as u32;
+        (player != NO_KEY as u32).then_some((player as usize, root >> PLAYER_BITS))
     }
 }
 
