@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
+use serde_json::value::RawValue;
 
 /// The file in which results keep their scenario. It is no name that users give their own.
 pub(crate) const RESOLVED_SCENARIO_FILE: &str = "resolved-scenario.toml";
@@ -50,12 +49,6 @@ pub(crate) enum ResultKind {
     KernelBench,
 }
 
-/// What tells a run's summary from another tool's file of that name.
-#[derive(Deserialize)]
-struct SummaryHead {
-    kind: String,
-}
-
 impl ResultKind {
     pub(super) const ALL: [Self; 5] = [
         Self::Run,
@@ -99,14 +92,16 @@ impl ResultKind {
     /// The files of such a result that `folder` holds, the main one first. Without that one there is no result, and
     /// files with the other names may be the user's.
     pub(super) fn files_in(self, folder: &Path) -> Vec<String> {
-        let main_file = folder.join(self.main_file());
-        if !self.is_main_file(&main_file) {
+        let fields = fields_of(&folder.join(self.main_file()));
+        let is_there = |&field: &&str| fields.contains_key(field);
+        if !self.own_fields().iter().all(is_there) {
             return Vec::new();
         }
         let mut names = self.files();
         names.retain(|name| folder.join(name).is_file());
         if self == Self::Run {
-            match kind_of_run(&main_file).as_deref() {
+            let kind = fields.get("kind").map(|kind| kind.get());
+            match kind.and_then(|json| serde_json::from_str(json).ok()) {
                 Some("measured") => {}
                 Some("simulated") => names.retain(|name| name != RECORDING_FILE),
                 _ => names.clear(),
@@ -115,22 +110,15 @@ impl ResultKind {
         names
     }
 
-    /// Whether `path` has the fields that each such result has, and so is no other tool's file of that name.
-    fn is_main_file(self, path: &Path) -> bool {
-        let wanted: &[&str] = match self {
+    /// The fields that tell such a result's main file from another tool's of that name.
+    fn own_fields(self) -> &'static [&'static str] {
+        match self {
             Self::Run => &["format", "completed"],
             Self::Plan => &["format", "weights_gib"],
             Self::Sweep => &["format", "points"],
             Self::Validation => &["format", "rows"],
             Self::KernelBench => &["cases"],
-        };
-        if !path.is_file() {
-            return false;
         }
-        let bytes = std::fs::read(path).unwrap_or_default();
-        let fields: HashMap<String, IgnoredAny> =
-            serde_json::from_slice(&bytes).unwrap_or_default();
-        wanted.iter().all(|&field| fields.contains_key(field))
     }
 
     /// Whether each has a page, of which a folder has room for one.
@@ -140,8 +128,11 @@ impl ResultKind {
     }
 }
 
-fn kind_of_run(summary: &Path) -> Option<String> {
-    let bytes = std::fs::read(summary).ok()?;
-    let head: SummaryHead = serde_json::from_slice(&bytes).ok()?;
-    Some(head.kind)
+/// The top-level fields of a JSON object. Anything else has none, and a pipe is left unread.
+fn fields_of(path: &Path) -> HashMap<String, Box<RawValue>> {
+    if !path.is_file() {
+        return HashMap::new();
+    }
+    let bytes = std::fs::read(path).unwrap_or_default();
+    serde_json::from_slice(&bytes).unwrap_or_default()
 }
