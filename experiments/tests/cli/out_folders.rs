@@ -1,4 +1,4 @@
-//! A folder of `--out` holds one result, and no command loses an input to it.
+//! A folder of `--out` holds one result of each kind, and no command loses an input to it.
 
 use std::collections::BTreeMap;
 use std::fs;
