@@ -46,7 +46,8 @@ pub(super) fn data_url(file: &[u8]) -> String {
     format!("data:image/png;base64,{data}")
 }
 
-/// Each body has one long stretch, of `SIZE` bytes.
+/// Each body has one long stretch, of `SIZE` bytes. Each goes to a server of its own, since the allocator keeps what
+/// earlier bodies have freed, in amounts that depend on which threads parsed them.
 #[test]
 fn a_body_costs_a_small_multiple_of_its_size_in_any_field() {
     const SIZE: usize = 8 << 20;
@@ -54,10 +55,7 @@ fn a_body_costs_a_small_multiple_of_its_size_in_any_field() {
     const MESSAGE: &str = r#"{"role":"user","content":"a"}"#;
     let folder = checkpoint_with_tokenizer();
     let model = folder.path().display();
-    let server = Server::start(&format!(
-        "--simulated --model {model} --max-model-len 131072"
-    ));
-    let at_start = server.peak_resident_kib();
+    let options = format!("--simulated --model {model} --max-model-len 131072");
     let long_variable = format!(
         r#"{{"messages":[{MESSAGE}{}],"chat_template_kwargs":{{"eos_token":""#,
         format!(",{MESSAGE}").repeat(99)
@@ -189,6 +187,8 @@ fn a_body_costs_a_small_multiple_of_its_size_in_any_field() {
         ),
         (CHAT, video, ",", r#""}]}]}"#, 400, "damaged"),
     ] {
+        let server = Server::start(&options);
+        let at_start = server.peak_resident_kib();
         let body = [before, &repeated.repeat(SIZE / repeated.len()), after].concat();
         let answer = finish(server.open(route, KEY, body.len(), &body));
         assert!(answer.1.len() < 5000, "{before}");
