@@ -8,15 +8,19 @@ use serde_json::Value;
 use super::bench_run::BenchResult;
 use super::measurement::{Measurement, RowId};
 use crate::error::{Error, ErrorKind, Locate, Result};
-use crate::input::{MAX_DATA_MIB, absolute, list_folder, read_text};
+use crate::input::{Inputs, MAX_DATA_MIB, absolute, list_folder, read_text};
 use crate::metrics::FORMAT;
 use crate::out_dir::{PROFILE_FILE, RESOLVED_SCENARIO_FILE};
 use crate::scenario::Document;
 
 const RESULT_ENDINGS: [&str; 2] = ["json", "jsonl"];
 
-/// `path` is one result file, or a folder of them.
-pub(super) fn read(path: &Path, scenario: Option<&str>) -> Result<Vec<Measurement>> {
+/// `path` is one result file, or a folder of them. What several paths have in common is read through `inputs`.
+pub(super) fn read(
+    path: &Path,
+    scenario: Option<&str>,
+    inputs: &Inputs,
+) -> Result<Vec<Measurement>> {
     let (folder, files) = if path.is_dir() {
         (path.into(), files_ending_in(&RESULT_ENDINGS, path)?)
     } else {
@@ -25,10 +29,13 @@ pub(super) fn read(path: &Path, scenario: Option<&str>) -> Result<Vec<Measuremen
             vec![path.into()],
         )
     };
-    let server = match scenario {
-        Some(name) => Document::load(Path::new(name))?,
+    let scenario = match scenario {
+        Some(name) => name.into(),
         None => only_scenario_in(&folder)?,
     };
+    let mut server = inputs.loaded(&scenario, || Document::load(&scenario))?;
+    // Each result's model is looked up, and many name the same config.
+    server.inputs = inputs.clone();
     let mut measurements = Vec::new();
     for file in files {
         measurements.extend(read_file(&file, &server)?);
@@ -59,7 +66,7 @@ fn files_ending_in(endings: &[&str], folder: &Path) -> Result<Vec<PathBuf>> {
     Ok(paths)
 }
 
-fn only_scenario_in(folder: &Path) -> Result<Document> {
+fn only_scenario_in(folder: &Path) -> Result<PathBuf> {
     let mut files = files_ending_in(&["toml"], folder)?;
     files.retain(|path| !path.ends_with(PROFILE_FILE));
     let [only] = &files[..] else {
@@ -69,7 +76,7 @@ fn only_scenario_in(folder: &Path) -> Result<Document> {
         );
         return Err(Error::setting("scenario", message));
     };
-    Document::load(only)
+    Ok(only.clone())
 }
 
 fn read_file(path: &Path, server: &Document) -> Result<Vec<Measurement>> {

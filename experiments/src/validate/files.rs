@@ -7,7 +7,7 @@ use super::measurement::{Measurement, RowId};
 use super::table::{CORRECTION_COLUMNS, Corrections};
 use super::{bench_results, table};
 use crate::error::{Error, Locate, Result};
-use crate::input::{CsvTable, MAX_DATA_MIB, absolute, read_text};
+use crate::input::{CsvTable, Inputs, MAX_DATA_MIB, absolute, read_text};
 
 pub(super) fn read(
     paths: &[&Path],
@@ -35,6 +35,8 @@ fn read_corrected(
 ) -> Result<Vec<Measurement>> {
     let mut rows = Vec::new();
     let mut seen = HashSet::new();
+    let mut inputs = Inputs::default();
+    inputs.keep();
     for path in paths {
         if !seen.insert(absolute(path)?) {
             return Err(Error::malformed(format!(
@@ -43,7 +45,7 @@ fn read_corrected(
             )));
         }
         rows.extend(if path.is_dir() || bench_results::is_result_file(path) {
-            let mut results = bench_results::read(path, scenario)?;
+            let mut results = bench_results::read(path, scenario, &inputs)?;
             // The files of different folders often have the same name.
             if paths.len() > 1 && path.is_dir() {
                 for result in &mut results {

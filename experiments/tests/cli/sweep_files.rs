@@ -76,6 +76,18 @@ fn validate_reads_a_profile_once_for_all_rows() {
 }
 
 #[test]
+fn validate_reads_its_scenario_once_for_all_results() {
+    let folder = TempDir::new().unwrap();
+    let result = r#"{"completed": 2, "total_input_tokens": 200, "total_output_tokens": 8, "mean_ttft_ms": 20}"#;
+    let results = ["a.json", "b.json"].map(|name| write(&folder, name, result));
+    let line = format!("validate {} --scenario /dev/stdin", results.join(" "));
+    let report = json_with_piped(&line, "model.name = 'qwen3-8b'");
+    let rows = &report["rows"];
+    assert!(rows[0]["predicted"].is_object(), "{rows}");
+    assert_eq!(rows[1]["predicted"], rows[0]["predicted"]);
+}
+
+#[test]
 fn an_input_that_cannot_be_read_is_an_error_and_no_infeasible_point() {
     let folder = TempDir::new().unwrap();
     let good = write(&folder, "good.csv", TRACE);
