@@ -1,5 +1,7 @@
 //! The real engine through the library, and the promise that a policy decides on it as in simulation.
 
+use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::path::Path;
 
 use twinfer::metrics::{Emitted, StepRecord};
@@ -228,4 +230,17 @@ fn an_activation_other_than_silu_is_simulated_but_not_run() {
     assert_eq!(with_activation("swish").unwrap(), 2);
     let message = with_activation("gelu").unwrap_err().to_string();
     assert!(message.contains("hidden_act `gelu`"), "{message}");
+}
+
+/// A pipe can be read only once.
+#[test]
+fn a_comparison_reads_its_trace_once_for_both_twins() {
+    let (trace, mut writer) = std::io::pipe().unwrap();
+    write!(writer, "arrival_s,input_len,output_len\n0,10,2\n0,20,3\n").unwrap();
+    drop(writer);
+    let settings = format!("workload.trace = '/dev/fd/{}'", trace.as_raw_fd());
+    let scenario = tiny_hybrid(&settings).gpu("h100").build().unwrap();
+    let comparison = twinfer::compare(&scenario).unwrap();
+    assert_eq!(comparison.measured.run.summary.completed, 2);
+    assert_eq!(comparison.simulated.summary.completed, 2);
 }

@@ -27,6 +27,8 @@ pub struct TwinComparison {
 
 /// Runs a scenario on the real engine, replays its decisions, and simulates it. Unless the scenario names a GPU or has
 /// a step cost of its own, the backend is timed first, and the simulation uses that profile.
+///
+/// A trace or dataset is read once. The scenarios in the result keep what was read, even if the file changes.
 pub fn compare(scenario: &Scenario) -> Result<TwinComparison> {
     compare_and_replay(scenario, None)
 }
@@ -46,10 +48,13 @@ pub fn compare_with_replay_under(scenario: &Scenario, policy: &str) -> Result<Tw
 fn compare_and_replay(scenario: &Scenario, replay_policy: Option<&str>) -> Result<TwinComparison> {
     scenario.warn_of_unused_keys();
     warn_if_unoptimised();
-    let mut setup = EngineSetup::new(scenario)?;
+    let mut scenario = scenario.clone();
+    // Both twins get the same requests, even from a pipe or a file that changes.
+    scenario.document.inputs.keep();
+    let mut setup = EngineSetup::new(&scenario)?;
     let names_a_gpu = scenario.document.get("hardware", "gpu").is_some();
     if !names_a_gpu && !scenario.has_own_step_cost() {
-        setup.scenario.profile = Arc::new(time_backend(scenario)?);
+        setup.scenario.profile = Arc::new(time_backend(&scenario)?);
     }
     let measured = measure(setup, RunOptions::new())?;
     let recording = measured.recording.as_ref().expect("the run kept its steps");
