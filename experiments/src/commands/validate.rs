@@ -21,7 +21,7 @@ pub(super) struct ValidateArgs {
     /// A table whose lines each give a new `value` to one `column` of the row with their `id`
     #[arg(long, value_name = "CSV", requires = "measured")]
     corrections: Option<PathBuf>,
-    /// For a folder: how the server was set up [default: the folder's one TOML file]
+    /// For benchmark results: how the server was set up [default: the one TOML file beside them]
     #[arg(long, value_name = "SCENARIO")]
     scenario: Option<String>,
     /// Predict each group of one model, GPU and engine by overheads that are fitted to the others alone
@@ -40,6 +40,11 @@ pub(super) struct ValidateArgs {
 
 pub(super) fn run(args: &ValidateArgs, registry: &Registry) -> Result<Report> {
     let measurements = if args.measured.is_empty() {
+        if args.scenario.is_some() {
+            tracing::warn!(
+                "--scenario does nothing without benchmark results; name their files or folders"
+            );
+        }
         Measurements::built_in()
     } else {
         Measurements::read_all(

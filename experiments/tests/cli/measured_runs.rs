@@ -311,3 +311,67 @@ fn a_results_numbers_may_be_text_but_a_rate_must_be_a_number() {
             .contains("request_rate")
     );
 }
+
+/// The folders `monday` and `tuesday`, each with a scenario and one result, `run.json`.
+fn two_days() -> TempDir {
+    let folder = TempDir::new().unwrap();
+    let result = json!({"completed": 2, "total_input_tokens": 200, "total_output_tokens": 8, "mean_ttft_ms": 20});
+    for day in ["monday", "tuesday"] {
+        std::fs::create_dir(folder.path().join(day)).unwrap();
+        write(&folder, &format!("{day}/run.json"), result.to_string());
+        write(
+            &folder,
+            &format!("{day}/server.toml"),
+            "model.name = 'qwen3-8b'",
+        );
+    }
+    folder
+}
+
+#[test]
+fn no_file_counts_twice_however_it_is_named() {
+    let folder = two_days();
+    let root = folder.path().display();
+    std::os::unix::fs::symlink("monday", folder.path().join("latest")).unwrap();
+    write(
+        &folder,
+        "runs.csv",
+        "model,gpu,engine,isl,osl,concurrency\nqwen3-8b,h100,vllm,9,2,1",
+    );
+    for (first, again) in [
+        ("monday", "monday/"),
+        ("monday", "monday/run.json"),
+        ("monday/run.json", "tuesday/../monday"),
+        ("monday", "latest"),
+        ("runs.csv", "monday/../runs.csv"),
+    ] {
+        let line = format!("validate {root}/{first} {root}/{again}");
+        assert_refused(&line, &[again, "given twice"]);
+    }
+}
+
+#[test]
+fn results_of_one_name_are_told_apart_by_their_folders() {
+    let folder = two_days();
+    let root = folder.path().display();
+    let [monday, tuesday] = ["monday", "tuesday"].map(|day| format!("{root}/{day}/run.json"));
+    for paths in [
+        format!("{monday} {tuesday}"),
+        format!("{root}/monday {tuesday}"),
+    ] {
+        let rows = &json(&format!("validate {paths}"))["rows"];
+        assert_eq!(
+            [&rows[0]["id"], &rows[1]["id"]],
+            [&json!(monday), &json!(tuesday)]
+        );
+    }
+}
+
+#[test]
+fn a_scenario_without_results_is_warned_of() {
+    let (code, _, log) = process("validate --scenario llama8b-h100 --set workload.num_prompts=2");
+    assert!(
+        code == 0 && log.contains("--scenario does nothing"),
+        "{log}"
+    );
+}
