@@ -56,7 +56,7 @@ impl Trial<'_> {
         capacity: Capacity,
     ) -> Result<PointResult> {
         let max_load = self.axis.load_at(capacity.rung);
-        let workload = self.axis.apply(&self.workload, max_load)?;
+        let workload = self.workload_at(capacity.rung)?;
         self.evaluator
             .annotate_seeds(&self.deployment, &workload, &mut result)?;
         let summary = &result.runs[0].summary;
@@ -124,13 +124,12 @@ impl Trial<'_> {
 
     fn runs_at(&self, capacity: Capacity) -> Result<PointResult> {
         let max_load = self.axis.load_at(capacity.rung);
-        let workload = self.axis.apply(&self.workload, max_load)?;
+        let workload = self.workload_at(capacity.rung)?;
         let times = capacity.taken.lengthened_by;
         let mut result =
             self.evaluator
                 .simulate_seeds(&self.deployment, &workload, times, Purpose::Ranking)?;
         result.max_load = Some(max_load);
-        result.lengthened_by = times;
         result.capacity = Some(capacity);
         Ok(result)
     }
@@ -143,8 +142,7 @@ impl Trial<'_> {
                 "it has no most load: it still meets the SLO at a load of {highest:.0}, where the search ends; tighten [slo]"
             )));
         }
-        let lowest = self.axis.load_at(self.axis.lowest_rung());
-        let workload = self.axis.apply(&self.workload, lowest)?;
+        let workload = self.workload_at(self.axis.lowest_rung())?;
         // A duration at the lowest rate may have no request at all.
         let times = match workload.expected_requests() {
             0.0 => 1,

@@ -61,6 +61,10 @@ impl<'a> Trial<'a> {
         Some(*self.max_request_rate.get_or_init(find))
     }
 
+    pub(super) fn workload_at(&self, rung: i32) -> Result<Workload> {
+        self.axis.apply(&self.workload, self.axis.load_at(rung))
+    }
+
     /// Runs are lengthened until their queue is steady or diverges. With `max_excess`, a load is also given up when its
     /// misses make it unlikely.
     pub(super) fn take(
@@ -71,7 +75,7 @@ impl<'a> Trial<'a> {
     ) -> Result<Option<Taken>> {
         let grid = &self.evaluator.grid;
         let load = self.axis.load_at(rung);
-        let workload = self.axis.apply(&self.workload, load)?;
+        let workload = self.workload_at(rung)?;
         let mut times = effort.first_lengthening(&workload, grid.attainment, grid.seeds);
         loop {
             let Some(probes) = self.probes(&workload, load, times, max_excess)? else {
@@ -106,7 +110,7 @@ impl<'a> Trial<'a> {
     /// Whether a short run already has an excess of misses over `max_excess`, or a queue that plainly diverges.
     pub(super) fn is_hopeless(&self, rung: i32, max_excess: f64) -> Result<bool> {
         let grid = &self.evaluator.grid;
-        let workload = self.axis.apply(&self.workload, self.axis.load_at(rung))?;
+        let workload = self.workload_at(rung)?;
         let times = Effort::ROUGH.first_lengthening(&workload, grid.attainment, grid.seeds);
         let rule = StopRule {
             attainment: grid.attainment,
