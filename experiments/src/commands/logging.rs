@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt;
 use std::io;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Instant;
 
 use tracing::subscriber::NoSubscriber;
@@ -14,6 +14,7 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::parallel::lock;
 use crate::terminal::printable_line;
 
 /// The names of all the workspace's crates begin so.
@@ -94,7 +95,7 @@ where
         let mut message = String::new();
         context.format_fields(Writer::new(&mut message), event)?;
         if *metadata.level() == Level::WARN && metadata.target().starts_with(THIS_CRATE) {
-            let mut warned = self.warned.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut warned = lock(&self.warned);
             if !warned.insert(message.clone()) {
                 return Ok(());
             }

@@ -4,10 +4,11 @@ use std::any::{Any, TypeId};
 use std::collections::HashMap;
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use super::files::{MAX_SETTINGS_MIB, read_text};
 use crate::error::Result;
+use crate::parallel::lock;
 
 /// The text of a larger file is not kept, unless it cannot be read again.
 const MAX_KEPT_BYTES: usize = (MAX_SETTINGS_MIB as usize) << 20;
@@ -74,8 +75,4 @@ impl fmt::Debug for Inputs {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.debug_struct("Inputs").finish_non_exhaustive()
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

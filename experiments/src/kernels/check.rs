@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::Write;
 use std::num::NonZero;
 use std::path::PathBuf;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::thread;
 
 use serde_json::json;
@@ -18,6 +18,7 @@ use super::selection::Selection;
 use crate::backend::BackendEntry;
 use crate::error::{Error, Result};
 use crate::out_dir::OutDir;
+use crate::parallel::lock;
 use crate::progress::{self, Counter};
 
 /// The emulator uses one core, so up to this many checks run on it at a time.
@@ -81,10 +82,6 @@ pub(crate) fn check_with(
         })
     })?;
     Ok(lock(&journal).take_in_order())
-}
-
-fn lock<T>(shared: &Mutex<T>) -> MutexGuard<'_, T> {
-    shared.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn plan<'a>(

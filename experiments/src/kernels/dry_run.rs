@@ -1,7 +1,7 @@
 //! An H100 for any command, on which the CUDA backend only notes the modules that it would compile.
 
 use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use twinfer_kernels_cuda::{Cuda, LaunchLog, Module};
@@ -10,6 +10,8 @@ use twinfer_model::backend::{
     Result,
 };
 use twinfer_model::{Bytes, Dtype};
+
+use crate::parallel::lock;
 
 const H100_MEMORY: Bytes = Bytes(79 << 30);
 /// What any calls are said to take. It is short, so that a calibration goes on to its largest steps.
@@ -22,14 +24,14 @@ pub(super) struct DryRuns(Arc<Mutex<Vec<LaunchLog>>>);
 impl DryRuns {
     pub(super) fn open(&self, mode: Dtype) -> Result<Cuda> {
         let (cuda, log) = Cuda::dry_run(mode)?;
-        let mut logs = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut logs = lock(&self.0);
         logs.push(log);
         Ok(cuda)
     }
 
     /// Those of all runs so far.
     pub(super) fn modules(&self) -> BTreeSet<Module> {
-        let logs = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let logs = lock(&self.0);
         logs.iter().flat_map(LaunchLog::modules).collect()
     }
 }

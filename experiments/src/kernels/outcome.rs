@@ -1,12 +1,13 @@
 //! The result of one check.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
 use serde::{Deserialize, Serialize};
 use twinfer_kernels_reference::conformance::Verdict;
 
 use crate::backend::REFERENCE;
+use crate::parallel::lock;
 
 /// One case on one backend, against the reference or against another backend.
 #[derive(Clone, Debug, Serialize)]
@@ -132,7 +133,7 @@ impl CheckOutcome {
 /// There are only a few reasons, and each is kept once for the life of the process.
 fn interned(reason: String) -> &'static str {
     static REASONS: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
-    let mut reasons = REASONS.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut reasons = lock(&REASONS);
     if let Some(known) = reasons.get(reason.as_str()) {
         return known;
     }

@@ -1,14 +1,14 @@
 //! The lengths of the messages in a ShareGPT file.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use serde::Deserialize;
 
 use crate::error::{Error, Locate, Result};
 use crate::input::{Inputs, MAX_DATA_MIB};
-use crate::parallel;
+use crate::parallel::{self, lock};
 use crate::scenario::{ALLOWED_TOKENS, MeanLengths};
 
 /// Who answers, in the files that people have exported. All others add to the prompt.
@@ -60,7 +60,7 @@ impl Dataset {
             tokenizer: tokenizer.map(String::from),
             size_and_time: metadata.and_then(|file| Some((file.len(), file.modified().ok()?))),
         };
-        let last_read = || LAST_READ.lock().unwrap_or_else(PoisonError::into_inner);
+        let last_read = || lock(&LAST_READ);
         if let Some((last_version, dataset)) = &*last_read()
             && *last_version == version
         {
