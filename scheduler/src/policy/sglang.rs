@@ -96,8 +96,10 @@ impl Sglang {
                 return;
             }
         }
-        let has_free_slot = |step: &Step| step.num_running() < step.config().max_num_seqs as usize;
-        if step.admit_loaded().is_ok() && has_free_slot(step) && step.head().is_some() {
+        if step.admit_loaded().is_ok()
+            && step.table.has_free_running_slot()
+            && step.head().is_some()
+        {
             self.admit_while_output_fits(step);
         }
     }
