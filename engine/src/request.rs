@@ -22,11 +22,7 @@ enum Pixels {
     /// The RGB bytes of each frame.
     Given(Arc<[Vec<u8>]>),
     /// Equal frames, which are made only when a step encodes them, so that a queue of them takes no memory.
-    Noise {
-        seed: BlockHash,
-        frame_bytes: usize,
-        frames: u32,
-    },
+    Noise { seed: BlockHash, frame_bytes: usize },
 }
 
 impl Picture {
@@ -62,7 +58,6 @@ impl Picture {
         let pixels = Pixels::Noise {
             seed: image.hash,
             frame_bytes: token_bytes * image.tokens as usize,
-            frames: image.frames.max(1),
         };
         image.hash = keyed_hash((image.hash.0, grid, image.frames.max(1)));
         Self {
@@ -76,9 +71,7 @@ impl Picture {
     pub(crate) fn frames(&self) -> Arc<[Vec<u8>]> {
         match &self.pixels {
             Pixels::Given(frames) => frames.clone(),
-            Pixels::Noise {
-                seed, frame_bytes, ..
-            } => {
+            Pixels::Noise { seed, frame_bytes } => {
                 let noise = (0..).flat_map(|word| seed.then(word).0.to_le_bytes());
                 Arc::new([noise.take(*frame_bytes).collect()])
             }
@@ -95,7 +88,7 @@ impl Picture {
     pub fn of_video(mut self) -> Self {
         self.image.frames = match &self.pixels {
             Pixels::Given(frames) => frames.len() as u32,
-            Pixels::Noise { frames, .. } => *frames,
+            Pixels::Noise { .. } => self.image.frames.max(1),
         };
         self
     }
