@@ -23,7 +23,7 @@ pub(super) type FileError = (PathBuf, io::Error);
 pub(super) fn has_weights(folder: &Path) -> bool {
     first_name_with(folder, &[".safetensors"]).is_some()
         || first_name_with(&folder.join(DOWNLOAD_FOLDER), &[".incomplete"]).is_some()
-        || weights_in_another_format(folder).is_some()
+        || first_name_with(folder, &OTHER_FORMATS).is_some()
 }
 
 /// The name of a file with weights, if the folder has none in safetensors.
