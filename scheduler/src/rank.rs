@@ -1,34 +1,80 @@
 //! The order of the waiting queue.
 
+use std::cmp::Ordering;
+
 use crate::units::Nanos;
 
 /// A place in the queue. The smallest is served first, and equal ranks go in order of arrival.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Rank(i64);
+/// Whole numbers and floats compare by their exact values.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rank {
+    /// The nearest float, which is never NaN or a negative zero.
+    rounded: f64,
+    /// What a large whole number has beyond that.
+    remainder: i16,
+}
 
 impl Rank {
     /// Ahead of everything that is in the queue now.
-    pub const FRONT: Self = Self(i64::MIN);
+    pub const FRONT: Self = Self {
+        rounded: f64::NEG_INFINITY,
+        remainder: i16::MIN,
+    };
     /// Behind everything that is in the queue now.
-    pub const BACK: Self = Self(i64::MAX);
+    pub const BACK: Self = Self {
+        rounded: f64::INFINITY,
+        remainder: i16::MAX,
+    };
 }
 
-/// The extremes are left to [`Rank::FRONT`] and [`Rank::BACK`].
+impl Eq for Rank {}
+
+impl Ord for Rank {
+    #[inline]
+    fn cmp(&self, other: &Self) -> Ordering {
+        let by_float = self.rounded.total_cmp(&other.rounded);
+        by_float.then(self.remainder.cmp(&other.remainder))
+    }
+}
+
+impl PartialOrd for Rank {
+    #[inline]
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+/// NaN counts as infinity.
+impl From<f64> for Rank {
+    fn from(value: f64) -> Self {
+        let rounded = match value {
+            0.0 => 0.0,
+            _ if value.is_nan() => f64::INFINITY,
+            _ => value,
+        };
+        let remainder = 0;
+        Self { rounded, remainder }
+    }
+}
+
 impl From<i64> for Rank {
     fn from(value: i64) -> Self {
-        Self(value.clamp(i64::MIN + 1, i64::MAX - 1))
+        let rounded = value as f64;
+        // Floats of this size are at most 1,024 apart.
+        let remainder = (i128::from(value) - rounded as i128) as i16;
+        Self { rounded, remainder }
     }
 }
 
 impl From<i32> for Rank {
     fn from(value: i32) -> Self {
-        Self(value.into())
+        f64::from(value).into()
     }
 }
 
 impl From<u32> for Rank {
     fn from(value: u32) -> Self {
-        Self(value.into())
+        f64::from(value).into()
     }
 }
 
@@ -82,5 +128,40 @@ impl QueueKey {
             Rank::FRONT | Rank::BACK => Self::new(Rank::BACK, 0, enqueue_order),
             _ => self,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn whole_numbers_and_floats_are_in_the_order_of_their_exact_values() {
+        let large = 1_i64 << 60;
+        let ascending = [
+            Rank::FRONT,
+            f64::NEG_INFINITY.into(),
+            i64::MIN.into(),
+            (i64::MIN + 1).into(),
+            (-1).into(),
+            (-0.5).into(),
+            0.into(),
+            1e-300.into(),
+            2e-300.into(),
+            1_u32.into(),
+            (large - 1).into(),
+            (large as f64).into(),
+            (large + 1).into(),
+            (i64::MAX - 1).into(),
+            i64::MAX.into(),
+            1e19.into(),
+            f64::NAN.into(),
+            Rank::BACK,
+        ];
+        for pair in ascending.windows(2) {
+            assert!(pair[0] < pair[1], "{pair:?}");
+        }
+        assert_eq!(Rank::from(-0.0).cmp(&0.into()), Ordering::Equal);
+        assert_eq!(Rank::from(large), Rank::from(large as f64));
     }
 }
