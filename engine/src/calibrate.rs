@@ -131,12 +131,22 @@ fn doubling_from(first: u32) -> impl Iterator<Item = u32> {
 impl Runner {
     /// Runs steps of many shapes, over and over for about `budget`.
     pub fn calibrate(&mut self, budget: Duration) -> Result<Calibration> {
+        self.calibrate_with_cancellation_point(budget, || {})
+    }
+
+    /// The same, with a call of `cancellation_point` before each step, which may unwind to end it.
+    #[doc(hidden)]
+    pub fn calibrate_with_cancellation_point(
+        &mut self,
+        budget: Duration,
+        cancellation_point: fn(),
+    ) -> Result<Calibration> {
         self.warm_up_for_calibration()?;
         let started = Instant::now();
         let mut samples = OpSamples::new();
         for round in 0..MAX_ROUNDS {
             for series in StepSeries::all() {
-                self.time_series(&series, &mut samples)?;
+                self.time_series(&series, &mut samples, cancellation_point)?;
             }
             tracing::debug!(round, operations = samples.len(), "calibration round ended");
             if started.elapsed() >= budget {
@@ -185,8 +195,14 @@ impl Runner {
         Ok(self.backend.warm_up(&lists)?)
     }
 
-    fn time_series(&mut self, series: &StepSeries, samples: &mut OpSamples) -> Result<()> {
+    fn time_series(
+        &mut self,
+        series: &StepSeries,
+        samples: &mut OpSamples,
+        cancellation_point: fn(),
+    ) -> Result<()> {
         for &step in &series.steps {
+            cancellation_point();
             let Some(segments) = self.segments(step) else {
                 break;
             };

@@ -16,6 +16,7 @@ use crate::worker_group::WorkerGroup;
 /// The places of the two worker groups in a disaggregated cluster.
 const PREFILL: usize = 0;
 const DECODE: usize = 1;
+const EVENTS_PER_CANCELLATION_POINT: u64 = 64;
 
 /// The event loop. Its work grows with requests and steps; an idle replica costs nothing.
 pub struct Simulation {
@@ -34,6 +35,8 @@ pub struct Simulation {
     early_stops: EarlyStops,
     /// The requests that the latest [`Simulation::advance`] has ended, for their clients to hear of.
     newly_ended: Vec<RequestRecord>,
+    num_events: u64,
+    cancellation_point: fn(),
 }
 
 impl Simulation {
@@ -72,6 +75,8 @@ impl Simulation {
             tokenizers_free: Nanos::ZERO,
             early_stops: EarlyStops::default(),
             newly_ended: Vec::new(),
+            num_events: 0,
+            cancellation_point: || {},
         }
     }
 
@@ -88,6 +93,14 @@ impl Simulation {
     #[must_use]
     pub fn skipping_steps(mut self) -> Self {
         self.cluster.skip_steps();
+        self
+    }
+
+    /// This simulation with a call of `cancellation_point` every few events, which may unwind to end it.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_cancellation_point(mut self, cancellation_point: fn()) -> Self {
+        self.cancellation_point = cancellation_point;
         self
     }
 
@@ -224,6 +237,13 @@ impl Simulation {
             None => self.interrupt(now, observer),
         }
         self.handle_cluster_events(now, observer);
+        self.num_events += 1;
+        if self
+            .num_events
+            .is_multiple_of(EVENTS_PER_CANCELLATION_POINT)
+        {
+            (self.cancellation_point)();
+        }
         Some(now)
     }
 
