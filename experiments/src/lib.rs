@@ -39,6 +39,10 @@ mod terminal;
 
 mod error;
 
+mod program;
+
+mod supervision;
+
 mod progress;
 
 mod parallel;
@@ -70,6 +74,10 @@ pub mod kernels;
 pub mod report;
 
 mod commands;
+
+// For `twinfer-python` alone, and promised to nobody.
+#[doc(hidden)]
+pub mod embedding;
 
 pub use commands::App;
 pub use error::{Error, ErrorKind, Result};

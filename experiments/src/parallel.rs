@@ -1,8 +1,11 @@
 //! Work on several threads.
 
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 
 use rayon::prelude::*;
+
+use crate::supervision::Supervisor;
+pub(crate) use crate::supervision::lock;
 
 /// The result of `work` for each item, in order. Items differ greatly in cost, so a thread takes one at a time.
 pub(crate) fn map<T: Sync, R: Send + Sync>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {
@@ -18,10 +21,16 @@ pub(crate) fn map<T: Sync, R: Send + Sync>(items: &[T], work: impl Fn(&T) -> R +
 
 /// Not generic, so that rayon's machinery is compiled once and not for every caller.
 fn for_each_index(count: usize, work: &(dyn Fn(usize) + Sync)) {
-    (0..count).into_par_iter().with_max_len(1).for_each(work);
+    let Some(supervisor) = Supervisor::current() else {
+        return on_current_pool(count, work);
+    };
+    let supervised = |index| supervisor.enter(|| work(index));
+    match supervisor.pool() {
+        Some(pool) => pool.install(|| on_current_pool(count, &supervised)),
+        None => (0..count).for_each(supervised),
+    }
 }
 
-/// A panic, as in a user's policy or backend, must not take the other threads with it.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+fn on_current_pool(count: usize, work: &(dyn Fn(usize) + Sync)) {
+    (0..count).into_par_iter().with_max_len(1).for_each(work);
 }

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
+use crate::supervision::Supervisor;
 use crate::terminal::printable_lines;
 
 static IS_SHOWN: AtomicBool = AtomicBool::new(false);
@@ -18,14 +19,25 @@ pub fn show_progress(is_shown: bool) {
 
 /// Says what the wait is for.
 pub(crate) fn notice(line: impl Display) {
-    if IS_SHOWN.load(Ordering::Relaxed) {
+    let supervisor = Supervisor::current();
+    if let Some(mut messages) = supervisor.as_ref().and_then(Supervisor::messages) {
+        messages.notice = printable_lines(line);
+    } else if IS_SHOWN.load(Ordering::Relaxed) {
         // If stderr is closed there is nobody left to tell.
         let _ = writeln!(io::stderr(), "{}", printable_lines(line));
     }
 }
 
-/// A bar that shows only on a terminal, and disappears when it is dropped.
+/// A bar that shows only on a terminal, or through a supervisor, and disappears when it is dropped.
 pub(crate) fn bar(total: u64, unit: &str) -> ProgressBar {
+    let supervisor = Supervisor::current();
+    if let Some(mut messages) = supervisor.as_ref().and_then(Supervisor::messages) {
+        let bar = ProgressBar::hidden();
+        bar.set_length(total);
+        messages.notice.clear();
+        messages.bars.push((bar.downgrade(), unit.into()));
+        return bar;
+    }
     if !IS_SHOWN.load(Ordering::Relaxed) {
         return ProgressBar::hidden();
     }
@@ -34,6 +46,11 @@ pub(crate) fn bar(total: u64, unit: &str) -> ProgressBar {
     ProgressBar::new(total)
         .with_style(style)
         .with_finish(ProgressFinish::AndClear)
+}
+
+/// Whether anybody sees a [`bar`].
+pub(crate) fn is_followed(bar: &ProgressBar) -> bool {
+    !bar.is_hidden() || Supervisor::current().is_some_and(|each| each.messages().is_some())
 }
 
 /// A [`bar`] on a terminal. Elsewhere, as in a log, it is a line for the first and last item, and every few seconds.

@@ -17,6 +17,7 @@ use crate::progress::show_progress;
 use crate::scenario::Registry;
 use crate::terminal::{escape_controls, printable_lines};
 
+const SUCCESS: u8 = 0;
 const CHECK_FAILED: u8 = 1;
 const BAD_INPUT: u8 = 2;
 
@@ -100,7 +101,12 @@ impl App {
     ///
     /// `kernels check` starts the program again with the same arguments, to run kernels where a crash loses nothing.
     pub fn run(&self) -> ExitCode {
-        let cli = match Cli::try_parse() {
+        ExitCode::from(self.run_command_line(&Vec::from_iter(std::env::args_os())))
+    }
+
+    /// `words` are the program's name, and then its arguments.
+    pub(crate) fn run_command_line(&self, words: &[OsString]) -> u8 {
+        let cli = match Cli::try_parse_from(words) {
             Ok(cli) => cli,
             // clap would print the argument as it was given.
             Err(error) if error.use_stderr() => return complain(printable_lines(error.render())),
@@ -108,7 +114,8 @@ impl App {
         };
         show_progress(true);
         logging::install(cli.verbose);
-        let report = match cli.command.run(&self.registry, Caller::CommandLine) {
+        let caller = Caller::CommandLine(&words[1..]);
+        let report = match cli.command.run(&self.registry, caller) {
             Ok(report) => report,
             Err(error) => return fail(error),
         };
@@ -120,8 +127,8 @@ impl App {
         match writeln!(io::stdout(), "{}", escape_controls(text.trim_end())) {
             // A reader such as `head` may close the pipe when it has had enough.
             Err(error) if error.kind() != ErrorKind::BrokenPipe => fail(error),
-            _ if report.passed => ExitCode::SUCCESS,
-            _ => ExitCode::from(CHECK_FAILED),
+            _ if report.passed => SUCCESS,
+            _ => CHECK_FAILED,
         }
     }
 
@@ -141,12 +148,12 @@ impl App {
     }
 }
 
-fn fail(error: impl std::fmt::Display) -> ExitCode {
+fn fail(error: impl std::fmt::Display) -> u8 {
     complain(format!("error: {error}"))
 }
 
-fn complain(message: String) -> ExitCode {
+fn complain(message: String) -> u8 {
     // If stderr is closed there is nobody left to tell.
     let _ = writeln!(io::stderr(), "{message}");
-    ExitCode::from(BAD_INPUT)
+    BAD_INPUT
 }

@@ -1,5 +1,6 @@
 //! The list of commands.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
@@ -104,10 +105,11 @@ pub(super) enum Command {
 }
 
 /// Where a command's arguments come from.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Caller {
-    /// They are the process's own, so starting it again runs the same command.
-    CommandLine,
+#[derive(Clone, Copy)]
+pub(super) enum Caller<'a> {
+    /// They are the process's own, so starting it again with them runs the same command.
+    #[cfg_attr(not(feature = "engine"), expect(dead_code))]
+    CommandLine(&'a [OsString]),
     Program,
 }
 
@@ -134,9 +136,10 @@ impl Command {
             #[cfg(feature = "engine")]
             Self::Bench(args) => bench::run(args, registry),
             #[cfg(feature = "engine")]
-            Self::Kernels(command) => {
-                kernels::run(command, registry, caller == Caller::CommandLine)
-            }
+            Self::Kernels(command) => match caller {
+                Caller::CommandLine(arguments) => kernels::run(command, registry, Some(arguments)),
+                Caller::Program => kernels::run(command, registry, None),
+            },
             #[cfg(not(feature = "engine"))]
             Self::NeedsEngine { .. } => Err(crate::error::Error::needs_engine("this command")),
         }

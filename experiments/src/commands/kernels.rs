@@ -1,5 +1,6 @@
 //! `twinfer kernels`.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -127,10 +128,10 @@ impl SelectionArgs {
 pub(super) fn run(
     command: &KernelsCommand,
     registry: &Registry,
-    is_command_line: bool,
+    own_arguments: Option<&[OsString]>,
 ) -> Result<Report> {
     match command {
-        KernelsCommand::Check(args) => check(args, registry, is_command_line),
+        KernelsCommand::Check(args) => check(args, registry, own_arguments),
         KernelsCommand::Bench(args) => bench(args, registry),
         KernelsCommand::Resources { op, kernels } => resources(op, &kernels.apply(registry)?),
         KernelsCommand::Compile(args) => compile(args, registry),
@@ -138,18 +139,24 @@ pub(super) fn run(
     }
 }
 
-fn check(args: &CheckArgs, registry: &Registry, is_command_line: bool) -> Result<Report> {
+fn check(
+    args: &CheckArgs,
+    registry: &Registry,
+    own_arguments: Option<&[OsString]>,
+) -> Result<Report> {
     let selection = args.selection.selection(registry)?;
-    if args.as_child && is_command_line {
+    if args.as_child && own_arguments.is_some() {
         kernels::serve_checks(&selection.registry);
     }
     let folder = args.selection.out.as_ref();
     let out = folder.map(OutDir::create).transpose()?;
-    let own_arguments = std::env::args_os().skip(1);
-    let child = (is_command_line && !args.in_process).then(|| ChildCommand {
-        arguments: own_arguments.chain(["--as-child".into()]).collect(),
-        time_limit: Duration::from_secs(args.time_limit),
-    });
+    let child = match own_arguments {
+        Some(arguments) if !args.in_process => Some(ChildCommand {
+            arguments: [arguments, &["--as-child".into()]].concat(),
+            time_limit: Duration::from_secs(args.time_limit),
+        }),
+        _ => None,
+    };
     let outcomes = kernels::check_with(&selection, child.as_ref(), out.as_ref())?;
     report::kernel_check(&outcomes, out.as_ref())
 }

@@ -16,7 +16,7 @@ mod init;
 mod kernels;
 mod kernels_flag;
 mod logging;
-mod out_args;
+pub(crate) mod out_args;
 mod plan;
 mod replay;
 #[cfg(feature = "engine")]

@@ -8,7 +8,7 @@ use crate::out_dir::{OutDir, RESOLVED_SCENARIO_FILE, ResultKind};
 use crate::scenario::{Scenario, ScenarioBuilder};
 
 /// The folder for a result that is made from `inputs`.
-pub(super) fn open(
+pub(crate) fn open(
     path: Option<&PathBuf>,
     kind: ResultKind,
     inputs: Vec<PathBuf>,
@@ -22,7 +22,7 @@ pub(super) fn open(
 }
 
 /// The folder for a run or a plan. It may be made again from the folder's own scenario file, which then stays as it is.
-pub(super) fn open_for_scenario(
+pub(crate) fn open_for_scenario(
     path: Option<&PathBuf>,
     kind: ResultKind,
     scenario: &Scenario,

@@ -125,7 +125,8 @@ pub(crate) fn strict<T: DeserializeOwned>(section: &str, table: toml::Table) -> 
     typed(section, toml::Value::Table(table))
 }
 
-fn check_keys(section: &str, table: &toml::Table, known: &[&str]) -> Result<()> {
+/// Refuses the first key of `table` that is not among `known`.
+pub(crate) fn check_keys(section: &str, table: &toml::Table, known: &[&str]) -> Result<()> {
     let Some(key) = table.keys().find(|key| !known.contains(&key.as_str())) else {
         return Ok(());
     };

@@ -17,6 +17,7 @@ use super::checker::{Abilities, Checker, InProcess};
 use super::checks::Check;
 use super::outcome::Finding;
 use crate::error::{Error, Result};
+use crate::program::Program;
 use crate::progress;
 use crate::scenario::Registry;
 
@@ -161,7 +162,9 @@ struct Process {
 
 impl Process {
     fn start(command: &ChildCommand) -> io::Result<Self> {
-        let mut child = Command::new(std::env::current_exe()?)
+        let program = Program::current()?;
+        let mut child = Command::new(program.executable)
+            .args(program.first_arguments)
             .args(&command.arguments)
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

@@ -63,7 +63,7 @@ impl<'a> Collector<'a> {
     /// Shows progress towards this many requests.
     pub(crate) fn show_progress(&mut self, requests: u64) {
         let bar = progress::bar(requests, "requests");
-        if !bar.is_hidden() {
+        if progress::is_followed(&bar) {
             self.progress = Some(bar);
         }
     }

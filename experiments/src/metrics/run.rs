@@ -84,6 +84,11 @@ impl Run {
     /// [`Observer`](super::Observer) sees them all.
     pub const MAX_STEPS: usize = 500_000;
 
+    /// Whether it may have had more steps than it has kept.
+    pub(crate) fn has_lost_steps(&self) -> bool {
+        self.steps.len() == Self::MAX_STEPS || self.summary.steps > self.steps.len() as u64
+    }
+
     /// A run with no records.
     pub(crate) fn from_summary(summary: Summary) -> Self {
         Self::with_requests(summary, Vec::new(), Vec::new())

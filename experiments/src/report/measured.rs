@@ -6,6 +6,7 @@ use super::blocks::{Block, to_text};
 use super::charts::Plot;
 use super::explanation::LENGTHS_ARE_KNOWN;
 use super::output::Report;
+use super::page::Page;
 use super::replay::describe_decisions;
 use super::run::Account;
 use super::run_plots::{self, LatencyCurve};
@@ -52,9 +53,17 @@ pub fn measured_run(measured: &MeasuredRun, out: Option<&OutDir>) -> Result<Repo
     let json = measured_json(measured);
     let account = account_of(measured);
     if let Some(out) = out {
-        stage_measured(measured, &account, Vec::new(), out)?.commit(&json)?;
+        stage_measured(measured, &account, plots_of(measured)?, out)?.commit(&json)?;
     }
     Ok(Report::new(json, account.to_text()))
+}
+
+pub(crate) fn measured_page(measured: &MeasuredRun) -> Result<Page> {
+    account_of(measured).page(plots_of(measured)?)
+}
+
+fn plots_of(measured: &MeasuredRun) -> Result<Vec<Plot>> {
+    run_plots::all(&measured.deployment, &measured.run)
 }
 
 fn account_of(measured: &MeasuredRun) -> Account<'_> {
@@ -68,14 +77,12 @@ fn account_of(measured: &MeasuredRun) -> Account<'_> {
     account
 }
 
-/// The run's own plots come after `plots`.
 fn stage_measured<'out>(
     measured: &MeasuredRun,
     account: &Account,
-    mut plots: Vec<Plot>,
+    plots: Vec<Plot>,
     out: &'out OutDir,
 ) -> Result<StagedResult<'out>> {
-    plots.extend(run_plots::all(&measured.deployment, &measured.run)?);
     let mut files = account.stage(plots, out)?;
     if let Some(recording) = &measured.recording {
         files.write("recording.json", |file| {
@@ -127,24 +134,7 @@ pub fn comparison(comparison: &TwinComparison, out: Option<&OutDir>) -> Result<R
     let profile = comparison.measured.deployment.scenario.profile();
     let mismatch = comparison.mismatch.as_ref();
 
-    let mut account = account_of(&comparison.measured);
-    account.answer = Vec::from_iter(describe_graphs(&comparison.measured));
-    account
-        .answer
-        .push(format!("Simulated with the profile of: {}", profile.device.name).into());
-    account
-        .answer
-        .push(comparison_table(&simulated, &measured).into());
-    if let Some(recording) = &comparison.measured.recording {
-        account
-            .answer
-            .push(describe_decisions(recording, mismatch).into());
-    }
-    if comparison.measured.run.summary.max_tokens_reveals_length {
-        account
-            .answer
-            .push(Block::Sentence(LENGTHS_ARE_KNOWN.into()));
-    }
+    let account = account_of_both(comparison);
     let json = json!({
         "simulated": simulated,
         "measured": measured,
@@ -154,7 +144,7 @@ pub fn comparison(comparison: &TwinComparison, out: Option<&OutDir>) -> Result<R
     });
     let mut last_line = "Add --out DIR for a plot.";
     if let Some(out) = out {
-        let plots = vec![latencies_of_both(comparison)?];
+        let plots = plots_of_both(comparison)?;
         let mut files = stage_measured(&comparison.measured, &account, plots, out)?;
         files.write_text(PROFILE_FILE, &profile.to_toml())?;
         files.write_json("compare.json", &json)?;
@@ -170,6 +160,41 @@ pub fn comparison(comparison: &TwinComparison, out: Option<&OutDir>) -> Result<R
         ),
         passed: mismatch.is_none(),
     })
+}
+
+pub(crate) fn comparison_page(comparison: &TwinComparison) -> Result<Page> {
+    account_of_both(comparison).page(plots_of_both(comparison)?)
+}
+
+fn account_of_both(comparison: &TwinComparison) -> Account<'_> {
+    let simulated = comparison.simulated.summary.to_json();
+    let measured = comparison.measured.run.summary.to_json();
+    let profile = comparison.measured.deployment.scenario.profile();
+    let mut account = account_of(&comparison.measured);
+    account.answer = Vec::from_iter(describe_graphs(&comparison.measured));
+    account
+        .answer
+        .push(format!("Simulated with the profile of: {}", profile.device.name).into());
+    account
+        .answer
+        .push(comparison_table(&simulated, &measured).into());
+    if let Some(recording) = &comparison.measured.recording {
+        account
+            .answer
+            .push(describe_decisions(recording, comparison.mismatch.as_ref()).into());
+    }
+    if comparison.measured.run.summary.max_tokens_reveals_length {
+        account
+            .answer
+            .push(Block::Sentence(LENGTHS_ARE_KNOWN.into()));
+    }
+    account
+}
+
+fn plots_of_both(comparison: &TwinComparison) -> Result<Vec<Plot>> {
+    let mut plots = vec![latencies_of_both(comparison)?];
+    plots.extend(plots_of(&comparison.measured)?);
+    Ok(plots)
 }
 
 /// For each number that both summaries have, the simulator's error as a share of the measurement.

@@ -1,6 +1,9 @@
 //! Where one GPU's memory goes, in the words of the plan's table and of the plot.
 
 use twinfer_model::{Bytes, MemoryPlan};
+
+use super::charts::{Plot, parts_of_whole};
+use crate::error::Result;
 use twinfer_scheduler::StateLayout;
 
 pub(super) struct MemoryPart {
@@ -47,4 +50,12 @@ pub(super) fn memory_parts(plan: &MemoryPlan) -> impl Iterator<Item = MemoryPart
         part("Unused", budget.unclaimed()),
     ];
     parts.into_iter().filter(|part| part.bytes > Bytes(0))
+}
+
+pub(super) fn memory_plot(plan: &MemoryPlan, file_name: &str, title: &str) -> Result<Plot> {
+    let parts = memory_parts(plan).filter(|part| !part.is_within_weights);
+    let parts: Vec<_> = parts
+        .map(|part| (part.name.into(), part.bytes.gib()))
+        .collect();
+    parts_of_whole(file_name, title, "GiB", &parts)
 }

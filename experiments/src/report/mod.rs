@@ -25,6 +25,7 @@ mod plan;
 mod profile;
 mod records;
 mod replay;
+pub(crate) mod rows;
 mod run;
 mod run_plots;
 mod summary;
@@ -47,13 +48,21 @@ pub use kernel_check::kernel_check;
 pub use kernel_resources::{kernel_compilation, kernel_resources, kernel_resources_and_launches};
 #[cfg(feature = "engine")]
 pub use measured::{bench, comparison, generation, measured_run};
+#[cfg(feature = "engine")]
+pub(crate) use measured::{comparison_page, measured_page};
 pub use output::Report;
 pub use plan::plan;
+pub(crate) use plan::plan_page;
 pub(crate) use profile::{fitted_profile_file, profile_keeping};
 pub use profile::{fitted_profiles, profile};
+pub(crate) use records::{request_rows, step_rows};
 pub use replay::replay;
 pub use run::simulation;
+pub(crate) use run::simulation_page;
+pub(crate) use sweep::sweep_page;
 pub use sweep::{shard, sweep};
+pub(crate) use sweep_figures::point_rows;
 pub use validation::validation;
+pub(crate) use validation::{validation_page, validation_rows};
 
 pub use crate::out_dir::OutDir;

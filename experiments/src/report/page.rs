@@ -11,10 +11,11 @@ const HEAD: &str = r#"<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">"#;
+const BODY_STYLE: &str = "body { background: #fff; max-width: 1292px; margin: 1em auto; }";
 const STYLE: &str = include_str!("page.css");
 
-pub(super) struct Page<'a> {
-    pub(super) title: &'a str,
+pub(crate) struct Page {
+    pub(super) title: String,
     /// What comes before the plots.
     pub(super) blocks: Vec<Block>,
     pub(super) plots: Vec<Plot>,
@@ -22,7 +23,7 @@ pub(super) struct Page<'a> {
     pub(super) scenario: Option<String>,
 }
 
-impl Page<'_> {
+impl Page {
     /// Writes the page, and each plot as a file of its own too.
     pub(super) fn write(&self, files: &mut StagedResult) -> Result<()> {
         for plot in &self.plots {
@@ -31,11 +32,18 @@ impl Page<'_> {
         files.write_text("report.html", &self.to_html())
     }
 
-    /// Users' text is escaped here, and in the plots by plotters.
     fn to_html(&self) -> String {
-        let title = encode_text(self.title);
+        let title = encode_text(&self.title);
+        let body = self.to_fragment();
+        format!("{HEAD}\n<style>{BODY_STYLE}</style>\n<title>{title}</title>\n{body}</html>\n")
+    }
+
+    /// As part of another page, such as a notebook, which its style leaves alone. Users' text is escaped here, and in
+    /// the plots by plotters.
+    pub(crate) fn to_fragment(&self) -> String {
+        let title = encode_text(&self.title);
         let mut html =
-            format!("{HEAD}\n<style>\n{STYLE}</style>\n<title>{title}</title>\n<h1>{title}</h1>\n");
+            format!("<div class=\"twinfer\">\n<style>\n{STYLE}</style>\n<h1>{title}</h1>\n");
         html += &to_html(&self.blocks);
         let charts: String = self
             .plots
@@ -49,6 +57,6 @@ impl Page<'_> {
             html +=
                 &format!("<details><summary>Scenario</summary><pre>{scenario}</pre></details>\n");
         }
-        html + "</html>\n"
+        html + "</div>\n"
     }
 }

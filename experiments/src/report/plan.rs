@@ -2,12 +2,15 @@
 
 use serde_json::{Value, json};
 use twinfer_model::{Bytes, MemoryPlan, Parameters, WeightBytes};
-use twinfer_scheduler::StateLayout;
+use twinfer_scheduler::{Role, StateLayout};
 
-use super::memory::memory_parts;
-use super::output::{Report, table};
+use super::blocks::{Block, to_text};
+use super::memory::{memory_parts, memory_plot};
+use super::output::Report;
+use super::page::Page;
 use super::run::write_scenario;
 use super::summary::describe_fit;
+use super::table::Table;
 use crate::error::Result;
 use crate::metrics::FORMAT;
 use crate::out_dir::{OutDir, ResultKind, StagedResult};
@@ -26,25 +29,53 @@ pub fn plan(deployment: &Deployment, out: Option<&OutDir>) -> Result<Report> {
     let parameters = scenario.model().parameters();
     json["parameters"] = parameters.total.into();
     json["active_parameters"] = parameters.active.into();
-    let mut lines = vec![scenario.title(), describe_parameters(parameters)];
-    for group in &deployment.groups {
-        if deployment.groups.len() > 1 {
-            let section = group.settings.section();
-            json[section] = group_json(group, lengths);
-            lines.push(format!("\n[{section}]"));
+    if deployment.groups.len() > 1 {
+        for group in &deployment.groups {
+            json[group.settings.section()] = group_json(group, lengths);
         }
-        lines.push(budget_table(&group.memory));
-        lines.push(describe_graphs(&group.memory));
-        lines.push(describe_pool(&group.memory));
-        lines.extend(describe_lower_tiers(&group.memory));
-        lines.push(describe_fit(group.request_fit(lengths)));
     }
     if let Some(out) = out {
         let mut files = StagedResult::new(out, ResultKind::Plan);
         write_scenario(scenario, &mut files)?;
         files.commit(&json)?;
     }
-    Ok(Report::new(json, lines.join("\n")))
+    let text = to_text(&describe(deployment, lengths));
+    Ok(Report::new(json, format!("{}\n{text}", scenario.title())))
+}
+
+pub(crate) fn plan_page(deployment: &Deployment) -> Result<Page> {
+    let scenario = &deployment.scenario;
+    let mut plots = Vec::new();
+    for group in &deployment.groups {
+        let title = match group.settings.role {
+            Role::Combined => "Memory of one GPU".into(),
+            _ => format!("Memory of one {} GPU", group.settings.section()),
+        };
+        plots.push(memory_plot(&group.memory, "memory", &title)?);
+    }
+    Ok(Page {
+        title: scenario.title(),
+        blocks: describe(deployment, Workload::new(scenario)?.mean_lengths()),
+        plots,
+        scenario: Some(scenario.to_toml()?),
+    })
+}
+
+fn describe(deployment: &Deployment, lengths: MeanLengths) -> Vec<Block> {
+    let mut blocks = vec![describe_parameters(deployment.scenario.model().parameters()).into()];
+    for group in &deployment.groups {
+        if deployment.groups.len() > 1 {
+            blocks.push(String::new().into());
+            blocks.push(format!("[{}]", group.settings.section()).into());
+        }
+        blocks.push(budget_table(&group.memory).into());
+        blocks.push(describe_graphs(&group.memory).into());
+        blocks.push(describe_pool(&group.memory).into());
+        blocks.push(describe_vllms_log(&group.memory).into());
+        blocks.extend(describe_lower_tiers(&group.memory).map(Block::Sentence));
+        blocks.push(describe_fit(group.request_fit(lengths)).into());
+    }
+    blocks
 }
 
 fn group_json(group: &GroupPlan, lengths: MeanLengths) -> Value {
@@ -151,7 +182,7 @@ fn describe_parameters(Parameters { total, active, .. }: Parameters) -> String {
     format!("{all}, of which {:.2}B are active.", billions(active))
 }
 
-fn budget_table(plan: &MemoryPlan) -> String {
+fn budget_table(plan: &MemoryPlan) -> Table {
     let total = plan.budget.total;
     let row = |name: String, bytes: Bytes| {
         let percent = 100.0 * bytes.gib() / total.gib();
@@ -167,7 +198,7 @@ fn budget_table(plan: &MemoryPlan) -> String {
         rows.push(row(format!("{indent}{}", part.name), part.bytes));
     }
     rows.push(row("Total".into(), total));
-    table(&["One GPU", "GiB", "share"], 1, rows)
+    Table::new(&["One GPU", "GiB", "share"], 1, rows)
 }
 
 fn describe_graphs(plan: &MemoryPlan) -> String {
@@ -199,13 +230,16 @@ fn describe_pool(plan: &MemoryPlan) -> String {
         _ => String::new(),
     };
     format!(
-        "The pool has {} blocks of {} tokens ({} each).{states}\n\
-         As vLLM logs it: {} tokens, and a concurrency of {:.2} at max_model_len {}.",
-        config.num_blocks,
-        config.block_size,
-        plan.block_bytes,
+        "The pool has {} blocks of {} tokens ({} each).{states}",
+        config.num_blocks, config.block_size, plan.block_bytes
+    )
+}
+
+fn describe_vllms_log(plan: &MemoryPlan) -> String {
+    format!(
+        "As vLLM logs it: {} tokens, and a concurrency of {:.2} at max_model_len {}.",
         plan.kv_cache_tokens(),
         plan.max_concurrency(),
-        config.max_model_len
+        plan.scheduler.max_model_len
     )
 }

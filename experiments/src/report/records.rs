@@ -5,60 +5,89 @@ use std::io::{self, Write};
 use serde::Serialize;
 use twinfer_scheduler::{Nanos, RequestRecord};
 
+use super::rows::{Cell, Rows};
 use crate::error::Result;
 use crate::input::with_formula_guard;
 use crate::metrics::{Run, SentRequest, StepRow, describe_ending};
 use crate::out_dir::StagedResult;
 use crate::scenario::Scenario;
+use crate::supervision::cancellation_point;
 use crate::workload::{images_cell, prefix_cell};
 
-/// What became of a request, and all that it takes to send it again, so that the file is also a trace.
-#[derive(Default, Serialize)]
-struct RequestLine {
-    id: u64,
-    arrival_s: f64,
-    input_len: u32,
-    output_len: u32,
-    priority: i32,
-    ttft_ms: Option<f64>,
-    tpot_ms: Option<f64>,
-    e2el_ms: f64,
-    cached_tokens: u32,
-    preemptions: u32,
-    ending: String,
-    class: Option<String>,
-    conversation: Option<u64>,
-    turn: Option<u32>,
-    is_warmup: bool,
+/// A struct whose fields are the columns of a table.
+trait Line: Serialize {
+    const NAMES: &[&str];
 
-    // What only a twin knows.
-    worker: Option<u32>,
-    prefill_worker: Option<u32>,
-    queue_ms: Option<f64>,
-    prefill_ms: Option<f64>,
-    decode_ms: Option<f64>,
-    preempted_ms: Option<f64>,
-    transfer_ms: Option<f64>,
-    miss_reason: Option<&'static str>,
-    evicted_tokens: Option<u32>,
-    other_worker_tokens: Option<u32>,
-    no_state_tokens: Option<u32>,
+    fn into_cells(self) -> Vec<Cell>;
+}
 
-    // What its client sent, where that does not follow from the above.
-    requested_output_len: Option<u32>,
-    max_tokens: Option<u32>,
-    predicted_output_len: Option<u32>,
-    timeout_s: Option<f64>,
-    parent: Option<u64>,
-    think_time_s: Option<f64>,
-    prefix_pieces: Option<String>,
-    image_places: Option<String>,
+/// Declares a [`Line`].
+macro_rules! table_line {
+    ($(#[$doc:meta])* struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* }) => {
+        $(#[$doc])*
+        #[derive(Default, Serialize)]
+        struct $name {
+            $($(#[$field_doc])* $field: $type,)*
+        }
 
-    // What was copied for it, which only a twin knows.
-    loaded_tokens: Option<u32>,
-    storage_tokens: Option<u32>,
-    swaps: Option<u32>,
-    migrations: Option<u32>,
+        impl Line for $name {
+            const NAMES: &[&str] = &[$(stringify!($field)),*];
+
+            fn into_cells(self) -> Vec<Cell> {
+                vec![$(self.$field.into()),*]
+            }
+        }
+    };
+}
+
+table_line! {
+    /// What became of a request, and all that it takes to send it again, so that the file is also a trace.
+    struct RequestLine {
+        id: u64,
+        arrival_s: f64,
+        input_len: u32,
+        output_len: u32,
+        priority: i32,
+        ttft_ms: Option<f64>,
+        tpot_ms: Option<f64>,
+        e2el_ms: f64,
+        cached_tokens: u32,
+        preemptions: u32,
+        ending: String,
+        class: Option<String>,
+        conversation: Option<u64>,
+        turn: Option<u32>,
+        is_warmup: bool,
+
+        // What only a twin knows.
+        worker: Option<u32>,
+        prefill_worker: Option<u32>,
+        queue_ms: Option<f64>,
+        prefill_ms: Option<f64>,
+        decode_ms: Option<f64>,
+        preempted_ms: Option<f64>,
+        transfer_ms: Option<f64>,
+        miss_reason: Option<&'static str>,
+        evicted_tokens: Option<u32>,
+        other_worker_tokens: Option<u32>,
+        no_state_tokens: Option<u32>,
+
+        // What its client sent, where that does not follow from the above.
+        requested_output_len: Option<u32>,
+        max_tokens: Option<u32>,
+        predicted_output_len: Option<u32>,
+        timeout_s: Option<f64>,
+        parent: Option<u64>,
+        think_time_s: Option<f64>,
+        prefix_pieces: Option<String>,
+        image_places: Option<String>,
+
+        // What was copied for it, which only a twin knows.
+        loaded_tokens: Option<u32>,
+        storage_tokens: Option<u32>,
+        swaps: Option<u32>,
+        migrations: Option<u32>,
+    }
 }
 
 impl RequestLine {
@@ -75,7 +104,7 @@ impl RequestLine {
             cached_tokens: request.cached_tokens,
             preemptions: request.preemptions,
             ending: describe_ending(&request.ending),
-            class: request.class.as_deref().map(with_formula_guard),
+            class: request.class.as_deref().map(String::from),
             conversation: request.turn.map(|turn| turn.conversation),
             turn: request.turn.map(|turn| turn.number),
             is_warmup: request.arrival < warmup,
@@ -136,35 +165,36 @@ impl RequestLine {
     }
 }
 
-#[derive(Default, Serialize)]
-struct StepLine {
-    worker: usize,
-    start_s: f64,
-    end_s: f64,
-    /// What the simulator priced it at, or the engine took.
-    price_ms: f64,
-    decodes: u32,
-    decode_tokens: u32,
-    decode_context: u64,
-    prefills: u32,
-    prefill_tokens: u32,
-    prefill_context: u64,
-    running: u32,
-    waiting: u32,
-    used_blocks: u32,
-    free_blocks: u32,
-    pool_use: f64,
-    cached_blocks: u32,
-    cached_state_blocks: u32,
-    host_blocks: u32,
-    swapped_blocks: u32,
-    storage_blocks: u32,
+table_line! {
+    struct StepLine {
+        worker: u32,
+        start_s: f64,
+        end_s: f64,
+        /// What the simulator priced it at, or the engine took.
+        price_ms: f64,
+        decodes: u32,
+        decode_tokens: u32,
+        decode_context: u64,
+        prefills: u32,
+        prefill_tokens: u32,
+        prefill_context: u64,
+        running: u32,
+        waiting: u32,
+        used_blocks: u32,
+        free_blocks: u32,
+        pool_use: f64,
+        cached_blocks: u32,
+        cached_state_blocks: u32,
+        host_blocks: u32,
+        swapped_blocks: u32,
+        storage_blocks: u32,
+    }
 }
 
 impl From<&StepRow> for StepLine {
     fn from(step: &StepRow) -> Self {
         Self {
-            worker: step.worker,
+            worker: step.worker as u32,
             start_s: step.start.secs(),
             end_s: step.end.secs(),
             price_ms: (step.end - step.start).millis(),
@@ -188,11 +218,7 @@ impl From<&StepRow> for StepLine {
     }
 }
 
-pub(super) fn write_requests(
-    scenario: &Scenario,
-    run: &Run,
-    files: &mut StagedResult,
-) -> Result<()> {
+fn request_lines(scenario: &Scenario, run: &Run) -> impl Iterator<Item = RequestLine> {
     let line = |(index, request): (usize, &RequestRecord)| {
         let mut line = RequestLine::new(request, scenario.warmup_of(request.class.as_deref()));
         if run.summary.mean_queue_ms.is_some() {
@@ -208,9 +234,19 @@ pub(super) fn write_requests(
         }
         line
     };
-    files.write("requests.csv", |file| {
-        write_lines(run.requests.iter().enumerate().map(line), file)
-    })
+    run.requests.iter().enumerate().map(line)
+}
+
+pub(super) fn write_requests(
+    scenario: &Scenario,
+    run: &Run,
+    files: &mut StagedResult,
+) -> Result<()> {
+    let lines = request_lines(scenario, run).map(|line| RequestLine {
+        class: line.class.as_deref().map(with_formula_guard),
+        ..line
+    });
+    files.write("requests.csv", |file| write_lines(lines, file))
 }
 
 pub(super) fn write_steps(run: &Run, files: &mut StagedResult) -> Result<()> {
@@ -219,22 +255,34 @@ pub(super) fn write_steps(run: &Run, files: &mut StagedResult) -> Result<()> {
     })
 }
 
-/// The header is the names of the fields, also when there are no lines.
-fn write_lines<Line: Serialize + Default>(
-    lines: impl Iterator<Item = Line>,
-    file: &mut dyn Write,
-) -> io::Result<()> {
+/// Those of `requests.csv`.
+pub(crate) fn request_rows<'a>(scenario: &'a Scenario, run: &'a Run) -> Rows<'a> {
+    rows(request_lines(scenario, run))
+}
+
+/// Those of `steps.csv`.
+pub(crate) fn step_rows(run: &Run) -> Rows<'_> {
+    if run.has_lost_steps() {
+        tracing::warn!("only the first {} steps were kept", run.steps.len());
+    }
+    rows(run.steps.iter().map(StepLine::from))
+}
+
+fn rows<'a, L: Line + 'a>(lines: impl Iterator<Item = L> + 'a) -> Rows<'a> {
+    Rows {
+        names: L::NAMES.iter().map(|&name| name.into()).collect(),
+        rows: Box::new(lines.map(L::into_cells)),
+    }
+}
+
+/// There is a header also when there are no lines.
+fn write_lines<L: Line>(lines: impl Iterator<Item = L>, file: &mut dyn Write) -> io::Result<()> {
     let mut csv = csv::WriterBuilder::new()
         .has_headers(false)
         .from_writer(file);
-    let fields = serde_json::to_value(Line::default())?;
-    csv.write_record(
-        fields
-            .as_object()
-            .into_iter()
-            .flat_map(|fields| fields.keys()),
-    )?;
+    csv.write_record(L::NAMES)?;
     for line in lines {
+        cancellation_point();
         csv.serialize(line)?;
     }
     csv.flush()

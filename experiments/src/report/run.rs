@@ -19,13 +19,16 @@ use crate::terminal::printable_line;
 pub fn simulation(scenario: &Scenario, run: &Run, out: Option<&OutDir>) -> Result<Report> {
     let mut json = run.summary.to_json();
     json["kind"] = "simulated".into();
-    let title = format!("Simulated: {}", scenario.title());
-    let account = Account::new(title, scenario, run);
+    let account = Account::of_simulation(scenario, run);
     if let Some(out) = out {
         let plots = run_plots::all(&scenario.deploy()?, run)?;
         account.stage(plots, out)?.commit(&json)?;
     }
     Ok(Report::new(json, account.to_text()))
+}
+
+pub(crate) fn simulation_page(scenario: &Scenario, run: &Run) -> Result<Page> {
+    Account::of_simulation(scenario, run).page(run_plots::all(&scenario.deploy()?, run)?)
 }
 
 /// What there is to say of one run.
@@ -48,6 +51,19 @@ impl<'a> Account<'a> {
         }
     }
 
+    fn of_simulation(scenario: &'a Scenario, run: &'a Run) -> Self {
+        Self::new(format!("Simulated: {}", scenario.title()), scenario, run)
+    }
+
+    pub(super) fn page(&self, plots: Vec<Plot>) -> Result<Page> {
+        Ok(Page {
+            title: self.title.clone(),
+            blocks: [&self.answer[..], &self.details].concat(),
+            plots,
+            scenario: Some(self.scenario.to_toml()?),
+        })
+    }
+
     pub(super) fn to_text(&self) -> String {
         format!(
             "{}\n{}\n\n{}",
@@ -67,17 +83,11 @@ impl<'a> Account<'a> {
         let run = self.run;
         let mut files = StagedResult::new(out, ResultKind::Run);
         write_scenario(self.scenario, &mut files)?;
-        let page = Page {
-            title: &self.title,
-            blocks: [&self.answer[..], &self.details].concat(),
-            plots,
-            scenario: Some(self.scenario.to_toml()?),
-        };
-        page.write(&mut files)?;
+        self.page(plots)?.write(&mut files)?;
         write_requests(self.scenario, run, &mut files)?;
         // A server's client sees no workers.
         if run.summary.roles().len() > 0 {
-            if run.steps.len() == Run::MAX_STEPS || run.summary.steps > run.steps.len() as u64 {
+            if run.has_lost_steps() {
                 tracing::warn!(
                     "steps.csv and the timeline have only the first {} steps",
                     run.steps.len()

@@ -6,7 +6,7 @@ use twinfer_scheduler::RequestRecord;
 use super::cache_plots;
 use super::charts::{Chart, MAX_SERIES, Plot, SeriesStyle, parts_of_whole};
 use super::group_steps::GroupSteps;
-use super::memory::memory_parts;
+use super::memory::memory_plot;
 use crate::error::Result;
 use crate::metrics::{RoleSummary, Run};
 use crate::scenario::{Deployment, Scenario, Slo};
@@ -153,12 +153,11 @@ fn load(group: &GroupSteps) -> Result<Plot> {
 }
 
 fn memory(plan: &MemoryPlan, group: &GroupSteps) -> Result<Plot> {
-    let parts = memory_parts(plan).filter(|part| !part.is_within_weights);
-    let parts: Vec<_> = parts
-        .map(|part| (part.name.into(), part.bytes.gib()))
-        .collect();
-    let title = group.title("Memory of one GPU");
-    parts_of_whole(&group.file_name("memory"), &title, "GiB", &parts)
+    memory_plot(
+        plan,
+        &group.file_name("memory"),
+        &group.title("Memory of one GPU"),
+    )
 }
 
 fn step_time(role: &RoleSummary, group: &GroupSteps) -> Result<Plot> {

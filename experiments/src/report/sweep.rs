@@ -25,42 +25,82 @@ const MAX_SHOWN: usize = 12;
 /// A sweep's points, and the winner with its launch commands. Its files are `sweep.json`, `points.csv`, plots and a
 /// page.
 pub fn sweep(sweep: &SweepResult, out: Option<&OutDir>) -> Result<Report> {
-    let labeller = Labeller::new(sweep);
-    let mut title = "Simulated sweep".to_owned();
     let points = points_json(sweep);
     let mut json = json!({"format": FORMAT, "kind": "simulated", "points": points, "pruned": sweep.pruned, "winner": null});
-    let mut winner = Vec::new();
     if let Some(index) = sweep.winner_index() {
-        let scenario = sweep.scenario(&sweep.points[index])?;
-        title += &format!(
-            ": {} on {}",
-            scenario.model_name(),
-            scenario.profile().device.name
-        );
-        winner = describe_winner(sweep, index, &scenario, &labeller);
-        json["winner"] = winner_json(sweep, index, &scenario);
+        json["winner"] = winner_json(sweep, index, &sweep.scenario(&sweep.points[index])?);
     }
-    let differences = paired_differences(sweep, &labeller);
-    let points_blocks = describe_points(sweep, &labeller);
-    let notes = notes(sweep, &labeller);
-
-    // A terminal shows its last lines, and a page its first.
-    let text = to_text(&[&points_blocks[..], &differences, &notes, &winner].concat());
+    let account = SweepAccount::new(sweep)?;
+    let text = account.to_text();
     if let Some(out) = out {
         let mut files = StagedResult::new(out, ResultKind::Sweep);
         files.write("points.csv", |file| write_csv(&sweep.points, &points, file))?;
-        let mut plots = sweep_curves::all(sweep, &labeller)?;
-        plots.push(sweep_plots::front(sweep, &labeller)?);
-        let page = Page {
-            title: &title,
-            blocks: [differences, winner, points_blocks, notes].concat(),
-            plots,
-            scenario: Some(sweep.base.document.sections().to_string()),
-        };
-        page.write(&mut files)?;
+        account.into_page()?.write(&mut files)?;
         files.commit(&json)?;
     }
-    Ok(Report::new(json, format!("{title}\n{text}")))
+    Ok(Report::new(json, text))
+}
+
+pub(crate) fn sweep_page(sweep: &SweepResult) -> Result<Page> {
+    SweepAccount::new(sweep)?.into_page()
+}
+
+/// What there is to say of a sweep. A terminal shows its last lines, and a page its first, so their orders differ.
+struct SweepAccount<'a> {
+    sweep: &'a SweepResult,
+    labeller: Labeller<'a>,
+    title: String,
+    points: Vec<Block>,
+    differences: Vec<Block>,
+    notes: Vec<Block>,
+    winner: Vec<Block>,
+}
+
+impl<'a> SweepAccount<'a> {
+    fn new(sweep: &'a SweepResult) -> Result<Self> {
+        let labeller = Labeller::new(sweep);
+        let mut title = "Simulated sweep".to_owned();
+        let mut winner = Vec::new();
+        if let Some(index) = sweep.winner_index() {
+            let scenario = sweep.scenario(&sweep.points[index])?;
+            title += &format!(
+                ": {} on {}",
+                scenario.model_name(),
+                scenario.profile().device.name
+            );
+            winner = describe_winner(sweep, index, &scenario, &labeller);
+        }
+        Ok(Self {
+            sweep,
+            title,
+            points: describe_points(sweep, &labeller),
+            differences: paired_differences(sweep, &labeller),
+            notes: notes(sweep, &labeller),
+            winner,
+            labeller,
+        })
+    }
+
+    fn to_text(&self) -> String {
+        let blocks = [
+            &self.points[..],
+            &self.differences,
+            &self.notes,
+            &self.winner,
+        ];
+        format!("{}\n{}", self.title, to_text(&blocks.concat()))
+    }
+
+    fn into_page(self) -> Result<Page> {
+        let mut plots = sweep_curves::all(self.sweep, &self.labeller)?;
+        plots.push(sweep_plots::front(self.sweep, &self.labeller)?);
+        Ok(Page {
+            title: self.title,
+            blocks: [self.differences, self.winner, self.points, self.notes].concat(),
+            plots,
+            scenario: Some(self.sweep.base.document.sections().to_string()),
+        })
+    }
 }
 
 /// One shard of a sweep. Its JSON has the shard's own points.

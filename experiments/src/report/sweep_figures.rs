@@ -1,10 +1,11 @@
-//! A sweep's figures as JSON, and as `points.csv`.
+//! A sweep's figures as JSON, as `points.csv`, and as rows.
 
 use std::io::{self, Write};
 
 use indexmap::IndexSet;
 use serde_json::{Map, Value, json};
 
+use super::rows::{Cell, Rows, flattened};
 use super::sweep_labels::{all_keys, setting_text};
 use crate::input::with_formula_guard;
 use crate::sweep::{Estimate, Point, PointResult, SweepResult};
@@ -147,39 +148,34 @@ fn mean_over_seeds(values: &[&Value]) -> Value {
     }
 }
 
-/// An object's values under dotted keys, such as `classes.chat.p99_ttft_ms`.
-fn flattened(object: &Value) -> Map<String, Value> {
-    let mut flat = Map::new();
-    for (key, value) in object.as_object().into_iter().flatten() {
-        if value.is_object() {
-            flat.extend(
-                flattened(value)
-                    .into_iter()
-                    .map(|(inner, value)| (format!("{key}.{inner}"), value)),
-            );
-        } else if key != "format" {
-            flat.insert(key.clone(), value.clone());
-        }
+/// The columns that follow the settings: the first ones, then all of the summary's others, their intervals, and the
+/// paired differences.
+fn figure_keys(points_json: &[Value]) -> IndexSet<String> {
+    let mut keys: IndexSet<String> = SUMMARY_COLUMNS
+        .into_iter()
+        .chain(POINT_COLUMNS)
+        .map(String::from)
+        .collect();
+    for cells in [summary_cells, statistics_cells] {
+        keys.extend(points_json.iter().flat_map(cells).map(|(key, _)| key));
     }
-    flat
+    keys
 }
 
-/// After its first columns come all of the summary's others, their intervals, and the paired differences.
+fn figures(point: &Value) -> Map<String, Value> {
+    let mut figures = summary_cells(point);
+    figures.extend(statistics_cells(point));
+    figures.extend(POINT_COLUMNS.map(|key| (key.into(), point[key].clone())));
+    figures
+}
+
 pub(super) fn write_csv(
     points: &[Point],
     points_json: &[Value],
     file: &mut dyn Write,
 ) -> io::Result<()> {
     let setting_keys = all_keys(points);
-    let mut figure_keys: IndexSet<String> = SUMMARY_COLUMNS
-        .into_iter()
-        .chain(POINT_COLUMNS)
-        .map(String::from)
-        .collect();
-    for cells in [summary_cells, statistics_cells] {
-        figure_keys.extend(points_json.iter().flat_map(cells).map(|(key, _)| key));
-    }
-
+    let figure_keys = figure_keys(points_json);
     let mut csv = csv::Writer::from_writer(file);
     let header = setting_keys
         .iter()
@@ -187,9 +183,7 @@ pub(super) fn write_csv(
         .chain(figure_keys.iter().map(String::as_str));
     csv.write_record(header.map(with_formula_guard))?;
     for (point, json) in points.iter().zip(points_json) {
-        let mut figures = summary_cells(json);
-        figures.extend(statistics_cells(json));
-        figures.extend(POINT_COLUMNS.map(|key| (key.into(), json[key].clone())));
+        let figures = figures(json);
         let mut cells: Vec<String> = setting_keys
             .iter()
             .map(|key| setting_text(point, key))
@@ -198,6 +192,35 @@ pub(super) fn write_csv(
         csv.write_record(cells.iter().map(|text| with_formula_guard(text)))?;
     }
     csv.flush()
+}
+
+/// Those of `points.csv`.
+pub(crate) fn point_rows(sweep: &SweepResult) -> Rows<'static> {
+    let points_json = points_json(sweep);
+    let setting_keys = all_keys(&sweep.points);
+    let figure_keys = figure_keys(&points_json);
+    let mut rows = Vec::new();
+    for (point, json) in sweep.points.iter().zip(&points_json) {
+        let figures = figures(json);
+        let mut row = Vec::from_iter(setting_keys.iter().map(|key| setting_cell(point, key)));
+        row.extend(figure_keys.iter().map(|key| Cell::from(figures.get(key))));
+        rows.push(row);
+    }
+    let names = setting_keys
+        .into_iter()
+        .map(String::from)
+        .chain(figure_keys);
+    Rows::unified(names.collect(), rows)
+}
+
+fn setting_cell(point: &Point, key: &str) -> Cell {
+    match point.settings.get(key) {
+        None => Cell::Empty,
+        Some(&toml::Value::Boolean(flag)) => Cell::Flag(flag),
+        Some(&toml::Value::Integer(number)) => Cell::Signed(number),
+        Some(&toml::Value::Float(number)) => Cell::Float(number),
+        Some(_) => Cell::Text(setting_text(point, key)),
+    }
 }
 
 fn summary_cells(point: &Value) -> Map<String, Value> {

@@ -8,6 +8,7 @@ use super::blocks::{Block, to_text};
 use super::charts::{Chart, Plot, Scale, SeriesStyle};
 use super::output::{Report, percent};
 use super::page::Page;
+use super::rows::Rows;
 use super::table::Table;
 use crate::error::Result;
 use crate::metrics::{FORMAT, Grade, Stats};
@@ -25,6 +26,46 @@ const PLOTS: [(Metric, &str, &str); 3] = [
 /// The errors by group, and the worst rows. Its files are `validation.json`, plots and a page.
 pub fn validation(validation: &Validation, out: Option<&OutDir>) -> Result<Report> {
     let title = &title(validation.basis);
+    let groups = validation.groups();
+    let text = to_text(&describe_errors(validation));
+
+    let groups: Map<String, Value> = groups
+        .iter()
+        .map(|group| (group.name.clone(), group_json(group)))
+        .collect();
+    let rows: Vec<Value> = validation.rows.iter().map(row_json).collect();
+    let unknown = validation.unknown_labels.iter();
+    let unknown: Vec<Value> = unknown
+        .map(|each| json!({"column": each.column, "label": each.label, "rows": each.rows}))
+        .collect();
+    let json = json!({"format": FORMAT, "groups": groups, "unknown_labels": unknown, "rows": rows});
+    let Some(out) = out else {
+        return Ok(Report::new(
+            json,
+            format!("{title}\n{text}\nAdd --out DIR for plots."),
+        ));
+    };
+    let mut files = StagedResult::new(out, ResultKind::Validation);
+    validation_page(validation)?.write(&mut files)?;
+    files.commit(&json)?;
+    Ok(Report::new(json, format!("{title}\n{text}")))
+}
+
+pub(crate) fn validation_page(validation: &Validation) -> Result<Page> {
+    Ok(Page {
+        title: title(validation.basis),
+        blocks: describe_errors(validation),
+        scenario: None,
+        plots: plots(validation)?,
+    })
+}
+
+/// The `rows` of the JSON, with a column for each dotted key.
+pub(crate) fn validation_rows(validation: &Validation) -> Rows<'static> {
+    Rows::of_objects(&Vec::from_iter(validation.rows.iter().map(row_json)))
+}
+
+fn describe_errors(validation: &Validation) -> Vec<Block> {
     let groups = validation.groups();
     let mut metrics = Metric::ALL.to_vec();
     metrics.retain(|&metric| {
@@ -48,34 +89,7 @@ pub fn validation(validation: &Validation, out: Option<&OutDir>) -> Result<Repor
             .map(Block::Sentence),
     );
     blocks.extend(notes(&validation.rows).into_iter().map(Block::Sentence));
-    let text = to_text(&blocks);
-
-    let groups: Map<String, Value> = groups
-        .iter()
-        .map(|group| (group.name.clone(), group_json(group)))
-        .collect();
-    let rows: Vec<Value> = validation.rows.iter().map(row_json).collect();
-    let unknown = validation.unknown_labels.iter();
-    let unknown: Vec<Value> = unknown
-        .map(|each| json!({"column": each.column, "label": each.label, "rows": each.rows}))
-        .collect();
-    let json = json!({"format": FORMAT, "groups": groups, "unknown_labels": unknown, "rows": rows});
-    let Some(out) = out else {
-        return Ok(Report::new(
-            json,
-            format!("{title}\n{text}\nAdd --out DIR for plots."),
-        ));
-    };
-    let page = Page {
-        title,
-        blocks,
-        scenario: None,
-        plots: plots(validation)?,
-    };
-    let mut files = StagedResult::new(out, ResultKind::Validation);
-    page.write(&mut files)?;
-    files.commit(&json)?;
-    Ok(Report::new(json, format!("{title}\n{text}")))
+    blocks
 }
 
 fn title(basis: Basis) -> String {

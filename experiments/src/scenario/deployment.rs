@@ -68,6 +68,16 @@ impl Deployment {
         slowed
     }
 
+    /// The prefill workers alone, as if they served whole requests.
+    pub(crate) fn without_decode_workers(mut self) -> Self {
+        self.scenario.groups.truncate(1);
+        self.scenario.groups[0].role = Role::Combined;
+        self.groups.truncate(1);
+        self.groups[0].settings.role = Role::Combined;
+        self.groups[0].memory.scheduler.role = Role::Combined;
+        self
+    }
+
     pub(crate) fn log_warnings(&self) {
         for warning in self.warnings() {
             tracing::warn!("{warning}");

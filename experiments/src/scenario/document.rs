@@ -3,11 +3,14 @@
 use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
 use super::workload::{FILE_KEYS, SYNTHETIC_KEYS, displaced_by};
 use crate::error::{Error, Locate, Result};
-use crate::input::{Inputs, MAX_SETTINGS_MIB, plain_key, read_text, suggest};
+use crate::input::{
+    Inputs, MAX_SETTINGS_MIB, class_name_from, names_a_class, plain_key, read_text, suggest,
+};
 use crate::out_dir::PROFILE_FILE;
 
 macro_rules! built_in {
@@ -40,6 +43,8 @@ pub(super) const BUILT_IN: &[(&str, &str)] = &built_in![
 
 /// Keys whose value is a built-in name or a path.
 const NAME_OR_PATH_KEYS: [&str; 2] = ["model.name", "hardware.gpu"];
+/// The endings of the keys whose value may name a class in a file.
+const CLASS_KEYS: [&str; 3] = [".policy", ".router", ".eviction"];
 /// Sections whose keys and values belong to the user's own code, and so keep their spelling.
 const PARAMETER_SECTIONS: [&str; 5] = [
     "policy",
@@ -80,7 +85,7 @@ pub(crate) struct Document {
 
 /// The policies, routers and eviction policies of all the points of a sweep, which share one table of parameters for
 /// each kind.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Rivals {
     pub(crate) policies: BTreeSet<String>,
     pub(crate) routers: BTreeSet<String>,
@@ -131,6 +136,16 @@ impl Document {
             }
         }
         Ok(document)
+    }
+
+    /// One with the [sections](Self::sections) of another.
+    pub(crate) fn with_sections(sections: Table, rivals: Rivals, inputs: Inputs) -> Self {
+        Self {
+            sections,
+            rivals,
+            inputs,
+            ..Self::default()
+        }
     }
 
     pub(crate) fn sections(&self) -> &Table {
@@ -197,7 +212,8 @@ impl Document {
         let dotted = format!("{section}.{key}");
         let is_verbatim = PARAMETER_SECTIONS.contains(&section.as_str())
             || NAME_OR_PATH_KEYS.contains(&dotted.as_str())
-            || is_file_key(&dotted);
+            || is_file_key(&dotted)
+            || (is_class_key(&dotted) && value.as_str().is_some_and(names_a_class));
         if let Value::String(text) = &mut value
             && !is_verbatim
         {
@@ -444,8 +460,14 @@ fn relocate_paths(sections: &mut Table, folder: &Path) {
         let path = folder.join(&*name);
         if is_file_key(key) || (is_name_or_path_key(key) && path.exists()) {
             *name = path.to_string_lossy().into_owned();
+        } else if is_class_key(key) && names_a_class(name) {
+            *name = class_name_from(folder, name);
         }
     });
+}
+
+fn is_class_key(dotted: &str) -> bool {
+    CLASS_KEYS.iter().any(|key| dotted.ends_with(key))
 }
 
 fn is_name_or_path_key(dotted: &str) -> bool {

@@ -1,20 +1,17 @@
 //! Policies, routers, eviction policies and backends by name.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::convert::identity;
-use std::fmt;
-use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
-use serde::de::value::UnitDeserializer;
-use toml::Table;
 use twinfer_scheduler::{Eviction, Policy, Router, eviction, policy, router};
 
+use super::factories::{Factories, Origin};
+use super::plugins::Plugins;
 #[cfg(feature = "engine")]
 use crate::backend::{self, Backend, BackendTable, Override, Placement, UserKernels};
-use crate::error::{Error, Result};
-use crate::input::{canonical_name, field_names, strict, suggest};
+#[cfg(feature = "engine")]
+use crate::error::Result;
 
 /// The policies, routers, eviction policies and backends that a scenario can name. It starts with the built-in ones.
 ///
@@ -41,7 +38,7 @@ use crate::input::{canonical_name, field_names, strict, suggest};
 #[derive(Clone, Debug)]
 pub struct Registry {
     pub(crate) policies: Factories<dyn Policy>,
-    pub(super) routers: Factories<dyn Router>,
+    pub(crate) routers: Factories<dyn Router>,
     pub(crate) evictions: Factories<dyn Eviction>,
     #[cfg(feature = "engine")]
     pub(crate) backends: BackendTable,
@@ -57,9 +54,9 @@ impl Registry {
     /// The built-in policies, routers, eviction policies and backends.
     pub fn new() -> Self {
         let empty = Self {
-            policies: Factories::new("policy"),
-            routers: Factories::new("router"),
-            evictions: Factories::new("eviction"),
+            policies: Factories::new("policy", Plugins::policy),
+            routers: Factories::new("router", Plugins::router),
+            evictions: Factories::new("eviction", Plugins::eviction),
             #[cfg(feature = "engine")]
             backends: BackendTable::new(),
         };
@@ -167,6 +164,18 @@ impl Registry {
         self.add_eviction(name, Origin::Closure, make)
     }
 
+    /// With what a host has under any name that the registry lacks.
+    pub(crate) fn with_plugins(mut self, plugins: Arc<dyn Plugins>) -> Self {
+        self.policies.plugins.0 = Some(plugins.clone());
+        self.routers.plugins.0 = Some(plugins.clone());
+        self.evictions.plugins.0 = Some(plugins);
+        self
+    }
+
+    pub(crate) fn plugins(&self) -> Option<&dyn Plugins> {
+        self.policies.plugins.as_deref()
+    }
+
     fn add_policy<Parameters: DeserializeOwned, P: Policy + 'static>(
         mut self,
         name: &str,
@@ -239,142 +248,5 @@ impl Registry {
     pub fn cuda_kernels(mut self, folder: impl AsRef<std::path::Path>) -> Result<Self> {
         self.backends.kernels = Some(UserKernels::read(folder.as_ref())?);
         Ok(self)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Origin {
-    /// The program and the scenario decide all that it does.
-    Type,
-    /// It may carry data that neither shows.
-    Closure,
-}
-
-type Make<T> = dyn Fn(&Table) -> Result<Box<T>> + Send + Sync;
-
-/// How to make one policy, router or eviction policy.
-struct Factory<T: ?Sized> {
-    /// The assertion keeps `App` unwind-safe, which is part of its API. A `Fn` changes nothing that it does not guard itself.
-    make: AssertUnwindSafe<Box<Make<T>>>,
-    parameter_names: &'static [&'static str],
-    /// Whether a table has all that is needed, and nothing wrong.
-    accepts: fn(&Table) -> bool,
-    origin: Origin,
-}
-
-/// The factories of one kind: policies, routers or eviction policies.
-pub(crate) struct Factories<T: ?Sized> {
-    /// The key of `[engine]` that names one, which is also the section of its parameters.
-    kind: &'static str,
-    by_name: BTreeMap<String, Arc<Factory<T>>>,
-}
-
-impl<T: ?Sized> Factories<T> {
-    fn new(kind: &'static str) -> Self {
-        let by_name = BTreeMap::new();
-        Self { kind, by_name }
-    }
-
-    fn add<Parameters: DeserializeOwned>(
-        &mut self,
-        name: &str,
-        origin: Origin,
-        make: impl Fn(Parameters) -> Box<T> + Send + Sync + 'static,
-    ) {
-        let section = self.kind;
-        let from_table = move |table: &Table| Ok(make(read_parameters(section, table)?));
-        let factory = Factory {
-            make: AssertUnwindSafe(Box::new(from_table)),
-            parameter_names: field_names::<Parameters>(),
-            accepts: |table| read_parameters::<Parameters>("", table).is_ok(),
-            origin,
-        };
-        self.by_name.insert(canonical_name(name), Arc::new(factory));
-    }
-
-    fn find(&self, name: &str) -> Result<&Factory<T>> {
-        if let Some(factory) = self.by_name.get(&canonical_name(name)) {
-            return Ok(factory);
-        }
-        let key = format!("engine.{}", self.kind);
-        let advice = suggest(name, self.by_name.keys());
-        let message = format!("{key}: there is no {} `{name}`; {advice}", self.kind);
-        Err(Error::setting(&key, message))
-    }
-
-    pub(crate) fn make(&self, name: &str, parameters: &Table) -> Result<Box<T>> {
-        (self.find(name)?.make.0)(parameters)
-    }
-
-    fn parameter_names(&self, name: &str) -> Result<&'static [&'static str]> {
-        Ok(self.find(name)?.parameter_names)
-    }
-
-    /// `given`, with those of `fallbacks` that `name` cannot do without.
-    pub(super) fn with_required(
-        &self,
-        name: &str,
-        given: Table,
-        mut fallbacks: Table,
-    ) -> Result<Table> {
-        let factory = self.find(name)?;
-        fallbacks
-            .retain(|key, _| factory.parameter_names.contains(&key) && !given.contains_key(key));
-        let mut parameters = fallbacks.clone();
-        parameters.extend(given);
-        for key in fallbacks.keys() {
-            let mut without = parameters.clone();
-            without.remove(key);
-            if (factory.accepts)(&without) {
-                parameters = without;
-            }
-        }
-        Ok(parameters)
-    }
-
-    pub(super) fn is_closure(&self, name: &str) -> bool {
-        self.find(name)
-            .is_ok_and(|factory| factory.origin == Origin::Closure)
-    }
-
-    /// The part of `parameters` that is for `name`, where other worker groups or points of a sweep use `all_names`.
-    /// A parameter that none of them has stays in, so that it is refused.
-    pub(super) fn own_parameters(
-        &self,
-        name: &str,
-        all_names: &BTreeSet<String>,
-        parameters: &Table,
-    ) -> Result<Table> {
-        let own_keys = self.parameter_names(name)?;
-        let mut own = parameters.clone();
-        for other in all_names {
-            // An unknown name is refused where it is used.
-            let other_keys = self.parameter_names(other).unwrap_or_default();
-            own.retain(|key, _| own_keys.contains(&key) || !other_keys.contains(&key));
-        }
-        Ok(own)
-    }
-}
-
-impl<T: ?Sized> Clone for Factories<T> {
-    fn clone(&self) -> Self {
-        Self {
-            kind: self.kind,
-            by_name: self.by_name.clone(),
-        }
-    }
-}
-
-impl<T: ?Sized> fmt::Debug for Factories<T> {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.debug_list().entries(self.by_name.keys()).finish()
-    }
-}
-
-/// A struct with no braces has no parameters, and serde reads it from nothing rather than from an empty table.
-fn read_parameters<T: DeserializeOwned>(section: &str, table: &Table) -> Result<T> {
-    match T::deserialize(UnitDeserializer::<serde::de::value::Error>::new()) {
-        Ok(unit) if table.is_empty() => Ok(unit),
-        _ => strict(section, table.clone()),
     }
 }

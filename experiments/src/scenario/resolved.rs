@@ -10,6 +10,7 @@ use twinfer_sim::{Host, Links, Profile, StorageLink};
 
 use super::classes::{Class, resolve_classes};
 use super::document::Document;
+use super::factories::Origin;
 use super::group::{GroupPlan, GroupSettings};
 use super::hardware::HardwareSettings;
 use super::key_check::check_document;
@@ -254,12 +255,25 @@ impl Scenario {
 
     /// Whether a closure of the user's takes part, whose data neither the scenario nor the program's file shows.
     pub(crate) fn uses_closures(&self) -> bool {
-        let uses_closure = |group: &GroupSettings| {
-            self.registry.policies.is_closure(&group.engine.policy)
-                || self.registry.routers.is_closure(&group.engine.router)
-                || self.registry.evictions.is_closure(&group.engine.eviction)
+        self.has_own_step_cost() || self.origins().any(|origin| origin != Origin::Type)
+    }
+
+    /// Whether a host's own code takes part.
+    pub(crate) fn uses_plugins(&self) -> bool {
+        self.origins().any(|origin| origin == Origin::Plugin)
+    }
+
+    /// Those of each group's policy, router and eviction policy.
+    fn origins(&self) -> impl Iterator<Item = Origin> {
+        let registry = &self.registry;
+        let of_group = |GroupSettings { engine, .. }: &GroupSettings| {
+            [
+                registry.policies.origin(&engine.policy),
+                registry.routers.origin(&engine.router),
+                registry.evictions.origin(&engine.eviction),
+            ]
         };
-        self.has_own_step_cost() || self.groups.iter().any(uses_closure)
+        self.groups.iter().flat_map(of_group).flatten()
     }
 
     /// An interval may take further simulations, which a closure would notice, so with one it must be asked for.

@@ -9,12 +9,13 @@ use twinfer_scheduler::Role;
 use twinfer_sim::Profile;
 
 use super::document::Rivals;
+use super::factories::Factories;
 use super::group::GroupSettings;
-use super::registry::{Factories, Registry};
+use super::registry::Registry;
 use super::slo::Slo;
 use super::storage::StorageSettings;
 use crate::error::{Error, Locate, Result};
-use crate::input::{strict, typed};
+use crate::input::{absolute_class_name, strict, typed};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -94,6 +95,10 @@ impl Sections {
             table.extend(own.clone());
             group.engine = strict(group.section(), table)?;
         }
+        let engine = &mut group.engine;
+        for name in [&mut engine.policy, &mut engine.router, &mut engine.eviction] {
+            *name = absolute_class_name(name);
+        }
         Ok(group)
     }
 
@@ -162,7 +167,7 @@ impl Sections {
 
 /// Gives each group its own part of the `given` table, and checks it. `choice` has the name that a group has chosen
 /// among `factories`, and the place for its parameters.
-fn assign_parameters<T: ?Sized>(
+fn assign_parameters<T: ?Sized + 'static>(
     groups: &mut [GroupSettings],
     factories: &Factories<T>,
     rivals: &BTreeSet<String>,

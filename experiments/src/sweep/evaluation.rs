@@ -1,16 +1,18 @@
 //! Evaluates a point of a sweep. A fault of its scenario makes it infeasible, and one of the machine ends the sweep.
 
 use std::any::Any;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::evaluator::{Evaluator, Purpose};
+use super::case::Purpose;
+use super::evaluator::Evaluator;
 use super::grid::Settings;
 use super::load_axis::LoadAxis;
 use super::point::{Point, PointResult};
 use super::trial::Trial;
 use crate::error::{Error, ErrorKind, Result};
 use crate::parallel;
+use crate::supervision::is_stop;
 use crate::workload::Workload;
 
 impl Evaluator {
@@ -85,7 +87,11 @@ pub(super) fn try_map<T: Sync, R: Send + Sync>(
 }
 
 fn catching_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|payload| Err(panicked(&*payload)))
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(result) => result,
+        Err(payload) if is_stop(&*payload) => resume_unwind(payload),
+        Err(payload) => Err(panicked(&*payload)),
+    }
 }
 
 fn panicked(payload: &(dyn Any + Send)) -> Error {

@@ -5,26 +5,20 @@ use std::hash::Hash;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::case::{Case, Purpose};
+use super::delegation::{Question, delegate};
 use super::grid::{Grid, Settings};
 use super::point::PointResult;
 use super::store::Store;
 use crate::error::{Error, Result};
 use crate::metrics::{Keep, Run};
+use crate::parallel;
 use crate::scenario::{Deployment, Scenario, ScenarioBuilder};
-use crate::twins::{annotate, simulate_quietly, warn_of_doubts};
+use crate::twins::{annotate, warn_of_doubts};
 use crate::workload::Workload;
 
 /// A seed is saved as a TOML integer, which has a sign.
 const SEED_MASK: u64 = i64::MAX as u64;
-
-/// What a simulation is for.
-#[derive(Clone, Copy, PartialEq, Hash)]
-pub(super) enum Purpose {
-    /// A point's figures alone, by which it is ranked.
-    Ranking,
-    /// A point's result, which gets its interval and its evidence.
-    Result,
-}
 
 /// A sweep whose settings have been checked.
 pub(super) struct Evaluator {
@@ -35,13 +29,6 @@ pub(super) struct Evaluator {
     pub(super) keep: Keep,
     /// Whether it gathers what shards have stored, and so takes even what closures had a part in.
     pub(super) is_merging: bool,
-}
-
-/// What one simulation runs.
-pub(super) struct Case {
-    pub(super) deployment: Deployment,
-    pub(super) workload: Workload,
-    lengthened_by: u32,
 }
 
 /// `base` with a point's settings.
@@ -85,11 +72,11 @@ impl Evaluator {
         times: u32,
         purpose: Purpose,
     ) -> Result<PointResult> {
-        let mut runs = Vec::new();
-        for nth in 0..self.grid.seeds {
-            let case = self.case(deployment, workload, nth, times)?;
-            runs.push(self.simulate_or_recall(&case, purpose)?);
-        }
+        let seeds = Vec::from_iter(0..self.grid.seeds);
+        let runs = parallel::map(&seeds, |&nth| {
+            self.simulate_or_recall(&self.case(deployment, workload, nth, times)?, purpose)
+        });
+        let runs = runs.into_iter().collect::<Result<Vec<Run>>>()?;
         if purpose == Purpose::Result {
             for run in &runs {
                 warn_of_doubts(&deployment.scenario, &run.summary);
@@ -114,6 +101,12 @@ impl Evaluator {
         for (nth, run) in (0..).zip(&mut result.runs) {
             let case = self.case(deployment, workload, nth, result.lengthened_by)?;
             run.summary = self.recall_or(&case, Purpose::Result, || {
+                // Only an interval takes further simulations.
+                if deployment.scenario.wants_interval()
+                    && let Some(summary) = delegate(&case, Question::Summary(Purpose::Result))
+                {
+                    return Ok(summary);
+                }
                 let mut summary = run.summary.clone();
                 annotate(&mut summary, &case.deployment, &case.workload)?;
                 Ok(summary)
@@ -132,14 +125,11 @@ impl Evaluator {
         times: u32,
     ) -> Result<Case> {
         let seed = workload.settings().seed.wrapping_add(nth.into()) & SEED_MASK;
-        let workload = workload.with_seed(seed)?;
-        let mut deployment = deployment.clone();
-        deployment.scenario.workload = workload.settings().clone();
-        Ok(Case {
-            deployment,
-            workload: workload.lengthened(times),
-            lengthened_by: times,
-        })
+        Ok(Case::new(
+            deployment.clone(),
+            &workload.with_seed(seed)?,
+            times,
+        ))
     }
 
     /// What `simulate` gives, or has given before for this case and `purpose`.
@@ -152,7 +142,7 @@ impl Evaluator {
         let Some(store) = &self.store else {
             return simulate();
         };
-        let file_name = case.file_name(store, purpose)?;
+        let file_name = file_name(store, case, purpose)?;
         // The store's names cannot tell whether a closure's data has changed.
         let may_be_stale = case.deployment.scenario.uses_closures() && !self.is_merging;
         if !may_be_stale && let Some(result) = store.read(&file_name) {
@@ -164,32 +154,23 @@ impl Evaluator {
     }
 
     fn simulate_or_recall(&self, case: &Case, purpose: Purpose) -> Result<Run> {
-        let simulate = || -> Result<Run> {
-            let mut run = simulate_quietly(&case.deployment, &case.workload, self.keep)?;
-            if purpose == Purpose::Result {
-                annotate(&mut run.summary, &case.deployment, &case.workload)?;
-            }
-            Ok(run)
-        };
-        // The store has no records, so a run that keeps them is always simulated.
-        match &self.store {
-            Some(_) if self.keep == Keep::Summary => {
-                let summary = self.recall_or(case, purpose, || Ok(simulate()?.summary))?;
-                Ok(Run::from_summary(summary))
-            }
-            Some(store) => {
-                let run = simulate()?;
-                store.write(&case.file_name(store, purpose)?, &run.summary)?;
-                Ok(run)
-            }
-            None => simulate(),
+        if self.keep == Keep::Summary {
+            let simulate = || match delegate(case, Question::Summary(purpose)) {
+                Some(summary) => Ok(summary),
+                None => Ok(case.simulate(purpose, Keep::Summary)?.summary),
+            };
+            return Ok(Run::from_summary(self.recall_or(case, purpose, simulate)?));
         }
+        // The store has no records, so a run that keeps them is always simulated.
+        let run = case.simulate(purpose, self.keep)?;
+        if let Some(store) = &self.store {
+            store.write(&file_name(store, case, purpose)?, &run.summary)?;
+        }
+        Ok(run)
     }
 }
 
-impl Case {
-    fn file_name(&self, store: &Store, purpose: impl Hash) -> Result<String> {
-        let scenario = &self.deployment.scenario;
-        store.file_name(scenario, &self.workload, (purpose, self.lengthened_by))
-    }
+fn file_name(store: &Store, case: &Case, purpose: impl Hash) -> Result<String> {
+    let scenario = &case.deployment.scenario;
+    store.file_name(scenario, &case.workload, (purpose, case.lengthened_by))
 }

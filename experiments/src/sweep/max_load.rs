@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use super::capacity::Capacity;
+use super::case::Purpose;
 use super::evaluation::ends_the_sweep;
-use super::evaluator::Purpose;
 use super::ladder::{Reach, highest_rung_taken};
 use super::load_axis::{LoadAxis, rung_of};
 use super::point::PointResult;

@@ -6,6 +6,8 @@ mod bound;
 mod builder;
 mod candidates;
 mod capacity;
+mod case;
+pub(crate) mod delegation;
 mod evaluation;
 mod evaluator;
 mod grid;

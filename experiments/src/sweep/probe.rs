@@ -17,7 +17,7 @@ const DIVERGING_SHARE: f64 = 0.25;
 const DIVERGING_WAIT: f64 = 4.0;
 
 /// When a probe stops before its end. It also does if its queue plainly diverges.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(super) struct StopRule {
     /// The share of the requests that must meet the SLO.
     pub(super) attainment: f64,

@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::input::{absolute, list_folder};
 use crate::metrics::FORMAT;
 use crate::out_dir::OutDir;
+use crate::program::Program;
 use crate::progress;
 
 /// How often a shard is submitted to Slurm before it is given up.
@@ -213,12 +214,16 @@ impl Receipts {
 
 /// The shell line with which a task of the array runs its shard.
 fn task_script(arguments: &[String], count: usize) -> Result<String> {
-    let program = std::env::current_exe().map_err(Error::external)?;
-    let program = program.to_string_lossy();
-    let words = [&*program]
-        .into_iter()
-        .chain(arguments.iter().map(String::as_str));
-    let line = shlex::try_join(words).map_err(Error::malformed)?;
+    let program = Program::current().map_err(Error::external)?;
+    let mut words = vec![program.executable.to_string_lossy()];
+    words.extend(
+        program
+            .first_arguments
+            .iter()
+            .map(|word| word.to_string_lossy()),
+    );
+    words.extend(arguments.iter().map(Into::into));
+    let line = shlex::try_join(words.iter().map(AsRef::as_ref)).map_err(Error::malformed)?;
     Ok(format!(
         "exec {line} --shard \"$SLURM_ARRAY_TASK_ID\"/{count}"
     ))

@@ -2,8 +2,6 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use twinfer_scheduler::Role;
-
 use super::bound::has_bound;
 use super::candidates::sorted_text;
 use super::evaluation::{attempt, try_map};
@@ -12,7 +10,6 @@ use super::grid::Settings;
 use super::load_axis::LoadAxis;
 use super::trial::Trial;
 use crate::error::Result;
-use crate::scenario::Deployment;
 
 /// A candidate of a search that can be deployed.
 pub(super) struct Candidate<'a> {
@@ -129,7 +126,7 @@ impl<'a> Sieve<'a> {
             workload,
             ..
         } = self.evaluator.trial(self.axis, candidate.settings)?;
-        let deployment = without_decode_workers(deployment);
+        let deployment = deployment.without_decode_workers();
         Ok(Trial::new(
             self.evaluator,
             self.axis,
@@ -137,13 +134,4 @@ impl<'a> Sieve<'a> {
             workload.prompts_only()?,
         ))
     }
-}
-
-fn without_decode_workers(mut deployment: Deployment) -> Deployment {
-    deployment.scenario.groups.truncate(1);
-    deployment.scenario.groups[0].role = Role::Combined;
-    deployment.groups.truncate(1);
-    deployment.groups[0].settings.role = Role::Combined;
-    deployment.groups[0].memory.scheduler.role = Role::Combined;
-    deployment
 }

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result};
 use crate::out_dir::OutDir;
+use crate::program::Program;
 use crate::scenario::Scenario;
 use crate::workload::Workload;
 
@@ -21,7 +22,7 @@ pub(super) struct Store {
 
 impl Store {
     pub(super) fn open(out: &OutDir) -> Result<Self> {
-        let file = std::env::current_exe().and_then(std::fs::read);
+        let file = Program::current().and_then(|program| std::fs::read(program.code));
         let file =
             file.map_err(|cause| Error::io("read", Path::new("this program's own file"), cause))?;
         let mut program = DefaultHasher::new();

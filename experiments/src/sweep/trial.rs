@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use super::bound::max_request_rate;
 use super::capacity::Taken;
+use super::delegation::{Question, delegate};
 use super::evaluator::Evaluator;
 use super::load_axis::LoadAxis;
 use super::point::mean;
@@ -150,7 +151,10 @@ impl<'a> Trial<'a> {
             let case = self
                 .evaluator
                 .case(&self.deployment, workload, nth, times)?;
-            let run = || probe(&case.deployment, &case.workload, rule);
+            let run = || match delegate(&case, Question::Probe(rule)) {
+                Some(probe) => Ok(probe),
+                None => probe(&case.deployment, &case.workload, rule),
+            };
             match self.evaluator.recall_or(&case, format!("{rule:?}"), run)? {
                 Some(probe) => probes.push(probe),
                 None => return Ok(None),

@@ -6,6 +6,7 @@ use twinfer_sim::{Simulation, TimeBreakdown, WorkerGroup};
 use crate::error::Result;
 use crate::metrics::{Collector, Keep, Run, Summary, Tallies};
 use crate::scenario::Deployment;
+use crate::supervision::cancellation_point;
 use crate::workload::Workload;
 
 /// One simulation among many, with no progress bar and no warnings.
@@ -71,7 +72,7 @@ pub(super) fn play(
     arrivals: &mut dyn Arrivals,
     observer: &mut dyn Observer,
 ) -> Result<TwinTotals> {
-    let mut simulation = new_simulation(deployment)?;
+    let mut simulation = new_simulation(deployment)?.with_cancellation_point(cancellation_point);
     if deployment.output_group().settings.engine.skip_steps && observer.can_skip() {
         simulation = simulation.skipping_steps();
     }

@@ -83,6 +83,11 @@ impl Workload {
         &self.settings
     }
 
+    /// With the [settings](Self::settings) of another that was made from the same scenario.
+    pub(crate) fn with_settings(&self, other: WorkloadSettings) -> Result<Self> {
+        self.changed(|settings| *settings = other)
+    }
+
     pub(crate) fn with_seed(&self, seed: u64) -> Result<Self> {
         self.changed(|settings| settings.seed = seed)
     }

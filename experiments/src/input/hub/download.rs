@@ -1,6 +1,6 @@
 //! Files from Hugging Face, kept in its usual cache. `HF_HOME`, `HF_ENDPOINT` and `HF_TOKEN` apply.
 
-use std::io;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -13,8 +13,10 @@ use ureq::{Agent, RequestBuilder};
 use crate::error::{Error, Locate, Result};
 use crate::out_dir::OutDir;
 use crate::progress;
+use crate::supervision::cancellation_point;
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
+const BYTES_PER_CANCELLATION_POINT: u64 = 256 << 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 const NOT_FOUND: u16 = 404;
 
@@ -150,7 +152,15 @@ impl<'a> Download<'a> {
         let repo = self.cache.model(self.id.into());
         let folder = OutDir::create(repo.pointer_path(&commit))?;
         let path = folder.write(self.file, |file| {
-            io::copy(&mut bar.wrap_read(body.as_reader()), file).map(drop)
+            let mut reader = bar.wrap_read(body.as_reader());
+            while io::copy(
+                &mut reader.by_ref().take(BYTES_PER_CANCELLATION_POINT),
+                file,
+            )? > 0
+            {
+                cancellation_point();
+            }
+            Ok(())
         })?;
         repo.create_ref(&commit)
             .map_err(|cause| Error::io("write to", self.cache.path(), cause))?;

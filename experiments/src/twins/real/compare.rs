@@ -6,6 +6,7 @@ use super::run::{MeasuredRun, measure};
 use super::setup::EngineSetup;
 use super::timing::{time_backend, warn_if_unoptimised};
 use crate::error::Result;
+use crate::input::absolute_class_name;
 use crate::metrics::{Keep, Run};
 use crate::scenario::Scenario;
 use crate::twins::options::RunOptions;
@@ -36,7 +37,7 @@ pub fn compare(scenario: &Scenario) -> Result<TwinComparison> {
 /// As [`compare`], but the real run's calls are replayed under another policy, with its default parameters.
 pub fn compare_with_replay_under(scenario: &Scenario, policy: &str) -> Result<TwinComparison> {
     // A mistake in the name is found before the run.
-    if policy != scenario.engine().policy {
+    if absolute_class_name(policy) != scenario.engine().policy {
         scenario
             .registry
             .policies

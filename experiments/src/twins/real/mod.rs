@@ -1,6 +1,7 @@
 //! All that needs the real engine, or HTTP.
 
 mod bench;
+mod cancellable;
 mod compare;
 mod endpoint;
 mod generate;

@@ -4,6 +4,7 @@ use twinfer_engine::GraphReport;
 use twinfer_model::Bytes;
 use twinfer_scheduler::Scheduler;
 
+use super::cancellable::Cancellable;
 use super::setup::{EngineSetup, StartedEngine};
 use super::timing::warn_if_unoptimised;
 use crate::error::Result;
@@ -77,7 +78,7 @@ pub(super) fn measure(mut setup: EngineSetup, options: RunOptions) -> Result<Mea
     }
     tracing::info!("running {}", deployment.scenario.title_on(&device));
     let run = playback.play(&deployment, |arrivals, observer| {
-        engine.play(arrivals, observer)?;
+        engine.play(&mut Cancellable::new(arrivals), observer)?;
         Ok(TwinTotals {
             fcfs_takeovers: engine.cluster().fcfs_takeovers(),
             breakdowns: Vec::new(),

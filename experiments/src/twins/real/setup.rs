@@ -17,6 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::input::hub;
 use crate::progress;
 use crate::scenario::{Deployment, Document, Scenario, read_config};
+use crate::supervision::Supervisor;
 
 // Off a GPU, the pool is modest and the scheduler has vLLM's defaults for a small device.
 const HOST_POOL: Bytes = Bytes(1 << 30);
@@ -279,7 +280,11 @@ impl EngineSetup {
             .workers()
             .map(|group| group.memory.budget.weights.total() * group.shard.ranks);
         let bar = progress::bar(sizes.sum::<Bytes>().0, "bytes of weights");
-        let on_loaded = |size: Bytes| bar.inc(size.0);
+        let supervisor = Supervisor::current().unwrap_or_default();
+        let on_loaded = |size: Bytes| {
+            supervisor.unwind_if_stopped();
+            bar.inc(size.0);
+        };
 
         let mut workers = Vec::new();
         let mut first_rank = 0;

@@ -12,6 +12,7 @@ use crate::backend::RankPlacement;
 use crate::error::Result;
 use crate::progress;
 use crate::scenario::Scenario;
+use crate::supervision::cancellation_point;
 
 /// No round of timings begins later than this.
 const TIME_BUDGET: Duration = Duration::from_secs(25);
@@ -82,7 +83,7 @@ fn time_one_rank(
         &group.memory,
         WeightSource::Random,
     )?;
-    Ok(runner.calibrate(budget)?)
+    Ok(runner.calibrate_with_cancellation_point(budget, cancellation_point)?)
 }
 
 /// Keeps the group that decodes, without graphs, drafts or a vision tower.

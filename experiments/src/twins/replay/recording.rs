@@ -6,7 +6,7 @@ use toml::Table;
 use twinfer_scheduler::{Decision, Difference, Recording};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::input::typed;
+use crate::input::{absolute_class_name, typed};
 use crate::scenario::Registry;
 
 const FORMAT: u32 = 1;
@@ -100,9 +100,10 @@ impl RunRecording {
         other_policy: Option<&str>,
         registry: &Registry,
     ) -> Result<Option<Mismatch>> {
+        let other_policy = other_policy.map(absolute_class_name);
         for (worker, recorded) in self.workers.iter().enumerate() {
             let policies = &registry.policies;
-            let policy = match other_policy {
+            let policy = match other_policy.as_deref() {
                 Some(name) if name != recorded.policy => policies.make(name, &Table::new())?,
                 _ => policies.make(&recorded.policy, &recorded.parameters)?,
             };
