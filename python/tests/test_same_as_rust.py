@@ -33,7 +33,7 @@ CONVERSATIONS = {
     "report.interval": False,
 }
 HYBRID = {**CONVERSATIONS, "model.name": "qwen3.5-27b", "engine.num_gpu_blocks_override": 40}
-UNEVEN = {**CROWDED, "engine.replicas": 2, "workload.request_rate": 0.8, "workload.output_len": [10, 4000]}
+UNEVEN = {**CROWDED, "engine.replicas": 2, "workload.output_len": [10, 2000]}
 SWAPPING = {**CROWDED, "engine.kv_offloading_size": 16}
 
 
