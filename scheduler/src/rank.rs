@@ -12,6 +12,8 @@ pub struct Rank {
     rounded: f64,
     /// What a large whole number has beyond that.
     remainder: i16,
+    /// What [`Rank::then`] was given, in the same form as `rounded`.
+    second: f64,
 }
 
 impl Rank {
@@ -19,12 +21,21 @@ impl Rank {
     pub const FRONT: Self = Self {
         rounded: f64::NEG_INFINITY,
         remainder: i16::MIN,
+        second: 0.0,
     };
     /// Behind everything that is in the queue now.
     pub const BACK: Self = Self {
         rounded: f64::INFINITY,
         remainder: i16::MAX,
+        second: 0.0,
     };
+
+    /// By this rank, and among equal ones by `second`, which is otherwise 0.
+    #[must_use]
+    pub fn then(self, second: f64) -> Self {
+        let second = Self::from(second).rounded;
+        Self { second, ..self }
+    }
 }
 
 impl Eq for Rank {}
@@ -32,8 +43,10 @@ impl Eq for Rank {}
 impl Ord for Rank {
     #[inline]
     fn cmp(&self, other: &Self) -> Ordering {
-        let by_float = self.rounded.total_cmp(&other.rounded);
-        by_float.then(self.remainder.cmp(&other.remainder))
+        self.rounded
+            .total_cmp(&other.rounded)
+            .then_with(|| self.remainder.cmp(&other.remainder))
+            .then_with(|| self.second.total_cmp(&other.second))
     }
 }
 
@@ -52,8 +65,11 @@ impl From<f64> for Rank {
             _ if value.is_nan() => f64::INFINITY,
             _ => value,
         };
-        let remainder = 0;
-        Self { rounded, remainder }
+        Self {
+            rounded,
+            remainder: 0,
+            second: 0.0,
+        }
     }
 }
 
@@ -62,7 +78,11 @@ impl From<i64> for Rank {
         let rounded = value as f64;
         // Floats of this size are at most 1,024 apart.
         let remainder = (i128::from(value) - rounded as i128) as i16;
-        Self { rounded, remainder }
+        Self {
+            rounded,
+            remainder,
+            second: 0.0,
+        }
     }
 }
 
@@ -148,7 +168,10 @@ mod tests {
             0.into(),
             1e-300.into(),
             2e-300.into(),
+            Rank::from(1).then(-1e30),
             1_u32.into(),
+            Rank::from(1).then(0.5),
+            Rank::from(1).then(1e30),
             (large - 1).into(),
             (large as f64).into(),
             (large + 1).into(),
