@@ -39,6 +39,8 @@ mod terminal;
 
 mod error;
 
+mod locks;
+
 mod program;
 
 mod supervision;

@@ -5,7 +5,6 @@ use std::sync::OnceLock;
 use rayon::prelude::*;
 
 use crate::supervision::Supervisor;
-pub(crate) use crate::supervision::lock;
 
 /// The result of `work` for each item, in order. Items differ greatly in cost, so a thread takes one at a time.
 pub(crate) fn map<T: Sync, R: Send + Sync>(items: &[T], work: impl Fn(&T) -> R + Sync) -> Vec<R> {

@@ -8,12 +8,14 @@ use std::cell::{Cell, RefCell};
 use std::num::NonZeroUsize;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use indexmap::IndexSet;
 use indicatif::WeakProgressBar;
 use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::locks::lock;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -195,9 +197,4 @@ fn unwind_if_current_is_stopped() {
 /// Whether what has been caught is a stop, which must be let through, and no panic.
 pub(crate) fn is_stop(payload: &(dyn Any + Send)) -> bool {
     payload.is::<Unwinding>()
-}
-
-/// A panic, as in a user's policy or backend, must not take the other threads with it.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

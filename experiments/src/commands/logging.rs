@@ -14,7 +14,7 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::parallel::lock;
+use crate::locks::lock;
 use crate::terminal::printable_line;
 
 /// The names of all the workspace's crates begin so.

@@ -19,13 +19,13 @@ pub struct Finished {
 }
 
 pub(super) enum Outcome {
-    Plan(Deployment),
-    Simulation(Scenario, Run),
+    Plan(Box<Deployment>),
+    Simulation(Box<Scenario>, Box<Run>),
     #[cfg(feature = "engine")]
-    Measurement(MeasuredRun),
+    Measurement(Box<MeasuredRun>),
     #[cfg(feature = "engine")]
     Comparison(Box<TwinComparison>),
-    Sweep(SweepResult),
+    Sweep(Box<SweepResult>),
     Validation(Validation),
 }
 
@@ -54,13 +54,9 @@ impl Finished {
         };
         let measured = comparison.measured.clone();
         let scenario = measured.deployment.scenario.clone();
-        Ok([
-            Self::new(
-                Outcome::Simulation(scenario, comparison.simulated.clone()),
-                None,
-            )?,
-            Self::new(Outcome::Measurement(measured), None)?,
-        ])
+        let simulated = Outcome::Simulation(scenario.into(), comparison.simulated.clone().into());
+        let measured = Outcome::Measurement(measured.into());
+        Ok([Self::new(simulated, None)?, Self::new(measured, None)?])
     }
 
     /// Its tables and plots, as a piece of HTML.

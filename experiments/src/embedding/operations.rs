@@ -16,7 +16,7 @@ use crate::workload::Workload;
 /// As `twinfer plan`.
 pub fn plan(builder: ScenarioBuilder, out: Option<PathBuf>) -> Result<Finished> {
     let (scenario, out) = open(builder, out, ResultKind::Plan)?;
-    Finished::new(Outcome::Plan(scenario.deploy()?), out)
+    Finished::new(Outcome::Plan(scenario.deploy()?.into()), out)
 }
 
 /// `twinfer simulate`, up to where it has read its files. Nothing that is left of it waits for anything.
@@ -38,7 +38,7 @@ impl PreparedSimulation {
     pub fn run(&self) -> Result<Finished> {
         let run = twins::simulate(&self.scenario)?;
         Finished::new(
-            Outcome::Simulation(self.scenario.clone(), run),
+            Outcome::Simulation(self.scenario.clone().into(), run.into()),
             self.out.clone(),
         )
     }
@@ -48,7 +48,7 @@ impl PreparedSimulation {
 #[cfg(feature = "engine")]
 pub fn run(builder: ScenarioBuilder, out: Option<PathBuf>) -> Result<Finished> {
     let (scenario, out) = open(builder, out, ResultKind::Run)?;
-    Finished::new(Outcome::Measurement(twins::run(&scenario)?), out)
+    Finished::new(Outcome::Measurement(twins::run(&scenario)?.into()), out)
 }
 
 /// As `twinfer compare`.
@@ -66,7 +66,7 @@ pub fn sweep(builder: ScenarioBuilder, out: Option<PathBuf>) -> Result<Finished>
     if let Some(out) = &out {
         sweep = sweep.resume_in(out);
     }
-    Finished::new(Outcome::Sweep(sweep.run()?), out)
+    Finished::new(Outcome::Sweep(sweep.run()?.into()), out)
 }
 
 /// As `twinfer validate`, with or without `--cross-validate`.

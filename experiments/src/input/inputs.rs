@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use super::files::{MAX_SETTINGS_MIB, read_text};
 use crate::error::Result;
-use crate::parallel::lock;
+use crate::locks::lock;
 
 /// The text of a larger file is not kept, unless it cannot be read again.
 const MAX_KEPT_BYTES: usize = (MAX_SETTINGS_MIB as usize) << 20;

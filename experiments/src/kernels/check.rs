@@ -17,8 +17,8 @@ use super::outcome::CheckOutcome;
 use super::selection::Selection;
 use crate::backend::BackendEntry;
 use crate::error::{Error, Result};
+use crate::locks::lock;
 use crate::out_dir::OutDir;
-use crate::parallel::lock;
 use crate::progress::{self, Counter};
 
 /// The emulator uses one core, so up to this many checks run on it at a time.

@@ -11,7 +11,7 @@ use twinfer_model::backend::{
 };
 use twinfer_model::{Bytes, Dtype};
 
-use crate::parallel::lock;
+use crate::locks::lock;
 
 const H100_MEMORY: Bytes = Bytes(79 << 30);
 /// What any calls are said to take. It is short, so that a calibration goes on to its largest steps.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use twinfer_kernels_reference::conformance::Verdict;
 
 use crate::backend::REFERENCE;
-use crate::parallel::lock;
+use crate::locks::lock;
 
 /// One case on one backend, against the reference or against another backend.
 #[derive(Clone, Debug, Serialize)]

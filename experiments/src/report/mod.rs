@@ -16,6 +16,7 @@ mod kernel_bench;
 mod kernel_check;
 #[cfg(feature = "engine")]
 mod kernel_resources;
+mod lines;
 #[cfg(feature = "engine")]
 mod measured;
 mod memory;

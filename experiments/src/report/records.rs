@@ -1,44 +1,15 @@
 //! A run's records as tables: `requests.csv` and `steps.csv`.
 
-use std::io::{self, Write};
-
-use serde::Serialize;
 use twinfer_scheduler::{Nanos, RequestRecord};
 
-use super::rows::{Cell, Rows};
+use super::lines::{rows, table_line, write_lines};
+use super::rows::Rows;
 use crate::error::Result;
 use crate::input::with_formula_guard;
 use crate::metrics::{Run, SentRequest, StepRow, describe_ending};
 use crate::out_dir::StagedResult;
 use crate::scenario::Scenario;
-use crate::supervision::cancellation_point;
 use crate::workload::{images_cell, prefix_cell};
-
-/// A struct whose fields are the columns of a table.
-trait Line: Serialize {
-    const NAMES: &[&str];
-
-    fn into_cells(self) -> Vec<Cell>;
-}
-
-/// Declares a [`Line`].
-macro_rules! table_line {
-    ($(#[$doc:meta])* struct $name:ident { $($(#[$field_doc:meta])* $field:ident: $type:ty,)* }) => {
-        $(#[$doc])*
-        #[derive(Default, Serialize)]
-        struct $name {
-            $($(#[$field_doc])* $field: $type,)*
-        }
-
-        impl Line for $name {
-            const NAMES: &[&str] = &[$(stringify!($field)),*];
-
-            fn into_cells(self) -> Vec<Cell> {
-                vec![$(self.$field.into()),*]
-            }
-        }
-    };
-}
 
 table_line! {
     /// What became of a request, and all that it takes to send it again, so that the file is also a trace.
@@ -266,24 +237,4 @@ pub(crate) fn step_rows(run: &Run) -> Rows<'_> {
         tracing::warn!("only the first {} steps were kept", run.steps.len());
     }
     rows(run.steps.iter().map(StepLine::from))
-}
-
-fn rows<'a, L: Line + 'a>(lines: impl Iterator<Item = L> + 'a) -> Rows<'a> {
-    Rows {
-        names: L::NAMES.iter().map(|&name| name.into()).collect(),
-        rows: Box::new(lines.map(L::into_cells)),
-    }
-}
-
-/// There is a header also when there are no lines.
-fn write_lines<L: Line>(lines: impl Iterator<Item = L>, file: &mut dyn Write) -> io::Result<()> {
-    let mut csv = csv::WriterBuilder::new()
-        .has_headers(false)
-        .from_writer(file);
-    csv.write_record(L::NAMES)?;
-    for line in lines {
-        cancellation_point();
-        csv.serialize(line)?;
-    }
-    csv.flush()
 }

@@ -8,7 +8,8 @@ use serde::Deserialize;
 
 use crate::error::{Error, Locate, Result};
 use crate::input::{Inputs, MAX_DATA_MIB};
-use crate::parallel::{self, lock};
+use crate::locks::lock;
+use crate::parallel;
 use crate::scenario::{ALLOWED_TOKENS, MeanLengths};
 
 /// Who answers, in the files that people have exported. All others add to the prompt.

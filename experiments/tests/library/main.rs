@@ -1,6 +1,7 @@
 //! The library, as programs call it. All but `twins` also run without the default features.
 
 mod capacity;
+mod embedding;
 mod evictions;
 mod layout;
 mod policies;
