@@ -56,7 +56,7 @@ pub(crate) enum Blocked {
     /// The token budget leaves the request no chunk.
     Budget,
     /// No running slot is free.
-    Seats,
+    Slots,
     /// Too few blocks are free: on the GPU, or for a swap on the host.
     Memory,
     /// The request must wait for a copy to or from a lower tier.
@@ -74,7 +74,7 @@ impl From<twinfer::Blocked> for Blocked {
     fn from(reason: twinfer::Blocked) -> Self {
         match reason {
             twinfer::Blocked::Budget => Self::Budget,
-            twinfer::Blocked::Seats => Self::Seats,
+            twinfer::Blocked::Seats => Self::Slots,
             twinfer::Blocked::Memory => Self::Memory,
             twinfer::Blocked::Copying => Self::Copying,
             _ => Self::NotEligible,
@@ -135,8 +135,7 @@ impl Answer for RequestId {
 }
 
 impl Answer for twinfer::Rank {
-    const EXPECTED: &str = "a number other than NaN, Rank.FRONT, Rank.BACK, or a pair of whole numbers of 32 bits \
-        (equal ranks go in order of arrival by themselves)";
+    const EXPECTED: &str = "a number other than NaN, a pair of such, Rank.FRONT or Rank.BACK";
 
     fn read(answer: &Bound<PyAny>) -> Option<Self> {
         if let Ok(place) = answer.cast::<Rank>() {
@@ -145,16 +144,22 @@ impl Answer for twinfer::Rank {
                 Rank::Back => Self::BACK,
             });
         }
-        if answer.is_instance_of::<PyTuple>() {
-            return answer.extract::<(i32, u32)>().ok().map(Self::from);
+        if !answer.is_instance_of::<PyTuple>() {
+            return rank_of_number(answer);
         }
-        if !answer.is_instance_of::<PyFloat>()
-            && let Ok(whole) = answer.extract::<i64>()
-        {
-            return Some(whole.into());
-        }
-        f64::read(answer).map(Self::from)
+        let (first, second) = answer.extract::<(Bound<PyAny>, Bound<PyAny>)>().ok()?;
+        Some(rank_of_number(&first)?.then(f64::read(&second)?))
     }
+}
+
+/// A whole number of 64 bits keeps them all.
+fn rank_of_number(number: &Bound<PyAny>) -> Option<twinfer::Rank> {
+    if !number.is_instance_of::<PyFloat>()
+        && let Ok(whole) = number.extract::<i64>()
+    {
+        return Some(whole.into());
+    }
+    f64::read(number).map(twinfer::Rank::from)
 }
 
 impl Answer for f64 {

@@ -1,6 +1,8 @@
 //! The shape of a step, which a policy builds to ask what it costs.
 
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use twinfer::Config;
 
 use crate::repr::repr;
 
@@ -17,8 +19,14 @@ pub(crate) struct Chunk {
 #[pymethods]
 impl Chunk {
     #[new]
-    fn new(start: u32, tokens: u32) -> Self {
-        Self { start, tokens }
+    fn new(start: u32, tokens: u32) -> PyResult<Self> {
+        if start.saturating_add(tokens) > Config::MAX_TOKENS {
+            let max = Config::MAX_TOKENS;
+            return Err(PyValueError::new_err(format!(
+                "a chunk must end within {max} tokens"
+            )));
+        }
+        Ok(Self { start, tokens })
     }
 
     fn __repr__(this: &Bound<Self>) -> PyResult<String> {

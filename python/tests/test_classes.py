@@ -208,7 +208,7 @@ def test_moves_are_checked_and_views_follow_them():
             assert (third.computed, third.is_waiting, step.running) == (64, False, [third])
             assert step.budget == step.config.max_num_batched_tokens - 64
             assert step.shape.prefills == [twinfer.Chunk(0, 64)]
-            assert step.admit(first) == twinfer.Blocked.SEATS
+            assert step.admit(first) == twinfer.Blocked.SLOTS
             assert step.swap_out(third) in (twinfer.Blocked.NOT_ELIGIBLE, twinfer.Blocked.MEMORY)
 
             assert step.preempt(third) is True
@@ -255,7 +255,7 @@ def test_requests_and_records_show_what_was_sent_and_done():
         ("policy", twinfer.Policy, "rank", None),
         ("policy", twinfer.Policy, "rank", "1"),
         ("policy", twinfer.Policy, "rank", float("nan")),
-        ("policy", twinfer.Policy, "rank", (0, 2**40)),
+        ("policy", twinfer.Policy, "rank", (0, 1, 2)),
         ("policy", twinfer.Policy, "victim", "last"),
         ("policy", twinfer.Policy, "preemption_mode", "drop"),
         ("policy", twinfer.Policy, "can_skip", None),

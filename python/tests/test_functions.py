@@ -1,9 +1,11 @@
 """Scenarios in, and results out."""
 
 import datetime
+import gc
 import json
 import pickle
 import re
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -223,3 +225,22 @@ def test_users_text_stays_text():
     assert run.requests["class"] == names
     assert "<script>" not in run._repr_html_()
     assert "'=1+1" in Path("run/requests.csv").read_text()
+
+
+def test_a_keyword_goes_on_top_of_the_settings():
+    run = twinfer.simulate(CROWDED, {"engine.policy": "fcfs"}, policy="sjf")
+    assert run.summary == twinfer.simulate(CROWDED, policy="sjf").summary != twinfer.simulate(CROWDED).summary
+
+
+def test_a_result_does_not_keep_the_users_objects_alive():
+    class Study:
+        def make(self, weight):
+            return twinfer.Policy()
+
+    study = Study()
+    study.result = twinfer.sweep(SMALL, axes={"policy.weight": [1, 2]}, policy=["sjf", study.make], jobs=1)
+    result, reference = study.result, weakref.ref(study)
+    del study
+    gc.collect()
+    assert reference() is None
+    assert "<svg" in result._repr_html_()

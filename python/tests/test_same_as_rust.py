@@ -125,7 +125,7 @@ class Defaults(twinfer.Policy):
 class ByHand(twinfer.Policy):
     def plan(self, step):
         step.advance_running()
-        while not step.preempted and step.head and step.admit(step.head):
+        while not step.preempted and step.head and not isinstance(step.admit(step.head), twinfer.Blocked):
             pass
 
 
@@ -231,7 +231,7 @@ def test_floats_and_whole_numbers_rank_by_their_values():
         lambda length: 2**60 + length,
         lambda length: 2**80 * length,
         lambda length: length if length % 2 else float(length),
-        lambda length: (-1, length),
+        lambda length: (length // 500 / 3, length * 10**10),
     ]:
         assert_same_decisions(twinfer.simulate(CROWDED, policy=functools.partial(Scaled, scale)), expected)
 

@@ -1,6 +1,7 @@
 """Sweeps of classes in Python, which run in other processes."""
 
 import functools
+import importlib
 import multiprocessing
 import os
 import threading
@@ -161,3 +162,37 @@ def test_a_forked_process_can_sweep_after_its_parent_has():
     expected = small_sweep(2)
     with multiprocessing.get_context("fork").Pool(1) as pool:
         assert pool.apply_async(small_sweep, [2]).get(timeout=60).points == expected.points
+
+
+def test_an_imported_class_goes_as_it_is_now_and_not_as_its_file_has_it(monkeypatch):
+    Path("my_weights.py").write_text("SIGN = 1")
+    Path("my_policy.py").write_text(
+        "import twinfer, my_weights\nclass P(twinfer.Policy): rank = lambda _, r: my_weights.SIGN * r.prompt_len"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    module = importlib.import_module("my_policy")
+    module.my_weights.SIGN = -1
+    sweep = twinfer.sweep(CROWDED, policy=[module.P], jobs=2)
+    assert sweep.points["mean_ttft_ms"] == [twinfer.simulate(CROWDED, policy=module.P)["mean_ttft_ms"]]
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+def test_each_file_has_the_modules_beside_it(jobs):
+    for folder, sign in [("up", 1), ("down", -1)]:
+        Path(folder).mkdir()
+        Path(folder, "signs.py").write_text(f"SIGN = {sign}")
+        Path(folder, "mine.py").write_text(
+            "import twinfer, signs\nclass P(twinfer.Policy): rank = lambda _, r: signs.SIGN * r.prompt_len"
+        )
+    up, down = twinfer.sweep(CROWDED, policy=["up/mine.py:P", "down/mine.py:P"], jobs=jobs).points["mean_ttft_ms"]
+    assert up < down
+
+
+def test_all_processes_hash_a_string_alike(monkeypatch):
+    class Hashing(twinfer.Policy):
+        def rank(self, request):
+            return hash(str(request.id))
+
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    first, second = (twinfer.sweep(CROWDED, policy=[Hashing], jobs=2).points for _ in range(2))
+    assert first == second

@@ -28,11 +28,11 @@ class Policy:
     """The decisions of one worker's scheduler. Each method has vLLM's behaviour as its default.
 
     Each worker gets an instance of its own, made with the keys of `[policy]` as keyword arguments. It must depend only
-    on what it is shown (no clock, no unseeded randomness), or runs cannot be replayed. It need not be careful
-    otherwise: every move is checked, and if it stops making progress the scheduler takes over.
+    on what it is shown (no clock, and no unseeded randomness, which the `hash` of a string is), or runs cannot be
+    replayed. It need not be careful otherwise: every move is checked, and if it stalls the scheduler takes over.
     """
 
-    def rank(self, request: Request) -> float | Rank | tuple[int, int]:
+    def rank(self, request: Request) -> float | Rank | tuple[float, float]:
         """Where a request goes in the queue: the smallest first, and equal ranks in order of arrival.
 
         It is asked on arrival, and after each preemption.
@@ -145,6 +145,8 @@ BASE_CLASSES: dict[str, type] = {"policy": Policy, "router": Router, "eviction":
 
 def overrides(instance: object) -> dict[str, Callable[..., Any]]:
     """The methods in which a policy, a router or an eviction policy differs from its base class, bound to it."""
+    if not isinstance(instance, tuple(BASE_CLASSES.values())):
+        raise TypeError(f"{instance!r} is no instance of twinfer.Policy, Router or Eviction")
     methods = {}
     for base in BASE_CLASSES.values():
         if not isinstance(instance, base):

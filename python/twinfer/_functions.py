@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from twinfer import _native
+from twinfer._arguments import PathLike, Settings
 from twinfer._classes import Eviction, Policy, Router
 from twinfer._errors import ScenarioError
-from twinfer._invocation import PathLike, Settings, invoke
+from twinfer._invocation import invoke
 from twinfer._results import Comparison, Result, Run, Sweep, Validation
 from twinfer._threads import interruptibly
 
@@ -34,9 +35,8 @@ def plan(
     progress: bool = True,
 ) -> Result:
     """The memory budget of one GPU, and the limit that binds. The arguments are those of `simulate`."""
-    with invoke(out=out, progress=progress) as invocation:
-        call = invocation.call
-        given = invocation.scenario(scenario, _keywords(policy, router, eviction, workload), settings)
+    with invoke(out=out, progress=progress) as (call, arguments):
+        given = arguments.scenario(scenario, settings, _keywords(policy, router, eviction, workload))
         return Result(interruptibly(call, lambda: call.plan(given, out)))
 
 
@@ -55,7 +55,7 @@ def simulate(
 
     Args:
         scenario: The name of a built-in scenario, the path of a TOML file, or a dict of its sections.
-        settings: Dotted keys and their values on top of that, as `--set` gives them.
+        settings: Dotted keys and their values on top of that, as `--set` gives them. The keywords below go on top.
         policy: A name, a subclass of `Policy`, or anything else that makes one when called with the keys of `[policy]`.
         router: The same for a `Router`, with the keys of `[router]`.
         eviction: The same for an `Eviction`, with the keys of `[eviction]`.
@@ -67,9 +67,8 @@ def simulate(
     Raises:
         ScenarioError: The input is bad. An exception in one of your classes comes out as it is.
     """
-    with invoke(out=out, progress=progress) as invocation:
-        call = invocation.call
-        given = invocation.scenario(scenario, _keywords(policy, router, eviction, workload), settings)
+    with invoke(out=out, progress=progress) as (call, arguments):
+        given = arguments.scenario(scenario, settings, _keywords(policy, router, eviction, workload))
         prepared = interruptibly(call, lambda: call.prepare(given, out))
         return Run(call.simulate(prepared))
 
@@ -86,9 +85,8 @@ def run(
     progress: bool = True,
 ) -> Run:
     """Runs a scenario on the real engine, in real time. The arguments are those of `simulate`."""
-    with invoke(out=out, progress=progress) as invocation:
-        call = invocation.call
-        given = invocation.scenario(scenario, _keywords(policy, router, eviction, workload), settings)
+    with invoke(out=out, progress=progress) as (call, arguments):
+        given = arguments.scenario(scenario, settings, _keywords(policy, router, eviction, workload))
         return Run(interruptibly(call, lambda: call.run(given, out)))
 
 
@@ -108,9 +106,8 @@ def compare(
     Unless the scenario names a GPU, the backend is timed first, which takes about half a minute. The arguments are
     those of `simulate`.
     """
-    with invoke(out=out, progress=progress) as invocation:
-        call = invocation.call
-        given = invocation.scenario(scenario, _keywords(policy, router, eviction, workload), settings)
+    with invoke(out=out, progress=progress) as (call, arguments):
+        given = arguments.scenario(scenario, settings, _keywords(policy, router, eviction, workload))
         return Comparison(interruptibly(call, lambda: call.compare(given, out)))
 
 
@@ -148,9 +145,8 @@ def sweep(
         if isinstance(keywords.get(key), Iterable) and not isinstance(keywords[key], str):
             keywords[f"sweep.{key}"] = keywords.pop(key)
     options = _given({"sweep.seeds": seeds, "sweep.max_load": max_load, "sweep.gpus": gpus})
-    with invoke(out=out, jobs=jobs, progress=progress) as invocation:
-        call = invocation.call
-        given = invocation.scenario(scenario, keywords, settings, _given({"sweep": axes}), options)
+    with invoke(out=out, jobs=jobs, progress=progress) as (call, arguments):
+        given = arguments.scenario(scenario, settings, keywords, _given({"sweep": axes}), options)
         return Sweep(interruptibly(call, lambda: call.sweep(given, out)))
 
 
@@ -183,14 +179,13 @@ def validate(
     tables = measured if isinstance(measured, list | tuple) else [measured]
     if not tables:
         raise ScenarioError("the list of measured runs is empty; give None for the built-in ones")
-    with invoke(out=out, jobs=jobs, progress=progress) as invocation:
-        call = invocation.call
+    with invoke(out=out, jobs=jobs, progress=progress) as (call, arguments):
         given = _native.Measurements(
-            [Path(invocation.file_of(table)) for table in tables if table is not None],
+            [Path(arguments.file_of(table)) for table in tables if table is not None],
             None if scenario is None else os.fspath(scenario),
-            None if corrections is None else Path(invocation.file_of(corrections)),
-            invocation.settings(_keywords(policy, router, eviction, None), settings),
-            invocation.plugins,
+            None if corrections is None else Path(arguments.file_of(corrections)),
+            arguments.settings(settings, _keywords(policy, router, eviction, None)),
+            arguments.plugins,
         )
         return Validation(interruptibly(call, lambda: call.validate(given, cross_validate, out)))
 

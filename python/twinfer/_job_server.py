@@ -1,6 +1,6 @@
 """A process that does simulations for `_processes`.
 
-It is sent the pickled makers, and then jobs. To each it replies with the answer or `None`, and any exception's text.
+It is sent the pickled makers, and then jobs. To each it replies with the answer, or else an exception's text.
 """
 
 import os
@@ -10,7 +10,6 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
-from twinfer._errors import ScenarioError
 from twinfer._native import Call, JobRunner
 from twinfer._plugins import Plugins
 
@@ -26,20 +25,10 @@ def serve(connection: Connection) -> None:
     try:
         plugins.makers.update(pickle.loads(pickled_makers))
         while True:
-            connection.send((_answer(call, runner, job), None))
+            connection.send((call.job(runner, job), None))
             job = jobs.get()
     except BaseException as exception:  # noqa: BLE001
         connection.send((None, repr(exception)))
-
-
-def _answer(call: Call, runner: JobRunner, job: str) -> str | None:
-    try:
-        return call.job(runner, job)
-    except ScenarioError:
-        # A policy's own exception has stopped the call, whatever its type.
-        if call.is_stopped():
-            raise
-        return None
 
 
 def _receive(connection: Connection, jobs: "queue.SimpleQueue[str]") -> None:

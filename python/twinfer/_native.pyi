@@ -33,7 +33,7 @@ class Blocked:
     """
     The request is unknown, or the move does not apply to it now: its output is still in flight, say.
     """
-    SEATS: Final[Blocked]
+    SLOTS: Final[Blocked]
     """
     No running slot is free.
     """
@@ -735,7 +735,7 @@ class Step:
     def admit(self, /, request: "Request | int", limit: SupportsIndex | None = None) -> int | Blocked:
         """
         Starts a waiting request with at most `limit` tokens, and returns how many it got. That is 0 if its cache must
-        first be copied to the GPU. It has then left the queue, and starts by itself.
+        first be copied to the GPU. It has then left the queue, and starts by itself, so test for a `Blocked`.
         """
     def admit_loaded(self, /) -> bool | Blocked:
         """
@@ -827,7 +827,7 @@ class Step:
         """
         A request that is waiting or running.
         """
-    def rerank(self, /, request: "Request | int", rank: "float | Rank | tuple[int, int]") -> bool | Blocked:
+    def rerank(self, /, request: "Request | int", rank: "float | Rank | tuple[float, float]") -> bool | Blocked:
         """
         Moves a waiting request to the place of `rank` in the queue.
         """

@@ -28,6 +28,8 @@ class _Process:
         environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         # There is a process for each core already.
         environment.setdefault("OMP_NUM_THREADS", "1")
+        # A result must not depend on which process has taken the job.
+        environment.setdefault("PYTHONHASHSEED", "0")
         with other_end:
             self.child = subprocess.Popen(
                 [sys.executable, "-u", JOB_SERVER, str(other_end.fileno())],
@@ -84,11 +86,11 @@ class Processes:
             return self._idle.pop() if self._idle else None
 
     def _new_process(self) -> _Process | None:
-        # Only a sweep needs it, and it takes as long to import as all the rest.
-        import cloudpickle
+        # Only a sweep needs cloudpickle, which is slow to import.
+        from twinfer._pickling import dumps
 
         try:
-            makers = cloudpickle.dumps(self._makers)
+            makers = dumps(self._makers)
         except Exception as error:  # noqa: BLE001
             self._give_up(repr(error))
             return None

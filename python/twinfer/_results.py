@@ -48,12 +48,12 @@ class Result:
 
     @cached_property
     def _html(self) -> str:
-        with invoke(progress=False) as invocation:
-            return invocation.call.html(self._finished)
+        with invoke(progress=False) as (call, _):
+            return call.html(self._finished)
 
     def _columns(self, table: str) -> Columns:
-        with invoke(progress=False) as invocation:
-            return invocation.call.columns(self._finished, table)
+        with invoke(progress=False) as (call, _):
+            return call.columns(self._finished, table)
 
 
 class Run(Result):
@@ -90,8 +90,8 @@ class Comparison(Result):
 
     @cached_property
     def _halves(self) -> tuple[Run, Run]:
-        with invoke(progress=False) as invocation:
-            simulated, measured = invocation.call.halves(self._finished)
+        with invoke(progress=False) as (call, _):
+            simulated, measured = call.halves(self._finished)
         return Run(simulated), Run(measured)
 
 

@@ -300,7 +300,7 @@ impl Step {
     }
 
     /// Starts a waiting request with at most `limit` tokens, and returns how many it got. That is 0 if its cache must
-    /// first be copied to the GPU. It has then left the queue, and starts by itself.
+    /// first be copied to the GPU. It has then left the queue, and starts by itself, so test for a `Blocked`.
     #[pyo3(signature = (request: "Request | int", limit = None))]
     fn admit(&self, request: &Bound<PyAny>, limit: Option<i64>) -> PyResult<Tokens> {
         let id = argument(request)?;
@@ -325,7 +325,7 @@ impl Step {
     }
 
     /// Moves a waiting request to the place of `rank` in the queue.
-    #[pyo3(signature = (request: "Request | int", rank: "float | Rank | tuple[int, int]"))]
+    #[pyo3(signature = (request: "Request | int", rank: "float | Rank | tuple[float, float]"))]
     fn rerank(&self, request: &Bound<PyAny>, rank: &Bound<PyAny>) -> PyResult<Moved> {
         let id = argument(request)?;
         let rank = argument(rank)?;
