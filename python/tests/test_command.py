@@ -1,5 +1,6 @@
 """The package's `twinfer` command."""
 
+import http.client
 import json
 import re
 import shutil
@@ -29,6 +30,12 @@ class Refusing(twinfer.Policy):
 class Failing(twinfer.Policy):
     def rank(self, request):
         return 1 / 0
+
+class Stuck(twinfer.Policy):
+    def rank(self, request):
+        print("stuck", flush=True)
+        while True:
+            pass
 """
 
 
@@ -94,7 +101,7 @@ def test_a_module_may_be_named_and_an_edit_of_a_file_counts():
     ("name", "message"),
     [
         ("missing.py:Mine", r"error: engine.policy: cannot read .*missing.py: No such file"),
-        ("{file}:refusing", r"error: engine.policy: .* has no class `refusing`; it has Failing, Refusing"),
+        ("{file}:refusing", r"error: engine.policy: .* has no class `refusing`; it has Failing, Refusing, Stuck"),
         ("{file}", r"error: engine.policy: .*name its class too"),
         ("missing:Mine", r"error: engine.policy: there is no module `missing`"),
         ("{file}:Failing", r'mine.py", line 15, in rank\n.*ZeroDivisionError'),
@@ -130,6 +137,21 @@ def test_the_server_schedules_by_a_class_and_stops_on_a_signal(file, twin):
             server.send_signal(signal.SIGINT)
             assert json.loads(server.communicate(timeout=60)[0]) == {"requests": 2}
             assert server.returncode == 0
+        finally:
+            server.kill()
+
+
+def test_a_third_signal_ends_a_server_whose_policy_is_stuck(file):
+    arguments = ["serve", scenario_file(TINY), "--port=0", f"--set=engine.policy={file}:Stuck", "--simulated"]
+    with subprocess.Popen([COMMAND, *arguments], stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(line.split("//")[-1].strip() for line in server.stderr if line.startswith("Listening on"))
+            client = http.client.HTTPConnection(address)
+            client.request("POST", "/v1/completions", '{"prompt": [1]}', {"content-type": "application/json"})
+            for awaited in ["stuck", "a second signal", "another signal"]:
+                assert any(awaited in line for line in server.stderr)
+                server.send_signal(signal.SIGINT)
+            assert server.wait(timeout=60) == 130
         finally:
             server.kill()
 

@@ -29,6 +29,10 @@ const BODIES_BYTES: u32 = 256 << 20;
 const DRAIN_TIME: Duration = Duration::from_secs(5);
 /// How long the HTTP thread has to send an error to the clients whose requests were cut off.
 const LAST_ERRORS_TIME: Duration = Duration::from_millis(50);
+/// How long the twin's thread has to quit.
+const QUIT_TIME: Duration = Duration::from_secs(1);
+/// The exit code that a shell gives a process which SIGINT has ended.
+const INTERRUPTED: i32 = 130;
 
 /// Why a server cannot start or go on. A bad request is no such reason: it gets an error response.
 #[derive(Debug, thiserror::Error)]
@@ -124,7 +128,8 @@ impl<'a> Server<'a> {
     }
 
     /// Drives the twin on this thread until SIGTERM or SIGINT, and then until the running requests have ended or a
-    /// second signal comes. Returns how many requests have ended.
+    /// second signal comes. Returns how many requests have ended. If the twin is stuck then, a further signal ends the
+    /// process.
     pub fn run(self) -> Result<u64, ServerError> {
         let AppState { model, metrics, .. } = &*self.state;
         let mut dispatcher = Dispatcher::new(model, metrics, self.commands, self.trace);
@@ -176,6 +181,12 @@ fn spawn_http(
             () = signals.next() => {}
         }
         state.twin.quit();
+
+        // This task has been dropped by then, unless the twin's thread is stuck, as in a user's policy.
+        tokio::time::sleep(QUIT_TIME).await;
+        tracing::warn!("The scheduler does not stop; another signal ends the process.");
+        signals.next().await;
+        std::process::exit(INTERRUPTED);
     });
     Ok(runtime)
 }
