@@ -102,6 +102,12 @@ fn keys_of(section: &str) -> Option<&'static [&'static str]> {
 /// a distribution when it is read.
 pub(crate) fn check_key(dotted: &str) -> Result<()> {
     let dotted = canonical_dotted(dotted);
+    let has_bare_key =
+        |&section: &&str| keys_of(section).is_some_and(|keys| keys.contains(&&*dotted));
+    if let Some(section) = OWN_SECTIONS.into_iter().find(has_bare_key) {
+        let message = format!("`{dotted}` names no section; write it as {section}.{dotted}");
+        return Err(Error::setting(&dotted, message));
+    }
     let (section, key) = split_key(&dotted)?;
     let path: Vec<&str> = key.split('.').collect();
     let (section, key) = match (section, &path[..]) {
