@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import pickle
 import re
 import sys
 import threading
@@ -356,3 +357,21 @@ def test_python_has_every_method_that_rust_has(file, classes):
     deprecated = {"known"}
     assert len(names) >= 3
     assert names - deprecated <= {name.removesuffix("_") for each in classes for name in dir(each)}
+
+
+@pytest.mark.parametrize(
+    ("name", "warning"),
+    [("Rank", "did you mean `rank`"), ("on_finished", "did you mean `on_finish`"), ("schedule", "overrides no method")],
+)
+def test_a_method_that_would_never_be_called_gets_a_warning(name, warning):
+    with pytest.warns(twinfer.TwinferWarning, match=warning):
+        twinfer.simulate(SMALL, policy=type("Misspelt", (twinfer.Policy,), {name: fail}))
+
+
+def test_constants_and_records_can_be_pickled():
+    records = []
+    twinfer.simulate(SMALL, policy=type("Keeping", (twinfer.Policy,), {"on_finish": records.append}))
+    copy = pickle.loads(pickle.dumps(records[-1]))
+    assert (copy.id, copy.time_split.decode) == (records[-1].id, records[-1].time_split.decode)
+    values = [twinfer.Rank.FRONT, twinfer.Hold.UNTIL_CHANGE, twinfer.Blocked.SLOTS, twinfer.Chunk(1, 2)]
+    assert pickle.loads(pickle.dumps(values)) == values

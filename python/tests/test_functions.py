@@ -79,6 +79,8 @@ def test_bad_input_has_the_commands_message(name, scenario, key, value):
     [
         ({"scenario": 3}, "a name, a path or a dict"),
         ({"scenario": {"name": "llama-3.1-8b"}}, "outside every section"),
+        ({"settings": {"request_rate": 3}}, "write it as workload.request_rate"),
+        ({"policy": type("Flagged", (twinfer.Policy,), {"can_skip": False})}, "Flagged.can_skip must be a method"),
         ({"settings": ["workload.seed=1"]}, "settings are a dict"),
         ({"settings": {"workload.seed": None}}, "workload.seed: None is no value"),
         ({"settings": {"workload.seed": 2**70}}, "workload.seed"),
@@ -136,6 +138,8 @@ DATES = pd.Timestamp("2024-05-06 23:59:59.5", tz="UTC") + DELAYS
 FRAMES = {
     "dict": TRACE,
     "pandas": pd.DataFrame(TRACE),
+    "by index": pd.DataFrame(TRACE).to_dict(),
+    "with a table in a text": {**TRACE, "prompt": ["hi", "sum this:\n1,2,3,4\n5,6,7,8", "x"]},
     "polars": pl.DataFrame(TRACE),
     "floats": pd.DataFrame(TRACE, dtype=float),
     "shuffled": pd.DataFrame(TRACE).iloc[::-1],
@@ -170,7 +174,7 @@ def test_a_column_of_lists_gives_prefix_hits():
         "timestamp": [0, 5000],
         "input_length": [1024, 1024],
         "output_length": [1, 1],
-        "hash_ids": [[1, 2], [1, 3]],
+        "hash_ids": [[-1, 2], [-1, 3]],
     }
     for frame in [pl.DataFrame(trace), pd.DataFrame({**trace, "hash_ids": list(np.array(trace["hash_ids"]))})]:
         assert twinfer.simulate("llama8b-h100", workload=frame).requests["cached_tokens"] == [0, 512]
@@ -244,3 +248,11 @@ def test_a_result_does_not_keep_the_users_objects_alive():
     gc.collect()
     assert reference() is None
     assert "<svg" in result._repr_html_()
+
+
+def test_a_regressors_floats_are_rounded_and_whole_floats_are_whole():
+    frame = pd.DataFrame({**TRACE, "predicted_output_len": [10.3, 1.234, -5.5], "tenant": [1, None, 2]})
+    requests = twinfer.simulate("llama8b-h100", workload=frame.assign(arrival_s=[0, 1.234, 2.5])).requests
+    assert requests["predicted_output_len"] == [10, 1, 1]
+    assert requests["class"] == ["1", None, "2"]
+    assert requests["arrival_s"] == [0, 1.234, 2.5]

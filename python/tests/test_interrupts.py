@@ -105,3 +105,24 @@ twinfer.simulate("llama8b-h100", {"workload.num_prompts": 5 * 10**7})
     assert shown.startswith(b"planned")
     assert b"/50,000,000 requests" in shown
     assert ("░".encode() in shown) == is_terminal
+
+
+def test_a_real_run_waits_for_one_that_was_stopped():
+    events = []
+
+    class Slow(twinfer.Policy):
+        def rank(self, request):
+            os.kill(os.getpid(), signal.SIGINT)
+            try:
+                time.sleep(1.5)
+            finally:
+                events.append("the first ends")
+
+    class Next(twinfer.Policy):
+        def on_arrival(self, request):
+            events.append("the next runs")
+
+    with pytest.raises(KeyboardInterrupt):
+        twinfer.run(TINY, policy=Slow)
+    twinfer.run(TINY, policy=Next)
+    assert events[0] == "the first ends"

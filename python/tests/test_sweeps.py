@@ -101,6 +101,9 @@ def test_each_policy_gets_its_own_parameters_and_a_name_of_its_own():
     assert points["engine.policy"] == ["sjf", "Sjf-2", "Sjf-3", "with_any", "vtc"]
     assert len(set(points["mean_ttft_ms"][:4])) == 4
     assert points["infeasible"] == [None] * 5
+    named = twinfer.sweep(CROWDED, policy={"Short first": policies[1], "w: -1": policies[2]}).points
+    assert named["engine.policy"] == ["Short first", "w: -1"]
+    assert named["mean_ttft_ms"] == points["mean_ttft_ms"][1:3]
 
 
 def test_with_one_job_a_policy_records_in_this_process():

@@ -15,7 +15,7 @@ an `Eviction` of your own runs unchanged on the simulator and on the real engine
 import sys
 from pathlib import Path
 
-from twinfer import _native
+from twinfer import _copying, _native
 from twinfer._classes import Eviction, Policy, Router
 from twinfer._errors import ScenarioError, TwinferWarning, ViewError
 from twinfer._functions import compare, plan, run, simulate, sweep, validate
@@ -93,4 +93,5 @@ __all__ = [
     "validate",
 ]
 
+_copying.register()
 _native.embed(Path(sys.executable), Path(__file__).with_name("__main__.py"), Path(_native.__file__))

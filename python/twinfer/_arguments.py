@@ -84,6 +84,8 @@ class Arguments:
             return self.file_of(value)
         if last_word in BASE_CLASSES and callable(value):
             return self.plugins.add(value)
+        if key.startswith("sweep.") and last_word in BASE_CLASSES and isinstance(value, Mapping):
+            return [self.plugins.add(each, str(name)) if callable(each) else each for name, each in value.items()]
         if isinstance(value, Mapping):
             return {str(inner): self._plain(f"{key}.{inner}", each) for inner, each in value.items()}
         if hasattr(value, "tolist"):

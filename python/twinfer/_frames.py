@@ -3,6 +3,7 @@
 import csv
 import datetime
 import io
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -50,6 +51,9 @@ def _as_cells(name: str, values: Any) -> tuple[str, list[Any]]:
     """A column's header, and its cells."""
     if isinstance(values, str) or not hasattr(values, "__iter__"):
         raise ScenarioError(f"the table's column `{name}` is no list")
+    # This is how pandas' `to_dict` gives a column, by the frame's index.
+    if isinstance(values, Mapping):
+        values = list(values.values())
     # NumPy's times in nanoseconds would become plain integers.
     if str(getattr(values, "dtype", "")) in ("timedelta64[ns]", "datetime64[ns]"):
         values = values.astype(str(values.dtype).replace("ns", "us"))
@@ -58,7 +62,10 @@ def _as_cells(name: str, values: Any) -> tuple[str, list[Any]]:
     if name.lower() == "timestamp" and any(isinstance(value, datetime.timedelta) for value in values):
         name = "arrival_s"
     unit = MILLISECOND if name.lower().endswith("ms") else SECOND
-    return name, [_cell(value, unit) for value in values]
+    cells = [_cell(value, unit) for value in values]
+    if name.lower() == "predicted_output_len":
+        cells = [max(round(cell), 1) if isinstance(cell, float) and math.isfinite(cell) else cell for cell in cells]
+    return name, cells
 
 
 def _cell(value: Any, unit: datetime.timedelta) -> Any:
@@ -66,6 +73,15 @@ def _cell(value: Any, unit: datetime.timedelta) -> Any:
         value = value.tolist()
     if isinstance(value, datetime.timedelta):
         return value / unit
+    # One missing value makes floats of a column of whole numbers.
+    if isinstance(value, float) and value.is_integer():
+        return int(value)
+    # In a file, a cell of several lines may be a stray quote, and is refused.
+    if isinstance(value, str):
+        return " ".join(value.splitlines())
+    # The `hash_ids` of a trace have no sign, and Python's hashes do.
+    if isinstance(value, list | tuple):
+        return [each % 2**64 if isinstance(each, int) else each for each in value]
     # NaN and NaT differ from themselves, and pandas' NA does not say.
     is_missing = (value != value) is not False  # noqa: PLR0124
     return None if is_missing else value

@@ -1,7 +1,7 @@
 """The commands, as functions."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -87,7 +87,7 @@ def run(
     """Runs a scenario on the real engine, in real time. The arguments are those of `simulate`."""
     with invoke(out=out, progress=progress) as (call, arguments):
         given = arguments.scenario(scenario, settings, _keywords(policy, router, eviction, workload))
-        return Run(interruptibly(call, lambda: call.run(given, out)))
+        return Run(interruptibly(call, lambda: call.run(given, out), is_real_run=True))
 
 
 def compare(
@@ -108,7 +108,7 @@ def compare(
     """
     with invoke(out=out, progress=progress) as (call, arguments):
         given = arguments.scenario(scenario, settings, _keywords(policy, router, eviction, workload))
-        return Comparison(interruptibly(call, lambda: call.compare(given, out)))
+        return Comparison(interruptibly(call, lambda: call.compare(given, out), is_real_run=True))
 
 
 def sweep(
@@ -116,9 +116,9 @@ def sweep(
     settings: Settings | None = None,
     *,
     axes: Settings | None = None,
-    policy: PolicyChoice | Sequence[PolicyChoice] | None = None,
-    router: RouterChoice | Sequence[RouterChoice] | None = None,
-    eviction: EvictionChoice | Sequence[EvictionChoice] | None = None,
+    policy: PolicyChoice | Sequence[PolicyChoice] | Mapping[str, Callable[..., Policy]] | None = None,
+    router: RouterChoice | Sequence[RouterChoice] | Mapping[str, Callable[..., Router]] | None = None,
+    eviction: EvictionChoice | Sequence[EvictionChoice] | Mapping[str, Callable[..., Eviction]] | None = None,
     workload: Table | None = None,
     seeds: int | None = None,
     max_load: Literal["rate", "users"] | None = None,
@@ -134,7 +134,8 @@ def sweep(
 
     Args:
         axes: Dotted keys, each with the values to try, beside those of the scenario's `[sweep]`.
-        policy: One, or a list to try, whose first is the baseline of the differences. So are `router` and `eviction`.
+        policy: One, or a list to try, whose first is the baseline of the differences, or a dict of classes by the
+            names that results give them. So are `router` and `eviction`.
         seeds: Repeats each simulation with this many seeds, for confidence intervals.
         max_load: Finds at each point the most requests per second, or users, that are kept up within the SLO.
         gpus: Searches for the deployment of this many GPUs that takes the most load within the SLO.

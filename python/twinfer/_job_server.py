@@ -19,7 +19,8 @@ def serve(connection: Connection) -> None:
     jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_receive, args=(connection, jobs), daemon=True).start()
     call = Call()
-    plugins = Plugins(call, warn=print, delegates=False)
+    # The parent has given the same warnings.
+    plugins = Plugins(call, warn=lambda _: None, delegates=False)
     runner = JobRunner(plugins)
     job = jobs.get()
     try:

@@ -8,6 +8,7 @@ from typing import Any
 from twinfer._classes import BASE_CLASSES
 from twinfer._errors import ScenarioError
 from twinfer._loading import Loader
+from twinfer._mistakes import check_methods
 from twinfer._native import Call, is_built_in
 from twinfer._processes import Processes
 
@@ -23,6 +24,8 @@ class Plugins:
         # By their names in lower case, as a scenario has them.
         self.makers: dict[str, Maker] = {}
         self._loader = Loader()
+        self._warn = warn
+        self._checked_classes: set[type] = set()
         self._is_closed = False
         self._processes = Processes(call, self.makers, warn) if delegates else None
 
@@ -33,13 +36,14 @@ class Plugins:
         """
         self._is_closed = True
         self.makers.clear()
+        self._checked_classes.clear()
         self._loader = Loader()
         if self._processes is not None:
             self._processes.close()
 
-    def add(self, maker: Maker) -> str:
-        """Returns its name: its own, with a number if another has that."""
-        own_name = _name_of(maker)
+    def add(self, maker: Maker, label: str | None = None) -> str:
+        """Returns its name: `label` or else its own, with a number if another has that."""
+        own_name = (label or _name_of(maker)).strip()
         name = own_name
         number = 1
         while is_built_in(name) or self.makers.setdefault(name.lower(), maker) is not maker:
@@ -70,17 +74,22 @@ class Plugins:
         if not isinstance(instance, base):
             made = type(instance).__name__
             raise ScenarioError(f"`{name}` makes a {made}, which must be a subclass of twinfer.{base.__name__}")
+        if type(instance) not in self._checked_classes:
+            self._checked_classes.add(type(instance))
+            check_methods(instance, base, self._warn)
         return instance
 
     def delegate(self, job: str) -> str | None:
         return None if self._processes is None else self._processes.answer(job)
 
     def _find(self, name: str) -> Maker | None:
+        if name.lower() in self.makers:
+            return self.makers[name.lower()]
         if name.endswith(".py"):
             raise ScenarioError(f"`{name}` is a file; name its class too, as in my_policy.py:MyPolicy")
         if ":" in name:
             return self._loader.find(name)
-        return self.makers.get(name.lower())
+        return None
 
 
 def _name_of(maker: Maker) -> str:

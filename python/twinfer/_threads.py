@@ -2,6 +2,7 @@
 
 import contextvars
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -14,9 +15,18 @@ POLL_INTERVAL_S = 0.1
 # After this long, work that has been stopped is left to end by itself.
 STOP_TIME_S = 0.3
 
+# The threads of the real runs that have been left to do so.
+_stopped_runs: list[threading.Thread] = []
 
-def interruptibly(call: Call, work: Callable[[], T]) -> T:
-    """Does `work` of `call` on another thread, while this one waits for it or for Ctrl-C."""
+
+def interruptibly(call: Call, work: Callable[[], T], *, is_real_run: bool = False) -> T:
+    """Does `work` of `call` on another thread, while this one waits for it or for Ctrl-C.
+
+    A real run first waits for any that has been stopped, whose last step would spoil its times.
+    """
+    if is_real_run:
+        while any(stopped.is_alive() for stopped in _stopped_runs):
+            time.sleep(POLL_INTERVAL_S)
     results: list[T] = []
     exceptions: list[BaseException] = []
     has_ended = threading.Event()
@@ -36,8 +46,10 @@ def interruptibly(call: Call, work: Callable[[], T]) -> T:
             pass
     except BaseException:
         call.stop()
-        if not has_ended.wait(STOP_TIME_S):
+        if not has_ended.wait(STOP_TIME_S) and thread.is_alive():
             _raise_system_exit_in(thread)
+            if is_real_run:
+                _stopped_runs.append(thread)
         raise
     if exceptions:
         raise exceptions.pop()
