@@ -31,6 +31,14 @@ class Planning(twinfer.Policy):
         super().plan(step)
 
 
+@pytest.fixture(autouse=True)
+def with_pythons_own_handler():
+    """A shell starts a job in the background with SIGINT ignored, and Python then leaves it so."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
 def threads():
     return set(os.listdir("/proc/self/task"))
 
