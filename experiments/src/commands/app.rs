@@ -8,7 +8,7 @@ use clap::Parser;
 use serde::de::DeserializeOwned;
 use twinfer_scheduler::{Eviction, Policy, Router};
 
-use super::cli::{Caller, Cli};
+use super::cli::Cli;
 use super::logging;
 #[cfg(feature = "engine")]
 use crate::backend::{self, Backend, Override, Placement};
@@ -114,8 +114,7 @@ impl App {
         };
         show_progress(true);
         logging::install(cli.verbose);
-        let caller = Caller::CommandLine(&words[1..]);
-        let report = match cli.command.run(&self.registry, caller) {
+        let report = match cli.command.run(&self.registry, Some(&words[1..])) {
             Ok(report) => report,
             Err(error) => return fail(error),
         };
@@ -141,9 +140,7 @@ impl App {
         let args = args.into_iter().map(Into::into);
         let cli = Cli::try_parse_from(["twinfer".into()].into_iter().chain(args))?;
         show_progress(true);
-        let report = logging::during(cli.verbose, || {
-            cli.command.run(&self.registry, Caller::Program)
-        });
+        let report = logging::during(cli.verbose, || cli.command.run(&self.registry, None));
         Ok(report.map_err(Error::into_anyhow)?.json)
     }
 }

@@ -104,18 +104,14 @@ pub(super) enum Command {
     },
 }
 
-/// Where a command's arguments come from.
-#[derive(Clone, Copy)]
-pub(super) enum Caller<'a> {
-    /// They are the process's own, so starting it again with them runs the same command.
-    #[cfg_attr(not(feature = "engine"), expect(dead_code))]
-    CommandLine(&'a [OsString]),
-    Program,
-}
-
 impl Command {
+    /// `own_arguments` are the process's, if starting it again with them runs this same command.
     #[cfg_attr(not(feature = "engine"), expect(unused_variables))]
-    pub(super) fn run(&self, registry: &Registry, caller: Caller) -> Result<Report> {
+    pub(super) fn run(
+        &self,
+        registry: &Registry,
+        own_arguments: Option<&[OsString]>,
+    ) -> Result<Report> {
         match self {
             Self::Init { file } => init::run(file),
             Self::Completions { shell } => Ok(completions(*shell)),
@@ -136,10 +132,7 @@ impl Command {
             #[cfg(feature = "engine")]
             Self::Bench(args) => bench::run(args, registry),
             #[cfg(feature = "engine")]
-            Self::Kernels(command) => match caller {
-                Caller::CommandLine(arguments) => kernels::run(command, registry, Some(arguments)),
-                Caller::Program => kernels::run(command, registry, None),
-            },
+            Self::Kernels(command) => kernels::run(command, registry, own_arguments),
             #[cfg(not(feature = "engine"))]
             Self::NeedsEngine { .. } => Err(crate::error::Error::needs_engine("this command")),
         }
