@@ -20,5 +20,8 @@ pub(crate) fn class_name_from(folder: &Path, name: &str) -> String {
 
 /// A name that stays valid wherever it is written down.
 pub(crate) fn absolute_class_name(name: &str) -> String {
+    if !names_a_class(name) {
+        return name.trim().into();
+    }
     class_name_from(&std::env::current_dir().unwrap_or_default(), name)
 }

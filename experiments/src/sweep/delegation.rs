@@ -40,9 +40,12 @@ struct Job {
 pub(super) fn delegate<T: DeserializeOwned>(case: &Case, question: Question) -> Option<T> {
     let scenario = &case.deployment.scenario;
     let plugins = scenario.registry.plugins()?;
+    if !scenario.uses_plugins() {
+        return None;
+    }
     let can_be_read_only_once = |path: &PathBuf| path.exists() && !path.is_file() && !path.is_dir();
     let files = scenario.document.input_files();
-    if !scenario.uses_plugins() || files.iter().any(can_be_read_only_once) {
+    if files.iter().any(can_be_read_only_once) {
         return None;
     }
     let job = Job {
