@@ -54,6 +54,8 @@ class Processes:
         self._makers = makers
         self._warn = warn
         self._lock = threading.Lock()
+        self._pickling_lock = threading.Lock()
+        self._pickled_makers = b""
         self._idle: list[_Process] = []
         self._takes_jobs = True
 
@@ -78,6 +80,7 @@ class Processes:
     def close(self) -> None:
         with self._lock:
             self._takes_jobs = False
+            self._pickled_makers = b""
             while self._idle:
                 self._idle.pop().end()
 
@@ -90,7 +93,10 @@ class Processes:
         from twinfer._pickling import dumps
 
         try:
-            makers = dumps(self._makers)
+            # Once for all processes, since the makers may hold a large model.
+            with self._pickling_lock:
+                makers = self._pickled_makers or dumps(self._makers)
+                self._pickled_makers = makers
         except Exception as error:  # noqa: BLE001
             self._give_up(repr(error))
             return None
