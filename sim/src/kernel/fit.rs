@@ -9,6 +9,7 @@ use twinfer_model::{Op, Operation};
 use super::choice::{choose_model, micros_alone};
 use super::grid::{Corner, Grid};
 use super::kernel_model::{CoefficientList, Coefficients, KernelModel};
+use super::kind::Kernel;
 use super::work::Work;
 use crate::device::Device;
 use crate::profile::Profile;
@@ -70,11 +71,11 @@ impl OperationTiming {
 
 /// A timing, with its operation in the terms of the formula.
 #[derive(Clone, Copy)]
-struct Measurement {
-    work: Work,
+pub(super) struct Measurement {
+    pub(super) work: Work,
     /// What the other kernels in the timing are modelled to take.
-    others_micros: f64,
-    micros: f64,
+    pub(super) others_micros: f64,
+    pub(super) micros: f64,
 }
 
 impl Measurement {
@@ -117,18 +118,10 @@ impl KernelModel {
     }
 
     fn fit_each_kernel(engine: &str, measurements: impl Iterator<Item = Measurement>) -> Vec<Self> {
-        let mut by_kernel = BTreeMap::<_, Vec<Measurement>>::new();
-        for measurement in measurements {
-            let Work { kernel, size, .. } = measurement.work;
-            by_kernel
-                .entry((kernel, size))
-                .or_default()
-                .push(measurement);
-        }
         let mut models = Vec::new();
-        for measurements in by_kernel.values() {
+        for measurements in by_kernel(measurements).values() {
             let mut model = fit_model(engine, measurements);
-            model.held_out_error = held_out_error(measurements);
+            model.held_out_error = held_out_error(measurements, |some| fit_model(engine, some));
             tracing::debug!(
                 engine,
                 kernel = %model.kernel,
@@ -141,6 +134,18 @@ impl KernelModel {
         }
         models
     }
+}
+
+/// By the kind and the size of their kernel.
+pub(super) fn by_kernel(
+    measurements: impl Iterator<Item = Measurement>,
+) -> BTreeMap<(Kernel, u32), Vec<Measurement>> {
+    let mut groups = BTreeMap::<_, Vec<Measurement>>::new();
+    for measurement in measurements {
+        let Work { kernel, size, .. } = measurement.work;
+        groups.entry((kernel, size)).or_default().push(measurement);
+    }
+    groups
 }
 
 /// `measurements` are all of one kind and size of kernel, and there is at least one.
@@ -163,12 +168,15 @@ fn fit_model(engine: &str, measurements: &[Measurement]) -> KernelModel {
 }
 
 /// Rounding keeps a profile short and readable.
-fn to_four_digits(value: f64) -> f64 {
+pub(super) fn to_four_digits(value: f64) -> f64 {
     format!("{value:.3e}").parse().unwrap_or(value)
 }
 
 /// See [`KernelModel::held_out_error`]. With too few measurements to hold one out, both figures are NaN.
-fn held_out_error(measurements: &[Measurement]) -> [f64; 2] {
+pub(super) fn held_out_error(
+    measurements: &[Measurement],
+    fit: impl Fn(&[Measurement]) -> KernelModel,
+) -> [f64; 2] {
     let mut training = Vec::new();
     let mut held_out = Vec::new();
     for (index, &measurement) in measurements.iter().enumerate() {
@@ -179,7 +187,7 @@ fn held_out_error(measurements: &[Measurement]) -> [f64; 2] {
             training.push(measurement);
         }
     }
-    let model = fit_model("", &training);
+    let model = fit(&training);
     let mut errors: Vec<f64> = held_out
         .iter()
         .map(|each| (each.ratio(model.micros(&each.work)) - 1.0).abs())
@@ -289,7 +297,7 @@ impl Pull {
 }
 
 /// The correction at each node, in percent: smoothed least squares on the formula's errors, solved by relaxation.
-fn fit_correction(
+pub(super) fn fit_correction(
     measurements: &[Measurement],
     coefficients: &Coefficients,
     grid: Grid,

@@ -113,6 +113,21 @@ impl Grid {
         }
     }
 
+    pub(super) fn place_of(&self, row: usize, column: usize) -> [f64; 2] {
+        let size = |axis: usize, node: usize| {
+            (f64::from(self.origin[axis]) + node as f64 * SPACING[axis]).exp2()
+        };
+        [size(X, column), size(Y, row)]
+    }
+
+    /// The places of its first node and its last.
+    pub(super) fn extremes(&self) -> [[f64; 2]; 2] {
+        [
+            self.place_of(0, 0),
+            self.place_of(self.last_node(Y), self.last_node(X)),
+        ]
+    }
+
     /// The four nodes around `place`. Beyond the grid, the nodes of the nearest edge take all the weight.
     #[inline]
     pub(super) fn corners(&self, place: [f64; 2]) -> [Corner; 4] {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::fit::to_four_digits;
 use super::grid::{Grid, GridRow};
 use super::kind::Kernel;
 use super::work::Work;
@@ -9,6 +10,7 @@ use crate::device::Device;
 
 /// The unit of a stored correction.
 const PERCENT: f64 = 0.01;
+const NO_CORRECTION: u32 = 100;
 /// A profile with a larger coefficient is taken to be damaged.
 const MAX_COEFFICIENT: f64 = 1e12;
 
@@ -40,8 +42,23 @@ pub struct KernelModel {
 }
 
 impl KernelModel {
+    /// A formula alone, for the kernel of `work`.
+    pub(super) fn assumed(work: &Work, coefficients: Coefficients) -> Self {
+        Self {
+            engine: String::new(),
+            size: work.size,
+            rows: 0,
+            held_out_error: [f64::NAN; 2],
+            borrowed: false,
+            coefficients,
+            origin: Grid::enclosing(&[work.place]).origin,
+            correction: vec![vec![NO_CORRECTION]],
+            kernel: work.kernel,
+        }
+    }
+
     #[inline]
-    fn grid(&self) -> Grid {
+    pub(super) fn grid(&self) -> Grid {
         Grid {
             origin: self.origin,
             rows: self.correction.len(),
@@ -51,12 +68,21 @@ impl KernelModel {
 
     #[inline]
     pub(crate) fn micros(&self, work: &Work) -> f64 {
-        let corners = self.grid().corners(work.place);
-        let correction: f64 = corners
+        self.coefficients.micros(work) * self.percent_at(work.place) * PERCENT
+    }
+
+    /// What multiplies the formula's time at `place`.
+    pub(super) fn correction_at(&self, place: [f64; 2]) -> f64 {
+        self.percent_at(place) * PERCENT
+    }
+
+    #[inline]
+    fn percent_at(&self, place: [f64; 2]) -> f64 {
+        let corners = self.grid().corners(place);
+        corners
             .iter()
             .map(|corner| corner.share * f64::from(self.correction[corner.row][corner.column]))
-            .sum();
-        self.coefficients.micros(work) * correction * PERCENT
+            .sum()
     }
 
     /// The corrections for all work that differs from that at `place` only in its first size.
@@ -112,6 +138,12 @@ impl Coefficients {
             streaming: memory_slowdown,
             compute: 1.0 / device.compute_share,
         }
+    }
+
+    /// Those that give `factor` times the time.
+    pub(super) fn scaled(self, factor: f64) -> Self {
+        let list = CoefficientList::from(self);
+        list.map(|each| to_four_digits(factor * each)).into()
     }
 
     /// The time of `work` before any correction.

@@ -1,5 +1,6 @@
 //! The time of one kernel: the [`Work`] that an operation asks for, and the [`KernelModel`] that turns work into time.
 
+mod adjust;
 mod choice;
 mod decode_curve;
 mod fit;
