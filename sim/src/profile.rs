@@ -10,6 +10,7 @@ use twinfer_model::{DeviceMemory, EngineVersion};
 use crate::device::Device;
 use crate::host::Host;
 use crate::kernel::{KernelModel, Timing};
+use crate::speedup::Speedup;
 use crate::track_record::TrackRecord;
 use crate::version::Slowdown;
 
@@ -68,6 +69,9 @@ pub struct Profile {
     /// What the overheads were fitted to, and how far they can be trusted.
     #[serde(default, skip_serializing_if = "TrackRecord::is_empty")]
     pub track_record: TrackRecord,
+    /// What is assumed of its kernels. That is a scenario's to say, so no file has it.
+    #[serde(skip)]
+    pub speedup: Speedup,
 }
 
 /// Why a profile cannot be read.
@@ -136,6 +140,9 @@ impl Profile {
     pub fn validate(&self) -> Result<(), ProfileError> {
         if let Some(key) = self.device.invalid_key() {
             return Err(ProfileError::Range(format!("device.{key}")));
+        }
+        if let Some(kind) = self.speedup.invalid_kind() {
+            return Err(ProfileError::Range(format!("speedup.{kind}")));
         }
         check_figures("memory", &self.memory)?;
         for (engine, host) in &self.host {

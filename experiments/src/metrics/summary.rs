@@ -13,6 +13,8 @@ use super::uncertainty::{Evidence, Interval};
 
 /// The version of the layout of results.
 pub(crate) const FORMAT: u32 = 1;
+const SECONDS_PER_HOUR: f64 = 3600.0;
+const MILLION: f64 = 1e6;
 
 /// The figures of a run. Each field is the key of that name in `--json`, and has the definition that `vllm bench serve`
 /// gives it. Only requests that completed count, but for `failed`, `preemptions`, `swaps` and `migrations`, and none
@@ -54,6 +56,9 @@ pub struct Summary {
     pub total_token_throughput_per_gpu: f64,
     /// Those of prefill and decode together.
     pub num_gpus: u32,
+    /// With a price, what the GPUs cost over the run for each million generated tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cost_per_million_output_tokens: Option<f64>,
     /// How often a request lost its KV cache and went back to the queue.
     pub preemptions: u64,
     /// How many of those times it was swapped out, and not left to be computed again.
@@ -273,6 +278,13 @@ impl Summary {
         self.total_token_throughput = self.per_second(all_tokens);
         self.output_throughput_per_gpu = self.output_throughput / gpus;
         self.total_token_throughput_per_gpu = self.total_token_throughput / gpus;
+    }
+
+    pub(super) fn set_cost(&mut self, price_per_hour: f64) {
+        let millions_per_hour = self.output_throughput * SECONDS_PER_HOUR / MILLION;
+        if millions_per_hour > 0.0 {
+            self.cost_per_million_output_tokens = Some(price_per_hour / millions_per_hour);
+        }
     }
 
     pub(crate) fn per_second(&self, count: u64) -> f64 {

@@ -30,6 +30,7 @@ pub(crate) struct Tallies {
     steady_classes: Vec<SteadyClasses>,
     stream_interval: u32,
     num_gpus: u32,
+    price_per_hour: Option<f64>,
 }
 
 #[derive(Clone, Default)]
@@ -70,6 +71,7 @@ impl Tallies {
             steady_classes: Vec::new(),
             stream_interval,
             num_gpus: scenario.num_gpus(),
+            price_per_hour: scenario.price_per_hour(),
         };
         for class in &scenario.classes {
             tallies.add_class(
@@ -179,6 +181,9 @@ impl Tallies {
     pub(crate) fn into_summary(self) -> Summary {
         let end = self.all.last_end;
         let mut summary = self.all.into_summary(end, self.num_gpus);
+        if let Some(price) = self.price_per_hour {
+            summary.set_cost(price);
+        }
 
         let services: Vec<&[Service]> = self
             .classes

@@ -2,7 +2,7 @@
 
 use super::blocks::Block;
 use super::copies::describe_loss;
-use super::output::{percent, readable};
+use super::output::{money, percent, readable};
 use crate::metrics::{Interval, Summary};
 use crate::scenario::{Scenario, Slo};
 
@@ -34,6 +34,19 @@ pub(super) fn headline(scenario: &Scenario, summary: &Summary) -> Block {
         ),
         ("SLO", describe_slo(scenario, summary)),
     ];
+    if let Some((cost, price)) = summary
+        .cost_per_million_output_tokens
+        .zip(scenario.price_per_hour())
+    {
+        facts.push((
+            "Cost",
+            format!(
+                "{} for a million output tokens, at {} an hour",
+                money(cost),
+                money(price)
+            ),
+        ));
+    }
     if let Some(index) = summary.jain_fairness {
         facts.push((
             "Fairness",

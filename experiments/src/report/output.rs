@@ -50,3 +50,9 @@ pub(super) fn decimals_for(value: f64) -> usize {
         _ => 2,
     }
 }
+
+/// In the currency of the user's prices, to at least two digits.
+pub(super) fn money(amount: f64) -> String {
+    let leading_zeros = (-amount.log10()).floor().max(0.0) as usize;
+    format!("{amount:.*}", 2 + leading_zeros)
+}

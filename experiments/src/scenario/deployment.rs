@@ -2,7 +2,7 @@
 
 use twinfer_model::{MemoryPlan, Preset, Shard};
 use twinfer_scheduler::{Cluster, Handoff, Role, Router, Scheduler, StepCost};
-use twinfer_sim::CostModel;
+use twinfer_sim::{CostModel, Profile};
 
 use super::group::{GroupPlan, GroupSettings};
 use super::resolved::Scenario;
@@ -35,7 +35,7 @@ impl Scenario {
 
     fn plan_group(&self, settings: &GroupSettings) -> Result<GroupPlan> {
         let shard = Shard::new(&self.spec, &settings.engine)?;
-        let mut memory = MemoryPlan::new(&shard, &settings.engine, &self.profile.memory)?;
+        let mut memory = MemoryPlan::new(&shard, &settings.engine, &settings.profile().memory)?;
         memory.scheduler.role = settings.role;
         memory.scheduler.cache_rules = settings.engine.preset.cache_rules();
         if let Some(storage) = &self.storage {
@@ -68,6 +68,14 @@ impl Deployment {
         slowed
     }
 
+    /// Changes the profile of every group, but not the memory that has been planned.
+    pub(crate) fn change_profiles(&mut self, change: impl Fn(&mut Profile)) {
+        self.scenario.change_profiles(change);
+        for (plan, settings) in self.groups.iter_mut().zip(&self.scenario.groups) {
+            plan.settings.hardware = settings.hardware.clone();
+        }
+    }
+
     /// The prefill workers alone, as if they served whole requests.
     pub(crate) fn without_decode_workers(mut self) -> Self {
         self.scenario.groups.truncate(1);
@@ -92,7 +100,7 @@ impl Deployment {
     }
 
     pub(crate) fn cost_model(&self, group: &GroupPlan) -> CostModel {
-        let profile = self.scenario.profile.clone();
+        let profile = group.settings.hardware.profile.clone();
         CostModel::new(&group.shard, &group.settings.engine, profile)
     }
 

@@ -42,7 +42,7 @@ pub(super) const BUILT_IN: &[(&str, &str)] = &built_in![
 ];
 
 /// Keys whose value is a built-in name or a path.
-const NAME_OR_PATH_KEYS: [&str; 2] = ["model.name", "hardware.gpu"];
+const NAME_OR_PATH_KEYS: [&str; 4] = ["model.name", "hardware.gpu", "prefill.gpu", "decode.gpu"];
 /// The endings of the keys whose value may name a class in a file.
 const CLASS_KEYS: [&str; 3] = [".policy", ".router", ".eviction"];
 /// Sections whose keys and values belong to the user's own code, and so keep their spelling.
@@ -63,6 +63,8 @@ const TRACE_LIMIT_KEYS: [&str; 6] = [
     "think_time_s",
 ];
 pub(super) const CLASSES: &str = "classes";
+const HARDWARE: &str = "hardware";
+const SPEEDUP: &str = "hardware.speedup";
 const WORKLOAD: &str = "workload";
 const SWEEP: &str = "sweep";
 const LISTED_POINTS: &str = "points";
@@ -210,6 +212,11 @@ impl Document {
             }
         }
         let dotted = format!("{section}.{key}");
+        if let Value::Table(factors) = &mut value
+            && dotted == SPEEDUP
+        {
+            *factors = with_plain_keys(std::mem::take(factors));
+        }
         let is_verbatim = PARAMETER_SECTIONS.contains(&section.as_str())
             || NAME_OR_PATH_KEYS.contains(&dotted.as_str())
             || is_file_key(&dotted)
@@ -222,7 +229,7 @@ impl Document {
         self.section_mut(&section).insert(key, value)
     }
 
-    /// Sets a dotted key, which may go on into a class, a distribution or a parameter's table. In `[workload]` it takes
+    /// Sets a dotted key, which may go on into a class, a distribution, or a table of parameters or hardware. In `[workload]` it takes
     /// the place of the keys that it is an alternative to, unless those were set on top of the file.
     pub(crate) fn insert_dotted(&mut self, dotted: &str, value: impl Into<Value>) -> Result<()> {
         let (section, key) = split_key(dotted)?;
@@ -235,6 +242,18 @@ impl Document {
                 entry,
                 value.into(),
             );
+            return Ok(());
+        }
+        if plain_key(section) == HARDWARE
+            && let Some((table, entry)) = key.split_once('.')
+        {
+            let table = plain_key(table);
+            let entry = if table == "speedup" {
+                plain_key(entry)
+            } else {
+                entry.into()
+            };
+            set_entry(self.section_mut(HARDWARE), &table, &entry, value.into());
             return Ok(());
         }
         if plain_key(section) != WORKLOAD {
@@ -432,7 +451,9 @@ fn insert_flattened(dotted: &mut Table, name: String, value: Value) {
     let is_section = !name.contains('.');
     match value {
         Value::Table(table)
-            if is_section || (name.starts_with(WORKLOAD) && !is_one_value(&table)) =>
+            if is_section
+                || name == SPEEDUP
+                || (name.starts_with(WORKLOAD) && !is_one_value(&table)) =>
         {
             for (key, value) in table {
                 insert_flattened(dotted, canonical_dotted(&format!("{name}.{key}")), value);

@@ -3,7 +3,9 @@
 use toml::Table;
 use twinfer_model::{EngineSettings, Fit, MemoryPlan, Shard};
 use twinfer_scheduler::Role;
+use twinfer_sim::{Host, Profile};
 
+use super::hardware::Hardware;
 use super::workload::MeanLengths;
 
 /// The settings of the workers of one role.
@@ -14,19 +16,36 @@ pub struct GroupSettings {
     pub role: Role,
     /// Its preset's defaults, then `[engine]`, then its own table.
     pub engine: EngineSettings,
+    pub(crate) hardware: Hardware,
     pub(crate) policy_parameters: Table,
     pub(super) router_parameters: Table,
     pub(crate) eviction_parameters: Table,
 }
 
+/// The table that a scenario has for the workers of a role.
+pub(super) fn section_of(role: Role) -> &'static str {
+    match role {
+        Role::Prefill => "prefill",
+        Role::Decode => "decode",
+        _ => "engine",
+    }
+}
+
 impl GroupSettings {
+    /// Its GPU.
+    pub fn profile(&self) -> &Profile {
+        &self.hardware.profile
+    }
+
+    /// The overheads that the profile gives its workers.
+    pub(crate) fn host(&self) -> Host {
+        self.profile()
+            .host_of_version(self.engine.preset.engine(), self.engine.version)
+    }
+
     /// Its table in a scenario.
     pub(crate) fn section(&self) -> &'static str {
-        match self.role {
-            Role::Prefill => "prefill",
-            Role::Decode => "decode",
-            _ => "engine",
-        }
+        section_of(self.role)
     }
 
     /// Its name in a summary.

@@ -1,23 +1,42 @@
 //! The `[hardware]` table.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use toml::Table;
 use twinfer_scheduler::Nanos;
-use twinfer_sim::{Device, Links, Profile};
+use twinfer_sim::{Links, Profile, Speedup};
 
+use super::price::Price;
 use crate::error::{Error, Locate, Result, require};
-use crate::input::{Inputs, MAX_SETTINGS_MIB, absolute, suggest};
+use crate::input::{Inputs, MAX_SETTINGS_MIB, absolute, check_keys, field_names, strict, suggest};
 use crate::out_dir::PROFILE_FILE;
 
 pub(crate) const DEFAULT_GPU: &str = "h100";
 const MIN_TRANSFER_GB_PER_S: f64 = 1e-6;
 const MAX_TRANSFER_LATENCY_MS: f64 = 1e6;
+/// An HGX board has the first, and a tray of an NVL72 rack the second.
+const GPUS_PER_BOARD: u32 = 8;
+const GPUS_PER_TRAY: u32 = 4;
+
+/// The keys of `[hardware]` that `[prefill]` and `[decode]` may each have too.
+pub(crate) const GPU_TYPE_KEYS: [&str; 2] = ["gpu", "price_per_gpu_hour"];
+
+/// A worker group's GPUs.
+#[derive(Clone, Debug)]
+pub(crate) struct Hardware {
+    pub(crate) profile: Arc<Profile>,
+    pub(super) settings: HardwareSettings,
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct HardwareSettings {
     #[serde(default = "default_gpu")]
     pub(super) gpu: String,
+    price_per_gpu_hour: Option<Price>,
+    speedup: Option<Speedup>,
+    gpus_per_node: Option<u32>,
     linked_gpus: Option<u32>,
     link_gb_per_s: Option<f64>,
     network_gb_per_s: Option<f64>,
@@ -63,9 +82,72 @@ fn read_profile(gpu: &str, inputs: &Inputs) -> Result<Profile> {
     Profile::from_toml(&inputs.text(&file, MAX_SETTINGS_MIB)?).at(file.display())
 }
 
+impl Hardware {
+    /// `table` has the keys of `[hardware]`.
+    pub(super) fn load(table: &Table, inputs: &Inputs) -> Result<Self> {
+        inputs.loaded(table, || {
+            if let Some(speedup) = table.get("speedup").and_then(toml::Value::as_table) {
+                check_keys("hardware.speedup", speedup, field_names::<Speedup>())?;
+            }
+            let mut settings: HardwareSettings = strict("hardware", table.clone())?;
+            let profile = Arc::new(settings.load(inputs)?);
+            Ok(Self { profile, settings })
+        })
+    }
+
+    /// A built-in GPU, or the absolute path of a profile.
+    pub(crate) fn gpu(&self) -> &str {
+        &self.settings.gpu
+    }
+
+    pub(crate) fn price_per_gpu_hour(&self) -> Option<f64> {
+        match self.settings.price_per_gpu_hour {
+            Some(Price::OfAny(price)) => Some(price),
+            _ => None,
+        }
+    }
+
+    pub(super) fn gpus_per_node(&self) -> u32 {
+        let usual = match self.profile.device.linked_gpus {
+            linked @ GPUS_PER_TRAY..=GPUS_PER_BOARD => linked,
+            ..GPUS_PER_TRAY => GPUS_PER_BOARD,
+            _ => GPUS_PER_TRAY,
+        };
+        self.settings.gpus_per_node.unwrap_or(usual)
+    }
+
+    /// The links from prefill workers on `sender` to these GPUs. KV caches cross the fast link if it joins all the
+    /// `gpus`, and else the network.
+    pub(super) fn transfer_links(&self, sender: &Self, gpus: u32) -> Links {
+        let device = &self.profile.device;
+        let device_gb_per_s = if self.is_like(sender) && gpus <= device.linked_gpus {
+            device.link_gb_per_s
+        } else {
+            device
+                .network_gb_per_s
+                .min(sender.profile.device.network_gb_per_s)
+        };
+        let latency_micros = match self.settings.transfer_latency_ms {
+            Some(ms) => 1e3 * ms,
+            None => device.transfer_micros,
+        };
+        Links::new(
+            self.settings.transfer_gb_per_s.unwrap_or(device_gb_per_s),
+            Nanos::from_micros(latency_micros),
+        )
+    }
+
+    /// Whether both have the same type of GPU, and so may share a node.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        self.profile.device.name == other.profile.device.name
+    }
+}
+
 impl HardwareSettings {
-    /// The GPU's profile, with this table's links. A path in `gpu` is made absolute.
-    pub(super) fn load(&mut self, inputs: &Inputs) -> Result<Profile> {
+    /// The GPU's profile, with this table's links and speed-ups. A path in `gpu` is made absolute, and a table of prices
+    /// becomes this GPU's.
+    fn load(&mut self, inputs: &Inputs) -> Result<Profile> {
+        let given_name = self.gpu.clone();
         let mut profile = match built_in_profile(&self.gpu) {
             Some(profile) => profile,
             None => {
@@ -79,7 +161,16 @@ impl HardwareSettings {
         device.link_gb_per_s = self.link_gb_per_s.unwrap_or(device.link_gb_per_s);
         device.network_gb_per_s = self.network_gb_per_s.unwrap_or(device.network_gb_per_s);
         device.pcie_gb_per_s = self.pcie_gb_per_s.unwrap_or(device.pcie_gb_per_s);
+        profile.speedup = self.speedup.unwrap_or_default();
         profile.validate().at("[hardware]")?;
+        if let Some(price) = &mut self.price_per_gpu_hour {
+            *price = Price::OfAny(price.of(&given_name, &profile.device.name)?);
+        }
+        require(
+            self.gpus_per_node != Some(0),
+            "hardware.gpus_per_node",
+            "must be at least 1",
+        )?;
         self.validate_transfers()?;
         Ok(profile)
     }
@@ -103,23 +194,6 @@ impl HardwareSettings {
                 .is_none_or(|ms| (0.0..=MAX_TRANSFER_LATENCY_MS).contains(&ms)),
             "hardware.transfer_latency_ms",
             "must be from 0 to a million",
-        )
-    }
-
-    /// KV caches cross the fast link if it joins all the `gpus`, and else the network.
-    pub(super) fn transfer_links(&self, device: &Device, gpus: u32) -> Links {
-        let device_gb_per_s = if gpus <= device.linked_gpus {
-            device.link_gb_per_s
-        } else {
-            device.network_gb_per_s
-        };
-        let latency_micros = match self.transfer_latency_ms {
-            Some(ms) => 1e3 * ms,
-            None => device.transfer_micros,
-        };
-        Links::new(
-            self.transfer_gb_per_s.unwrap_or(device_gb_per_s),
-            Nanos::from_micros(latency_micros),
         )
     }
 }

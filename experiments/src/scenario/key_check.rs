@@ -2,9 +2,10 @@
 
 use toml::Value;
 use twinfer_model::EngineSettings;
+use twinfer_sim::Speedup;
 
 use super::document::{CLASSES, Document, canonical_dotted, split_key};
-use super::hardware::HardwareSettings;
+use super::hardware::{GPU_TYPE_KEYS, HardwareSettings};
 use super::model::ModelSettings;
 use super::report::ReportSettings;
 use super::sections::Sections;
@@ -89,6 +90,7 @@ fn keys_of(section: &str) -> Option<&'static [&'static str]> {
     Some(match section {
         "model" => field_names::<ModelSettings>(),
         "hardware" => field_names::<HardwareSettings>(),
+        "hardware.speedup" => field_names::<Speedup>(),
         "engine" | "prefill" | "decode" => field_names::<EngineSettings>(),
         "storage" => field_names::<StorageSettings>(),
         "workload" => field_names::<WorkloadSettings>(),
@@ -121,6 +123,9 @@ pub(crate) fn check_key(dotted: &str) -> Result<()> {
             return Err(Error::setting(&dotted, message));
         }
         ("workload", [key, ..]) => (section, *key),
+        ("hardware", ["speedup", kind]) => ("hardware.speedup", *kind),
+        ("hardware", ["price_per_gpu_hour", _, ..]) => return Ok(()),
+        ("prefill" | "decode", [key]) if GPU_TYPE_KEYS.contains(key) => return Ok(()),
         _ => (section, key),
     };
     let advice = match keys_of(section) {

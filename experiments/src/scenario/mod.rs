@@ -16,6 +16,7 @@ mod hardware;
 mod key_check;
 mod model;
 pub(crate) mod plugins;
+mod price;
 mod registry;
 mod report;
 mod resolved;
@@ -33,7 +34,7 @@ pub(crate) use document::{Document, Rivals};
 pub(crate) use group::RequestFit;
 pub use group::{GroupPlan, GroupSettings};
 pub use hardware::load_profile;
-pub(crate) use hardware::{DEFAULT_GPU, find_profile};
+pub(crate) use hardware::{DEFAULT_GPU, GPU_TYPE_KEYS, find_profile};
 pub(crate) use key_check::{check_key, checked_setting};
 pub(crate) use model::check_model;
 #[cfg(feature = "engine")]

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use toml::Table;
 use twinfer_model::{EngineSettings, ModelSpec};
 use twinfer_scheduler::{Nanos, Role, StepCost};
-use twinfer_sim::{Host, Links, Profile, StorageLink};
+use twinfer_sim::{Links, Profile, StorageLink};
 
 use super::classes::{Class, resolve_classes};
 use super::document::Document;
 use super::factories::Origin;
 use super::group::{GroupPlan, GroupSettings};
-use super::hardware::HardwareSettings;
+use super::hardware::{GPU_TYPE_KEYS, Hardware};
 use super::key_check::check_document;
 use super::model::ModelSettings;
 use super::registry::Registry;
@@ -42,7 +42,6 @@ impl fmt::Debug for StepCostFactory {
 pub struct Scenario {
     pub(crate) model: ModelSettings,
     pub(crate) spec: ModelSpec,
-    pub(crate) profile: Arc<Profile>,
     /// One, or prefill and then decode.
     pub(crate) groups: Vec<GroupSettings>,
     pub(crate) workload: WorkloadSettings,
@@ -55,7 +54,6 @@ pub struct Scenario {
     /// Multiplies all that the cost model prices, to show what an error of it would do.
     pub(crate) slowdown: f64,
     pub(super) storage: Option<StorageSettings>,
-    hardware: HardwareSettings,
     report: ReportSettings,
 }
 
@@ -69,15 +67,12 @@ impl Scenario {
             return Err(Error::setting("model.name", message));
         }
         let mut model: ModelSettings = strict("model", sections.model.clone())?;
-        let mut hardware: HardwareSettings = strict("hardware", sections.hardware.clone())?;
         let inputs = &document.inputs;
         let (spec, model) = inputs.loaded(&sections.model, || Ok((model.load(inputs)?, model)))?;
-        let load_profile = || Ok((Arc::new(hardware.load(inputs)?), hardware));
-        let (profile, hardware) = inputs.loaded(&sections.hardware, load_profile)?;
         let slo: Slo = strict("slo", sections.slo.clone())?;
         slo.validate()?;
 
-        let mut groups = sections.groups(&spec, &profile)?;
+        let mut groups = sections.groups(&spec, inputs)?;
         let workload =
             strict::<WorkloadSettings>("workload", sections.workload.clone())?.resolve()?;
         let classes = resolve_classes(&workload, &slo)?;
@@ -86,11 +81,11 @@ impl Scenario {
         sections.assign_policy_parameters(&mut groups, &bounds, registry, &rivals.policies)?;
         sections.assign_router_and_eviction_parameters(&mut groups, registry, rivals)?;
         let storage = sections.storage(&groups)?;
+        require_all_prices_or_none(&groups)?;
 
         Ok(Self {
             model,
             spec,
-            profile,
             groups,
             classes,
             workload,
@@ -100,7 +95,6 @@ impl Scenario {
             step_cost: None,
             slowdown: 1.0,
             storage,
-            hardware,
             report: strict("report", sections.report)?,
         })
     }
@@ -123,9 +117,33 @@ impl Scenario {
         &self.spec
     }
 
-    /// The GPU.
+    /// The GPU of the group whose tokens go to clients.
     pub fn profile(&self) -> &Profile {
-        &self.profile
+        &self.hardware().profile
+    }
+
+    fn hardware(&self) -> &Hardware {
+        &self.groups[self.groups.len() - 1].hardware
+    }
+
+    /// Changes the profile of every group.
+    pub(crate) fn change_profiles(&mut self, change: impl Fn(&mut Profile)) {
+        for group in &mut self.groups {
+            change(Arc::make_mut(&mut group.hardware.profile));
+        }
+    }
+
+    /// Whether prefill and decode have different types of GPU.
+    pub(crate) fn mixes_gpus(&self) -> bool {
+        !self.groups[0].hardware.is_like(self.hardware())
+    }
+
+    /// What all its GPUs cost for an hour, if each has a price.
+    pub fn price_per_hour(&self) -> Option<f64> {
+        let of_group = |group: &GroupSettings| {
+            Some(group.hardware.price_per_gpu_hour()? * f64::from(group.engine.gpus()))
+        };
+        self.groups.iter().map(of_group).sum()
     }
 
     /// One worker group, or prefill and then decode.
@@ -206,7 +224,8 @@ impl Scenario {
         let mut sections = Table::new();
         let mut add = |name: &str, table: Table| sections.insert(name.into(), table.into());
         add("model", to_table(&self.model)?);
-        add("hardware", to_table(&self.hardware)?);
+        let hardware = to_table(&self.hardware().settings)?;
+        add("hardware", hardware.clone());
         let mut router_parameters = Table::new();
         let mut eviction_parameters = Table::new();
         for group in &self.groups {
@@ -214,7 +233,13 @@ impl Scenario {
                 Role::Combined => "policy".into(),
                 _ => format!("{}_policy", group.section()),
             };
-            add(group.section(), to_table(&group.engine)?);
+            let mut table = to_table(&group.engine)?;
+            let mut own_hardware = to_table(&group.hardware.settings)?;
+            own_hardware.retain(|key, value| {
+                GPU_TYPE_KEYS.contains(&key) && hardware.get(key) != Some(value)
+            });
+            table.extend(own_hardware);
+            add(group.section(), table);
             add(&policy_section, group.policy_parameters.clone());
             router_parameters.extend(group.router_parameters.clone());
             eviction_parameters.extend(group.eviction_parameters.clone());
@@ -236,17 +261,11 @@ impl Scenario {
 
     /// `hardware.gpu`: a built-in GPU, or the absolute path of a profile.
     pub(crate) fn gpu_name(&self) -> &str {
-        &self.hardware.gpu
-    }
-
-    /// The overheads that the profile gives workers with these `settings`.
-    pub(crate) fn host(&self, settings: &EngineSettings) -> Host {
-        self.profile
-            .host_of_version(settings.preset.engine(), settings.version)
+        self.hardware().gpu()
     }
 
     pub(crate) fn has_own_links(&self) -> bool {
-        self.hardware.changes_links()
+        self.hardware().settings.changes_links()
     }
 
     pub(crate) fn has_own_step_cost(&self) -> bool {
@@ -299,14 +318,24 @@ impl Scenario {
 
     /// The links over which KV caches go from prefill to decode workers, and over which requests migrate.
     pub(crate) fn transfer_links(&self) -> Links {
-        self.hardware
-            .transfer_links(&self.profile.device, self.num_gpus())
+        self.hardware()
+            .transfer_links(&self.groups[0].hardware, self.num_gpus())
     }
 
     /// One line that says what runs on the profile's GPUs.
     pub(crate) fn title(&self) -> String {
-        let gpus = format!("{} x {}", self.num_gpus(), self.profile.device.name);
-        self.title_on(&gpus)
+        self.title_on(&self.gpus_in_words())
+    }
+
+    /// As in `8 x H100 SXM`, or `2 x H200 SXM and 4 x L40S`.
+    pub(crate) fn gpus_in_words(&self) -> String {
+        if !self.mixes_gpus() {
+            return format!("{} x {}", self.num_gpus(), self.profile().device.name);
+        }
+        let of_group = |group: &GroupSettings| {
+            format!("{} x {}", group.engine.gpus(), group.profile().device.name)
+        };
+        Vec::from_iter(self.groups.iter().map(of_group)).join(" and ")
     }
 
     /// One line that says what runs on `device`.
@@ -320,5 +349,17 @@ impl Scenario {
             engine.preset,
             engine.policy
         ))
+    }
+}
+
+fn require_all_prices_or_none(groups: &[GroupSettings]) -> Result<()> {
+    let has_price = |group: &&GroupSettings| group.hardware.price_per_gpu_hour().is_some();
+    match groups.iter().find(|group| !has_price(group)) {
+        Some(group) if groups.iter().any(|group| has_price(&group)) => {
+            let key = format!("{}.price_per_gpu_hour", group.section());
+            let message = format!("only one role's GPUs have a price; set {key} too");
+            Err(Error::setting(&key, message))
+        }
+        _ => Ok(()),
     }
 }

@@ -6,22 +6,22 @@ use serde::Deserialize;
 use toml::Table;
 use twinfer_model::{EngineSettings, ModelSpec, Preset};
 use twinfer_scheduler::Role;
-use twinfer_sim::Profile;
 
 use super::document::Rivals;
 use super::factories::Factories;
-use super::group::GroupSettings;
+use super::group::{GroupSettings, section_of};
+use super::hardware::{GPU_TYPE_KEYS, Hardware};
 use super::registry::Registry;
 use super::slo::Slo;
 use super::storage::StorageSettings;
 use crate::error::{Error, Locate, Result};
-use crate::input::{absolute_class_name, strict, typed};
+use crate::input::{Inputs, absolute_class_name, strict, typed};
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Sections {
     pub(super) model: Table,
-    pub(super) hardware: Table,
+    hardware: Table,
     engine: Table,
     prefill: Option<Table>,
     decode: Option<Table>,
@@ -45,15 +45,15 @@ pub(super) fn to_table(settings: impl serde::Serialize) -> Result<Table> {
 
 impl Sections {
     /// One group, or prefill and then decode. Their policies and routers have no parameters yet.
-    pub(super) fn groups(&self, spec: &ModelSpec, profile: &Profile) -> Result<Vec<GroupSettings>> {
+    pub(super) fn groups(&self, spec: &ModelSpec, inputs: &Inputs) -> Result<Vec<GroupSettings>> {
         let has_role_policy = !self.prefill_policy.is_empty() || !self.decode_policy.is_empty();
         match (&self.prefill, &self.decode) {
             (Some(prefill), Some(decode)) => Ok(vec![
-                self.group(Role::Prefill, prefill, spec, profile)?,
-                self.group(Role::Decode, decode, spec, profile)?,
+                self.group(Role::Prefill, prefill, spec, inputs)?,
+                self.group(Role::Decode, decode, spec, inputs)?,
             ]),
             (None, None) if !has_role_policy => {
-                let combined = self.group(Role::Combined, &Table::new(), spec, profile)?;
+                let combined = self.group(Role::Combined, &Table::new(), spec, inputs)?;
                 Ok(vec![combined])
             }
             _ => Err(Error::setting(
@@ -69,12 +69,16 @@ impl Sections {
         role: Role,
         own: &Table,
         spec: &ModelSpec,
-        profile: &Profile,
+        inputs: &Inputs,
     ) -> Result<GroupSettings> {
         let preset: Preset = match own.get("preset").or(self.engine.get("preset")) {
             Some(name) => typed("engine.preset", name.clone())?,
             None => Preset::default(),
         };
+        let is_of_hardware = |(key, _): &(String, _)| GPU_TYPE_KEYS.contains(&key.as_str());
+        let (own_hardware, own): (Table, Table) = own.clone().into_iter().partition(is_of_hardware);
+        let hardware = self.hardware(role, own_hardware, inputs)?;
+        let profile = &hardware.profile;
         let defaults = EngineSettings::defaults_on_gpu(
             preset,
             spec,
@@ -87,12 +91,13 @@ impl Sections {
         let mut group = GroupSettings {
             role,
             engine: strict("engine", table.clone())?,
+            hardware,
             policy_parameters: Table::new(),
             router_parameters: Table::new(),
             eviction_parameters: Table::new(),
         };
         if !own.is_empty() {
-            table.extend(own.clone());
+            table.extend(own);
             group.engine = strict(group.section(), table)?;
         }
         let engine = &mut group.engine;
@@ -100,6 +105,16 @@ impl Sections {
             *name = absolute_class_name(name);
         }
         Ok(group)
+    }
+
+    /// `[hardware]`, and then a group's `own` keys of it.
+    fn hardware(&self, role: Role, own: Table, inputs: &Inputs) -> Result<Hardware> {
+        if own.is_empty() {
+            return Hardware::load(&self.hardware, inputs);
+        }
+        let mut table = self.hardware.clone();
+        table.extend(own);
+        Hardware::load(&table, inputs).at(format_args!("[{}]", section_of(role)))
     }
 
     /// Gives each group's policy its parameters, and checks them. A parameter that is named like a bound of the SLO

@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use crate::error::{Error, Result};
 use crate::out_dir::OutDir;
 use crate::program::Program;
-use crate::scenario::Scenario;
+use crate::scenario::{GroupSettings, Scenario};
 use crate::workload::Workload;
 
 pub(super) struct Store {
@@ -53,7 +53,7 @@ impl Store {
         let loaded = format!(
             "{:?} {:?} {}",
             scenario.model(),
-            scenario.profile(),
+            Vec::from_iter(scenario.groups().iter().map(GroupSettings::profile)),
             scenario.slowdown
         );
         Ok(self.name((scenario.to_toml()?, loaded, files.finish(), purpose)) + ".json")

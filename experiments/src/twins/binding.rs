@@ -69,7 +69,6 @@ pub(super) fn what_binds(
 fn full_front_end_task(deployment: &Deployment, summary: &Summary) -> Option<&'static str> {
     let taking_prompts = &deployment.groups[0];
     let decoding = deployment.output_group();
-    let host_of = |group: &GroupPlan| deployment.scenario.host(&group.settings.engine);
     let is_full = |group: &GroupPlan, micros: f64| {
         micros >= FULL * MICROS_PER_S * summary.duration * group.settings.num_workers() as f64
     };
@@ -77,11 +76,11 @@ fn full_front_end_task(deployment: &Deployment, summary: &Summary) -> Option<&'s
     let tokens_per_chunk =
         tokens_per_step * f64::from(decoding.settings.engine.stream_interval.max(1));
     let chunks = summary.total_output_tokens as f64 / tokens_per_chunk;
-    if is_full(decoding, chunks * host_of(decoding).stream_micros) {
+    if is_full(decoding, chunks * decoding.settings.host().stream_micros) {
         return Some("stream");
     }
     let tokenizing =
-        summary.total_input_tokens as f64 * host_of(taking_prompts).prompt_token_micros;
+        summary.total_input_tokens as f64 * taking_prompts.settings.host().prompt_token_micros;
     is_full(taking_prompts, tokenizing).then_some("tokenize")
 }
 

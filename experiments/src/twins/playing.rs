@@ -97,7 +97,7 @@ pub(super) fn new_simulation(deployment: &Deployment) -> Result<Simulation> {
     let scenario = &deployment.scenario;
     let mut groups = Vec::new();
     for plan in &deployment.groups {
-        let profile = scenario.profile.clone();
+        let profile = plan.settings.hardware.profile.clone();
         let seed = scenario.workload().seed;
         let group = WorkerGroup::new(&plan.shard, &plan.settings.engine, profile, seed);
         groups.push(match deployment.own_step_cost(plan) {

@@ -1,7 +1,5 @@
 //! A measured run that the simulator can play.
 
-use std::sync::Arc;
-
 use twinfer_model::EngineVersion;
 use twinfer_sim::{Host, MeasuredGroup, Profile};
 
@@ -68,14 +66,13 @@ impl Case {
 
     /// The overheads that its profile gives it.
     pub(super) fn host(&self) -> Host {
-        let scenario = &self.deployment.scenario;
-        scenario.host(scenario.engine())
+        self.deployment.output_group().settings.host()
     }
 
     /// This case under a changed profile.
-    pub(super) fn with_profile(&self, change: impl FnOnce(&mut Profile)) -> Self {
+    pub(super) fn with_profile(&self, change: impl Fn(&mut Profile)) -> Self {
         let mut case = self.clone();
-        change(Arc::make_mut(&mut case.deployment.scenario.profile));
+        case.deployment.change_profiles(change);
         case
     }
 

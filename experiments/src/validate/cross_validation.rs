@@ -83,9 +83,9 @@ impl<'a> CrossValidation<'a> {
                 calibrated[index] = if chosen.contains(&index) {
                     Err("its group was calibrated on it".into())
                 } else {
-                    profile
-                        .clone()
-                        .map(|profile| self.left_out[index].with_profile(|own| *own = profile))
+                    profile.clone().map(|profile| {
+                        self.left_out[index].with_profile(|own| own.clone_from(&profile))
+                    })
                 };
             }
         }

@@ -59,7 +59,7 @@ impl Kernels {
         let alone = modelled.max(work.streaming);
         let on_device =
             (alone - self.overlapped_micros(&work, alone)) * self.factor_in_a_step(&work);
-        let micros = calls * (on_device + work.network);
+        let micros = calls * (on_device + work.network) / self.profile.speedup.of(work.kernel);
         time.charge(work.kernel.into(), micros);
         time.calls += calls;
 
@@ -85,7 +85,7 @@ impl Kernels {
         Some(AttentionCalls {
             curve: DecodeCurve::new(work, limit, model, &self.profile.device),
             pass: Pass::Trunk,
-            weight: calls * self.factor_in_a_step(&work),
+            weight: calls * self.factor_in_a_step(&work) / self.profile.speedup.of(work.kernel),
             has_own_model: model.is_some_and(|model| self.is_own(model, &work)),
         })
     }

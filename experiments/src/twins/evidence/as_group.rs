@@ -1,7 +1,7 @@
 //! A scenario in the terms of a track record.
 
 use twinfer_model::{EngineSettings, GraphMode};
-use twinfer_sim::MeasuredGroup;
+use twinfer_sim::{MeasuredGroup, Speedup};
 
 use crate::scenario::Scenario;
 use crate::workload::Workload;
@@ -51,7 +51,12 @@ fn features(scenario: &Scenario, workload: &Workload) -> Vec<String> {
             "graphs turned off",
             decoding.enforce_eager || decoding.cudagraph_mode == GraphMode::None,
         ),
+        ("GPUs of two types", scenario.mixes_gpus()),
         ("images", workload.has_images()),
+        (
+            "kernels of another speed",
+            scenario.profile().speedup != Speedup::default(),
+        ),
         ("links of another speed", scenario.has_own_links()),
         ("separate prefill workers", roles.len() > 1),
     ]);

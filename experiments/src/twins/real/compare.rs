@@ -1,7 +1,5 @@
 //! A scenario on both twins.
 
-use std::sync::Arc;
-
 use super::run::{MeasuredRun, measure};
 use super::setup::EngineSetup;
 use super::timing::{time_backend, warn_if_unoptimised};
@@ -53,9 +51,14 @@ fn compare_and_replay(scenario: &Scenario, replay_policy: Option<&str>) -> Resul
     // Both twins get the same requests, even from a pipe or a file that changes.
     scenario.document.inputs.keep();
     let mut setup = EngineSetup::new(&scenario)?;
-    let names_a_gpu = scenario.document.get("hardware", "gpu").is_some();
+    let names_a_gpu = ["hardware", "prefill", "decode"]
+        .iter()
+        .any(|section| scenario.document.get(section, "gpu").is_some());
     if !names_a_gpu && !scenario.has_own_step_cost() {
-        setup.scenario.profile = Arc::new(time_backend(&scenario)?);
+        let timed = time_backend(&scenario)?;
+        setup
+            .scenario
+            .change_profiles(|profile| profile.clone_from(&timed));
     }
     let measured = measure(setup, RunOptions::new())?;
     let recording = measured.recording.as_ref().expect("the run kept its steps");

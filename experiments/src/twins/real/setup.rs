@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use twinfer_engine::{Engine, WeightSource, Worker, check_supported};
 use twinfer_model::backend::BackendInfo;
@@ -16,7 +15,7 @@ use crate::backend::{BackendEntry, RankPlacement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::input::hub;
 use crate::progress;
-use crate::scenario::{Deployment, Document, Scenario, read_config};
+use crate::scenario::{Deployment, Document, Profile, Scenario, read_config};
 use crate::supervision::Supervisor;
 
 // Off a GPU, the pool is modest and the scheduler has vLLM's defaults for a small device.
@@ -103,13 +102,15 @@ impl EngineSetup {
     }
 
     fn fit_device_memory(&mut self, ranks_per_device: u32) {
-        let memory = &mut Arc::make_mut(&mut self.scenario.profile).memory;
-        if self.info.gpu_memory.is_none() {
-            // A host has no CUDA context and no workspaces.
-            *memory = DeviceMemory::default();
-        }
-        let device = self.info.gpu_memory.unwrap_or_else(host_memory);
-        memory.total_gib = device.gib() / f64::from(ranks_per_device);
+        let gpu_memory = self.info.gpu_memory;
+        let device = gpu_memory.unwrap_or_else(host_memory);
+        self.scenario.change_profiles(|Profile { memory, .. }| {
+            if gpu_memory.is_none() {
+                // A host has no CUDA context and no workspaces.
+                *memory = DeviceMemory::default();
+            }
+            memory.total_gib = device.gib() / f64::from(ranks_per_device);
+        });
     }
 
     /// The settings of every worker group.
