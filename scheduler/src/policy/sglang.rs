@@ -1,6 +1,7 @@
 //! The `sglang` policy. SGLang says "retract" where vLLM says "preempt".
 
 use std::cmp::Reverse;
+use std::num::NonZeroU32;
 
 use serde::Deserialize;
 
@@ -35,6 +36,10 @@ pub struct Sglang {
     pub schedule_conservativeness: f64,
     /// Lets decodes share a step with a prefill batch.
     pub enable_mixed_chunk: bool,
+    /// A prefill batch takes no further request that would bring it to this many tokens. It never cuts one.
+    pub max_prefill_tokens: Option<NonZeroU32>,
+    /// The most requests in a prefill batch.
+    pub prefill_max_requests: Option<NonZeroU32>,
     /// The share of future output that is set aside, once it has left its initial value.
     #[serde(skip)]
     new_token_ratio: Option<f64>,
@@ -45,6 +50,8 @@ impl Default for Sglang {
         Self {
             schedule_conservativeness: 1.0,
             enable_mixed_chunk: false,
+            max_prefill_tokens: None,
+            prefill_max_requests: None,
             new_token_ratio: None,
         }
     }
@@ -91,6 +98,7 @@ impl Sglang {
             .filter(|request| request.is_prefilling())
             .map(Request::id)
             .collect();
+        let num_unfinished = unfinished.len() as u32;
         for id in unfinished {
             if step.advance(id, u32::MAX).is_err() {
                 return;
@@ -100,15 +108,20 @@ impl Sglang {
             && step.table.has_free_running_slot()
             && step.head().is_some()
         {
-            self.admit_while_output_fits(step);
+            self.admit_while_output_fits(step, num_unfinished);
         }
     }
 
-    /// Admits from the head of the queue while the free blocks cover what is set aside.
-    fn admit_while_output_fits(&self, step: &mut Step) {
+    /// Admits from the head of the queue while the free blocks cover what is set aside. The batch has
+    /// `num_prefills` so far.
+    fn admit_while_output_fits(&self, step: &mut Step, mut num_prefills: u32) {
         let mut reserved = self.reserved_tokens(step);
         while let Some(head) = step.head() {
-            let uncached = f64::from(head.num_tokens() - step.cached_tokens(head));
+            let uncached = head.num_tokens() - step.cached_tokens(head);
+            if num_prefills > 0 && self.is_batch_full(step, num_prefills, uncached) {
+                return;
+            }
+            let uncached = f64::from(uncached);
             let needed = uncached + f64::from(future_output(head, head.output_len()));
             if step.num_running() > 0 && reserved + needed >= step.free_tokens() as f64 {
                 return;
@@ -120,7 +133,22 @@ impl Sglang {
                 Err(_) => return,
             };
             reserved += needed - allocated;
+            num_prefills += 1;
         }
+    }
+
+    /// Whether a batch of `num_prefills` is closed to a prompt with so many `uncached` tokens.
+    fn is_batch_full(&self, step: &Step, num_prefills: u32, uncached: u32) -> bool {
+        let tokens = step.config().max_num_batched_tokens - step.budget();
+        // As in SGLang 1.0, a bound that is not below the budget has no effect.
+        let is_over = |max: NonZeroU32| {
+            max.get() < step.config().max_num_batched_tokens
+                && tokens.saturating_add(uncached) >= max.get()
+        };
+        self.max_prefill_tokens.is_some_and(is_over)
+            || self
+                .prefill_max_requests
+                .is_some_and(|max| num_prefills >= max.get())
     }
 
     /// The tokens that are set aside for the running requests.
