@@ -5,7 +5,8 @@ use crate::Bytes;
 /// The shortest request: one token of prompt and one of output.
 pub(crate) const MIN_REQUEST_TOKENS: u32 = 2;
 
-/// Why a model cannot be read, or cannot be deployed as asked.
+/// Why a model cannot be read, or cannot be deployed as asked. Which change cures a lack of memory depends on all the
+/// settings, so those messages give only the figures.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ModelError {
@@ -32,7 +33,7 @@ pub enum ModelError {
     /// Nothing is left for the cache.
     #[error(
         "the model does not fit: each GPU needs {weights} for weights and {other} for activations and workspaces, \
-         and has {budget} to spend. Raise tensor_parallel_size, set model.quantization or cpu_offload_gb, or choose a larger GPU"
+         and has {budget} to spend"
     )]
     DoesNotFit {
         /// Weights per GPU.
@@ -45,7 +46,7 @@ pub enum ModelError {
     /// The cache would fit but for the memory set aside for graphs.
     #[error(
         "the CUDA graph reservation leaves no pool: it is {reserved} (capture really takes {used}), and only {left} \
-         is left for graphs and cache. Lower max_cudagraph_capture_size or max_num_seqs, or set enforce_eager"
+         is left for graphs and cache"
     )]
     GraphsLeaveNoPool {
         /// The estimate that is subtracted.
@@ -58,21 +59,20 @@ pub enum ModelError {
     /// Capture takes more than was set aside, and more than the GPU has spare.
     #[error(
         "CUDA graph capture runs out of memory: it takes {used}, but only {reserved} is reserved and {spare} is \
-         spare. Lower gpu_memory_utilization or max_cudagraph_capture_size"
+         spare"
     )]
     CaptureRunsOut {
         /// The estimate that is subtracted.
         reserved: Bytes,
         /// What capture takes.
         used: Bytes,
-        /// Memory outside the engine's budget.
+        /// What else capture could have.
         spare: Bytes,
     },
     /// vLLM's start-up check: one request of the full length must fit.
     #[error(
-        "one request of max_model_len {max_model_len} needs {needed} blocks, and the pool has {usable}. \
-         Give the cache more memory{}",
-        shorter_context_advice(*longest)
+        "one request of max_model_len {max_model_len} needs {needed} blocks, and the pool has {usable}{}",
+        describe_longest(*longest)
     )]
     ContextDoesNotFit {
         /// The limit asked for.
@@ -85,10 +85,7 @@ pub enum ModelError {
         longest: u64,
     },
     /// SGLang's state pool cannot serve one request.
-    #[error(
-        "the GDN state pool has {slots} slots, and one request takes {needed}. Raise mamba_full_memory_ratio or \
-         max_mamba_cache_size, or give the cache more memory"
-    )]
+    #[error("the GDN state pool has {slots} slots, and one request takes {needed}")]
     TooFewStates {
         /// Slots in the pool.
         slots: u64,
@@ -97,12 +94,11 @@ pub enum ModelError {
     },
 }
 
-/// A lower `max_model_len` helps only if some request fits.
-fn shorter_context_advice(longest: u64) -> String {
+fn describe_longest(longest: u64) -> String {
     if longest < u64::from(MIN_REQUEST_TOKENS) {
         return String::new();
     }
-    format!(", or lower engine.max_model_len (at most {longest} tokens fit)")
+    format!(" (at most {longest} tokens fit)")
 }
 
 impl From<twinfer_scheduler::ConfigError> for ModelError {

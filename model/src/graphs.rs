@@ -72,6 +72,32 @@ impl Graphs {
         }
     }
 
+    /// The smallest size that an engine may capture and that holds `tokens`.
+    #[doc(hidden)]
+    pub fn size_holding(tokens: u32) -> u32 {
+        let smallest = SMALLEST_SIZES.into_iter().find(|&size| size >= tokens);
+        let step = if tokens <= COARSE_FROM {
+            FINE_STEP
+        } else {
+            COARSE_STEP
+        };
+        smallest.unwrap_or(tokens.next_multiple_of(step))
+    }
+
+    /// The most requests in a captured step, such that [`Graphs::size_holding`] their tokens is the largest size.
+    #[doc(hidden)]
+    pub fn largest_batch(&self) -> Option<u32> {
+        let largest = *self.full.last().max(self.piecewise.last())?;
+        let requests = largest / self.tokens_per_decode;
+        // A whole graph's size was rounded up to whole requests.
+        let was_rounded = Self::size_holding(largest) != largest && requests > 1;
+        Some(if was_rounded {
+            requests - 1
+        } else {
+            requests.max(1)
+        })
+    }
+
     /// How many graphs there are. The pieces of one size count as one.
     pub fn count(&self) -> usize {
         self.full.len() + self.piecewise.len()

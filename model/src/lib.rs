@@ -29,6 +29,8 @@ pub use graphs::{Graphs, Launch};
 pub use memory::{Budget, DeviceMemory, Fit, Limit, MemoryPlan, WeightBytes};
 pub use ops::{Op, Operation, Pointwise, Ragged, touched_share};
 pub use parameters::Parameters;
+#[doc(hidden)]
+pub use quantization::{CutGroup, FP8_BLOCK_SIDE};
 pub use quantization::{ModuleKind, Quantization, WeightFormat, WeightFormats};
 pub use settings::{EngineSettings, EngineVersion, GraphMode, NotAVersion, Preset};
 pub use shard::{Precision, Shard};

@@ -36,12 +36,18 @@ impl Budget {
         graphs: &Graphs,
     ) -> Result<Self, ModelError> {
         let graph_memory = GraphMemory::new(shard, settings, device, graphs);
+        let counted = WeightBytes::new(shard, settings);
         let budget = Self {
             total: device.total(),
-            weights: WeightBytes::new(shard, settings),
+            weights: settings
+                .weights_gib
+                .map_or(counted, |gib| counted.scaled_to(Bytes::from_gib(gib))),
             context: Bytes::from_gib(device.context_gib),
-            non_torch: non_torch_memory(shard, device),
-            activations: activations::peak(shard, settings, device),
+            non_torch: logged_or(settings.non_torch_gib, non_torch_memory(shard, device)),
+            activations: logged_or(
+                settings.activations_gib,
+                activations::peak(shard, settings, device),
+            ),
             graphs_reserved: graph_memory.reserved,
             graphs_used: graph_memory.used,
             cache: Bytes(0),
@@ -77,6 +83,11 @@ impl Budget {
     }
 }
 
+/// A figure that the settings give from a log takes the place of the estimate.
+fn logged_or(gib: Option<f64>, estimate: Bytes) -> Bytes {
+    gib.map_or(estimate, Bytes::from_gib)
+}
+
 /// Data-parallel ranks that share experts exchange their tokens.
 fn has_all_to_all(shard: &Shard) -> bool {
     shard.data_ranks > 1
@@ -100,7 +111,6 @@ struct GraphMemory {
 }
 
 impl GraphMemory {
-    /// Figures that the settings give from a log take the place of the profile's.
     fn new(
         shard: &Shard,
         settings: &EngineSettings,
@@ -116,10 +126,9 @@ impl GraphMemory {
             captured = captured + Bytes::from_gib(device.all_to_all_graph_gib);
         }
         let estimated = captured.scale(1.0 + device.graph_overestimate);
-        let given_or = |gib: Option<f64>, modelled| gib.map_or(modelled, Bytes::from_gib);
         Self {
-            reserved: given_or(settings.cudagraph_reserved_gib, estimated),
-            used: given_or(settings.cudagraph_used_gib, captured),
+            reserved: logged_or(settings.cudagraph_reserved_gib, estimated),
+            used: logged_or(settings.cudagraph_used_gib, captured),
         }
     }
 }

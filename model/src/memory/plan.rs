@@ -164,13 +164,17 @@ impl MemoryPlan {
     fn size_pool(&mut self, stage: &Shard, settings: &EngineSettings) {
         let page_bytes = stage.kv_bytes_per_token() * self.scheduler.block_size as usize;
         self.block_bytes = page_bytes * self.layers_per_block;
-        if let Some(blocks) = settings.num_gpu_blocks_override {
-            let blocks = blocks.min(MAX_BLOCKS);
-            self.scheduler.num_blocks = blocks;
-            self.budget.cache = self.block_bytes * blocks as usize + self.state_pool;
-        } else {
-            let blocks = (self.budget.cache - self.state_pool) / self.block_bytes;
-            self.scheduler.num_blocks = blocks.min(MAX_BLOCKS.into()) as u32;
+        let by_memory = (self.budget.cache - self.state_pool) / self.block_bytes;
+        let blocks = settings
+            .num_gpu_blocks_override
+            .map_or(by_memory, u64::from);
+        let cap = settings.max_total_tokens.map_or(u64::MAX, |tokens| {
+            tokens / u64::from(self.scheduler.block_size) + u64::from(PLACEHOLDER_BLOCKS)
+        });
+        self.scheduler.num_blocks = blocks.min(cap).min(MAX_BLOCKS.into()) as u32;
+        if settings.num_gpu_blocks_override.is_some() || cap < blocks {
+            self.budget.cache =
+                self.block_bytes * self.scheduler.num_blocks as usize + self.state_pool;
         }
     }
 
@@ -224,14 +228,7 @@ impl MemoryPlan {
                 "the peak of {peak} is more than the GPU's {total}: a real run would fail"
             ));
         }
-        let shares_pool = matches!(self.scheduler.state, StateLayout::Shared { .. });
-        let has_full_graphs = !self.graphs.full_sizes().is_empty();
-        let blocks = self.scheduler.num_blocks;
-        if shares_pool && has_full_graphs && self.scheduler.max_num_seqs > blocks {
-            self.warnings.push(format!(
-                "vLLM refuses to start with max_num_seqs above the pool's {blocks} blocks"
-            ));
-        }
+        self.warnings.extend(self.too_few_blocks_for_graphs());
         if stage.model.sliding_window.is_some() && settings.preset == Preset::Sglang {
             let unmodelled = "SGLang's pool for sliding-window layers is not modelled, so they keep the whole context \
                               here, and more requests may fit in a real run";
@@ -243,6 +240,18 @@ impl MemoryPlan {
                 "max_model_len is above the {positions} positions that the model was made for"
             ));
         }
+    }
+
+    /// One of the warnings. A whole graph of a hybrid needs a block of state for each of its rows.
+    #[doc(hidden)]
+    pub fn too_few_blocks_for_graphs(&self) -> Option<String> {
+        let shares_pool = matches!(self.scheduler.state, StateLayout::Shared { .. });
+        let has_full_graphs = !self.graphs.full_sizes().is_empty();
+        let blocks = self.scheduler.num_blocks;
+        let is_refused = shares_pool && has_full_graphs && self.scheduler.max_num_seqs > blocks;
+        is_refused.then(|| {
+            format!("vLLM refuses to start with max_num_seqs above the pool's {blocks} blocks")
+        })
     }
 
     /// The most blocks that one request can hold.

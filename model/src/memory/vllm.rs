@@ -24,7 +24,7 @@ pub(super) fn cache_bytes(budget: &Budget, settings: &EngineSettings) -> Result<
     }
     // vLLM 0.26 trusts its estimate, so whatever capture takes beyond that must fit outside the engine's share.
     if budget.graphs_used > budget.graphs_reserved + spare(budget, allowed) {
-        return Err(capture_runs_out(budget, allowed));
+        return Err(capture_runs_out(budget, spare(budget, allowed)));
     }
     Ok(profiled)
 }
@@ -47,16 +47,15 @@ fn profiled_cache(budget: &Budget, allowed: Bytes) -> Result<Bytes, ModelError> 
 
 /// vLLM 0.35 commits the cache after capture, so this rule sees what the graphs really took.
 fn measured_cache(budget: &Budget, allowed: Bytes) -> Result<Bytes, ModelError> {
-    let held = budget.weights.total() + budget.context + budget.non_torch + budget.graphs_used;
     let margin = MIN_MARGIN.max(budget.activations.scale(MARGIN_SHARE_OF_ACTIVATIONS));
-    let usable = allowed.min(budget.total - margin);
-    let cache = usable - held - budget.activations;
-    if cache > Bytes(0) {
-        Ok(cache)
-    } else if budget.graphs_used > budget.graphs_reserved {
-        Err(capture_runs_out(budget, allowed))
+    let usable = allowed.min(budget.total - margin) - budget.context;
+    let left = usable - budget.weights.total() - budget.non_torch - budget.activations;
+    if left > budget.graphs_used {
+        Ok(left - budget.graphs_used)
+    } else if left > Bytes(0) && budget.graphs_used > budget.graphs_reserved {
+        Err(capture_runs_out(budget, left - budget.graphs_reserved))
     } else {
-        Err(budget.does_not_fit(allowed - budget.context - budget.graphs_used))
+        Err(budget.does_not_fit(usable - budget.graphs_used))
     }
 }
 
@@ -65,11 +64,11 @@ fn spare(budget: &Budget, allowed: Bytes) -> Bytes {
     budget.total - allowed - budget.context
 }
 
-fn capture_runs_out(budget: &Budget, allowed: Bytes) -> ModelError {
+fn capture_runs_out(budget: &Budget, spare: Bytes) -> ModelError {
     ModelError::CaptureRunsOut {
         reserved: budget.graphs_reserved,
         used: budget.graphs_used,
-        spare: spare(budget, allowed),
+        spare,
     }
 }
 

@@ -76,6 +76,26 @@ impl WeightBytes {
         *heading = *heading + others * count;
     }
 
+    /// In the same proportions, with this [total](Self::total).
+    pub(super) fn scaled_to(mut self, total: Bytes) -> Self {
+        let factor = total.gib() / self.total().gib();
+        for part in [
+            &mut self.attention,
+            &mut self.gdn,
+            &mut self.mlp,
+            &mut self.experts,
+            &mut self.mtp,
+            &mut self.vision,
+            &mut self.offloaded,
+            &mut self.embeddings,
+        ] {
+            *part = part.scale(factor);
+        }
+        // Each part was rounded down.
+        self.embeddings = self.embeddings + (total - self.total());
+        self
+    }
+
     /// What can be offloaded.
     pub(crate) fn movable(&self) -> Bytes {
         if self.experts > Bytes(0) {

@@ -4,6 +4,7 @@
 //! those to each matrix of the model.
 
 mod compressed_tensors;
+mod cuts;
 mod format;
 mod gptq;
 mod matrices;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+pub use cuts::{CutGroup, FP8_BLOCK_SIDE};
 pub use format::{Storage, WeightFormat};
 pub(crate) use matrices::{Exception, Exceptions};
 
@@ -106,7 +108,7 @@ pub enum Quantization {
 
 impl Quantization {
     /// Whether a checkpoint that is mostly in `format` is one of this kind.
-    fn covers(self, format: WeightFormat) -> bool {
+    pub fn covers(self, format: WeightFormat) -> bool {
         use WeightFormat::{Bf16, Fp8, Fp8A16, Fp8Block, Int4, Mxfp4, Nvfp4, Nvfp4A16};
         matches!(
             (self, format),

@@ -55,7 +55,6 @@ const MAX_PIXELS: u32 = 4096 * 4096;
 struct EngineDefaults {
     policy: &'static str,
     gpu_memory_utilization: Option<f64>,
-    block_size: u32,
     limits: BatchLimits,
     enable_prefix_caching: bool,
     cudagraph_mode: GraphMode,
@@ -69,7 +68,6 @@ impl EngineDefaults {
             Preset::Vllm => Self {
                 policy: "fcfs",
                 gpu_memory_utilization: Some(VLLM_MEMORY_UTILIZATION),
-                block_size: VLLM_BLOCK_SIZE,
                 limits,
                 enable_prefix_caching: true,
                 cudagraph_mode: GraphMode::FullAndPiecewise,
@@ -77,7 +75,6 @@ impl EngineDefaults {
             Preset::Vllm026 => Self {
                 policy: "fcfs",
                 gpu_memory_utilization: Some(VLLM_026_MEMORY_UTILIZATION),
-                block_size: VLLM_026_BLOCK_SIZE,
                 limits,
                 enable_prefix_caching: !is_hybrid,
                 cudagraph_mode: GraphMode::FullAndPiecewise,
@@ -86,11 +83,6 @@ impl EngineDefaults {
                 policy: "sglang",
                 // The memory plan works out SGLang's share from the other settings.
                 gpu_memory_utilization: None,
-                block_size: if is_hybrid {
-                    SGLANG_HYBRID_BLOCK_SIZE
-                } else {
-                    SGLANG_BLOCK_SIZE
-                },
                 limits: BatchLimits {
                     max_num_seqs: SGLANG_MAX_NUM_SEQS,
                     ..limits
@@ -98,6 +90,19 @@ impl EngineDefaults {
                 enable_prefix_caching: true,
                 cudagraph_mode: GraphMode::FullDecodeOnly,
             },
+        }
+    }
+}
+
+impl Preset {
+    /// The default of `block_size`, for a model with GDN layers or without.
+    #[doc(hidden)]
+    pub fn block_size(self, is_hybrid: bool) -> u32 {
+        match self {
+            Self::Vllm => VLLM_BLOCK_SIZE,
+            Self::Vllm026 => VLLM_026_BLOCK_SIZE,
+            Self::Sglang if is_hybrid => SGLANG_HYBRID_BLOCK_SIZE,
+            Self::Sglang => SGLANG_BLOCK_SIZE,
         }
     }
 }
@@ -158,10 +163,11 @@ impl EngineSettings {
             mem_fraction_static: None,
             kv_cache_memory_bytes: None,
             num_gpu_blocks_override: None,
+            max_total_tokens: None,
             kv_offloading_size: None,
             eviction: default_eviction(),
             preemption_mode: PreemptionMode::Recompute,
-            block_size: engine.block_size,
+            block_size: preset.block_size(model.gdn.is_some()),
             disable_hybrid_kv_cache_manager: false,
             mamba_full_memory_ratio: MAMBA_FULL_MEMORY_RATIO,
             max_mamba_cache_size: None,
@@ -187,6 +193,9 @@ impl EngineSettings {
             enforce_eager: false,
             cudagraph_mode: engine.cudagraph_mode,
             max_cudagraph_capture_size: None,
+            weights_gib: None,
+            activations_gib: None,
+            non_torch_gib: None,
             cudagraph_reserved_gib: None,
             cudagraph_used_gib: None,
             skip_steps: true,

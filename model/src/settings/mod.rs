@@ -29,6 +29,16 @@ pub enum Preset {
 }
 
 impl Preset {
+    /// The one that stands for a release of vLLM.
+    pub fn of_vllm(version: EngineVersion) -> Self {
+        const FIRST_CURRENT: EngineVersion = EngineVersion::new(0, 31, 0);
+        if version >= FIRST_CURRENT {
+            Self::Vllm
+        } else {
+            Self::Vllm026
+        }
+    }
+
     /// The engine's name without a version, as profiles use it.
     pub fn engine(self) -> &'static str {
         match self {
@@ -123,6 +133,9 @@ pub struct EngineSettings {
     pub kv_cache_memory_bytes: Option<Bytes>,
     /// Blocks in the pool, instead of what the memory gives.
     pub num_gpu_blocks_override: Option<u32>,
+    /// SGLang: the most tokens in the pool, whatever the memory has room for.
+    #[serde(default)]
+    pub max_total_tokens: Option<u64>,
     /// GiB of host memory for the KV cache of one worker, over all its GPUs. As in vLLM, each
     /// data-parallel rank has that much.
     #[serde(default)]
@@ -186,6 +199,15 @@ pub struct EngineSettings {
     pub cudagraph_mode: GraphMode,
     /// The most tokens in a captured step.
     pub max_cudagraph_capture_size: Option<u32>,
+    /// The weights on one GPU, if a log has told you.
+    #[serde(default)]
+    pub weights_gib: Option<f64>,
+    /// The peak of activations, if a log has told you.
+    #[serde(default)]
+    pub activations_gib: Option<f64>,
+    /// Library workspaces and communication buffers, if a log has told you.
+    #[serde(default)]
+    pub non_torch_gib: Option<f64>,
     /// The memory that the engine sets aside for graphs, if a log has told you.
     pub cudagraph_reserved_gib: Option<f64>,
     /// The memory that capture really takes, if a log has told you.

@@ -123,6 +123,9 @@ impl EngineSettings {
     fn check_memory(&self) -> Result<(), ModelError> {
         require_share("gpu_memory_utilization", self.gpu_memory_utilization)?;
         require_share("mem_fraction_static", self.mem_fraction_static)?;
+        require_gib("weights_gib", self.weights_gib)?;
+        require_gib("activations_gib", self.activations_gib)?;
+        require_gib("non_torch_gib", self.non_torch_gib)?;
         require_gib("cudagraph_reserved_gib", self.cudagraph_reserved_gib)?;
         require_gib("cudagraph_used_gib", self.cudagraph_used_gib)?;
         require_gib("kv_offloading_size", self.kv_offloading_size)?;
@@ -145,11 +148,12 @@ impl EngineSettings {
     }
 
     fn check_sglang_keys(&self) -> Result<(), ModelError> {
-        let has_sglang_keys =
-            self.mem_fraction_static.is_some() || self.max_mamba_cache_size.is_some();
+        let has_sglang_keys = self.mem_fraction_static.is_some()
+            || self.max_mamba_cache_size.is_some()
+            || self.max_total_tokens.is_some();
         require(
             self.preset == Preset::Sglang || !has_sglang_keys,
-            "mem_fraction_static and max_mamba_cache_size are SGLang's; set preset = \"sglang\", or remove them",
+            "mem_fraction_static, max_mamba_cache_size and max_total_tokens are SGLang's; set preset = \"sglang\", or remove them",
         )
     }
 }
