@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use twinfer_model::backend::BackendError;
 use twinfer_model::{CheckpointError, ModelError};
-use twinfer_scheduler::ConfigError;
+use twinfer_scheduler::{ConfigError, Role};
 use twinfer_sim::ProfileError;
 
 use crate::terminal::{printable_line, printable_lines};
@@ -28,6 +28,8 @@ pub struct Error {
     kind: Box<ErrorKind>,
     /// Where it happened, the narrowest place first: a line, and then its file.
     places: Vec<String>,
+    /// A sentence that follows the message.
+    advice: Option<String>,
 }
 
 /// The cause of an [`Error`].
@@ -78,6 +80,15 @@ pub enum ErrorKind {
     /// The input is sound, but this build, or the twin that was asked, cannot do it.
     #[error("{0}")]
     Unsupported(String),
+    /// The simulator can play the deployment, but the engine that it imitates would not serve it.
+    #[error("{message}")]
+    #[non_exhaustive]
+    Refused {
+        /// The check that fails, in words that are the same for all deployments.
+        rule: &'static str,
+        /// What the engine refuses.
+        message: String,
+    },
     /// There is nothing to report. In a sweep, no load met the SLO or a policy panicked; in `validate`, `bench` or
     /// `generate`, no request completed. `simulate` and `run` count failed requests in their summary instead.
     #[error("{0}")]
@@ -169,9 +180,34 @@ impl Error {
         self
     }
 
+    /// Puts the section of a prefill or a decode group before the message.
+    pub(crate) fn in_role(self, role: Role) -> Self {
+        match role {
+            Role::Prefill => self.at("[prefill]"),
+            Role::Decode => self.at("[decode]"),
+            _ => self,
+        }
+    }
+
+    pub(crate) fn with_advice(mut self, advice: String) -> Self {
+        self.advice = Some(advice);
+        self
+    }
+
     /// For [`App::call`](crate::App::call), whose callers may downcast to the other crates' errors.
     pub(crate) fn into_anyhow(self) -> anyhow::Error {
-        let cause = match *self.kind {
+        let cause = match (*self.kind, self.advice) {
+            // A context is printed first, and can be downcast to as well.
+            (ErrorKind::Model(error), Some(advice)) => anyhow::Error::msg(advice).context(error),
+            (kind, _) => kind.into_anyhow(),
+        };
+        self.places.into_iter().fold(cause, anyhow::Error::context)
+    }
+}
+
+impl ErrorKind {
+    fn into_anyhow(self) -> anyhow::Error {
+        match self {
             ErrorKind::Model(error) => anyhow::Error::new(error),
             ErrorKind::Profile(error) => error.into(),
             ErrorKind::Scheduler(error) => error.into(),
@@ -185,8 +221,7 @@ impl Error {
                 cause,
             } => anyhow::Error::new(cause).context(format!("cannot {action} {}", path.display())),
             kind => kind.into(),
-        };
-        self.places.into_iter().fold(cause, anyhow::Error::context)
+        }
     }
 }
 
@@ -203,7 +238,11 @@ impl Display for Error {
             }
             _ => printable_lines(&self.kind),
         };
-        f.write_str(&message)
+        f.write_str(&message)?;
+        match &self.advice {
+            Some(advice) => write!(f, ". {advice}"),
+            None => Ok(()),
+        }
     }
 }
 
@@ -222,6 +261,7 @@ impl<Cause: Into<ErrorKind>> From<Cause> for Error {
         Self {
             kind: Box::new(cause.into()),
             places: Vec::new(),
+            advice: None,
         }
     }
 }

@@ -6,7 +6,7 @@ use toml::Value;
 use super::scenario_args::apply_settings;
 use crate::error::Result;
 use crate::scenario::ScenarioBuilder;
-use crate::scenario::flags::{Engine, FLAGS, Flag, Meaning, ValueKind};
+use crate::scenario::flags::{Engine, Flag, Meaning, ValueKind};
 
 #[derive(Args)]
 pub(super) struct EngineArgs {
@@ -48,9 +48,11 @@ impl VllmFlags {
 }
 
 fn vllm_flags() -> impl Iterator<Item = &'static Flag> {
-    FLAGS
+    // `--dtype` is among the `EngineArgs`.
+    Engine::Vllm
+        .flags()
         .iter()
-        .filter(|flag| flag.engines.contains(&Engine::Vllm))
+        .filter(|flag| flag.name != "dtype")
 }
 
 /// The key that a flag sets, and the flag as clap knows it.
@@ -67,7 +69,9 @@ fn to_arg(flag: &Flag) -> Option<(&'static str, Arg)> {
         Meaning::Value(key, kind) => {
             let arg = arg.help(format!("Sets {key}"));
             let arg = match kind {
-                ValueKind::Count => arg.value_name("N").value_parser(value_parser!(u32)),
+                ValueKind::Count => arg
+                    .value_name("N")
+                    .value_parser(value_parser!(i64).range(0..)),
                 ValueKind::Number => arg.value_name("NUMBER").value_parser(value_parser!(f64)),
                 ValueKind::Word if key == "engine.policy" => {
                     arg.value_name("NAME").visible_alias("policy")
@@ -85,7 +89,7 @@ fn given(flag: &Flag, matches: &ArgMatches) -> Option<(&'static str, Value)> {
     match flag.meaning {
         Meaning::Switch(key, value) if matches.get_flag(flag.name) => Some((key, value.into())),
         Meaning::Value(key, ValueKind::Count) => {
-            Some((key, Value::from(*matches.get_one::<u32>(flag.name)?)))
+            Some((key, Value::from(*matches.get_one::<i64>(flag.name)?)))
         }
         Meaning::Value(key, ValueKind::Number) => {
             Some((key, Value::from(*matches.get_one::<f64>(flag.name)?)))

@@ -6,6 +6,7 @@
 mod blocks;
 mod cache_plots;
 mod charts;
+mod commands;
 mod copies;
 mod explanation;
 mod group_steps;

@@ -5,6 +5,7 @@ use twinfer_model::{Bytes, MemoryPlan, Parameters, WeightBytes};
 use twinfer_scheduler::{Role, StateLayout};
 
 use super::blocks::{Block, to_text};
+use super::commands::describe_commands;
 use super::memory::{memory_parts, memory_plot};
 use super::output::Report;
 use super::page::Page;
@@ -17,7 +18,7 @@ use crate::out_dir::{OutDir, ResultKind, StagedResult};
 use crate::scenario::{Deployment, GroupPlan, MeanLengths};
 use crate::workload::Workload;
 
-/// A deployment's memory, and how many of its workload's requests fit. Its files are `plan.json` and the resolved
+/// A deployment's memory, how many of its workload's requests fit, and its commands. Its files are `plan.json` and the resolved
 /// scenario.
 pub fn plan(deployment: &Deployment, out: Option<&OutDir>) -> Result<Report> {
     let scenario = &deployment.scenario;
@@ -34,6 +35,8 @@ pub fn plan(deployment: &Deployment, out: Option<&OutDir>) -> Result<Report> {
             json[group.settings.section()] = group_json(group, lengths);
         }
     }
+    json["commands"] = deployment.launch_commands().into();
+    json["refused"] = deployment.refused_because().into();
     if let Some(out) = out {
         let mut files = StagedResult::new(out, ResultKind::Plan);
         write_scenario(scenario, &mut files)?;
@@ -75,6 +78,7 @@ fn describe(deployment: &Deployment, lengths: MeanLengths) -> Vec<Block> {
         blocks.extend(describe_lower_tiers(&group.memory).map(Block::Sentence));
         blocks.push(describe_fit(group.request_fit(lengths)).into());
     }
+    blocks.extend(describe_commands(deployment));
     blocks
 }
 

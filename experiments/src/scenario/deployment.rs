@@ -4,9 +4,11 @@ use twinfer_model::{MemoryPlan, Preset, Shard};
 use twinfer_scheduler::{Cluster, Handoff, Role, Router, Scheduler, StepCost};
 use twinfer_sim::{CostModel, Profile};
 
+use super::cures::Goal;
 use super::group::{GroupPlan, GroupSettings};
+use super::refusals::{Refusal, doubt_of_transfer};
 use super::resolved::Scenario;
-use crate::error::{Locate, Result};
+use crate::error::Result;
 
 /// A scenario that fits its GPUs. This is what `twinfer plan` shows.
 #[derive(Clone, Debug)]
@@ -19,21 +21,23 @@ pub struct Deployment {
 }
 
 impl Scenario {
-    /// Splits the model over the GPUs and plans their memory, with the checks that the engine makes at start-up.
+    /// Splits the model over the GPUs and plans their memory. If that does not fit, the error has cures that were tried.
     pub fn deploy(&self) -> Result<Deployment> {
+        self.deploy_without_advice()
+            .map_err(|error| self.with_cures(error, Goal::Starts))
+    }
+
+    pub(crate) fn deploy_without_advice(&self) -> Result<Deployment> {
         let mut groups = Vec::new();
         for settings in &self.groups {
             let planned = self.plan_group(settings);
-            groups.push(match settings.role {
-                Role::Combined => planned?,
-                _ => planned.at(format_args!("[{}]", settings.section()))?,
-            });
+            groups.push(planned.map_err(|error| error.in_role(settings.role))?);
         }
         let scenario = self.clone();
         Ok(Deployment { scenario, groups })
     }
 
-    fn plan_group(&self, settings: &GroupSettings) -> Result<GroupPlan> {
+    pub(super) fn plan_group(&self, settings: &GroupSettings) -> Result<GroupPlan> {
         let shard = Shard::new(&self.spec, &settings.engine)?;
         let mut memory = MemoryPlan::new(&shard, &settings.engine, &settings.profile().memory)?;
         memory.scheduler.role = settings.role;
@@ -59,6 +63,15 @@ impl Deployment {
     pub fn warnings(&self) -> impl Iterator<Item = &str> {
         let warnings = self.groups.iter().flat_map(|group| &group.memory.warnings);
         warnings.map(String::as_str)
+    }
+
+    /// Why the engine that it imitates would not serve it, if it would not. The last reason has cures for them all.
+    pub fn refused_because(&self) -> Vec<String> {
+        let mut errors = Vec::from_iter(self.refusals().iter().map(Refusal::to_error));
+        if let Some(last) = errors.pop() {
+            errors.push(self.scenario.with_cures(last, Goal::Starts));
+        }
+        errors.iter().map(ToString::to_string).collect()
     }
 
     /// This deployment if all that the cost model prices took `factor` times as long.
@@ -87,8 +100,17 @@ impl Deployment {
     }
 
     pub(crate) fn log_warnings(&self) {
-        for warning in self.warnings() {
+        let refusals = self.refusals();
+        let is_refusal =
+            |warning: &&str| refusals.iter().any(|refusal| refusal.message == *warning);
+        for warning in self.warnings().filter(|warning| !is_refusal(warning)) {
             tracing::warn!("{warning}");
+        }
+        for reason in self.refused_because() {
+            tracing::warn!("{reason}");
+        }
+        if let Some(doubt) = doubt_of_transfer(&self.groups) {
+            tracing::warn!("{doubt}");
         }
     }
 

@@ -1,7 +1,7 @@
 //! Worker groups. A deployment has one that serves requests whole, or one for prefill and one for decode.
 
 use toml::Table;
-use twinfer_model::{EngineSettings, Fit, MemoryPlan, Shard};
+use twinfer_model::{EngineSettings, Fit, MemoryPlan, Preset, Shard};
 use twinfer_scheduler::Role;
 use twinfer_sim::{Host, Profile};
 
@@ -108,6 +108,21 @@ pub(crate) struct RequestFit {
 }
 
 impl GroupPlan {
+    /// Whether tokens travel to whole experts, each on one GPU.
+    pub(super) fn has_all_to_all(&self) -> bool {
+        let shard = &self.shard;
+        shard.data_ranks > 1 && shard.expert_sets == shard.ranks * shard.data_ranks
+    }
+
+    /// SGLang pages single tokens unless it is told otherwise. The preset's own block size only stands in for that.
+    pub(super) fn sglang_page_size(&self) -> u32 {
+        let usual = Preset::Sglang.block_size(self.shard.gdn.is_some());
+        match self.settings.engine.block_size {
+            size if size == usual => 1,
+            size => size,
+        }
+    }
+
     pub(crate) fn request_fit(&self, lengths: MeanLengths) -> RequestFit {
         let tokens = match self.settings.role {
             Role::Prefill => lengths.input,

@@ -1,19 +1,19 @@
 //! The check of a scenario's keys, and the advice for one that does not exist.
 
-use toml::Value;
-use twinfer_model::EngineSettings;
+use toml::{Table, Value};
+use twinfer_model::{Bytes, EngineSettings, ModelSpec, Preset};
 use twinfer_sim::Speedup;
 
 use super::document::{CLASSES, Document, canonical_dotted, split_key};
 use super::hardware::{GPU_TYPE_KEYS, HardwareSettings};
 use super::model::ModelSettings;
 use super::report::ReportSettings;
-use super::sections::Sections;
+use super::sections::{Sections, to_table};
 use super::slo::Slo;
 use super::storage::StorageSettings;
 use super::workload::WorkloadSettings;
 use crate::error::{Error, ErrorKind, Result};
-use crate::input::{field_names, nearest, suggest};
+use crate::input::{field_names, nearest, strict, suggest};
 
 /// The sections whose keys are twinfer's own. `[prefill]` and `[decode]` have those of `[engine]`.
 const OWN_SECTIONS: [&str; 7] = [
@@ -161,6 +161,18 @@ pub(super) fn check_document(document: &Document) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Checks the types of the values in a table of `[engine]`, which are the same for every model.
+pub(crate) fn check_engine_keys(table: &Table) -> Result<()> {
+    let any_model = ModelSpec::preset("llama-3.1-8b", None).expect("it is a preset");
+    let mut whole = to_table(EngineSettings::defaults(
+        Preset::default(),
+        &any_model,
+        Bytes(0),
+    ))?;
+    whole.extend(table.clone());
+    strict::<EngineSettings>("engine", whole).map(drop)
 }
 
 /// A value for a dotted key that exists.

@@ -6,6 +6,7 @@
 
 mod builder;
 mod classes;
+mod cures;
 mod deployment;
 mod distribution;
 mod document;
@@ -14,9 +15,11 @@ pub(crate) mod flags;
 mod group;
 mod hardware;
 mod key_check;
+pub(crate) mod launch;
 mod model;
 pub(crate) mod plugins;
 mod price;
+mod refusals;
 mod registry;
 mod report;
 mod resolved;
@@ -28,6 +31,7 @@ mod workload;
 
 pub use builder::ScenarioBuilder;
 pub(crate) use classes::{Class, MAX_CLASSES, resolve_classes};
+pub(crate) use cures::Goal;
 pub use deployment::Deployment;
 pub use distribution::{Distribution, Length, Seconds};
 pub(crate) use document::{Document, Rivals};
@@ -35,7 +39,7 @@ pub(crate) use group::RequestFit;
 pub use group::{GroupPlan, GroupSettings};
 pub use hardware::load_profile;
 pub(crate) use hardware::{DEFAULT_GPU, GPU_TYPE_KEYS, find_profile};
-pub(crate) use key_check::{check_key, checked_setting};
+pub(crate) use key_check::{check_engine_keys, check_key, checked_setting};
 pub(crate) use model::check_model;
 #[cfg(feature = "engine")]
 pub(crate) use model::read_config;

@@ -8,22 +8,13 @@ use twinfer_model::{ModelSpec, ModuleKind, Quantization, WeightFormat};
 use crate::error::{Error, Locate, Result, require};
 use crate::input::{Inputs, MAX_SETTINGS_MIB, absolute, hub, suggest};
 
-/// How publishers spell the parts of a preset's name, which is taken in upper case.
-const PUBLISHED_SPELLINGS: [(&str, &str); 5] = [
-    ("QWEN", "Qwen/Qwen"),
-    ("NEXT", "Next"),
-    ("LLAMA", "meta-llama/Llama"),
-    ("SMOLLM", "HuggingFaceTB/SmolLM"),
-    ("INSTRUCT", "Instruct"),
-];
-
 /// The parts of a published name that do not make it another model.
 const NAME_VARIANTS: [&str; 4] = ["-fp8", "-nvfp4", "-instruct", "meta-"];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct ModelSettings {
     pub(crate) name: String,
-    quantization: Option<Quantization>,
+    pub(super) quantization: Option<Quantization>,
     attention_quantization: Option<WeightFormat>,
     gdn_quantization: Option<WeightFormat>,
     mlp_quantization: Option<WeightFormat>,
@@ -52,9 +43,8 @@ pub(crate) fn read_config(
 /// Fails if `name` gives no model of a known architecture, in whatever format its weights may be.
 pub(crate) fn check_model(name: &str, inputs: &Inputs) -> Result<()> {
     let mut settings = ModelSettings {
-        name: name.into(),
         quantization: Some(Quantization::Bf16),
-        ..ModelSettings::default()
+        ..ModelSettings::named(name)
     };
     settings.load(inputs).map(drop)
 }
@@ -74,6 +64,14 @@ fn quantization_file(config: &Path) -> Option<PathBuf> {
 }
 
 impl ModelSettings {
+    /// In the formats that its checkpoint states.
+    pub(super) fn named(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            ..Self::default()
+        }
+    }
+
     /// Looks the name up as a path, a preset and a Hugging Face id, in that order. A path is made absolute.
     pub(super) fn load(&mut self, inputs: &Inputs) -> Result<ModelSpec> {
         let rule = "is empty; name a preset, a folder or a Hugging Face id";
@@ -118,23 +116,6 @@ impl ModelSettings {
         name
     }
 
-    /// The name under which an engine finds the model. A preset gets its publisher's spelling.
-    pub(super) fn published_name(&self) -> String {
-        if self.name.contains('/') {
-            return self.name.clone();
-        }
-        let mut name = match ModelSpec::preset_id(&self.name) {
-            Some(id) => id.to_owned(),
-            None => published_spelling(&self.name),
-        };
-        // Qwen3's FP8 checkpoints are published under names of their own.
-        let is_fp8 = self.quantization == Some(Quantization::Fp8);
-        if is_fp8 && name.starts_with("Qwen/Qwen3") && !name.ends_with("-FP8") {
-            name += "-FP8";
-        }
-        name
-    }
-
     fn with_module_formats(&self, mut spec: ModelSpec) -> ModelSpec {
         for (kind, asked) in [
             (ModuleKind::Attention, self.attention_quantization),
@@ -149,12 +130,4 @@ impl ModelSettings {
         }
         spec
     }
-}
-
-fn published_spelling(preset: &str) -> String {
-    let mut name = preset.to_uppercase();
-    for (plain, published) in PUBLISHED_SPELLINGS {
-        name = name.replace(plain, published);
-    }
-    name
 }

@@ -100,7 +100,6 @@ impl Scenario {
     }
 
     /// A scenario of other settings, with this one's registry and step cost.
-    #[cfg(feature = "engine")]
     pub(crate) fn with_document(&self, document: Document) -> Result<Self> {
         let mut scenario = Self::resolve(document, &self.registry)?;
         scenario.step_cost = self.step_cost.clone();
@@ -154,6 +153,17 @@ impl Scenario {
     /// The settings of the group whose tokens go to clients.
     pub fn engine(&self) -> &EngineSettings {
         &self.groups[self.groups.len() - 1].engine
+    }
+
+    /// What a group's engine would choose by itself.
+    pub(super) fn defaults(&self, group: &GroupSettings) -> EngineSettings {
+        let profile = group.profile();
+        EngineSettings::defaults_on_gpu(
+            group.engine.preset,
+            &self.spec,
+            &profile.device.name,
+            profile.memory.total(),
+        )
     }
 
     /// The requests, and when they are sent.

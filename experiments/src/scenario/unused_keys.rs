@@ -1,11 +1,14 @@
 //! Warnings of settings that have no effect.
 
 use toml::Value;
+use twinfer_model::EngineVersion;
 use twinfer_scheduler::Role;
 
 use super::group::GroupSettings;
 use super::resolved::Scenario;
 use super::workload::{SYNTHETIC_KEYS, WorkloadSettings};
+
+const SGLANG_1: EngineVersion = EngineVersion::new(1, 0, 0);
 
 impl Scenario {
     pub(crate) fn warn_of_unused_keys(&self) {
@@ -57,6 +60,25 @@ impl Scenario {
                 if is_set("ttft_ms") || is_set("tpot_ms") {
                     tracing::warn!(
                         "a class's own SLO takes the place of policy.ttft_ms and policy.tpot_ms"
+                    );
+                }
+            }
+            "sglang" => {
+                let budget = group.engine.max_num_batched_tokens;
+                let bound = group
+                    .policy_parameters
+                    .get("max_prefill_tokens")
+                    .and_then(Value::as_integer);
+                let is_current = group
+                    .engine
+                    .version
+                    .is_none_or(|version| version >= SGLANG_1);
+                if is_current
+                    && bound.is_some_and(|tokens| tokens < budget.into())
+                    && budget < group.engine.max_model_len
+                {
+                    tracing::warn!(
+                        "policy.max_prefill_tokens is simulated as in SGLang 0.5; 1.0 raises it to the chunk size of {budget}"
                     );
                 }
             }

@@ -217,6 +217,15 @@ impl WorkloadSettings {
         }
     }
 
+    /// The most tokens that its fixed lengths and ranges give a request. Other lengths count as one token.
+    pub(super) fn longest_stated_request(&self) -> u32 {
+        let longest = |length: &Option<Length>| match *length {
+            Some(Length::Fixed(tokens) | Length::Range([_, tokens])) => tokens,
+            _ => 1,
+        };
+        longest(&self.input_len).saturating_add(longest(&self.output_len))
+    }
+
     /// Whether requests come at set times.
     pub(crate) fn follows_a_clock(&self) -> bool {
         let has_rate = self.request_rate.is_some_and(f64::is_finite);

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
+use indexmap::IndexMap;
 use serde::Serialize;
 use twinfer_sim::Profile;
 
@@ -164,7 +165,7 @@ impl Measurements {
     /// Predicts each group of one model, GPU and engine under overheads that are fitted, from the start, to the other
     /// groups alone.
     pub fn cross_validate(&self) -> Result<Validation> {
-        let (cases, outline) = self.cases_to_fit()?;
+        let (cases, outline) = self.cases_to_cross_validate()?;
         let predictions = CrossValidation::new(&cases)?.predictions(self.keep);
         Ok(self.validation(outline, predictions, Basis::CrossValidated))
     }
@@ -172,7 +173,7 @@ impl Measurements {
     /// The same, but each group is then calibrated on `own_runs` of its own runs, and its others are predicted. That
     /// shows what so many measurements of a new deployment are worth.
     pub fn cross_validate_calibrated(&self, own_runs: NonZeroUsize) -> Result<Validation> {
-        let (cases, outline) = self.cases_to_fit()?;
+        let (cases, outline) = self.cases_to_cross_validate()?;
         let predictions =
             CrossValidation::new(&cases)?.predictions_after_calibrating(own_runs.get(), self.keep);
         Ok(self.validation(outline, predictions, Basis::Calibrated(own_runs)))
@@ -257,6 +258,7 @@ impl Measurements {
         for attempt in attempts {
             deployed.push(attempt.map(|case| cases.push(case)));
         }
+        warn_of_refusals(&cases);
         (
             cases,
             Outline {
@@ -271,6 +273,20 @@ impl Measurements {
         if !cases.iter().any(Case::has_trusted_figure) {
             return Err(Error::no_result(
                 "no row can be simulated and has a measured figure; `twinfer validate` says why",
+            ));
+        }
+        Ok((cases, outline))
+    }
+
+    fn cases_to_cross_validate(&self) -> Result<(Vec<Case>, Outline)> {
+        let (cases, outline) = self.cases_to_fit()?;
+        if cases
+            .iter()
+            .all(|case| case.group.is_same_group(&cases[0].group))
+        {
+            return Err(Error::no_result(
+                "the table is too small to fit: with its one group of a model, a GPU and an engine left out, no run is left; \
+                 add runs of another, or validate without --cross-validate",
             ));
         }
         Ok((cases, outline))
@@ -294,6 +310,23 @@ impl Measurements {
             unknown_labels: outline.unknown_labels,
             basis,
         }
+    }
+}
+
+/// One warning for each rule, with the first run that breaks it. Another version of the engine may have had none.
+fn warn_of_refusals(cases: &[Case]) {
+    let mut by_rule = IndexMap::<&str, (Error, usize)>::new();
+    for refusal in cases.iter().flat_map(|case| case.deployment.refusals()) {
+        let (_, runs) = by_rule
+            .entry(refusal.rule)
+            .or_insert_with(|| (refusal.to_error(), 0));
+        *runs += 1;
+    }
+    for (reason, runs) in by_rule.values() {
+        tracing::warn!(
+            "{runs} of the {} runs are predicted although {reason}",
+            cases.len()
+        );
     }
 }
 

@@ -1,12 +1,16 @@
-//! vLLM's and SGLang's command-line flags. One table says what each means in a scenario. `serve` takes its options
-//! from it, `validate` reads a server's flags by it, and launch commands are written by it.
+//! vLLM's and SGLang's command-line flags. A table for each says what they mean in a scenario. `serve` takes its options
+//! from vLLM's, `import` and `validate` read a server's flags by them, and launch commands are written by them.
 
 mod command_line;
-mod launch;
+mod flag;
 mod read;
-mod table;
+mod sglang;
+mod sglang_reading;
+mod vllm;
 
-pub(crate) use read::apply;
-pub(crate) use table::Engine;
+pub(crate) use command_line::{CommandLine, GivenFlag};
 #[cfg(feature = "engine")]
-pub(crate) use table::{FLAGS, Flag, Meaning, ValueKind};
+pub(crate) use flag::Flag;
+pub(crate) use flag::{Engine, Meaning, ValueKind};
+pub(super) use flag::{Launched, Written};
+pub(crate) use read::{apply, apply_flags, quantization_of};

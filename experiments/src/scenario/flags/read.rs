@@ -1,19 +1,13 @@
-//! From a server's command line to scenario keys.
+//! From a server's flags to scenario keys.
 
 use toml::Value;
-use twinfer_model::EngineSettings;
+use twinfer_model::{Bytes, EngineSettings};
 
-use super::command_line::{GivenFlag, split};
-use super::table::{Engine, FLAGS, Meaning};
-use crate::error::Result;
-use crate::input::{field_names, plain_key};
+use super::command_line::{CommandLine, GivenFlag};
+use super::flag::{Engine, Meaning};
+use crate::error::{Error, Result};
+use crate::input::field_names;
 use crate::scenario::document::Document;
-
-/// Captured sizes go in steps of at most this many tokens.
-const MAX_GRAPH_SIZE_STEP: i64 = 16;
-// Bounds that keep the product of the two from overflowing. The scenario's own checks are stricter.
-const MAX_GRAPH_REQUESTS: i64 = 1 << 16;
-const MAX_DRAFTS: i64 = 64;
 
 /// SGLang's flags that it divides among the data-parallel ranks. The scenario's keys are for one rank.
 const TOTALS_OVER_RANKS: [&str; 3] = [
@@ -21,8 +15,6 @@ const TOTALS_OVER_RANKS: [&str; 3] = [
     "chunked_prefill_size",
     "max_mamba_cache_size",
 ];
-/// SGLang's `--max-prefill-tokens`, which limits a step when prefills are not chunked.
-const SGLANG_MAX_PREFILL_TOKENS: i64 = 16384;
 
 /// The values of `--quantization` that leave the format to the checkpoint.
 const AS_THE_CHECKPOINT_STATES: [&str; 4] = [
@@ -32,7 +24,7 @@ const AS_THE_CHECKPOINT_STATES: [&str; 4] = [
     "auto-round",
 ];
 /// Those that name a kernel or a tool, and the format that each means.
-const QUANTIZATION_ALIASES: [(&str, &str); 9] = [
+const QUANTIZATION_ALIASES: [(&str, &str); 13] = [
     ("awq_marlin", "int4"),
     ("auto_awq", "int4"),
     ("gptq_marlin", "int4"),
@@ -41,7 +33,22 @@ const QUANTIZATION_ALIASES: [(&str, &str); 9] = [
     ("fbgemm_fp8", "fp8"),
     ("modelopt_fp8", "fp8"),
     ("w8a8_fp8", "fp8"),
+    ("fp8_per_tensor", "fp8"),
+    ("fp8_per_channel", "fp8"),
+    ("fp8_per_block", "fp8"),
+    ("modelopt_fp4", "nvfp4"),
     ("gpt_oss_mxfp4", "mxfp4"),
+];
+
+/// Keys of `[engine]` that are twinfer's own, or whose flag of the same name takes other values.
+const NO_FLAGS: [&str; 7] = [
+    "preset",
+    "version",
+    "policy",
+    "router",
+    "backend",
+    "safetensors_load_strategy",
+    "skip_steps",
 ];
 
 /// Sets what the flags in `line` stand for, and returns those that stand for nothing. Keys of `[engine]` go into
@@ -52,33 +59,60 @@ pub(crate) fn apply(
     section: &str,
     document: &mut Document,
 ) -> Result<Vec<String>> {
-    let flags = split(line, engine)?;
-    let mut server = Server { section, document };
-    // Other flags are totals over the ranks, so the layout comes first.
-    if engine == Engine::Sglang {
-        server.set_sglang_layout(&flags);
-    }
-    let mut unmodelled = Vec::new();
-    for flag in &flags {
-        if !server.read(flag)? {
-            unmodelled.push(flag.written.clone());
-        }
-    }
-    // This comes last, since it depends on the drafts.
-    if let Some(requests) = last_count(&flags, "cuda_graph_max_bs") {
-        server.capture_up_to(requests);
-    }
-    Ok(unmodelled)
+    let line = line.replace(char::is_whitespace, " ");
+    let unclosed = || Error::malformed("its flags have a quote that is not closed");
+    let words = shlex::split(&line).ok_or_else(unclosed)?;
+    let flags = CommandLine::new(words, engine).flags;
+    let unread = apply_flags(&flags, engine, section, document)?;
+    Ok(unread.iter().map(|flag| flag.written.clone()).collect())
 }
 
-/// Of a repeated flag, the last holds.
-fn last_count(flags: &[GivenFlag], name: &str) -> Option<i64> {
-    let flag = flags.iter().rfind(|flag| flag.name == name)?;
-    flag.value.as_integer()
+/// The same for flags that have been parsed.
+pub(crate) fn apply_flags<'a>(
+    flags: &'a [GivenFlag],
+    engine: Engine,
+    section: &str,
+    document: &mut Document,
+) -> Result<Vec<&'a GivenFlag>> {
+    let mut server = Server {
+        engine,
+        section,
+        document,
+    };
+    if engine == Engine::Sglang {
+        server.set_sglang_layout(flags);
+    }
+    // An optimisation level only gives defaults.
+    let (levels, others): (Vec<_>, Vec<_>) = flags
+        .iter()
+        .partition(|flag| flag.name == "optimization_level");
+    let mut unread = Vec::new();
+    for flag in levels.into_iter().chain(others) {
+        if !server.read(flag)? {
+            unread.push(flag);
+        }
+    }
+    if engine == Engine::Sglang {
+        server.set_sglang_rest(flags);
+    }
+    Ok(unread)
+}
+
+/// `--quantization` as `model.quantization` takes it. `None` leaves the format to the checkpoint.
+pub(crate) fn quantization_of(flag: &GivenFlag) -> Option<Value> {
+    let word = flag.word();
+    if AS_THE_CHECKPOINT_STATES.contains(&word.as_str()) {
+        return None;
+    }
+    let alias = QUANTIZATION_ALIASES
+        .iter()
+        .find(|(alias, _)| *alias == word);
+    Some(alias.map_or(flag.value.clone(), |&(_, format)| format.into()))
 }
 
 /// The settings of the workers that one command line starts.
-struct Server<'a> {
+pub(super) struct Server<'a> {
+    engine: Engine,
     section: &'a str,
     document: &'a mut Document,
 }
@@ -86,10 +120,7 @@ struct Server<'a> {
 impl Server<'_> {
     /// Returns whether the flag stands for anything.
     fn read(&mut self, flag: &GivenFlag) -> Result<bool> {
-        let in_table = FLAGS
-            .iter()
-            .find(|known| plain_key(known.name) == flag.name);
-        let Some(known) = in_table else {
+        let Some(known) = self.engine.flag(&flag.name) else {
             return Ok(self.set_engine_key(flag));
         };
         match known.meaning {
@@ -98,14 +129,26 @@ impl Server<'_> {
                     self.set(key, value)?;
                 }
             }
-            Meaning::Switch(key, value) => self.set(key, value.into())?,
-            Meaning::SpeculativeConfig => {
-                return Ok(self.set_fields(flag, &["num_speculative_tokens"]));
+            Meaning::Switch(key, value) => self.set(key, (value == flag.is_on()).into())?,
+            Meaning::Fields(fields) => return Ok(self.set_fields(flag, fields)),
+            Meaning::GraphSizes => {
+                let Some(largest) = flag.largest_count() else {
+                    return Ok(false);
+                };
+                self.set_own("max_cudagraph_capture_size", largest);
             }
-            Meaning::CompilationConfig => {
-                return Ok(self.set_fields(flag, &["cudagraph_mode", "max_cudagraph_capture_size"]));
+            Meaning::OptimizationLevel => match flag.value.as_integer() {
+                Some(0) => self.set_own("cudagraph_mode", "none"),
+                Some(1) => self.set_own("cudagraph_mode", "piecewise"),
+                _ => return Ok(false),
+            },
+            Meaning::Connectors => {
+                let Some(size) = host_tier_of(&flag.value) else {
+                    return Ok(false);
+                };
+                self.set_own("kv_offloading_size", size.gib());
             }
-            Meaning::GraphBatchSize | Meaning::SglangLayout => {}
+            Meaning::Joint | Meaning::JointSwitch => {}
             Meaning::NotRead => return Ok(false),
         }
         Ok(true)
@@ -113,149 +156,99 @@ impl Server<'_> {
 
     /// A flag's value as its key takes it. `None` leaves the key as it is.
     fn scenario_value(&self, flag: &GivenFlag) -> Option<Value> {
-        let value = flag.value.clone();
-        let word = value.as_str().unwrap_or_default().to_lowercase();
-        let is_unlimited = word == "auto" || value.as_integer() == Some(-1);
         match flag.name.as_str() {
-            "quantization" if AS_THE_CHECKPOINT_STATES.contains(&word.as_str()) => None,
-            "quantization" => {
-                let alias = QUANTIZATION_ALIASES
-                    .iter()
-                    .find(|(alias, _)| *alias == word);
-                Some(alias.map_or(value, |&(_, format)| format.into()))
-            }
+            "quantization" => quantization_of(flag),
             // The longest context that fits serves the workload if any does.
-            "max_model_len" if is_unlimited => None,
-            "chunked_prefill_size" if is_unlimited => {
-                let context = self.count("max_model_len").unwrap_or(0);
-                Some(context.max(SGLANG_MAX_PREFILL_TOKENS).into())
+            "max_model_len" | "chunked_prefill_size" if flag.is_unlimited() => None,
+            name if TOTALS_OVER_RANKS.contains(&name) => {
+                Some(self.share_of_one_rank(flag.value.clone()))
             }
-            name if TOTALS_OVER_RANKS.contains(&name) => Some(self.share_of_one_rank(value)),
-            _ => Some(value),
+            _ => Some(flag.value.clone()),
         }
     }
 
     /// Keys of `[engine]` have vLLM's names, so a flag that the table lacks may still be one, or `no-` and one.
     fn set_engine_key(&mut self, flag: &GivenFlag) -> bool {
         let (key, value) = match flag.name.strip_prefix("no_") {
-            Some(negated) => (negated, Some(false.into())),
+            Some(negated) => (negated, Some((!flag.is_on()).into())),
             None => (flag.name.as_str(), self.scenario_value(flag)),
         };
-        let is_key = field_names::<EngineSettings>().contains(&key);
+        let is_key = field_names::<EngineSettings>().contains(&key) && !NO_FLAGS.contains(&key);
         if is_key && let Some(value) = value {
-            self.document.insert(self.section, key, value);
+            self.set_own(key, value);
         }
         is_key
     }
 
-    /// Sets those of `keys` that the flag's object has, and returns whether it has any.
-    fn set_fields(&mut self, flag: &GivenFlag, keys: &[&str]) -> bool {
+    /// Sets the keys of those `fields` that the flag's object has, and returns whether it has any.
+    fn set_fields(&mut self, flag: &GivenFlag, fields: &[(&str, &str)]) -> bool {
         let mut has_any = false;
-        for key in keys {
-            if let Some(value) = flag.value.get(key) {
-                self.document.insert(self.section, key, value.clone());
+        for &(path, key) in fields {
+            let value = match path
+                .split('.')
+                .try_fold(&flag.value, |object, field| object.get(field))
+            {
+                Some(Value::Array(sizes)) if key == "max_cudagraph_capture_size" => sizes
+                    .iter()
+                    .filter_map(Value::as_integer)
+                    .max()
+                    .map(Value::from),
+                // vLLM has whole graphs for mixed steps too, which no backend that is modelled can replay.
+                Some(Value::String(mode)) if mode.eq_ignore_ascii_case("full") => {
+                    Some("full_and_piecewise".into())
+                }
+                Some(Value::Table(_)) => None,
+                value => value.cloned(),
+            };
+            if let Some(value) = value {
+                self.set_own(key, value);
                 has_any = true;
             }
         }
         has_any
     }
 
-    /// With DP attention, `--tp-size` counts the data-parallel ranks too. Without it, `--dp-size` counts replicas.
-    fn set_sglang_layout(&mut self, flags: &[GivenFlag]) {
-        let has_dp_attention = flags.iter().any(|flag| flag.name == "enable_dp_attention")
-            || self.count("data_parallel_size") > Some(1);
-        if let Some(size) = last_count(flags, "dp_size") {
-            let key = if has_dp_attention {
-                "data_parallel_size"
-            } else {
-                "replicas"
-            };
-            self.document.insert(self.section, key, size);
-        }
-        if let Some(size) = last_count(flags, "attn_dp_size") {
-            self.document
-                .insert(self.section, "data_parallel_size", size);
-        }
-        if let Some(size) = last_count(flags, "tp_size") {
-            let size = self.share_of_one_rank(size.into());
-            self.document
-                .insert(self.section, "tensor_parallel_size", size);
-        }
-    }
-
     fn set(&mut self, dotted: &str, value: Value) -> Result<()> {
         match dotted.strip_prefix("engine.") {
-            Some(key) => self
-                .document
-                .insert_dotted(&format!("{}.{key}", self.section), value),
-            None => self.document.insert_dotted(dotted, value),
+            Some(key) => self.set_own(key, value),
+            None => self.document.insert_dotted(dotted, value)?,
         }
+        Ok(())
     }
 
-    fn count(&self, key: &str) -> Option<i64> {
+    /// Sets a key of `[engine]` for these workers.
+    pub(super) fn set_own(&mut self, key: &str, value: impl Into<Value>) {
+        self.document.insert(self.section, key, value);
+    }
+
+    pub(super) fn set_parameter(&mut self, key: &str, value: impl Into<Value>) {
+        self.document.insert("policy", key, value);
+    }
+
+    pub(super) fn count(&self, key: &str) -> Option<i64> {
         let own = self.document.get(self.section, key);
         own.or(self.document.get("engine", key))?.as_integer()
     }
 
-    fn share_of_one_rank(&self, total: Value) -> Value {
+    pub(super) fn share_of_one_rank(&self, total: Value) -> Value {
         let ranks = self.count("data_parallel_size").unwrap_or(1).max(1);
         match total {
             Value::Integer(total @ 1..) => (total / ranks).max(1).into(),
             other => other,
         }
     }
-
-    /// SGLang captures a graph for exactly that many requests, so the limit is raised to take in the next captured size.
-    fn capture_up_to(&mut self, requests: i64) {
-        let drafts = self.count("num_speculative_tokens").unwrap_or(0);
-        let tokens = requests.clamp(0, MAX_GRAPH_REQUESTS) * (1 + drafts.clamp(0, MAX_DRAFTS));
-        let limit = tokens + MAX_GRAPH_SIZE_STEP - 1;
-        self.document
-            .insert(self.section, "max_cudagraph_capture_size", limit);
-    }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::scenario::{Registry, Scenario, ScenarioBuilder};
-
-    /// The flags that were not read, and the scenario that the others give.
-    fn read_back(command: &str, preset: &str) -> (Vec<String>, Scenario) {
-        let (_, flags) = command.split_once("27B ").unwrap();
-        let (flags, _comment) = flags.split_once('#').unwrap();
-        let mut document = Document::default();
-        document.insert("model", "name", "qwen3.5-27b");
-        document.insert("engine", "preset", preset);
-        let engine = if preset == "sglang" {
-            Engine::Sglang
-        } else {
-            Engine::Vllm
-        };
-        let unread = apply(flags, engine, "engine", &mut document).unwrap();
-        (
-            unread,
-            Scenario::resolve(document, &Registry::new()).unwrap(),
-        )
-    }
-
-    #[test]
-    fn a_launch_command_reads_back_as_the_settings_that_it_was_written_from() {
-        let common = "max_model_len = 999\nmax_num_seqs = 7\nmax_num_batched_tokens = 333\nkv_cache_dtype = 'fp8'
-mamba_ssm_cache_dtype = 'bfloat16'\nenable_prefix_caching = false\nasync_scheduling = false\nenforce_eager = true
-num_speculative_tokens = 2\nstream_interval = 5";
-        let vllm = "tensor_parallel_size = 2\npipeline_parallel_size = 3\ndata_parallel_size = 4\npolicy = 'priority'
-gpu_memory_utilization = 0.5\ncpu_offload_gb = 1.5\nlanguage_model_only = true\nlong_prefill_token_threshold = 64
-max_cudagraph_capture_size = 48\nkv_offloading_size = 12.5";
-        let sglang = "mem_fraction_static = 0.6\nscheduler_recv_interval = 4\ntensor_parallel_size = 2\ndata_parallel_size = 4";
-        for (preset, own, expected_unread) in [("vllm", vllm, 0), ("sglang", sglang, 3)] {
-            let text = format!(
-                "model.name = 'qwen3.5-27b'\n[engine]\npreset = '{preset}'\n{common}\n{own}"
-            );
-            let written = ScenarioBuilder::from_toml(&text).unwrap().build().unwrap();
-            let (unread, read) = read_back(&written.launch_commands()[0], preset);
-            assert_eq!(read.engine(), written.engine());
-            assert_eq!(unread.len(), expected_unread, "{unread:?}");
-        }
+/// The size that an `OffloadingConnector` is given, by itself or among the connectors of a `MultiConnector`.
+fn host_tier_of(connector: &Value) -> Option<Bytes> {
+    let extra = connector.get("kv_connector_extra_config")?;
+    match extra.get("cpu_bytes_to_use") {
+        Some(Value::Integer(bytes)) => u64::try_from(*bytes).ok().map(Bytes),
+        Some(Value::Float(bytes)) => Some(Bytes(*bytes as u64)),
+        _ => extra
+            .get("connectors")?
+            .as_array()?
+            .iter()
+            .find_map(host_tier_of),
     }
 }

@@ -15,7 +15,7 @@ use crate::backend::{BackendEntry, RankPlacement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::input::hub;
 use crate::progress;
-use crate::scenario::{Deployment, Document, Profile, Scenario, read_config};
+use crate::scenario::{Deployment, Document, Goal, Profile, Scenario, read_config};
 use crate::supervision::Supervisor;
 
 // Off a GPU, the pool is modest and the scheduler has vLLM's defaults for a small device.
@@ -207,17 +207,17 @@ impl EngineSetup {
     /// Unless the user has set the context, it shrinks to what every pool holds.
     fn deploy_with_a_context_that_fits(&mut self) -> Result<Deployment> {
         loop {
-            let error = match self.scenario.deploy() {
+            let error = match self.scenario.deploy_without_advice() {
                 Ok(deployment) => return Ok(deployment),
                 Err(error) => error,
             };
             let &ErrorKind::Model(ModelError::ContextDoesNotFit { longest, .. }) = error.kind()
             else {
-                return Err(error);
+                return Err(self.scenario.with_cures(error, Goal::RunsHere));
             };
             let shorter = MIN_MODEL_LEN..self.scenario.engine().max_model_len;
             if self.is_given("max_model_len") || !shorter.contains(&(longest as u32)) {
-                return Err(error);
+                return Err(self.scenario.with_cures(error, Goal::RunsHere));
             }
             tracing::info!("max_model_len is lowered to {longest}, which the pool holds");
             for engine in self.engines() {

@@ -1,6 +1,6 @@
 //! From what a row says of its run to a scenario.
 
-use twinfer_model::EngineVersion;
+use twinfer_model::{EngineVersion, Preset};
 
 use super::cells::Cells;
 use super::releases;
@@ -10,8 +10,6 @@ use crate::validate::labels;
 
 /// The first release of vLLM that schedules asynchronously by default.
 const VLLM_FIRST_ASYNC: EngineVersion = EngineVersion::new(0, 14, 0);
-/// The first that the preset `vllm` stands for.
-const VLLM_FIRST_CURRENT: EngineVersion = EngineVersion::new(0, 31, 0);
 /// NVIDIA's runs of earlier releases of SGLang show prefills that were not mixed with decodes.
 const SGLANG_FIRST_MIXED: EngineVersion = EngineVersion::new(0, 5, 6);
 /// What NVIDIA's launcher adds to a prompt and the concurrency, to get its token budget.
@@ -144,12 +142,11 @@ impl<'a> StatedRun<'a> {
 
     fn set_engine(&self, settings: &mut Document) -> Result<()> {
         let (preset, is_async) = match (self.cells.word("engine")?.as_str(), self.version) {
-            ("sglang", _) => ("sglang", true),
-            (_, None) => ("vllm-0.26", true),
-            (_, Some(version)) if version >= VLLM_FIRST_CURRENT => ("vllm", true),
-            (_, Some(version)) => ("vllm-0.26", version >= VLLM_FIRST_ASYNC),
+            ("sglang", _) => (Preset::Sglang, true),
+            (_, None) => (Preset::Vllm026, true),
+            (_, Some(version)) => (Preset::of_vllm(version), version >= VLLM_FIRST_ASYNC),
         };
-        settings.insert("engine", "preset", preset);
+        settings.insert("engine", "preset", preset.to_string());
         settings.insert("engine", "async_scheduling", is_async);
         if let Some(version) = self.version {
             settings.insert("engine", "version", version.to_string());
