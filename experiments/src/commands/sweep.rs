@@ -18,6 +18,15 @@ pub(super) struct SweepArgs {
     /// Search for the deployment of this many GPUs that takes the most load within the SLO
     #[arg(long, value_name = "N")]
     gpus: Option<u32>,
+    /// Search for the fewest GPUs, or with prices the cheapest, that keep up the workload within the SLO
+    #[arg(long, conflicts_with_all = ["gpus", "max_load", "shards"])]
+    fewest_gpus: bool,
+    /// The types of GPU to try, each perhaps with its price for an hour, as in h100=2.5,h200=3.5
+    #[arg(long, value_name = "GPU[=PRICE]", value_delimiter = ',')]
+    gpu_types: Vec<String>,
+    /// Rank the kinds of operation by what making each twice as fast would gain in load within the SLO
+    #[arg(long, conflicts_with_all = ["gpus", "fewest_gpus", "gpu_types", "shards"])]
+    speedups: bool,
     /// At each point, find the most load that is kept up within the SLO
     #[arg(long, value_name = "WHAT", num_args = 0..=1, default_missing_value = "rate")]
     max_load: Option<MaxLoad>,
@@ -58,6 +67,15 @@ impl SweepArgs {
         if let Some(gpus) = self.gpus {
             args.set.push(format!("sweep.gpus={gpus}"));
         }
+        for (key, is_asked) in [
+            ("fewest_gpus", self.fewest_gpus),
+            ("speedups", self.speedups),
+        ] {
+            if is_asked {
+                args.set.push(format!("sweep.{key}=true"));
+            }
+        }
+        args.set.extend(self.gpu_settings());
         match self.max_load {
             Some(MaxLoad::Rate) => args.set.push("sweep.max_load=rate".into()),
             Some(MaxLoad::Users) => args.set.push("sweep.max_load=users".into()),
@@ -67,6 +85,23 @@ impl SweepArgs {
             args.set.push(format!("sweep.seeds={seeds}"));
         }
         args
+    }
+
+    /// What `--gpu-types` stands for: an axis, and a table of prices.
+    fn gpu_settings(&self) -> Vec<String> {
+        let mut settings = Vec::new();
+        let mut names = Vec::new();
+        for entry in self.gpu_types.iter().map(|entry| entry.trim()) {
+            let name = entry.split_once('=').map_or(entry, |(name, _)| name);
+            if name != entry {
+                settings.push(format!("hardware.price_per_gpu_hour.{entry}"));
+            }
+            names.push(name);
+        }
+        if !names.is_empty() {
+            settings.push(format!("sweep.hardware.gpu={}", toml::Value::from(names)));
+        }
+        settings
     }
 }
 

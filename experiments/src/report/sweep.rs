@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::blocks::{Block, to_text};
+use super::commands::describe_commands;
 use super::copies::describe_loss;
 use super::explanation::LENGTHS_ARE_KNOWN;
 use super::headline::describe_evidence;
@@ -10,16 +11,17 @@ use super::output::{Report, percent};
 use super::page::Page;
 use super::sweep_differences::paired_differences;
 use super::sweep_figures::{points_json, write_csv};
+use super::sweep_infeasible::describe_infeasible;
 use super::sweep_labels::{Labeller, describe};
 use super::sweep_tables::{classes_table, points_table};
-use super::{sweep_curves, sweep_plots};
-use crate::error::{ErrorKind, Result};
+use super::{sizing, speedups, sweep_curves, sweep_plots};
+use crate::error::Result;
 use crate::metrics::FORMAT;
 use crate::out_dir::{OutDir, ResultKind, StagedResult};
-use crate::scenario::Scenario;
-use crate::sweep::{PointResult, ShardResult, SweepResult};
+use crate::scenario::{Deployment, Scenario};
+use crate::sweep::{Aim, PointResult, ShardResult, SweepResult};
 
-/// The most points that are named as infeasible, or as losing to recomputing.
+/// The most points that are named as losing to recomputing.
 const MAX_SHOWN: usize = 12;
 
 /// A sweep's points, and the winner with its launch commands. Its files are `sweep.json`, `points.csv`, plots and a
@@ -28,7 +30,12 @@ pub fn sweep(sweep: &SweepResult, out: Option<&OutDir>) -> Result<Report> {
     let points = points_json(sweep);
     let mut json = json!({"format": FORMAT, "kind": "simulated", "points": points, "pruned": sweep.pruned, "winner": null});
     if let Some(index) = sweep.winner_index() {
-        json["winner"] = winner_json(sweep, index, &sweep.scenario(&sweep.points[index])?);
+        let deployment = sweep.scenario(&sweep.points[index])?.deploy()?;
+        deployment.log_warnings();
+        json["winner"] = winner_json(sweep, index, &deployment);
+    }
+    if sweep.aim == Aim::Speedups {
+        json["speedups"] = json!(sweep.speedup_gains());
     }
     let account = SweepAccount::new(sweep)?;
     let text = account.to_text();
@@ -63,12 +70,13 @@ impl<'a> SweepAccount<'a> {
         let mut winner = Vec::new();
         if let Some(index) = sweep.winner_index() {
             let scenario = sweep.scenario(&sweep.points[index])?;
-            title += &format!(
-                ": {} on {}",
-                scenario.model_name(),
-                scenario.profile().device.name
-            );
-            winner = describe_winner(sweep, index, &scenario, &labeller);
+            title += &format!(": {}", scenario.model_name());
+            if sweep.aim != Aim::FewestGpus {
+                title += &format!(" on {}", scenario.profile().device.name);
+            }
+            winner = describe_winner(sweep, index, &scenario, &labeller)?;
+        } else if sweep.aim == Aim::Speedups {
+            title += &format!(": {}", sweep.scenario(&sweep.points[0])?.title());
         }
         Ok(Self {
             sweep,
@@ -92,8 +100,11 @@ impl<'a> SweepAccount<'a> {
     }
 
     fn into_page(self) -> Result<Page> {
-        let mut plots = sweep_curves::all(self.sweep, &self.labeller)?;
-        plots.push(sweep_plots::front(self.sweep, &self.labeller)?);
+        let mut plots = Vec::new();
+        if matches!(self.sweep.aim, Aim::Grid | Aim::MostLoad) {
+            plots = sweep_curves::all(self.sweep, &self.labeller)?;
+            plots.push(sweep_plots::front(self.sweep, &self.labeller)?);
+        }
         Ok(Page {
             title: self.title,
             blocks: [self.differences, self.winner, self.points, self.notes].concat(),
@@ -121,9 +132,13 @@ fn tied_points(sweep: &SweepResult) -> Vec<usize> {
         .collect()
 }
 
-fn winner_json(sweep: &SweepResult, index: usize, scenario: &Scenario) -> Value {
+fn winner_json(sweep: &SweepResult, index: usize, deployment: &Deployment) -> Value {
     let settings = &sweep.points[index].settings;
-    json!({"index": index, "settings": settings, "commands": scenario.launch_commands(), "tied": tied_points(sweep)})
+    let mut json = json!({"index": index, "settings": settings, "commands": deployment.launch_commands(), "tied": tied_points(sweep)});
+    if let Some(range) = sizing::range_json(sweep) {
+        json["range"] = range;
+    }
+    json
 }
 
 fn describe_winner(
@@ -131,7 +146,28 @@ fn describe_winner(
     index: usize,
     scenario: &Scenario,
     labeller: &Labeller,
-) -> Vec<Block> {
+) -> Result<Vec<Block>> {
+    let Ok(result) = &sweep.points[index].result else {
+        return Ok(Vec::new());
+    };
+    let mut blocks = vec![Block::Heading("The best point")];
+    if sweep.aim == Aim::FewestGpus {
+        blocks.extend(sizing::describe_answer(sweep, scenario, result)?);
+    } else {
+        blocks.push(name_winner(sweep, index, scenario, labeller).into());
+        blocks.extend(describe_ties(tied_points(sweep).len()).map(Block::Sentence));
+    }
+    blocks.extend(describe_evidence(&result.runs[0].summary).map(|fact| Block::Facts(vec![fact])));
+    blocks.extend(describe_commands(&scenario.deploy()?));
+    Ok(blocks)
+}
+
+fn name_winner(
+    sweep: &SweepResult,
+    index: usize,
+    scenario: &Scenario,
+    labeller: &Labeller,
+) -> String {
     let measure = match sweep.load_axis {
         Some(_) => "load within the SLO",
         None if scenario.has_slo() => "goodput per GPU",
@@ -141,24 +177,23 @@ fn describe_winner(
     if name.is_empty() {
         name = "the scenario as it is".into();
     }
-    let mut blocks = vec![
-        Block::Heading("The best point"),
-        format!("The most {measure}: {name}").into(),
-    ];
-    blocks.extend(scenario.launch_commands().into_iter().map(Block::Command));
-    blocks.extend(describe_ties(tied_points(sweep).len()).map(Block::Sentence));
-    if let Ok(result) = &sweep.points[index].result {
-        blocks.extend(
-            describe_evidence(&result.runs[0].summary).map(|fact| Block::Facts(vec![fact])),
-        );
-    }
-    blocks
+    format!("The most {measure}: {name}")
 }
 
 fn describe_points(sweep: &SweepResult, labeller: &Labeller) -> Vec<Block> {
+    let tables = match sweep.aim {
+        Aim::Speedups => return speedups::describe_gains(sweep),
+        Aim::FewestGpus => [
+            sizing::table(sweep, labeller),
+            classes_table(sweep, labeller),
+        ],
+        Aim::Grid | Aim::MostLoad => [
+            points_table(sweep, labeller),
+            classes_table(sweep, labeller),
+        ],
+    };
     let mut blocks = vec![Block::Heading("Points")];
-    blocks.extend(points_table(sweep, labeller).map(Block::Table));
-    blocks.extend(classes_table(sweep, labeller).map(Block::Table));
+    blocks.extend(tables.into_iter().flatten().map(Block::Table));
     blocks
 }
 
@@ -193,7 +228,7 @@ fn notes(sweep: &SweepResult, labeller: &Labeller) -> Vec<Block> {
             "To show that a load can be kept up, the runs are up to {times} times as long as the workload."
         ));
     }
-    if results().any(|result| result.max_load_interval.is_some()) {
+    if sweep.aim != Aim::Speedups && results().any(|result| result.max_load_interval.is_some()) {
         notes.push("In brackets is where 80% of measurements would fall.".into());
     }
     if results().any(|result| !sweep.meets_slo(result)) {
@@ -208,7 +243,10 @@ fn notes(sweep: &SweepResult, labeller: &Labeller) -> Vec<Block> {
     if summaries().any(|summary| summary.fcfs_takeovers > 0) {
         notes.push("At some points fcfs had to take over from the policy; fcfs_takeovers in points.csv says how often.".into());
     }
-    if sweep.is_search {
+    if sweep.aim == Aim::FewestGpus && sweep.winner().is_none() {
+        notes.push("No deployment meets the SLO at this traffic.".into());
+    }
+    if sweep.aim == Aim::MostLoad {
         let measured = results().count();
         let pruned = sweep.pruned.len();
         notes.push(format!(
@@ -247,30 +285,6 @@ fn describe_losses(sweep: &SweepResult, labeller: &Labeller) -> Vec<String> {
         lines.push(format!(
             "It does so at {others} more points; points.csv has their times."
         ));
-    }
-    lines
-}
-
-fn describe_infeasible(sweep: &SweepResult, labeller: &Labeller) -> Vec<String> {
-    let points = sweep.points.iter();
-    let mut infeasible: Vec<_> = points
-        .filter_map(|point| Some((point, point.result.as_ref().err()?)))
-        .collect();
-    // That a layout does not fit is expected in a search. That one runs and has no most load is news.
-    if sweep.is_search {
-        infeasible.sort_by_key(|(_, reason)| !matches!(reason.kind(), ErrorKind::NoResult(_)));
-    }
-    let mut infeasible = infeasible.into_iter();
-    let mut lines = Vec::new();
-    for (point, reason) in infeasible.by_ref().take(MAX_SHOWN) {
-        lines.push(match describe(&labeller.labels(point)).as_str() {
-            "" => format!("Infeasible: {reason}"),
-            labels => format!("Infeasible, {labels}: {reason}"),
-        });
-    }
-    let others = infeasible.count();
-    if others > 0 {
-        lines.push(format!("{others} more are infeasible; --json lists them."));
     }
     lines
 }

@@ -61,7 +61,7 @@ fn point_json(point: &Point) -> Value {
     let intervals: Map<String, Value> = estimates
         .filter_map(|(key, each)| Some((key, each.ci95?.into())))
         .collect();
-    json!({
+    let mut json = json!({
         "settings": point.settings,
         "pareto": point.pareto,
         "tokens_per_s_per_user": result.tokens_per_s_per_user(),
@@ -72,7 +72,11 @@ fn point_json(point: &Point) -> Value {
         "tied": point.tied,
         "summary": summary,
         "ci95": intervals,
-    })
+    });
+    if let Some(sizing) = &result.sizing {
+        json["sizing"] = json!(sizing);
+    }
+    json
 }
 
 fn summaries(result: &PointResult) -> Vec<Value> {

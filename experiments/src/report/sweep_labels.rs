@@ -5,6 +5,7 @@ use crate::sweep::{Point, SweepResult, is_scheduling_key};
 pub(super) const TOPOLOGY: &str = "topology";
 pub(super) const POLICY: &str = "policy";
 pub(super) const ROUTER: &str = "router";
+const GPU: &str = "gpu";
 const EVICTION: &str = "eviction";
 pub(super) const HOST_SIZE: &str = "kv_offloading_size";
 /// A key with one of these in it is shown as part of the topology.
@@ -68,7 +69,12 @@ impl<'a> Labeller<'a> {
             points.len() == 1 || points.iter().any(differs)
         };
         let is_layout = |key: &&str| LAYOUT_WORDS.iter().any(|word| key.contains(word));
-        let varying = all_keys(points).into_iter().filter(varies);
+        // A search's prices go with its types of GPU.
+        let is_implied = |key: &&str| sweep.is_search() && key.ends_with("price_per_gpu_hour");
+        let varying = all_keys(points)
+            .into_iter()
+            .filter(varies)
+            .filter(|key| !is_implied(key));
         let (layout_keys, other_varying_keys): (Vec<_>, Vec<_>) = varying.partition(is_layout);
         Self {
             sweep,
@@ -104,7 +110,10 @@ impl<'a> Labeller<'a> {
             });
         }
         for key in &self.other_varying_keys {
-            let (_section, name) = key.split_once('.').unwrap_or_default();
+            let name = match key.split_once('.').unwrap_or_default() {
+                ("prefill" | "decode", GPU) => key,
+                (_section, name) => name,
+            };
             labels.push(Label {
                 name: name.trim_start_matches("classes.").replace('.', " "),
                 value: setting_text(point, key),
@@ -119,7 +128,10 @@ impl<'a> Labeller<'a> {
 pub(super) fn describe<'a>(labels: impl IntoIterator<Item = &'a Label>) -> String {
     let text = |Label { name, value, .. }: &Label| match name.as_str() {
         TOPOLOGY | POLICY | ROUTER | EVICTION => value.clone(),
+        GPU => format!("on {value}"),
+        "prefill gpu" | "decode gpu" => format!("{} on {value}", name.trim_end_matches(" gpu")),
         _ => format!("{name} {value}"),
     };
-    Vec::from_iter(labels.into_iter().map(text)).join(", ")
+    let given = labels.into_iter().filter(|label| !label.value.is_empty());
+    Vec::from_iter(given.map(text)).join(", ")
 }

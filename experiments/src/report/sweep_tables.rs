@@ -4,7 +4,7 @@ use super::output::{decimals_for, percent, readable};
 use super::sweep_labels::Labeller;
 use super::table::Table;
 use crate::metrics::Summary;
-use crate::sweep::{LoadAxis, PointResult, SweepResult};
+use crate::sweep::{Aim, LoadAxis, PointResult, SweepResult};
 
 /// With more classes than this, only the files have their figures.
 const MAX_SHOWN_CLASSES: usize = 4;
@@ -21,7 +21,7 @@ const HITS_BY_TIER: [(&str, Figure); 3] = [
 
 /// A search shows its best candidates, and a grid every point.
 fn shown_points(sweep: &SweepResult) -> Vec<(usize, &PointResult)> {
-    if !sweep.is_search {
+    if sweep.aim != Aim::MostLoad {
         return sweep.finished().collect();
     }
     let mut ranked = sweep.ranked();
@@ -78,18 +78,21 @@ pub(super) fn labelled_table(
     Some(Table::new(&header, label_columns, rows).without_empty_columns())
 }
 
-pub(super) fn points_table(sweep: &SweepResult, labeller: &Labeller) -> Option<Table> {
-    let most_load = match sweep.load_axis {
+pub(super) fn name_of_load(sweep: &SweepResult) -> &'static str {
+    match sweep.load_axis {
         Some(LoadAxis::Users) => "most users",
         _ if sweep.counts_conversations() => "most conv/s",
         _ => "most req/s",
-    };
+    }
+}
+
+pub(super) fn points_table(sweep: &SweepResult, labeller: &Labeller) -> Option<Table> {
     let hit_columns: &[(&str, Figure)] = match labeller.is_about_the_cache() {
         true => &HITS_BY_TIER,
         false => &[("hits", |summary| Some(summary.prefix_hit_rate))],
     };
     let mut names = vec![
-        most_load,
+        name_of_load(sweep),
         "requests",
         "req/s",
         "tok/s/GPU",

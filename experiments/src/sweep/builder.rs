@@ -10,12 +10,12 @@ use super::evaluation::attempt;
 use super::evaluator::Evaluator;
 use super::grid::{Grid, Settings};
 use super::load_axis::LoadAxis;
-use super::result::SweepResult;
+use super::result::{Aim, SweepResult};
 use super::store::Store;
-use crate::error::{Error, Locate, Result};
+use crate::error::{Error, Locate, Result, require};
 use crate::metrics::Keep;
 use crate::out_dir::OutDir;
-use crate::scenario::{ScenarioBuilder, check_key};
+use crate::scenario::{Scenario, ScenarioBuilder, check_key};
 use crate::workload::Workload;
 
 /// A scenario with settings to vary. It starts from the scenario's own `[sweep]` table, and runs on all cores.
@@ -78,6 +78,18 @@ impl Sweep {
         self.option("gpus", gpus.into())
     }
 
+    /// Searches for the deployment with the fewest GPUs, or with prices the cheapest, that keeps up the scenario's own
+    /// traffic within the SLO. An axis of `hardware.gpu` lists the types that prefill and decode may each have.
+    pub fn fewest_gpus(self) -> Self {
+        self.option("fewest_gpus", true.into())
+    }
+
+    /// Finds the most load as the scenario is, and with each kind of operation twice as fast. See
+    /// [`SweepResult::speedup_gains`].
+    pub fn speedups(self) -> Self {
+        self.option("speedups", true.into())
+    }
+
     /// Which records each simulation keeps. They all stay in memory.
     pub fn keep(mut self, keep: Keep) -> Self {
         self.keep = keep;
@@ -108,7 +120,7 @@ impl Sweep {
         let mut base = self.scenario.clone();
         base.document.inputs.keep();
         let grid = Grid::take_from(&mut base.document)?;
-        if grid.gpus.is_some() {
+        if grid.aim().is_search() {
             warn_of_searched_keys(&base.document);
         }
         let evaluator = Evaluator {
@@ -128,7 +140,10 @@ fn check_common_settings(evaluator: &Evaluator) -> Result<()> {
     let points = &evaluator.grid.points;
     let scenario = first_valid(points, |settings| evaluator.scenario(settings))?;
     check_names(evaluator)?;
-    first_valid(points, |settings| evaluator.workload(settings))?;
+    let workload = first_valid(points, |settings| evaluator.workload(settings))?;
+    if evaluator.grid.aim() == Aim::FewestGpus {
+        check_sizing(evaluator, &scenario, &workload)?;
+    }
     if evaluator.grid.max_load == Some(LoadAxis::Users) && !scenario.classes.is_empty() {
         Workload::new(&scenario)?.with_clients(1)?;
     }
@@ -137,6 +152,31 @@ fn check_common_settings(evaluator: &Evaluator) -> Result<()> {
         return Err(Error::setting("slo", message));
     }
     Ok(())
+}
+
+fn check_sizing(evaluator: &Evaluator, scenario: &Scenario, workload: &Workload) -> Result<()> {
+    if !scenario.has_slo() {
+        let message = "the fewest GPUs are those that meet the SLO, and there is none; set slo.ttft_ms or slo.tpot_ms";
+        return Err(Error::setting("slo", message));
+    }
+    if workload.offered_rate().is_none() && workload.num_clients().is_none() {
+        let message = "the fewest GPUs are those that keep up the traffic, and all its requests are sent at once; set \
+                       workload.request_rate or workload.max_concurrency";
+        return Err(Error::setting("workload.request_rate", message));
+    }
+    let scenarios = evaluator
+        .grid
+        .points
+        .iter()
+        .filter_map(|settings| evaluator.scenario(settings).ok());
+    let has_prices = Vec::from_iter(scenarios.map(|each| each.price_per_hour().is_some()));
+    require(
+        has_prices
+            .iter()
+            .all(|&has_price| has_price == has_prices[0]),
+        "hardware.price_per_gpu_hour",
+        "is given for only some of the GPUs; give each a price, or none",
+    )
 }
 
 /// A name, such as a policy's or a trace's, with which no point can be built is misspelt, and no infeasible setting.

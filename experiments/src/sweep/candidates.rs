@@ -11,7 +11,7 @@ use crate::scenario::{Document, Scenario};
 
 const DRAFT_COUNTS: [u32; 3] = [0, 1, 3];
 /// The most GPUs in a replica: a rack's worth.
-const MAX_REPLICA_GPUS: u32 = 64;
+pub(super) const MAX_REPLICA_GPUS: u32 = 64;
 /// The most ways in which the GPUs are split between two given kinds of replica.
 const MAX_SPLITS: u32 = 16;
 /// The keys of `[engine]` that the search chooses.
@@ -25,7 +25,7 @@ const SEARCHED_KEYS: [&str; 5] = [
 
 /// How one replica is split over its GPUs.
 #[derive(Clone, Copy)]
-struct Layout {
+pub(super) struct Layout {
     tp: u32,
     dp: u32,
     ep: bool,
@@ -41,15 +41,24 @@ impl Layout {
         let replicas = (gpus / self.gpus()).max(1);
         let mut settings = Settings::new();
         settings.insert(format!("{section}.replicas"), replicas.into());
-        settings.insert(format!("{section}.tensor_parallel_size"), self.tp.into());
-        settings.insert(format!("{section}.data_parallel_size"), self.dp.into());
-        settings.insert(format!("{section}.enable_expert_parallel"), self.ep.into());
+        for (key, value) in self.keys() {
+            settings.insert(format!("{section}.{key}"), value);
+        }
         settings
+    }
+
+    /// Without a section.
+    pub(super) fn keys(self) -> Settings {
+        Settings::from_iter([
+            ("tensor_parallel_size".into(), self.tp.into()),
+            ("data_parallel_size".into(), self.dp.into()),
+            ("enable_expert_parallel".into(), self.ep.into()),
+        ])
     }
 }
 
 /// TP and DP in powers of two. Without expert parallelism, replicas do what DP would.
-fn layouts_within(budget: u32, spec: &ModelSpec) -> Vec<Layout> {
+pub(super) fn layouts_within(budget: u32, spec: &ModelSpec) -> Vec<Layout> {
     let max_gpus = budget.clamp(1, MAX_REPLICA_GPUS);
     let sizes: Vec<u32> = (0..=max_gpus.ilog2()).map(|power| 1 << power).collect();
     let mut layouts = Vec::new();
@@ -69,7 +78,7 @@ fn layouts_within(budget: u32, spec: &ModelSpec) -> Vec<Layout> {
     layouts
 }
 
-fn draft_counts(spec: &ModelSpec) -> &'static [u32] {
+pub(super) fn draft_counts(spec: &ModelSpec) -> &'static [u32] {
     if spec.mtp_layers > 0 {
         &DRAFT_COUNTS
     } else {
@@ -144,11 +153,7 @@ impl Evaluator {
             let mut fitting = Vec::new();
             for &layout in &layouts {
                 let combined = complete(layout.settings("engine", budget), drafts, point);
-                if self
-                    .scenario(&combined)
-                    .and_then(|scenario| scenario.deploy())
-                    .is_ok()
-                {
+                if self.deploy(&combined).is_ok() {
                     fitting.push(layout);
                 }
                 candidates.push(combined);

@@ -48,6 +48,15 @@ impl Evaluator {
         Ok(Trial::new(self, axis, deployment, workload))
     }
 
+    /// One of the scenario's own traffic, with all that the cost model prices `slowdown` times as long.
+    pub(super) fn trial_at_own_load(
+        &self,
+        settings: &Settings,
+        slowdown: f64,
+    ) -> Result<Trial<'_>> {
+        Trial::at_own_load(self, self.deploy(settings)?.slowed_by(slowdown))
+    }
+
     fn try_evaluate(&self, settings: &Settings) -> Result<PointResult> {
         if let Some(axis) = self.grid.max_load {
             return self.trial(axis, settings)?.at_max_load();

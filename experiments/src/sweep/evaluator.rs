@@ -49,9 +49,18 @@ impl Evaluator {
         Workload::new(&self.scenario(settings)?)
     }
 
-    /// In a search, a deployment must also keep within the search's GPUs.
+    /// The engine must accept it, and in a search it must keep within the search's GPUs.
     pub(super) fn deploy(&self, settings: &Settings) -> Result<Deployment> {
-        let deployment = self.scenario(settings)?.deploy()?;
+        let scenario = self.scenario(settings)?;
+        // Many of a search's candidates do not fit, and only those that are shown get advice.
+        let deployment = if self.grid.aim().is_search() {
+            scenario.deploy_without_advice()?
+        } else {
+            scenario.deploy()?
+        };
+        if self.grid.engine_checks {
+            deployment.require_that_it_starts()?;
+        }
         let needed = deployment.scenario.num_gpus();
         match self.grid.gpus {
             Some(gpus) if needed > gpus => Err(Error::setting(
@@ -87,6 +96,7 @@ impl Evaluator {
             max_load: None,
             max_load_interval: None,
             lengthened_by: times,
+            sizing: None,
             capacity: None,
         })
     }

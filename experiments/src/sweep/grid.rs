@@ -6,13 +6,15 @@ use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
 use super::load_axis::LoadAxis;
+use super::result::Aim;
+use super::speedups;
 use crate::error::{Error, Locate, Result, require};
 use crate::input::strict;
-use crate::scenario::{Document, Slo, check_key};
+use crate::scenario::{Document, GPU_TYPE_KEYS, Slo, check_key};
 
 pub(super) const MAX_POINTS: usize = 100_000;
 const MAX_SEEDS: u32 = 1000;
-const MAX_SEARCH_GPUS: u32 = 4096;
+pub(super) const MAX_SEARCH_GPUS: u32 = 4096;
 
 // What is swept when nothing else is.
 const DEFAULT_RATE_MULTIPLIERS: [f64; 5] = [0.25, 0.5, 1.0, 2.0, 4.0];
@@ -35,6 +37,19 @@ const LIST_VALUED_KEYS: [&str; 12] = [
     "synthetic_acceptance_rates",
 ];
 
+/// The keys of `[engine]` whose values hold for one layout on one GPU, as a log gives them.
+const PER_LAYOUT_KEYS: [&str; 9] = [
+    "kv_cache_memory_bytes",
+    "num_gpu_blocks_override",
+    "max_total_tokens",
+    "max_mamba_cache_size",
+    "weights_gib",
+    "activations_gib",
+    "non_torch_gib",
+    "cudagraph_reserved_gib",
+    "cudagraph_used_gib",
+];
+
 /// Dotted keys, and what a point sets them to.
 pub type Settings = Table;
 
@@ -49,7 +64,11 @@ pub(super) struct Grid {
     pub(super) attainment: f64,
     /// The GPUs of a search.
     pub(super) gpus: Option<u32>,
+    pub(super) fewest_gpus: bool,
+    pub(super) speedups: bool,
     pub(super) exhaustive: bool,
+    /// Whether what the engine would refuse is infeasible.
+    pub(super) engine_checks: bool,
 }
 
 impl Default for Grid {
@@ -60,7 +79,10 @@ impl Default for Grid {
             max_load: None,
             attainment: Slo::USUAL_ATTAINMENT,
             gpus: None,
+            fewest_gpus: false,
+            speedups: false,
             exhaustive: false,
+            engine_checks: true,
         }
     }
 }
@@ -69,15 +91,19 @@ impl Grid {
     /// Takes `[sweep]` out of `base`, and leaves there what all points have in common.
     pub(super) fn take_from(base: &mut Document) -> Result<Self> {
         let entries = base.take_section("sweep").into_iter();
-        let (axes, options): (Table, Table) = entries.partition(|(key, _)| key.contains('.'));
+        let (mut axes, options): (Table, Table) = entries.partition(|(key, _)| key.contains('.'));
         let mut grid: Self = strict("sweep", options)
             .at("a key to sweep needs its section, as in \"engine.max_num_seqs\"")?;
         grid.validate()?;
-        if grid.gpus.is_some() {
-            grid.prepare_search(base);
+        match grid.aim() {
+            Aim::Grid => {}
+            Aim::MostLoad => grid.prepare_search(base),
+            Aim::FewestGpus => grid.prepare_sizing(base, &mut axes),
+            Aim::Speedups => grid.prepare_speedups(base, &mut axes),
         }
 
-        let varies_nothing = axes.is_empty() && grid.max_load.is_none() && grid.seeds == 1;
+        let varies_nothing =
+            axes.is_empty() && grid.max_load.is_none() && grid.seeds == 1 && !grid.fewest_gpus;
         let mut points = if !grid.points.is_empty() {
             expand_listed(&grid.points)?
         } else if varies_nothing {
@@ -96,6 +122,16 @@ impl Grid {
         base.rivals.routers = grid.names_for("router");
         base.rivals.evictions = grid.names_for("eviction");
         Ok(grid)
+    }
+
+    /// A flag for one of the later aims goes before the `gpus` of a file.
+    pub(super) fn aim(&self) -> Aim {
+        match self.gpus {
+            _ if self.speedups => Aim::Speedups,
+            _ if self.fewest_gpus => Aim::FewestGpus,
+            Some(_) => Aim::MostLoad,
+            None => Aim::Grid,
+        }
     }
 
     /// Every name that a point gives to this key of `[engine]`, `[prefill]` or `[decode]`.
@@ -119,21 +155,96 @@ impl Grid {
             "must be above 0 and at most 1",
         )?;
         require(
+            !(self.speedups && self.fewest_gpus),
+            "sweep.speedups",
+            "cannot go with fewest_gpus; ask for one at a time",
+        )?;
+        require(
             (1..=MAX_SEARCH_GPUS).contains(&self.gpus.unwrap_or(1)),
             "sweep.gpus",
             format_args!("must be from 1 to {MAX_SEARCH_GPUS}"),
         )
     }
 
-    /// A search chooses the split itself, and looks for the most load of the kind that the workload has.
     fn prepare_search(&mut self, base: &mut Document) {
-        base.take_section("prefill");
-        base.take_section("decode");
-        let axis = match base.get("workload", "max_concurrency") {
-            Some(_) => LoadAxis::Users,
-            None => LoadAxis::Rate,
-        };
-        self.max_load.get_or_insert(axis);
+        leave_layout_to_search(base);
+        if PER_LAYOUT_KEYS
+            .iter()
+            .any(|key| base.get("engine", key).is_some())
+        {
+            tracing::warn!(
+                "[engine] has sizes of memory, which the search then takes for every layout; remove them to have each estimated"
+            );
+        }
+        self.max_load.get_or_insert(own_axis(base));
+    }
+
+    /// The load is the scenario's own, and the types of GPU that its roles name are those that they may have.
+    fn prepare_sizing(&mut self, base: &mut Document, axes: &mut Table) {
+        self.gpus = None;
+        self.max_load = None;
+        let listed = self.points.iter().flat_map(Table::keys);
+        if !axes.keys().chain(listed).any(|key| key.ends_with(".gpu")) {
+            for section in ["prefill", "decode"] {
+                for key in GPU_TYPE_KEYS {
+                    axes.extend(
+                        base.get(section, key)
+                            .map(|value| (format!("{section}.{key}"), value.clone())),
+                    );
+                }
+            }
+        }
+        leave_layout_to_search(base);
+        let fixed = Vec::from_iter(
+            PER_LAYOUT_KEYS
+                .into_iter()
+                .filter(|key| base.get("engine", key).is_some()),
+        );
+        if !fixed.is_empty() {
+            tracing::warn!(
+                "the search estimates each layout's memory in place of {}; list a key under [sweep] to keep it",
+                fixed.join(", ")
+            );
+        }
+        for key in fixed {
+            base.remove("engine", key);
+        }
+        let is_of_traffic = |key: &str| key.starts_with("workload.") || key.starts_with("slo.");
+        for settings in self.points.iter_mut().chain([axes]) {
+            for key in settings.keys().filter(|key| is_of_traffic(key)) {
+                tracing::warn!(
+                    "the search is for the scenario's own traffic and SLO, so it does not vary {key}"
+                );
+            }
+            settings.retain(|key, _| !is_of_traffic(key));
+        }
+    }
+
+    fn prepare_speedups(&mut self, base: &Document, axes: &mut Table) {
+        if !axes.is_empty() || !self.points.is_empty() {
+            tracing::warn!(
+                "only the kernels are varied, so the axes and points of [sweep] have no effect"
+            );
+        }
+        axes.clear();
+        self.gpus = None;
+        self.points = speedups::points(base);
+        self.max_load.get_or_insert(own_axis(base));
+    }
+}
+
+/// A search chooses the split and the sets of experts itself.
+fn leave_layout_to_search(base: &mut Document) {
+    base.take_section("prefill");
+    base.take_section("decode");
+    base.remove("engine", "expert_parallel_size");
+}
+
+/// The kind of load that the workload has.
+fn own_axis(base: &Document) -> LoadAxis {
+    match base.get("workload", "max_concurrency") {
+        Some(_) => LoadAxis::Users,
+        None => LoadAxis::Rate,
     }
 }
 

@@ -105,6 +105,15 @@ impl Trial<'_> {
         }
     }
 
+    /// How many such deployments the cost model suggests for the workload as it is.
+    pub(super) fn replicas_suggested(&self) -> u32 {
+        let rates = self.workload.offered_rate().zip(self.max_request_rate());
+        let share = rates.map_or(0.0, |(offered, ceiling)| {
+            offered / (USUAL_SHARE_OF_CEILING * ceiling)
+        });
+        (share.ceil() as u32).max(1)
+    }
+
     /// 0 if the SLO is then missed at any load, and `None` if there is then no most load.
     fn max_load_if_slowed(&self, factor: f64, capacity: Capacity) -> Result<Option<f64>> {
         let deployment = self.deployment.slowed_by(factor);

@@ -64,7 +64,35 @@ pub struct PointResult {
     /// How many times as long as the scenario's workload the runs are. It is above 1 where it takes a longer run to
     /// show that `max_load` can be kept up.
     pub lengthened_by: u32,
+    /// In a search for the fewest GPUs, how many this layout needs. The point has the safe number, if there is one.
+    pub sizing: Option<Sizing>,
     pub(super) capacity: Option<Capacity>,
+}
+
+/// How many replicas of one layout the traffic needs. Without ranges, its three sizes are the same.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Sizing {
+    /// If it is as fast as the simulator's 80% range allows.
+    pub at_best: Size,
+    /// As simulated.
+    pub expected: Size,
+    /// If it is as slow as that range allows. `None` if it then misses the SLO, with any number that was tried.
+    pub safe: Option<Size>,
+    /// What fails with one replica fewer, in words.
+    pub bound_by: String,
+}
+
+/// One deployment of a [`Sizing`].
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Size {
+    /// What it sets on top of the scenario.
+    pub settings: Settings,
+    /// Those of prefill and decode together.
+    pub num_gpus: u32,
+    /// Their price for an hour or, with no prices, their number.
+    pub cost: f64,
 }
 
 /// A mean over the seeds.

@@ -12,17 +12,35 @@ use crate::error::Result;
 use crate::progress;
 use crate::scenario::{Scenario, ScenarioBuilder};
 
+/// What a sweep is for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Aim {
+    /// The results of its own points.
+    Grid,
+    /// The deployment of so many GPUs that takes the most load.
+    MostLoad,
+    FewestGpus,
+    Speedups,
+}
+
+impl Aim {
+    /// Whether the sweep chooses the layouts itself.
+    pub(crate) fn is_search(self) -> bool {
+        matches!(self, Self::MostLoad | Self::FewestGpus)
+    }
+}
+
 /// What a sweep found.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct SweepResult {
-    /// In the order of the grid, whose last axis varies fastest.
+    /// In the order of the grid, whose last axis varies fastest. A search for the fewest GPUs has the best first.
     pub points: Vec<Point>,
     /// Candidates of a search that cannot win or tie, and so were not simulated to the end.
     pub pruned: Vec<Settings>,
     /// What was turned up, if the most load was looked for.
     pub load_axis: Option<LoadAxis>,
-    pub(crate) is_search: bool,
+    pub(crate) aim: Aim,
     /// The share of requests that must meet the SLO.
     pub(crate) attainment: f64,
     pub(crate) base: ScenarioBuilder,
@@ -31,6 +49,35 @@ pub struct SweepResult {
 impl Evaluator {
     /// Evaluates the points whose place in the list of them all `is_selected`.
     pub(super) fn run(&self, is_selected: impl Fn(usize) -> bool) -> Result<SweepResult> {
+        let aim = self.grid.aim();
+        let (points, pruned) = match aim {
+            Aim::FewestGpus => self.size()?,
+            _ => self.evaluate_selected(is_selected)?,
+        };
+        let mut result = SweepResult {
+            points,
+            pruned,
+            load_axis: self.grid.max_load,
+            aim,
+            attainment: self.grid.attainment,
+            base: self.base.clone(),
+        };
+        result.mark_pareto_front();
+        if aim == Aim::MostLoad {
+            self.mark_ties(&mut result)?;
+        }
+        if aim.is_search() {
+            result.advise_on_each_cause();
+        }
+        self.add_ranges(&mut result)?;
+        Ok(result)
+    }
+
+    /// Returns the points, and the candidates that a search has pruned.
+    fn evaluate_selected(
+        &self,
+        is_selected: impl Fn(usize) -> bool,
+    ) -> Result<(Vec<Point>, Vec<Settings>)> {
         let all = match self.grid.gpus {
             Some(gpus) => self.candidates(gpus)?,
             None => self.grid.points.clone(),
@@ -41,34 +88,18 @@ impl Evaluator {
         tracing::info!("sweeping {} points", selected.len());
 
         let bar = progress::bar(selected.len() as u64, "points");
-        let is_search = self.grid.gpus.is_some();
-        let (points, pruned) = match self.grid.max_load {
-            Some(axis) if is_search && !self.grid.exhaustive => {
-                self.search(axis, &selected, &bar)?
-            }
-            _ => {
-                let points = try_map(&selected, |settings| {
-                    let point = self.evaluate(settings);
-                    bar.inc(1);
-                    point
-                })?;
-                (points, Vec::new())
-            }
-        };
-        let mut result = SweepResult {
-            points,
-            pruned,
-            load_axis: self.grid.max_load,
-            is_search,
-            attainment: self.grid.attainment,
-            base: self.base.clone(),
-        };
-        result.mark_pareto_front();
-        if is_search {
-            self.mark_ties(&mut result)?;
+        if let Some(axis) = self.grid.max_load
+            && self.grid.aim() == Aim::MostLoad
+            && !self.grid.exhaustive
+        {
+            return self.search(axis, &selected, &bar);
         }
-        self.add_ranges(&mut result)?;
-        Ok(result)
+        let points = try_map(&selected, |settings| {
+            let point = self.evaluate(settings);
+            bar.inc(1);
+            point
+        })?;
+        Ok((points, Vec::new()))
     }
 
     fn mark_ties(&self, sweep: &mut SweepResult) -> Result<()> {
@@ -87,8 +118,11 @@ impl Evaluator {
     /// The ranges of the points whose most load was found. Each takes two more searches for that load.
     fn add_ranges(&self, sweep: &mut SweepResult) -> Result<()> {
         let mut indices: Vec<usize> = sweep.ranked().iter().map(|&(index, _)| index).collect();
-        if sweep.is_search {
-            indices.truncate(SweepResult::LEADING_CANDIDATES);
+        match sweep.aim {
+            Aim::Grid => {}
+            Aim::MostLoad | Aim::FewestGpus => indices.truncate(SweepResult::LEADING_CANDIDATES),
+            // A kernel that nobody has written has no track record.
+            Aim::Speedups => indices.retain(|&index| index == 0),
         }
         let results = try_map(&indices, |&index| self.with_ranges(&sweep.points[index]))?;
         for (index, result) in indices.into_iter().zip(results) {
@@ -104,8 +138,9 @@ impl SweepResult {
     /// The best so many candidates of a search get ranges, and are shown.
     pub(crate) const LEADING_CANDIDATES: usize = 12;
 
-    /// The point that takes the most load within the SLO, if that was looked for. Otherwise the one with the most
-    /// goodput per GPU or, with no SLO, throughput per GPU.
+    /// The point that takes the most load within the SLO, or the safe choice for the fewest GPUs, if that was looked
+    /// for. Otherwise the one with the most goodput per GPU or, with no SLO, throughput per GPU. A ranking of kernels
+    /// has none.
     pub fn winner(&self) -> Option<&Point> {
         Some(&self.points[self.winner_index()?])
     }
@@ -113,14 +148,22 @@ impl SweepResult {
     /// The whole scenario of a point: to look into, to run again, or for its
     /// [launch commands](Scenario::launch_commands). It has the first seed, and the scenario's own load.
     pub fn scenario(&self, point: &Point) -> Result<Scenario> {
-        scenario_at(&self.base, &point.settings)
+        self.scenario_with(&point.settings)
+    }
+
+    pub(crate) fn scenario_with(&self, settings: &Settings) -> Result<Scenario> {
+        scenario_at(&self.base, settings)
+    }
+
+    pub(crate) fn is_search(&self) -> bool {
+        self.aim.is_search()
     }
 
     /// Pairs of a point's place and that of its baseline: the first feasible point that differs from it only in the
     /// policy, the router, the eviction policy or their parameters. There are none where each point is at its own most
     /// load.
     pub fn baselines(&self) -> Vec<(usize, usize)> {
-        if self.load_axis.is_some() {
+        if self.load_axis.is_some() || self.is_search() {
             return Vec::new();
         }
         let mut first_by_conditions = HashMap::new();
@@ -140,8 +183,12 @@ impl SweepResult {
     }
 
     pub(crate) fn winner_index(&self) -> Option<usize> {
-        let best = self.contenders().min_by(|a, b| better_first(a.1, b.1))?;
-        Some(best.0)
+        let (index, _) = match self.aim {
+            Aim::Grid | Aim::MostLoad => self.contenders().min_by(|a, b| better_first(a.1, b.1))?,
+            Aim::FewestGpus => self.finished().next()?,
+            Aim::Speedups => return None,
+        };
+        Some(index)
     }
 
     /// The feasible points, with their places.

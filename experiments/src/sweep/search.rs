@@ -3,6 +3,7 @@
 
 use indicatif::ProgressBar;
 
+use super::capacity::Taken;
 use super::evaluation::{attempt, try_map};
 use super::evaluator::Evaluator;
 use super::grid::Settings;
@@ -24,6 +25,11 @@ const MAX_EXCESS_OF_FAVOURITE: f64 = 4.0;
 /// cache gives the leader an excess too, from which it has recovered.
 const MAX_EXCESS: f64 = 7.0;
 const EXCESS_OVER_LEADERS: f64 = 1.5;
+
+/// The excess of misses at which a candidate is ruled out, if the `leader` took its load so.
+pub(super) fn max_excess_beside(leader: Taken) -> f64 {
+    MAX_EXCESS.max(EXCESS_OVER_LEADERS * leader.worst_excess)
+}
 
 /// What it takes to be measured in full.
 struct Bar<'a> {
@@ -212,7 +218,7 @@ impl Search<'_> {
             return Ok(());
         }
         let tying_load = self.evaluator.tying_load(point)?.unwrap_or(load);
-        let max_excess = MAX_EXCESS.max(EXCESS_OVER_LEADERS * capacity.taken.worst_excess);
+        let max_excess = max_excess_beside(capacity.taken);
         self.bar = Some(Bar {
             best_load: load,
             rung: (rung_of(tying_load) - RUNGS_OF_DOUBT).max(self.axis.lowest_rung()),

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::builder::Sweep;
 use super::evaluator::Evaluator;
-use super::result::SweepResult;
+use super::result::{Aim, SweepResult};
 use crate::error::{Error, Result};
 use crate::input::{absolute, list_folder};
 use crate::metrics::FORMAT;
@@ -149,6 +149,10 @@ impl Receipts {
             let message = "shards need a folder; give one with Sweep::resume_in";
             return Err(Error::setting("out", message));
         };
+        if matches!(evaluator.grid.aim(), Aim::FewestGpus | Aim::Speedups) {
+            let message = "the search for the fewest GPUs and the ranking of kernels have no shards; run them whole";
+            return Err(Error::setting("shard", message));
+        }
         let scenario = evaluator.base.document.sections().to_string();
         let grid = toml::to_string(&evaluator.grid).map_err(Error::malformed)?;
         let folder = store

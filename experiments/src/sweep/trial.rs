@@ -20,6 +20,11 @@ const MAX_LENGTHENED_REQUESTS: f64 = 1e7;
 /// Once users wait this many times as long as they are served, the batches are full, and more only join the queue.
 const SATURATED_WAIT: f64 = 2.0;
 
+/// What stands for the workload's own load among those of the ladder.
+const OWN_LOAD: f64 = 0.0;
+/// How the reason begins if no run shows whether a load is kept up.
+pub(super) const NO_MOST_LOAD: &str = "it has no most load";
+
 /// A probe for each seed. `None` if one was stopped.
 type Probes = Option<Vec<Probe>>;
 
@@ -51,6 +56,16 @@ impl<'a> Trial<'a> {
         }
     }
 
+    /// For the workload as it is.
+    pub(super) fn at_own_load(evaluator: &'a Evaluator, deployment: Deployment) -> Result<Self> {
+        let workload = Workload::new(&deployment.scenario)?;
+        let axis = match workload.num_clients() {
+            Some(_) => LoadAxis::Users,
+            None => LoadAxis::Rate,
+        };
+        Ok(Self::new(evaluator, axis, deployment, workload))
+    }
+
     /// By the cost model and the mean lengths. `None` for a step cost of the user's, and for users, whose number
     /// depends on latency too.
     pub(super) fn max_request_rate(&self) -> Option<f64> {
@@ -74,12 +89,34 @@ impl<'a> Trial<'a> {
         effort: Effort,
         max_excess: Option<f64>,
     ) -> Result<Option<Taken>> {
+        self.take_workload(
+            &self.workload_at(rung)?,
+            self.axis.load_at(rung),
+            effort,
+            max_excess,
+        )
+    }
+
+    /// The same for the workload as it is.
+    pub(super) fn take_own_load(
+        &self,
+        effort: Effort,
+        max_excess: Option<f64>,
+    ) -> Result<Option<Taken>> {
+        self.take_workload(&self.workload, OWN_LOAD, effort, max_excess)
+    }
+
+    fn take_workload(
+        &self,
+        workload: &Workload,
+        load: f64,
+        effort: Effort,
+        max_excess: Option<f64>,
+    ) -> Result<Option<Taken>> {
         let grid = &self.evaluator.grid;
-        let load = self.axis.load_at(rung);
-        let workload = self.workload_at(rung)?;
-        let mut times = effort.first_lengthening(&workload, grid.attainment, grid.seeds);
+        let mut times = effort.first_lengthening(workload, grid.attainment, grid.seeds);
         loop {
-            let Some(probes) = self.probes(&workload, load, times, max_excess)? else {
+            let Some(probes) = self.probes(workload, load, times, max_excess)? else {
                 return Ok(None);
             };
             let attainment = lowest_attainment(&probes);
@@ -91,10 +128,10 @@ impl<'a> Trial<'a> {
             }
             let queues = probes
                 .iter()
-                .map(|probe| effort.judge_queue(probe, &workload));
+                .map(|probe| effort.judge_queue(probe, workload));
             match queues.fold(Queue::Steady, worse) {
                 Queue::Diverging => return Ok(None),
-                Queue::Unknown(factor) => times = longer(times, factor, &probes[0], &workload)?,
+                Queue::Unknown(factor) => times = longer(times, factor, &probes[0], workload)?,
                 Queue::Steady => {
                     self.check_users_are_limited(&probes[0])?;
                     let excesses = probes.iter().map(|probe| probe.worst_excess);
@@ -110,15 +147,22 @@ impl<'a> Trial<'a> {
 
     /// Whether a short run already has an excess of misses over `max_excess`, or a queue that plainly diverges.
     pub(super) fn is_hopeless(&self, rung: i32, max_excess: f64) -> Result<bool> {
+        self.is_hopeless_for(&self.workload_at(rung)?, max_excess)
+    }
+
+    pub(super) fn is_hopeless_at_own_load(&self, max_excess: f64) -> Result<bool> {
+        self.is_hopeless_for(&self.workload, max_excess)
+    }
+
+    fn is_hopeless_for(&self, workload: &Workload, max_excess: f64) -> Result<bool> {
         let grid = &self.evaluator.grid;
-        let workload = self.workload_at(rung)?;
-        let times = Effort::ROUGH.first_lengthening(&workload, grid.attainment, grid.seeds);
+        let times = Effort::ROUGH.first_lengthening(workload, grid.attainment, grid.seeds);
         let rule = StopRule {
             attainment: grid.attainment,
             runs_to_fail: None,
             max_excess: Some(max_excess),
         };
-        Ok(self.probe_seeds(&workload, times, rule)?.is_none())
+        Ok(self.probe_seeds(workload, times, rule)?.is_none())
     }
 
     fn probes(
@@ -175,9 +219,9 @@ impl<'a> Trial<'a> {
             || scenario.workload().timeout_s.is_some();
         let is_saturated = probe.queue.waiting_s > SATURATED_WAIT * probe.queue.served_s;
         if self.axis == LoadAxis::Users && is_saturated && !is_limited {
-            return Err(Error::no_result(
-                "it has no most load: further users only wait in the queue, which the SLO does not limit; set slo.ttft_ms",
-            ));
+            return Err(Error::no_result(format!(
+                "{NO_MOST_LOAD}: further users only wait in the queue, which the SLO does not limit; set slo.ttft_ms",
+            )));
         }
         Ok(())
     }
@@ -208,7 +252,7 @@ fn longer(times: u32, factor: f64, probe: &Probe, workload: &Workload) -> Result
     let requests = expected.max(factor * probe.queue.conversations);
     if requests > MAX_LENGTHENED_REQUESTS || longer > f64::from(u32::MAX) {
         return Err(Error::no_result(format!(
-            "it has no most load: no run of up to {MAX_LENGTHENED_REQUESTS} requests reaches a steady queue; \
+            "{NO_MOST_LOAD}: no run of up to {MAX_LENGTHENED_REQUESTS} requests reaches a steady queue; \
              search with fewer replicas, or shorten workload.think_time_s or workload.warmup_s"
         )));
     }
