@@ -7,7 +7,7 @@ use clap::Args;
 use super::kernels_flag::KernelsFlag;
 use super::scenario_args::{SIMULATED_SCENARIO, ScenarioArgs};
 use super::validate::with_settings;
-use crate::calibrate;
+use crate::calibrate::{self, TimedOperation};
 use crate::error::{Error, Result};
 use crate::out_dir::{OutDir, PROFILE_FILE};
 use crate::report::{self, Report};
@@ -21,6 +21,12 @@ pub(super) struct CalibrateArgs {
     /// Fit one GPU's folder of kernel tables instead of timing the scenario's backend
     #[arg(long, value_name = "DIR", conflicts_with = "kernels")]
     tables: Option<PathBuf>,
+    /// Move one operation's kernel model to a CSV of your own timings instead, with a column time_us or time_ms
+    #[arg(long, value_name = "CSV", requires = "op", conflicts_with_all = ["tables", "measured", "kernels"])]
+    timings: Option<PathBuf>,
+    /// The operation of those timings, on one GPU's share of the scenario's model
+    #[arg(long, value_name = "NAME", requires = "timings", ignore_case = true)]
+    op: Option<TimedOperation>,
     /// Fit the engines' overheads to measured runs instead, given as for `validate`. Repeat it for several
     #[arg(long, value_name = "PATH", conflicts_with_all = ["tables", "kernels"])]
     measured: Vec<PathBuf>,
@@ -46,12 +52,16 @@ pub(super) fn run(args: &CalibrateArgs, registry: &Registry) -> Result<Report> {
     if !args.measured.is_empty() {
         return fit_overheads(args, registry, out);
     }
-    let Some(tables) = &args.tables else {
+    let Some(path) = args.tables.as_ref().or(args.timings.as_ref()) else {
         return time_backend(&args.scenario, registry, out);
     };
     let builder = args.scenario.builder(SIMULATED_SCENARIO, registry)?;
     let out = sparing_inputs_of(&builder, out)?;
-    let refit = calibrate::refit_to_tables(tables, builder.build()?.profile())?;
+    let scenario = builder.build()?;
+    let refit = match args.op {
+        Some(operation) => calibrate::refit_to_timings(path, operation, &scenario)?,
+        None => calibrate::refit_to_tables(path, scenario.profile())?,
+    };
     report::profile_keeping(&refit.profile, refit.kept, &out)
 }
 
@@ -90,6 +100,6 @@ fn time_backend(args: &ScenarioArgs, registry: &Registry, out: OutDir) -> Result
 #[cfg(not(feature = "engine"))]
 fn time_backend(_: &ScenarioArgs, _: &Registry, _: OutDir) -> Result<Report> {
     Err(Error::needs_engine(
-        "calibrate without --tables or --measured",
+        "calibrate without --tables, --timings or --measured",
     ))
 }
