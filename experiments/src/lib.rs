@@ -16,6 +16,7 @@
 //! | To | Use |
 //! |---|---|
 //! | Load or build a scenario, and see its memory plan | [`ScenarioBuilder`], [`Scenario::deploy`] |
+//! | Start from a server's command, config or log | [`import`] |
 //! | Simulate it, or run it on the real engine | [`simulate`], or `run` and `compare` in [`twins`] |
 //! | Try many settings, or search for a deployment | [`Sweep`] |
 //! | Hold the simulator to measured runs | [`validate::Measurements`] |
@@ -57,6 +58,8 @@ mod input;
 pub mod backend;
 
 pub mod scenario;
+
+pub mod import;
 
 pub mod workload;
 

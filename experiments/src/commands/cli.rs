@@ -10,7 +10,7 @@ use serde_json::json;
 use super::scenario_args::ScenarioArgs;
 #[cfg(feature = "engine")]
 use super::{bench, compare, generate, kernels, run, serve};
-use super::{calibrate, init, plan, replay, simulate, sweep, validate};
+use super::{calibrate, import, init, plan, replay, simulate, sweep, validate};
 use crate::error::Result;
 use crate::report::Report;
 use crate::scenario::Registry;
@@ -22,6 +22,7 @@ macro_rules! examples {
 const EXAMPLES: &str = examples!(
     "simulate                  Qwen3.5-397B on 8 x H100",
     "init my.toml              a scenario of your own, to edit",
+    "import serve.sh           or that of the server that you run today",
     "plan my.toml              where each GiB goes",
     "sweep my.toml --out out   throughput against latency, with plots",
     "compare                   the simulator beside the real engine, on this CPU",
@@ -50,14 +51,20 @@ pub(super) enum Command {
         #[arg(default_value = "scenario.toml")]
         file: PathBuf,
     },
-    /// Show the memory budget of one GPU, and the limit that binds
+    /// Print the scenario of a vllm serve or SGLang command, of a --config file or of a start-up log
+    #[command(after_help = examples!("import serve.sh > my.toml", "import server.log --json"))]
+    Import {
+        /// It is read and never run; - is standard input
+        file: PathBuf,
+    },
+    /// Show the memory budget of one GPU, the limit that binds, and the commands that start it
     #[command(after_help = examples!("plan --set engine.preset=sglang", "plan qwen38-gb300 --json"))]
     Plan(ScenarioArgs),
     /// Simulate a scenario
     #[command(after_help = examples!("simulate --set workload.trace=trace.csv", "simulate my.toml --set engine.policy=priority --out results"))]
     Simulate(ScenarioArgs),
-    /// Simulate a grid of settings, find the most load within the SLO, or search for the best deployment
-    #[command(after_help = examples!("sweep qwen38-gb300 --out front", "sweep my.toml --max-load users", "sweep my.toml --gpus 16 --slurm 8 --out search"))]
+    /// Simulate a grid of settings, find the most load within the SLO, or search for the best or the cheapest deployment
+    #[command(after_help = examples!("sweep qwen38-gb300 --out front", "sweep my.toml --max-load users", "sweep my.toml --fewest-gpus --gpu-types h100=2.5,l40s=0.9", "sweep my.toml --gpus 16 --slurm 8 --out search"))]
     Sweep(sweep::SweepArgs),
     /// Predict measured runs, and report the error
     #[command(after_help = examples!("validate", "validate measured.csv --cross-validate --out errors"))]
@@ -89,8 +96,8 @@ pub(super) enum Command {
     /// Feed a recording to the scheduler, and show the first step that differs
     #[command(after_help = examples!("replay results/recording.json --policy priority"))]
     Replay(replay::ReplayArgs),
-    /// Write a hardware profile, from a backend's kernel times, from published tables or from measured serving
-    #[command(after_help = examples!("calibrate my.toml --set engine.backend=cuda --out mine", "calibrate --measured results --measured more-results --out fitted"))]
+    /// Write a hardware profile, from a backend's kernel times, from tables of timings or from measured serving
+    #[command(after_help = examples!("calibrate my.toml --set engine.backend=cuda --out mine", "calibrate my.toml --timings moe.csv --op moe --out mine", "calibrate --measured results --measured more-results --out fitted"))]
     Calibrate(calibrate::CalibrateArgs),
     /// Print a shell's completion script
     #[command(after_help = examples!("completions bash > ~/.local/share/bash-completion/completions/twinfer"))]
@@ -114,6 +121,7 @@ impl Command {
     ) -> Result<Report> {
         match self {
             Self::Init { file } => init::run(file),
+            Self::Import { file } => import::run(file),
             Self::Completions { shell } => Ok(completions(*shell)),
             Self::Plan(args) => plan::run(args, registry),
             Self::Simulate(args) => simulate::run(args, registry),

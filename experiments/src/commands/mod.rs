@@ -11,6 +11,7 @@ mod compare;
 mod engine_flags;
 #[cfg(feature = "engine")]
 mod generate;
+mod import;
 mod init;
 #[cfg(feature = "engine")]
 mod kernels;

@@ -19,9 +19,20 @@ pub(crate) fn read_bytes(path: &Path, max_mib: u64) -> Result<Vec<u8>> {
 
 /// The text of a file in UTF-8, or in UTF-16 with a byte order mark.
 pub(crate) fn read_text(path: &Path, max_mib: u64) -> Result<String> {
-    let bytes = read_bytes(path, max_mib)?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    Ok(text.into_owned())
+    Ok(decode(&read_bytes(path, max_mib)?))
+}
+
+/// The same of standard input.
+pub(crate) fn read_stdin(max_mib: u64) -> Result<String> {
+    let bytes = read_stream(io::stdin(), max_mib);
+    Ok(decode(&bytes.map_err(|cause| {
+        Error::io("read", Path::new("standard input"), cause)
+    })?))
+}
+
+fn decode(bytes: &[u8]) -> String {
+    let (text, ..) = encoding_rs::UTF_8.decode(bytes);
+    text.into_owned()
 }
 
 /// What a folder holds, in order of name.
@@ -42,17 +53,24 @@ pub(crate) fn absolute(path: impl AsRef<Path>) -> Result<String> {
 }
 
 fn read_within(path: &Path, max_mib: u64) -> io::Result<Vec<u8>> {
-    let max_bytes = max_mib << 20;
-    let too_large = || io::Error::other(format!("it is larger than the limit of {max_mib} MiB"));
     let file = File::open(path)?;
-    if file.metadata()?.len() > max_bytes {
-        return Err(too_large());
-    }
+    require_within(file.metadata()?.len(), max_mib)?;
     // A pipe or a device states no length.
+    read_stream(file, max_mib)
+}
+
+fn read_stream(stream: impl Read, max_mib: u64) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    file.take(max_bytes + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > max_bytes {
-        return Err(too_large());
-    }
+    stream.take((max_mib << 20) + 1).read_to_end(&mut bytes)?;
+    require_within(bytes.len() as u64, max_mib)?;
     Ok(bytes)
+}
+
+fn require_within(bytes: u64, max_mib: u64) -> io::Result<()> {
+    if bytes > max_mib << 20 {
+        return Err(io::Error::other(format!(
+            "it is larger than the limit of {max_mib} MiB"
+        )));
+    }
+    Ok(())
 }

@@ -11,7 +11,9 @@ mod table;
 mod times;
 
 pub(crate) use class_names::{absolute_class_name, class_name_from, names_a_class};
-pub(crate) use files::{MAX_DATA_MIB, MAX_SETTINGS_MIB, absolute, list_folder, read_text};
+pub(crate) use files::{
+    MAX_DATA_MIB, MAX_SETTINGS_MIB, absolute, list_folder, read_stdin, read_text,
+};
 #[cfg(feature = "engine")]
 pub(crate) use files::{MAX_IMAGE_MIB, read_bytes};
 pub(crate) use inputs::Inputs;

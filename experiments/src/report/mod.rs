@@ -11,6 +11,7 @@ mod copies;
 mod explanation;
 mod group_steps;
 mod headline;
+mod import;
 #[cfg(feature = "engine")]
 mod kernel_bench;
 #[cfg(feature = "engine")]
@@ -45,6 +46,7 @@ mod table;
 mod timeline;
 mod validation;
 
+pub use import::import;
 #[cfg(feature = "engine")]
 pub use kernel_bench::kernel_bench;
 #[cfg(feature = "engine")]
