@@ -8,7 +8,7 @@ use super::sweep_labels::{Labeller, describe};
 use super::table::Table;
 use crate::error::Result;
 use crate::scenario::Scenario;
-use crate::sweep::{PointResult, Size, Sizing, SweepResult};
+use crate::sweep::{PointResult, Size, SweepResult};
 
 /// From the cheapest that may do to the safe choice.
 struct Range<'a> {
@@ -26,12 +26,10 @@ impl<'a> Range<'a> {
                 .finished()
                 .filter_map(|(_, result)| result.sizing.as_ref())
         };
-        let cheapest = |size: fn(&'a Sizing) -> &'a Size| {
-            sizings().map(size).min_by(|a, b| a.cost.total_cmp(&b.cost))
-        };
+        let cheapest = sizings().min_by(|a, b| a.expected.cost.total_cmp(&b.expected.cost))?;
         Some(Self {
-            at_best: cheapest(|each| &each.at_best)?,
-            expected: cheapest(|each| &each.expected)?,
+            at_best: cheapest.at_best.as_ref().unwrap_or(&cheapest.expected),
+            expected: &cheapest.expected,
             safe: sizings().next()?.safe.as_ref(),
         })
     }
@@ -120,22 +118,19 @@ pub(super) fn table(sweep: &SweepResult, labeller: &Labeller) -> Option<Table> {
         "bound by",
         "GPUs",
         "as\nsimulated",
-        "at\nbest",
         "an hour",
         "a million\ntokens",
         "TTFT\nms",
         "TPOT\nms",
         "in\nSLO",
     ];
+    let has_ranges = sweep
+        .finished()
+        .any(|(_, result)| result.interval().is_some());
     let mut rows = Vec::new();
     for (index, result) in sweep.finished() {
         let sizing = result.sizing.as_ref()?;
         let summary = &result.runs[0].summary;
-        let if_ranged = |size: &Size| {
-            result
-                .interval()
-                .map_or(String::new(), |_| size.num_gpus.to_string())
-        };
         let chosen = sizing.safe.as_ref().unwrap_or(&sizing.expected);
         let if_priced = |amount: f64| {
             summary
@@ -149,8 +144,11 @@ pub(super) fn table(sweep: &SweepResult, labeller: &Labeller) -> Option<Table> {
                 .safe
                 .as_ref()
                 .map_or("not safe".into(), |safe| safe.num_gpus.to_string()),
-            if_ranged(&sizing.expected),
-            if_ranged(&sizing.at_best),
+            if has_ranges {
+                sizing.expected.num_gpus.to_string()
+            } else {
+                String::new()
+            },
             if_priced(chosen.cost),
             if_priced(result.mean(|summary| summary.cost_per_million_output_tokens.unwrap_or(0.0))),
             readable(result.mean(|summary| summary.mean_ttft_ms)),

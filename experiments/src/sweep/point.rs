@@ -69,12 +69,12 @@ pub struct PointResult {
     pub(super) capacity: Option<Capacity>,
 }
 
-/// How many replicas of one layout the traffic needs. Without ranges, its three sizes are the same.
+/// How many replicas of one layout the traffic needs. Without ranges, the expected size is the safe one.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Sizing {
-    /// If it is as fast as the simulator's 80% range allows.
-    pub at_best: Size,
+    /// If it is as fast as the simulator's 80% range allows. Only the layout that is the cheapest as simulated has it.
+    pub at_best: Option<Size>,
     /// As simulated.
     pub expected: Size,
     /// If it is as slow as that range allows. `None` if it then misses the SLO, with any number that was tried.

@@ -66,7 +66,7 @@ impl Evaluator {
             || summary.requests_that_fit <= Some(summary.peak_running);
         Ok(match summary.limit {
             Some(limit) if is_full && cause != "TPOT" => {
-                format!("{cause}, as requests wait for {}", name_of_limit(limit))
+                format!("{cause} and {}", name_of_limit(limit))
             }
             _ => cause.into(),
         })

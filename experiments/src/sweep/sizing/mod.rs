@@ -12,7 +12,7 @@ mod splits;
 use indicatif::ProgressBar;
 
 use self::counts::{COST_TOLERANCE, CountSearch, Enough};
-use self::family::{Counts, Family, Shelf};
+use self::family::{Family, Shelf};
 use self::splits::{Floors, Split};
 use super::case::Purpose;
 use super::evaluation::{attempt, try_map};
@@ -25,10 +25,12 @@ use crate::progress;
 use crate::twins::Assessment;
 
 /// The best so many families are reported.
-const MAX_REPORTED: usize = 6;
+const MAX_REPORTED: usize = 5;
 /// A family is searched as far as so many times the cheapest one's cost, if it is combined and if it is split.
-const COMBINED_MARGIN: f64 = 2.0;
+const COMBINED_MARGIN: f64 = 1.5;
 const SPLIT_MARGIN: f64 = 1.25;
+/// A small deployment's runners-up may cost so many of its replicas more, whatever those margins.
+const MARGIN_IN_REPLICAS: f64 = 3.0;
 /// A split's safe counts are looked for up to so many times its expected cost.
 const SAFE_SPLIT_MARGIN: f64 = 2.0;
 /// Families are searched this many at a time, whatever the threads, so that these have no effect on the result.
@@ -37,11 +39,9 @@ const FAMILIES_PER_ROUND: usize = 4;
 /// A family that meets the SLO.
 struct Sized {
     family: Family,
-    /// Counts below which it cannot.
-    least: Counts,
     expected: Enough,
-    /// The slowdowns at the fast and at the slow end of its range. Without a range both are 1.
-    slowdowns: [f64; 2],
+    /// The slowdowns at the fast and at the slow end of its range. `None` if it has no range.
+    slowdowns: Option<[f64; 2]>,
     /// `None` if it misses the SLO at the slow end.
     safe: Option<Enough>,
 }
@@ -99,7 +99,14 @@ impl Evaluator {
                 .iter()
                 .map(|each| each.family.settings(&each.expected.counts)),
         );
-        let mut points = try_map(&sizer.sized, |sized| self.point_of(sized))?;
+        let numbered = Vec::from_iter(sizer.sized.iter().enumerate());
+        let cheapest = numbered
+            .iter()
+            .min_by(|a, b| a.1.expected_cost().total_cmp(&b.1.expected_cost()));
+        let cheapest = cheapest.map(|&(index, _)| index);
+        let mut points = try_map(&numbered, |&(index, sized)| {
+            self.point_of(sized, index == 0, Some(index) == cheapest)
+        })?;
         for (point, sized) in points.iter_mut().zip(&sizer.sized).skip(1) {
             point.tied = sized.rank()[0] == sizer.sized[0].rank()[0] && sized.safe.is_some();
         }
@@ -107,16 +114,16 @@ impl Evaluator {
         Ok((points, sizer.pruned))
     }
 
-    /// A family at its safe counts, or else at the expected ones.
-    fn point_of(&self, sized: &Sized) -> Result<Point> {
+    /// A family at its safe counts, or else at the expected ones. Only the winner's runs get intervals, and only the
+    /// `cheapest` as simulated is searched at the fast end, since each takes further runs.
+    fn point_of(&self, sized: &Sized, is_winner: bool, is_cheapest: bool) -> Result<Point> {
         let Sized {
             family, expected, ..
         } = sized;
-        let [fast, slow] = sized.slowdowns;
-        let (chosen, slowdown) = sized
-            .safe
-            .as_ref()
-            .map_or((expected, 1.0), |safe| (safe, slow));
+        let (chosen, slowdown) = match (&sized.safe, sized.slowdowns) {
+            (Some(safe), Some([_, slow])) => (safe, slow),
+            _ => (expected, 1.0),
+        };
         let settings = family.settings(&chosen.counts);
         let size = |enough: &Enough| Size {
             settings: family.settings(&enough.counts),
@@ -124,27 +131,22 @@ impl Evaluator {
             cost: family.cost(&enough.counts),
         };
         let result = attempt(|| {
-            let mut at_best = None;
-            if fast < 1.0 {
-                let least = Vec::from_iter(
-                    sized
-                        .least
-                        .iter()
-                        .map(|&count| ((fast * fast * f64::from(count)) as u32).max(1)),
-                );
-                let start = (fast * f64::from(expected.counts[0])) as u32;
-                at_best = self.count_search(family, fast, None).cheapest(
-                    &least,
-                    start,
-                    sized.expected_cost(),
-                )?;
-            }
+            let at_best = if is_cheapest {
+                self.at_best(sized)?
+            } else {
+                None
+            };
             let times = chosen.taken.lengthened_by;
+            let purpose = if is_winner {
+                Purpose::Result
+            } else {
+                Purpose::Ranking
+            };
             let trial = self.trial_at_own_load(&settings, 1.0)?;
             let mut result =
-                self.simulate_seeds(&trial.deployment, &trial.workload, times, Purpose::Result)?;
+                self.simulate_seeds(&trial.deployment, &trial.workload, times, purpose)?;
             result.sizing = Some(Sizing {
-                at_best: size(at_best.as_ref().unwrap_or(expected)),
+                at_best: at_best.as_ref().map(size),
                 expected: size(expected),
                 safe: sized.safe.as_ref().map(size),
                 bound_by: self.what_binds(family, &chosen.counts, slowdown, times)?,
@@ -152,6 +154,22 @@ impl Evaluator {
             Ok(result)
         })?;
         Ok(Point::new(&settings, result))
+    }
+
+    /// Its counts at the fast end of its range. `None` if it has no range.
+    fn at_best(&self, sized: &Sized) -> Result<Option<Enough>> {
+        let Some([fast, _]) = sized.slowdowns else {
+            return Ok(None);
+        };
+        let least = vec![1; sized.family.roles.len()];
+        let start = (fast * f64::from(sized.expected.counts[0])) as u32;
+        let search = self.count_search(
+            &sized.family,
+            fast,
+            Some(max_excess_beside(sized.expected.taken)),
+        );
+        let fewer = search.cheapest(&least, start, sized.expected_cost())?;
+        Ok(Some(fewer.unwrap_or_else(|| sized.expected.clone())))
     }
 
     fn count_search<'a>(
@@ -181,9 +199,8 @@ impl Evaluator {
             return Ok(None);
         };
         let slowdowns = self.slowdowns(family, &expected)?;
-        let [_, slow] = slowdowns;
         let mut safe = Some(expected.clone());
-        if slow > 1.0 {
+        if let Some([_, slow]) = slowdowns {
             let start = (slow * f64::from(expected.counts[0])).ceil() as u32;
             let search = self.count_search(family, slow, max_excess);
             safe = match family.roles[..] {
@@ -197,7 +214,6 @@ impl Evaluator {
         }
         Ok(Some(Sized {
             family: family.clone(),
-            least: least.clone(),
             expected,
             slowdowns,
             safe,
@@ -205,20 +221,17 @@ impl Evaluator {
     }
 
     /// The ends of the range of the simulator's error in speed, for the grade that this deployment has.
-    fn slowdowns(&self, family: &Family, enough: &Enough) -> Result<[f64; 2]> {
+    fn slowdowns(&self, family: &Family, enough: &Enough) -> Result<Option<[f64; 2]>> {
         let trial = self.trial_at_own_load(&family.settings(&enough.counts), 1.0)?;
         let scenario = &trial.deployment.scenario;
         if !scenario.wants_interval() || scenario.has_own_step_cost() {
-            return Ok([1.0; 2]);
+            return Ok(None);
         }
-        let times = enough.taken.lengthened_by;
         let result =
-            self.simulate_seeds(&trial.deployment, &trial.workload, times, Purpose::Ranking)?;
+            self.simulate_seeds(&trial.deployment, &trial.workload, 1, Purpose::Ranking)?;
         let assessment = Assessment::of(&trial.deployment, &trial.workload);
         let grade = assessment.evidence(&result.runs[0].summary).grade;
-        Ok(assessment
-            .errors(grade)
-            .map_or([1.0; 2], |errors| errors.tpot))
+        Ok(assessment.errors(grade).map(|errors| errors.tpot))
     }
 }
 
@@ -318,10 +331,13 @@ impl Sizer<'_> {
 
     /// A family that is expected to cost more than the safe choice cannot be that.
     fn max_combined_cost(&self) -> f64 {
-        match self.sized.first().and_then(Sized::safe_cost) {
-            Some(safe) => safe.max(COMBINED_MARGIN * self.expected_costs()[0]),
-            None => f64::MAX,
-        }
+        let Some(safe) = self.sized.first().and_then(Sized::safe_cost) else {
+            return f64::MAX;
+        };
+        let cheapest = self.expected_costs()[0];
+        let replica = self.sized[0].family.roles[0].cost;
+        safe.max(COMBINED_MARGIN * cheapest)
+            .max(cheapest + MARGIN_IN_REPLICAS * replica)
     }
 
     /// Splits are many, and no surer than the others, so one must also be expected among the reported families.
