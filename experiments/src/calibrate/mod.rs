@@ -12,7 +12,7 @@ mod timings;
 use std::path::Path;
 
 use twinfer_model::Shard;
-use twinfer_sim::{KernelModel, Profile};
+use twinfer_sim::{KernelModel, OperationTiming, Profile};
 
 pub use self::timings::TimedOperation;
 use crate::error::{Error, Locate, Result};
@@ -89,16 +89,15 @@ pub(crate) fn refit_to_tables(folder: &Path, base: &Profile) -> Result<Refit> {
                 .iter()
                 .filter(|timing| timing.others.is_empty() == is_alone);
             let timings: Vec<_> = of_this_round.cloned().collect();
-            let mut fitted = KernelModel::fit_operations(engine, &refit.profile, &timings);
-            let small = fitted.extract_if(.., |model| model.rows < MIN_ROWS_FOR_A_FORMULA);
-            too_small.extend(small.map(|model| too_few_rows(&model, MIN_ROWS_FOR_A_FORMULA)));
+            let (fitted, left_out) = fit_or_adjust(engine, &refit.profile, &timings);
+            too_small.extend(left_out);
             refit.add(fitted);
         }
     }
     if let Some(first) = too_small.first()
         && refit.kept == refit.profile.laws.len()
     {
-        let message = format!("{first}; time more shapes, or give a few to `calibrate --timings`");
+        let message = format!("{first}; time more shapes");
         return Err(Error::malformed(message).at(folder.display()));
     }
     for reason in too_small {
@@ -109,6 +108,35 @@ pub(crate) fn refit_to_tables(folder: &Path, base: &Profile) -> Result<Refit> {
         folder,
         format!("Fitted by `twinfer calibrate --tables` to {files}."),
     )
+}
+
+/// A model for each kernel that has enough `timings`, and why each other one has none.
+fn fit_or_adjust(
+    engine: &str,
+    profile: &Profile,
+    timings: &[OperationTiming],
+) -> (Vec<KernelModel>, Vec<String>) {
+    let mut fitted = KernelModel::fit_operations(engine, profile, timings);
+    let small = Vec::from_iter(fitted.extract_if(.., |model| model.rows < MIN_ROWS_FOR_A_FORMULA));
+    let can_adjust = timings.iter().all(|timing| timing.others.is_empty());
+    let min_rows = if can_adjust {
+        MIN_ROWS_TO_ADJUST
+    } else {
+        MIN_ROWS_FOR_A_FORMULA
+    };
+    let (adjustable, too_small): (Vec<_>, Vec<_>) =
+        small.iter().partition(|model| model.rows >= min_rows);
+    if !adjustable.is_empty() {
+        let is_adjustable =
+            |model: &KernelModel| adjustable.iter().any(|other| takes_place_of(model, other));
+        fitted.extend(
+            KernelModel::adjust_to(engine, profile, timings)
+                .into_iter()
+                .filter(is_adjustable),
+        );
+    }
+    let reasons = too_small.iter().map(|model| too_few_rows(model, min_rows));
+    (fitted, reasons.collect())
 }
 
 fn too_few_rows(model: &KernelModel, needed: usize) -> String {

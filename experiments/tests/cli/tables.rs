@@ -87,7 +87,7 @@ fn rows_above_the_header_are_not_taken_for_a_title() {
 fn kernel_times_that_give_no_usable_profile_are_refused() {
     let folder = TempDir::new().unwrap();
     let header = "batch_size,isl,num_heads,mla_dtype,gemm_type,kv_cache_dtype,latency_ms";
-    let table = format!("{header}\n1,1,16,bfloat16,fp8_block,fp8,1048576");
+    let table = header.to_owned() + &"\n1,1,16,bfloat16,fp8_block,fp8,1048576".repeat(7);
     write(&folder, "mla_module_context_vllm-1.csv", table);
     let line = format!("calibrate --tables {0} --out {0}", folder.path().display());
     assert_refused(&line, &["no usable profile"]);

@@ -146,7 +146,7 @@ fn words_after(start: &str, printed: &str) -> Vec<String> {
 #[test]
 fn a_shell_reads_each_printed_command_as_it_is_meant() {
     let folder = TempDir::new().unwrap();
-    let gemms = "gemm_dtype,m,n,k,latency_ms\nfp8,1,64,64,0.01";
+    let gemms = "gemm_dtype,m,n,k,latency_ms\nfp8,1,64,64,0.01\nfp8,2,64,64,0.01\nfp8,4,64,64,0.01";
     write(&folder, "gemm_vllm-1.csv", gemms);
     for name in ["my file;x", "it's $HOME", "a\u{1b}'\\\nb"] {
         let file = format!("{name}.toml");
