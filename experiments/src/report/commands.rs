@@ -2,6 +2,7 @@
 
 use super::blocks::Block;
 use crate::scenario::Deployment;
+use crate::scenario::launch::ASSUMED;
 
 /// With more commands than this, only the JSON has them all.
 const MAX_SHOWN: usize = 33;
@@ -17,11 +18,15 @@ pub(super) fn describe_commands(deployment: &Deployment) -> Vec<Block> {
         _ => "Start each of these:",
     };
     let mut blocks = vec![introduction.to_owned().into()];
+    let assumes_more = commands.iter().any(|command| command.contains(ASSUMED));
     let num_hidden = commands.len().saturating_sub(MAX_SHOWN);
     commands.truncate(MAX_SHOWN);
     blocks.extend(commands.into_iter().map(Block::Command));
     if num_hidden > 0 {
         blocks.push(format!("--json has all of them, with {num_hidden} more.").into());
+    }
+    if assumes_more {
+        blocks.push("No flag sets what twinfer also assumed, so a server that lacks it may perform otherwise.".to_owned().into());
     }
     blocks
 }

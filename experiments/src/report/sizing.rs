@@ -6,7 +6,7 @@ use super::blocks::Block;
 use super::output::{money, percent, readable};
 use super::sweep_labels::{Labeller, describe};
 use super::table::Table;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::scenario::Scenario;
 use crate::sweep::{PointResult, Size, SweepResult};
 
@@ -77,7 +77,7 @@ pub(super) fn describe_answer(
     )];
     if has_ranges {
         let deployment_of = |size: &Size| {
-            Ok::<_, crate::Error>(describe_deployment(&sweep.scenario_with(&size.settings)?))
+            Ok::<_, Error>(describe_deployment(&sweep.scenario_with(&size.settings)?))
         };
         if let Some(safe) = range.safe {
             let span = match scenario.price_per_hour() {

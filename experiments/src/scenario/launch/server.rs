@@ -226,6 +226,9 @@ fn as_launched(group: &GroupPlan, checkpoint: &Checkpoint) -> EngineSettings {
         engine.enable_expert_parallel = shard.expert_sets > 1;
         engine.expert_parallel_size = None;
     }
+    if !engine.has_host_tier() {
+        engine.kv_offloading_size = None;
+    }
     if is_sglang {
         engine.mem_fraction_static = engine
             .mem_fraction_static
