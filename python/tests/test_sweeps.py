@@ -56,8 +56,10 @@ def shortest_prompt_elsewhere():
         (SEARCH, {"max_load": "rate"}),
         (SEARCH, {"max_load": "users"}),
         (SEARCH, {"gpus": 2}),
+        (SEARCH, {"fewest_gpus": True}),
+        (SEARCH, {"speedups": True}),
     ],
-    ids=["grid", "classes", "rate", "users", "search"],
+    ids=["grid", "classes", "rate", "users", "search", "fewest", "speedups"],
 )
 def test_other_processes_give_the_figures_of_the_built_in_policy(scenario, options):
     settings = {"report.interval": "gpus" not in options}
@@ -65,7 +67,10 @@ def test_other_processes_give_the_figures_of_the_built_in_policy(scenario, optio
     expected = twinfer.sweep(scenario, settings, policy="shortest-prompt", **options)
     assert sweep["points"] == expected["points"]
     assert sweep["pruned"] == expected["pruned"]
-    assert sweep["winner"]["index"] == expected["winner"]["index"]
+    if "speedups" in options:
+        assert sweep["speedups"][0]["gain"] > 0
+    else:
+        assert sweep["winner"]["index"] == expected["winner"]["index"]
 
 
 @pytest.mark.parametrize("options", [{"seeds": 3}, {"axes": {"workload.seed": [1, 2, 3]}}], ids=["seeds", "points"])

@@ -34,7 +34,7 @@ def plan(
     out: PathLike | None = None,
     progress: bool = True,
 ) -> Result:
-    """The memory budget of one GPU, and the limit that binds. The arguments are those of `simulate`."""
+    """The memory budget of one GPU, the limit that binds, and the launch commands. It takes what `simulate` does."""
     with invoke(out=out, progress=progress) as (call, arguments):
         given = arguments.scenario(scenario, settings, _keywords(policy, router, eviction, workload))
         return Result(interruptibly(call, lambda: call.plan(given, out)))
@@ -123,6 +123,8 @@ def sweep(
     seeds: int | None = None,
     max_load: Literal["rate", "users"] | None = None,
     gpus: int | None = None,
+    fewest_gpus: bool | None = None,
+    speedups: bool | None = None,
     jobs: int | None = None,
     out: PathLike | None = None,
     progress: bool = True,
@@ -139,6 +141,9 @@ def sweep(
         seeds: Repeats each simulation with this many seeds, for confidence intervals.
         max_load: Finds at each point the most requests per second, or users, that are kept up within the SLO.
         gpus: Searches for the deployment of this many GPUs that takes the most load within the SLO.
+        fewest_gpus: Searches for the smallest deployment, or with prices the cheapest, that keeps up the workload within
+            the SLO. An axis of `hardware.gpu` lists the types of GPU.
+        speedups: Ranks the kinds of operation by the load that making each twice as fast would gain.
         jobs: How many simulations run at once; by default one for each core. With 1, all run in this process.
     """
     keywords = _keywords(policy, router, eviction, workload)
@@ -146,6 +151,7 @@ def sweep(
         if isinstance(keywords.get(key), Iterable) and not isinstance(keywords[key], str):
             keywords[f"sweep.{key}"] = keywords.pop(key)
     options = _given({"sweep.seeds": seeds, "sweep.max_load": max_load, "sweep.gpus": gpus})
+    options |= _given({"sweep.fewest_gpus": fewest_gpus, "sweep.speedups": speedups})
     with invoke(out=out, jobs=jobs, progress=progress) as (call, arguments):
         given = arguments.scenario(scenario, settings, keywords, _given({"sweep": axes}), options)
         return Sweep(interruptibly(call, lambda: call.sweep(given, out)))
