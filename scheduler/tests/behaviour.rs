@@ -201,6 +201,23 @@ fn sglang_runs_a_prefill_alone_unless_chunks_are_mixed() {
 }
 
 #[test]
+fn sglang_closes_a_prefill_batch_at_its_tokens_or_requests_but_always_takes_one_prompt_whole() {
+    for (max_tokens, max_requests, expected) in
+        [(0, 0, 4), (61, 0, 3), (60, 0, 2), (5, 0, 1), (0, 2, 2)]
+    {
+        let mut policy = Sglang::default();
+        policy.max_prefill_tokens = std::num::NonZeroU32::new(max_tokens);
+        policy.prefill_max_requests = std::num::NonZeroU32::new(max_requests);
+        let mut driver = Driver::new(Config::new(16, 100, 512), policy);
+        for _ in 0..4 {
+            driver.add(20, 5);
+        }
+        let whole_prompts = Vec::from_iter((0..expected).map(|id| (id, 20)));
+        assert_eq!(driver.step(), whole_prompts);
+    }
+}
+
+#[test]
 fn sglang_trades_admissions_against_retractions() {
     let run = |conservativeness| {
         let mut policy = Sglang::default();

@@ -11,7 +11,7 @@ fn bad_settings_exit_with_2_and_name_the_cause_and_the_cure() {
         ("max_num_seqs=4", &["engine.max_num_seqs"]),
         (
             "engine.tensor_parallel_size=4",
-            &["does not fit", "Raise tensor_parallel_size"],
+            &["does not fit", "engine.tensor_parallel_size=8"],
         ),
         (
             "engine.tensor_parallel_size=6",

@@ -1,19 +1,23 @@
 //! The commands, as users call them.
 
+mod advice;
 mod bad_input;
 mod cache_reports;
 mod calibrate;
 mod clusters;
 mod explanations;
 mod formats;
+mod import;
 mod kernels;
 mod kv_memory;
+mod launch;
 mod manual;
 mod measured_runs;
 mod models;
 mod out_folders;
 mod own_backends;
 mod own_cuda;
+mod own_timings;
 mod plan;
 mod real;
 mod real_copies;
@@ -23,6 +27,7 @@ mod serve;
 mod serve_fuzz;
 mod serve_limits;
 mod simulate;
+mod sizing;
 mod slurm;
 mod studies;
 mod sweep;

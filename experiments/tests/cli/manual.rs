@@ -60,7 +60,7 @@ fn try_command(program: &Path, line: &str, folder: &Path, only_check: bool) {
 }
 
 /// Blocks of `sh` are run. Those of `console` need a GPU, a download, a server or a minute, and are only checked. A
-/// block of `toml` or `csv` is saved under the name in its first line.
+/// block of `toml`, `csv` or `bash` is saved under the name in its first line.
 fn try_page(program: &Path, page: &Path) {
     let (text, folder) = (
         std::fs::read_to_string(page).unwrap(),
@@ -73,7 +73,7 @@ fn try_page(program: &Path, page: &Path) {
     .unwrap();
     for (language, block) in blocks(&text) {
         match language {
-            "toml" | "csv" => drop(write(
+            "toml" | "csv" | "bash" => drop(write(
                 &folder,
                 block.lines().next().unwrap().trim_start_matches("# "),
                 block,
@@ -129,7 +129,7 @@ fn the_stateful_example_runs_with_no_help_from_fcfs() {
 #[test]
 fn the_examples_in_help_are_valid() {
     for name in
-        "plan simulate sweep validate run compare generate serve bench kernels replay calibrate"
+        "import plan simulate sweep validate run compare generate serve bench kernels replay calibrate"
             .split(' ')
     {
         let help = process(&format!("{name} --help")).1;

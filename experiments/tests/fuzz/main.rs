@@ -5,6 +5,7 @@
 
 mod damage;
 mod harness;
+mod imports;
 mod measured;
 mod models;
 mod profiles;

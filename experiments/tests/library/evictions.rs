@@ -192,14 +192,15 @@ fn a_launch_command_has_the_host_tier_and_names_what_it_lacks() {
     };
     assert!(combined.contains(" --kv-offloading-size 2 "), "{combined}");
     assert!(
-        combined.ends_with(r#"lacks the eviction policy "lfu" and swapping"#),
+        combined.ends_with("also assumed: engine.eviction=lfu engine.preemption_mode=swap"),
         "{combined}"
     );
 
-    for command in commands(&format!("{tier}[prefill]\n[decode]")) {
-        let words = shlex::split(&command).unwrap();
+    for command in &commands(&format!("{tier}[prefill]\n[decode]"))[..2] {
+        let words = shlex::split(command).unwrap();
+        let config = words.iter().find(|word| word.starts_with('{')).unwrap();
         assert!(!command.contains("--kv-offloading-size"), "{command}");
-        let config: serde_json::Value = serde_json::from_str(words.last().unwrap()).unwrap();
+        let config: serde_json::Value = serde_json::from_str(config).unwrap();
         let connectors = &config["kv_connector_extra_config"]["connectors"];
         assert_eq!(connectors[0]["kv_connector"], "NixlConnector");
         assert_eq!(
