@@ -81,6 +81,13 @@ pub(super) fn describe_answer(
         };
         if let Some(safe) = range.safe {
             let span = match scenario.price_per_hour() {
+                Some(_) if range.at_best.cost == safe.cost => {
+                    format!("{} an hour", money(safe.cost))
+                }
+                None if safe.num_gpus == 1 => "1 GPU".into(),
+                None if range.at_best.num_gpus == safe.num_gpus => {
+                    format!("{} GPUs", safe.num_gpus)
+                }
                 Some(_) => format!(
                     "{} to {} an hour",
                     money(range.at_best.cost),
@@ -119,7 +126,7 @@ pub(super) fn table(sweep: &SweepResult, labeller: &Labeller) -> Option<Table> {
         "GPUs",
         "as\nsimulated",
         "an hour",
-        "a million\ntokens",
+        "a million\noutput tokens",
         "TTFT\nms",
         "TPOT\nms",
         "in\nSLO",

@@ -15,6 +15,8 @@ use crate::scenario::{Document, GPU_TYPE_KEYS, Slo, check_key};
 pub(super) const MAX_POINTS: usize = 100_000;
 const MAX_SEEDS: u32 = 1000;
 pub(super) const MAX_SEARCH_GPUS: u32 = 4096;
+/// The sections of a split deployment.
+pub(super) const ROLES: [&str; 2] = ["prefill", "decode"];
 
 // What is swept when nothing else is.
 const DEFAULT_RATE_MULTIPLIERS: [f64; 5] = [0.25, 0.5, 1.0, 2.0, 4.0];
@@ -183,17 +185,7 @@ impl Grid {
     fn prepare_sizing(&mut self, base: &mut Document, axes: &mut Table) {
         self.gpus = None;
         self.max_load = None;
-        let listed = self.points.iter().flat_map(Table::keys);
-        if !axes.keys().chain(listed).any(|key| key.ends_with(".gpu")) {
-            for section in ["prefill", "decode"] {
-                for key in GPU_TYPE_KEYS {
-                    axes.extend(
-                        base.get(section, key)
-                            .map(|value| (format!("{section}.{key}"), value.clone())),
-                    );
-                }
-            }
-        }
+        self.keep_gpus_of_roles(base, axes);
         leave_layout_to_search(base);
         let fixed = Vec::from_iter(
             PER_LAYOUT_KEYS
@@ -217,6 +209,34 @@ impl Grid {
                 );
             }
             settings.retain(|key, _| !is_of_traffic(key));
+        }
+    }
+
+    /// Makes an axis of what `[prefill]` and `[decode]` say of their GPUs, unless that is swept.
+    fn keep_gpus_of_roles(&self, base: &Document, axes: &mut Table) {
+        let swept = |axes: &Table| {
+            Vec::from_iter(
+                self.points
+                    .iter()
+                    .flat_map(Table::keys)
+                    .chain(axes.keys())
+                    .cloned(),
+            )
+        };
+        for role in ROLES {
+            if swept(axes).contains(&format!("{role}.gpu")) {
+                continue;
+            }
+            for key in GPU_TYPE_KEYS {
+                if let Some(value) = base.get(role, key) {
+                    axes.entry(format!("{role}.{key}")).or_insert(value.clone());
+                }
+            }
+        }
+        // A point is a scenario, which has both roles or neither.
+        let is_of_a_role = |key: &String| ROLES.iter().any(|role| key.starts_with(role));
+        if swept(axes).iter().any(is_of_a_role) {
+            axes.extend(ROLES.map(|role| (format!("{role}.replicas"), 1.into())));
         }
     }
 

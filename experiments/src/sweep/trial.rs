@@ -22,11 +22,17 @@ const SATURATED_WAIT: f64 = 2.0;
 
 /// What stands for the workload's own load among those of the ladder.
 const OWN_LOAD: f64 = 0.0;
-/// How the reason begins if no run shows whether a load is kept up.
-pub(super) const NO_MOST_LOAD: &str = "it has no most load";
 
 /// A probe for each seed. `None` if one was stopped.
 type Probes = Option<Vec<Probe>>;
+
+/// What the runs of one load show.
+enum Verdict {
+    KeptUp(Taken),
+    Missed,
+    /// No run can tell, for this reason.
+    Undecidable(String),
+}
 
 /// A deployment with a workload whose load can be turned up.
 pub(super) struct Trial<'a> {
@@ -89,53 +95,69 @@ impl<'a> Trial<'a> {
         effort: Effort,
         max_excess: Option<f64>,
     ) -> Result<Option<Taken>> {
-        self.take_workload(
-            &self.workload_at(rung)?,
-            self.axis.load_at(rung),
-            effort,
-            max_excess,
-        )
+        let workload = self.workload_at(rung)?;
+        match self.judge(&workload, self.axis.load_at(rung), effort, max_excess)? {
+            Verdict::KeptUp(taken) => Ok(Some(taken)),
+            Verdict::Missed => Ok(None),
+            Verdict::Undecidable(reason) => {
+                Err(Error::no_result(format!("it has no most load: {reason}")))
+            }
+        }
     }
 
-    /// The same for the workload as it is.
+    /// The same for the workload as it is. What no run can tell counts as not kept up.
     pub(super) fn take_own_load(
         &self,
         effort: Effort,
         max_excess: Option<f64>,
     ) -> Result<Option<Taken>> {
-        self.take_workload(&self.workload, OWN_LOAD, effort, max_excess)
+        match self.judge(&self.workload, OWN_LOAD, effort, max_excess)? {
+            Verdict::KeptUp(taken) => Ok(Some(taken)),
+            Verdict::Missed | Verdict::Undecidable(_) => Ok(None),
+        }
     }
 
-    fn take_workload(
+    fn judge(
         &self,
         workload: &Workload,
         load: f64,
         effort: Effort,
         max_excess: Option<f64>,
-    ) -> Result<Option<Taken>> {
+    ) -> Result<Verdict> {
         let grid = &self.evaluator.grid;
         let mut times = effort.first_lengthening(workload, grid.attainment, grid.seeds);
         loop {
             let Some(probes) = self.probes(workload, load, times, max_excess)? else {
-                return Ok(None);
+                return Ok(Verdict::Missed);
             };
             let attainment = lowest_attainment(&probes);
             let is_telling = probes
                 .iter()
                 .all(|probe| share_of_fewest_requests(probe) >= 1.0);
             if is_telling && attainment < grid.attainment {
-                return Ok(None);
+                return Ok(Verdict::Missed);
             }
             let queues = probes
                 .iter()
                 .map(|probe| effort.judge_queue(probe, workload));
             match queues.fold(Queue::Steady, worse) {
-                Queue::Diverging => return Ok(None),
-                Queue::Unknown(factor) => times = longer(times, factor, &probes[0], workload)?,
+                Queue::Diverging => return Ok(Verdict::Missed),
+                Queue::Unknown(factor) => match longer(times, factor, &probes[0], workload) {
+                    Some(longer) => times = longer,
+                    None => {
+                        return Ok(Verdict::Undecidable(format!(
+                            "no run of up to {MAX_LENGTHENED_REQUESTS} requests reaches a steady queue; \
+                             search with fewer replicas, or shorten workload.think_time_s or workload.warmup_s"
+                        )));
+                    }
+                },
+                Queue::Steady if self.has_unlimited_users(&probes[0]) => {
+                    let reason = "further users only wait in the queue, which the SLO does not limit; set slo.ttft_ms";
+                    return Ok(Verdict::Undecidable(reason.into()));
+                }
                 Queue::Steady => {
-                    self.check_users_are_limited(&probes[0])?;
                     let excesses = probes.iter().map(|probe| probe.worst_excess);
-                    return Ok(Some(Taken {
+                    return Ok(Verdict::KeptUp(Taken {
                         lengthened_by: times,
                         attainment,
                         worst_excess: excesses.fold(0.0, f64::max),
@@ -208,7 +230,7 @@ impl<'a> Trial<'a> {
     }
 
     /// An SLO that does not count the time in the queue is met by any number of users, once the batches are full.
-    fn check_users_are_limited(&self, probe: &Probe) -> Result<()> {
+    fn has_unlimited_users(&self, probe: &Probe) -> bool {
         let scenario = &self.deployment.scenario;
         let limits_waiting = |slo: &Slo| slo.ttft_ms.is_some() || slo.e2el_ms.is_some();
         let is_limited = limits_waiting(scenario.slo())
@@ -218,12 +240,7 @@ impl<'a> Trial<'a> {
                 .any(|class| limits_waiting(&class.slo))
             || scenario.workload().timeout_s.is_some();
         let is_saturated = probe.queue.waiting_s > SATURATED_WAIT * probe.queue.served_s;
-        if self.axis == LoadAxis::Users && is_saturated && !is_limited {
-            return Err(Error::no_result(format!(
-                "{NO_MOST_LOAD}: further users only wait in the queue, which the SLO does not limit; set slo.ttft_ms",
-            )));
-        }
-        Ok(())
+        self.axis == LoadAxis::Users && is_saturated && !is_limited
     }
 }
 
@@ -245,16 +262,11 @@ fn worse(one: Queue, other: Queue) -> Queue {
     }
 }
 
-/// The lengthening that follows `times`, at which `probe` ran.
-fn longer(times: u32, factor: f64, probe: &Probe, workload: &Workload) -> Result<u32> {
+/// The lengthening that follows `times`, at which `probe` ran. `None` if that run would be too long.
+fn longer(times: u32, factor: f64, probe: &Probe, workload: &Workload) -> Option<u32> {
     let longer = (f64::from(times) * factor).ceil();
     let expected = longer * workload.expected_requests();
     let requests = expected.max(factor * probe.queue.conversations);
-    if requests > MAX_LENGTHENED_REQUESTS || longer > f64::from(u32::MAX) {
-        return Err(Error::no_result(format!(
-            "{NO_MOST_LOAD}: no run of up to {MAX_LENGTHENED_REQUESTS} requests reaches a steady queue; \
-             search with fewer replicas, or shorten workload.think_time_s or workload.warmup_s"
-        )));
-    }
-    Ok(longer as u32)
+    let is_too_long = requests > MAX_LENGTHENED_REQUESTS || longer > f64::from(u32::MAX);
+    (!is_too_long).then_some(longer as u32)
 }

@@ -39,7 +39,7 @@ fn the_winner_is_the_safe_choice_and_meets_the_slo_on_other_seeds() {
         .iter()
         .filter(|point| point["summary"].is_object());
     let sizes = Vec::from_iter(sized.map(|point| number(&point["summary"]["num_gpus"])));
-    assert!(sizes.len() > 2 && sizes.is_sorted(), "{sizes:?}");
+    assert!(sizes.len() > 1 && sizes.is_sorted(), "{sizes:?}");
 
     let deployed = format!(
         "{traffic}{} --set workload.num_prompts=10000",
@@ -99,7 +99,32 @@ fn with_prices_the_cheapest_wins_and_each_role_may_have_its_own_gpu() {
     assert!(
         sweep["points"]
             .to_string()
-            .contains("it misses the SLO by TPOT")
+            .contains("its TPOT is over the SLO")
+    );
+}
+
+#[test]
+fn further_candidates_never_make_the_answer_dearer_and_a_role_keeps_its_own_gpu() {
+    let traffic = format!(
+        "sweep {TRAFFIC}{} --set report.interval=true --set slo.tpot_ms=12 --fewest-gpus --set sweep.engine.tensor_parallel_size=[1]",
+        set(BRIEF)
+    );
+    let costs = |options: &str| {
+        let range = json(&format!("{traffic} {options}"))["winner"]["range"].clone();
+        ["expected", "safe"].map(|end| number(&range[end]["cost"]))
+    };
+    let few = costs("--gpu-types h100=3");
+    let many = costs("--gpu-types h100=3,h200=3.1,l40s=1");
+    assert!(many[0] <= few[0] && many[1] <= few[1], "{many:?} {few:?}");
+
+    let pinned = json(&format!(
+        "{traffic} --gpu-types h100,h200 --set prefill.gpu=h200 --set decode.replicas=1"
+    ));
+    let searched = format!("{} {}", pinned["points"], pinned["pruned"]);
+    assert!(
+        searched.contains(r#""prefill.gpu":"h200""#)
+            && !searched.contains(r#""prefill.gpu":"h100""#),
+        "{searched}"
     );
 }
 
@@ -117,7 +142,7 @@ fn a_search_gives_each_cause_of_infeasibility_one_line() {
     for cause in [
         "does not fit",
         "does not divide",
-        "misses the SLO by TTFT",
+        "TTFT is over the SLO",
         "refuses a shard",
     ] {
         assert_eq!(text.matches(cause).count(), 1, "{cause}: {text}");

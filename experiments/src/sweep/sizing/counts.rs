@@ -3,18 +3,26 @@
 use std::ops::RangeInclusive;
 
 use super::family::{Counts, Family};
-use crate::error::{ErrorKind, Result};
+use crate::error::Result;
 use crate::sweep::capacity::Taken;
-use crate::sweep::evaluation::attempt;
 use crate::sweep::evaluator::Evaluator;
 use crate::sweep::run_length::Effort;
-use crate::sweep::trial::NO_MOST_LOAD;
 
 /// The first stride from a guess, and that from one count of prefill replicas to the next, as a share of the count.
 const FIRST_STRIDE_SHARE: f64 = 0.1;
 const PREFILL_STRIDE_SHARE: f64 = 0.02;
 /// Covers the rounding of sums of prices.
-pub(super) const COST_TOLERANCE: f64 = 1e-9;
+const COST_TOLERANCE: f64 = 1e-9;
+
+/// The `max_cost` that lets in only what is cheaper than `cost`.
+pub(super) fn less_than(cost: f64) -> f64 {
+    cost * (1.0 - 2.0 * COST_TOLERANCE)
+}
+
+/// For comparing costs, as sums of prices that differ only by rounding are equal.
+pub(super) fn rounded(cost: f64) -> f64 {
+    (cost as f32).into()
+}
 
 /// Replicas that are enough, and the runs that showed it.
 #[derive(Clone)]
@@ -60,19 +68,25 @@ impl CountSearch<'_> {
             if most < least[1] {
                 break;
             }
-            // Most counts of prefill replicas fail, which the one run with the most decode replicas shows.
-            let is_hopeful =
-                self.evaluator.grid.exhaustive || self.take(&[prefill, most])?.is_some();
-            if is_hopeful
-                && let Some(enough) =
-                    self.fewest_of_last_role(&[prefill], least[1]..=most, least[1])?
-            {
-                max_cost = self.family.cost(&enough.counts) * (1.0 - 2.0 * COST_TOLERANCE);
+            if let Some(enough) = self.fewest_decoders(prefill, least[1], most)? {
+                max_cost = less_than(self.family.cost(&enough.counts));
                 best = Some(enough);
             }
             prefill += self.stride(prefill, PREFILL_STRIDE_SHARE);
         }
         Ok(best)
+    }
+
+    fn fewest_decoders(&self, prefill: u32, least: u32, most: u32) -> Result<Option<Enough>> {
+        if self.evaluator.grid.exhaustive {
+            return self.fewest_of_last_role(&[prefill], least..=most, least);
+        }
+        // Most counts of prefill replicas fail, which the one run with the most decode replicas shows.
+        let Some(with_most) = self.take(vec![prefill, most])? else {
+            return Ok(None);
+        };
+        let with_fewer = self.fewest_of_last_role(&[prefill], least..=most - 1, least)?;
+        Ok(with_fewer.or(Some(with_most)))
     }
 
     fn stride(&self, count: u32, share: f64) -> u32 {
@@ -95,10 +109,7 @@ impl CountSearch<'_> {
         counts: RangeInclusive<u32>,
         start: u32,
     ) -> Result<Option<Enough>> {
-        let try_count = |count: u32| {
-            let counts = [before, &[count]].concat();
-            Ok(self.take(&counts)?.map(|taken| Enough { counts, taken }))
-        };
+        let try_count = |count: u32| self.take([before, &[count]].concat());
         if self.evaluator.grid.exhaustive {
             return counts
                 .map(try_count)
@@ -108,17 +119,11 @@ impl CountSearch<'_> {
         fewest(counts, start, try_count)
     }
 
-    /// `None` also if the deployment has no result, as when its queue never settles.
-    fn take(&self, counts: &[u32]) -> Result<Option<Taken>> {
-        let trial = self
-            .evaluator
-            .trial_at_own_load(&self.family.settings(counts), self.slowdown)?;
-        match attempt(|| trial.take_own_load(Effort::FULL, self.max_excess))? {
-            Err(error) if matches!(error.kind(), ErrorKind::NoResult(reason) if reason.starts_with(NO_MOST_LOAD)) => {
-                Ok(None)
-            }
-            taken => taken,
-        }
+    fn take(&self, counts: Counts) -> Result<Option<Enough>> {
+        let settings = self.family.settings(&counts);
+        let trial = self.evaluator.trial_at_own_load(&settings, self.slowdown)?;
+        let taken = trial.take_own_load(Effort::FULL, self.max_excess)?;
+        Ok(taken.map(|taken| Enough { counts, taken }))
     }
 }
 

@@ -7,10 +7,10 @@ use crate::scenario::{GPU_TYPE_KEYS, Scenario};
 use crate::sweep::candidates::{Layout, MAX_REPLICA_GPUS, draft_counts, layouts_within};
 use crate::sweep::evaluation::attempt;
 use crate::sweep::evaluator::Evaluator;
-use crate::sweep::grid::{MAX_SEARCH_GPUS, Settings};
+use crate::sweep::grid::{MAX_SEARCH_GPUS, ROLES, Settings};
 use crate::sweep::point::Point;
+use crate::twins::Assessment;
 
-const ROLES: [&str; 2] = ["prefill", "decode"];
 const DRAFTS: &str = "engine.num_speculative_tokens";
 /// With so many times the replicas that the cost model suggests, each is all but idle, and more would not help.
 const MAX_OVERSIZE: u32 = 32;
@@ -31,6 +31,8 @@ pub(super) struct Replica {
     /// How many the cost model suggests, if each serves whole requests.
     pub(super) guess: u32,
     pub(super) max_count: u32,
+    /// Whether its GPU's profile has the overheads of the user's own runs.
+    pub(super) is_calibrated: bool,
 }
 
 /// Combined workers, or prefill and then decode ones.
@@ -39,6 +41,12 @@ pub(super) struct Family {
     /// What the grid and the drafts set.
     pub(super) common: Settings,
     pub(super) roles: Vec<Replica>,
+}
+
+/// A family, and counts below which it cannot serve.
+pub(super) struct Candidate {
+    pub(super) family: Family,
+    pub(super) least: Counts,
 }
 
 /// The replicas that fit with one point of the grid and one number of drafts.
@@ -101,10 +109,19 @@ fn take_gpu(point: &mut Settings, section: &str) -> Settings {
 }
 
 /// Points of the grid that differ only in their types of GPU.
+#[derive(Default)]
 struct GpuChoice {
     others: Settings,
+    /// Every type that they name.
+    all: Vec<Settings>,
     /// Those that prefill may have, and those that decode may.
     by_role: [Vec<Settings>; 2],
+}
+
+fn add_once(list: &mut Vec<Settings>, settings: &Settings) {
+    if !list.contains(settings) {
+        list.push(settings.clone());
+    }
 }
 
 fn gpu_choices(points: &[Settings]) -> Vec<GpuChoice> {
@@ -118,16 +135,21 @@ fn gpu_choices(points: &[Settings]) -> Vec<GpuChoice> {
             .iter()
             .position(|choice| choice.others == others)
             .unwrap_or_else(|| {
-                let by_role = Default::default();
-                choices.push(GpuChoice { others, by_role });
+                choices.push(GpuChoice {
+                    others,
+                    ..GpuChoice::default()
+                });
                 choices.len() - 1
             });
-        for (types, own) in choices[index].by_role.iter_mut().zip(own) {
+        let choice = &mut choices[index];
+        if common.contains_key("gpu") {
+            add_once(&mut choice.all, &common);
+        }
+        for (types, own) in choice.by_role.iter_mut().zip(own) {
             let mut gpu = common.clone();
             gpu.extend(own);
-            if !types.contains(&gpu) {
-                types.push(gpu);
-            }
+            add_once(types, &gpu);
+            add_once(&mut choice.all, &gpu);
         }
     }
     choices
@@ -138,16 +160,9 @@ impl Evaluator {
     pub(super) fn shelves(&self, infeasible: &mut Vec<Point>) -> Result<Vec<Shelf>> {
         let mut shelves: Vec<Shelf> = Vec::new();
         for choice in gpu_choices(&self.grid.points) {
-            let mut types = choice.by_role[0].clone();
-            types.extend(
-                choice.by_role[1]
-                    .iter()
-                    .filter(|gpu| !choice.by_role[0].contains(gpu))
-                    .cloned(),
-            );
             let any = Family {
                 common: choice.others.clone(),
-                roles: vec![Replica::unsized_one(&types[0], Settings::new())],
+                roles: vec![Replica::unsized_one(&choice.all[0], Settings::new())],
             };
             let scenario = match attempt(|| self.scenario(&any.settings(&[])))? {
                 Ok(scenario) => scenario,
@@ -163,7 +178,7 @@ impl Evaluator {
                 if shelves.iter().any(|shelf| shelf.common == common) {
                     continue;
                 }
-                let combined = self.fitting_replicas(&common, &types, &layouts, infeasible)?;
+                let combined = self.fitting_replicas(&common, &choice.all, &layouts, infeasible)?;
                 let allowed = |types: &Vec<Settings>| {
                     Vec::from_iter(
                         combined
@@ -221,6 +236,7 @@ impl Evaluator {
             cost: scenario.price_per_hour().unwrap_or(gpus.into()),
             guess: guess.min(max_count),
             max_count,
+            is_calibrated: Assessment::of(&trial.deployment, &trial.workload).is_calibrated(),
             ..replica
         })
     }
@@ -235,6 +251,7 @@ impl Replica {
             cost: 0.0,
             guess: 1,
             max_count: 1,
+            is_calibrated: false,
         }
     }
 
@@ -256,9 +273,7 @@ fn layouts_of(scenario: &Scenario, point: &Settings) -> Vec<Settings> {
                 value.clone_from(given);
             }
         }
-        if !layouts.contains(&keys) {
-            layouts.push(keys);
-        }
+        add_once(&mut layouts, &keys);
     }
     layouts
 }

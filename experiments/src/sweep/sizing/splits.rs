@@ -1,7 +1,7 @@
 //! Which pairs of prefill and decode replicas are worth a search, from the fewest that each role needs by itself.
 
 use super::counts::fewest;
-use super::family::{Counts, Family, Replica, Shelf};
+use super::family::{Candidate, Family, Replica, Shelf};
 use crate::error::Result;
 use crate::sweep::evaluation::{attempt, try_map};
 use crate::sweep::evaluator::Evaluator;
@@ -12,12 +12,6 @@ const PARTNER_OVERSIZE: u32 = 2;
 /// Nor does the link between them, whose rate depends on how many GPUs there are.
 const PARTNER_GB_PER_S: f64 = 1e6;
 
-/// A family, and counts below which it cannot serve.
-pub(super) struct Split {
-    pub(super) family: Family,
-    pub(super) least: Counts,
-}
-
 pub(super) struct Floors<'a> {
     pub(super) evaluator: &'a Evaluator,
     /// The best replica that serves whole requests, and how many of it do.
@@ -27,7 +21,7 @@ pub(super) struct Floors<'a> {
 }
 
 impl Floors<'_> {
-    pub(super) fn splits_of(&self, shelf: &Shelf) -> Result<Vec<Split>> {
+    pub(super) fn splits_of(&self, shelf: &Shelf) -> Result<Vec<Candidate>> {
         let mut viable = Vec::new();
         for (role, replicas) in shelf.by_role.iter().enumerate() {
             let floors = try_map(replicas, |replica| self.floor(shelf, role, replica))?;
@@ -46,7 +40,7 @@ impl Floors<'_> {
                     roles: vec![prefill.clone(), decode.clone()],
                 };
                 let least = vec![least_prefill, least_decode];
-                splits.push(Split { family, least });
+                splits.push(Candidate { family, least });
             }
         }
         Ok(splits)

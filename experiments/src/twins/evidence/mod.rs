@@ -118,6 +118,11 @@ impl<'a> Assessment<'a> {
         own.or_else(|| from_track_record(self.profile, |record| errors_at(record, grade)))
     }
 
+    /// Whether the profile was calibrated on the user's own runs.
+    pub(crate) fn is_calibrated(&self) -> bool {
+        self.calibrations().next().is_some()
+    }
+
     /// The groups of the fit that made the profile.
     fn groups(&self) -> impl Iterator<Item = &MeasuredGroup> {
         let all = self.profile.track_record.groups.iter();
