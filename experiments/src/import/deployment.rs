@@ -3,9 +3,9 @@
 use toml::{Table, Value};
 use twinfer_scheduler::Role;
 
-use super::server::Server;
+use super::server::ServerSettings;
 use crate::error::{Error, Result};
-use crate::scenario::flags::{CommandLine, Engine};
+use crate::scenario::flags::{CommandLine, Engine, last_flag};
 use crate::scenario::launch::router_of_policy;
 
 /// That of both routers.
@@ -13,7 +13,7 @@ const USUAL_POLICY: &str = "cache_aware";
 
 /// The dotted settings of them all. There is at least one of `servers`.
 pub(super) fn settings(
-    servers: &[Server],
+    servers: &[ServerSettings],
     router: Option<Vec<String>>,
     warnings: &mut Vec<String>,
 ) -> Result<Table> {
@@ -25,10 +25,12 @@ pub(super) fn settings(
         servers.retain(|server| !server.is_further_node);
     }
     let router = router.map(|arguments| CommandLine::new(arguments, Engine::Vllm));
-    let of_role =
-        |role| Vec::from_iter(servers.iter().copied().filter(|server| server.role == role));
-    let [prefill, decode] = [Role::Prefill, Role::Decode].map(of_role);
-    if prefill.is_empty() || decode.is_empty() || prefill.len() + decode.len() < servers.len() {
+    // Beside prefill workers, those that state no role decode.
+    let (prefill, decode): (Vec<_>, Vec<_>) = servers
+        .iter()
+        .copied()
+        .partition(|server| server.role == Role::Prefill);
+    if prefill.is_empty() || decode.is_empty() {
         if servers[0].role != Role::Combined {
             warnings.push("it has only one half of a split deployment, which is imported as if it served whole requests".into());
         }
@@ -40,7 +42,11 @@ pub(super) fn settings(
 }
 
 /// The settings of servers that are all alike. The router's `policy_flag` says how it picks among them.
-fn replicas(servers: &[&Server], router: Option<&CommandLine>, policy_flag: &str) -> Result<Table> {
+fn replicas(
+    servers: &[&ServerSettings],
+    router: Option<&CommandLine>,
+    policy_flag: &str,
+) -> Result<Table> {
     let first = servers[0];
     if let Some(other) = servers
         .iter()
@@ -49,36 +55,40 @@ fn replicas(servers: &[&Server], router: Option<&CommandLine>, policy_flag: &str
         let lines = first
             .line
             .zip(other.line)
-            .map(|(one, other)| format!(", in lines {one} and {other}"));
+            .map(|(one, other)| match one == other {
+                true => format!(", in the turns of line {one}"),
+                false => format!(", in lines {one} and {other}"),
+            });
         return Err(Error::malformed(format!(
             "it starts servers that differ{}, and a scenario has one kind; import one of them alone",
             lines.unwrap_or_default()
         )));
     }
     let mut settings = first.settings.clone();
-    if servers.len() > 1 {
-        let each = settings
-            .get("engine.replicas")
-            .and_then(Value::as_integer)
-            .unwrap_or(1);
-        settings.insert(
-            "engine.replicas".into(),
-            each.saturating_mul(servers.len() as i64).into(),
-        );
-        if let Some(name) =
-            router.and_then(|router| router_of_policy(&policy_of(router, policy_flag)))
-        {
+    let copies = servers.iter().map(|server| server.copies);
+    let each = settings.get("engine.replicas").and_then(Value::as_integer);
+    let total = copies
+        .fold(0, i64::saturating_add)
+        .saturating_mul(each.unwrap_or(1));
+    if total > 1 {
+        settings.insert("engine.replicas".into(), total.into());
+        let policy = router.map(|router| policy_of(router, policy_flag));
+        if let Some(name) = policy.and_then(|policy| router_of_policy(&policy)) {
             settings.insert("engine.router".into(), name.into());
         }
+    }
+    // The flags' parameters are those of the engine's own policy.
+    if first.assumed.contains_key("engine.policy") {
+        settings.retain(|key, _| !key.starts_with("policy."));
     }
     settings.extend(first.assumed.clone());
     Ok(settings)
 }
 
 fn policy_of(router: &CommandLine, own_flag: &str) -> String {
-    let given = |name: &str| router.flags.iter().rfind(|flag| flag.name == name);
-    given(own_flag)
-        .or(given("policy"))
+    [own_flag, "policy", "router_policy"]
+        .into_iter()
+        .find_map(|name| last_flag(&router.flags, name))
         .map_or(USUAL_POLICY.into(), |flag| flag.word())
 }
 

@@ -2,7 +2,7 @@
 
 use toml::Value;
 
-use crate::scenario::flags::{Engine, GivenFlag};
+use crate::scenario::flags::{Engine, GivenFlag, last_flag};
 
 /// How many tokens each engine drafts if it is told only to use the head.
 const VLLM_USUAL_DRAFTS: i64 = 1;
@@ -17,7 +17,11 @@ const DESCRIBING_FLAGS: [&str; 5] = [
 ];
 
 /// Leaves in `flags` what says how many tokens an MTP head drafts. Returns those of another kind of drafting.
-pub(super) fn take_unmodelled(flags: &mut Vec<GivenFlag>, engine: Engine) -> Vec<GivenFlag> {
+pub(super) fn take_unmodelled(
+    flags: &mut Vec<GivenFlag>,
+    engine: Engine,
+    model: &str,
+) -> Vec<GivenFlag> {
     let is_of_drafts = |flag: &mut GivenFlag| {
         flag.name.starts_with("spec_") || flag.name.starts_with("speculative_")
     };
@@ -28,7 +32,7 @@ pub(super) fn take_unmodelled(flags: &mut Vec<GivenFlag>, engine: Engine) -> Vec
             GivenFlag::implied("spec_tokens", VLLM_USUAL_DRAFTS),
         ),
         Engine::Sglang => (
-            is_sglangs_mtp(&of_drafts),
+            is_sglangs_mtp(&of_drafts, model),
             GivenFlag::implied("speculative_num_steps", SGLANG_USUAL_DRAFTS),
         ),
     };
@@ -48,11 +52,11 @@ pub(super) fn take_unmodelled(flags: &mut Vec<GivenFlag>, engine: Engine) -> Vec
 }
 
 fn word_of(flags: &[GivenFlag], name: &str) -> Option<String> {
-    Some(flags.iter().rfind(|flag| flag.name == name)?.word())
+    Some(last_flag(flags, name)?.word())
 }
 
 fn is_vllms_mtp(flags: &[GivenFlag]) -> bool {
-    let config = flags.iter().rfind(|flag| flag.name == "speculative_config");
+    let config = last_flag(flags, "speculative_config");
     let field = |name: &str| {
         config?
             .value
@@ -73,8 +77,10 @@ fn is_vllms_mtp(flags: &[GivenFlag]) -> bool {
 }
 
 /// In a log, the draft model of an MTP head is the model itself.
-fn is_sglangs_mtp(flags: &[GivenFlag]) -> bool {
-    let is_head = |path: String| !path.contains("eagle");
+fn is_sglangs_mtp(flags: &[GivenFlag], model: &str) -> bool {
+    let is_head = |path: String| {
+        path.eq_ignore_ascii_case(model) || path.contains("mtp") || path.contains("nextn")
+    };
     match word_of(flags, "speculative_algorithm").as_deref() {
         Some("nextn") => true,
         Some("eagle") => word_of(flags, "speculative_draft_model_path").is_none_or(is_head),

@@ -2,6 +2,7 @@
 
 use toml::Table;
 use twinfer_model::EngineVersion;
+use twinfer_scheduler::Role;
 
 use crate::scenario::flags::Engine;
 
@@ -12,6 +13,10 @@ pub(super) struct Invocation {
     pub(super) arguments: Vec<String>,
     /// Where a script has it.
     pub(super) line: Option<usize>,
+    /// How many replicas of its container there are.
+    pub(super) copies: i64,
+    /// The one that a proxy gives its port.
+    pub(super) role: Option<Role>,
     pub(super) version: Option<EngineVersion>,
     /// Those of its environment that change its speed.
     pub(super) variables: Vec<String>,
@@ -26,6 +31,8 @@ impl Invocation {
             engine,
             arguments,
             line: None,
+            copies: 1,
+            role: None,
             version: None,
             variables: Vec::new(),
             comment: String::new(),
@@ -49,10 +56,6 @@ pub(super) fn as_arguments(name: &str, value: &serde_json::Value) -> Vec<String>
         Null => Vec::new(),
         Bool(true) => vec![format!("--{name}")],
         Array(items) if items.is_empty() => Vec::new(),
-        Array(items) => [format!("--{name}")]
-            .into_iter()
-            .chain(items.iter().map(as_word))
-            .collect(),
         value => vec![format!("--{name}={}", as_word(value))],
     }
 }

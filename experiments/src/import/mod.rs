@@ -8,11 +8,13 @@
 //! # Ok::<(), twinfer::Error>(())
 //! ```
 
+mod container;
 mod deployment;
 mod drafts;
 mod implied;
 mod invocation;
 mod log;
+mod proxy;
 mod script;
 mod server;
 mod shell;
@@ -25,7 +27,7 @@ use indexmap::IndexSet;
 use toml::Table;
 
 use self::invocation::Script;
-use self::server::Server;
+use self::server::ServerSettings;
 use crate::error::{Error, Locate, Result};
 use crate::input::{MAX_DATA_MIB, MAX_SETTINGS_MIB, read_text};
 
@@ -79,8 +81,8 @@ fn import(text: &str, folder: &Path) -> Result<Imported> {
         mut warnings,
     } = read_any_kind(text)?;
     let read_server = |invocation: invocation::Invocation| match invocation.line {
-        Some(line) => Server::new(invocation, folder).at(format_args!("line {line}")),
-        None => Server::new(invocation, folder),
+        Some(line) => ServerSettings::new(invocation, folder).at(format_args!("line {line}")),
+        None => ServerSettings::new(invocation, folder),
     };
     let servers = servers
         .into_iter()

@@ -1,11 +1,13 @@
 //! Finds the servers and the router among a script's commands, behind whatever starts them.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use twinfer_model::EngineVersion;
 
 use super::invocation::{Invocation, Script};
-use super::shell::{self, Command};
+use super::proxy::Proxy;
+use super::shell::{self, Command, Reach};
 use super::significance::changes_speed;
 use crate::error::Result;
 use crate::scenario::flags::Engine;
@@ -25,18 +27,21 @@ const MODULES: [(&str, Engine); 6] = [
     ("sglang_router.launch_server", Engine::Sglang),
     ("dynamo.sglang", Engine::Sglang),
 ];
-const ROUTERS: [&str; 3] = [
+const ROUTERS: [&str; 4] = [
+    "sglang_router.launch_server",
     "vllm-router",
     "vllm_router.launch_router",
     "sglang_router.launch_router",
 ];
 /// The image whose entry point is `vllm serve`.
 const VLLM_IMAGE: &str = "/vllm-openai";
+const OLDEST_PRESET: EngineVersion = EngineVersion::new(0, 26, 0);
 
 pub(super) fn read(text: &str) -> Result<Script> {
     let commands = shell::commands(text, is_script)?;
     let mut script = Script::default();
     let mut follows_server = false;
+    let mut uncertain = HashMap::new();
     for command in &commands {
         if follows_server && command.words[0].starts_with('-') {
             script.warnings.push(format!(
@@ -47,12 +52,51 @@ pub(super) fn read(text: &str) -> Result<Script> {
         }
         let server = server_of(command);
         follows_server = server.is_some();
-        script.servers.extend(server);
+        if let Some(server) = server {
+            add_server(server, command, &mut uncertain, &mut script);
+        }
         if let Some(arguments) = router_arguments(&command.words) {
             script.router = Some(arguments.into());
         }
     }
+    let others = commands
+        .iter()
+        .filter(|command| server_of(command).is_none());
+    let proxy = Proxy::among(others.map(|command| &command.words[..]));
+    for server in &mut script.servers {
+        server.role = proxy.role_of(server);
+    }
     Ok(script)
+}
+
+/// `uncertain` has the first line of each list of arguments that may or may not be reached.
+fn add_server(
+    server: Invocation,
+    command: &Command,
+    uncertain: &mut HashMap<Vec<String>, usize>,
+    script: &mut Script,
+) {
+    let line = command.line;
+    if command.reach == Reach::UnknownTimes {
+        script.warnings.push(format!(
+            "line {line} is in a loop whose length is not known, and counts once; set engine.replicas"
+        ));
+    }
+    if command.reach == Reach::Perhaps {
+        let first = *uncertain.entry(server.arguments.clone()).or_insert(line);
+        if first != line {
+            script.warnings.push(format!(
+                "line {line} is taken to run in place of line {first}; if both run, set engine.replicas"
+            ));
+            return;
+        }
+    }
+    if let Some(version) = server.version.filter(|&version| version < OLDEST_PRESET) {
+        script.warnings.push(format!(
+            "the image has vLLM {version}, whose defaults and speed may not be those of {OLDEST_PRESET}; import its log instead"
+        ));
+    }
+    script.servers.push(server);
 }
 
 fn is_script(word: &str) -> bool {
@@ -64,6 +108,7 @@ fn server_of(command: &Command) -> Option<Invocation> {
     let words = &command.words;
     let (engine, start) = by_program(words).or_else(|| by_image(words))?;
     let (before, arguments) = words.split_at(start);
+    let before = [&command.wrappers, before].concat();
     // `env` and a container's options set variables too.
     let set_by_wrappers = before
         .iter()

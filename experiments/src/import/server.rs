@@ -25,8 +25,9 @@ const RANK_FLAGS: [&str; 4] = [
     "data_parallel_start_rank",
 ];
 
-pub(super) struct Server {
+pub(super) struct ServerSettings {
     pub(super) line: Option<usize>,
+    pub(super) copies: i64,
     pub(super) role: Role,
     pub(super) is_further_node: bool,
     /// By their dotted keys, with those of the engine under `engine`.
@@ -37,12 +38,13 @@ pub(super) struct Server {
     pub(super) warnings: Vec<String>,
 }
 
-impl Server {
+impl ServerSettings {
     /// A `--config` file is looked for in `folder`.
     pub(super) fn new(invocation: Invocation, folder: &Path) -> Result<Self> {
         let engine = invocation.engine;
         let mut server = Self {
             line: invocation.line,
+            copies: invocation.copies,
             role: Role::Combined,
             is_further_node: false,
             settings: Table::new(),
@@ -55,8 +57,9 @@ impl Server {
             positional,
         } = server.with_config(&invocation, folder)?;
         let mut document = Document::default();
-        if let Some(model) = server.take_model(&mut flags, positional)? {
-            document.insert("model", "name", model);
+        let model = server.take_model(&mut flags, positional, &invocation.arguments)?;
+        if let Some(model) = &model {
+            document.insert("model", "name", model.as_str());
         }
         let preset = match engine {
             Engine::Vllm => invocation.version.map_or(Preset::Vllm, Preset::of_vllm),
@@ -72,8 +75,11 @@ impl Server {
             RANK_FLAGS.contains(&flag.name.as_str()) && flag.value != 0.into() && flag.is_on()
         };
         server.is_further_node = flags.iter().any(is_rank);
+        if let Some(role) = invocation.role {
+            implied::settle_role(&mut flags, role);
+        }
         server.role = implied::role(&flags);
-        let mut unread = drafts::take_unmodelled(&mut flags, engine);
+        let mut unread = drafts::take_unmodelled(&mut flags, engine, &model.unwrap_or_default());
         unread.extend(flags.extract_if(.., |flag| !has_modelled_word(flag, engine)));
         implied::add_flags(&mut flags, engine, server.role);
         unread.extend(
@@ -134,16 +140,29 @@ impl Server {
     fn take_model(
         &mut self,
         flags: &mut Vec<GivenFlag>,
-        positional: Vec<String>,
+        mut positional: Vec<String>,
+        arguments: &[String],
     ) -> Result<Option<String>> {
         let by_flag = flags
             .extract_if(.., |flag| flag.name == "model")
             .last()
             .map(|flag| flag.text);
-        let mut words = positional.into_iter().peekable();
-        let by_place = words.next_if(|word| by_flag.is_none() || !is_unknown(word));
-        for word in words {
-            self.warnings.push(match is_unknown(&word) {
+        // A later word may be a further value of a flag that is not known.
+        let leads = positional
+            .first()
+            .filter(|&first| Some(first) == arguments.first());
+        let place = match (leads, &by_flag) {
+            (Some(first), Some(_)) => (!is_unknown(first)).then_some(0),
+            (Some(_), None) => Some(0),
+            (None, Some(_)) => None,
+            (None, None) => {
+                let of_a_path = positional.iter().position(|word| word.contains('/'));
+                of_a_path.or(positional.len().checked_sub(1))
+            }
+        };
+        let by_place = place.map(|place| positional.remove(place));
+        for word in positional {
+            self.warnings.push(match word.starts_with('$') {
                 true => format!("the value of {word} is not known, so any flags in it are left out; set it in the script"),
                 false => "a word belongs to no flag, and is left out; look for a missing quote or a dash that is not two hyphens".into(),
             });
@@ -167,7 +186,7 @@ impl Server {
     fn ignore(&mut self, flag: &GivenFlag) {
         let written = &flag.written;
         self.ignored.push(written.clone());
-        if !is_harmless(&flag.name) && !implied::says_what_is_modelled(flag) {
+        if !is_harmless(flag) && !implied::says_what_is_modelled(flag) {
             self.warnings.push(format!(
                 "{written} is not modelled as it is given, and may change the result"
             ));

@@ -1,5 +1,7 @@
 //! Which of the flags and variables that are not modelled could change a result.
 
+use crate::scenario::flags::GivenFlag;
+
 /// A flag whose name has one of these words is about the API, logging, loading or addresses.
 const HARMLESS_WORDS: [&str; 44] = [
     "host",
@@ -68,6 +70,7 @@ const HARMLESS_FLAGS: [&str; 16] = [
 ];
 /// Those that have one, and yet matter.
 const EXCEPTIONS: [&str; 2] = ["api_server_count", "load_balance_method"];
+const QUANTIZED_LOAD_FORMATS: [&str; 2] = ["bitsandbytes", "gguf"];
 
 /// The beginnings of the names of variables that choose kernels or their layout.
 const SPEED_VARIABLES: [&str; 10] = [
@@ -83,10 +86,14 @@ const SPEED_VARIABLES: [&str; 10] = [
     "NCCL_IB_DISABLE",
 ];
 
-/// By its full name. A flag that is not known may matter.
-pub(super) fn is_harmless(flag: &str) -> bool {
-    let has_harmless_word = flag.split('_').any(|word| HARMLESS_WORDS.contains(&word));
-    HARMLESS_FLAGS.contains(&flag) || (has_harmless_word && !EXCEPTIONS.contains(&flag))
+/// A flag that is not known may matter.
+pub(super) fn is_harmless(flag: &GivenFlag) -> bool {
+    let name = flag.name.as_str();
+    if name == "load_format" {
+        return !QUANTIZED_LOAD_FORMATS.contains(&flag.word().as_str());
+    }
+    let has_harmless_word = name.split('_').any(|word| HARMLESS_WORDS.contains(&word));
+    HARMLESS_FLAGS.contains(&name) || (has_harmless_word && !EXCEPTIONS.contains(&name))
 }
 
 pub(super) fn changes_speed(variable: &str) -> bool {

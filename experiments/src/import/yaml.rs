@@ -2,16 +2,12 @@
 
 use serde_json::{Map, Value};
 
-use super::invocation::{Invocation, Script, as_arguments, as_word};
-use super::script;
+use super::container::add_containers;
+use super::invocation::{Invocation, Script, as_arguments};
 use crate::error::{Error, Result};
 use crate::input::plain_key;
 use crate::scenario::flags::Engine;
 
-/// The keys that only a config of SGLang has, beside its flags.
-const SGLANG_MODEL_KEY: &str = "model_path";
-/// In the order in which a container's command line has them.
-const COMMAND_KEYS: [&str; 3] = ["entrypoint", "command", "args"];
 /// The switches that vLLM turns on by itself.
 const ON_BY_DEFAULT: [&str; 4] = [
     "enable_prefix_caching",
@@ -33,7 +29,7 @@ pub(super) fn read(text: &str) -> Result<Option<Script>> {
         script.servers.push(Invocation::new(engine, arguments));
     }
     for document in &documents {
-        add_containers(document, &mut script)?;
+        add_containers(document, 1, &mut script)?;
     }
     Ok((!script.servers.is_empty()).then_some(script))
 }
@@ -72,13 +68,11 @@ fn config(text: &str) -> Result<Map<String, Value>> {
 
 fn is_key_of(engine: Engine, key: &str) -> bool {
     let key = plain_key(key);
-    engine.flag(&key).is_some()
-        || key
-            == if engine == Engine::Sglang {
-                SGLANG_MODEL_KEY
-            } else {
-                "model"
-            }
+    let model_key = match engine {
+        Engine::Vllm => "model",
+        Engine::Sglang => "model_path",
+    };
+    engine.flag(&key).is_some() || key == model_key
 }
 
 fn engine_of(config: &Map<String, Value>) -> Option<Engine> {
@@ -109,42 +103,4 @@ fn arguments_of(
         }
     }
     arguments
-}
-
-fn add_containers(value: &Value, script: &mut Script) -> Result<()> {
-    let children = match value {
-        Value::Object(container) if container.get("image").is_some_and(Value::is_string) => {
-            return add_container(container, script);
-        }
-        Value::Object(object) => Vec::from_iter(object.values()),
-        Value::Array(items) => Vec::from_iter(items),
-        _ => Vec::new(),
-    };
-    children
-        .into_iter()
-        .try_for_each(|child| add_containers(child, script))
-}
-
-/// As the `docker run` that would start it.
-fn add_container(container: &Map<String, Value>, script: &mut Script) -> Result<()> {
-    let word = |value: &Value| {
-        shlex::try_quote(&as_word(value))
-            .unwrap_or_default()
-            .into_owned()
-    };
-    let mut parts = vec!["docker run".to_owned(), word(&container["image"])];
-    for command in COMMAND_KEYS.iter().filter_map(|key| container.get(*key)) {
-        match command {
-            Value::Array(words) => parts.extend(words.iter().map(word)),
-            Value::String(line) => parts.push(line.replace("\\\n", " ").replace('\n', " ")),
-            _ => {}
-        }
-    }
-    for server in script::read(&parts.join(" "))?.servers {
-        script.servers.push(Invocation {
-            line: None,
-            ..server
-        });
-    }
-    Ok(())
 }

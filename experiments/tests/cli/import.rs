@@ -58,6 +58,14 @@ fn whatever_a_shell_makes_of_a_script_is_read() {
         "serve() {\n local tp=$1\n vllm serve $MODEL -tp $tp\n}\nMODEL=a/b\nserve 4",
         "cat > notes <<EOF\nvllm serve a/b -tp 8, isn't it\nEOF\nvllm serve a/b -tp 4",
         "vllm serve a/b -tp 4 --nnodes 2 --node-rank $RANK --api-key <key>",
+        "log() { echo $1; }; serve() { log hello; vllm serve $1 -tp $2; }; serve a/b 4",
+        "[ -z $TOKEN ] && exit 1\nvllm serve a/b -tp 4\nexit\nvllm serve a/b -tp 8",
+        "for try in 1 2 3; do vllm serve a/b -tp 4 && break; done",
+        "while true; do vllm serve a/b -tp 4; sleep 5; done",
+        "vllm serve --allowed-media-domains x.org y.org -tp 4 a/b",
+        "[Service]\nExecStart=/opt/bin/vllm serve a/b \\\n -tp 4\nRestart=always",
+        "model: a/b\ntensor-parallel-size: 4\nallowed-origins: [x, y]",
+        "- image: x/vllm-openai\n  env: [{name: TP, value: '4'}, {name: OWNER, value: a}]\n  args: [$(OWNER)/b, -tp=$(TP)]",
         "services:\n  llm:\n    image: vllm/vllm-openai:latest\n    command: >\n      --model a/b\n      -tp 4\n",
         "spec:\n  containers:\n  - image: mine\n    command: [vllm, serve]\n    args: [a/b, -tp, 4]\n---\nkind: Service\n",
     ] {
@@ -133,6 +141,14 @@ fn a_flag_means_what_its_engines_parser_makes_of_it() {
             "--speculative-algo NEXTN --cuda-graph-max-bs 33",
             "max_cudagraph_capture_size=136 num_speculative_tokens=3",
         ),
+        (
+            "--tp 2 --enable-ep-moe",
+            "enable_expert_parallel=true tensor_parallel_size=2",
+        ),
+        (
+            "--speculative-algo EAGLE --speculative-draft-model-path c/drafter",
+            "",
+        ),
         ("--disable-cuda-graph", "enforce_eager=true"),
         ("--disable-prefill-cuda-graph --speculative-num-steps 3", ""),
         (
@@ -193,6 +209,96 @@ fn several_servers_are_replicas_or_prefill_and_decode() {
         settings(&import(split)),
         "decode.enable_prefix_caching=false decode.replicas=2 max_model_len=9 prefill.replicas=1 prefill.tensor_parallel_size=16"
     );
+}
+
+#[test]
+fn replicas_and_roles_are_found_however_they_are_given() {
+    let both = "vllm serve a/b --kv-transfer-config '{\"kv_connector\":\"NixlConnector\",\"kv_role\":\"kv_both\"}'";
+    let proxied = format!(
+        "for p in 1 2 3; do {both} --port 810$p & done\npython proxy.py --prefiller-ports 8101 8102 --decoder-ports 8103"
+    );
+    for (script, expected) in [
+        (
+            "N=3; for (( i = 0; i < $N; i++ )); do vllm serve a/b --port 800$i & done",
+            "replicas=3",
+        ),
+        (
+            "spec:\n  replicas: 4\n  template:\n  - {image: vllm/vllm-openai, args: [a/b]}",
+            "replicas=4",
+        ),
+        (
+            "llm: {image: vllm/vllm-openai, command: a/b, deploy: {replicas: 2}}",
+            "replicas=2",
+        ),
+        (
+            "python -m sglang_router.launch_server --model a/b --dp 2 --router-policy round_robin",
+            "replicas=2 router=round-robin",
+        ),
+        (&proxied, "decode.replicas=1 prefill.replicas=2"),
+        (
+            "python -m dynamo.vllm --model a/b &\npython -m dynamo.vllm --is-prefill-worker --model a/b",
+            "decode.replicas=1 prefill.replicas=1",
+        ),
+    ] {
+        let imported = import(script);
+        assert_eq!(settings(&imported), expected, "{script}");
+        assert_eq!(imported.warnings, [""; 0], "{script}");
+    }
+}
+
+#[test]
+fn what_is_left_out_or_guessed_gets_one_warning() {
+    for (script, expected, warning) in [
+        (
+            "for host in $(cat hosts); do ssh $host vllm serve a/b; done",
+            "",
+            "a loop whose length is not known",
+        ),
+        (
+            "if grep x y; then\nvllm serve a/b\nelse\nvllm serve a/b\nfi",
+            "",
+            "line 4 is taken to run in place of line 2",
+        ),
+        (
+            "A=(-tp 2); grep x y || A+=(--enforce-eager); vllm serve a/b ${A[@]}",
+            "tensor_parallel_size=2",
+            "$A is not known",
+        ),
+        (
+            "docker run vllm/vllm-openai:v0.6.3 sh -c 'vllm serve a/b'",
+            "",
+            "vLLM 0.6.3",
+        ),
+        (
+            "vllm serve --model a/b --port 1 2",
+            "",
+            "belongs to no flag",
+        ),
+        (
+            "vllm serve a/b --load-format bitsandbytes",
+            "",
+            "--load-format",
+        ),
+        (
+            "vllm serve a/b -cc.cudagraph_mode NONE -cc.mode 0",
+            "cudagraph_mode=none",
+            "--compilation-config, mode is not",
+        ),
+        (
+            "vllm serve a/b --no-enable-chunked-prefill",
+            "enable_chunked_prefill=false",
+            "whole context",
+        ),
+    ] {
+        let imported = import(script);
+        assert_eq!(imported.settings["model.name"].as_str(), Some("a/b"));
+        assert_eq!(settings(&imported), expected, "{script}");
+        assert!(
+            matches!(&imported.warnings[..], [only] if only.contains(warning)),
+            "{script}: {:?}",
+            imported.warnings
+        );
+    }
 }
 
 #[test]
@@ -327,6 +433,13 @@ fn what_cannot_be_imported_is_refused_with_its_line_and_its_cure() {
             &["none.yaml", "beside the script"],
         ),
         ("model: a/b\nmax-num-seqs: [", &["line 2"]),
+        (
+            &format!(
+                "for a in {{1..999}}; do for b in {{1..99}}; do x # {}\ndone; done; vllm serve a/b",
+                "c".repeat(9999)
+            ),
+            &["too long"],
+        ),
         (
             "again() { again; }; again; vllm serve a/b",
             &["too deeply nested"],

@@ -6,6 +6,7 @@ use twinfer_model::{Bytes, EngineVersion};
 
 use super::python_repr::fields;
 use super::{Log, arguments_of_dump, leading_number};
+use crate::import::implied::is_read_field_of_compilation;
 use crate::import::invocation::{Invocation, as_arguments};
 use crate::scenario::flags::Engine;
 
@@ -57,6 +58,12 @@ fn changed_arguments(settings: &Map<String, Value>) -> Vec<String> {
         let name = name.replace('_', "-");
         match value {
             Value::Bool(false) => arguments.push(format!("--no-{name}")),
+            // It is printed whole, with every default.
+            Value::Object(fields) if name == "compilation-config" => {
+                let mut fields = fields.clone();
+                fields.retain(|field, _| is_read_field_of_compilation(field));
+                arguments.extend(as_arguments(&name, &fields.into()));
+            }
             value => arguments.extend(as_arguments(&name, value)),
         }
     }

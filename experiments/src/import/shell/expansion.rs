@@ -74,8 +74,21 @@ impl Variables {
         self.0.insert(name.into(), values);
     }
 
+    /// Those of the script or of a function, which `$@`, `$#` and `$1` give.
+    pub(super) fn set_arguments(&mut self, arguments: &[String]) {
+        for number in 1..=self.get("@").map_or(0, Vec::len) {
+            self.0.remove(&number.to_string());
+        }
+        self.set("@", arguments.into());
+        self.set("*", vec![arguments.join(" ")]);
+        self.set("#", vec![arguments.len().to_string()]);
+        for (number, argument) in (1..).zip(arguments) {
+            self.set(&format!("{number}"), vec![argument.clone()]);
+        }
+    }
+
     /// It has some value, which cannot be known.
-    pub(super) fn forget(&mut self, name: &str) {
+    fn forget(&mut self, name: &str) {
         self.0.insert(name.into(), vec![format!("${name}")]);
     }
 
@@ -241,7 +254,7 @@ fn range_in_braces(word: &str) -> Option<Vec<String>> {
     range(first.parse().ok()?, last.parse().ok()?)
 }
 
-fn range(first: i64, last: i64) -> Option<Vec<String>> {
+pub(super) fn range(first: i64, last: i64) -> Option<Vec<String>> {
     let is_short = last.checked_sub(first)? < MAX_RANGE;
     is_short.then(|| (first..=last).map(|number| number.to_string()).collect())
 }

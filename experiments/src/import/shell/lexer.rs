@@ -90,6 +90,9 @@ impl<'a> Lexer<'a> {
             self.end_statement(Connector::IfItSucceeded);
         } else if self.skip("||") {
             self.end_statement(Connector::IfItFailed);
+        } else if self.current.words == ["for"] && self.rest.starts_with("((") {
+            let header = self.take(piece_length(self.rest, 0).unwrap_or(self.rest.len()));
+            self.push(header, self.line);
         } else if self.skip("()") {
             self.function_header();
         } else if let Some(length) = redirection_length(self.rest) {

@@ -7,6 +7,7 @@ mod arithmetic;
 mod condition;
 mod expansion;
 mod lexer;
+mod loops;
 
 use std::collections::{BTreeSet, HashMap};
 use std::rc::Rc;
@@ -16,21 +17,36 @@ use self::lexer::{Connector, MAX_NESTING, Statement};
 use super::significance::changes_speed;
 use crate::error::{Error, Result};
 
-/// Loops and functions may run so many statements and give so many bytes of words, in all.
+/// Loops and functions may run so many statements and handle so many bytes, in all.
 const MAX_STATEMENTS: usize = 1_000_000;
-const MAX_BYTES: usize = 1 << 28;
+const MAX_BYTES: usize = 1 << 26;
 const OPENERS: [&str; 6] = ["if", "while", "until", "for", "case", "{"];
 const CLOSERS: [&str; 4] = ["fi", "done", "esac", "}"];
 const DECLARATIONS: [&str; 5] = ["export", "local", "readonly", "declare", "typeset"];
+/// A prompt, and the key of a systemd unit.
+const LINE_PREFIXES: [&str; 2] = ["$ ", "ExecStart="];
 /// They only mention the commands in their arguments.
 const MENTIONERS: [&str; 6] = ["echo", "printf", "pkill", "pgrep", "grep", "which"];
 
 pub(super) struct Command {
     pub(super) words: Vec<String>,
+    /// The words of the commands that were given it as a script, such as `ssh` or `bash -c`.
+    pub(super) wrappers: Vec<String>,
+    pub(super) reach: Reach,
     /// The variables that are set for it, and those that are exported and change an engine's speed.
     pub(super) environment: Vec<String>,
     pub(super) line: usize,
     pub(super) comment: String,
+}
+
+/// What is known of how often a statement runs.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Reach {
+    Certain,
+    /// It depends on a condition that cannot be known.
+    Perhaps,
+    /// It is in a loop whose length cannot be known, and is followed once.
+    UnknownTimes,
 }
 
 /// A word that `is_script` is read as one too, as `bash -c` or `ssh` would.
@@ -41,7 +57,10 @@ pub(super) fn commands(script: &str, is_script: fn(&str) -> bool) -> Result<Vec<
         if line.starts_with("```") {
             ""
         } else {
-            line.strip_prefix("$ ").unwrap_or(line)
+            let command = LINE_PREFIXES
+                .iter()
+                .find_map(|prefix| line.strip_prefix(prefix));
+            command.unwrap_or(line)
         }
     });
     let mut shell = Shell {
@@ -50,14 +69,16 @@ pub(super) fn commands(script: &str, is_script: fn(&str) -> bool) -> Result<Vec<
         exported: BTreeSet::new(),
         functions: HashMap::new(),
         commands: Vec::new(),
+        wrappers: Vec::new(),
         status: None,
+        has_met_break: false,
         follows_a_test: false,
         statements_left: MAX_STATEMENTS,
         bytes_left: MAX_BYTES,
     };
-    shell.set_arguments(&[]);
+    shell.variables.set_arguments(&[]);
     let outermost = Context {
-        is_certain: true,
+        reach: Reach::Certain,
         depth: 0,
     };
     shell.run(
@@ -69,18 +90,25 @@ pub(super) fn commands(script: &str, is_script: fn(&str) -> bool) -> Result<Vec<
 
 #[derive(Clone, Copy)]
 struct Context {
-    /// Whether the statements are known to be reached.
-    is_certain: bool,
+    reach: Reach,
     depth: usize,
 }
 
 impl Context {
     /// That of statements which are reached if `is_reached`. `None` if they are known not to be.
     fn when(self, is_reached: Option<bool>) -> Option<Self> {
-        (is_reached != Some(false)).then_some(Self {
-            is_certain: self.is_certain && is_reached.is_some(),
+        match is_reached {
+            Some(true) => Some(self),
+            Some(false) => None,
+            None => Some(self.at_best(Reach::Perhaps)),
+        }
+    }
+
+    fn at_best(self, reach: Reach) -> Self {
+        Self {
+            reach: self.reach.max(reach),
             ..self
-        })
+        }
     }
 }
 
@@ -90,6 +118,9 @@ struct Shell {
     exported: BTreeSet<String>,
     functions: HashMap<String, Rc<[Statement]>>,
     commands: Vec<Command>,
+    wrappers: Vec<String>,
+    /// Whether the loop that is running may have been left.
+    has_met_break: bool,
     /// Whether the last command succeeded, if that is known.
     status: Option<bool>,
     follows_a_test: bool,
@@ -108,6 +139,13 @@ impl Shell {
                 let problem = "the script is too long or too deeply nested to follow; import the server's command alone";
                 return Err(Error::malformed(problem).at(format_args!("line {}", first.line)));
             }
+            // Any other `exit` is a check, such as that of the arguments which the script is read without.
+            if keyword(first) == "exit"
+                && context.depth == 1
+                && first.connector == Connector::Always
+            {
+                break;
+            }
             let reached = match first.connector {
                 Connector::Always => Some(context),
                 // A command such as `cd` is taken to succeed.
@@ -125,23 +163,19 @@ impl Shell {
     fn run_block(&mut self, block: &[Statement], context: Context) -> Result<()> {
         let (first, body) = (&block[0], &block[1..]);
         match (keyword(first), &first.words[1..]) {
-            ("if" | "elif" | "while", _) => self.run_conditional(body, context),
-            ("until" | "case", _) => self.run(
-                body,
-                Context {
-                    is_certain: false,
-                    ..context
-                },
-            ),
-            ("{", _) => self.run(body, context),
-            ("for", [name, list @ ..]) => {
-                let values = self.expand(list.get(1..).unwrap_or_default(), Unset::Stays);
-                for value in values {
-                    self.variables.set(name, vec![value]);
-                    self.run(body, context)?;
-                }
+            ("if" | "elif", _) => self.run_conditional(body, context),
+            ("while" | "until" | "for", _) => {
+                let outer = std::mem::take(&mut self.has_met_break);
+                self.run_loop(first, body, context)?;
+                self.has_met_break = outer;
                 Ok(())
             }
+            ("break", _) => {
+                self.has_met_break = true;
+                Ok(())
+            }
+            ("case", _) => self.run(body, context.at_best(Reach::Perhaps)),
+            ("{", _) => self.run(body, context),
             ("function", [name]) => {
                 self.functions.insert(name.clone(), body.into());
                 Ok(())
@@ -150,6 +184,41 @@ impl Shell {
             (word, _) if CLOSERS.contains(&word) => Ok(()),
             _ => self.run_simple(first, context),
         }
+    }
+
+    fn run_loop(&mut self, header: &Statement, body: &[Statement], context: Context) -> Result<()> {
+        let of_unknown_length = context.at_best(Reach::UnknownTimes);
+        let counted = match (keyword(header), &header.words[1..]) {
+            // An endless loop only starts its server again.
+            ("while", _)
+                if body
+                    .first()
+                    .is_some_and(|test| ["true", ":"].contains(&keyword(test))) =>
+            {
+                return self.run(body, context);
+            }
+            ("while", _) => return self.run_conditional(body, of_unknown_length),
+            ("for", [header]) if header.starts_with('(') => {
+                loops::counted(header, &mut self.variables)
+            }
+            ("for", [name, list @ ..]) => {
+                let values = self.expand(list.get(1..).unwrap_or_default(), Unset::Stays);
+                Some((name.clone(), values))
+            }
+            _ => None,
+        };
+        let Some((name, values)) = counted else {
+            return self.run(body, of_unknown_length);
+        };
+        for value in values {
+            let is_known = !value.starts_with('$');
+            self.variables.set(&name, vec![value]);
+            self.run(body, if is_known { context } else { of_unknown_length })?;
+            if self.has_met_break {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// What follows an `if`, an `elif` or a `while`, whose body counts once.
@@ -189,6 +258,7 @@ impl Shell {
             .take_while(|word| assignment(word).is_some())
             .count();
         self.follows_a_test = false;
+        self.spend(statement.words.iter().chain([&statement.comment]));
         if is_declaration || num_assignments == statement.words.len() {
             for (name, value, is_appended) in
                 statement.words.iter().filter_map(|word| assignment(word))
@@ -213,8 +283,12 @@ impl Shell {
             return Ok(());
         }
         if let Some(body) = self.functions.get(program).cloned() {
-            self.set_arguments(arguments);
-            return self.run(&body, context);
+            let callers = self.variables.get("@").cloned().unwrap_or_default();
+            self.spend(&callers);
+            self.variables.set_arguments(arguments);
+            self.run(&body, context)?;
+            self.variables.set_arguments(&callers);
+            return Ok(());
         }
         let nested = match program.as_str() {
             "eval" => Some(arguments.join(" ")),
@@ -228,17 +302,26 @@ impl Shell {
             for inner in &mut statements {
                 inner.line = statement.line;
             }
-            return self.run(&statements, context);
+            let outer = self.wrappers.len();
+            self.wrappers
+                .extend(words.into_iter().take_while(|word| *word != script));
+            self.run(&statements, context)?;
+            self.wrappers.truncate(outer);
+            return Ok(());
         }
         let own = assignments
             .iter()
             .filter_map(|word| Some(assignment(word)?.0.to_owned()));
-        self.commands.push(Command {
+        let command = Command {
             words,
+            wrappers: self.wrappers.clone(),
+            reach: context.reach,
             environment: own.chain(self.exported.clone()).collect(),
             line: statement.line,
             comment: statement.comment.clone(),
-        });
+        };
+        self.spend(command.wrappers.iter().chain(&command.environment));
+        self.commands.push(command);
         Ok(())
     }
 
@@ -253,21 +336,24 @@ impl Shell {
             Some(values) if is_appended => values.clone(),
             _ => Vec::new(),
         };
-        if let Some(elements) = value
+        let elements = value
             .strip_prefix('(')
-            .and_then(|rest| rest.strip_suffix(')'))
-        {
-            for line in lexer::statements(elements)? {
-                values.extend(self.expand(&line.words, Unset::Stays));
+            .and_then(|rest| rest.strip_suffix(')'));
+        let unknown = format!("${name}");
+        match (elements, context.reach) {
+            (Some(elements), Reach::Certain) => {
+                for line in lexer::statements(elements)? {
+                    values.extend(self.expand(&line.words, Unset::Stays));
+                }
             }
-        } else {
-            values = vec![values.concat() + &self.variables.expand_whole(value)];
+            (None, Reach::Certain) => {
+                values = vec![values.concat() + &self.variables.expand_whole(value)]
+            }
+            (None, _) if is_appended => values = vec![format!("{} {unknown}", values.concat())],
+            _ => values.push(unknown),
         }
-        if context.is_certain {
-            self.variables.set(name, values);
-        } else {
-            self.variables.forget(name);
-        }
+        self.spend(&values);
+        self.variables.set(name, values);
         Ok(())
     }
 
@@ -278,24 +364,17 @@ impl Shell {
                 break;
             }
             let expanded = self.variables.expand(word, unset);
-            let bytes: usize = expanded
-                .iter()
-                .map(|field| field.len() + size_of::<String>())
-                .sum();
-            self.bytes_left = self.bytes_left.saturating_sub(bytes);
+            self.spend(&expanded);
             fields.extend(expanded);
         }
         fields
     }
 
-    fn set_arguments(&mut self, arguments: &[String]) {
-        self.variables.set("@", arguments.into());
-        self.variables.set("*", vec![arguments.join(" ")]);
-        self.variables.set("#", vec![arguments.len().to_string()]);
-        for (number, argument) in (1..).zip(arguments) {
-            self.variables
-                .set(&format!("{number}"), vec![argument.clone()]);
-        }
+    fn spend<'a>(&mut self, texts: impl IntoIterator<Item = &'a String>) {
+        let sizes = texts
+            .into_iter()
+            .map(|text| text.len() + size_of::<String>());
+        self.bytes_left = self.bytes_left.saturating_sub(sizes.sum());
     }
 }
 

@@ -38,6 +38,7 @@ const VLLM_ALIASES: &[(&str, &str)] = &[
     // Those of earlier releases, one of which begins another flag's name.
     ("device", "device"),
     ("num_speculative_tokens", "spec_tokens"),
+    ("cuda_graph_sizes", "cudagraph_capture_sizes"),
 ];
 const SGLANG_ALIASES: &[(&str, &str)] = &[
     ("model_path", "model"),
@@ -63,7 +64,9 @@ const SGLANG_ALIASES: &[(&str, &str)] = &[
 const SWITCH_PREFIXES: [&str; 7] = [
     "enable_", "disable_", "no_", "trust_", "skip_", "use_", "allow_",
 ];
-const OTHER_SWITCHES: [&str; 10] = [
+const OTHER_SWITCHES: [&str; 12] = [
+    "is_prefill_worker",
+    "is_decode_worker",
     "async_scheduling",
     "scheduler_reserve_full_isl",
     "headless",
@@ -76,7 +79,14 @@ const OTHER_SWITCHES: [&str; 10] = [
     "return_tokens_as_token_ids",
 ];
 /// Those that take every word up to the next flag.
-const LIST_FLAGS: [&str; 7] = [
+const LIST_FLAGS: [&str; 14] = [
+    "allowed_media_domains",
+    "logits_processors",
+    "ignore_patterns",
+    "lora_target_modules",
+    "cpu_offload_params",
+    "cuda_graph_bs_prefill",
+    "numa_node",
     "served_model_name",
     "api_key",
     "lora_modules",
@@ -156,6 +166,11 @@ impl GivenFlag {
             value => value.as_integer(),
         }
     }
+}
+
+/// Of a flag that is repeated, the last holds.
+pub(crate) fn last_flag<'a>(flags: &'a [GivenFlag], name: &str) -> Option<&'a GivenFlag> {
+    flags.iter().rfind(|flag| flag.name == name)
 }
 
 pub(crate) struct CommandLine {

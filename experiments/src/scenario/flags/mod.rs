@@ -8,7 +8,7 @@ mod sglang;
 mod sglang_reading;
 mod vllm;
 
-pub(crate) use command_line::{CommandLine, GivenFlag};
+pub(crate) use command_line::{CommandLine, GivenFlag, last_flag};
 #[cfg(feature = "engine")]
 pub(crate) use flag::Flag;
 pub(crate) use flag::{Engine, Meaning, ValueKind};

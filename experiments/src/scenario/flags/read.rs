@@ -74,13 +74,13 @@ pub(crate) fn apply_flags<'a>(
     section: &str,
     document: &mut Document,
 ) -> Result<Vec<&'a GivenFlag>> {
-    let mut server = Server {
+    let mut reader = FlagReader {
         engine,
         section,
         document,
     };
     if engine == Engine::Sglang {
-        server.set_sglang_layout(flags);
+        reader.set_sglang_layout(flags);
     }
     // An optimisation level only gives defaults.
     let (levels, others): (Vec<_>, Vec<_>) = flags
@@ -88,12 +88,12 @@ pub(crate) fn apply_flags<'a>(
         .partition(|flag| flag.name == "optimization_level");
     let mut unread = Vec::new();
     for flag in levels.into_iter().chain(others) {
-        if !server.read(flag)? {
+        if !reader.read(flag)? {
             unread.push(flag);
         }
     }
     if engine == Engine::Sglang {
-        server.set_sglang_rest(flags);
+        reader.set_sglang_rest(flags);
     }
     Ok(unread)
 }
@@ -110,14 +110,14 @@ pub(crate) fn quantization_of(flag: &GivenFlag) -> Option<Value> {
     Some(alias.map_or(flag.value.clone(), |&(_, format)| format.into()))
 }
 
-/// The settings of the workers that one command line starts.
-pub(super) struct Server<'a> {
+/// Sets the keys of the workers that one command line starts.
+pub(super) struct FlagReader<'a> {
     engine: Engine,
     section: &'a str,
     document: &'a mut Document,
 }
 
-impl Server<'_> {
+impl FlagReader<'_> {
     /// Returns whether the flag stands for anything.
     fn read(&mut self, flag: &GivenFlag) -> Result<bool> {
         let Some(known) = self.engine.flag(&flag.name) else {

@@ -2,8 +2,8 @@
 
 use twinfer_model::Graphs;
 
-use super::command_line::GivenFlag;
-use super::read::Server;
+use super::command_line::{GivenFlag, last_flag};
+use super::read::FlagReader;
 use super::sglang::HICACHE_UNIT;
 
 // Bounds that keep the product of the two from overflowing. The scenario's own checks are stricter.
@@ -13,19 +13,15 @@ const MAX_DRAFTS: i64 = 64;
 const MAX_PREFILL_TOKENS: i64 = 16384;
 
 /// Of a repeated flag, the last holds.
-fn last<'a>(flags: &'a [GivenFlag], name: &str) -> Option<&'a GivenFlag> {
-    flags.iter().rfind(|flag| flag.name == name)
-}
-
 fn last_count(flags: &[GivenFlag], name: &str) -> Option<i64> {
-    last(flags, name)?.largest_count()
+    last_flag(flags, name)?.largest_count()
 }
 
 fn is_on(flags: &[GivenFlag], name: &str) -> bool {
-    last(flags, name).is_some_and(GivenFlag::is_on)
+    last_flag(flags, name).is_some_and(GivenFlag::is_on)
 }
 
-impl Server<'_> {
+impl FlagReader<'_> {
     /// With DP attention, `--tp-size` counts the data-parallel ranks too. Without it, `--dp-size` counts replicas. Other
     /// flags are totals over the ranks, so this comes before them.
     pub(super) fn set_sglang_layout(&mut self, flags: &[GivenFlag]) {
@@ -99,7 +95,7 @@ impl Server<'_> {
             if is_on(flags, &format!("disable_{phase}_cuda_graph")) {
                 return Some(false);
             }
-            let backend = last(flags, &format!("cuda_graph_backend_{phase}"))?;
+            let backend = last_flag(flags, &format!("cuda_graph_backend_{phase}"))?;
             Some(backend.word() != "disabled")
         };
         match (captures("decode"), captures("prefill")) {
