@@ -180,6 +180,7 @@ pub(crate) fn refit_to_timings(
     if let Some(reason) = too_small {
         return Err(Error::malformed(format!("{reason}; time more shapes")).at(file.display()));
     }
+    timings::warn_if_far_off(&timings, &shard, scenario);
     let mut refit = Refit::new(scenario.profile());
     refit.add(fitted);
     let name = file.file_name().unwrap_or_default().display();

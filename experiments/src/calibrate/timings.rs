@@ -1,11 +1,14 @@
 //! A plain table of a user's own timings of one operation. The scenario gives whatever size the table leaves out.
 
+use std::sync::Arc;
+
 use twinfer_model::{Bytes, Chunk, Op, Operation, Shard};
 use twinfer_scheduler::StepShape;
-use twinfer_sim::OperationTiming;
+use twinfer_sim::{CostModel, OperationTiming};
 
 use crate::error::{Error, Result};
 use crate::input::{CsvRow, CsvTable};
+use crate::scenario::Scenario;
 
 // The names that each column may have, the usual one first.
 const MICROS: &[&str] = &[
@@ -27,6 +30,8 @@ const OUTPUTS: &[&str] = &["n"];
 const INPUTS: &[&str] = &["k"];
 
 const MICROS_PER_MILLI: f64 = 1e3;
+/// Two kernels for one operation seldom differ by more.
+const MAX_LIKELY_RATIO: f64 = 5.0;
 // Limits that keep a damaged table from overflowing a shape.
 const MIN_MICROS: f64 = 1e-2;
 const MAX_MICROS: f64 = 1e9;
@@ -109,6 +114,24 @@ pub(super) fn read(
             micros,
         ))
     })
+}
+
+/// There is at least one of `timings`.
+pub(super) fn warn_if_far_off(timings: &[OperationTiming], shard: &Shard, scenario: &Scenario) {
+    let mut cost = CostModel::new(
+        shard,
+        scenario.engine(),
+        Arc::new(scenario.profile().clone()),
+    );
+    let ratio = |timing: &OperationTiming| timing.micros / cost.operation_micros(&timing.operation);
+    let mut ratios = Vec::from_iter(timings.iter().map(ratio));
+    ratios.sort_by(f64::total_cmp);
+    let median = ratios[ratios.len() / 2];
+    if median.max(median.recip()) > MAX_LIKELY_RATIO {
+        tracing::warn!(
+            "the times are {median:.3} times the profile's; check their unit, and that each is of one layer on one GPU"
+        );
+    }
 }
 
 /// `None` if the table has no such column.

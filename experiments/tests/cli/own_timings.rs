@@ -95,6 +95,29 @@ fn each_operation_has_its_columns_and_slow_timings_slow_its_share_of_a_step() {
 }
 
 #[test]
+fn times_in_the_wrong_unit_get_a_warning() {
+    let folder = TempDir::new().unwrap();
+    for (column, is_warned_of) in [("time_us", false), ("time_ms", true)] {
+        let rows =
+            [1, 64, 4096].map(|tokens| format!("{tokens},{}\n", experts_micros("h100", tokens)));
+        let table = write(
+            &folder,
+            "moe.csv",
+            format!("tokens,{column}\n{}", rows.concat()),
+        );
+        let (_, _, warnings) = process(&format!(
+            "calibrate --timings {table} --op moe --out {}/{column}",
+            folder.path().display()
+        ));
+        assert_eq!(
+            warnings.contains("check their unit"),
+            is_warned_of,
+            "{warnings}"
+        );
+    }
+}
+
+#[test]
 fn a_table_that_is_too_small_to_fit_is_refused() {
     let folder = TempDir::new().unwrap();
     let out = folder.path().display();
