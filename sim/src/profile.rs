@@ -142,7 +142,9 @@ impl Profile {
             return Err(ProfileError::Range(format!("device.{key}")));
         }
         if let Some(kind) = self.speedup.invalid_kind() {
-            return Err(ProfileError::Range(format!("speedup.{kind}")));
+            return Err(ProfileError::Range(format!(
+                "speedup.{kind}, which may be from 0.001 to a million,"
+            )));
         }
         check_figures("memory", &self.memory)?;
         for (engine, host) in &self.host {

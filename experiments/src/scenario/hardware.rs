@@ -19,6 +19,7 @@ const MAX_TRANSFER_LATENCY_MS: f64 = 1e6;
 /// An HGX board has the first, and a tray of an NVL72 rack the second.
 const GPUS_PER_BOARD: u32 = 8;
 const GPUS_PER_TRAY: u32 = 4;
+const MAX_GPUS_PER_NODE: u32 = 16;
 
 /// The keys of `[hardware]` that `[prefill]` and `[decode]` may each have too.
 pub(crate) const GPU_TYPE_KEYS: [&str; 2] = ["gpu", "price_per_gpu_hour"];
@@ -167,9 +168,9 @@ impl HardwareSettings {
             *price = Price::OfAny(price.of(&given_name, &profile.device.name)?);
         }
         require(
-            self.gpus_per_node != Some(0),
+            (1..=MAX_GPUS_PER_NODE).contains(&self.gpus_per_node.unwrap_or(1)),
             "hardware.gpus_per_node",
-            "must be at least 1",
+            format_args!("must be from 1 to {MAX_GPUS_PER_NODE}"),
         )?;
         self.validate_transfers()?;
         Ok(profile)

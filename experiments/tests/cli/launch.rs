@@ -72,6 +72,25 @@ fn a_command_has_the_format_and_the_pool_that_were_simulated() {
 }
 
 #[test]
+fn a_command_keeps_float16_and_has_what_its_model_needs() {
+    let half = commands_with(
+        "qwen3-8b",
+        "engine.dtype=half engine.kv_cache_dtype=float16",
+    );
+    assert_has(&half[0], &["--dtype float16", "--kv-cache-dtype auto"]);
+    let kimi = commands_with(
+        "kimi-k2.5",
+        "hardware.gpu=h200 engine.tensor_parallel_size=8 engine.max_model_len=8192",
+    );
+    assert_has(&kimi[0], &["--trust-remote-code"]);
+    let long = commands_with("qwen3-8b", "engine.max_model_len=131072");
+    assert_has(
+        &long[0],
+        &["VLLM_ALLOW_LONG_MAX_MODEL_LEN=1", "RoPE scaling"],
+    );
+}
+
+#[test]
 fn a_split_deployment_has_a_line_for_each_node_and_one_for_its_router() {
     let [prefill, head, other, router] = &winners_commands("launch-pd/vllm")[..] else {
         panic!("it has three nodes");
@@ -375,7 +394,7 @@ const REFUSED: [(&str, &str, &str, &str); 30] = [
         "qwen3-8b",
         "prefill.replicas=1 decode.kv_cache_dtype=bfloat16",
         "decode.kv_cache_dtype=fp8",
-        "another format",
+        "where it has fp8_e4m3",
     ),
     (
         "qwen3.5-9b",
@@ -595,6 +614,18 @@ fn a_commands_comment_has_all_that_no_flag_sets() {
         settings.prop_map(|(flagged, others)| format!("{flagged} {}", others.join(" "))),
         true,
     );
+}
+
+#[test]
+fn an_assumed_policy_does_not_get_the_parameters_of_sglangs_flags() {
+    let unchunked = "engine.preset=sglang engine.policy=fcfs engine.enable_chunked_prefill=false engine.max_model_len=8192";
+    let commands = commands_with("qwen3-8b", unchunked).join("\n");
+    let imported = twinfer::import::from_text(&commands).unwrap();
+    let scenario = ScenarioBuilder::from_toml(&imported.to_toml())
+        .unwrap()
+        .build()
+        .unwrap();
+    assert_eq!(scenario.launch_commands().join("\n"), commands);
 }
 
 #[test]

@@ -108,6 +108,7 @@ pub enum Quantization {
 
 impl Quantization {
     /// Whether a checkpoint that is mostly in `format` is one of this kind.
+    #[doc(hidden)]
     pub fn covers(self, format: WeightFormat) -> bool {
         use WeightFormat::{Bf16, Fp8, Fp8A16, Fp8Block, Int4, Mxfp4, Nvfp4, Nvfp4A16};
         matches!(

@@ -30,6 +30,7 @@ pub enum Preset {
 
 impl Preset {
     /// The one that stands for a release of vLLM.
+    #[doc(hidden)]
     pub fn of_vllm(version: EngineVersion) -> Self {
         const FIRST_CURRENT: EngineVersion = EngineVersion::new(0, 31, 0);
         if version >= FIRST_CURRENT {

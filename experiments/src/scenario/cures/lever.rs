@@ -49,14 +49,15 @@ pub(in crate::scenario) enum Lever {
     SmallerBudget,
     LargerBudget,
     BudgetOfWholeBlocks,
-    FewerSeqs,
-    SeqsWithinBudget,
+    SeqsWithin(u32),
     SmallerGraphs,
     Eager,
     Fp8Kv,
     KvAsActivations,
     Bfloat16,
     UsualBlockSize,
+    /// The next multiple of this.
+    BlockSizeOfWhole(u32),
     NoVision,
     NoDrafts,
     DraftsOnBoth,
@@ -180,11 +181,10 @@ impl Lever {
                 "max_num_batched_tokens",
                 budget.next_multiple_of(engine.block_size),
             ),
-            FewerSeqs => own.each(
+            SeqsWithin(most) => own.each(
                 "max_num_seqs",
-                powers_of_two(1, engine.max_num_seqs - 1).rev(),
+                [most].into_iter().chain(powers_of_two(1, most).rev()),
             ),
-            SeqsWithinBudget => own.one("max_num_seqs", budget),
             SmallerGraphs => own.each(
                 "max_cudagraph_capture_size",
                 powers_of_two(MIN_SEQS, MIN_BUDGET).rev(),
@@ -199,6 +199,10 @@ impl Lever {
             }
             Bfloat16 => vec![on_every_group(scenario, "dtype", "bfloat16")],
             UsualBlockSize => own.one("block_size", scenario.defaults(group).block_size),
+            BlockSizeOfWhole(unit) => own.each(
+                "block_size",
+                engine.block_size.checked_next_multiple_of(unit),
+            ),
             NoVision => own.one("language_model_only", true),
             NoDrafts => vec![on_every_group(scenario, "num_speculative_tokens", 0)],
             DraftsOnBoth => {

@@ -215,7 +215,7 @@ impl Search {
             Some(refusal) => Outcome::Blocked(Obstacle {
                 cause: Cause::Rule(refusal.rule),
                 role: refusal.role,
-                levers: refusal.levers.into(),
+                levers: refusal.levers.clone(),
             }),
             None => Outcome::Reached,
         }

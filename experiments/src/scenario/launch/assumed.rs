@@ -42,9 +42,12 @@ pub(super) fn assumed_settings(
     let stated = read_back(flags, Engine::of(launched.engine.preset));
     add("model", unstated_of_model(scenario, checkpoint));
     add("hardware", unstated_of_hardware(launched));
-    add("engine", unstated_of_engine(launched, &stated));
+    let of_engine = unstated_of_engine(launched, &stated);
     let mut parameters = group.policy_parameters.clone();
-    parameters.retain(|key, value| stated.get("policy", key) != Some(value));
+    if !of_engine.contains_key("policy") {
+        parameters.retain(|key, value| stated.get("policy", key) != Some(value));
+    }
+    add("engine", of_engine);
     add("policy", parameters);
     add("router", group.router_parameters.clone());
     add("eviction", group.eviction_parameters.clone());

@@ -39,6 +39,15 @@ pub(super) struct Checkpoint {
     pub(super) may_change_cache_format: bool,
 }
 
+impl Checkpoint {
+    /// Kimi's tokenizer is Python code in its repository.
+    pub(super) fn has_own_code(&self) -> bool {
+        ["moonshotai/Kimi-", "nvidia/Kimi-"]
+            .iter()
+            .any(|start| self.name.starts_with(start))
+    }
+}
+
 impl Scenario {
     pub(super) fn checkpoint(&self) -> Checkpoint {
         let given = &self.model.name;

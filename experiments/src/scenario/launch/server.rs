@@ -11,24 +11,47 @@ use crate::scenario::flags::{Engine, Launched, Written};
 use crate::scenario::group::GroupPlan;
 use crate::scenario::resolved::Scenario;
 
-/// Ports for a kind of listener: the first, the step to the next worker's, and how many there are before they repeat.
-/// Those of one host's workers never meet.
-pub(super) struct Ports(u32, u32, u32);
+/// The ports of a kind of listener. Those of one host's workers never meet.
+pub(super) struct Ports {
+    first: u32,
+    /// To the next worker's.
+    step: u32,
+    /// How many there are before they repeat.
+    count: u32,
+}
 
 // Clients get the engine's usual port, so with a router the workers' come after it. SGLang derives further ports from
 // `--port`, and vLLM takes a side channel for each data-parallel rank, which steps of 100 leave room for.
-const VLLM_PORTS: Ports = Ports(8001, 1, 900);
-const SGLANG_PORTS: Ports = Ports(30100, 100, 25);
-const SIDE_CHANNEL_PORTS: Ports = Ports(5600, 100, 20);
-pub(super) const BOOTSTRAP_PORTS: Ports = Ports(8998, 1, 900);
+const VLLM_PORTS: Ports = Ports {
+    first: 8001,
+    step: 1,
+    count: 900,
+};
+const SGLANG_PORTS: Ports = Ports {
+    first: 30100,
+    step: 100,
+    count: 25,
+};
+const SIDE_CHANNEL_PORTS: Ports = Ports {
+    first: 5600,
+    step: 100,
+    count: 20,
+};
+pub(super) const BOOTSTRAP_PORTS: Ports = Ports {
+    first: 8998,
+    step: 1,
+    count: 900,
+};
 const VLLM_USUAL_PORT: u32 = 8000;
 const SGLANG_USUAL_PORT: u32 = 30000;
 /// Where the nodes of one SGLang server meet.
 const RENDEZVOUS_PORT: u32 = 20000;
+/// The names of a format that a scenario takes as bfloat16, and a server does not.
+const FLOAT16_NAMES: [&str; 3] = ["float16", "fp16", "half"];
 
 impl Ports {
     pub(super) fn of(&self, worker: &Worker) -> u32 {
-        let Self(first, step, count) = self;
+        let Self { first, step, count } = self;
         first + step * (worker.number.unwrap_or(0) % count)
     }
 }
@@ -45,13 +68,16 @@ pub(super) struct Server<'a> {
 
 impl<'a> Server<'a> {
     pub(super) fn new(scenario: &Scenario, group: &'a GroupPlan, checkpoint: &Checkpoint) -> Self {
-        let engine = as_launched(group, checkpoint);
+        let engine = as_launched(scenario, group, checkpoint);
         let launched = Launched {
             engine: &engine,
             defaults: &scenario.defaults(&group.settings),
             group,
         };
-        let flags = flags_of(&launched);
+        let mut flags = flags_of(&launched);
+        if asks_for_float16(scenario, group) {
+            spell_as_float16(&mut flags);
+        }
         let mut command = Command {
             environment: environment_of(&launched),
             ..Command::default()
@@ -64,6 +90,9 @@ impl<'a> Server<'a> {
         if checkpoint.is_quantized_on_loading {
             command.push("--quantization fp8");
         }
+        if checkpoint.has_own_code() {
+            command.push("--trust-remote-code");
+        }
         for word in &flags {
             command.push_quoted(word);
         }
@@ -73,6 +102,10 @@ impl<'a> Server<'a> {
             remarks.push(format!(
                 "it needs a checkpoint in {format} in place of this one"
             ));
+        }
+        let positions = group.shard.model.max_positions;
+        if engine.max_model_len > positions {
+            remarks.push(format!("its answers are wrong past the model's {positions} positions, unless you add its RoPE scaling"));
         }
         remarks.extend(assumed_settings(scenario, &launched, checkpoint, flags));
         Self {
@@ -211,7 +244,7 @@ impl<'a> Server<'a> {
 }
 
 /// The same deployment, in the one of its equal spellings that the engine's flags have.
-fn as_launched(group: &GroupPlan, checkpoint: &Checkpoint) -> EngineSettings {
+fn as_launched(scenario: &Scenario, group: &GroupPlan, checkpoint: &Checkpoint) -> EngineSettings {
     let mut engine = group.settings.engine.clone();
     let shard = &group.shard;
     let is_sglang = engine.preset == Preset::Sglang;
@@ -235,7 +268,9 @@ fn as_launched(group: &GroupPlan, checkpoint: &Checkpoint) -> EngineSettings {
             .or(engine.gpu_memory_utilization.take());
     }
     // Prefill and decode compare the names that they were given, and another checkpoint may state another format.
-    if checkpoint.may_change_cache_format || group.settings.role != Role::Combined {
+    let names_differ =
+        (scenario.groups.iter()).any(|other| other.engine.kv_cache_dtype != engine.kv_cache_dtype);
+    if checkpoint.may_change_cache_format || names_differ {
         engine.kv_cache_dtype = Some(shard.precision.kv);
     }
     engine
@@ -252,6 +287,25 @@ fn flags_of(launched: &Launched) -> Vec<String> {
         }
     }
     words
+}
+
+fn asks_for_float16(scenario: &Scenario, group: &GroupPlan) -> bool {
+    let sections = [group.settings.section(), "engine"];
+    let given = sections
+        .iter()
+        .find_map(|section| scenario.document.get(section, "dtype")?.as_str());
+    given.is_some_and(|name| FLOAT16_NAMES.contains(&name.to_lowercase().as_str()))
+}
+
+/// A cache of sixteen bits must have the activations' format, which `auto` gives.
+fn spell_as_float16(flags: &mut [String]) {
+    for index in 1..flags.len() {
+        match (flags[index - 1].as_str(), flags[index].as_str()) {
+            ("--dtype", _) => flags[index] = "float16".into(),
+            ("--kv-cache-dtype", "bfloat16") => flags[index] = "auto".into(),
+            _ => {}
+        }
+    }
 }
 
 fn environment_of(launched: &Launched) -> Vec<String> {

@@ -25,7 +25,7 @@ pub(crate) struct Refusal {
     pub(super) message: String,
     /// The group that a cure would change.
     pub(super) role: Role,
-    pub(super) levers: &'static [Lever],
+    pub(super) levers: Vec<Lever>,
 }
 
 impl Refusal {
@@ -46,12 +46,12 @@ struct Checks<'a> {
 
 impl Checks<'_> {
     /// `what` ends the sentence "vLLM 0.35 refuses".
-    fn refuse(&mut self, what: &'static str, levers: &'static [Lever]) {
+    fn refuse(&mut self, what: &'static str, levers: &[Lever]) {
         self.refuse_with(what, what, levers);
     }
 
     /// The same for a `rule` whose message has this group's figures.
-    fn refuse_with(&mut self, rule: &'static str, what: &str, levers: &'static [Lever]) {
+    fn refuse_with(&mut self, rule: &'static str, what: &str, levers: &[Lever]) {
         let engine = match self.group.settings.engine.preset {
             Preset::Vllm026 => "vLLM 0.26",
             Preset::Sglang => "SGLang 1.0",
@@ -60,12 +60,12 @@ impl Checks<'_> {
         self.add(rule, format!("{engine} refuses {what}"), levers);
     }
 
-    fn add(&mut self, rule: &'static str, message: String, levers: &'static [Lever]) {
+    fn add(&mut self, rule: &'static str, message: String, levers: &[Lever]) {
         self.refusals.push(Refusal {
             rule,
             message,
             role: self.group.settings.role,
-            levers,
+            levers: levers.into(),
         });
     }
 }

@@ -20,8 +20,13 @@ impl Checks<'_> {
         }
         let [sent, kept] = [prefill, decode].map(|group| group.shard.precision);
         if (sent.kv, sent.activations) != (kept.kv, kept.activations) {
-            self.refuse(
+            let what = format!(
+                "caches in {} with activations in {}, where it has {} and {}",
+                sent.kv, sent.activations, kept.kv, kept.activations
+            );
+            self.refuse_with(
                 "caches in another format than its own",
+                &what,
                 &[
                     Lever::AsPrefill("kv_cache_dtype"),
                     Lever::AsPrefill("dtype"),

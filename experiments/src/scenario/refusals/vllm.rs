@@ -26,7 +26,7 @@ impl Checks<'_> {
         if engine.max_num_seqs > budget && engine.max_num_seqs != defaults.max_num_seqs {
             self.refuse(
                 "a max_num_seqs above max_num_batched_tokens",
-                &[Lever::SeqsWithinBudget],
+                &[Lever::SeqsWithin(budget)],
             );
         }
         if !engine.enable_chunked_prefill && budget < engine.max_model_len {
@@ -52,7 +52,7 @@ impl Checks<'_> {
         {
             self.refuse(
                 "a block_size that is no multiple of 16",
-                &[Lever::UsualBlockSize],
+                &[Lever::BlockSizeOfWhole(KERNEL_BLOCK_SIZE)],
             );
         }
     }
@@ -83,7 +83,10 @@ impl Checks<'_> {
             self.add(
                 "a max_num_seqs above the pool's blocks",
                 message,
-                &[Lever::FewerSeqs, Lever::Eager],
+                &[
+                    Lever::SeqsWithin(self.group.memory.scheduler.num_blocks),
+                    Lever::Eager,
+                ],
             );
         }
         if engine.has_host_tier() && !engine.enable_prefix_caching {
