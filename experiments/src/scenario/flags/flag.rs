@@ -1,5 +1,6 @@
 //! What a table of flags says of each.
 
+use serde_json::json;
 use twinfer_model::{EngineSettings, Preset};
 
 use super::{sglang, vllm};
@@ -156,4 +157,13 @@ pub(super) fn bare_if(is_needed: bool) -> Written {
 
 pub(super) fn above_one(count: u32) -> Written {
     with_if(count > 1, count)
+}
+
+/// Both engines take the same object.
+pub(super) fn limit_of_images(it: &Launched) -> Written {
+    let images = it.engine.limit_images_per_prompt;
+    with_if(
+        images != it.defaults.limit_images_per_prompt,
+        json!({"image": images}),
+    )
 }

@@ -7,7 +7,8 @@ use twinfer_scheduler::{Role, StateLayout};
 use super::flag::Meaning::{Fields, Joint, JointSwitch, NotRead, Switch, Value};
 use super::flag::ValueKind::{Count, Number, Word};
 use super::flag::{
-    Flag, Launched, Written, above_one, always, bare_if, flag, if_set, never, with_if,
+    Flag, Launched, Written, above_one, always, bare_if, flag, if_set, limit_of_images, never,
+    with_if,
 };
 
 /// `--hicache-size` is in these, for each GPU.
@@ -155,14 +156,6 @@ fn language_model_only(it: &Launched) -> Written {
     with_if(
         it.engine.language_model_only,
         json!({"language_model_only": true}),
-    )
-}
-
-fn limit_of_images(it: &Launched) -> Written {
-    let images = it.engine.limit_images_per_prompt;
-    with_if(
-        images != it.defaults.limit_images_per_prompt,
-        json!({"image": images}),
     )
 }
 

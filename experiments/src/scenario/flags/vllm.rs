@@ -7,7 +7,8 @@ use twinfer_scheduler::Role;
 use super::flag::Meaning::{Connectors, Fields, GraphSizes, OptimizationLevel, Switch, Value};
 use super::flag::ValueKind::{Count, Number, Word};
 use super::flag::{
-    Flag, Launched, Written, above_one, always, bare_if, flag, if_set, never, with_if,
+    Flag, Launched, Written, above_one, always, bare_if, flag, if_set, limit_of_images, never,
+    with_if,
 };
 
 const SPECULATIVE_FIELDS: &[(&str, &str)] = &[
@@ -134,14 +135,6 @@ fn kv_transfer_config(it: &Launched) -> Written {
     let both = json!({"connectors": [nixl, offloading]});
     always(
         json!({"kv_connector": "MultiConnector", "kv_role": role, "kv_connector_extra_config": both}),
-    )
-}
-
-fn limit_of_images(it: &Launched) -> Written {
-    let images = it.engine.limit_images_per_prompt;
-    with_if(
-        images != it.defaults.limit_images_per_prompt,
-        json!({"image": images}),
     )
 }
 
