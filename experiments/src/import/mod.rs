@@ -118,6 +118,7 @@ fn read_any_kind(text: &str) -> Result<Script> {
     if text.len() as u64 > MAX_SETTINGS_MIB << 20 {
         return Err(nothing());
     }
+    let text = &without_fences(text);
     if let Some(script) = yaml::read(text)? {
         return Ok(script);
     }
@@ -126,4 +127,10 @@ fn read_any_kind(text: &str) -> Result<Script> {
         Ok(_) => Err(yaml::syntax_error(text).unwrap_or_else(nothing)),
         Err(error) => Err(yaml::syntax_error(text).unwrap_or(error)),
     }
+}
+
+/// Those of Markdown, which come with what is pasted. Every line keeps its number, and ends as on Unix.
+fn without_fences(text: &str) -> String {
+    let lines = text.lines().flat_map(|line| line.split('\r'));
+    Vec::from_iter(lines.map(|line| if line.starts_with("```") { "" } else { line })).join("\n")
 }

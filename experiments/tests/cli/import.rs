@@ -43,6 +43,8 @@ fn whatever_a_shell_makes_of_a_script_is_read() {
     for script in [
         "$ vllm serve a/b -tp 4",
         "```bash\r\nvllm serve a/b \\ \r\n  -tp 4\r\n```\r\n",
+        "vllm serve a/b \\\r -tp 4\r",
+        "```yaml\nmodel: a/b\ntensor-parallel-size: 4\n```",
         "cd /srv && nohup uv run /opt/bin/vllm serve a/b > log 2>&1 -tp 4 &",
         "echo \"Run: vllm serve a/b -tp 8\"; pkill -f 'vllm serve'; sudo -E vllm serve a/b -tp 4",
         "ssh node 'vllm serve a/b -tp 4'",

@@ -1,7 +1,7 @@
 //! The commands that a shell script would run if it were given no arguments and no environment. Nothing is run.
 //!
 //! What cannot be known, such as a program's output, stays in a word with its `$`. That is why this is no shell's own
-//! parser, and it must also take what people paste: a prompt, a fence of Markdown, a `<placeholder>`.
+//! parser, and it must also take what people paste: a prompt, or a `<placeholder>`.
 
 mod arithmetic;
 mod condition;
@@ -54,14 +54,10 @@ pub(super) fn commands(script: &str, is_script: fn(&str) -> bool) -> Result<Vec<
     // A space after a line's backslash is never meant.
     let lines = script.split('\n').map(str::trim_end);
     let lines = lines.map(|line| {
-        if line.starts_with("```") {
-            ""
-        } else {
-            let command = LINE_PREFIXES
-                .iter()
-                .find_map(|prefix| line.strip_prefix(prefix));
-            command.unwrap_or(line)
-        }
+        let command = LINE_PREFIXES
+            .iter()
+            .find_map(|prefix| line.strip_prefix(prefix));
+        command.unwrap_or(line)
     });
     let mut shell = Shell {
         is_script,
