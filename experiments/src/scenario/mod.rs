@@ -31,6 +31,7 @@ mod workload;
 
 pub use builder::ScenarioBuilder;
 pub(crate) use classes::{Class, MAX_CLASSES, resolve_classes};
+#[cfg(feature = "engine")]
 pub(crate) use cures::Goal;
 pub use deployment::Deployment;
 pub use distribution::{Distribution, Length, Seconds};
