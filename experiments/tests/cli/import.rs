@@ -8,8 +8,6 @@ use twinfer::import::{Imported, from_text};
 
 use super::*;
 
-const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cases");
-
 /// The settings beside the model and the preset, as `key=value` in order of their keys.
 fn settings(imported: &Imported) -> String {
     let mut settings = Vec::new();

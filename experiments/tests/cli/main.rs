@@ -22,7 +22,9 @@ mod plan;
 mod real;
 mod real_copies;
 mod real_failures;
+mod refusals;
 mod replay;
+mod round_trips;
 mod serve;
 mod serve_fuzz;
 mod serve_limits;
@@ -46,6 +48,8 @@ use std::process::Command;
 
 use serde_json::Value;
 use tempfile::TempDir;
+
+const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cases");
 
 /// Runs a command line whose words hold no spaces, and returns its JSON.
 fn json(line: &str) -> Value {

@@ -5,8 +5,6 @@ use serde_json::json;
 use super::validate::validate;
 use super::*;
 
-const CASES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cases");
-
 /// The predictions for rows that add the `columns` to a small run of Qwen3-8B or `model`.
 fn predictions(model: &str, engine: &str, columns: &str, rows: &[&str]) -> Vec<Value> {
     let mut table = format!("model,gpu,engine,isl,osl,concurrency,{columns}");
