@@ -15,7 +15,7 @@ use crate::scenario::flags::{
     CommandLine, Engine, GivenFlag, Meaning, ValueKind, apply_flags, quantization_of,
 };
 use crate::scenario::launch::ASSUMED;
-use crate::scenario::{Document, check_engine_keys, check_key};
+use crate::scenario::{Document, check_engine_keys, check_key, in_section};
 
 /// The flags that make a process a further node of another's server, if they are on or above 0.
 const RANK_FLAGS: [&str; 4] = [
@@ -305,11 +305,7 @@ fn dotted(sections: &Table) -> Result<Table> {
         if section == "engine" {
             check_engine_keys(&table)?;
         }
-        settings.extend(
-            table
-                .into_iter()
-                .map(|(key, value)| (format!("{section}.{key}"), value)),
-        );
+        settings.extend(in_section(section, table));
     }
     Ok(settings)
 }

@@ -46,6 +46,7 @@ pub(crate) use model::check_model;
 pub(crate) use model::read_config;
 pub use registry::Registry;
 pub use resolved::Scenario;
+pub(crate) use sections::in_section;
 pub use slo::Slo;
 pub use twinfer_model::{Dtype, EngineSettings, GraphMode, MemoryPlan, ModelSpec, Preset};
 pub use twinfer_sim::Profile;

@@ -43,6 +43,16 @@ pub(super) fn to_table(settings: impl serde::Serialize) -> Result<Table> {
     Table::try_from(settings).map_err(Error::malformed)
 }
 
+/// The keys of one section's `table`, as dotted ones.
+pub(crate) fn in_section(
+    section: &str,
+    table: Table,
+) -> impl Iterator<Item = (String, toml::Value)> {
+    table
+        .into_iter()
+        .map(move |(key, value)| (format!("{section}.{key}"), value))
+}
+
 impl Sections {
     /// One group, or prefill and then decode. Their policies and routers have no parameters yet.
     pub(super) fn groups(&self, spec: &ModelSpec, inputs: &Inputs) -> Result<Vec<GroupSettings>> {

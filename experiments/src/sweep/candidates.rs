@@ -7,7 +7,7 @@ use twinfer_model::ModelSpec;
 use super::evaluator::Evaluator;
 use super::grid::{MAX_POINTS, Settings};
 use crate::error::{Error, Result};
-use crate::scenario::{Document, Scenario};
+use crate::scenario::{Document, Scenario, in_section};
 
 const DRAFT_COUNTS: [u32; 3] = [0, 1, 3];
 /// The most GPUs in a replica: a rack's worth.
@@ -41,9 +41,7 @@ impl Layout {
         let replicas = (gpus / self.gpus()).max(1);
         let mut settings = Settings::new();
         settings.insert(format!("{section}.replicas"), replicas.into());
-        for (key, value) in self.keys() {
-            settings.insert(format!("{section}.{key}"), value);
-        }
+        settings.extend(in_section(section, self.keys()));
         settings
     }
 

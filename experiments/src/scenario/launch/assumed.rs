@@ -9,7 +9,7 @@ use crate::scenario::document::Document;
 use crate::scenario::flags::{CommandLine, Engine, Launched, apply_flags};
 use crate::scenario::hardware::{DEFAULT_GPU, GPU_TYPE_KEYS};
 use crate::scenario::resolved::Scenario;
-use crate::scenario::sections::to_table;
+use crate::scenario::sections::{in_section, to_table};
 use crate::terminal::shell_word;
 
 /// In a command's comment, what follows this is settings as `--set` takes them. `import` reads them.
@@ -31,13 +31,7 @@ pub(super) fn assumed_settings(
     flags: Vec<String>,
 ) -> Option<String> {
     let mut assumed = Table::new();
-    let mut add = |section: &str, table: Table| {
-        assumed.extend(
-            table
-                .into_iter()
-                .map(|(key, value)| (format!("{section}.{key}"), value)),
-        );
-    };
+    let mut add = |section: &str, table: Table| assumed.extend(in_section(section, table));
     let group = &launched.group.settings;
     let stated = read_back(flags, Engine::of(launched.engine.preset));
     add("model", unstated_of_model(scenario, checkpoint));

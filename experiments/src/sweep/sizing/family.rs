@@ -3,7 +3,7 @@
 use toml::Value;
 
 use crate::error::Result;
-use crate::scenario::{GPU_TYPE_KEYS, Scenario};
+use crate::scenario::{GPU_TYPE_KEYS, Scenario, in_section};
 use crate::sweep::candidates::{Layout, MAX_REPLICA_GPUS, draft_counts, layouts_within};
 use crate::sweep::evaluation::attempt;
 use crate::sweep::evaluator::Evaluator;
@@ -85,8 +85,8 @@ impl Family {
                     .get(index)
                     .map(|&count| (format!("{section}.replicas"), count.into())),
             );
-            settings.extend(in_section(section, &replica.layout));
-            settings.extend(in_section(gpu_section, &replica.gpu));
+            settings.extend(in_section(section, replica.layout.clone()));
+            settings.extend(in_section(gpu_section, replica.gpu.clone()));
         }
         let applies = |(key, _): &(String, Value)| {
             is_split || !ROLES.iter().any(|role| key.starts_with(role))
@@ -94,12 +94,6 @@ impl Family {
         settings.extend(self.common.clone().into_iter().filter(applies));
         settings
     }
-}
-
-fn in_section(section: &str, keys: &Settings) -> Settings {
-    keys.iter()
-        .map(|(key, value)| (format!("{section}.{key}"), value.clone()))
-        .collect()
 }
 
 /// Takes the keys of a type of GPU out of one section of `point`.
