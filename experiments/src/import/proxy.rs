@@ -15,22 +15,19 @@ pub(super) struct Proxy {
 }
 
 impl Proxy {
-    pub(super) fn among<'a>(commands: impl Iterator<Item = &'a [String]>) -> Self {
-        let mut proxy = Self::default();
-        for words in commands {
-            let mut flag = "";
-            for word in words {
-                if word.starts_with("--") {
-                    flag = word;
-                }
-                if flag.starts_with("--prefill") {
-                    proxy.prefill_ports.extend(port_at_end(word));
-                } else if flag.starts_with("--decode") {
-                    proxy.decode_ports.extend(port_at_end(word));
-                }
+    /// `words` are those of a command that is no server.
+    pub(super) fn read(&mut self, words: &[String]) {
+        let mut flag = "";
+        for word in words {
+            if word.starts_with("--") {
+                flag = word;
+            }
+            if flag.starts_with("--prefill") {
+                self.prefill_ports.extend(port_at_end(word));
+            } else if flag.starts_with("--decode") {
+                self.decode_ports.extend(port_at_end(word));
             }
         }
-        proxy
     }
 
     /// `None` unless its port has one role alone.

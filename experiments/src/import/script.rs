@@ -42,6 +42,7 @@ pub(super) fn read(text: &str) -> Result<Script> {
     let mut script = Script::default();
     let mut follows_server = false;
     let mut uncertain = HashMap::new();
+    let mut proxy = Proxy::default();
     for command in &commands {
         if follows_server && command.words[0].starts_with('-') {
             script.warnings.push(format!(
@@ -52,17 +53,14 @@ pub(super) fn read(text: &str) -> Result<Script> {
         }
         let server = server_of(command);
         follows_server = server.is_some();
-        if let Some(server) = server {
-            add_server(server, command, &mut uncertain, &mut script);
+        match server {
+            Some(server) => add_server(server, command, &mut uncertain, &mut script),
+            None => proxy.read(&command.words),
         }
         if let Some(arguments) = router_arguments(&command.words) {
             script.router = Some(arguments.into());
         }
     }
-    let others = commands
-        .iter()
-        .filter(|command| server_of(command).is_none());
-    let proxy = Proxy::among(others.map(|command| &command.words[..]));
     for server in &mut script.servers {
         server.role = proxy.role_of(server);
     }

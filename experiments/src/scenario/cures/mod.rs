@@ -62,22 +62,22 @@ struct Search {
 impl Scenario {
     /// `error`, which is this scenario's, with the cures that work. One of another kind is left as it is.
     pub(crate) fn with_cures(&self, error: Error, goal: Goal) -> Error {
+        let is_curable = match error.kind() {
+            ErrorKind::Model(error) => !levers_for(error).is_empty(),
+            kind => matches!(kind, ErrorKind::Refused { .. }),
+        };
+        if !is_curable {
+            return error;
+        }
         let mut search = Search {
             goal,
             tries_left: MAX_TRIES,
         };
         let mut scenario = self.clone();
         scenario.document.inputs.keep();
-        let is_curable = match error.kind() {
-            ErrorKind::Model(error) => !levers_for(error).is_empty(),
-            kind => matches!(kind, ErrorKind::Refused { .. }),
-        };
         let Outcome::Blocked(obstacle) = search.outcome(&scenario) else {
             return error;
         };
-        if !is_curable {
-            return error;
-        }
         let cures = search.cures(&scenario, &obstacle);
         let cures = Vec::from_iter(cures.iter().map(describe));
         error.with_advice(match &cures[..] {
