@@ -8,6 +8,7 @@ use twinfer_sim::{CostModel, OperationTiming};
 
 use crate::error::{Error, Result};
 use crate::input::{CsvRow, CsvTable};
+use crate::metrics::percentile;
 use crate::scenario::Scenario;
 
 // The names that each column may have, the usual one first.
@@ -126,7 +127,7 @@ pub(super) fn warn_if_far_off(timings: &[OperationTiming], shard: &Shard, scenar
     let ratio = |timing: &OperationTiming| timing.micros / cost.operation_micros(&timing.operation);
     let mut ratios = Vec::from_iter(timings.iter().map(ratio));
     ratios.sort_by(f64::total_cmp);
-    let median = ratios[ratios.len() / 2];
+    let median = percentile(&ratios, 0.5);
     if median.max(median.recip()) > MAX_LIKELY_RATIO {
         tracing::warn!(
             "the times are {median:.3} times the profile's; check their unit, and that each is of one layer on one GPU"
