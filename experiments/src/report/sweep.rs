@@ -181,17 +181,12 @@ fn name_winner(
 }
 
 fn describe_points(sweep: &SweepResult, labeller: &Labeller) -> Vec<Block> {
-    let tables = match sweep.aim {
+    let of_points = match sweep.aim {
         Aim::Speedups => return speedups::describe_gains(sweep),
-        Aim::FewestGpus => [
-            sizing::table(sweep, labeller),
-            classes_table(sweep, labeller),
-        ],
-        Aim::Grid | Aim::MostLoad => [
-            points_table(sweep, labeller),
-            classes_table(sweep, labeller),
-        ],
+        Aim::FewestGpus => sizing::table(sweep, labeller),
+        Aim::Grid | Aim::MostLoad => points_table(sweep, labeller),
     };
+    let tables = [of_points, classes_table(sweep, labeller)];
     let mut blocks = vec![Block::Heading("Points")];
     blocks.extend(tables.into_iter().flatten().map(Block::Table));
     blocks
