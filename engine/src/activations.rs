@@ -21,8 +21,8 @@ pub(crate) struct Activations {
     pub(crate) logits: View,
     /// The cosines and sines by which each row's queries and keys turn.
     pub(crate) angles: View,
-    /// The rows from which the MTP head drafts.
-    pub(crate) drafted: Column,
+    /// The rows that get logits after the trunk's pass: those that the MTP head drafts from, or those of a scored prompt.
+    pub(crate) selected_rows: Column,
     /// The best token of each row of logits.
     pub(crate) best: Buffer,
     /// A token 0 for each row.
@@ -59,7 +59,7 @@ impl Activations {
             update: View::new(slots[&Slot::Update], dtype, hidden),
             logits: View::new(slots[&Slot::Logits], Dtype::F32, shard.model.vocab),
             angles: float_rows(backend, rows, shard.attention.rotary.dims)?,
-            drafted: Column {
+            selected_rows: Column {
                 buffer: backend.alloc(one_token_each)?,
                 offset: 0,
                 stride: 1,

@@ -13,6 +13,7 @@ use twinfer_scheduler::{
 };
 
 use crate::error::{EngineError, Result};
+use crate::logprobs::Logprobs;
 use crate::open_copies::OpenCopy;
 use crate::open_transfers::CacheTransfer;
 use crate::play::play_arrivals;
@@ -33,6 +34,9 @@ pub struct Engine {
     pub(crate) started: Instant,
     /// The requests that have not been reported as ended.
     requests: FxHashMap<RequestId, Arc<Submission>>,
+    num_submitted: u64,
+    /// What has been found of each prompt that is scored. It waits here for the request's first token.
+    prompt_logprobs: FxHashMap<RequestId, Vec<Logprobs>>,
     pub(crate) transfers: FxHashMap<RequestId, CacheTransfer>,
     vocab_size: usize,
     /// The vision tower, if every worker has loaded it.
@@ -97,6 +101,8 @@ impl Engine {
             waker: Waker::new(move || _ = sender.send(EngineMessage::Wake)),
             started: Instant::now(),
             requests: FxHashMap::default(),
+            num_submitted: 0,
+            prompt_logprobs: FxHashMap::default(),
             transfers: FxHashMap::default(),
             vocab_size,
             tower,
@@ -157,11 +163,22 @@ impl Engine {
         }
     }
 
-    fn open(&mut self, request: Submission) -> Arc<Submission> {
+    fn open(&mut self, mut request: Submission) -> Arc<Submission> {
+        request.serial = self.num_submitted;
+        self.num_submitted += 1;
+        if request.prompt_logprobs.is_some() {
+            self.prompt_logprobs.insert(request.id, Vec::new());
+        }
         let request = Arc::new(request);
         let previous = self.requests.insert(request.id, request.clone());
         assert!(previous.is_none(), "a request's id is used once");
         request
+    }
+
+    /// A request may have ended while its step ran, and a new one may have its id.
+    fn is_open(&self, request: &Submission) -> bool {
+        let open = self.requests.get(&request.id);
+        open.is_some_and(|open| open.serial == request.serial)
     }
 
     /// Whether every scheduler would refuse a prompt this long.
@@ -333,11 +350,16 @@ impl Engine {
             self.graphs.replays += 1;
         }
 
-        for (request, failure) in &step.output.failures {
-            // The request may have ended while the step ran, and a new one may have its id.
-            let open = self.requests.get(&request.id);
-            if open.is_some_and(|open| Arc::ptr_eq(open, request)) {
-                self.cluster.abort(now, request.id, Some(failure.reason()));
+        for (request, reason) in &step.output.failures {
+            if self.is_open(request) {
+                self.cluster.abort(now, request.id, Some(reason));
+            }
+        }
+        for chunk in step.output.scored_chunks {
+            if self.is_open(&chunk.request)
+                && let Some(so_far) = self.prompt_logprobs.get_mut(&chunk.request.id)
+            {
+                chunk.add_to(so_far);
             }
         }
         let mut tokens = step.output.tokens;
@@ -346,8 +368,11 @@ impl Engine {
                 observer.tokens(emitted);
                 keep_emitted(&mut tokens, emitted);
             });
-        for token in &tokens {
+        for token in &mut tokens {
             self.transcript.add_answer(token.request, &[token.id]);
+            if let Some(logprobs) = self.prompt_logprobs.remove(&token.request) {
+                token.prompt_logprobs = logprobs;
+            }
         }
         tokens
     }
@@ -374,6 +399,7 @@ impl Engine {
                 } => self.start_transfer(id, sender, receiver, tokens),
                 Event::Ended(record) => {
                     self.requests.remove(&record.id);
+                    self.prompt_logprobs.remove(&record.id);
                     self.transfers.remove(&record.id);
                     self.transcript.finish(record.id);
                     observer.ended(&record);

@@ -39,7 +39,18 @@ impl Pass<'_> {
 
     /// The calls of the MTP head, with logits for `samples` rows.
     pub(crate) fn drafter(self, hidden: Hidden, samples: usize) -> Vec<Call> {
-        CallList::new(self, self.buffers.drafted, hidden).of(&self.weights.drafter, samples)
+        CallList::new(self, self.buffers.selected_rows, hidden).of(&self.weights.drafter, samples)
+    }
+
+    /// The calls of the trunk's last block alone, with logits for `samples` rows of the trunk's hidden states.
+    pub(crate) fn output_head(self, samples: usize) -> Vec<Call> {
+        let head = self
+            .weights
+            .trunk
+            .last()
+            .expect("a trunk ends with its head");
+        let calls = CallList::new(self, self.buffers.selected_rows, Hidden::Trunk);
+        calls.of(std::slice::from_ref(head), samples)
     }
 }
 

@@ -13,6 +13,8 @@ static SECRET_KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
 /// Goes before a picture's hash. No token has this value, so no run of tokens can pass for a picture.
 const PICTURE_MARK: u64 = u64::MAX;
+/// The same for a salt.
+const SALT_MARK: u64 = u64::MAX - 1;
 
 pub(crate) fn keyed_hash(content: impl Hash) -> BlockHash {
     BlockHash(SECRET_KEY.hash_one(content))
@@ -56,6 +58,12 @@ impl PrefixHasher {
     pub(crate) fn push_picture(&mut self, hash: BlockHash) {
         self.0.write_u64(PICTURE_MARK);
         self.0.write_u64(hash.0);
+    }
+
+    /// Sets the sequence apart from all that have another salt, or none.
+    pub(crate) fn push_salt(&mut self, salt: impl Hash) {
+        self.0.write_u64(SALT_MARK);
+        self.0.write_u64(keyed_hash(salt).0);
     }
 
     /// The hash of everything so far.

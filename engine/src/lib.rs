@@ -12,6 +12,8 @@
 //! | `rank.rs`, `request_state.rs` | A rank's | Fill in the token ids, and sample |
 //! | `runner.rs`, `forward.rs` | A rank's | Write the input, and run the model's calls or replay their graph |
 //! | `logit_exchange.rs` | A rank's | Finds the best token among the logits of all ranks |
+//! | `logit_processor.rs`, `sampling.rs` | A rank's | Apply a request's biases, penalties and grammar, and draw a token |
+//! | `logprobs.rs`, `prompt_logprobs.rs` | A rank's | Give the log probabilities of tokens, where they are wanted |
 //! | `non_finite.rs` | A rank's | Says how NaN among the logits is found, which fails the request |
 //! | `drafter.rs` | A rank's | Proposes the drafts that the next step verifies |
 //!
@@ -29,15 +31,19 @@ mod drafter;
 mod engine;
 mod error;
 mod forward;
+mod grammar;
 mod hashing;
 mod loader;
 mod logit_exchange;
+mod logit_processor;
+mod logprobs;
 mod non_finite;
 mod open_copies;
 mod open_transfers;
 mod pages;
 mod play;
 mod pool;
+mod prompt_logprobs;
 mod rank;
 mod rank_copies;
 mod rank_threads;
@@ -60,7 +66,9 @@ pub use calibrate::Calibration;
 pub use collective::connect;
 pub use engine::Engine;
 pub use error::EngineError;
+pub use grammar::{Grammar, GrammarError};
 pub use loader::WeightSource;
+pub use logprobs::{Logprobs, TokenLogprob};
 pub use non_finite::is_model_failure;
 pub use play::{RequestSource, play, play_arrivals};
 pub use request::{Picture, Submission, Token};

@@ -13,7 +13,9 @@ use twinfer_scheduler::{BlockHash, BlockId, Chunk, Outcome, RequestId, Sampled};
 use crate::drafter::propose_drafts;
 use crate::error::Result;
 use crate::hashing::HashSpacing;
+use crate::logprobs::Logprobs;
 use crate::non_finite::NonFinite;
+use crate::prompt_logprobs::score_prompts;
 use crate::request::{Submission, Token};
 use crate::request_state::{BatchedRequest, CachedRequestState, RequestStates};
 use crate::runner::{PictureRows, Runner};
@@ -63,6 +65,7 @@ impl RankExecutor {
         let replayed_graph = self.runner.launch(input)?;
         let mut outcome = Outcome::default();
         let mut tokens = self.sample(&batch, &mut outcome)?;
+        let scored_chunks = score_prompts(&mut self.runner, &mut self.requests, &batch)?;
         if self.runner.config.num_speculative_tokens > 0 {
             self.save_boundary_states(step, &batch, &outcome)?;
             propose_drafts(&mut self.runner, &mut self.requests, batch, &mut tokens)?;
@@ -70,20 +73,21 @@ impl RankExecutor {
         Ok(ModelRunnerOutput {
             outcome,
             tokens: tokens.into_iter().flatten().collect(),
+            scored_chunks,
             failures: self.failures(step),
             replayed_graph,
         })
     }
 
-    fn failures(&self, step: &SchedulerOutput) -> Vec<(Arc<Submission>, NonFinite)> {
-        let states = step.requests.iter().map(|each| self.requests.get(each.id));
-        states
-            .filter_map(|state| {
-                state
-                    .failure
-                    .map(|failure| (state.request.clone(), failure))
-            })
-            .collect()
+    fn failures(&self, step: &SchedulerOutput) -> Vec<(Arc<Submission>, String)> {
+        let mut failures = Vec::new();
+        for scheduled in &step.requests {
+            let state = self.requests.get(scheduled.id);
+            if let Some(reason) = &state.failure {
+                failures.push((state.request.clone(), reason.clone()));
+            }
+        }
+        failures
     }
 
     /// The step's requests with their tokens. Decodes come first, as backends need.
@@ -194,21 +198,20 @@ impl RankExecutor {
     fn pick_token(&mut self, id: RequestId, row: usize, best: Option<u32>) -> Result<Token> {
         let state = self.requests.get_mut(id);
         let mut token = Token::new(id, state.token_or_fail(best, NonFinite::Model));
-        let sampling = state.request.sampling;
-        let wants_logits = state.request.wants_logits;
-        if sampling.is_greedy() && !wants_logits && self.is_output_head_sound {
+        if !state.needs_logits() && self.is_output_head_sound {
             return Ok(token);
         }
         let logits = self.runner.logits(row)?;
         if !logits.iter().all(|logit| logit.is_finite()) {
-            state.failure.get_or_insert(NonFinite::Model);
+            state.fail(NonFinite::Model.reason());
             return Ok(token);
         }
         self.is_output_head_sound = true;
-        if !sampling.is_greedy() {
-            token.id = sampling.draw(&logits, token.id, &mut state.rng);
+        token.id = state.pick(&logits, token.id);
+        if let Some(num_top) = state.request.logprobs {
+            token.logprobs = Some(Logprobs::new(&logits, token.id, num_top));
         }
-        if wants_logits {
+        if state.request.wants_logits {
             token.logits = Some(logits);
         }
         Ok(token)

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use twinfer_model::Vision;
 use twinfer_scheduler::{BlockHash, Config, Image, Nanos, NewRequest, RequestId, RequestSlo, Turn};
 
+use crate::grammar::Grammar;
 use crate::hashing::{HashSpacing, PrefixHasher, keyed_hash};
+use crate::logprobs::Logprobs;
 use crate::sampling::Sampling;
 
 /// A still image, or the frames of a video that share patches.
@@ -135,6 +137,20 @@ pub struct Submission {
     pub predicted_output_len: Option<u32>,
     /// It is cancelled this long after its arrival.
     pub timeout: Option<Nanos>,
+    /// No stop token is picked until this many tokens have been generated.
+    pub min_tokens: u32,
+    /// Tokens, each with what is added to its logit.
+    pub logit_bias: Vec<(u32, f32)>,
+    /// What the output must be a sentence of. The request ends when that is complete.
+    pub grammar: Option<Arc<dyn Grammar>>,
+    /// Each [`Token`] comes with its log probability, and those of this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+    /// The same for the prompt's tokens. They need the whole prompt computed, so it shares no blocks with any other.
+    pub prompt_logprobs: Option<usize>,
+    /// The request shares cached blocks only with those that have the same salt.
+    pub cache_salt: Option<Arc<str>>,
+    /// How many requests the engine took before it. Unlike an id, this is never used again.
+    pub(crate) serial: u64,
 }
 
 impl Submission {
@@ -157,6 +173,13 @@ impl Submission {
             slo: None,
             predicted_output_len: None,
             timeout: None,
+            min_tokens: 0,
+            logit_bias: Vec::new(),
+            grammar: None,
+            logprobs: None,
+            prompt_logprobs: None,
+            cache_salt: None,
+            serial: 0,
         }
     }
 
@@ -206,6 +229,12 @@ impl Submission {
     /// The hasher after the prompt's last token. `visit` sees it after each token, with the number of tokens so far.
     pub(crate) fn hash_prompt(&self, mut visit: impl FnMut(usize, &PrefixHasher)) -> PrefixHasher {
         let mut hasher = PrefixHasher::new();
+        if let Some(salt) = &self.cache_salt {
+            hasher.push_salt(salt);
+        }
+        if self.prompt_logprobs.is_some() {
+            hasher.push_salt((self.id, self.serial));
+        }
         let mut images = self.images().peekable();
         for (position, &token) in self.prompt.iter().enumerate() {
             // All pictures have the same placeholders, so a picture's own hash must go in too.
@@ -239,7 +268,8 @@ impl Submission {
 
     /// Why a model with this vocabulary cannot serve the request, if it cannot.
     pub fn problem(&self, vocab: usize) -> Option<String> {
-        let mut tokens = self.prompt.iter().chain(&self.prediction);
+        let biased = self.logit_bias.iter().map(|(token, _)| token);
+        let mut tokens = self.prompt.iter().chain(&self.prediction).chain(biased);
         if let Some(token) = tokens.find(|&&token| token as usize >= vocab) {
             let last = vocab - 1;
             return Some(format!(
@@ -248,6 +278,9 @@ impl Submission {
         }
         if !self.pictures_are_in_place() {
             return Some("the pictures overlap, are empty, or pass the end of the prompt".into());
+        }
+        if !self.logit_bias.iter().all(|(_, bias)| bias.is_finite()) {
+            return Some("a logit bias is not finite".into());
         }
         self.sampling.problem().map(String::from)
     }
@@ -276,6 +309,10 @@ pub struct Token {
     pub logits: Option<Vec<f32>>,
     /// With them, for the last token of a step, the logits of the MTP head's first draft.
     pub draft_logits: Option<Vec<f32>>,
+    /// How likely the token was, if that was asked for.
+    pub logprobs: Option<Logprobs>,
+    /// With a request's first token, the same for each token of its prompt from the second on.
+    pub prompt_logprobs: Vec<Logprobs>,
 }
 
 impl Token {
@@ -286,6 +323,8 @@ impl Token {
             id,
             logits: None,
             draft_logits: None,
+            logprobs: None,
+            prompt_logprobs: Vec::new(),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! What a rank remembers of its requests between steps, and the model's input that is made from that.
 
+use std::borrow::Cow;
+use std::fmt::Display;
 use std::sync::Arc;
 
 use rand::SeedableRng;
@@ -8,7 +10,9 @@ use rustc_hash::FxHashMap;
 use twinfer_model::backend::Segment;
 use twinfer_scheduler::{RequestId, Role};
 
+use crate::grammar::GrammarError;
 use crate::hashing::PrefixHasher;
+use crate::logit_processor::LogitProcessor;
 use crate::non_finite::NonFinite;
 use crate::request::Submission;
 use crate::runner::ModelInput;
@@ -22,13 +26,14 @@ pub(crate) struct CachedRequestState {
     pub(crate) tokens: Vec<u32>,
     /// Has hashed all of `tokens`.
     pub(crate) hasher: PrefixHasher,
-    pub(crate) rng: Pcg64Mcg,
+    rng: Pcg64Mcg,
+    processor: LogitProcessor,
     /// The guesses at what follows `tokens`, which the next step verifies.
     pub(crate) drafts: Vec<u32>,
     /// Where the GDN state is if the last step accepted drafts. The scheduler names the state before the drafts.
     pub(crate) state_after_drafts: Option<Vec<u32>>,
     /// Why the engine must end the request. Until it does, the request goes on with a stand-in for each bad token.
-    pub(crate) failure: Option<NonFinite>,
+    pub(crate) failure: Option<String>,
 }
 
 impl CachedRequestState {
@@ -37,6 +42,7 @@ impl CachedRequestState {
             tokens: request.prompt.clone(),
             hasher: request.hash_prompt(|_, _| ()),
             rng: Pcg64Mcg::seed_from_u64(request.sampling.seed),
+            processor: LogitProcessor::new(&request),
             drafts: Vec::new(),
             state_after_drafts: None,
             failure: None,
@@ -48,18 +54,62 @@ impl CachedRequestState {
         self.tokens.len() - self.request.prompt.len()
     }
 
+    /// The first reason is the one that is reported.
+    pub(crate) fn fail(&mut self, reason: impl Display) {
+        self.failure.get_or_insert_with(|| reason.to_string());
+    }
+
     /// `token`, or a stand-in if `pass` gave none, which fails the request.
     pub(crate) fn token_or_fail(&mut self, token: Option<u32>, pass: NonFinite) -> u32 {
         if token.is_none() {
-            self.failure.get_or_insert(pass);
+            self.fail(pass.reason());
         }
         token.unwrap_or_default()
+    }
+
+    /// Whether the next token takes more than the best one, which the device finds by itself.
+    pub(crate) fn needs_logits(&self) -> bool {
+        let request = &self.request;
+        !request.sampling.is_greedy()
+            || request.wants_logits
+            || request.logprobs.is_some()
+            || self.processor.has_effect(request)
+    }
+
+    /// Picks the next token. `best` has the largest of the model's `logits`.
+    pub(crate) fn pick(&mut self, logits: &[f32], mut best: u32) -> u32 {
+        let mut logits = Cow::Borrowed(logits);
+        if self.processor.has_effect(&self.request) {
+            match self.processor.apply(&self.request, logits.to_mut()) {
+                Ok(token) => best = token,
+                Err(error) => {
+                    self.fail_by_grammar(&error);
+                    return best;
+                }
+            }
+        }
+        let sampling = self.request.sampling;
+        if sampling.is_greedy() {
+            return best;
+        }
+        sampling.draw(&logits, best, &mut self.rng)
+    }
+
+    fn fail_by_grammar(&mut self, error: &GrammarError) {
+        self.fail(format_args!(
+            "the answer cannot be held to its format: {error}"
+        ));
     }
 
     /// Adds a sampled token, and says whether it ends the request.
     pub(crate) fn append(&mut self, token: u32) -> bool {
         self.tokens.push(token);
         self.hasher.push_token(token);
+        match self.processor.accept(&self.request, token) {
+            Ok(true) => return true,
+            Ok(false) => {}
+            Err(error) => self.fail_by_grammar(&error),
+        }
         self.request.stop_tokens.contains(&token)
             || self.request.stop_after == Some(self.num_output_tokens() as u32)
     }

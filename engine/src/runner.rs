@@ -123,8 +123,12 @@ pub struct Runner {
     pub(crate) tables: Tables,
     /// `None` where one rank has all logits.
     pub(crate) exchange: Option<LogitExchange>,
+    /// The most rows that have logits at once.
+    pub(crate) max_logit_rows: usize,
     /// The latest pass's rows of logits, while each rank has only its part of them.
     ungathered_rows: Option<usize>,
+    /// The step whose input was written last.
+    latest_step: Option<StepParts>,
     /// Whether the backend's memory is the host's, so that a read costs next to nothing.
     is_on_host: bool,
     weights: RankWeights,
@@ -210,7 +214,9 @@ impl Runner {
             },
             tables,
             exchange,
+            max_logit_rows: limits.logit_rows,
             ungathered_rows: None,
+            latest_step: None,
             weights,
             buffers,
             rope,
@@ -324,7 +330,9 @@ impl Runner {
         let angles = self.rope.angles(&input.positions);
         self.backend
             .write(self.buffers.angles.buffer, bytemuck::cast_slice(&angles))?;
-        Ok(self.tables.write(&mut *self.backend, &input.segments)?)
+        let step = self.tables.write(&mut *self.backend, &input.segments)?;
+        self.latest_step = Some(step);
+        Ok(step)
     }
 
     pub(crate) fn pass<'a>(&'a self, step: &'a StepParts) -> Pass<'a> {
@@ -345,11 +353,26 @@ impl Runner {
         selected: &[u32],
     ) -> Result<Vec<Option<u32>>> {
         let step = self.write_input(input)?;
-        self.backend
-            .write(self.buffers.drafted.buffer, bytemuck::cast_slice(selected))?;
+        self.backend.write(
+            self.buffers.selected_rows.buffer,
+            bytemuck::cast_slice(selected),
+        )?;
         let calls = self.pass(&step).drafter(hidden, selected.len());
         self.backend.run(&calls)?;
         self.best_tokens(selected.len())
+    }
+
+    /// Replaces the trunk's [logits](Self::logits) with those of other `rows` of the same step.
+    pub(crate) fn run_output_head(&mut self, rows: &[u32]) -> Result<()> {
+        self.backend.write(
+            self.buffers.selected_rows.buffer,
+            bytemuck::cast_slice(rows),
+        )?;
+        let step = self.latest_step.expect("the trunk has run");
+        let calls = self.pass(&step).output_head(rows.len());
+        self.backend.run(&calls)?;
+        self.ungathered_rows = Some(rows.len());
+        Ok(())
     }
 
     /// A picture's embeddings, in the format of activations.

@@ -4,6 +4,9 @@ use std::cmp::Ordering;
 
 use rand::{Rng, RngExt};
 
+/// OpenAI's bound on the presence and frequency penalties, on either side of 0.
+const MAX_PENALTY: f32 = 2.0;
+
 /// How a request picks its tokens. The default is greedy.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
@@ -16,6 +19,14 @@ pub struct Sampling {
     pub top_p: f32,
     /// The request's own random stream, so that other requests have no effect on it.
     pub seed: u64,
+    /// Before `top_k`, drops the tokens that have less than this share of the best one's probability.
+    pub min_p: f32,
+    /// Divides the positive logits of tokens that the prompt or the output has, and multiplies the negative ones.
+    pub repetition_penalty: f32,
+    /// Is taken from the logit of each token that the output has.
+    pub presence_penalty: f32,
+    /// Is taken from a token's logit for each time that the output has it.
+    pub frequency_penalty: f32,
 }
 
 impl Default for Sampling {
@@ -25,6 +36,10 @@ impl Default for Sampling {
             top_k: 0,
             top_p: 1.0,
             seed: 0,
+            min_p: 0.0,
+            repetition_penalty: 1.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
         }
     }
 }
@@ -45,7 +60,39 @@ impl Sampling {
         if !(self.top_p > 0.0 && self.top_p <= 1.0) {
             return Some("top_p must be above 0 and at most 1");
         }
+        if !(0.0..=1.0).contains(&self.min_p) {
+            return Some("min_p must be from 0 to 1");
+        }
+        if !(self.repetition_penalty > 0.0 && self.repetition_penalty.is_finite()) {
+            return Some("repetition_penalty must be above 0");
+        }
+        let penalties = -MAX_PENALTY..=MAX_PENALTY;
+        if !penalties.contains(&self.presence_penalty) {
+            return Some("presence_penalty must be from -2 to 2");
+        }
+        if !penalties.contains(&self.frequency_penalty) {
+            return Some("frequency_penalty must be from -2 to 2");
+        }
         None
+    }
+
+    pub(crate) fn has_penalties(&self) -> bool {
+        self.repetition_penalty != 1.0
+            || self.presence_penalty != 0.0
+            || self.frequency_penalty != 0.0
+    }
+
+    /// The logit of a token that the output has `count` times. With a count of 0, only the prompt has the token.
+    pub(crate) fn penalize(&self, logit: f32, count: u32) -> f32 {
+        let scaled = if logit > 0.0 {
+            logit / self.repetition_penalty
+        } else {
+            logit * self.repetition_penalty
+        };
+        if count == 0 {
+            return scaled;
+        }
+        scaled - self.frequency_penalty * count as f32 - self.presence_penalty
     }
 
     pub(crate) fn is_greedy(&self) -> bool {
@@ -55,6 +102,9 @@ impl Sampling {
     /// `best` is the token with the largest logit.
     pub(crate) fn draw(&self, logits: &[f32], best: u32, rng: &mut impl Rng) -> u32 {
         let mut kept = self.weigh(logits, logits[best as usize]);
+        if self.min_p > 0.0 {
+            kept.retain(|token| token.weight >= self.min_p.into());
+        }
         let has_top_k = (1..kept.len()).contains(&self.top_k);
         if has_top_k {
             kept.select_nth_unstable_by(self.top_k, likeliest_first);
@@ -104,14 +154,20 @@ mod tests {
     use super::*;
 
     #[track_caller]
-    fn assert_drawn_in_proportion(temperature: f32, top_k: usize, top_p: f32, weights: [f64; 4]) {
+    fn assert_drawn_in_proportion(
+        temperature: f32,
+        top_k: usize,
+        [top_p, min_p]: [f32; 2],
+        weights: [f64; 4],
+    ) {
         const DRAWS: u32 = 20_000;
         let logits = [0.1f32, 0.4, 0.2, 0.3].map(f32::ln);
         let sampling = Sampling {
             temperature,
             top_k,
             top_p,
-            seed: 0,
+            min_p,
+            ..Sampling::default()
         };
         let mut rng = rand_pcg::Pcg64Mcg::seed_from_u64(1);
         let mut counts = [0; 4];
@@ -128,10 +184,12 @@ mod tests {
 
     #[test]
     fn tokens_are_drawn_in_proportion_among_those_that_are_kept() {
-        assert_drawn_in_proportion(1.0, 0, 1.0, [1.0, 4.0, 2.0, 3.0]);
-        assert_drawn_in_proportion(0.5, 0, 1.0, [1.0, 16.0, 4.0, 9.0]);
-        assert_drawn_in_proportion(1.0, 2, 1.0, [0.0, 4.0, 0.0, 3.0]);
-        assert_drawn_in_proportion(1.0, 0, 0.75, [0.0, 4.0, 2.0, 3.0]);
-        assert_drawn_in_proportion(1.0, 3, 0.75, [0.0, 4.0, 0.0, 3.0]);
+        assert_drawn_in_proportion(1.0, 0, [1.0, 0.0], [1.0, 4.0, 2.0, 3.0]);
+        assert_drawn_in_proportion(0.5, 0, [1.0, 0.0], [1.0, 16.0, 4.0, 9.0]);
+        assert_drawn_in_proportion(1.0, 2, [1.0, 0.0], [0.0, 4.0, 0.0, 3.0]);
+        assert_drawn_in_proportion(1.0, 0, [0.75, 0.0], [0.0, 4.0, 2.0, 3.0]);
+        assert_drawn_in_proportion(1.0, 3, [0.75, 0.0], [0.0, 4.0, 0.0, 3.0]);
+        assert_drawn_in_proportion(1.0, 0, [1.0, 0.4], [0.0, 4.0, 2.0, 3.0]);
+        assert_drawn_in_proportion(0.5, 0, [1.0, 0.4], [0.0, 16.0, 0.0, 9.0]);
     }
 }

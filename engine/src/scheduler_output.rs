@@ -5,7 +5,7 @@ use std::sync::Arc;
 use twinfer_model::backend::Segment;
 use twinfer_scheduler::{BlockHash, BlockId, Outcome, RequestId, Sequence, StateAccess};
 
-use crate::non_finite::NonFinite;
+use crate::prompt_logprobs::ScoredChunk;
 use crate::request::{Submission, Token};
 
 /// A step, copied out of the scheduler so that the ranks' threads can run it while the next one is planned.
@@ -20,8 +20,9 @@ pub(crate) struct ModelRunnerOutput {
     pub(crate) outcome: Outcome,
     /// The sampled tokens, in the order of the scheduled requests.
     pub(crate) tokens: Vec<Token>,
+    pub(crate) scored_chunks: Vec<ScoredChunk>,
     /// The requests whose tokens mean nothing, and why.
-    pub(crate) failures: Vec<(Arc<Submission>, NonFinite)>,
+    pub(crate) failures: Vec<(Arc<Submission>, String)>,
     pub(crate) replayed_graph: bool,
 }
 

@@ -9,6 +9,7 @@ mod dry_run;
 mod non_finite;
 mod ranks;
 mod requests;
+mod sampling;
 mod spy;
 
 use std::collections::BTreeMap;
