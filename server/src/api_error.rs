@@ -10,6 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::media::MediaError;
+use crate::request::Context;
 use crate::tokenizer::TokenizerError;
 
 /// An error may quote the body, and waits in memory until its client reads it.
@@ -34,6 +35,11 @@ impl ApiError {
 
     pub(crate) fn bad_request(message: impl Display) -> Self {
         Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    /// A bad request, whose message begins with the parameter that is at fault.
+    pub(crate) fn of_param(param: &str, problem: impl Display) -> Self {
+        Self::bad_request(format_args!("{param}: {problem}")).for_param(param)
     }
 
     pub(crate) fn timed_out() -> Self {
@@ -87,7 +93,10 @@ impl From<TokenizerError> for ApiError {
 
 impl From<MediaError> for ApiError {
     fn from(error: MediaError) -> Self {
-        Self::caused_by(&error)
+        match error {
+            MediaError::PromptTooLong(context) => Context(context).exceeded(error),
+            _ => Self::caused_by(&error),
+        }
     }
 }
 
@@ -97,14 +106,12 @@ impl IntoResponse for ApiError {
     }
 }
 
-/// Reads the value of the parameter `name`, which is empty for the whole body. An error names the key at fault.
+/// Reads the value of the parameter `name`. An error names the key at fault.
 pub(crate) fn parse_param<T: DeserializeOwned>(name: &str, value: Value) -> Result<T, ApiError> {
     serde_path_to_error::deserialize(value).map_err(|error| {
         let cause = error.inner().to_string();
         let cause = cause.lines().next().unwrap_or_default();
-        match format!("{name}.{}", error.path()).trim_matches('.') {
-            "" => ApiError::bad_request(cause),
-            key => ApiError::bad_request(format!("{key}: {cause}")),
-        }
+        let key = format!("{name}.{}", error.path());
+        ApiError::bad_request(format_args!("{}: {cause}", key.trim_matches('.'))).for_param(name)
     })
 }

@@ -2,13 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::sync::mpsc::Receiver;
-use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 use twinfer_engine::{RequestSource, Token, Twin, is_model_failure};
 use twinfer_scheduler::{Emitted, Ending, Nanos, Observer, RequestId, RequestRecord};
 
-use crate::handle::{FinishReason, GenerationRequest, OutputSender, TwinCommand};
+use crate::handle::{ChoiceRequest, FinishReason, TwinCommand};
 use crate::metrics::ServerMetrics;
 use crate::model::ServedModel;
 use crate::output::OutputProcessor;
@@ -53,13 +52,7 @@ impl<'a> Dispatcher<'a> {
         self.num_ended
     }
 
-    fn submit(
-        &mut self,
-        twin: &mut dyn Twin,
-        request: GenerationRequest,
-        received: Instant,
-        client: OutputSender,
-    ) {
+    fn submit(&mut self, twin: &mut dyn Twin, request: ChoiceRequest) {
         let mut submission = request.submission;
         tracing::debug!(
             id = submission.id.0,
@@ -67,16 +60,16 @@ impl<'a> Dispatcher<'a> {
             max_tokens = submission.max_tokens,
             "request received"
         );
-        submission.arrival = twin.now() - received.elapsed().into();
+        submission.arrival = twin.now() - request.received.elapsed().into();
         let deadline = request.timeout.map(|timeout| submission.arrival + timeout);
         if let Some(deadline) = deadline {
             self.deadlines.insert((deadline, submission.id));
         }
         let processor = OutputProcessor::new(
             self.model,
-            client,
-            submission.stop_tokens.clone(),
-            request.stop_strings,
+            request.client,
+            &submission,
+            request.text,
             deadline,
         );
         self.requests.insert(submission.id, processor);
@@ -141,11 +134,11 @@ impl RequestSource for Dispatcher<'_> {
     fn send_due(&mut self, twin: &mut dyn Twin) {
         while let Ok(command) = self.commands.try_recv() {
             match command {
-                TwinCommand::Submit {
-                    request,
-                    received,
-                    client,
-                } => self.submit(twin, *request, received, client),
+                TwinCommand::Submit(choices) => {
+                    for choice in choices {
+                        self.submit(twin, choice);
+                    }
+                }
                 TwinCommand::Cancel(id) => twin.cancel(id),
                 TwinCommand::Quit => self.has_quit = true,
             }
@@ -159,17 +152,19 @@ impl RequestSource for Dispatcher<'_> {
 
     fn receive(&mut self, tokens: Vec<Token>, twin: &mut dyn Twin) {
         self.metrics.set_load(twin.cluster_state());
-        for token in &tokens {
-            let hit_stop_string = self.request(token.request).push(token.id);
+        let ids: Vec<RequestId> = tokens.iter().map(|token| token.request).collect();
+        for token in tokens {
+            let id = token.request;
+            let hit_stop_string = self.request(id).push(token);
             if hit_stop_string {
-                twin.cancel(token.request);
+                twin.cancel(id);
             }
         }
         for record in std::mem::take(&mut self.just_ended) {
             self.finish(&record);
         }
-        for token in &tokens {
-            if let Some(request) = self.requests.get_mut(&token.request) {
+        for id in &ids {
+            if let Some(request) = self.requests.get_mut(id) {
                 request.flush();
             }
         }

@@ -1,24 +1,46 @@
 //! The channels between the HTTP thread and the twin's: submit, cancel and stream. Sending never waits.
+//!
+//! Each choice of a response is a request of its own to the twin.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Instant;
 
 use axum::http::StatusCode;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use twinfer_engine::{Submission, Waker};
+use twinfer_engine::{Logprobs, Submission, Waker};
 use twinfer_scheduler::{Nanos, RequestId};
 
 use crate::api_error::ApiError;
 use crate::budget::Reservation;
+use crate::output::TextOptions;
 
-/// What to generate: the twin's request, and the conditions that the server itself watches.
+/// What to generate: the twin's requests, and the conditions that the server itself watches.
 pub(crate) struct GenerationRequest {
-    pub(crate) submission: Submission,
-    pub(crate) stop_strings: Vec<String>,
+    /// One for each prompt.
+    pub(crate) submissions: Vec<Submission>,
+    pub(crate) choices_per_prompt: usize,
+    pub(crate) text: TextOptions,
     pub(crate) timeout: Option<Nanos>,
-    /// The memory of the submission's pictures, which the twin keeps until the request has ended.
+    /// The memory of the submissions' pictures, which the twin keeps until the last choice has ended.
     pub(crate) pictures_memory: Option<Reservation>,
+}
+
+impl GenerationRequest {
+    pub(crate) fn num_choices(&self) -> usize {
+        self.submissions.len() * self.choices_per_prompt
+    }
+}
+
+/// One choice on its way to the twin.
+pub(crate) struct ChoiceRequest {
+    pub(crate) submission: Submission,
+    pub(crate) text: TextOptions,
+    pub(crate) timeout: Option<Nanos>,
+    pub(crate) received: Instant,
+    pub(crate) client: OutputSender,
 }
 
 /// What a request has generated since its previous output.
@@ -26,6 +48,10 @@ pub(crate) struct GenerationRequest {
 pub(crate) struct RequestOutput {
     pub(crate) text: String,
     pub(crate) token_ids: Vec<u32>,
+    /// One for each token, if they were asked for.
+    pub(crate) logprobs: Vec<Logprobs>,
+    /// Only the first output has these.
+    pub(crate) prompt_logprobs: Vec<Logprobs>,
     /// Only the last output has this.
     pub(crate) finished: Option<Finished>,
 }
@@ -34,8 +60,26 @@ impl RequestOutput {
     pub(crate) fn append(&mut self, later: Self) {
         self.text += &later.text;
         self.token_ids.extend(later.token_ids);
+        self.logprobs.extend(later.logprobs);
+        self.prompt_logprobs.extend(later.prompt_logprobs);
         self.finished = later.finished;
     }
+
+    /// Makes it the output of a request for no tokens.
+    pub(crate) fn drop_generated(&mut self) {
+        self.text.clear();
+        self.token_ids.clear();
+        self.logprobs.clear();
+        if let Some(finished) = &mut self.finished {
+            finished.reason = FinishReason::Length;
+        }
+    }
+}
+
+/// An output, and the place of its choice in the response.
+pub(crate) struct ChoiceOutput {
+    pub(crate) index: usize,
+    pub(crate) output: RequestOutput,
 }
 
 #[derive(Clone, Copy)]
@@ -60,64 +104,87 @@ impl FinishReason {
     }
 }
 
-/// The twin's end of one request's outputs.
+/// The twin's end of one choice's outputs.
 pub(crate) struct OutputSender {
-    channel: UnboundedSender<Result<RequestOutput, ApiError>>,
+    index: usize,
+    channel: UnboundedSender<Result<ChoiceOutput, ApiError>>,
     queue_slot: OwnedSemaphorePermit,
-    _pictures_memory: Option<Reservation>,
+    _pictures_memory: Option<Arc<Reservation>>,
 }
 
 impl OutputSender {
     /// A client that has hung up misses the output, and its cancellation is already on the way.
     pub(crate) fn send(&self, output: RequestOutput) {
-        let _ = self.channel.send(Ok(output));
+        let index = self.index;
+        let _ = self.channel.send(Ok(ChoiceOutput { index, output }));
     }
 
     pub(crate) fn finish(self, last: Result<RequestOutput, ApiError>) {
         // The slot is freed first, or the client's next request could find the queue still full.
         drop(self.queue_slot);
-        let _ = self.channel.send(last);
+        let index = self.index;
+        let _ = self
+            .channel
+            .send(last.map(|output| ChoiceOutput { index, output }));
     }
 }
 
-/// The client's end of one request's outputs. Dropping it early, as when the client hangs up, cancels the request.
+/// The client's end of the outputs of all choices. Dropping it, as when the client hangs up or one choice has failed,
+/// cancels those that are open.
 pub(crate) struct OutputStream {
-    id: RequestId,
-    channel: UnboundedReceiver<Result<RequestOutput, ApiError>>,
+    /// The others follow it.
+    first_id: RequestId,
+    is_open: Vec<bool>,
+    num_open: usize,
+    has_failed: bool,
+    channel: UnboundedReceiver<Result<ChoiceOutput, ApiError>>,
     twin: TwinHandle,
-    is_over: bool,
 }
 
 impl OutputStream {
-    /// Whether the last output, or an error, has been read.
-    pub(crate) fn is_over(&self) -> bool {
-        self.is_over
+    pub(crate) fn first_id(&self) -> RequestId {
+        self.first_id
     }
 
-    pub(crate) async fn next(&mut self) -> Result<RequestOutput, ApiError> {
-        let output = self.channel.recv().await.unwrap_or_else(|| {
+    pub(crate) fn num_choices(&self) -> usize {
+        self.is_open.len()
+    }
+
+    /// Whether the last output of every choice, or an error, has been read.
+    pub(crate) fn is_over(&self) -> bool {
+        self.num_open == 0 || self.has_failed
+    }
+
+    pub(crate) async fn next(&mut self) -> Result<ChoiceOutput, ApiError> {
+        let next = self.channel.recv().await.unwrap_or_else(|| {
             let status = StatusCode::SERVICE_UNAVAILABLE;
             Err(ApiError::new(status, "the engine has stopped"))
         });
-        self.is_over = !matches!(output, Ok(RequestOutput { finished: None, .. }));
-        output
+        match &next {
+            Ok(ChoiceOutput { index, output }) if output.finished.is_some() => {
+                self.is_open[*index] = false;
+                self.num_open -= 1;
+            }
+            Ok(_) => {}
+            Err(_) => self.has_failed = true,
+        }
+        next
     }
 }
 
 impl Drop for OutputStream {
     fn drop(&mut self) {
-        if !self.is_over {
-            self.twin.send(TwinCommand::Cancel(self.id));
+        for (id, &is_open) in (self.first_id.0..).zip(&self.is_open) {
+            if is_open {
+                self.twin.send(TwinCommand::Cancel(RequestId(id)));
+            }
         }
     }
 }
 
 pub(crate) enum TwinCommand {
-    Submit {
-        request: Box<GenerationRequest>,
-        received: Instant,
-        client: OutputSender,
-    },
+    /// A response's choices arrive together, so that they share a step and their prompt's blocks.
+    Submit(Vec<ChoiceRequest>),
     Cancel(RequestId),
     Quit,
 }
@@ -127,39 +194,64 @@ pub(crate) enum TwinCommand {
 pub(crate) struct TwinHandle {
     commands: Sender<TwinCommand>,
     waker: Waker,
+    next_id: Arc<AtomicU64>,
 }
 
 impl TwinHandle {
     /// Also returns the commands, for the twin's thread to carry out.
     pub(crate) fn new(waker: Waker) -> (Self, Receiver<TwinCommand>) {
         let (commands, receiver) = channel();
-        (Self { commands, waker }, receiver)
+        let handle = Self {
+            commands,
+            waker,
+            next_id: Arc::default(),
+        };
+        (handle, receiver)
     }
 
-    /// `queue_slot` is held until the request has ended.
+    /// `queue_slots` has a permit for each choice, which is held until that has ended.
     pub(crate) fn submit(
         &self,
-        mut request: GenerationRequest,
+        request: GenerationRequest,
         received: Instant,
-        queue_slot: OwnedSemaphorePermit,
+        mut queue_slots: OwnedSemaphorePermit,
     ) -> OutputStream {
-        let id = request.submission.id;
+        let num_choices = request.num_choices();
+        let first_id = self
+            .next_id
+            .fetch_add(num_choices as u64, Ordering::Relaxed);
         let (sender, receiver) = unbounded_channel();
-        let client = OutputSender {
-            channel: sender,
-            queue_slot,
-            _pictures_memory: request.pictures_memory.take(),
-        };
-        self.send(TwinCommand::Submit {
-            request: Box::new(request),
-            received,
-            client,
-        });
+        let pictures_memory = request.pictures_memory.map(Arc::new);
+        let mut choices = Vec::with_capacity(num_choices);
+        for of_prompt in request.submissions {
+            let copies = std::iter::repeat_n(of_prompt, request.choices_per_prompt);
+            for (nth, mut submission) in (0..).zip(copies) {
+                let index = choices.len();
+                submission.id = RequestId(first_id + index as u64);
+                submission.sampling.seed = submission.sampling.seed.wrapping_add(nth);
+                let client = OutputSender {
+                    index,
+                    channel: sender.clone(),
+                    queue_slot: queue_slots.split(1).expect("each choice has a slot"),
+                    _pictures_memory: pictures_memory.clone(),
+                };
+                choices.push(ChoiceRequest {
+                    submission,
+                    text: request.text.clone(),
+                    timeout: request.timeout,
+                    received,
+                    client,
+                });
+            }
+        }
+        self.send(TwinCommand::Submit(choices));
         OutputStream {
-            id,
+            first_id: RequestId(first_id),
+            is_open: vec![true; num_choices],
+            num_open: num_choices,
+            has_failed: false,
             channel: receiver,
             twin: self.clone(),
-            is_over: false,
         }
     }
 

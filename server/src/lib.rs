@@ -25,24 +25,26 @@
 //! | File | Thread | Job |
 //! |---|---|---|
 //! | `connections.rs` | HTTP | Accepts the connection, and closes it once it has gone quiet |
-//! | `routes.rs`, `body.rs` | HTTP | Check the key and the length of the queue, and read the body |
+//! | `routes.rs`, `queue.rs`, `body.rs` | HTTP | Check the key and the length of the queue, and read the body |
 //! | `prepare.rs`, `lane.rs` | HTTP | Hand the long steps to other threads, and end them if the client has gone |
-//! | `json.rs`, `request.rs`, `prompt.rs`, `chat.rs` | A lane's | Parse the body, and tokenize the prompt |
+//! | `request/`, `template/` | A lane's | Parse the body, render a chat, and tokenize the prompt |
+//! | `format/` | A lane's | Compiles the grammar of a structured answer or a forced tool call |
 //! | `images.rs`, `image_file.rs` | A lane's | Place the pictures in the prompt, and decode them |
 //! | `handle.rs` | Both | Carries requests and cancellations to the twin, and outputs back |
 //! | `dispatcher.rs`, `output.rs` | The twin's | Submit the request, and turn its tokens into text |
-//! | `response.rs` | HTTP | Writes the outputs as JSON, whole or as server-sent events |
+//! | `answer/` | HTTP | Splits a chat's text into reasoning, content and tool calls |
+//! | `response/` | HTTP | Writes the outputs as JSON, whole or as server-sent events |
 
+mod answer;
 mod api_error;
 mod body;
 mod budget;
-mod chat;
 mod connections;
 mod dispatcher;
+mod format;
 mod handle;
 mod image_file;
 mod images;
-mod json;
 mod lane;
 mod long_text;
 mod media;
@@ -50,15 +52,18 @@ mod metrics;
 mod model;
 mod output;
 mod prepare;
-mod prompt;
+mod queue;
 mod request;
 mod response;
 mod routes;
 mod server;
 mod stops;
+mod template;
 mod timeouts;
 mod tokenizer;
+mod tokenizer_files;
 mod trace;
+mod vocabulary;
 
 pub use images::ImageProcessor;
 pub use media::{Media, MediaError};

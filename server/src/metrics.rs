@@ -4,7 +4,7 @@ use prometheus::core::Collector;
 use prometheus::{
     Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
 };
-use twinfer_scheduler::{Cluster, Emitted, RequestRecord};
+use twinfer_scheduler::{Cluster, Config, Emitted, RequestRecord, Role};
 
 const MILLIS_PER_SEC: f64 = 1e3;
 /// A histogram's buckets end at 1, 2, 5, 10, 20, 50 and so on, over this many powers of ten.
@@ -27,6 +27,7 @@ impl ServerMetrics {
             model_name,
         };
         let mut configs = (0..cluster.workers()).map(|worker| cluster.scheduler(worker).config());
+        factory.register(cache_config_info(cluster)).set(1.0);
         Self {
             has_host_tier: configs.any(|config| config.offload_blocks > 0),
             load: LoadGauges::new(&factory),
@@ -104,6 +105,32 @@ impl ServerMetrics {
             .encode_to_string(&self.registry.gather())
             .expect("gathered metrics are valid")
     }
+}
+
+/// Its labels tell a router how many tokens the cache holds. Prefill workers keep none for long, and do not count.
+fn cache_config_info(cluster: &Cluster) -> prometheus::Result<Gauge> {
+    let configs = (0..cluster.workers()).map(|worker| cluster.scheduler(worker).config());
+    let decoding: Vec<&Config> = configs
+        .filter(|config| config.role != Role::Prefill)
+        .collect();
+    let num_blocks: u64 = decoding
+        .iter()
+        .map(|config| u64::from(config.num_blocks))
+        .sum();
+    let as_in_python = if decoding[0].enable_prefix_caching {
+        "True"
+    } else {
+        "False"
+    };
+    let opts = Opts::new(
+        "vllm:cache_config_info",
+        "The size and the settings of the KV cache.",
+    )
+    .const_label("engine", "0")
+    .const_label("block_size", decoding[0].block_size.to_string())
+    .const_label("num_gpu_blocks", num_blocks.to_string())
+    .const_label("enable_prefix_caching", as_in_python);
+    Gauge::with_opts(opts)
 }
 
 struct LoadGauges {

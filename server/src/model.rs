@@ -1,9 +1,14 @@
 //! What the server knows of the model that it serves.
 
+use std::sync::OnceLock;
+
 use twinfer_model::{EngineSettings, ModelSpec, Vision};
 
+use crate::answer::tags::TOKEN_TAGS;
+use crate::format::GrammarCompiler;
 use crate::images::ImageProcessor;
 use crate::tokenizer::Tokenizer;
+use crate::vocabulary::Vocabulary;
 
 /// A model as clients see it: its names, its limits, and how their text and images become tokens.
 pub struct ServedModel {
@@ -15,6 +20,11 @@ pub struct ServedModel {
     pub(crate) tokenizer: Tokenizer,
     pub(crate) image_processor: Option<ImageProcessor>,
     pub(crate) is_simulated: bool,
+    /// The tags that the tokenizer has as special tokens, and so would leave out of a text.
+    special_tags: Vec<(u32, &'static str)>,
+    /// These two take long to make, and wait for the first request that needs them.
+    vocabulary: OnceLock<Vocabulary>,
+    grammar_compiler: OnceLock<GrammarCompiler>,
 }
 
 impl ServedModel {
@@ -34,8 +44,11 @@ impl ServedModel {
             num_speculative_tokens: engine.num_speculative_tokens,
             stop_tokens: tokenizer.stop_tokens(spec),
             image_processor: tower.map(|tower| ImageProcessor::new(tower, engine, &tokenizer)),
+            special_tags: special_tags(&tokenizer),
             tokenizer,
             is_simulated: false,
+            vocabulary: OnceLock::new(),
+            grammar_compiler: OnceLock::new(),
         }
     }
 
@@ -46,4 +59,33 @@ impl ServedModel {
         self.tokenizer.estimate_what_is_missing();
         self
     }
+
+    pub(crate) fn special_tag(&self, token: u32) -> Option<&'static str> {
+        let found = self.special_tags.iter().find(|(id, _)| *id == token);
+        found.map(|(_, tag)| *tag)
+    }
+
+    pub(crate) fn vocabulary(&self) -> &Vocabulary {
+        self.vocabulary
+            .get_or_init(|| self.tokenizer.vocabulary(self.vocab_size))
+    }
+
+    pub(crate) fn grammar_compiler(&self) -> Result<&GrammarCompiler, String> {
+        if !self.tokenizer.has_vocabulary() {
+            return Err(
+                "the model has no tokenizer.json, so its answer can be held to no format".into(),
+            );
+        }
+        let new = || GrammarCompiler::new(self.vocabulary(), &self.stop_tokens);
+        Ok(self.grammar_compiler.get_or_init(new))
+    }
+}
+
+fn special_tags(tokenizer: &Tokenizer) -> Vec<(u32, &'static str)> {
+    let special = TOKEN_TAGS
+        .into_iter()
+        .filter(|tag| tokenizer.is_special(tag));
+    special
+        .filter_map(|tag| Some((tokenizer.token_id(tag)?, tag)))
+        .collect()
 }

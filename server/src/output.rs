@@ -1,7 +1,9 @@
 //! From one request's tokens to the outputs that its client reads.
 
+use std::sync::Arc;
+
 use axum::http::StatusCode;
-use twinfer_engine::is_model_failure;
+use twinfer_engine::{Submission, Token, is_model_failure};
 use twinfer_scheduler::{Ending, Nanos, RequestRecord};
 
 use crate::api_error::ApiError;
@@ -29,12 +31,25 @@ enum Cutoff {
     Timeout,
 }
 
+/// How a request's tokens become text.
+#[derive(Clone)]
+pub(crate) struct TextOptions {
+    pub(crate) stop_strings: Arc<[String]>,
+    pub(crate) includes_stop_string: bool,
+    pub(crate) skips_special_tokens: bool,
+    /// Whether the tags of reasoning and tool calls are written even so, for a parser or a grammar that has them.
+    pub(crate) shows_tags: bool,
+}
+
 /// The state of a request between its submission and its end.
 pub(crate) struct OutputProcessor<'a> {
     model: &'a ServedModel,
     client: OutputSender,
     stop_tokens: Vec<u32>,
     stop_strings: StopStrings,
+    /// No stop string ends the request within this many tokens.
+    min_tokens: usize,
+    text: TextOptions,
     pub(crate) deadline: Option<Nanos>,
     decode_state: DecodeState,
     num_output_tokens: usize,
@@ -46,17 +61,19 @@ impl<'a> OutputProcessor<'a> {
     pub(crate) fn new(
         model: &'a ServedModel,
         client: OutputSender,
-        stop_tokens: Vec<u32>,
-        stop_strings: Vec<String>,
+        submission: &Submission,
+        text: TextOptions,
         deadline: Option<Nanos>,
     ) -> Self {
         Self {
             model,
             client,
-            stop_tokens,
-            stop_strings: StopStrings::new(stop_strings),
+            stop_tokens: submission.stop_tokens.clone(),
+            stop_strings: StopStrings::new(text.stop_strings.clone(), text.includes_stop_string),
+            min_tokens: submission.min_tokens as usize,
             deadline,
-            decode_state: DecodeState::default(),
+            decode_state: DecodeState::new(text.skips_special_tokens),
+            text,
             num_output_tokens: 0,
             unsent: RequestOutput::default(),
             cutoff: None,
@@ -64,14 +81,20 @@ impl<'a> OutputProcessor<'a> {
     }
 
     /// Adds a token to the next output. Returns whether the token completes a stop string.
-    pub(crate) fn push(&mut self, token: u32) -> bool {
+    pub(crate) fn push(&mut self, token: Token) -> bool {
         if self.cutoff.is_some() {
             return false;
         }
-        let text = self.text_of(token);
-        let (text, is_stopped) = self.stop_strings.push(&text);
+        let text = self.text_of(token.id);
+        let (text, is_stopped) = if self.num_output_tokens < self.min_tokens {
+            (text, false)
+        } else {
+            self.stop_strings.push(&text)
+        };
         self.unsent.text += &text;
-        self.unsent.token_ids.push(token);
+        self.unsent.token_ids.push(token.id);
+        self.unsent.logprobs.extend(token.logprobs);
+        self.unsent.prompt_logprobs.extend(token.prompt_logprobs);
         self.num_output_tokens += 1;
         if is_stopped {
             self.cutoff = Some(Cutoff::StopString);
@@ -83,8 +106,13 @@ impl<'a> OutputProcessor<'a> {
         if self.model.is_simulated {
             return PLACEHOLDER_WORDS[self.num_output_tokens % PLACEHOLDER_WORDS.len()].into();
         }
-        if self.stop_tokens.contains(&token) {
+        if self.stop_tokens.contains(&token) && !self.text.includes_stop_string {
             return String::new();
+        }
+        if self.text.shows_tags
+            && let Some(tag) = self.model.special_tag(token)
+        {
+            return tag.into();
         }
         let tokenizer = &self.model.tokenizer;
         tokenizer.decode_next(token, &mut self.decode_state)

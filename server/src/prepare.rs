@@ -4,8 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use axum::http::StatusCode;
-use twinfer_engine::Submission;
-use twinfer_scheduler::RequestId;
+use twinfer_engine::{Grammar, Submission};
 
 use crate::api_error::ApiError;
 use crate::body::ReceivedBody;
@@ -14,7 +13,7 @@ use crate::handle::GenerationRequest;
 use crate::lane::{Interest, Lane};
 use crate::media::Media;
 use crate::model::ServedModel;
-use crate::request::ParsedRequest;
+use crate::request::{ParsedRequest, UncompiledGrammar};
 use crate::response::{ApiEndpoint, ResponseOptions};
 
 /// A body of up to this size is parsed in a lane of its own, and so never waits for a large one.
@@ -22,6 +21,8 @@ const SMALL_BODY_BYTES: usize = 256 << 10;
 /// The bodies that each lane parses at once.
 const SMALL_BODIES_BYTES: u32 = 2 << 20;
 const LARGE_BODIES_BYTES: u32 = 64 << 20;
+/// A hostile grammar takes seconds and a gigabyte before it is refused, so few are compiled at once.
+const GRAMMARS_AT_ONCE: u32 = 2;
 /// The files that wait to be decoded.
 const IMAGE_FILES_BYTES: u32 = 512 << 20;
 /// The images that are being decoded, at their full size.
@@ -29,15 +30,20 @@ const DECODING_BYTES: u32 = 512 << 20;
 /// The scaled pictures of all requests that run or wait.
 const PICTURES_BYTES: u32 = 1 << 30;
 
-/// Parses, tokenizes and decodes requests. Dropping one of its futures ends that work.
+/// Parses and tokenizes requests, compiles their grammars and decodes their images. Dropping one of its futures ends that work.
 pub(crate) struct Preparer {
     model: Arc<ServedModel>,
     small_bodies: Lane,
     large_bodies: Lane,
+    /// Each job has the size 1.
+    grammars: Lane,
     decoding: Lane,
     image_files: ByteBudget,
     pictures: ByteBudget,
 }
+
+/// A route that needs only the tokenizer. It turns a body into JSON.
+pub(crate) type TokenizerRoute = fn(&ServedModel, &[u8], &Interest) -> Result<String, ApiError>;
 
 /// A request's images and videos, while they count towards the files that wait.
 struct WaitingMedia {
@@ -51,6 +57,7 @@ impl Preparer {
             model,
             small_bodies: Lane::new(SMALL_BODIES_BYTES),
             large_bodies: Lane::new(LARGE_BODIES_BYTES),
+            grammars: Lane::new(GRAMMARS_AT_ONCE),
             decoding: Lane::new(DECODING_BYTES),
             image_files: ByteBudget::new(IMAGE_FILES_BYTES),
             pictures: ByteBudget::new(PICTURES_BYTES),
@@ -60,26 +67,24 @@ impl Preparer {
     pub(crate) async fn prepare(
         &self,
         endpoint: ApiEndpoint,
-        id: RequestId,
         body: ReceivedBody,
         received: Instant,
     ) -> Result<(GenerationRequest, ResponseOptions), ApiError> {
-        let size = body.bytes().len();
-        let lane = if size <= SMALL_BODY_BYTES {
-            &self.small_bodies
-        } else {
-            &self.large_bodies
+        let parse = move |model: &ServedModel, bytes: &[u8], interest| {
+            ParsedRequest::new(model, endpoint, bytes, received, interest)
         };
-        let model = self.model.clone();
-        let parse = move |interest| {
-            ParsedRequest::new(&model, endpoint, id, body.bytes(), received, interest)
-        };
-        let mut parsed = lane.run(size, parse).await?;
+        let mut parsed = self.parse(body, parse).await?;
 
+        if let Some(grammar) = parsed.grammar.take() {
+            let compiled = before(parsed.deadline, self.compile(grammar)).await?;
+            for submission in &mut parsed.submissions {
+                submission.grammar = Some(compiled.clone());
+            }
+        }
         let mut pictures_memory = None;
         if !parsed.media.is_empty() {
             let media = std::mem::take(&mut parsed.media);
-            let attached = self.attach(&mut parsed.submission, media);
+            let attached = self.attach(&mut parsed.submissions[0], media);
             let memory = before(parsed.deadline, attached).await;
             pictures_memory = Some(memory.map_err(|error| error.for_param("messages"))?);
         }
@@ -89,6 +94,39 @@ impl Preparer {
             request.pictures_memory = pictures_memory;
         }
         Ok((request, options))
+    }
+
+    pub(crate) async fn answer(
+        &self,
+        route: TokenizerRoute,
+        body: ReceivedBody,
+    ) -> Result<String, ApiError> {
+        self.parse(body, move |model, bytes, interest| {
+            route(model, bytes, &interest)
+        })
+        .await
+    }
+
+    /// Runs `job` on a body, in the lane for its size.
+    async fn parse<T: Send + 'static>(
+        &self,
+        body: ReceivedBody,
+        job: impl FnOnce(&ServedModel, &[u8], Interest) -> Result<T, ApiError> + Send + 'static,
+    ) -> Result<T, ApiError> {
+        let size = body.bytes().len();
+        let lane = if size <= SMALL_BODY_BYTES {
+            &self.small_bodies
+        } else {
+            &self.large_bodies
+        };
+        let model = self.model.clone();
+        lane.run(size, move |interest| job(&model, body.bytes(), interest))
+            .await
+    }
+
+    async fn compile(&self, grammar: UncompiledGrammar) -> Result<Arc<dyn Grammar>, ApiError> {
+        let model = self.model.clone();
+        self.grammars.run(1, move |_| grammar.compile(&model)).await
     }
 
     /// Puts `media` into the submission, and returns the memory that its pictures take. Each picture is a job of its

@@ -1,7 +1,6 @@
 //! The routes, and what guards them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use axum::extract::{Request, State};
@@ -12,15 +11,15 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
-use twinfer_scheduler::RequestId;
 
 use crate::api_error::ApiError;
 use crate::body::{BodyReader, check_stated_size};
 use crate::handle::TwinHandle;
 use crate::metrics::ServerMetrics;
 use crate::model::ServedModel;
-use crate::prepare::Preparer;
+use crate::prepare::{Preparer, TokenizerRoute};
+use crate::queue::QueueSlots;
+use crate::request;
 use crate::response::{ApiEndpoint, respond, unix_time};
 
 /// What every route can reach.
@@ -28,22 +27,24 @@ pub(crate) struct AppState {
     pub(crate) model: Arc<ServedModel>,
     pub(crate) metrics: ServerMetrics,
     pub(crate) twin: TwinHandle,
-    /// A permit for each request that may run or wait.
-    pub(crate) queue_slots: Arc<Semaphore>,
+    pub(crate) queue_slots: QueueSlots,
     pub(crate) api_key: Option<String>,
     pub(crate) bodies: BodyReader,
     pub(crate) preparer: Preparer,
-    pub(crate) next_request_id: AtomicU64,
 }
 
-/// As in vLLM, the key guards /v1 alone.
+/// The key guards all but the routes that a monitor reads.
 pub(crate) fn router(state: Arc<AppState>) -> Router {
     let chat = |state, request| complete(state, ApiEndpoint::Chat, request);
     let completion = |state, request| complete(state, ApiEndpoint::Completion, request);
+    let tokenize = |state, request| use_tokenizer(state, request::tokenize, request);
+    let detokenize = |state, request| use_tokenizer(state, request::detokenize, request);
     Router::new()
         .route("/v1/chat/completions", post(chat))
         .route("/v1/completions", post(completion))
         .route("/v1/models", get(models))
+        .route("/tokenize", post(tokenize))
+        .route("/detokenize", post(detokenize))
         .route_layer(middleware::from_fn_with_state(state.clone(), check_key))
         .route("/health", get(async || ()))
         .route("/metrics", get(metrics))
@@ -86,15 +87,27 @@ async fn complete(
     let received = Instant::now();
     let body = request.into_body();
     check_stated_size(&body)?;
-    let Ok(queue_slot) = state.queue_slots.clone().try_acquire_owned() else {
-        let message = "the queue is full; try again later";
-        return Err(ApiError::new(StatusCode::TOO_MANY_REQUESTS, message));
-    };
+    let mut slots = state.queue_slots.take_one()?;
     let body = state.bodies.read(body).await?;
-    let id = RequestId(state.next_request_id.fetch_add(1, Ordering::Relaxed));
-    let (request, options) = state.preparer.prepare(endpoint, id, body, received).await?;
-    let outputs = state.twin.submit(request, received, queue_slot);
-    respond(options, outputs).await
+    let (request, options) = state.preparer.prepare(endpoint, body, received).await?;
+    state
+        .queue_slots
+        .extend(&mut slots, request.num_choices())?;
+    let outputs = state.twin.submit(request, received, slots);
+    respond(state.model.clone(), options, outputs).await
+}
+
+async fn use_tokenizer(
+    State(state): State<Arc<AppState>>,
+    route: TokenizerRoute,
+    request: Request,
+) -> Result<Response, ApiError> {
+    let body = request.into_body();
+    check_stated_size(&body)?;
+    let _slot = state.queue_slots.take_one()?;
+    let body = state.bodies.read(body).await?;
+    let json = state.preparer.answer(route, body).await?;
+    Ok(([(header::CONTENT_TYPE, "application/json")], json).into_response())
 }
 
 async fn models(State(state): State<Arc<AppState>>) -> Json<Value> {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use tokio::runtime::Runtime;
 use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::{Notify, Semaphore};
+use tokio::sync::Notify;
 use twinfer_engine::{EngineError, Twin, play};
 
 use crate::body::BodyReader;
@@ -18,6 +18,7 @@ use crate::handle::{TwinCommand, TwinHandle};
 use crate::metrics::ServerMetrics;
 use crate::model::ServedModel;
 use crate::prepare::Preparer;
+use crate::queue::QueueSlots;
 use crate::routes::{AppState, router};
 use crate::timeouts::Timeouts;
 use crate::trace::TraceWriter;
@@ -55,7 +56,7 @@ pub enum ServerError {
 /// How a server treats its clients.
 #[non_exhaustive]
 pub struct ServerOptions {
-    /// The key that requests to `/v1` must send.
+    /// The key that all requests must send, but those to `/health` and `/metrics`.
     pub api_key: Option<String>,
     /// The most requests that run or wait; more get 429.
     pub max_requests: u32,
@@ -106,12 +107,11 @@ impl<'a> Server<'a> {
             preparer: Preparer::new(model.clone()),
             model,
             twin: handle,
-            queue_slots: Arc::new(Semaphore::new(options.max_requests as usize)),
+            queue_slots: QueueSlots::new(options.max_requests),
             api_key: options.api_key,
-            next_request_id: 0.into(),
         });
         let address = listener.local_addr()?;
-        let runtime = spawn_http(listener, &state, options.max_requests)?;
+        let runtime = spawn_http(listener, &state)?;
         Ok(Self {
             twin,
             address,
@@ -144,11 +144,7 @@ impl<'a> Server<'a> {
 }
 
 /// Serves HTTP until a signal comes and the requests have drained, and then tells the twin's thread to quit.
-fn spawn_http(
-    listener: TcpListener,
-    state: &Arc<AppState>,
-    max_requests: u32,
-) -> io::Result<Runtime> {
+fn spawn_http(listener: TcpListener, state: &Arc<AppState>) -> io::Result<Runtime> {
     let runtime = tokio::runtime::Builder::new_multi_thread()
         .worker_threads(1)
         .enable_all()
@@ -172,7 +168,7 @@ fn spawn_http(
         tracing::warn!("Letting the running requests finish; a second signal stops at once.");
         stop_accepting.notify_one();
         let drained = async {
-            let _every_slot = state.queue_slots.acquire_many(max_requests).await;
+            state.queue_slots.drain().await;
             tokio::time::sleep(DRAIN_TIME).await;
         };
         tokio::select! {

@@ -1,24 +1,23 @@
 //! A checkpoint's tokenizer, chat template and stop tokens.
 
+use std::collections::BTreeMap;
 use std::error::Error;
-use std::fs::File;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{Environment, ErrorKind};
 use serde_json::{Map, Value, json};
 use twinfer_model::ModelSpec;
 
 use crate::long_text::{PART_BYTES, TokenizedParts};
+use crate::template::ChatTemplate;
+use crate::tokenizer_files::{self, ChatTemplates, read_json};
+use crate::vocabulary::Vocabulary;
 
-/// The largest template or JSON file of settings that is read.
-const MAX_SETTINGS_MIB: u64 = 16;
 /// The chat template of a simulated model that has none.
-const PLAIN_TEMPLATE: &str =
-    "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}";
+const PLAIN_TEMPLATE: &str = "{% if tools %}{{ tools | tojson }}\n{% endif %}\
+    {% for message in messages %}{{ message.role }}: {{ message.content }}\
+    {% if message.tool_calls %}{{ message.tool_calls | tojson }}{% endif %}{{ '\n' }}{% endfor %}";
 /// The length of a token of a simulated model that has no `tokenizer.json`.
 const ESTIMATED_TOKEN_BYTES: usize = 4;
 /// Estimated tokens have ids below this, so that they fit the vocabulary of a tiny model too.
@@ -53,7 +52,7 @@ pub enum TokenizerError {
     Decode(Cause),
 }
 
-type Result<T, E = TokenizerError> = std::result::Result<T, E>;
+pub(crate) type Result<T, E = TokenizerError> = std::result::Result<T, E>;
 
 /// Whether the tokenizer puts its special tokens around a text.
 #[derive(Clone, Copy, PartialEq)]
@@ -62,39 +61,55 @@ pub(crate) enum SpecialTokens {
     AreInText,
 }
 
+impl SpecialTokens {
+    /// From a request's `add_special_tokens`.
+    pub(crate) fn added_if(adds: bool) -> Self {
+        if adds { Self::Add } else { Self::AreInText }
+    }
+}
+
 /// A checkpoint's tokenizer, with the chat template and the settings that lie beside it. A checkpoint may lack any of
 /// these. The default lacks them all: it takes token ids, and writes ids as its text.
 #[derive(Default)]
 pub struct Tokenizer {
     inner: Option<tokenizers::Tokenizer>,
-    chat_template: Option<String>,
-    tokenizer_config: Value,
+    templates: ChatTemplates,
+    /// Such as `eos_token`.
+    named_tokens: BTreeMap<String, String>,
     generation_config: Value,
     preprocessor_config: Value,
-    /// Whether a missing `tokenizer.json` or template is replaced by an estimate.
+    /// Whether a missing `tokenizer.json` is replaced by an estimate.
     estimates: bool,
     estimate_key: RandomState,
 }
 
 /// Where the decoding of one request's tokens stands. A token's text can depend on its neighbours.
-#[derive(Default)]
 pub(crate) struct DecodeState {
+    skip_special_tokens: bool,
     ids: Vec<u32>,
     prefix: String,
     prefix_index: usize,
 }
 
+impl DecodeState {
+    pub(crate) fn new(skip_special_tokens: bool) -> Self {
+        Self {
+            skip_special_tokens,
+            ids: Vec::new(),
+            prefix: String::new(),
+            prefix_index: 0,
+        }
+    }
+}
+
 impl Tokenizer {
     /// Reads the files that a checkpoint's folder has.
     pub fn open(folder: &Path) -> Result<Self> {
-        let inner = read_tokenizer(folder)?;
-        let tokenizer_config = read_json(folder, "tokenizer_config.json")?;
-        let chat_template = read_text(folder, "chat_template.jinja")?
-            .or_else(|| template_in_config(&tokenizer_config));
+        let config = tokenizer_files::read_tokenizer_config(folder)?;
         Ok(Self {
-            inner,
-            chat_template,
-            tokenizer_config,
+            inner: tokenizer_files::read_tokenizer(folder, &config)?,
+            templates: tokenizer_files::read_templates(folder, &config)?,
+            named_tokens: tokenizer_files::named_tokens(&config),
             generation_config: read_json(folder, "generation_config.json")?,
             preprocessor_config: read_json(folder, "preprocessor_config.json")?,
             ..Self::default()
@@ -104,6 +119,8 @@ impl Tokenizer {
     /// For a simulated model, where only the length of a prompt and its shared prefixes matter.
     pub(crate) fn estimate_what_is_missing(&mut self) {
         self.estimates = true;
+        let plain = || ChatTemplate::new(PLAIN_TEMPLATE);
+        self.templates.default.get_or_insert_with(plain);
     }
 
     /// The end-of-sequence tokens of `generation_config.json`, of the tokenizer and of the model's config.
@@ -114,8 +131,8 @@ impl Tokenizer {
         };
         let listed = listed.iter().filter_map(Value::as_u64);
         let mut tokens: Vec<u32> = listed.map(|id| id as u32).collect();
-        if let (Some(inner), Some(eos)) = (&self.inner, self.special_token("eos_token")) {
-            tokens.extend(inner.token_to_id(eos));
+        if let Some(eos) = self.named_tokens.get("eos_token") {
+            tokens.extend(self.token_id(eos));
         }
         tokens.extend(&model.eos_tokens);
         tokens
@@ -132,9 +149,43 @@ impl Tokenizer {
         u32::try_from(pixels).ok()
     }
 
-    fn special_token(&self, key: &str) -> Option<&str> {
-        let token = &self.tokenizer_config[key];
-        token.as_str().or(token["content"].as_str())
+    /// Whether the checkpoint has a `tokenizer.json`.
+    pub(crate) fn has_vocabulary(&self) -> bool {
+        self.inner.is_some()
+    }
+
+    /// The bytes of each of a model's `size` tokens. This takes long.
+    pub(crate) fn vocabulary(&self, size: usize) -> Vocabulary {
+        Vocabulary::new(self.inner.as_ref(), size)
+    }
+
+    pub(crate) fn token_id(&self, name: &str) -> Option<u32> {
+        self.inner.as_ref()?.token_to_id(name)
+    }
+
+    /// A token as `tokenizer.json` spells it.
+    pub(crate) fn token_name(&self, id: u32) -> Option<String> {
+        self.inner.as_ref()?.id_to_token(id)
+    }
+
+    pub(crate) fn is_special(&self, name: &str) -> bool {
+        let added = self
+            .inner
+            .as_ref()
+            .map(|inner| inner.get_added_vocabulary());
+        added.is_some_and(|added| added.is_special_token(name))
+    }
+
+    /// The template for a chat, which may depend on whether `variables` has tools.
+    pub(crate) fn template(&self, variables: &Map<String, Value>) -> Result<&ChatTemplate> {
+        let has_tools = variables.get("tools").is_some_and(|tools| !tools.is_null());
+        match &self.templates {
+            ChatTemplates {
+                tool_use: Some(template),
+                ..
+            } if has_tools => Ok(template),
+            ChatTemplates { default, .. } => default.as_ref().ok_or(TokenizerError::NoChatTemplate),
+        }
     }
 
     /// Tokenizes a raw prompt, and adds the special tokens that the tokenizer puts around one.
@@ -190,29 +241,36 @@ impl Tokenizer {
         variables: Map<String, Value>,
         out: &mut dyn Write,
     ) -> Result<()> {
-        let template = match &self.chat_template {
-            Some(template) => template,
-            None if self.estimates => PLAIN_TEMPLATE,
-            None => return Err(TokenizerError::NoChatTemplate),
-        };
-        let mut context = json!({
-            "add_generation_prompt": true,
-            "bos_token": self.special_token("bos_token").unwrap_or_default(),
-            "eos_token": self.special_token("eos_token").unwrap_or_default(),
-        });
-        for (name, value) in variables {
-            context[name] = value;
+        let template = self.template(&variables)?;
+        let mut all_variables = Map::new();
+        all_variables.insert("add_generation_prompt".into(), json!(true));
+        all_variables.insert("tools".into(), Value::Null);
+        all_variables.insert("documents".into(), Value::Null);
+        for (name, token) in &self.named_tokens {
+            all_variables.insert(name.clone(), json!(token));
         }
-        context["messages"] = messages;
-        render(template, context, out).map_err(|error| TokenizerError::ChatTemplate(error.into()))
+        all_variables.extend(variables);
+        let rendered = template.render(messages, all_variables, out);
+        rendered.map_err(|error| TokenizerError::ChatTemplate(error.into()))
     }
 
     /// The text of `tokens`, without special ones. `None` if there is no `tokenizer.json`.
     pub fn decode(&self, tokens: &[u32]) -> Result<Option<String>> {
+        let skip_special_tokens = true;
+        self.decode_with(tokens, skip_special_tokens)
+    }
+
+    /// The text of a prompt, with its special tokens. With no `tokenizer.json` it is their ids.
+    pub(crate) fn decode_prompt(&self, tokens: &[u32]) -> Result<String> {
+        let skip_special_tokens = false;
+        let text = self.decode_with(tokens, skip_special_tokens)?;
+        Ok(text.unwrap_or_else(|| tokens.iter().map(|&token| id_as_text(token)).collect()))
+    }
+
+    fn decode_with(&self, tokens: &[u32], skip_special_tokens: bool) -> Result<Option<String>> {
         let Some(inner) = &self.inner else {
             return Ok(None);
         };
-        let skip_special_tokens = true;
         let text = inner.decode(tokens, skip_special_tokens);
         text.map(Some).map_err(TokenizerError::Decode)
     }
@@ -220,13 +278,12 @@ impl Tokenizer {
     /// The text that `token` adds, which is empty until a character is whole. With no `tokenizer.json` it is the id.
     pub(crate) fn decode_next(&self, token: u32, state: &mut DecodeState) -> String {
         let Some(inner) = &self.inner else {
-            return format!(" {token}");
+            return id_as_text(token);
         };
-        let skip_special_tokens = true;
         let text = tokenizers::step_decode_stream(
             inner,
             vec![token],
-            skip_special_tokens,
+            state.skip_special_tokens,
             &mut state.ids,
             &mut state.prefix,
             &mut state.prefix_index,
@@ -236,7 +293,8 @@ impl Tokenizer {
 
     /// What is left when the tokens end within a character.
     pub(crate) fn decode_rest(&self, state: &DecodeState) -> String {
-        let text = self.decode(&state.ids).ok().flatten().unwrap_or_default();
+        let text = self.decode_with(&state.ids, state.skip_special_tokens);
+        let text = text.ok().flatten().unwrap_or_default();
         text.strip_prefix(&state.prefix).unwrap_or_default().into()
     }
 }
@@ -251,73 +309,7 @@ fn estimate_tokens(text: &str, key: &RandomState) -> Vec<u32> {
         .collect()
 }
 
-/// Renders a Jinja template with the settings that transformers uses.
-fn render(template: &str, context: Value, out: &mut dyn Write) -> Result<(), minijinja::Error> {
-    let syntax = SyntaxConfig::builder()
-        .trim_blocks(true)
-        .lstrip_blocks(true)
-        .build()?;
-    let mut jinja = Environment::new();
-    jinja.set_syntax(syntax);
-    jinja.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
-    jinja.add_function("raise_exception", |message: String| {
-        Err::<(), _>(minijinja::Error::new(ErrorKind::InvalidOperation, message))
-    });
-    let template = jinja.template_from_str(template)?;
-    template.render_captured_to(Serde(context), out).map(drop)
-}
-
-/// `tokenizer_config.json` has one template, or a list of named ones.
-fn template_in_config(config: &Value) -> Option<String> {
-    let template = match &config["chat_template"] {
-        Value::Array(named) => &named.iter().find(|each| each["name"] == "default")?["template"],
-        template => template,
-    };
-    template.as_str().map(String::from)
-}
-
-/// A link that leads nowhere is no absent file, but what a download or a copy has left unfinished.
-fn is_absent(path: &Path) -> bool {
-    path.symlink_metadata().is_err()
-}
-
-fn read_tokenizer(folder: &Path) -> Result<Option<tokenizers::Tokenizer>> {
-    let name = "tokenizer.json";
-    let path = folder.join(name);
-    if is_absent(&path) {
-        return Ok(None);
-    }
-    tokenizers::Tokenizer::from_file(path)
-        .map(Some)
-        .map_err(|error| TokenizerError::Malformed(name, error))
-}
-
-/// Null if there is no such file.
-fn read_json(folder: &Path, name: &'static str) -> Result<Value> {
-    let Some(text) = read_text(folder, name)? else {
-        return Ok(Value::Null);
-    };
-    serde_json::from_str(&text).map_err(|error| TokenizerError::Malformed(name, error.into()))
-}
-
-/// The text of a file in UTF-8, or in UTF-16 with a byte order mark. `None` if there is no such file.
-fn read_text(folder: &Path, name: &str) -> Result<Option<String>> {
-    let path = folder.join(name);
-    if is_absent(&path) {
-        return Ok(None);
-    }
-    let bytes = read_limited(&path).map_err(|error| TokenizerError::Read(path, error))?;
-    let (text, _encoding, _had_errors) = encoding_rs::UTF_8.decode(&bytes);
-    Ok(Some(text.into_owned()))
-}
-
-fn read_limited(path: &Path) -> io::Result<Vec<u8>> {
-    let limit = MAX_SETTINGS_MIB << 20;
-    let mut bytes = Vec::new();
-    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > limit {
-        let message = format!("it is larger than the limit of {MAX_SETTINGS_MIB} MiB");
-        return Err(io::Error::other(message));
-    }
-    Ok(bytes)
+/// What a model without a tokenizer writes for a token.
+pub(crate) fn id_as_text(token: u32) -> String {
+    format!(" {token}")
 }

@@ -171,7 +171,7 @@ pub(super) fn finish(mut stream: TcpStream) -> (u16, String) {
     )
 }
 
-fn chunks(stream: TcpStream) -> Vec<Value> {
+pub(super) fn chunks(stream: TcpStream) -> Vec<Value> {
     let text = finish(stream).1;
     let events = text
         .strip_suffix("data: [DONE]\n\n")
@@ -264,7 +264,7 @@ fn bad_requests_get_openais_error_shape() {
     };
     for (body, status, words) in [
         (json!({"prompt": "a", "model": "other"}), 404, "`big`"),
-        (json!({"prompt": "a", "n": 2}), 400, "`n` is not supported"),
+        (json!({"prompt": "a", "n": 0}), 400, "n: it must be"),
         (
             json!({"prompt": "a", "max_token": 2}),
             400,

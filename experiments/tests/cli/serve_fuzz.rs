@@ -15,9 +15,12 @@ use super::*;
 
 const PARAMETERS: &str = "model prompt messages chat_template_kwargs max_tokens max_completion_tokens temperature top_p \
     top_k seed stop stop_token_ids ignore_eos priority timeout stream stream_options return_token_ids user \
-    prompt_cache_key metadata n logit_bias tools response_format";
+    prompt_cache_key metadata n logit_bias tools response_format structured_outputs tool_choice echo logprobs \
+    top_logprobs prompt_logprobs min_p min_tokens repetition_penalty presence_penalty frequency_penalty cache_salt \
+    continue_final_message";
 const INNER_KEYS: &str = "role content type text url image_url video video_url tool_calls include_usage \
-    continuous_usage_stats tools eos_token messages add_generation_prompt";
+    continuous_usage_stats tools eos_token messages add_generation_prompt function name parameters json regex choice \
+    grammar 1";
 const NUMBERS: &str = "0 1 2 -1 0.5 -0.0 1e-45 1e-300 1e6 1e39 1e308 256 257 258 259 260 319 320 2147483647 \
     -2147483648 4294967295 4294967296 9223372036854775807 18446744073709551615";
 
@@ -31,7 +34,7 @@ fn number() -> impl Strategy<Value = Value> {
 
 fn text() -> impl Strategy<Value = Value> {
     let names = word(
-        "user system assistant developer tool text image_url video video_url none data:;base64,",
+        "user system assistant developer tool text image_url video video_url none required json_object data:;base64,",
     );
     prop_oneof![names, "[ a-c\n\0é中😀{}%]{0,12}"].prop_map(Value::from)
 }
@@ -101,7 +104,7 @@ fn part() -> impl Strategy<Value = Value> {
 fn messages() -> impl Strategy<Value = Value> {
     let parts = prop::collection::vec(part(), 0..3).prop_map(Value::from);
     let content = prop_oneof![3 => text(), 6 => parts, 1 => any_value()];
-    let message = (word("user system assistant developer"), content);
+    let message = (word("user system assistant developer tool"), content);
     let message = message.prop_map(|(role, content)| json!({"role": role, "content": content}));
     prop::collection::vec(prop_oneof![12 => message, 1 => any_value()], 1..3).prop_map(Value::from)
 }

@@ -237,7 +237,10 @@ impl EngineSetup {
             self.deploy()?;
             hub::checkpoint(&name)?
         } else {
-            return Ok(ModelFiles(None));
+            return Ok(ModelFiles {
+                folder: path.is_dir().then(|| path.into()),
+                has_weights: false,
+            });
         };
         let config = folder.join("config.json");
         let inputs = &self.scenario.document.inputs;
@@ -248,7 +251,10 @@ impl EngineSetup {
             );
             return Err(Error::setting("model.quantization", message));
         }
-        Ok(ModelFiles(Some(folder)))
+        Ok(ModelFiles {
+            folder: Some(folder),
+            has_weights: true,
+        })
     }
 
     pub(super) fn start(mut self, files: &ModelFiles) -> Result<StartedEngine> {
@@ -323,13 +329,18 @@ pub(super) fn naming_fallbacks(
     format!("{device}, with a fallback for {}", failed.join(" and "))
 }
 
-/// A checkpoint's folder; `None` where the model is only a config, and gets random weights.
-pub(super) struct ModelFiles(Option<PathBuf>);
+/// Where a model's files are.
+pub(super) struct ModelFiles {
+    /// `None` for a preset, or a config by itself.
+    folder: Option<PathBuf>,
+    /// A model without any gets random ones.
+    has_weights: bool,
+}
 
 impl ModelFiles {
     /// With no folder, one that takes only token ids.
     pub(super) fn tokenizer(&self) -> Result<Tokenizer> {
-        match &self.0 {
+        match &self.folder {
             Some(folder) => Ok(Tokenizer::open(folder)?),
             None => Ok(Tokenizer::default()),
         }
@@ -342,9 +353,9 @@ impl ModelFiles {
     }
 
     fn open(&self, reading: Reading) -> Result<Option<Checkpoint>> {
-        match &self.0 {
-            Some(folder) => Ok(Some(Checkpoint::open(folder, reading)?)),
-            None => Ok(None),
+        match &self.folder {
+            Some(folder) if self.has_weights => Ok(Some(Checkpoint::open(folder, reading)?)),
+            _ => Ok(None),
         }
     }
 }

@@ -4,6 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
+use super::json::ValueBudget;
 use crate::api_error::ApiError;
 use crate::media::Media;
 
@@ -11,7 +12,10 @@ use crate::media::Media;
 const MIN_FILE_BYTES: usize = 24;
 
 /// Rewrites `messages` into the form that chat templates read, and returns their images and videos in order.
-pub(crate) fn normalize_messages(messages: &mut Value) -> Result<Vec<Media>, ApiError> {
+pub(super) fn normalize_messages(
+    messages: &mut Value,
+    budget: &mut ValueBudget,
+) -> Result<Vec<Media>, ApiError> {
     let messages = match messages.as_array_mut() {
         Some(messages) if !messages.is_empty() => messages,
         _ => return refuse("messages must be a list of at least one"),
@@ -19,6 +23,7 @@ pub(crate) fn normalize_messages(messages: &mut Value) -> Result<Vec<Media>, Api
     let mut media = Vec::new();
     for message in messages {
         normalize_role(message)?;
+        normalize_tool_calls(message, budget)?;
         media.extend(normalize_content(&mut message["content"])?);
     }
     Ok(media)
@@ -30,14 +35,44 @@ fn refuse<T>(message: &str) -> Result<T, ApiError> {
 
 fn normalize_role(message: &mut Value) -> Result<(), ApiError> {
     match message["role"].as_str() {
-        Some("system" | "user" | "assistant") => {}
+        // An answer may have only tool calls or reasoning.
+        Some("assistant") if message["content"].is_null() => message["content"] = "".into(),
+        Some("system" | "user" | "assistant" | "tool") => {}
         Some("developer") => message["role"] = "system".into(),
         Some(role) => return refuse(&format!("the role `{role:.100}` is not supported")),
         None => return refuse("a message has no role"),
     }
-    let tool_calls = message["tool_calls"].as_array();
-    if tool_calls.is_some_and(|calls| !calls.is_empty()) {
-        return refuse("tool calls are not supported");
+    Ok(())
+}
+
+/// Templates take a call's arguments as an object, where OpenAI's API has JSON text. Text that is no object, as that of
+/// a call that was cut short, becomes an empty one, as in vLLM: or else the chat could never go on.
+fn normalize_tool_calls(message: &mut Value, budget: &mut ValueBudget) -> Result<(), ApiError> {
+    let calls = match message.get_mut("tool_calls") {
+        None | Some(Value::Null) => return Ok(()),
+        Some(Value::Array(calls)) => calls,
+        Some(_) => return refuse("tool_calls must be a list"),
+    };
+    for call in calls.iter_mut() {
+        if !call["function"]["name"].is_string() {
+            return refuse("a tool call must have a function with a name");
+        }
+        let arguments = &mut call["function"]["arguments"];
+        if let Value::String(text) = arguments {
+            *arguments = match budget.parse(text) {
+                Err(error) if error.is_data() => {
+                    return refuse(&format!("a tool call's arguments: {error}"));
+                }
+                parsed => parsed.unwrap_or_default(),
+            };
+        }
+        if !arguments.is_object() {
+            *arguments = json!({});
+        }
+    }
+    // Templates tell a call by the key, and would look for the first.
+    if calls.is_empty() {
+        message["tool_calls"] = Value::Null;
     }
     Ok(())
 }

@@ -6,7 +6,8 @@
 use std::fmt;
 
 use serde::de::{
-    Deserialize, DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess, Visitor,
+    Deserialize, DeserializeSeed, Deserializer, Error, IgnoredAny, MapAccess, SeqAccess,
+    Unexpected, Visitor,
 };
 use serde_json::{Map, Value};
 
@@ -22,33 +23,55 @@ const FIELDS_WITH_LONG_STRINGS: [&str; 4] = [
     "prompt_cache_key",
 ];
 const MAX_STRING_BYTES: usize = 1 << 20;
+/// The most prompts in a list. Each costs far more than the few bytes of its JSON.
+const MAX_PROMPTS: usize = 4096;
 /// When serde_json copies a `Value`, it takes the string under a key like this for JSON, and parses it with no limit.
 const RESERVED_KEY_PREFIX: &str = "$serde_json::";
 
 /// What a body has. A field that is null counts as left out.
 #[derive(Default)]
-pub(crate) struct BodyFields {
-    pub(crate) prompt: Option<PromptField>,
-    pub(crate) others: Map<String, Value>,
+pub(super) struct BodyFields {
+    pub(super) prompt: Option<PromptField>,
+    pub(super) others: Map<String, Value>,
 }
 
 /// The `prompt` of a completion, or an item of a list there.
-pub(crate) enum PromptField {
+pub(super) enum PromptField {
     Text(String),
     TokenIds(Vec<u32>),
     /// A number outside a list.
     TokenId(u32),
-    SeveralPrompts,
+    Several(Vec<PromptField>),
+}
+
+/// The values that may still be made, of a body or of the JSON within its strings.
+pub(super) struct ValueBudget(usize);
+
+impl ValueBudget {
+    pub(super) fn new(max_model_len: u32) -> Self {
+        Self(SPARE_VALUES + max_model_len as usize)
+    }
+
+    pub(super) fn parse(&mut self, text: &str) -> serde_json::Result<Value> {
+        let mut json = serde_json::Deserializer::from_str(text);
+        let reader = LimitedValue {
+            values_left: &mut self.0,
+            allows_long_strings: true,
+        };
+        let value = reader.deserialize(&mut json)?;
+        json.end()?;
+        Ok(value)
+    }
 }
 
 /// Reads a body for a model with a context of `max_model_len`.
-pub(crate) fn read_fields(bytes: &[u8], max_model_len: u32) -> Result<BodyFields, ApiError> {
+pub(super) fn read_fields(bytes: &[u8], max_model_len: u32) -> Result<BodyFields, ApiError> {
     if !bytes.trim_ascii_start().starts_with(b"{") {
         return Err(ApiError::bad_request("the body is not a JSON object"));
     }
     let mut reader = BodyVisitor {
         field: String::new(),
-        values_left: SPARE_VALUES + max_model_len as usize,
+        budget: ValueBudget::new(max_model_len),
     };
     let mut json = serde_json::Deserializer::from_slice(bytes);
     let fields = json.deserialize_map(&mut reader);
@@ -66,7 +89,7 @@ pub(crate) fn read_fields(bytes: &[u8], max_model_len: u32) -> Result<BodyFields
 struct BodyVisitor {
     /// The one that is being read.
     field: String,
-    values_left: usize,
+    budget: ValueBudget,
 }
 
 impl<'de> Visitor<'de> for &mut BodyVisitor {
@@ -85,7 +108,7 @@ impl<'de> Visitor<'de> for &mut BodyVisitor {
                 "metadata" => _ = entries.next_value::<IgnoredAny>()?,
                 name => {
                     let value = entries.next_value_seed(LimitedValue {
-                        values_left: &mut self.values_left,
+                        values_left: &mut self.budget.0,
                         allows_long_strings: FIELDS_WITH_LONG_STRINGS.contains(&name),
                     })?;
                     fields.others.insert(name.into(), value);
@@ -200,7 +223,7 @@ impl<'de> Visitor<'de> for PromptVisitor {
     type Value = PromptField;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("one string or one list of token ids")
+        formatter.write_str("a string, a list of token ids, or a list of those")
     }
 
     fn visit_str<E>(self, text: &str) -> Result<PromptField, E> {
@@ -213,24 +236,31 @@ impl<'de> Visitor<'de> for PromptVisitor {
         Ok(PromptField::TokenId(id))
     }
 
-    /// A list of one prompt is that prompt.
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<PromptField, A::Error> {
         let mut ids = Vec::new();
+        let mut prompts = Vec::new();
         while let Some(item) = items.next_element()? {
-            if let PromptField::TokenId(id) = item {
-                ids.push(id);
-                continue;
+            match item {
+                PromptField::TokenId(id) if prompts.is_empty() => ids.push(id),
+                PromptField::Text(_) | PromptField::TokenIds(_) if ids.is_empty() => {
+                    prompts.push(item)
+                }
+                _ => {
+                    return Err(A::Error::invalid_value(
+                        Unexpected::Other("mixed list"),
+                        &self,
+                    ));
+                }
             }
-            let mut is_alone = ids.is_empty();
-            while items.next_element::<IgnoredAny>()?.is_some() {
-                is_alone = false;
+            if prompts.len() > MAX_PROMPTS {
+                return Err(A::Error::custom(format_args!(
+                    "a list has over {MAX_PROMPTS} prompts; send them as several requests"
+                )));
             }
-            return Ok(if is_alone {
-                item
-            } else {
-                PromptField::SeveralPrompts
-            });
         }
-        Ok(PromptField::TokenIds(ids))
+        if prompts.is_empty() {
+            return Ok(PromptField::TokenIds(ids));
+        }
+        Ok(PromptField::Several(prompts))
     }
 }
