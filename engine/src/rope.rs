@@ -2,13 +2,15 @@
 
 use std::f64::consts::TAU;
 
-use twinfer_model::{RopeScaling, Rotary};
+use twinfer_model::{RopeScaling, Rotary, Yarn};
 
 use crate::error::{EngineError, Result};
 
 /// A position has a time, a row and a column. For text all three are the same.
 const AXES: usize = 3;
 const TIME_AXIS: usize = 0;
+/// In pairs: what transformers gives a blend that would begin where it ends.
+const NARROWEST_BLEND: f64 = 0.001;
 
 /// Two values of a head that turn together.
 struct RotatingPair {
@@ -19,6 +21,8 @@ struct RotatingPair {
 
 pub(crate) struct Rope {
     pairs: Vec<RotatingPair>,
+    /// Multiplies every cosine and sine, and so the rotating values of queries and keys.
+    amplitude: f32,
 }
 
 impl Rope {
@@ -30,7 +34,16 @@ impl Rope {
                 axis: axis(rotary, pair),
             });
         }
-        Ok(Self { pairs })
+        let amplitude = match rotary.scaling {
+            RopeScaling::Yarn(yarn) => yarn.attention_factor as f32,
+            _ => 1.0,
+        };
+        if !amplitude.is_finite() || pairs.iter().any(|pair| !pair.frequency.is_finite()) {
+            return Err(EngineError::Unsupported(
+                "rotary angles that are not finite; check rope_theta and the scaling's factor in config.json".into(),
+            ));
+        }
+        Ok(Self { pairs, amplitude })
     }
 
     /// For each position, the cosines and then the sines. The product is in float32, as it was in training.
@@ -40,6 +53,9 @@ impl Rope {
             let radians = |pair: &RotatingPair| position[pair.axis] as f32 * pair.frequency;
             angles.extend(self.pairs.iter().map(|pair| radians(pair).cos()));
             angles.extend(self.pairs.iter().map(|pair| radians(pair).sin()));
+        }
+        for value in &mut angles {
+            *value *= self.amplitude;
         }
         angles
     }
@@ -59,6 +75,10 @@ fn frequency(rotary: &Rotary, pair: usize) -> Result<f64> {
             let kept = ((turns_in_context - low) / (high - low)).clamp(0.0, 1.0);
             Ok(unscaled * (kept + (1.0 - kept) / factor))
         }
+        RopeScaling::Yarn(yarn) => {
+            let stretched = stretched_share(rotary, yarn, pair);
+            Ok(unscaled * (1.0 - stretched + stretched / yarn.factor))
+        }
         RopeScaling::Other(kind) => Err(EngineError::Unsupported(format!(
             "the rotary scaling `{kind}`"
         ))),
@@ -66,6 +86,31 @@ fn frequency(rotary: &Rotary, pair: usize) -> Result<f64> {
             "the rotary scaling {other:?}"
         ))),
     }
+}
+
+/// 0 for YaRN's fast pairs and 1 for its slow ones. Between them it is linear in the pair's number, and not in its
+/// turns as in the paper, since that is how transformers has it and the models were trained.
+fn stretched_share(rotary: &Rotary, yarn: &Yarn, pair: usize) -> f64 {
+    let dims = rotary.dims as f64;
+    let pair_with_turns = |turns: f64| {
+        let positions_per_radian = yarn.original_positions / (turns * TAU);
+        dims / 2.0 * positions_per_radian.ln() / rotary.theta.ln()
+    };
+    let mut first = pair_with_turns(yarn.beta_fast);
+    let mut last = pair_with_turns(yarn.beta_slow);
+    if yarn.truncate {
+        first = first.floor();
+        last = last.ceil();
+    }
+    let first = first.max(0.0);
+    // The bound is the last value, not the last pair, so the blend may end beyond the pairs.
+    let last = last.min(dims - 1.0);
+    let width = if first == last {
+        NARROWEST_BLEND
+    } else {
+        last - first
+    };
+    ((pair as f64 - first) / width).clamp(0.0, 1.0)
 }
 
 /// Pairs take the axes in turn, until an axis has its section of them. Those left over turn with time.

@@ -36,7 +36,7 @@ pub use settings::{EngineSettings, EngineVersion, GraphMode, NotAVersion, Preset
 pub use shard::{Precision, Shard};
 pub use spec::{
     Attention, Gdn, Heads, Latent, Layer, Mixer, Mlp, ModelSpec, Moe, RopeScaling, Rotary,
-    SlidingWindow, Vision,
+    SlidingWindow, Vision, Yarn,
 };
 pub use twinfer_scheduler::Chunk;
 pub use units::{Bytes, Dtype};

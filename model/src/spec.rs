@@ -60,8 +60,28 @@ pub enum RopeScaling {
         /// The context before scaling.
         original_positions: f64,
     },
+    /// YaRN's.
+    Yarn(Yarn),
     /// A kind that does not change what a step costs, and that the real engine does not compute.
     Other(String),
+}
+
+/// YaRN: slow pairs are stretched by `factor`, fast ones kept, and those between blended. Attention is sharpened too.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Yarn {
+    /// The stretch.
+    pub factor: f64,
+    /// The context before scaling.
+    pub original_positions: f64,
+    /// A pair that turns more often than this within the original context is fast.
+    pub beta_fast: f64,
+    /// One that turns less often than this is slow.
+    pub beta_slow: f64,
+    /// Whether the blend is widened to begin and end at whole pairs.
+    pub truncate: bool,
+    /// What the rotating values of queries and keys are multiplied by.
+    pub attention_factor: f64,
 }
 
 /// Rotary position embedding.

@@ -11,6 +11,7 @@ mod ranks;
 mod requests;
 mod sampling;
 mod spy;
+mod variants;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -3,6 +3,7 @@
 use twinfer_scheduler::Config;
 
 use super::keys::{Keys, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, MAX_WIDTH, refuse};
+use super::yarn::yarn;
 use crate::architectures::{Family, QkNorm, WindowRule};
 use crate::{Attention, Heads, Latent, ModelError, RopeScaling, Rotary, SlidingWindow};
 
@@ -59,9 +60,10 @@ fn latent_attention(keys: &Keys, query: usize) -> Result<Attention, ModelError> 
     })
 }
 
-/// Configs give the rotary keys in either of two tables, or beside the others.
+/// Configs give the rotary keys in either of two tables, or beside the others. As in transformers, a `rope_scaling`
+/// that was added to a config goes before its `rope_parameters`.
 fn rope_keys<'a>(keys: &Keys<'a>) -> Keys<'a> {
-    let tables = ["rope_parameters", "rope_scaling"]
+    let tables = ["rope_scaling", "rope_parameters"]
         .into_iter()
         .filter_map(|key| keys.value(key));
     Keys(tables.chain(keys.0.iter().copied()).collect())
@@ -85,7 +87,7 @@ fn rotary(keys: &Keys, dims: usize) -> Result<Rotary, ModelError> {
     let pairs = dims / 2;
     Ok(Rotary {
         dims: 2 * pairs,
-        scaling: rope_scaling(&rope)?,
+        scaling: rope_scaling(keys, &rope)?,
         sections: rope
             .get_or("mrope_section", DEFAULT_MROPE_SECTION)?
             .map(usize::from),
@@ -93,11 +95,18 @@ fn rotary(keys: &Keys, dims: usize) -> Result<Rotary, ModelError> {
     })
 }
 
+/// That of the first table that has one, under either name.
 fn scaling_kind(rope: &Keys) -> Result<Option<String>, ModelError> {
-    rope.get(rope.spelling(&["rope_type", "type"]))
+    for &table in &rope.0 {
+        let table = Keys(vec![table]);
+        if let Some(kind) = table.get(table.spelling(&["rope_type", "type"]))? {
+            return Ok(Some(kind));
+        }
+    }
+    Ok(None)
 }
 
-fn rope_scaling(rope: &Keys) -> Result<RopeScaling, ModelError> {
+fn rope_scaling(keys: &Keys, rope: &Keys) -> Result<RopeScaling, ModelError> {
     Ok(match scaling_kind(rope)?.as_deref() {
         None | Some("default") => RopeScaling::None,
         Some("llama3") => RopeScaling::Llama3 {
@@ -106,6 +115,7 @@ fn rope_scaling(rope: &Keys) -> Result<RopeScaling, ModelError> {
             high: rope.need("high_freq_factor")?,
             original_positions: rope.need("original_max_position_embeddings")?,
         },
+        Some("yarn") => RopeScaling::Yarn(yarn(keys, rope)?),
         Some(other) => RopeScaling::Other(other.into()),
     })
 }

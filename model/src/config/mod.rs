@@ -3,6 +3,7 @@
 mod attention;
 mod keys;
 mod vision;
+mod yarn;
 
 use std::sync::Arc;
 
