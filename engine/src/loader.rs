@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::ops::Range;
 
 use twinfer_model::backend::{Backend, Buffer, HostMatrix, Matrix, MatrixShape};
+use twinfer_model::layers::Storage;
 use twinfer_model::{Bytes, Checkpoint, CheckpointError, Dtype, Stored, StoredAs, WeightFormat};
 
 use crate::error::{EngineError, Result};
@@ -12,6 +13,10 @@ use crate::non_finite::has_non_finite;
 
 /// Rows and columns that share a scale in an FP8 checkpoint.
 const SCALE_BLOCK: usize = 128;
+/// What follows a matrix's name in that of its scales: in the method `fp8`, and in compressed-tensors. Both are
+/// what the weights are multiplied by.
+const FP8_SCALE_SUFFIX: &str = "_scale_inv";
+const COMPRESSED_TENSORS_SCALE_SUFFIX: &str = "_scale";
 /// How far the numbers of a small random tensor lie from their typical value.
 const RANDOM_SPREAD: f32 = 0.2;
 /// The largest random FP8 number before scaling: well within e4m3's range, which ends at 448.
@@ -35,6 +40,13 @@ pub(crate) struct TensorRows {
     pub(crate) shape: Vec<usize>,
     pub(crate) rows: Range<usize>,
     pub(crate) row_len: usize,
+}
+
+impl TensorRows {
+    /// The rows of one matrix. A tensor of fused experts has one for each, with blocks of its own.
+    fn rows_per_matrix(&self) -> usize {
+        self.shape[self.shape.len().saturating_sub(2)]
+    }
 }
 
 /// Brings weights from their source to a backend.
@@ -63,7 +75,14 @@ impl Loader<'_> {
     pub(crate) fn floats(&mut self, name: &str, shape: &[usize], typical: f32) -> Result<Vec<f32>> {
         match self.source {
             WeightSource::Checkpoint(checkpoint) => {
-                let values = checkpoint.get(name, shape)?.to_f32();
+                let tensor = checkpoint.get(name, shape)?;
+                // Without their scales its numbers would be far too large.
+                if tensor.dtype == StoredAs::Native(Dtype::E4m3) {
+                    return Err(EngineError::Unsupported(format!(
+                        "`{name}` in FP8; only projections may be quantised"
+                    )));
+                }
+                let values = tensor.to_f32();
                 if !values.iter().all(|value| value.is_finite()) {
                     self.warn_of_damage(name);
                 }
@@ -100,14 +119,15 @@ impl Loader<'_> {
     }
 
     /// Some `columns` of the pieces, one below the other, as a stack of equal matrices. Real weights keep the format
-    /// that they are stored in, and made-up ones get `format`.
+    /// that they are stored in, and made-up ones get that of `storage`, which the config states.
     pub(crate) fn matrix(
         &mut self,
         pieces: &[TensorRows],
         columns: Range<usize>,
         stack: usize,
-        format: WeightFormat,
+        storage: impl Into<Storage>,
     ) -> Result<Matrix> {
+        let storage = storage.into();
         let all_rows: usize = pieces.iter().map(|piece| piece.rows.len()).sum();
         let shape = MatrixShape {
             stack,
@@ -117,9 +137,9 @@ impl Loader<'_> {
         };
         let matrix = match self.source {
             WeightSource::Checkpoint(checkpoint) => {
-                self.stored(checkpoint, pieces, columns, shape)?
+                self.stored(checkpoint, pieces, columns, shape, storage)?
             }
-            WeightSource::Random | WeightSource::Zeros => self.made_up(shape, format)?,
+            WeightSource::Random | WeightSource::Zeros => self.made_up(shape, storage.format)?,
         };
         let size = matrix.shape.format().size(all_rows, shape.columns);
         self.loaded = self.loaded + size;
@@ -162,6 +182,7 @@ impl Loader<'_> {
         pieces: &[TensorRows],
         columns: Range<usize>,
         mut shape: MatrixShape,
+        storage: Storage,
     ) -> Result<Matrix> {
         let tensors = read_tensors(checkpoint, pieces)?;
         let mut scales = Vec::new();
@@ -169,7 +190,8 @@ impl Loader<'_> {
             let block = scale_block(pieces, &columns);
             shape.block = Some(block);
             for piece in pieces {
-                scales.extend(block_scales(checkpoint, piece, &columns, block)?);
+                let stored = read_scales(checkpoint, piece, storage)?;
+                scales.extend(block_scales(&stored, piece, &columns, block));
             }
         }
         let matrix = HostMatrix {
@@ -241,7 +263,9 @@ fn common_dtype(tensors: &Tensors, pieces: &[TensorRows]) -> Result<StoredAs> {
 /// The rows and columns that share a scale in the joined matrix. Where a cut or a join falls inside one of the
 /// checkpoint's blocks, they are fewer than there.
 fn scale_block(pieces: &[TensorRows], columns: &Range<usize>) -> [usize; 2] {
-    let cuts = pieces.iter().map(|piece| piece.rows.start);
+    let cuts = pieces
+        .iter()
+        .map(|piece| piece.rows.start % piece.rows_per_matrix());
     let all_but_last = &pieces[..pieces.len() - 1];
     let joins = all_but_last.iter().map(|piece| piece.rows.len());
     [
@@ -258,24 +282,65 @@ fn common_block(edges: impl IntoIterator<Item = usize>) -> usize {
     1 << bits.trailing_zeros()
 }
 
-/// The scale of each block of a piece, row by row.
+/// The scales of all blocks of a piece's tensor, which is in FP8. Any other form of FP8 is refused.
+fn read_scales(checkpoint: &Checkpoint, piece: &TensorRows, storage: Storage) -> Result<Vec<f32>> {
+    let mut grid = piece.shape.clone();
+    for size in grid.iter_mut().rev().take(2) {
+        *size = size.div_ceil(SCALE_BLOCK);
+    }
+    let suffixes = [FP8_SCALE_SUFFIX, COMPRESSED_TENSORS_SCALE_SUFFIX];
+    let names = suffixes.map(|suffix| format!("{}{suffix}", piece.name));
+    let found = names.iter().find(|name| checkpoint.contains(name));
+    let name = found.unwrap_or(&names[0]);
+
+    // Blocks of another size can have as many scales, so the shape alone does not tell.
+    let is_stated_otherwise = match storage.format {
+        WeightFormat::Fp8Block => storage != WeightFormat::Fp8Block.into(),
+        WeightFormat::Fp8 | WeightFormat::Fp8A16 => !name.ends_with(FP8_SCALE_SUFFIX),
+        _ => false,
+    };
+    let is_convolution = piece.shape.last() != Some(&piece.row_len);
+    let has_other_shape =
+        is_convolution || checkpoint.shape(name).is_some_and(|shape| shape != grid);
+    if is_stated_otherwise || has_other_shape || has_zero_points(checkpoint, piece, &grid)? {
+        return Err(EngineError::Unsupported(format!(
+            "the form of FP8 that `{}` has; it runs bf16, and FP8 weights and activations with a scale for each \
+             block of {SCALE_BLOCK} x {SCALE_BLOCK} weights and no zero points",
+            piece.name
+        )));
+    }
+    Ok(checkpoint.get(name, &grid)?.to_f32())
+}
+
+/// A symmetric checkpoint may have the tensor too, with nothing but zeros.
+fn has_zero_points(checkpoint: &Checkpoint, piece: &TensorRows, grid: &[usize]) -> Result<bool> {
+    let name = format!("{}_zero_point", piece.name);
+    if !checkpoint.contains(&name) {
+        return Ok(false);
+    }
+    let zero_points = checkpoint.get(&name, grid)?.to_f32();
+    Ok(zero_points.iter().any(|&point| point != 0.0))
+}
+
+/// The scale of each block of a piece, row by row, out of those that are `stored` for its tensor.
 fn block_scales(
-    checkpoint: &Checkpoint,
+    stored: &[f32],
     piece: &TensorRows,
     columns: &Range<usize>,
     [block_rows, block_columns]: [usize; 2],
-) -> Result<Vec<f32>> {
-    let blocks = |size: &usize| size.div_ceil(SCALE_BLOCK);
-    let grid: Vec<usize> = piece.shape.iter().map(blocks).collect();
-    let name = format!("{}_scale_inv", piece.name);
-    let stored = checkpoint.get(&name, &grid)?.to_f32();
+) -> Vec<f32> {
+    let rows = piece.rows_per_matrix();
+    let blocks_down = rows.div_ceil(SCALE_BLOCK);
+    let blocks_across = piece.row_len.div_ceil(SCALE_BLOCK);
     let mut scales = Vec::new();
     for row in piece.rows.clone().step_by(block_rows) {
+        let matrix = row / rows;
+        let row_of_blocks = matrix * blocks_down + row % rows / SCALE_BLOCK;
         for column in columns.clone().step_by(block_columns) {
-            scales.push(stored[row / SCALE_BLOCK * grid[1] + column / SCALE_BLOCK]);
+            scales.push(stored[row_of_blocks * blocks_across + column / SCALE_BLOCK]);
         }
     }
-    Ok(scales)
+    scales
 }
 
 /// The bytes of the pieces' `columns`, row by row. Whole rows of one tensor are not copied.

@@ -199,7 +199,7 @@ impl BlockLoader<'_, '_> {
         };
         let columns = weight.columns.clone();
         self.loader
-            .matrix(&pieces, columns, weight.count(), weight.storage.format)
+            .matrix(&pieces, columns, weight.count(), weight.storage)
     }
 
     fn has_fused(&self, path: &str, experts: &ExpertStack) -> bool {

@@ -113,6 +113,11 @@ impl Checkpoint {
         self.tensors.contains_key(name)
     }
 
+    /// The dimensions of a tensor, outermost first.
+    pub fn shape(&self, name: &str) -> Option<&[usize]> {
+        Some(&self.tensors.get(name)?.info.shape)
+    }
+
     /// A tensor that must have this shape.
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<Stored, CheckpointError> {
         let Some(location) = self.tensors.get(name) else {

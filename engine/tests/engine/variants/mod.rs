@@ -1,5 +1,6 @@
 //! The committed checkpoints with other configs, or with their tensors stored in other ways.
 
+mod fp8;
 mod yarn;
 
 use std::collections::BTreeMap;
