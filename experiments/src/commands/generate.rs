@@ -8,7 +8,7 @@ use super::engine_flags::EngineArgs;
 use super::kernels_flag::KernelsFlag;
 use crate::error::Result;
 use crate::report::{self, Report};
-use crate::scenario::{Registry, ScenarioBuilder};
+use crate::scenario::{REVISION_KEY, Registry, ScenarioBuilder};
 use crate::twins::{self, GenerateRequest, Prompt};
 
 #[derive(Args)]
@@ -17,6 +17,9 @@ pub(super) struct GenerateArgs {
     /// A checkpoint folder or a Hugging Face id. A preset or a config.json gets random weights
     #[arg(long)]
     model: String,
+    /// The id's branch, tag or commit [default: main]
+    #[arg(long, value_name = "NAME")]
+    revision: Option<String>,
     /// The text to continue
     #[arg(long, allow_hyphen_values = true)]
     prompt: Option<String>,
@@ -77,7 +80,10 @@ impl GenerateArgs {
 
 pub(super) fn run(args: &GenerateArgs, registry: &Registry) -> Result<Report> {
     let registry = &args.kernels.apply(registry)?;
-    let builder = ScenarioBuilder::new(&args.model).registry(registry);
+    let mut builder = ScenarioBuilder::new(&args.model).registry(registry);
+    if let Some(revision) = &args.revision {
+        builder = builder.set(REVISION_KEY, revision)?;
+    }
     let scenario = args.engine.apply(builder)?.build()?;
     Ok(report::generation(&twins::generate(
         &scenario,

@@ -9,7 +9,7 @@ use crate::error::{Error, Result};
 use crate::input::parse_value;
 use crate::metrics::Keep;
 use crate::out_dir::{OutDir, ResultKind};
-use crate::scenario::{Registry, Scenario, ScenarioBuilder};
+use crate::scenario::{REVISION_KEY, Registry, Scenario, ScenarioBuilder};
 
 // What a command runs when it is given no scenario.
 pub(super) const SIMULATED_SCENARIO: &str = "qwen35-h100";
@@ -83,6 +83,9 @@ pub(super) fn apply_settings(
 /// The key and the value of one `--set`.
 pub(super) fn parse_setting(option: &str) -> Result<(&str, toml::Value)> {
     match option.split_once('=') {
+        Some((REVISION_KEY, text)) if !parse_value(text).is_str() => {
+            Ok((REVISION_KEY, text.into()))
+        }
         Some((key, text)) => Ok((key, parse_value(text))),
         None => Err(Error::setting(
             option,

@@ -10,12 +10,12 @@ use super::invocation::Invocation;
 use super::significance::is_harmless;
 use super::{drafts, implied, yaml};
 use crate::error::{Error, Locate, Result};
-use crate::input::{MAX_SETTINGS_MIB, parse_value, read_text};
+use crate::input::{MAX_SETTINGS_MIB, hub, parse_value, read_text};
 use crate::scenario::flags::{
     CommandLine, Engine, GivenFlag, Meaning, ValueKind, apply_flags, quantization_of,
 };
 use crate::scenario::launch::ASSUMED;
-use crate::scenario::{Document, check_engine_keys, check_key, in_section};
+use crate::scenario::{Document, REVISION_KEY, check_engine_keys, check_key, in_section};
 
 /// The flags that make a process a further node of another's server, if they are on or above 0.
 const RANK_FLAGS: [&str; 4] = [
@@ -210,7 +210,7 @@ fn check_value(flag: &GivenFlag, engine: Engine) -> Result<()> {
         return Ok(());
     };
     let wanted = match known.meaning {
-        Meaning::NotRead | Meaning::Connectors => return Ok(()),
+        Meaning::NotRead | Meaning::Connectors | Meaning::Value(REVISION_KEY, _) => return Ok(()),
         _ if is_unknown(&flag.text) => return Err(not_known(&flag.written, &flag.text)),
         Meaning::Value(_, ValueKind::Count) if flag.is_unlimited() => return Ok(()),
         Meaning::Joint if flag.name.contains("backend") => return Ok(()),
@@ -253,6 +253,7 @@ fn has_modelled_word(flag: &GivenFlag, engine: Engine) -> bool {
         "model.quantization" => {
             quantization_of(flag).is_none_or(|format| format.try_into::<Quantization>().is_ok())
         }
+        REVISION_KEY => hub::is_revision(&flag.text) && !is_unknown(&flag.text),
         "engine.policy" => ["fcfs", "priority"].contains(&word.as_str()),
         "engine.eviction" => ["lru", "lfu"].contains(&word.as_str()),
         _ => word == "auto" || Value::from(word).try_into::<Dtype>().is_ok(),

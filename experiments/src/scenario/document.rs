@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use toml::{Table, Value};
 
+use super::model::REVISION_KEY;
 use super::workload::{FILE_KEYS, SYNTHETIC_KEYS, displaced_by};
 use crate::error::{Error, Locate, Result};
 use crate::input::{
@@ -219,6 +220,7 @@ impl Document {
         }
         let is_verbatim = PARAMETER_SECTIONS.contains(&section.as_str())
             || NAME_OR_PATH_KEYS.contains(&dotted.as_str())
+            || dotted == REVISION_KEY
             || is_file_key(&dotted)
             || (is_class_key(&dotted) && value.as_str().is_some_and(names_a_class));
         if let Value::String(text) = &mut value

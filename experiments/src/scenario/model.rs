@@ -8,12 +8,17 @@ use twinfer_model::{ModelSpec, ModuleKind, Quantization, WeightFormat};
 use crate::error::{Error, Locate, Result, require};
 use crate::input::{Inputs, MAX_SETTINGS_MIB, absolute, hub, suggest};
 
+/// Its value keeps its case, and is a name even if it looks like a number, as the tag `1.10` does.
+pub(crate) const REVISION_KEY: &str = "model.revision";
+
 /// The parts of a published name that do not make it another model.
 const NAME_VARIANTS: [&str; 4] = ["-fp8", "-nvfp4", "-instruct", "meta-"];
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct ModelSettings {
     pub(crate) name: String,
+    /// A branch, a tag or a commit on Hugging Face.
+    pub(crate) revision: Option<String>,
     pub(super) quantization: Option<Quantization>,
     attention_quantization: Option<WeightFormat>,
     gdn_quantization: Option<WeightFormat>,
@@ -76,6 +81,10 @@ impl ModelSettings {
     pub(super) fn load(&mut self, inputs: &Inputs) -> Result<ModelSpec> {
         let rule = "is empty; name a preset, a folder or a Hugging Face id";
         require(!self.name.is_empty(), "model.name", rule)?;
+        let revision = self.revision.as_deref();
+        let rule =
+            "is no name of a branch, a tag or a commit; write it as in \"main\" or \"refs/pr/3\"";
+        require(revision.is_none_or(hub::is_revision), REVISION_KEY, rule)?;
         let path = PathBuf::from(&self.name);
         if path.exists() {
             self.name = absolute(&path)?;
@@ -90,7 +99,7 @@ impl ModelSettings {
             return Ok(self.with_module_formats(spec));
         }
         if hub::is_id(&self.name) {
-            return self.read(&hub::config(&self.name)?, inputs);
+            return self.read(&hub::config(&self.name, revision)?, inputs);
         }
         let advice = suggest(&self.name.to_lowercase(), ModelSpec::preset_names());
         let message = format!(

@@ -84,9 +84,17 @@ impl BenchResult<'_> {
             &self.0["server_info"]["model_path"],
         ];
         let names: Vec<&str> = names.into_iter().filter_map(Value::as_str).collect();
+        // A revision is one of the scenario's own model, which may have no other.
+        if settings.get("model", "revision").is_some() {
+            let own = settings.get("model", "name").and_then(|name| name.as_str());
+            if own.is_some_and(|own| names.contains(&own)) {
+                return;
+            }
+        }
         let is_known = |name: &&&str| check_model(name, &settings.inputs).is_ok();
         if let Some(&name) = names.iter().find(is_known) {
             settings.insert("model", "name", name);
+            settings.remove("model", "revision");
         } else if let Some(name) = names.first() {
             tracing::warn!(
                 "the result's model `{name}` is not known, so it is taken to be the scenario's"

@@ -217,6 +217,8 @@ impl CommandLine {
             }
             let value = match &texts[..] {
                 [] => true.into(),
+                // A tag such as `1.10` is no number.
+                [text] if name == "revision" => text.as_str().into(),
                 [text] => value_of(text, engine),
                 texts => Value::Array(texts.iter().map(|text| value_of(text, engine)).collect()),
             };

@@ -16,6 +16,7 @@ pub(super) const HICACHE_UNIT: Bytes = Bytes(1_000_000_000);
 
 #[rustfmt::skip]
 pub(super) const FLAGS: &[Flag] = &[
+    flag("revision", Value("model.revision", Word), never),
     flag("quantization", Value("model.quantization", Word), never),
     // The layout. The tensor-parallel size counts the ranks of data-parallel attention too.
     flag("tp-size", Joint, |it| always(over_all_ranks(it, it.engine.tensor_parallel_size))),

@@ -28,6 +28,7 @@ const MEDIA_FIELDS: &[(&str, &str)] = &[
 
 #[rustfmt::skip]
 pub(super) const FLAGS: &[Flag] = &[
+    flag("revision", Value("model.revision", Word), never),
     flag("quantization", Value("model.quantization", Word), never),
     // The layout.
     flag("tensor-parallel-size", Value("engine.tensor_parallel_size", Count), |it| always(it.engine.tensor_parallel_size)),

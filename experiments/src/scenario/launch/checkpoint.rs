@@ -31,6 +31,7 @@ const WITH_NVFP4_CHECKPOINT: [&str; 5] = [
 pub(super) struct Checkpoint {
     /// A Hugging Face id or a path.
     pub(super) name: String,
+    pub(super) revision: Option<String>,
     /// Whether the engine makes FP8 weights of its 16-bit ones.
     pub(super) is_quantized_on_loading: bool,
     /// The format that was simulated, if neither it nor a flag gives that.
@@ -62,6 +63,7 @@ impl Scenario {
             } else {
                 folder_or_id(given)
             },
+            revision: self.model.revision.clone(),
             is_quantized_on_loading: false,
             lacks: None,
             may_change_cache_format: false,
@@ -76,6 +78,8 @@ impl Scenario {
         match quantized_id(&checkpoint.name, asked) {
             Some(id) if is_preset => {
                 checkpoint.name = id;
+                // It was one of another repository.
+                checkpoint.revision = None;
                 checkpoint.may_change_cache_format = asked == Quantization::Nvfp4;
             }
             _ if asked == Quantization::Fp8 && stored == Some(WeightFormat::Bf16) => {
@@ -94,8 +98,11 @@ impl Scenario {
     /// What a checkpoint itself states. `None` if that cannot be read.
     fn stored_format(&self, name: &str) -> Option<WeightFormat> {
         let inputs = &self.document.inputs;
-        let load = || Ok(ModelSettings::named(name).load(inputs)?.main_format());
-        inputs.loaded(name, load).ok()
+        let revision = &self.model.revision;
+        let mut stored = ModelSettings::named(name);
+        stored.revision = revision.clone();
+        let load = || Ok(stored.load(inputs)?.main_format());
+        inputs.loaded((name, revision), load).ok()
     }
 }
 

@@ -87,6 +87,10 @@ impl<'a> Server<'a> {
             Engine::Sglang => "python -m sglang.launch_server --model-path",
         });
         command.push_quoted(&checkpoint.name);
+        if let Some(revision) = &checkpoint.revision {
+            command.push("--revision");
+            command.push_quoted(revision);
+        }
         if checkpoint.is_quantized_on_loading {
             command.push("--quantization fp8");
         }

@@ -235,7 +235,7 @@ impl EngineSetup {
         } else if !path.exists() && hub::is_id(&name) {
             // What cannot fit is not downloaded.
             self.deploy()?;
-            hub::checkpoint(&name)?
+            hub::checkpoint(&name, self.scenario.model.revision.as_deref())?
         } else {
             return Ok(ModelFiles {
                 folder: path.is_dir().then(|| path.into()),
