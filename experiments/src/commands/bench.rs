@@ -21,6 +21,9 @@ pub(super) struct BenchArgs {
     /// The model to ask for [default: the first that the server lists]
     #[arg(long, value_name = "NAME")]
     served_model_name: Option<String>,
+    /// Send messages to /v1/chat/completions, and not token ids. A workload with images is always sent so
+    #[arg(long)]
+    chat: bool,
     /// The most seconds for one request
     #[arg(long, value_name = "SECONDS", default_value_t = 600, value_parser = clap::value_parser!(u32).range(1..))]
     timeout: u32,
@@ -32,6 +35,7 @@ pub(super) fn run(args: &BenchArgs, registry: &Registry) -> Result<Report> {
     let mut options = BenchOptions::new(&args.url);
     options.api_key = std::env::var("OPENAI_API_KEY").ok();
     options.model_name = args.served_model_name.clone();
+    options.chat = args.chat;
     options.timeout = Duration::from_secs(args.timeout.into());
     report::bench(&scenario, &twins::bench(&scenario, &options)?, out.as_ref())
 }

@@ -86,7 +86,7 @@ pub(super) enum Command {
     #[cfg(feature = "engine")]
     Serve(serve::ServeArgs),
     /// Send a scenario's workload to any OpenAI-compatible server
-    #[command(after_help = examples!("bench my.toml --url http://127.0.0.1:8000 --out measured"))]
+    #[command(after_help = examples!("bench my.toml --url http://127.0.0.1:8000 --out measured", "bench my.toml --url http://127.0.0.1:8000 --chat"))]
     #[cfg(feature = "engine")]
     Bench(bench::BenchArgs),
     /// Check and time the backends' kernels

@@ -39,6 +39,8 @@ pub struct Run {
     pub(crate) sent: Vec<SentRequest>,
     /// Those of each worker group, if the steps were kept.
     pub(crate) link_curves: Vec<LinkCurves>,
+    /// A twin knows each request's cached tokens, and a server's client only if the server tells it.
+    pub(crate) has_cached_tokens: bool,
 }
 
 /// What it takes, beside a request's record, to send the request again.
@@ -109,6 +111,7 @@ impl Run {
             steps: Vec::new(),
             request_fit: None,
             link_curves: Vec::new(),
+            has_cached_tokens: true,
         }
     }
 

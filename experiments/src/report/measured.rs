@@ -271,7 +271,12 @@ pub fn bench(scenario: &Scenario, bench: &BenchRun, out: Option<&OutDir>) -> Res
     let mut json = bench.run.summary.to_json();
     json["kind"] = "measured".into();
     json["model_id"] = json!(bench.model_name);
-    for key in SERVER_SIDE_KEYS {
+    json["chat"] = bench.is_chat.into();
+    let mut unseen = Vec::from(SERVER_SIDE_KEYS);
+    if !bench.has_cached_tokens() {
+        unseen.push("prefix_hit_rate");
+    }
+    for key in unseen {
         json[key] = Value::Null;
         for (name, _) in bench.run.summary.classes() {
             json["classes"][name][key] = Value::Null;

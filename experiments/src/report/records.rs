@@ -22,8 +22,8 @@ table_line! {
         ttft_ms: Option<f64>,
         tpot_ms: Option<f64>,
         e2el_ms: f64,
-        cached_tokens: u32,
-        preemptions: u32,
+        cached_tokens: Option<u32>,
+        preemptions: Option<u32>,
         ending: String,
         class: Option<String>,
         conversation: Option<u64>,
@@ -72,8 +72,6 @@ impl RequestLine {
             ttft_ms: request.ttft_ms(),
             tpot_ms: request.tpot_ms(),
             e2el_ms: request.e2el_ms(),
-            cached_tokens: request.cached_tokens,
-            preemptions: request.preemptions,
             ending: describe_ending(&request.ending),
             class: request.class.as_deref().map(String::from),
             conversation: request.turn.map(|turn| turn.conversation),
@@ -192,6 +190,14 @@ impl From<&StepRow> for StepLine {
 fn request_lines(scenario: &Scenario, run: &Run) -> impl Iterator<Item = RequestLine> {
     let line = |(index, request): (usize, &RequestRecord)| {
         let mut line = RequestLine::new(request, scenario.warmup_of(request.class.as_deref()));
+        // A server's client sees no workers, and gets no usage with a failure.
+        let is_of_a_twin = run.summary.roles().len() > 0;
+        if is_of_a_twin {
+            line.preemptions = Some(request.preemptions);
+        }
+        if is_of_a_twin || (run.has_cached_tokens && request.ending.is_success()) {
+            line.cached_tokens = Some(request.cached_tokens);
+        }
         if run.summary.mean_queue_ms.is_some() {
             line.add_time_split(request);
             line.add_copies(request);

@@ -2,6 +2,7 @@
 
 mod advice;
 mod bad_input;
+mod bench;
 mod cache_reports;
 mod calibrate;
 mod clusters;

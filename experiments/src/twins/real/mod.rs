@@ -3,7 +3,6 @@
 mod bench;
 mod cancellable;
 mod compare;
-mod endpoint;
 mod generate;
 mod run;
 mod serve;

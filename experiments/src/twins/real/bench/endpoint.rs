@@ -1,14 +1,14 @@
-//! A client for the completions route of any OpenAI-compatible server.
+//! A client for the two completion routes of any OpenAI-compatible server.
 
 use std::io::{BufRead, BufReader, Read};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use serde::Serialize;
 use serde_json::Value;
 use ureq::http::{Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, RequestBuilder};
 
+use super::answer::StreamedAnswer;
 use crate::error::{Error, Result};
 
 const MAX_ANSWER_BYTES: u64 = 1 << 30;
@@ -28,16 +28,6 @@ pub(super) struct ModelCard {
     pub(super) name: String,
     /// twinfer, vLLM and SGLang state this, and OpenAI's API does not.
     pub(super) max_model_len: Option<u64>,
-}
-
-/// A completion as it was streamed.
-pub(super) struct StreamedAnswer {
-    /// When each chunk with a choice came. There is at least one.
-    pub(super) chunk_times: Vec<Instant>,
-    /// The last `usage` object, or null.
-    pub(super) usage: Value,
-    /// Those of its chunks, which have them only on request.
-    pub(super) token_ids: Vec<u32>,
 }
 
 impl Endpoint {
@@ -76,46 +66,20 @@ impl Endpoint {
         Ok(cards.filter_map(card).collect())
     }
 
-    /// Sends a request for a streamed completion, and reads the stream to its end or until `patience` has run out.
+    /// Sends a request for a streamed completion to a `route` below `/v1`, and reads the stream to its end or until
+    /// `patience` has run out.
     pub(super) fn complete(
         &self,
-        body: &impl Serialize,
+        route: &str,
+        body: Vec<u8>,
         patience: Option<Duration>,
     ) -> Result<StreamedAnswer> {
-        let mut request = self.with_key(self.agent.post(format!("{}/completions", self.base_url)));
+        let mut request = self.with_key(self.agent.post(format!("{}/{route}", self.base_url)));
         if patience.is_some() {
             request = request.config().timeout_global(patience).build();
         }
-        let response = request
-            .content_type("application/json")
-            .send(serde_json::to_vec(body).map_err(Error::external)?);
-        let mut answer = StreamedAnswer {
-            chunk_times: Vec::new(),
-            usage: Value::Null,
-            token_ids: Vec::new(),
-        };
-        let mut is_finished = false;
-        for line in successful_body(response)?.lines() {
-            let received = Instant::now();
-            let Some(mut chunk) = parse_event(&line.map_err(Error::external)?)? else {
-                continue;
-            };
-            if let Some(choice) = chunk["choices"].get(0) {
-                answer.chunk_times.push(received);
-                is_finished |= choice["finish_reason"].is_string();
-                let ids = choice["token_ids"].as_array().into_iter().flatten();
-                answer
-                    .token_ids
-                    .extend(ids.filter_map(|id| u32::try_from(id.as_u64()?).ok()));
-            }
-            if chunk["usage"].is_object() {
-                answer.usage = chunk["usage"].take();
-            }
-        }
-        if !is_finished {
-            return Err(Error::external("the stream ended before the answer did"));
-        }
-        Ok(answer)
+        let response = request.content_type("application/json").send(body);
+        StreamedAnswer::read(successful_body(response)?)
     }
 
     fn with_key<B>(&self, request: RequestBuilder<B>) -> RequestBuilder<B> {
@@ -124,20 +88,6 @@ impl Endpoint {
             None => request,
         }
     }
-}
-
-/// The chunk on a line of server-sent events, if the line has one.
-fn parse_event(line: &str) -> Result<Option<Value>> {
-    let data = match line.strip_prefix("data:").map(str::trim) {
-        None | Some("[DONE]") => return Ok(None),
-        Some(data) => data,
-    };
-    let chunk: Value = serde_json::from_str(data)
-        .map_err(|cause| Error::external(cause).at("a chunk is not JSON"))?;
-    if !chunk["error"].is_null() {
-        return Err(Error::external(&chunk["error"]["message"]));
-    }
-    Ok(Some(chunk))
 }
 
 fn successful_body(response: Result<Response<Body>, ureq::Error>) -> Result<impl BufRead> {
