@@ -46,8 +46,9 @@ pub(crate) fn read_config(
 }
 
 /// Fails if `name` gives no model of a known architecture, in whatever format its weights may be.
-pub(crate) fn check_model(name: &str, inputs: &Inputs) -> Result<()> {
+pub(crate) fn check_model(name: &str, revision: Option<&str>, inputs: &Inputs) -> Result<()> {
     let mut settings = ModelSettings {
+        revision: revision.map(String::from),
         quantization: Some(Quantization::Bf16),
         ..ModelSettings::named(name)
     };

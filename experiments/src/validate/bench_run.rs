@@ -91,7 +91,7 @@ impl BenchResult<'_> {
                 return;
             }
         }
-        let is_known = |name: &&&str| check_model(name, &settings.inputs).is_ok();
+        let is_known = |name: &&&str| check_model(name, None, &settings.inputs).is_ok();
         if let Some(&name) = names.iter().find(is_known) {
             settings.insert("model", "name", name);
             settings.remove("model", "revision");

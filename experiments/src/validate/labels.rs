@@ -7,8 +7,7 @@ use twinfer_model::{Dtype, Quantization};
 
 use super::measurement::Measurement;
 use crate::error::Result;
-use crate::input::Inputs;
-use crate::scenario::{check_model, find_profile};
+use crate::scenario::{Document, check_model, find_profile};
 
 /// The columns whose words [`why_unknown`] judges.
 pub(super) const LABEL_COLUMNS: [&str; 4] =
@@ -75,14 +74,21 @@ fn names_a<T: DeserializeOwned>(word: &str) -> bool {
 
 /// Each run's first unknown word. Each model and GPU is looked up once, since that may take a download.
 pub(super) fn find(runs: &[Measurement]) -> Vec<Option<Label>> {
-    let mut models = Lookup::new("model", check_model);
-    let mut gpus = Lookup::new("gpu", |gpu, inputs| find_profile(gpu, inputs).map(drop));
+    let mut models = Lookup::new("model", |name, settings| {
+        let revision = settings
+            .get("model", "revision")
+            .and_then(toml::Value::as_str);
+        check_model(name, revision, &settings.inputs)
+    });
+    let mut gpus = Lookup::new("gpu", |gpu, settings| {
+        find_profile(gpu, &settings.inputs).map(drop)
+    });
     let mut labels = Vec::new();
     for run in runs {
         labels.push(match &run.settings {
             Ok(settings) => models
-                .unknown(settings.get("model", "name"), &settings.inputs)
-                .or_else(|| gpus.unknown(settings.get("hardware", "gpu"), &settings.inputs)),
+                .unknown(settings.get("model", "name"), settings)
+                .or_else(|| gpus.unknown(settings.get("hardware", "gpu"), settings)),
             Err(_) => run.unknown_label.clone(),
         });
     }
@@ -92,12 +98,12 @@ pub(super) fn find(runs: &[Measurement]) -> Vec<Option<Label>> {
 /// Checks the words of one column, and remembers why each is not known, if it is not.
 struct Lookup {
     column: &'static str,
-    check: fn(&str, &Inputs) -> Result<()>,
+    check: fn(&str, &Document) -> Result<()>,
     reasons: HashMap<String, Option<String>>,
 }
 
 impl Lookup {
-    fn new(column: &'static str, check: fn(&str, &Inputs) -> Result<()>) -> Self {
+    fn new(column: &'static str, check: fn(&str, &Document) -> Result<()>) -> Self {
         Self {
             column,
             check,
@@ -105,10 +111,10 @@ impl Lookup {
         }
     }
 
-    fn unknown(&mut self, word: Option<&toml::Value>, inputs: &Inputs) -> Option<Label> {
+    fn unknown(&mut self, word: Option<&toml::Value>, settings: &Document) -> Option<Label> {
         let text = word?.as_str()?;
         let why_not = || {
-            (self.check)(text, inputs)
+            (self.check)(text, settings)
                 .err()
                 .map(|error| error.to_string())
         };
