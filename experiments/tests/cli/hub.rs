@@ -131,7 +131,12 @@ fn assert_failed(mut command: Command, words: &[&str]) {
 fn the_cache_has_the_layout_of_huggingface_hub() {
     for style in [Style::HuggingFace, Style::Mirror] {
         let user = User::of(style);
-        let small_files = ["chat_template.json", "special_tokens_map.json"];
+        let small_files = [
+            "chat_template.json",
+            "special_tokens_map.json",
+            "chat_template.jinja",
+            "additional_chat_templates/tool_use.jinja",
+        ];
         let texts = small_files.map(|file| (file, "{}".into()));
         user.hub.state().small_files.extend(texts);
         user.assert_gets(FIRST, "");
@@ -143,17 +148,24 @@ fn the_cache_has_the_layout_of_huggingface_hub() {
             assert_eq!(fs::read_to_string(in_snapshot(file)).unwrap(), "{}");
         }
         assert_eq!(user.recorded_commit("main"), FIRST);
-        assert!(
-            user.cached(&format!(".no_exist/{FIRST}/tokenizer.json"))
-                .is_file()
-        );
 
+        // A mirror's 404 gives no reason, and so holds for one process.
+        let is_certain = style == Style::HuggingFace;
+        let mark = user.cached(&format!(".no_exist/{FIRST}/tokenizer.json"));
+        assert_eq!(mark.is_file(), is_certain);
         user.hub.take_requests();
         user.assert_gets(FIRST, "");
+        let paths = Vec::from_iter(
+            user.hub
+                .take_requests()
+                .into_iter()
+                .map(|request| request.path),
+        );
+        let looks_up_only_the_branch = paths.len() == 1;
+        assert_eq!(looks_up_only_the_branch, is_certain, "{paths:?}");
         assert_eq!(
-            user.hub.take_requests().len(),
-            1,
-            "only the branch is looked up"
+            std::collections::BTreeSet::from_iter(&paths).len(),
+            paths.len()
         );
     }
 }
@@ -296,6 +308,9 @@ fn a_download_begins_anew_where_the_server_takes_no_ranges() {
 #[test]
 fn a_later_run_goes_on_from_what_a_failed_one_has_kept() {
     let user = User::of(Style::Mirror);
+    fs::create_dir_all(user.cached("blobs")).unwrap();
+    let of_another_program = user.cached(&format!("blobs/{}.incomplete", weights_etag()));
+    fs::write(of_another_program, [0; 9000]).unwrap();
     user.hub
         .plan("GET", WEIGHTS, Fault::Deliver(Delivery::CutAfter(5000)), 1);
     user.hub.plan("GET", WEIGHTS, Fault::Status(503), ALWAYS);

@@ -167,10 +167,12 @@ impl State {
             return Response::new(401, "");
         }
         match parts[..] {
-            ["api", "resolve-cache", commit, file] => {
-                content(request, self.file(commit, file).unwrap())
+            ["api", "resolve-cache", commit, ref file @ ..] => {
+                content(request, self.file(commit, &file.join("/")).unwrap())
             }
-            ["org", "model", "resolve", revision, file] => self.resolve(request, revision, file),
+            ["org", "model", "resolve", revision, ref file @ ..] => {
+                self.resolve(request, revision, &file.join("/"))
+            }
             ["org", "old-name", ..] => redirect(307, request.path.replace(OLD_ID, ID)),
             _ if self.style == Style::Mirror => Response::new(403, ""),
             _ => Response::new(401, ""),

@@ -38,6 +38,11 @@ pub(super) fn is_hash(text: &str) -> bool {
     (1..=MAX_COMMIT_DIGITS).contains(&text.len()) && text.chars().all(|c| c.is_ascii_hexdigit())
 }
 
+/// The folders of a path with slashes, which may be none, and its last part.
+fn split_off_name(path: &str) -> (&str, &str) {
+    path.rsplit_once('/').unwrap_or(("", path))
+}
+
 pub(super) struct RepoCache {
     layout: CacheRepo,
     folder: PathBuf,
@@ -85,7 +90,7 @@ impl RepoCache {
         if self.commit_of(revision).as_deref() == Some(commit) {
             return Ok(());
         }
-        let (folders, name) = revision.rsplit_once('/').unwrap_or(("", revision));
+        let (folders, name) = split_off_name(revision);
         OutDir::create(self.folder.join("refs").join(folders))?.write_text(name, commit)?;
         Ok(())
     }
@@ -95,7 +100,8 @@ impl RepoCache {
     }
 
     pub(super) fn mark_absent(&self, commit: &str, file: &str) -> Result<()> {
-        OutDir::create(self.absent_files(commit))?.write_text(file, "")?;
+        let (folders, name) = split_off_name(file);
+        OutDir::create(self.absent_files(commit).join(folders))?.write_text(name, "")?;
         Ok(())
     }
 
@@ -108,8 +114,9 @@ impl RepoCache {
         let blobs = self.folder.join("blobs");
         OutDir::create(&blobs)?;
         let lock = self.lock(etag, file).ok();
+        // Python's own partial file may have been written in parallel and have gaps, so ours has another name.
         let partial = match lock {
-            Some(_) => format!("{etag}.incomplete"),
+            Some(_) => format!("{etag}.twinfer.incomplete"),
             // Some network file systems have no locks. Each process then writes a file of its own.
             None => format!("{etag}.{}.incomplete", std::process::id()),
         };
@@ -143,14 +150,16 @@ impl RepoCache {
     /// Makes a whole blob a file of a snapshot.
     pub(super) fn link(&self, blob: &Blob, commit: &str, file: &str) -> Result<()> {
         let snapshot = self.snapshot(commit);
-        OutDir::create(&snapshot)?;
+        OutDir::create(snapshot.join(split_off_name(file).0))?;
         let pointer = snapshot.join(file);
         // A link may be left whose blob was deleted.
         if pointer.is_symlink() && !pointer.exists() {
             let _ = fs::remove_file(&pointer);
         }
         // The link is relative, so that the cache can be moved or mounted.
-        let target = Path::new("../../blobs").join(blob.path.file_name().unwrap_or_default());
+        let out_of_folders = "../".repeat(file.matches('/').count());
+        let blobs = Path::new(&out_of_folders).join("../../blobs");
+        let target = blobs.join(blob.path.file_name().unwrap_or_default());
         if symlink(&target, &pointer).is_ok() || pointer.exists() {
             return Ok(());
         }

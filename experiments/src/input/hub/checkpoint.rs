@@ -13,12 +13,15 @@ use crate::input::files::{MAX_DATA_MIB, read_bytes};
 const TEXT_FILES: [&str; 7] = [
     "generation_config.json",
     "preprocessor_config.json",
-    "chat_template.jinja",
+    TEMPLATE_FILE,
     "chat_template.json",
     "special_tokens_map.json",
     "tokenizer_config.json",
     "tokenizer.json",
 ];
+const TEMPLATE_FILE: &str = "chat_template.jinja";
+/// Only a checkpoint with the first template can have this one.
+const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
 const SINGLE_FILE: &str = "model.safetensors";
 const INDEX_FILE: &str = "model.safetensors.index.json";
 
@@ -30,7 +33,7 @@ pub(crate) fn checkpoint(id: &str, revision: Option<&str>) -> Result<PathBuf> {
         .iter()
         .all(|file| snapshot.has(file));
     if has_weights {
-        snapshot.top_up(&TEXT_FILES)?;
+        fetch_text(&snapshot, Snapshot::top_up)?;
     } else {
         fetch_text_and_weights(&snapshot)?;
     }
@@ -38,11 +41,19 @@ pub(crate) fn checkpoint(id: &str, revision: Option<&str>) -> Result<PathBuf> {
     Ok(snapshot.folder())
 }
 
+fn fetch_text(snapshot: &Snapshot, fetch: fn(&Snapshot, &[&str]) -> Result<()>) -> Result<()> {
+    fetch(snapshot, &TEXT_FILES)?;
+    if snapshot.has(TEMPLATE_FILE) {
+        fetch(snapshot, &[TOOL_TEMPLATE_FILE])?;
+    }
+    Ok(())
+}
+
 fn fetch_text_and_weights(snapshot: &Snapshot) -> Result<()> {
     // Offline, the error is to name what is surely missing.
     if !snapshot.is_offline() {
         snapshot.fetch_those_present(ModelSpec::QUANTIZATION_FILES)?;
-        snapshot.fetch_those_present(&TEXT_FILES)?;
+        fetch_text(snapshot, Snapshot::fetch_those_present)?;
         snapshot.fetch_those_present(&[INDEX_FILE])?;
     }
     for file in weight_files(snapshot)? {

@@ -148,7 +148,8 @@ impl Client {
 
     fn url(&self, revision: &str, file: &str) -> String {
         let revision = utf8_percent_encode(revision, RESERVED);
-        let file = utf8_percent_encode(file, RESERVED);
+        let encode = |part| utf8_percent_encode(part, RESERVED).to_string();
+        let file = Vec::from_iter(file.split('/').map(encode)).join("/");
         let endpoint = &self.environment.endpoint;
         format!("{endpoint}/{}/resolve/{revision}/{file}", self.id)
     }

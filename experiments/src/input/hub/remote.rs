@@ -1,6 +1,6 @@
 //! From a branch or a tag to the one commit that all of a model's files come from.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -24,6 +24,18 @@ pub(super) struct Pin {
     pub(super) commit: String,
     /// Unset while there has been no need to ask the hub.
     pub(super) is_reachable: OnceLock<bool>,
+    /// Files that got a 404 with no reason. A proxy may give one by mistake, so the next process asks again.
+    pub(super) presumed_absent: Mutex<BTreeSet<String>>,
+}
+
+impl Pin {
+    fn new(commit: String, is_reachable: OnceLock<bool>) -> Self {
+        Self {
+            commit,
+            is_reachable,
+            presumed_absent: Mutex::default(),
+        }
+    }
 }
 
 /// A repository at a revision that may move.
@@ -68,16 +80,11 @@ impl Remote {
         let Some(cached) = self.cache.commit_of(&self.revision).filter(has_config) else {
             self.refuse_if_offline(CONFIG_FILE)?;
             let commit = with_retries(CONFIG_FILE, || self.current_commit());
-            return Ok(Pin {
-                commit: commit.map_err(|failure| self.not_given(CONFIG_FILE, failure))?,
-                is_reachable: true.into(),
-            });
+            let commit = commit.map_err(|failure| self.not_given(CONFIG_FILE, failure))?;
+            return Ok(Pin::new(commit, true.into()));
         };
         if self.client.environment.is_offline || is_whole_commit(&self.revision) {
-            return Ok(Pin {
-                commit: cached,
-                is_reachable: OnceLock::new(),
-            });
+            return Ok(Pin::new(cached, OnceLock::new()));
         }
         // With a copy to fall back on, one try is enough.
         let (commit, is_reachable) = match self.current_commit() {
@@ -90,10 +97,7 @@ impl Remote {
                 (cached, false)
             }
         };
-        Ok(Pin {
-            commit,
-            is_reachable: is_reachable.into(),
-        })
+        Ok(Pin::new(commit, is_reachable.into()))
     }
 
     pub(super) fn current_commit(&self) -> Result<String, Failure> {

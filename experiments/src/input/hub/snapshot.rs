@@ -12,6 +12,7 @@ use super::is_file_name;
 use super::remote::{Pin, Remote};
 use super::retry::{Failure, with_retries};
 use crate::error::{Error, Result};
+use crate::locks::lock;
 
 pub(super) struct Snapshot {
     remote: Remote,
@@ -35,7 +36,9 @@ impl Snapshot {
 
     /// Whether the cache has the file, or knows that there is none.
     fn knows(&self, file: &str) -> bool {
-        self.has(file) || self.remote.cache.is_marked_absent(&self.pin.commit, file)
+        self.has(file)
+            || self.remote.cache.is_marked_absent(&self.pin.commit, file)
+            || lock(&self.pin.presumed_absent).contains(file)
     }
 
     pub(super) fn is_offline(&self) -> bool {
@@ -75,8 +78,8 @@ impl Snapshot {
     /// Fetches files that the repository may lack. Only the hub's word makes one absent, and no failure does.
     pub(super) fn fetch_those_present(&self, files: &[&str]) -> Result<()> {
         for file in files {
-            if !self.knows(file) && !self.fetch(file)? {
-                note_if_unwritable(self.remote.cache.mark_absent(&self.pin.commit, file));
+            if !self.knows(file) {
+                self.fetch(file)?;
             }
         }
         Ok(())
@@ -111,17 +114,24 @@ impl Snapshot {
         self.remote.refuse_if_offline(file)?;
         let not_given = |failure| self.remote.not_given(file, failure);
         let entry = with_retries(file, || self.remote.client.entry(&self.pin.commit, file));
-        let Entry::File(metadata) = entry.map_err(not_given)? else {
-            return Ok(false);
-        };
-        self.download(file, metadata).map_err(not_given)?;
-        Ok(true)
+        match entry.map_err(not_given)? {
+            Entry::File(metadata) => self.download(file, metadata).map_err(not_given)?,
+            Entry::Absent { is_certain: true } => {
+                note_if_unwritable(self.remote.cache.mark_absent(&self.pin.commit, file));
+            }
+            Entry::Absent { is_certain: false } => {
+                lock(&self.pin.presumed_absent).insert(file.into());
+            }
+        }
+        Ok(self.has(file))
     }
 
     fn download(&self, file: &str, metadata: Metadata) -> Result<(), Failure> {
         let Remote { client, cache, .. } = &self.remote;
         let commit = &self.pin.commit;
-        let etag = metadata.etag.unwrap_or_else(|| format!("{commit}-{file}"));
+        let etag = metadata
+            .etag
+            .unwrap_or_else(|| format!("{commit}-{file}").replace('/', "-"));
         let blob = cache.lock_blob(&etag, file)?;
         // Another process may have held the lock.
         if self.has(file) {
