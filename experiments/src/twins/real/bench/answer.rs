@@ -9,12 +9,12 @@ use crate::error::{Error, Result};
 
 /// vLLM and SGLang end a request that they have given up with one of these, under a status of 200.
 const FAILED_FINISH_REASONS: [&str; 2] = ["abort", "error"];
-/// Where a choice has generated text: in a completion, in the reasoning of vLLM and of SGLang, and in a chat.
-const TEXT_FIELDS: [&str; 4] = [
-    "/text",
-    "/delta/reasoning",
-    "/delta/reasoning_content",
-    "/delta/content",
+/// Where a choice has generated text: in a completion, as reasoning, and in a chat. vLLM and SGLang each have a name for
+/// reasoning, and twinfer sends it under both.
+const TEXT_FIELDS: [&[&str]; 3] = [
+    &["/text"],
+    &["/delta/reasoning", "/delta/reasoning_content"],
+    &["/delta/content"],
 ];
 
 /// A whole answer.
@@ -123,8 +123,9 @@ fn has_tokens(choice: &Value) -> bool {
 }
 
 fn texts(choice: &Value) -> impl Iterator<Item = &str> {
+    let text_at = |name: &&str| choice.pointer(name)?.as_str();
     let fields = TEXT_FIELDS.into_iter();
-    fields.filter_map(|field| choice.pointer(field)?.as_str())
+    fields.filter_map(move |names| names.iter().find_map(text_at))
 }
 
 fn token_ids(choice: &Value) -> impl Iterator<Item = u32> {
@@ -156,4 +157,15 @@ fn parse_event(line: &str) -> Result<Option<Value>> {
         ));
     }
     Ok(Some(chunk))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reasoning_that_comes_under_both_names_counts_once() {
+        let choice = serde_json::json!({"delta": {"reasoning": "a", "reasoning_content": "a", "content": "b"}});
+        assert_eq!(String::from_iter(texts(&choice)), "ab");
+    }
 }
