@@ -24,7 +24,15 @@ const WITHOUT_EFFECT: [&str; 10] = [
 pub(super) struct Parameters(Map<String, Value>);
 
 impl Parameters {
-    pub(super) fn new(fields: Map<String, Value>) -> Self {
+    /// JSON has one kind of number, so `1.0` is taken where an integer is needed.
+    pub(super) fn new(mut fields: Map<String, Value>) -> Self {
+        for value in fields.values_mut().filter(|value| value.is_f64()) {
+            if let Some(number) = value.as_f64()
+                && f64::from(number as i32) == number
+            {
+                *value = (number as i32).into();
+            }
+        }
         Self(fields)
     }
 
@@ -57,7 +65,13 @@ impl Parameters {
 }
 
 pub(super) fn unsupported(name: &str) -> ApiError {
-    let message = format!("the parameter `{name:.100}` is not supported; leave it out");
+    let cure = match name {
+        "functions" | "function_call" => "use tools and tool_choice",
+        "enable_thinking" => "put it in chat_template_kwargs",
+        _ if name.starts_with("guided_") => "use structured_outputs",
+        _ => "leave it out",
+    };
+    let message = format!("the parameter `{name:.100}` is not supported; {cure}");
     ApiError::bad_request(message).for_param(name)
 }
 
