@@ -65,6 +65,12 @@ impl RequestOutput {
         self.finished = later.finished;
     }
 
+    /// Those of its own tokens, of its prompt's, and of the likeliest in their places.
+    pub(crate) fn num_logprobs(&self) -> usize {
+        let positions = self.logprobs.iter().chain(&self.prompt_logprobs);
+        positions.map(|position| 1 + position.top.len()).sum()
+    }
+
     /// Makes it the output of a request for no tokens.
     pub(crate) fn drop_generated(&mut self) {
         self.text.clear();

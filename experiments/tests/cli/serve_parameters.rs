@@ -90,6 +90,17 @@ fn a_chats_log_probabilities_are_the_same_whole_and_streamed() {
 }
 
 #[test]
+fn a_whole_response_has_a_bound_on_its_log_probabilities() {
+    let server = Server::of("qwen3", "");
+    let (status, response) =
+        server.post(&json!({"prompt": [1], "n": 128, "logprobs": 20, "max_tokens": 400}));
+    assert_eq!(
+        (status, &response["error"]["param"]),
+        (400, &json!("logprobs"))
+    );
+}
+
+#[test]
 fn each_choice_of_each_prompt_is_a_request_of_its_own() {
     let server = Server::of("qwen3", "--max-requests 6");
     let mut body = json!({"prompt": [[1, 2], [3]], "n": 3, "seed": 5, "max_tokens": 8});
@@ -158,7 +169,7 @@ fn what_cannot_change_the_answer_is_accepted_and_the_rest_is_checked() {
     let messages = json!([{"role": "user", "content": "Hi"}]);
     let inert = json!({
         "messages": messages, "max_tokens": 1, "store": true, "service_tier": "auto", "metadata": {"a": 1},
-        "parallel_tool_calls": true, "tool_choice": "auto", "modalities": ["text"], "best_of": 1, "echo": false,
+        "parallel_tool_calls": true, "tool_choice": "auto", "modalities": ["text"], "best_of": 1, "n": 1.0, "echo": false,
         "prediction": {"type": "content", "content": "a"}, "stream_options": {"include_obfuscation": false},
         "presence_penalty": 1.5, "logprobs": true, "response_format": {"type": "json_object"},
     });
@@ -181,6 +192,10 @@ fn what_cannot_change_the_answer_is_accepted_and_the_rest_is_checked() {
         (
             json!({"prompt": [1], "presence_penalty": 2.5}),
             "presence_penalty must be",
+        ),
+        (
+            json!({"prompt": [1], "cache_salt": "s".repeat(1025)}),
+            "cache_salt: ",
         ),
         (json!({"prompt": [1], "min_p": 2}), "min_p must be"),
         (

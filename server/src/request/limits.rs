@@ -26,7 +26,7 @@ pub(super) struct Limits {
     pub(super) max_tokens: Option<u32>,
     min_tokens: u32,
     ignore_eos: bool,
-    stop_token_ids: Vec<u32>,
+    pub(super) stop_token_ids: Vec<u32>,
 }
 
 impl Limits {

@@ -13,6 +13,7 @@ mod tokenize;
 mod tools;
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use answer_plan::AnswerPlan;
@@ -30,20 +31,21 @@ use tools::{ToolChoice, ToolUse};
 use twinfer_engine::Submission;
 use twinfer_scheduler::{Nanos, RequestId, Turn};
 
+use crate::answer::Calls;
 use crate::api_error::ApiError;
 use crate::handle::GenerationRequest;
 use crate::lane::Interest;
 use crate::media::Media;
 use crate::model::ServedModel;
 use crate::output::TextOptions;
-use crate::response::{ApiEndpoint, PromptEcho, ResponseOptions};
+use crate::response::{ApiEndpoint, MAX_LOGPROBS, PromptEcho, ResponseOptions};
 
 /// A longer `user` is cut here.
 const MAX_CLASS_BYTES: usize = 256;
 /// OpenAI's limit on `n`.
 const MAX_CHOICES_PER_PROMPT: usize = 128;
-/// A response is made in memory, where each log probability takes some hundred bytes.
-const MAX_PROMPT_LOGPROBS: usize = 1 << 20;
+/// The twin's thread hashes it for each choice.
+const MAX_SALT_BYTES: usize = 1024;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -112,6 +114,11 @@ impl ParsedRequest {
             AnswerPlan::new(prompts.hints, &prompts.tools, format)
         };
         text.shows_tags = endpoint == ApiEndpoint::Chat || plan.grammar.is_some();
+        // Stops are for content, and would only cut a call in two.
+        if matches!(plan.shape.calls, Calls::Forced) {
+            text.stop_strings = Arc::default();
+            limits.stop_token_ids.clear();
+        }
         response.answer = plan.shape;
         response.is_named_call = prompts.tools.choice == ToolChoice::Named;
         response.want_logprobs_of(&mut common, echoes, model);
@@ -176,9 +183,9 @@ impl ParsedRequest {
         };
         let tokens: usize = self.response.prompt_lens.iter().sum();
         let count = tokens * self.response.choices_per_prompt * (num_top + 1);
-        if count > MAX_PROMPT_LOGPROBS {
+        if count > MAX_LOGPROBS {
             return Err(ApiError::bad_request(format_args!(
-                "the prompts would have {count} log probabilities, and a response has up to {MAX_PROMPT_LOGPROBS}; \
+                "the prompts would have {count} log probabilities, and a response has up to {MAX_LOGPROBS}; \
                  send fewer prompts at once, or ask for fewer of the likeliest tokens"
             )));
         }
@@ -251,7 +258,7 @@ fn take_submission(
     submission.priority = parameters.take_or("priority", 0)?;
     submission.sampling = sampling::take_sampling(parameters, &model.tokenizer)?;
     submission.logit_bias = sampling::take_logit_bias(parameters)?;
-    submission.cache_salt = parameters.take("cache_salt")?;
+    submission.cache_salt = take_cache_salt(parameters)?;
     if let Some(Value::String(user)) = parameters.take_value("user") {
         submission.class = Some(user[..user.floor_char_boundary(MAX_CLASS_BYTES)].into());
     }
@@ -260,6 +267,18 @@ fn take_submission(
         submission.turn = Some(Turn::new(conversation, 0));
     }
     Ok(submission)
+}
+
+fn take_cache_salt(parameters: &mut Parameters) -> Result<Option<Arc<str>>, ApiError> {
+    let salt: Option<Arc<str>> = parameters.take("cache_salt")?;
+    if salt
+        .as_ref()
+        .is_some_and(|salt| salt.len() > MAX_SALT_BYTES)
+    {
+        let problem = format!("it may have up to {MAX_SALT_BYTES} bytes");
+        return Err(ApiError::of_param("cache_salt", problem));
+    }
+    Ok(salt)
 }
 
 fn take_prompts(

@@ -2,9 +2,10 @@
 
 use std::hash::{BuildHasher, RandomState};
 
+use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::logprobs::LogprobWriter;
+use super::logprobs::{JsonText, LogprobWriter};
 use super::{ApiEndpoint, ResponseOptions};
 use crate::answer::{AnswerDelta, AnswerParser, CallDelta};
 use crate::handle::{FinishReason, RequestOutput};
@@ -13,6 +14,24 @@ use crate::model::ServedModel;
 /// Mistral's templates refuse an id that is not nine letters and digits.
 const CALL_ID_LEN: usize = 9;
 const CALL_ID_ALPHABET: &[u8] = b"abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
+
+#[derive(Default, Serialize)]
+pub(super) struct Choice {
+    index: usize,
+    /// One of these three.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delta: Option<Value>,
+    logprobs: Option<JsonText>,
+    finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) prompt_logprobs: Option<JsonText>,
+}
 
 pub(super) struct ChoiceWriter {
     index: usize,
@@ -39,35 +58,40 @@ impl ChoiceWriter {
         output: RequestOutput,
         options: &ResponseOptions,
         model: &ServedModel,
-    ) -> Value {
+    ) -> Choice {
         let logprob_writer = |num_top| LogprobWriter {
             vocabulary: model.vocabulary(),
             num_top,
             names_tokens_by_id: options.logprobs.names_tokens_by_id,
         };
         let logprobs = options.logprobs.output.map(logprob_writer);
-        let mut choice = json!({"index": self.index, "logprobs": null});
+        let mut choice = Choice {
+            index: self.index,
+            ..Choice::default()
+        };
         match options.endpoint {
             ApiEndpoint::Completion => self.add_text(&mut choice, &output, options, logprobs),
             ApiEndpoint::Chat => {
-                let key = if options.stream { "delta" } else { "message" };
-                choice[key] = self.message(&output, options);
-                choice["logprobs"] = logprobs
-                    .map(|writer| writer.for_chat(&output.logprobs))
-                    .into();
+                let field = if options.stream {
+                    &mut choice.delta
+                } else {
+                    &mut choice.message
+                };
+                *field = Some(self.message(&output, options));
+                choice.logprobs = logprobs.map(|writer| writer.for_chat(&output.logprobs));
             }
         }
-        let reason = output
-            .finished
-            .map(|finished| self.finish_reason(finished.reason, options));
-        choice["finish_reason"] = reason.into();
+        if let Some(finished) = output.finished {
+            choice.finish_reason = Some(self.finish_reason(finished.reason, options));
+        }
         if options.return_token_ids {
-            choice["token_ids"] = output.token_ids.into();
+            choice.token_ids = Some(output.token_ids);
         }
         if let Some(num_top) = options.logprobs.prompt
             && !self.has_begun
         {
-            choice["prompt_logprobs"] = logprob_writer(num_top).for_prompt(&output.prompt_logprobs);
+            choice.prompt_logprobs =
+                Some(logprob_writer(num_top).for_prompt(&output.prompt_logprobs));
         }
         self.has_begun = true;
         choice
@@ -83,7 +107,7 @@ impl ChoiceWriter {
 
     fn add_text(
         &mut self,
-        choice: &mut Value,
+        choice: &mut Choice,
         output: &RequestOutput,
         options: &ResponseOptions,
         logprobs: Option<LogprobWriter>,
@@ -97,11 +121,11 @@ impl ChoiceWriter {
                 ),
                 _ => ("", None, &[][..]),
             };
-        choice["text"] = [prompt, &output.text].concat().into();
+        choice.text = Some([prompt, &output.text].concat());
         if let Some(writer) = logprobs {
             let positions = prompt_logprobs.iter().chain(&output.logprobs);
-            choice["logprobs"] =
-                writer.for_completion(first_token, positions, &mut self.text_offset);
+            choice.logprobs =
+                Some(writer.for_completion(first_token, positions, &mut self.text_offset));
         }
     }
 

@@ -1,9 +1,33 @@
 //! Log probabilities in the three shapes that clients know.
+//!
+//! Each position is written out as text at once. As a [`Value`], a response's million would take a gigabyte.
 
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 use twinfer_engine::{Logprobs, TokenLogprob};
 
 use crate::vocabulary::Vocabulary;
+
+pub(super) type JsonText = Box<RawValue>;
+
+fn to_text(value: impl Serialize) -> JsonText {
+    to_raw_value(&value).expect("its keys are strings")
+}
+
+#[derive(Serialize)]
+struct ChatLogprobs {
+    content: Vec<JsonText>,
+}
+
+/// Each has an item for each token.
+#[derive(Default, Serialize)]
+struct CompletionLogprobs {
+    tokens: Vec<String>,
+    text_offset: Vec<usize>,
+    token_logprobs: Vec<Option<f64>>,
+    top_logprobs: Vec<JsonText>,
+}
 
 pub(super) struct LogprobWriter<'a> {
     pub(super) vocabulary: &'a Vocabulary,
@@ -15,20 +39,21 @@ pub(super) struct LogprobWriter<'a> {
 
 impl LogprobWriter<'_> {
     /// A chat's `logprobs`.
-    pub(super) fn for_chat(&self, positions: &[Logprobs]) -> Value {
+    pub(super) fn for_chat(&self, positions: &[Logprobs]) -> JsonText {
         let describe = |token: &TokenLogprob| {
             json!({
                 "token": self.name(token.id),
-                "logprob": token.logprob,
+                "logprob": f64::from(token.logprob),
                 "bytes": self.vocabulary.bytes(token.id),
             })
         };
         let position = |position: &Logprobs| {
             let mut entry = describe(&position.chosen);
             entry["top_logprobs"] = self.top(position).map(describe).collect();
-            entry
+            to_text(entry)
         };
-        Value::from_iter([("content", Value::from_iter(positions.iter().map(position)))])
+        let content = positions.iter().map(position).collect();
+        to_text(ChatLogprobs { content })
     }
 
     /// A completion's `logprobs`. `unscored` is the first token of an echoed prompt. `text_offset` counts the characters
@@ -38,33 +63,26 @@ impl LogprobWriter<'_> {
         unscored: Option<u32>,
         positions: impl Iterator<Item = &'a Logprobs>,
         text_offset: &mut usize,
-    ) -> Value {
-        let mut tokens = Vec::new();
-        let mut offsets = Vec::new();
-        let mut logprobs = Vec::new();
-        let mut tops = Vec::new();
+    ) -> JsonText {
+        let mut columns = CompletionLogprobs::default();
         let scored = positions.map(|position| (position.chosen.id, Some(position)));
         for (id, position) in unscored.map(|id| (id, None)).into_iter().chain(scored) {
-            tokens.push(self.name(id).into());
-            offsets.push((*text_offset).into());
+            let logprob = position.map(|position| position.chosen.logprob.into());
+            let top = position.map(|position| self.top_by_name(position));
+            columns.tokens.push(self.name(id));
+            columns.text_offset.push(*text_offset);
+            columns.token_logprobs.push(logprob);
+            columns.top_logprobs.push(to_text(top));
             *text_offset += self.vocabulary.num_characters(id);
-            logprobs.push(position.map(|position| position.chosen.logprob).into());
-            tops.push(position.map(|position| self.top_by_name(position)).into());
         }
-        let columns: [(&str, Vec<Value>); 4] = [
-            ("tokens", tokens),
-            ("text_offset", offsets),
-            ("token_logprobs", logprobs),
-            ("top_logprobs", tops),
-        ];
-        Value::from_iter(columns)
+        to_text(columns)
     }
 
     /// vLLM's `prompt_logprobs`: null for the first token, and then each position's tokens by their ids.
-    pub(super) fn for_prompt(&self, positions: &[Logprobs]) -> Value {
+    pub(super) fn for_prompt(&self, positions: &[Logprobs]) -> JsonText {
         let describe = |token: &TokenLogprob| {
             let entry = json!({
-                "logprob": token.logprob,
+                "logprob": f64::from(token.logprob),
                 "rank": token.rank,
                 "decoded_token": self.vocabulary.text(token.id),
             });
@@ -72,12 +90,11 @@ impl LogprobWriter<'_> {
         };
         let position = |position: &Logprobs| {
             let tokens = [&position.chosen].into_iter().chain(self.top(position));
-            Value::from_iter(tokens.map(describe))
+            to_text(Value::from_iter(tokens.map(describe)))
         };
-        [Value::Null]
-            .into_iter()
-            .chain(positions.iter().map(position))
-            .collect()
+        let mut all = vec![to_text(Value::Null)];
+        all.extend(positions.iter().map(position));
+        to_text(all)
     }
 
     /// The chosen token is among them, as at OpenAI. Of tokens with the same text, the likeliest is kept.
@@ -86,7 +103,7 @@ impl LogprobWriter<'_> {
         for token in self.top(position).chain([&position.chosen]) {
             by_name
                 .entry(self.name(token.id))
-                .or_insert(token.logprob.into());
+                .or_insert(f64::from(token.logprob).into());
         }
         by_name
     }

@@ -9,17 +9,52 @@ use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
 use axum::Json;
-use axum::http::StatusCode;
 use axum::response::sse::{self, Sse};
 use axum::response::{IntoResponse, Response};
-use choice::ChoiceWriter;
+use choice::{Choice, ChoiceWriter};
 use futures_util::{StreamExt, stream};
+use logprobs::JsonText;
 pub(crate) use options::{ApiEndpoint, PromptEcho, ResponseOptions, WantedLogprobs};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use crate::api_error::ApiError;
 use crate::handle::{ChoiceOutput, OutputStream, RequestOutput};
 use crate::model::ServedModel;
+
+/// The most log probabilities in one whole response. It is made in memory, where each takes some hundred bytes.
+pub(crate) const MAX_LOGPROBS: usize = 1 << 20;
+/// Writing this many takes about a millisecond.
+const FEW_LOGPROBS: usize = 1000;
+
+/// A whole response, or one chunk of a stream.
+#[derive(Serialize)]
+struct Completion {
+    id: String,
+    object: &'static str,
+    created: u64,
+    model: String,
+    choices: Vec<Choice>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    usage: Option<Value>,
+    /// vLLM has a chat's here, and a completion's in each choice.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<JsonText>,
+}
+
+impl Completion {
+    fn to_text(&self) -> String {
+        serde_json::to_string(self).expect("its keys are strings")
+    }
+}
+
+/// While `write` has many log probabilities to write, another thread serves the other clients.
+fn without_stalling<T>(num_logprobs: usize, write: impl FnOnce() -> T) -> T {
+    if num_logprobs <= FEW_LOGPROBS {
+        return write();
+    }
+    tokio::task::block_in_place(write)
+}
 
 pub(crate) fn unix_time() -> u64 {
     UNIX_EPOCH.elapsed().unwrap_or_default().as_secs()
@@ -83,22 +118,23 @@ impl ResponseWriter {
             .iter()
             .map(|_| RequestOutput::default())
             .collect();
+        let mut num_logprobs = 0;
         while !self.outputs.is_over() {
             let next = self.next_output().await?;
+            num_logprobs += next.output.num_logprobs();
+            if num_logprobs > MAX_LOGPROBS {
+                let problem = format!(
+                    "the response has passed {MAX_LOGPROBS} of them; stream it, or ask for fewer"
+                );
+                return Err(ApiError::of_param("logprobs", problem));
+            }
             wholes[next.index].append(next.output);
         }
-        let has_logprobs = self.options.has_logprobs();
-        let write = move || {
-            let outputs = wholes.into_iter().enumerate();
-            let outputs = outputs.map(|(index, output)| ChoiceOutput { index, output });
-            Json(self.write_json(outputs)).into_response()
-        };
-        if !has_logprobs {
-            return Ok(write());
-        }
-        // There may be a million, which would hold up every other client.
-        let written = tokio::task::spawn_blocking(write).await;
-        written.map_err(|panic| ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, panic))
+        let outputs = wholes.into_iter().enumerate();
+        let outputs = outputs.map(|(index, output)| ChoiceOutput { index, output });
+        Ok(without_stalling(num_logprobs, || {
+            Json(self.write(outputs)).into_response()
+        }))
     }
 
     fn into_event_stream(mut self, first: ChoiceOutput) -> Response {
@@ -122,11 +158,14 @@ impl ResponseWriter {
         let mut events = Vec::new();
         match output {
             Ok(output) => {
-                events.push(self.write_json([output]).to_string());
+                let num_logprobs = output.output.num_logprobs();
+                events.push(without_stalling(num_logprobs, || {
+                    self.write([output]).to_text()
+                }));
                 if self.outputs.is_over() && self.options.include_usage {
-                    let mut chunk = self.write_json([]);
-                    chunk["usage"] = self.usage();
-                    events.push(chunk.to_string());
+                    let mut chunk = self.write([]);
+                    chunk.usage = Some(self.usage());
+                    events.push(chunk.to_text());
                 }
             }
             Err(error) => events.push(error.to_json().to_string()),
@@ -137,38 +176,32 @@ impl ResponseWriter {
         events
     }
 
-    /// A whole response, or one chunk of a stream.
-    fn write_json(&mut self, outputs: impl IntoIterator<Item = ChoiceOutput>) -> Value {
+    fn write(&mut self, outputs: impl IntoIterator<Item = ChoiceOutput>) -> Completion {
         let options = &self.options;
         let (id_prefix, object) = match options.endpoint {
             ApiEndpoint::Completion => ("cmpl", "text_completion"),
             ApiEndpoint::Chat if options.stream => ("chatcmpl", "chat.completion.chunk"),
             ApiEndpoint::Chat => ("chatcmpl", "chat.completion"),
         };
-        let mut json = json!({
-            "id": format!("{id_prefix}-{}-{}", self.created, self.outputs.first_id().0),
-            "object": object,
-            "created": self.created,
-            "model": options.model_name,
-        });
         let mut choices = Vec::new();
+        let mut prompt_logprobs = None;
         for ChoiceOutput { index, output } in outputs {
             let mut choice = self.choices[index].write(output, options, &self.model);
-            // vLLM has a chat's beside its choices, and a completion's in each.
-            if options.endpoint == ApiEndpoint::Chat
-                && let Some(of_prompt) = choice
-                    .as_object_mut()
-                    .and_then(|keys| keys.remove("prompt_logprobs"))
-            {
-                json["prompt_logprobs"] = of_prompt;
+            if options.endpoint == ApiEndpoint::Chat {
+                prompt_logprobs = choice.prompt_logprobs.take();
             }
             choices.push(choice);
         }
-        json["choices"] = choices.into();
-        if !options.stream || options.continuous_usage {
-            json["usage"] = self.usage();
+        let has_usage = !options.stream || options.continuous_usage;
+        Completion {
+            id: format!("{id_prefix}-{}-{}", self.created, self.outputs.first_id().0),
+            object,
+            created: self.created,
+            model: options.model_name.clone(),
+            choices,
+            usage: has_usage.then(|| self.usage()),
+            prompt_logprobs,
         }
-        json
     }
 
     fn usage(&self) -> Value {

@@ -98,7 +98,7 @@ impl ResponseOptions {
         }
     }
 
-    pub(super) fn has_logprobs(&self) -> bool {
+    fn has_logprobs(&self) -> bool {
         self.logprobs.output.is_some() || self.logprobs.prompt.is_some()
     }
 }
