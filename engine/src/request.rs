@@ -137,7 +137,7 @@ pub struct Submission {
     pub predicted_output_len: Option<u32>,
     /// It is cancelled this long after its arrival.
     pub timeout: Option<Nanos>,
-    /// No stop token is picked until this many tokens have been generated.
+    /// No stop token is picked until this many tokens have been generated. A grammar that is complete ends it sooner.
     pub min_tokens: u32,
     /// Tokens, each with what is added to its logit.
     pub logit_bias: Vec<(u32, f32)>,

@@ -33,6 +33,11 @@ pub(super) const QWEN_CODER_CALL: [&str; 2] = [
 /// It reasons and then makes `call`, which its template shows as an example. It answers a result only if the template
 /// has found the call's arguments in the chat.
 pub(super) fn scripted_model(call: [&str; 2]) -> TempDir {
+    scripted_model_without("", call)
+}
+
+/// The same, but that it skips one piece.
+pub(super) fn scripted_model_without(skipped: &str, call: [&str; 2]) -> TempDir {
     let scripts: [&[&str]; 2] = [
         &[
             "<|assistant|>",
@@ -57,6 +62,8 @@ pub(super) fn scripted_model(call: [&str; 2]) -> TempDir {
     }
     let folder = TempDir::new().unwrap();
     write_tokenizer(&folder, &tokens);
+    let mut scripts = scripts.map(<[_]>::to_vec);
+    scripts[0].retain(|piece| *piece != skipped);
     write_weights(&folder, &tokens, &scripts);
 
     let example = call.concat();
@@ -81,7 +88,7 @@ fn write_tokenizer(folder: &TempDir, tokens: &[String]) {
     write(folder, "tokenizer_config.json", config.to_string());
 }
 
-fn write_weights(folder: &TempDir, tokens: &[String], scripts: &[&[&str]]) {
+fn write_weights(folder: &TempDir, tokens: &[String], scripts: &[Vec<&str>]) {
     let config = json!({
         "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": tokens.len(), "hidden_size": HIDDEN,
         "intermediate_size": WIDTH, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": WIDTH,

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::scripted_model::{HERMES_CALL, QWEN_CODER_CALL, scripted_model};
+use super::scripted_model::{HERMES_CALL, QWEN_CODER_CALL, scripted_model, scripted_model_without};
 use super::serve::{KEY, Server, chunks, finish};
 use super::serve_limits::{checkpoint_with_tokenizer, copy_of_checkpoint};
 use super::*;
@@ -121,6 +121,16 @@ fn a_grammar_takes_effect_after_the_reasoning() {
         choice,
         json!({"reasoning": "The user asks about Paris.", "content": "<tool_call>", "calls": [], "finish": "stop"})
     );
+    let unclosed =
+        json!({"tools": [weather_tool()], "tool_choice": "required", "parallel_tool_calls": false});
+    let skipping = serve(&scripted_model_without("</think>", HERMES_CALL), "");
+    let call = answer(&skipping, chat(unclosed));
+    assert_eq!(call["reasoning"], "The user asks about Paris.\n\n");
+    assert_eq!(
+        call["calls"],
+        json!([["weather", {"city": "Paris", "days": 2}]])
+    );
+
     let json_or_calls = json!({"tools": [weather_tool()], "response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 1}}}, "parallel_tool_calls": false});
     let mut kinds = std::collections::BTreeSet::new();
     for seed in 0..12 {
@@ -172,7 +182,7 @@ fn a_required_call_is_enforced_on_a_model_that_knows_no_tools() {
         let choice = json!({"type": "function", "function": {"name": name}});
         answer(
             &server,
-            chat(json!({"tools": tools, "tool_choice": choice})),
+            chat(json!({"tools": tools, "tool_choice": choice, "stop": "\""})),
         )
     };
     assert_eq!(
@@ -195,6 +205,10 @@ fn every_kind_of_format_holds_its_answers() {
             &["a", "b\"", "b\"c"][..],
         ),
         (json!({"regex": "^x[12]/\\.$"}), &["x1/.", "x2/."]),
+        (
+            json!({"json": {"type": "array", "uniqueItems": false, "minItems": 1, "maxItems": 1, "items": {"type": "integer", "minimum": 9007199254740991u64, "maximum": 1e20}}, "disable_any_whitespace": true}),
+            &["[9007199254740991]"],
+        ),
         (
             json!({"grammar": "start: \"(\" (\"p\" | \"q\") \")\""}),
             &["(p)", "(q)"],
@@ -448,6 +462,8 @@ fn the_openai_client_calls_tools_streams_reasoning_and_gets_valid_json_with_draf
 #[ignore = "downloads SmolLM2, and needs Python's openai and jsonschema"]
 fn the_openai_client_gets_calls_and_valid_json_from_smollm2() {
     let server = Server::start(&format!("--model {SMOLLM2}"));
+    let digits = json!({"prompt": "a", "structured_outputs": {"regex": "\\d"}, "n": 20, "temperature": 100, "seed": 1});
+    assert!(server.post(&digits).1["choices"].to_string().is_ascii());
     assert_client_passes(&server, &["forced-call", "parse", "schemas"]);
 }
 

@@ -32,6 +32,8 @@ pub(crate) struct Tool {
 pub(crate) struct AnswerShape {
     pub(crate) reasoning: Reasoning,
     pub(crate) calls: Calls,
+    /// Whether a call's tag ends the reasoning, as it does unless a grammar allows no call there.
+    pub(crate) calls_end_reasoning: bool,
     /// Whether a grammar holds what follows the reasoning, so that tags there are only text.
     pub(crate) has_grammar: bool,
     /// Otherwise calls after the first are dropped, as in vLLM.
@@ -43,6 +45,7 @@ impl AnswerShape {
     pub(crate) const PLAIN: Self = Self {
         reasoning: Reasoning::Absent,
         calls: Calls::Nowhere,
+        calls_end_reasoning: false,
         has_grammar: false,
         allows_several_calls: false,
     };
@@ -102,7 +105,7 @@ enum CallParser {
 impl AnswerParser {
     pub(crate) fn new(shape: &AnswerShape) -> Self {
         Self {
-            reasoning: ReasoningSplitter::new(shape.reasoning, shape.has_grammar),
+            reasoning: ReasoningSplitter::new(shape),
             calls: match &shape.calls {
                 Calls::Nowhere => CallParser::None,
                 Calls::Tagged(form, tools) => {

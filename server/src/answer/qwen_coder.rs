@@ -16,6 +16,7 @@ use super::{Tool, ToolCall};
 
 const FUNCTION_END: &str = "</function>";
 const PARAMETER_START: &str = "<parameter=";
+const PARAMETER_ON_A_NEW_LINE: &str = "\n<parameter=";
 const PARAMETER_END: &str = "</parameter>";
 /// How far references and alternatives are followed for a parameter's types. A reference may lead back to itself.
 const MAX_SCHEMAS_VISITED: usize = 64;
@@ -50,7 +51,13 @@ fn named_tag<'a>(text: &'a str, start: &str) -> Option<(&'a str, &'a str)> {
 
 /// A value, and the text after its end tag. If the model has left that out, the next tag ends the value.
 fn split_value(text: &str) -> Option<(&str, &str)> {
-    let before_next = text.split(PARAMETER_START).next()?;
+    // Where values have lines of their own, so have the tags, and one within a line is text.
+    let next_tag = if text.starts_with('\n') {
+        PARAMETER_ON_A_NEW_LINE
+    } else {
+        PARAMETER_START
+    };
+    let before_next = text.split(next_tag).next()?;
     let (value, rest) = if let Some(end) = before_next.find(PARAMETER_END) {
         (&text[..end], &text[end + PARAMETER_END.len()..])
     } else if let Some(end) = before_next.find(FUNCTION_END) {

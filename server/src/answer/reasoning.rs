@@ -2,6 +2,7 @@
 //!
 //! That parser is turned on by a flag, and takes every answer to begin within its reasoning. Here the prompt tells.
 
+use super::AnswerShape;
 use super::tags::{CALL_START, THINK_END, THINK_START, take_before};
 
 /// Whether an answer begins with reasoning.
@@ -30,6 +31,8 @@ impl Reasoning {
 
 pub(super) struct ReasoningSplitter {
     state: State,
+    /// The tags that matter within the reasoning.
+    tags: &'static [&'static str],
     has_grammar: bool,
     pending: String,
 }
@@ -44,14 +47,19 @@ enum State {
 }
 
 impl ReasoningSplitter {
-    pub(super) fn new(reasoning: Reasoning, has_grammar: bool) -> Self {
+    pub(super) fn new(shape: &AnswerShape) -> Self {
         Self {
-            state: match reasoning {
+            state: match shape.reasoning {
                 Reasoning::Absent => State::Verbatim,
                 Reasoning::Optional => State::BeforeReasoning,
                 Reasoning::Opened => State::InReasoning,
             },
-            has_grammar,
+            tags: if shape.calls_end_reasoning {
+                &[THINK_START, THINK_END, CALL_START]
+            } else {
+                &[THINK_START, THINK_END]
+            },
+            has_grammar: shape.has_grammar,
             pending: String::new(),
         }
     }
@@ -82,15 +90,14 @@ impl ReasoningSplitter {
         }
     }
 
-    /// A tool call ends the reasoning too. A grammar does not know that, and takes effect only after the end tag.
     fn read_reasoning(&mut self, is_last: bool, reasoning: &mut String) {
-        let (tags, next_state): (&[_], _) = if self.has_grammar {
-            (&[THINK_START, THINK_END], State::Verbatim)
+        let next_state = if self.has_grammar {
+            State::Verbatim
         } else {
-            (&[THINK_START, THINK_END, CALL_START], State::AfterReasoning)
+            State::AfterReasoning
         };
         loop {
-            let (text, tag) = take_before(&mut self.pending, tags, is_last);
+            let (text, tag) = take_before(&mut self.pending, self.tags, is_last);
             *reasoning += &text;
             let Some(tag) = tag else { return };
             if tag != CALL_START {

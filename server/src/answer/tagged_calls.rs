@@ -9,6 +9,9 @@ use super::tags::{CALL_END, CALL_START, FUNCTION_START, take_before};
 use super::{AnswerDelta, CallDelta, Tool, ToolCall, hermes, qwen_coder};
 use crate::template::ChatTemplate;
 
+/// Each try may read all that is held, so an answer of nothing but tags would take a time that grows with its square.
+const MAX_FAILED_TRIES: u32 = 256;
+
 /// How a model writes a call between its tags.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum CallForm {
@@ -48,6 +51,7 @@ pub(super) struct TaggedCalls {
     /// White space at the end of the content so far, which is dropped if it only sets calls apart.
     held_space: String,
     num_calls: usize,
+    failed_tries: u32,
 }
 
 impl TaggedCalls {
@@ -59,12 +63,17 @@ impl TaggedCalls {
             searched: None,
             held_space: String::new(),
             num_calls: 0,
+            failed_tries: 0,
         }
     }
 
     pub(super) fn push(&mut self, text: &str, is_last: bool, delta: &mut AnswerDelta) {
         self.pending += text;
-        while self.find_call(is_last, delta) && self.close_call(is_last, delta) {}
+        while self.find_call(is_last, delta) {
+            if !self.close_call(is_last, delta) {
+                return;
+            }
+        }
         if is_last && self.num_calls == 0 {
             delta.content += &self.held_space;
         }
@@ -83,7 +92,9 @@ impl TaggedCalls {
     /// Sends the open call if it is whole, and says whether it has been dealt with.
     fn close_call(&mut self, is_last: bool, delta: &mut AnswerDelta) -> bool {
         // An end tag may lie within an argument, so one that does not complete the call is passed over.
-        while let Some(end) = self.next_end_tag() {
+        while self.failed_tries < MAX_FAILED_TRIES
+            && let Some(end) = self.next_end_tag()
+        {
             if self.send_call(end, delta) {
                 return true;
             }
@@ -93,8 +104,13 @@ impl TaggedCalls {
         }
         if !self.send_call(self.pending.len(), delta) {
             // What follows its opening tag is searched again, since a good call may come after a bad one.
-            let opening: String = self.pending.drain(.."<".len()).collect();
-            self.add_content(&opening, delta);
+            let len = if self.failed_tries < MAX_FAILED_TRIES {
+                "<".len()
+            } else {
+                self.pending.len()
+            };
+            let text: String = self.pending.drain(..len).collect();
+            self.add_content(&text, delta);
             self.searched = None;
         }
         true
@@ -124,6 +140,7 @@ impl TaggedCalls {
             CallForm::QwenCoder => qwen_coder::parse(body, &self.tools),
         };
         let Some((ToolCall { name, arguments }, rest)) = parsed else {
+            self.failed_tries += 1;
             return false;
         };
         let rest = rest.trim_start().strip_prefix(CALL_END).unwrap_or(rest);

@@ -53,9 +53,11 @@ fn assert_parts(
 }
 
 fn shape(reasoning: Reasoning, calls: Calls) -> AnswerShape {
+    let has_grammar = matches!(calls, Calls::Forced | Calls::ForcedOrJson);
     AnswerShape {
         reasoning,
-        has_grammar: matches!(calls, Calls::Forced | Calls::ForcedOrJson),
+        calls_end_reasoning: !has_grammar,
+        has_grammar,
         calls,
         allows_several_calls: true,
     }
@@ -149,6 +151,8 @@ fn text_that_is_no_call_stays_content() {
     ] {
         assert_parts(&with_tools(form), text, ["", text], &[]);
     }
+    let tags = "<tool_call></tool_call>".repeat(50_000);
+    assert!(read(&with_tools(CallForm::Hermes), &tags, 11).1 == tags);
     let bad = "<tool_call>{oops}</tool_call>";
     let text = format!(r#"{bad}<tool_call>{{"name": "f"}}</tool_call>"#);
     assert_parts(
@@ -170,6 +174,11 @@ fn qwen_coder_values_get_the_types_of_their_schema() {
             json!("\n  a \"b\" </tool_call>\n"),
         ),
         ("text", "None", json!("None")),
+        (
+            "text",
+            "use <parameter=i> or </function>",
+            json!("use <parameter=i> or </function>"),
+        ),
         ("count", " 12", json!(12)),
         ("count", "many", json!("many")),
         ("ratio", "1", json!(1)),

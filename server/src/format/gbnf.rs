@@ -75,18 +75,19 @@ fn rule_name(name: &str) -> String {
 
 /// A regex for a class with its brackets. Every member is written as its number, so that none has a meaning there.
 fn character_class(class: &str) -> Result<String, String> {
-    let members = unescape(&class[1..class.len() - 1])?;
+    let inner = &class[1..class.len() - 1];
+    let (negation, inner) = inner.split_at(if inner.starts_with('^') { 1 } else { 0 });
+    let members = unescape(inner)?;
     let mut regex = String::new();
     for (index, member) in members.iter().enumerate() {
-        let negates = member.character == '^' && index == 0;
-        let spans = member.character == '-' && index > 0 && index + 1 < members.len();
-        if !member.is_escaped && (negates || spans) && regex != "^" {
-            regex.push(member.character);
+        let is_between_members = index > 0 && index + 1 < members.len();
+        if member.character == '-' && !member.is_escaped && is_between_members {
+            regex.push('-');
         } else {
             regex += &format!(r"\x{{{:x}}}", u32::from(member.character));
         }
     }
-    Ok(format!("/[{regex}]/"))
+    Ok(format!("/[{negation}{regex}]/"))
 }
 
 struct Unescaped {
@@ -124,6 +125,9 @@ fn read_escape(rest: &mut std::str::Chars) -> Option<char> {
         'U' => 8,
         other => return other.is_ascii_punctuation().then_some(other),
     };
-    let digits: String = rest.take(num_digits).collect();
-    char::from_u32(u32::from_str_radix(&digits, 16).ok()?)
+    let mut code = 0;
+    for _ in 0..num_digits {
+        code = code * 16 + rest.next()?.to_digit(16)?;
+    }
+    char::from_u32(code)
 }

@@ -2,29 +2,20 @@
 
 use std::sync::Arc;
 
-use llguidance::JsonCompileOptions;
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
-use serde_json::{Value, json};
+use llguidance::{JsonCompileOptions, regex_to_lark};
+use serde_json::Value;
 
-use super::{Format, JsonFormat, Whitespace, gbnf};
+use super::{Format, JsonFormat, Whitespace, gbnf, schema};
 use crate::answer::tags::{CALL_END, CALL_START, THINK_END, THINK_START};
 use crate::answer::{Reasoning, Tool, call_opening};
 
 /// A space, or up to two line breaks and an indent.
 const LIMITED_WHITESPACE: &str = r" |\n{1,2}[ \t]{0,40}";
+/// `\d` and `\w`, as in a schema's `pattern`. Whoever asks for a phone number does not mean the digits of every script.
+const ASCII_CLASSES: &str = "dw";
 /// Each rule may lead into the next, which takes the compiler's stack.
 const MAX_RULES: usize = 2048;
-/// The keywords of a schema that only lists its properties.
-const PLAIN_OBJECT_KEYWORDS: [&str; 8] = [
-    "type",
-    "properties",
-    "required",
-    "title",
-    "description",
-    "$schema",
-    "$defs",
-    "definitions",
-];
 
 /// What a request demands of its answer. With both a format and calls, the answer is either.
 pub(crate) struct AnswerGrammar {
@@ -52,16 +43,24 @@ impl AnswerGrammar {
     /// The error says what is wrong with a user's own grammar.
     pub(super) fn build(self) -> Result<TopLevelGrammar, String> {
         let mut lark = LarkBuilder::default();
-        let mut alternatives = Vec::new();
+        let mut answers = Vec::new();
         if let Some(format) = self.format {
-            alternatives.push(lark.part(content(format)?));
+            answers.push(lark.part(content(format)?));
         }
-        if let Some(calls) = self.calls {
-            alternatives.push(lark.calls(&calls));
+        if let Some(calls) = &self.calls {
+            answers.push(lark.calls(calls));
         }
-        let reasoning = lark.reasoning(self.reasoning);
-        let answer = alternatives.join(" | ");
-        lark.rules.push(format!("start: {reasoning} ({answer})"));
+        lark.rules.push(format!("answer: {}", answers.join(" | ")));
+        let has_tagged_calls = self.calls.is_some_and(|calls| calls.has_tags);
+        let start = match self.reasoning {
+            Reasoning::Absent => "answer".into(),
+            Reasoning::Opened => lark.reasoned_answer(has_tagged_calls),
+            Reasoning::Optional => {
+                let reasoned = lark.reasoned_answer(has_tagged_calls);
+                format!("answer | {} ({reasoned})", literal(THINK_START))
+            }
+        };
+        lark.rules.push(format!("start: {start}"));
 
         let mut grammar = TopLevelGrammar::from_lark(lark.rules.join("\n"));
         grammar.grammars.extend(lark.parts);
@@ -79,37 +78,40 @@ impl LarkBuilder {
         reference
     }
 
-    /// The reasoning is free text, and cannot end the answer.
-    fn reasoning(&mut self, reasoning: Reasoning) -> String {
-        let expression = match reasoning {
-            Reasoning::Absent => return String::new(),
-            Reasoning::Optional => format!("({} thought)?", literal(THINK_START)),
-            Reasoning::Opened => "thought".into(),
-        };
-        let end = literal(THINK_END);
-        self.rules.push(format!("thought[lazy]: /(?s:.*)/ {end}"));
-        expression
+    /// The reasoning is free text up to its end tag, or up to the tag of a call. No stop token can come within it.
+    fn reasoned_answer(&mut self, has_tagged_calls: bool) -> String {
+        let up_to = |name, tag| format!("{name}[lazy]: /(?s:.*)/ {}", literal(tag));
+        self.rules.push(up_to("up_to_end", THINK_END));
+        if !has_tagged_calls {
+            return "up_to_end answer".into();
+        }
+        self.rules.push(up_to("up_to_call", CALL_START));
+        "up_to_end answer | up_to_call opened_calls".into()
     }
 
+    /// Adds the rule `opened_calls`, which is what follows the first call's tag.
     fn calls(&mut self, calls: &RequiredCalls) -> String {
+        let (start_tag, line_break, end_tag) = if calls.has_tags {
+            (literal(CALL_START), "\n", CALL_END)
+        } else {
+            (String::new(), "", "")
+        };
         let mut alternatives = Vec::new();
         for tool in calls.tools.iter() {
-            let mut opening = call_opening(&tool.name);
-            let mut closing = "}".to_owned();
-            if calls.has_tags {
-                opening = format!("{CALL_START}\n{opening}");
-                closing = format!("{closing}\n{CALL_END}");
-            }
-            let arguments = self.part(json_grammar(JsonFormat::new(arguments_schema(tool))));
-            let [opening, closing] = [opening, closing].map(|text| literal(&text));
+            let opening = literal(&format!("{line_break}{}", call_opening(&tool.name)));
+            let arguments = self.part(json_grammar(JsonFormat::new(schema::of_arguments(tool))));
+            let closing = literal(&format!("}}{line_break}{end_tag}"));
             alternatives.push(format!("{opening} {arguments} {closing}"));
         }
         self.rules
             .push(format!("call: {}", alternatives.join(" | ")));
         if calls.allows_several {
-            return r#"call ("\n" call)*"#.into();
+            self.rules
+                .push(format!(r#"opened_calls: call ("\n" {start_tag} call)*"#));
+        } else {
+            self.rules.push("opened_calls: call".into());
         }
-        "call".into()
+        format!("{start_tag} opened_calls")
     }
 }
 
@@ -121,7 +123,10 @@ pub(super) fn literal(text: &str) -> String {
 fn content(format: Format) -> Result<GrammarWithLexer, String> {
     Ok(match format {
         Format::Json(json) => json_grammar(json),
-        Format::Regex(pattern) => GrammarWithLexer::from_regex(&pattern),
+        Format::Regex(pattern) => {
+            let regex = regex_to_lark(&pattern, ASCII_CLASSES);
+            GrammarWithLexer::from_lark(format!("start: /{regex}/"))
+        }
         Format::Choice(choices) => {
             let literals: Vec<String> = choices.iter().map(|choice| literal(choice)).collect();
             GrammarWithLexer::from_lark(format!("start: CHOICE\nCHOICE: {}", literals.join(" | ")))
@@ -160,26 +165,7 @@ fn json_grammar(
         lenient: true,
         ..JsonCompileOptions::default()
     };
+    schema::simplify(&mut schema);
     options.apply_to(&mut schema);
     GrammarWithLexer::from_json_schema(schema)
-}
-
-/// Arguments are an object. A function that lists its parameters is not called with others, though its schema may allow them.
-fn arguments_schema(tool: &Tool) -> Value {
-    let mut schema = tool.parameters.as_object().cloned().unwrap_or_default();
-    let properties = &tool.parameters["properties"];
-    let is_listed = |name: &Value| {
-        name.as_str()
-            .is_some_and(|name| properties.get(name).is_some())
-    };
-    let mut required = tool.parameters["required"].as_array().into_iter().flatten();
-    let is_plain = schema
-        .keys()
-        .all(|key| PLAIN_OBJECT_KEYWORDS.contains(&key.as_str()));
-    let lists_parameters = properties.is_object() || schema.is_empty();
-    if is_plain && lists_parameters && required.all(is_listed) {
-        schema.insert("additionalProperties".into(), json!(false));
-    }
-    schema.insert("type".into(), json!("object"));
-    schema.into()
 }

@@ -3,6 +3,7 @@
 mod gbnf;
 mod lark;
 mod matcher;
+mod schema;
 
 pub(crate) use lark::{AnswerGrammar, RequiredCalls};
 pub(crate) use matcher::GrammarCompiler;

@@ -65,10 +65,12 @@ impl AnswerPlan {
             grammar.format = Some(asked.format);
             parameter = asked.parameter;
         }
+        let has_tagged_calls = grammar.calls.as_ref().is_some_and(|calls| calls.has_tags);
         Self {
             shape: AnswerShape {
                 reasoning,
                 calls,
+                calls_end_reasoning: !has_grammar || has_tagged_calls,
                 has_grammar,
                 allows_several_calls: tools.allows_several_calls,
             },
