@@ -360,6 +360,7 @@ fn a_template_has_what_transformers_adds_to_jinja() {
             "{%- generation -%} {{ messages[1].reasoning_content }} {%- endgeneration %}",
             "Hm.",
         ),
+        ("{% if true %}\ra\rb\r\n{% endif %}", "a\nb\n"),
         ("{{ messages[1].content }}!", "It is"),
     ];
     write(

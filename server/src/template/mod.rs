@@ -33,7 +33,7 @@ impl ChatTemplate {
         let source = GENERATION_TAG.replace_all(source, "${1}with${2}");
         Self {
             // Jinja reads every line ending as a line feed.
-            source: source.replace("\r\n", "\n"),
+            source: source.replace("\r\n", "\n").replace('\r', "\n"),
         }
     }
 
