@@ -206,6 +206,14 @@ impl Error {
 }
 
 impl ErrorKind {
+    /// Its message, and those of the errors that led to it.
+    fn with_sources(&self) -> String {
+        let first: &dyn std::error::Error = self;
+        let chain = std::iter::successors(Some(first), |error| error.source());
+        let messages: Vec<String> = chain.map(ToString::to_string).collect();
+        messages.join(": ")
+    }
+
     fn into_anyhow(self) -> anyhow::Error {
         match self {
             ErrorKind::Model(error) => anyhow::Error::new(error),
@@ -236,7 +244,7 @@ impl Display for Error {
             ErrorKind::UnknownKey { .. } | ErrorKind::Setting { .. } | ErrorKind::Io { .. } => {
                 printable_line(&self.kind)
             }
-            _ => printable_lines(&self.kind),
+            _ => printable_lines(self.kind.with_sources()),
         };
         f.write_str(&message)?;
         match &self.advice {

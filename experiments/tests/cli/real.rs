@@ -1,3 +1,4 @@
+use super::serve_limits::checkpoint_with_tokenizer;
 use super::*;
 
 pub(crate) fn checkpoint(name: &str) -> String {
@@ -90,6 +91,32 @@ fn narrow_caches_and_states_run() {
             answer["prompt_logits"] != exact["prompt_logits"],
             "{setting}"
         );
+    }
+}
+
+#[test]
+fn a_broken_template_tokenizer_or_image_is_refused_with_its_cause() {
+    for (file, content, cause) in [
+        ("tokenizer_config.json", "{\"a\": 1,}", "trailing comma"),
+        ("tokenizer.json", "{", "EOF while parsing"),
+        ("chat_template.jinja", "{% if %}", "syntax error"),
+        (
+            "chat_template.jinja",
+            "{{ raise_exception('No users') }}",
+            "No users",
+        ),
+        ("a.png", "text", "could not be determined"),
+    ] {
+        let folder = checkpoint_with_tokenizer();
+        let path = write(&folder, file, content);
+        let mut line = format!(
+            "generate --model {} --chat --prompt Hi",
+            folder.path().display()
+        );
+        if file == "a.png" {
+            line += &format!(" --image {path}");
+        }
+        assert_refused(&line, &[cause]);
     }
 }
 
