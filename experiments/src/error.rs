@@ -208,9 +208,7 @@ impl Error {
 impl ErrorKind {
     /// Its message, and those of the errors that led to it.
     fn with_sources(&self) -> String {
-        let first: &dyn std::error::Error = self;
-        let chain = std::iter::successors(Some(first), |error| error.source());
-        let messages: Vec<String> = chain.map(ToString::to_string).collect();
+        let messages: Vec<String> = anyhow::Chain::new(self).map(ToString::to_string).collect();
         messages.join(": ")
     }
 
