@@ -1,4 +1,4 @@
-//! `twinfer serve` and `twinfer bench`, over real sockets.
+//! `twinfer serve`, over real sockets.
 
 use std::io::{BufRead, BufReader, Lines, Read, Write};
 use std::net::TcpStream;
@@ -432,70 +432,6 @@ fn sigterm_lets_a_request_finish_and_the_recorded_traffic_can_be_simulated() {
     assert_eq!(
         json(&format!("simulate --set workload.trace={trace}"))["total_output_tokens"],
         100
-    );
-}
-
-#[test]
-fn bench_writes_results_that_validate_reads() {
-    let server = Server::start("llama8b-h100 --simulated");
-    let folder = TempDir::new().unwrap();
-    let workload = set(
-        "workload.num_prompts=6 workload.max_concurrency=3 workload.input_len=300 workload.output_len=10",
-    );
-    let line = format!(
-        "bench llama8b-h100 --url {} {workload} --out {}",
-        server.address,
-        folder.path().display()
-    );
-    assert_refused(&line, &["401", "OPENAI_API_KEY"]);
-
-    assert!(
-        command(&line)
-            .env("OPENAI_API_KEY", KEY)
-            .output()
-            .unwrap()
-            .status
-            .success()
-    );
-    let measured = read_json(folder.path().join("summary.json"));
-    let checked = json(&format!("validate {}", folder.path().display()));
-    for (key, expected) in [
-        ("completed", 6),
-        ("total_input_tokens", 1800),
-        ("total_output_tokens", 60),
-    ] {
-        assert_eq!(
-            [&measured[key], &checked["rows"][0]["predicted"][key]],
-            [expected; 2]
-        );
-    }
-}
-
-/// The tiny model's own answers must come back and go into the next prompt, or the hits would end with the last one.
-#[test]
-fn bench_sends_conversations_classes_and_clients_that_give_up() {
-    let server = Server::of("qwen3", "--set engine.block_size=16");
-    let folder = TempDir::new().unwrap();
-    let scenario = format!(
-        "[model]\nname = '{}'\n[workload]\ninput_len = 32\noutput_len = 32\nnum_conversations = 2\n\
-         [[workload.classes]]\nname = 'chat'\nturns = 3\n[[workload.classes]]\nname = 'hasty'\ntimeout_s = 1e-6",
-        checkpoint("qwen3")
-    );
-    let line = format!(
-        "bench {} --url {} --json",
-        write(&folder, "s.toml", scenario),
-        server.address
-    );
-    let output = command(&line).env("OPENAI_API_KEY", KEY).output().unwrap();
-    let summary: Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert_near(
-        &summary["classes"]["chat"]["prefix_hit_rate"],
-        (48.0 + 112.0) / (32.0 + 96.0 + 160.0),
-        1e-9,
-    );
-    assert_eq!(
-        summary["classes"]["hasty"]["failure_reasons"]["cancelled"],
-        2
     );
 }
 
