@@ -6,6 +6,7 @@ pub mod backend;
 mod checkpoint;
 mod config;
 mod error;
+mod gguf;
 mod graphs;
 #[doc(hidden)]
 pub mod layers;
@@ -15,6 +16,8 @@ mod ops;
 mod parameters;
 mod presets;
 mod quantization;
+#[doc(hidden)]
+pub mod quantized;
 mod settings;
 mod shard;
 mod sharding;
@@ -24,7 +27,11 @@ mod units;
 
 pub use architectures::Architecture;
 pub use checkpoint::{Checkpoint, CheckpointError, Reading, Stored, StoredAs};
+#[doc(hidden)]
+pub use checkpoint::{JoinedMatrix, MatrixParts, TensorRows};
 pub use error::ModelError;
+#[doc(hidden)]
+pub use gguf::Gguf;
 pub use graphs::{Graphs, Launch};
 pub use memory::{Budget, DeviceMemory, Fit, Limit, MemoryPlan, WeightBytes};
 pub use ops::{Op, Operation, Pointwise, Ragged, touched_share};

@@ -62,6 +62,8 @@ pub enum RopeScaling {
     },
     /// YaRN's.
     Yarn(Yarn),
+    /// A divisor for each pair's frequency, which is how GGUF files state Llama 3.1's.
+    Divisors(Vec<f32>),
     /// A kind that does not change what a step costs, and that the real engine does not compute.
     Other(String),
 }

@@ -1,5 +1,6 @@
 //! The trait that every backend implements.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::call::Call;
@@ -7,6 +8,7 @@ use super::collective::AbortHandle;
 use super::error::{BackendError, Result};
 use super::extended::{BestLogit, ExtendedCall};
 use super::tensor::{Buffer, HostMatrix, Matrix};
+use crate::quantized::QuantizedMatrix;
 use crate::{Bytes, Dtype};
 
 /// What the engine needs to know about a backend.
@@ -62,6 +64,12 @@ pub trait Backend: Send {
 
     /// Copies weights to the device, in whatever layout the kernels want.
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix>;
+
+    /// Takes weights that have a few bits each. Calls name them as they would the same weights in bfloat16, which is what
+    /// the default loads. A backend with kernels for them keeps them narrow.
+    fn load_quantized(&mut self, matrix: &Arc<QuantizedMatrix>) -> Result<Matrix> {
+        matrix.with_widened(|widened| self.load(widened))
+    }
 
     /// Overwrites a buffer from `offset` on, which is a multiple of 4.
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()>;

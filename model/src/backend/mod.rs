@@ -16,6 +16,7 @@ mod segments;
 mod tables;
 mod tensor;
 
+pub use crate::quantized::QuantizedMatrix;
 pub use call::{
     AllReduce, Argmax, Attend, Call, Conv, Delta, Embed, Experts, Gate, GatedNorm, Gating, Gemm,
     KvCache, Norm, Phase, Rotary, Select, States,

@@ -51,7 +51,7 @@ pub(super) fn weight_files(folder: &Path) -> Result<BTreeSet<String>, FileError>
 }
 
 /// Opens a file of a checkpoint.
-pub(super) fn open_whole_file(path: &Path) -> io::Result<File> {
+pub(crate) fn open_whole_file(path: &Path) -> io::Result<File> {
     // Opening a pipe would wait for a writer.
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));

@@ -1,158 +1,106 @@
-//! Finds a model's tensors in a folder of safetensors files, whole or in shards.
+//! Finds a model's tensors: in a folder of safetensors files, or in a GGUF file.
 
+mod error;
+mod floats;
 mod folder;
+mod gguf_tensors;
 mod header;
+mod int4;
+mod nvfp4;
+mod quantized;
 mod reading;
+mod safetensors;
 mod stored;
 
-use std::collections::HashMap;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use header::Header;
+pub use error::CheckpointError;
+pub(crate) use folder::open_whole_file;
+use gguf_tensors::GgufTensors;
+pub use quantized::{JoinedMatrix, MatrixParts, TensorRows};
 pub use reading::Reading;
-use safetensors::tensor::TensorInfo;
+use safetensors::SafetensorsFolder;
+pub(crate) use stored::TensorBytes;
 pub use stored::{Stored, StoredAs};
 
-use crate::Dtype;
+use crate::Gguf;
+use crate::quantized::packing::BlockSource;
 
-/// Why a checkpoint cannot be loaded.
-#[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
-pub enum CheckpointError {
-    /// A file is missing, cut short or damaged.
-    #[error("{}: {problem}; fetch the file again", path.display())]
-    File {
-        /// The file.
-        path: PathBuf,
-        /// What is wrong with the file.
-        problem: String,
-    },
-    /// A tensor is missing, or is not what the config implies.
-    #[error("the tensor `{name}` {problem}")]
-    Tensor {
-        /// The tensor.
-        name: String,
-        /// What is wrong with the tensor.
-        problem: String,
-    },
-    /// The folder's weights, of which this is a file, are not in safetensors.
-    #[error(
-        "{}: only safetensors are read; fetch those, or name the config.json alone for random weights", .0.display()
-    )]
-    OtherFormat(PathBuf),
+enum Files {
+    Safetensors(SafetensorsFolder),
+    Gguf(Box<GgufTensors>),
 }
 
-impl CheckpointError {
-    fn in_file(path: &Path, error: &io::Error) -> Self {
-        Self::File {
-            path: path.into(),
-            problem: error.to_string(),
-        }
-    }
-
-    fn in_tensor(name: &str, problem: impl Into<String>) -> Self {
-        Self::Tensor {
-            name: name.into(),
-            problem: problem.into(),
-        }
-    }
-}
-
-/// Where a tensor lies.
-struct TensorLocation {
-    file: PathBuf,
-    /// Where in the file the offsets in `info` count from.
-    data_start: u64,
-    info: TensorInfo,
-}
-
-/// The tensors of a folder, by name.
-pub struct Checkpoint {
-    tensors: HashMap<String, TensorLocation>,
-    reading: Reading,
-}
+/// The tensors of a model, by their names in a Hugging Face checkpoint. Those of a GGUF file are found under the same
+/// names, and are as they were before llama.cpp's converter changed them.
+pub struct Checkpoint(Files);
 
 impl Checkpoint {
-    /// Whether `folder` holds weights, or any part of them. [`Checkpoint::open`] says what is missing.
+    /// Whether `folder` holds weights, or any part of them, or is a GGUF file. [`Checkpoint::open`] says what is missing.
     pub fn exists(folder: &Path) -> bool {
-        folder::has_weights(folder)
+        Gguf::is_at(folder) || folder::has_weights(folder)
     }
 
-    /// Reads the headers, and checks that every shard is whole.
+    /// Reads the headers of a folder or of a GGUF file, and checks that every shard is whole.
     pub fn open(folder: &Path, reading: Reading) -> Result<Self, CheckpointError> {
-        if let Some(file_name) = folder::weights_in_another_format(folder) {
-            return Err(CheckpointError::OtherFormat(folder.join(file_name)));
-        }
-        let file_names = folder::weight_files(folder)
-            .map_err(|(file, error)| CheckpointError::in_file(&file, &error))?;
-        let mut tensors = HashMap::new();
-        for file_name in file_names {
-            let file = folder.join(file_name);
-            let header =
-                Header::read(&file).map_err(|error| CheckpointError::in_file(&file, &error))?;
-            for (name, info) in header.metadata.tensors() {
-                let location = TensorLocation {
-                    file: file.clone(),
-                    data_start: header.data_start,
-                    info: info.clone(),
-                };
-                tensors.insert(name, location);
-            }
-        }
-        tracing::debug!(
-            folder = %folder.display(),
-            tensors = tensors.len(),
-            "opened a checkpoint"
-        );
-        Ok(Self { tensors, reading })
+        Ok(Self(if Gguf::is_at(folder) {
+            Files::Gguf(Box::new(GgufTensors::open(folder, reading)?))
+        } else {
+            Files::Safetensors(SafetensorsFolder::open(folder, reading)?)
+        }))
     }
 
     /// Whether the checkpoint has a tensor of that name.
     pub fn contains(&self, name: &str) -> bool {
-        self.tensors.contains_key(name)
+        self.shape(name).is_some()
     }
 
-    /// The dimensions of a tensor, outermost first.
+    /// The dimensions of a tensor, outermost first. In a GGUF file, an expert has those of all experts together.
     pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        Some(&self.tensors.get(name)?.info.shape)
-    }
-
-    /// A tensor that must have this shape.
-    pub fn get(&self, name: &str, shape: &[usize]) -> Result<Stored, CheckpointError> {
-        let Some(location) = self.tensors.get(name) else {
-            let problem = "is missing; check that config.json belongs to these weights";
-            return Err(CheckpointError::in_tensor(name, problem));
-        };
-        let found = &location.info.shape;
-        if found != shape {
-            let problem = format!("has the shape {found:?}, but config.json implies {shape:?}");
-            return Err(CheckpointError::in_tensor(name, problem));
+        match &self.0 {
+            Files::Safetensors(folder) => Some(&folder.info(name)?.shape),
+            Files::Gguf(tensors) => tensors.shape(name),
         }
-        let dtype = stored_as(name, location.info.dtype)?;
-        let (start, end) = location.info.data_offsets;
-        let offset = location.data_start + start as u64;
-        let bytes = self
-            .reading
-            .read(&location.file, offset, end - start)
-            .map_err(|error| CheckpointError::in_file(&location.file, &error))?;
-        Ok(Stored {
-            dtype,
-            shape: shape.into(),
-            bytes,
-        })
     }
-}
 
-fn stored_as(tensor_name: &str, dtype: safetensors::Dtype) -> Result<StoredAs, CheckpointError> {
-    match dtype {
-        safetensors::Dtype::F32 => Ok(StoredAs::Native(Dtype::F32)),
-        safetensors::Dtype::BF16 => Ok(StoredAs::Native(Dtype::Bf16)),
-        safetensors::Dtype::F8_E4M3 => Ok(StoredAs::Native(Dtype::E4m3)),
-        safetensors::Dtype::F16 => Ok(StoredAs::F16),
-        other => {
-            let problem = format!("is {other}; the engine runs bf16 and block FP8 checkpoints");
-            Err(CheckpointError::in_tensor(tensor_name, problem))
+    /// A tensor of plain numbers that must have this shape.
+    pub fn get(&self, name: &str, shape: &[usize]) -> Result<Stored, CheckpointError> {
+        match &self.0 {
+            Files::Safetensors(folder) => folder.get(name, shape),
+            Files::Gguf(tensors) => tensors.get(name, shape),
+        }
+    }
+
+    /// Whether a matrix has several weights to a byte, or is in GGUF's blocks, so that [`Checkpoint::get`] refuses it.
+    #[doc(hidden)]
+    pub fn is_quantized(&self, name: &str) -> bool {
+        match &self.0 {
+            Files::Safetensors(folder) => int4::has(folder, name) || nvfp4::has(folder, name),
+            Files::Gguf(tensors) => tensors.is_quantized(name),
+        }
+    }
+
+    /// Cuts and joins tensors into a matrix that keeps each in its format.
+    #[doc(hidden)]
+    pub fn join(&self, parts: &MatrixParts) -> Result<JoinedMatrix, CheckpointError> {
+        quantized::join(parts, |piece| self.block_source(piece, parts))
+    }
+
+    fn block_source(
+        &self,
+        piece: &TensorRows,
+        parts: &MatrixParts,
+    ) -> Result<Box<dyn BlockSource>, CheckpointError> {
+        let name = &piece.name;
+        match &self.0 {
+            Files::Gguf(tensors) if tensors.is_quantized(name) => {
+                tensors.blocks(name, &piece.shape)
+            }
+            Files::Safetensors(folder) if int4::has(folder, name) => {
+                int4::open(folder, piece, parts)
+            }
+            Files::Safetensors(folder) if nvfp4::has(folder, name) => nvfp4::open(folder, piece),
+            _ => floats::open(self.get(name, &piece.shape)?, piece),
         }
     }
 }

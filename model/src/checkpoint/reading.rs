@@ -29,7 +29,7 @@ pub enum Reading {
 
 impl Reading {
     /// `len` bytes from `offset` on, which must lie within the file.
-    pub(super) fn read(self, path: &Path, offset: u64, len: usize) -> io::Result<TensorBytes> {
+    pub(crate) fn read(self, path: &Path, offset: u64, len: usize) -> io::Result<TensorBytes> {
         Ok(match self {
             Self::Mmap => Box::new(map(path, offset, len)?),
             Self::Parallel => Box::new(read_in_parallel(path, offset, len)?),

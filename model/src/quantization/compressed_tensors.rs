@@ -5,10 +5,10 @@ use std::num::NonZeroU16;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::KvScheme;
 use super::format::{Storage, WeightFormat};
 use super::patterns::Modules;
 use super::scheme::{MXFP8, Scheme, ZeroPoints, exclusions, fp8_in_blocks, integers, not_modelled};
+use super::{Int4Packing, KvScheme};
 use crate::ModelError;
 use crate::config::Keys;
 
@@ -55,6 +55,7 @@ impl Arguments {
 
 pub(super) fn read(keys: &Keys) -> Result<Scheme, ModelError> {
     let mut scheme = Scheme::default();
+    scheme.int4_packing = Some(Int4Packing::CompressedTensors);
     scheme.exclude(Modules::named(exclusions(keys)?)?);
     add_groups(&mut scheme, keys)?;
     Ok(scheme)

@@ -35,7 +35,7 @@ impl Shard {
                 let format = matrix.storage.format;
                 let group = match format {
                     WeightFormat::Fp8Block => FP8_BLOCK_SIDE,
-                    _ => matrix.storage.scales.group as usize,
+                    _ => matrix.storage.group_columns(),
                 };
                 let whole = matrix.slices[0].row_len();
                 let width = matrix.columns.len();

@@ -2,6 +2,7 @@
 
 use serde_json::{Map, Value};
 
+use super::Int4Packing;
 use super::format::Storage;
 use super::patterns::Modules;
 use super::scheme::{Scheme, ZeroPoints, exclusions, integers};
@@ -12,6 +13,11 @@ const DEFAULT_GROUP_SIZE: i32 = 128;
 
 pub(super) fn read_gptq(keys: &Keys) -> Result<Scheme, ModelError> {
     let mut scheme = Scheme::with_exclusions(keys)?;
+    scheme.int4_packing = match arrangement(keys, &["checkpoint_format", "format"]).as_deref() {
+        None | Some("gptq") => Some(Int4Packing::Gptq { zero_point_bias: 1 }),
+        Some("gptq_v2") => Some(Int4Packing::Gptq { zero_point_bias: 0 }),
+        Some(_) => None,
+    };
     add_head(&mut scheme, keys)?;
     let dynamic: Map<String, Value> = keys.get_or("dynamic", Map::new())?;
     for (pattern, overrides) in &dynamic {
@@ -35,10 +41,19 @@ pub(super) fn read_gptq(keys: &Keys) -> Result<Scheme, ModelError> {
 
 pub(super) fn read_awq(keys: &Keys) -> Result<Scheme, ModelError> {
     let mut scheme = Scheme::default();
+    if arrangement(keys, &["version", "format"]).is_none_or(|name| name == "gemm") {
+        scheme.int4_packing = Some(Int4Packing::Awq);
+    }
     scheme.exclude(Modules::Containing(exclusions(keys)?));
     add_head(&mut scheme, keys)?;
     scheme.add(Modules::Linear, storage(keys)?);
     Ok(scheme)
+}
+
+/// The name of the way in which the tool has packed its tensors, in lower case.
+fn arrangement(keys: &Keys, spellings: &[&str]) -> Option<String> {
+    let name = keys.value(keys.spelling(spellings))?.as_str()?;
+    Some(name.to_lowercase())
 }
 
 fn add_head(scheme: &mut Scheme, keys: &Keys) -> Result<(), ModelError> {

@@ -5,7 +5,7 @@ use super::patterns::ModuleNames;
 use super::scheme::{Metadata, Scheme};
 use super::{ModuleKind, WeightFormats};
 use crate::config::refuse;
-use crate::layers::{self, BlockRole, MatrixWeight, Module, Scope};
+use crate::layers::{self, BlockRole, MatrixWeight, Module, Scope, TensorSlice};
 use crate::{ModelError, ModelSpec, Shard};
 
 /// What the names of the trunk and of the head begin with.
@@ -101,7 +101,28 @@ struct StoredMatrix {
     scope: Scope,
     role: BlockRole,
     tensor: &'static str,
+    /// Whether it has the format of its block's kind, as a router has not.
+    follows_kind: bool,
     storage: Storage,
+}
+
+impl StoredMatrix {
+    fn new(module: &Module, matrix: &MatrixWeight, storage: Storage) -> Self {
+        Self {
+            scope: module.scope,
+            role: module.block.role,
+            tensor: matrix.slices[0].name,
+            follows_kind: matrix.may_be_quantized,
+            storage,
+        }
+    }
+
+    fn kind(&self) -> Option<ModuleKind> {
+        if !self.follows_kind {
+            return None;
+        }
+        ModuleKind::of(self.role)
+    }
 }
 
 /// The formats that `metadata` gives to the matrices of `model`.
@@ -111,48 +132,78 @@ pub(super) fn stated(
 ) -> Result<(WeightFormats, Exceptions), ModelError> {
     let scheme = metadata.scheme()?;
     let matrices = stored_matrices(&scheme, likeliest_first(metadata), model)?;
-    let mut all_formats = matrices.iter().map(|matrix| matrix.storage.format);
-    let first_narrow = all_formats.find(|&format| format != WeightFormat::Bf16);
-    if first_narrow.is_none() && scheme.quantizes_weights() {
+    if first_narrow_format(&matrices).is_none() && scheme.quantizes_weights() {
         return refuse(
             "its formats apply to no matrix of the language model; check the names in it",
         );
     }
-
-    // What a kind that the model lacks is given has no effect.
-    let mut formats = WeightFormats::all(first_narrow.unwrap_or(WeightFormat::Bf16));
+    let has_int4 = matrices
+        .iter()
+        .any(|matrix| matrix.storage.format == WeightFormat::Int4);
+    let (mut formats, exceptions) = usual_and_exceptions(matrices);
     formats.kv_cache = metadata.kv_scheme()?;
+    if has_int4 {
+        formats.int4_packing = scheme.int4_packing;
+    }
+    Ok((formats, exceptions))
+}
+
+/// The formats of a checkpoint whose tensors each tell their own. `storage_of` gets the names of a matrix's tensors.
+pub(super) fn of_tensors(
+    model: &ModelSpec,
+    storage_of: impl Fn(&[String]) -> Result<Storage, ModelError>,
+) -> Result<(WeightFormats, Exceptions), ModelError> {
+    let whole = Shard::whole(model);
+    let mut modules = layers::trunk(&whole, 0);
+    if model.mtp_layers > 0 {
+        modules.extend(layers::drafter(&whole, 0));
+    }
+    let mut matrices = Vec::new();
+    for module in &modules {
+        let path = module.path(layers::trunk_root(|_| false));
+        for matrix in &module.block.matrices {
+            let name =
+                |slice: &TensorSlice| format!("{path}.{}", slice.name).replace("{expert}", "0");
+            let mut names: Vec<String> = matrix.slices.iter().map(name).collect();
+            names.dedup();
+            matrices.push(StoredMatrix::new(module, matrix, storage_of(&names)?));
+        }
+    }
+    Ok(usual_and_exceptions(matrices))
+}
+
+fn first_narrow_format(matrices: &[StoredMatrix]) -> Option<WeightFormat> {
+    let mut formats = matrices.iter().map(|matrix| matrix.storage.format);
+    formats.find(|&format| format != WeightFormat::Bf16)
+}
+
+/// Each kind has the format of its first matrix.
+fn usual_and_exceptions(matrices: Vec<StoredMatrix>) -> (WeightFormats, Exceptions) {
+    // What a kind that the model lacks is given has no effect.
+    let mut formats =
+        WeightFormats::all(first_narrow_format(&matrices).unwrap_or(WeightFormat::Bf16));
     for kind in ModuleKind::ALL {
-        if let Some(first) = matrices
-            .iter()
-            .find(|matrix| ModuleKind::of(matrix.role) == Some(kind))
-        {
+        if let Some(first) = matrices.iter().find(|matrix| matrix.kind() == Some(kind)) {
             formats.set(kind, first.storage.format);
         }
     }
 
     let mut exceptions = Exceptions::default();
-    for StoredMatrix {
-        scope,
-        role,
-        tensor,
-        storage,
-    } in matrices
-    {
-        let usual = ModuleKind::of(role).map_or(WeightFormat::Bf16, |kind| formats.of(kind));
-        if storage != usual.into() {
-            exceptions.add(
-                scope,
-                Exception {
-                    role,
-                    tensor,
-                    usual,
-                    storage,
-                },
-            );
+    for matrix in matrices {
+        let usual = matrix
+            .kind()
+            .map_or(WeightFormat::Bf16, |kind| formats.of(kind));
+        if matrix.storage != usual.into() {
+            let exception = Exception {
+                role: matrix.role,
+                tensor: matrix.tensor,
+                usual,
+                storage: matrix.storage,
+            };
+            exceptions.add(matrix.scope, exception);
         }
     }
-    Ok((formats, exceptions))
+    (formats, exceptions)
 }
 
 /// A config does not say which layout its checkpoint has, but the names in its metadata may show it. Errors use the
@@ -185,12 +236,8 @@ fn stored_matrices(
             .iter()
             .filter(|matrix| matrix.may_be_quantized)
         {
-            matrices.push(StoredMatrix {
-                scope: module.scope,
-                role: module.block.role,
-                tensor: matrix.slices[0].name,
-                storage: storage_of_matrix(scheme, layouts, module, matrix)?,
-            });
+            let storage = storage_of_matrix(scheme, layouts, module, matrix)?;
+            matrices.push(StoredMatrix::new(module, matrix, storage));
         }
     }
     Ok(matrices)

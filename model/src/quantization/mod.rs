@@ -26,7 +26,8 @@ use crate::{ModelError, ModelSpec, Shard};
 use scheme::Metadata;
 
 /// The format of each kind of projection. Where a checkpoint's layers or matrices differ it is that of the first, and
-/// the memory plan and the operations follow each matrix's own. Routers, gates and norms are always 16 bits.
+/// the memory plan and the operations follow each matrix's own. Routers, gates and norms are 16 bits,
+/// unless a GGUF file has them otherwise.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WeightFormats {
@@ -41,6 +42,19 @@ pub struct WeightFormats {
     /// The shared expert.
     pub shared_expert: WeightFormat,
     pub(crate) kv_cache: KvScheme,
+    /// `None` if the checkpoint has no such integers, or not in a way that is read.
+    pub(crate) int4_packing: Option<Int4Packing>,
+}
+
+/// Whose arrangement a checkpoint's 4-bit integers are in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Int4Packing {
+    /// Zero points are stored less their bias.
+    Gptq {
+        zero_point_bias: u8,
+    },
+    Awq,
+    CompressedTensors,
 }
 
 /// What a checkpoint says of the KV cache's format.
@@ -139,6 +153,7 @@ impl WeightFormats {
             experts: format,
             shared_expert: format,
             kv_cache: KvScheme::Unstated,
+            int4_packing: None,
         }
     }
 
@@ -231,11 +246,24 @@ impl ModelSpec {
 
     fn stored_as(&self, sources: &[&Value]) -> Result<Self, ModelError> {
         let (formats, exceptions) = matrices::stated(&Metadata::new(sources)?, self)?;
-        Ok(Self {
+        Ok(self.with_formats(formats, exceptions))
+    }
+
+    /// This model, which is in 16 bits, with each matrix stored as `storage_of` says of its tensors' names.
+    pub(crate) fn with_stored_formats(
+        &self,
+        storage_of: impl Fn(&[String]) -> Result<Storage, ModelError>,
+    ) -> Result<Self, ModelError> {
+        let (formats, exceptions) = matrices::of_tensors(self, storage_of)?;
+        Ok(self.with_formats(formats, exceptions))
+    }
+
+    fn with_formats(&self, formats: WeightFormats, exceptions: Exceptions) -> Self {
+        Self {
             formats,
             exceptions: Arc::new(exceptions),
             ..self.clone()
-        })
+        }
     }
 }
 

@@ -2,10 +2,9 @@
 
 use serde_json::Value;
 
-use super::KvScheme;
 use super::format::{Scales, Storage, WeightFormat};
 use super::patterns::{ModuleNames, Modules};
-use super::{compressed_tensors, gptq, modelopt};
+use super::{Int4Packing, KvScheme, compressed_tensors, gptq, modelopt};
 use crate::ModelError;
 use crate::config::{Keys, refuse};
 
@@ -98,6 +97,7 @@ impl<'a> Metadata<'a> {
 pub(super) struct Scheme {
     /// The first rule that has a module decides. A module that none has is in 16 bits.
     rules: Vec<(Modules, Storage)>,
+    pub(super) int4_packing: Option<Int4Packing>,
 }
 
 impl Scheme {
@@ -212,19 +212,14 @@ fn mxfp4(keys: &Keys) -> Result<Scheme, ModelError> {
 }
 
 pub(super) fn fp8_in_blocks([rows, columns]: [std::num::NonZeroU16; 2]) -> Storage {
-    Storage {
-        format: WeightFormat::Fp8Block,
-        scales: Scales {
-            bits: BLOCK_SCALE_BITS,
-            group: u32::from(rows.get()) * u32::from(columns.get()),
-        },
-    }
+    let scales = Scales {
+        bits: BLOCK_SCALE_BITS,
+        group: u32::from(rows.get()) * u32::from(columns.get()),
+    };
+    Storage::new(WeightFormat::Fp8Block, scales)
 }
 
-pub(super) const MXFP8: Storage = Storage {
-    format: WeightFormat::Fp8Block,
-    scales: Scales::MX,
-};
+pub(super) const MXFP8: Storage = Storage::new(WeightFormat::Fp8Block, Scales::MX);
 
 /// Whether each group of integers has a zero point beside its scale.
 #[derive(Clone, Copy)]
@@ -260,5 +255,5 @@ pub(super) fn integers(
             ));
         }
     };
-    Ok(Storage { format, scales })
+    Ok(Storage::new(format, scales))
 }

@@ -17,6 +17,7 @@
 //! |---|---|---|
 //! | `alloc` | | return [`CallChecker::add_buffer`] |
 //! | `load` | [`CallChecker::check_load`] | return [`CallChecker::add_matrix`] |
+//! | `load_quantized` | | return [`CallChecker::add_matrix`] |
 //! | `write_at` | [`CallChecker::check_write`] | |
 //! | `read` | [`CallChecker::check_read`] | |
 //! | `run`, `time`, `capture` | [`CallChecker::check_calls`] | |
