@@ -5,7 +5,8 @@ use std::sync::Arc;
 use memmap2::MmapMut;
 use twinfer_model::backend::check::CallChecker;
 use twinfer_model::backend::{
-    BackendError, Buffer, Call, Column, HostMatrix, Matrix, Result, TableWords, Tables,
+    BackendError, Buffer, Call, Column, HostMatrix, Matrix, QuantizedMatrix, Result, TableWords,
+    Tables,
 };
 use twinfer_model::{Bytes, Dtype};
 
@@ -64,6 +65,11 @@ impl Arena {
         self.checker.check_load(matrix)?;
         store()?;
         Ok(Arc::make_mut(&mut self.checker).add_matrix(matrix.shape))
+    }
+
+    /// Gives the next id to quantised weights, which are valid as they are made. The caller keeps them.
+    pub fn add_quantized(&mut self, matrix: &QuantizedMatrix) -> Matrix {
+        Arc::make_mut(&mut self.checker).add_matrix(matrix.shape())
     }
 
     /// Copies into a buffer.

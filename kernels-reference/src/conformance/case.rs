@@ -96,9 +96,14 @@ impl Case {
         harness.run(&calls)
     }
 
-    /// [`Reference::rounding_steps`] for the case's output.
+    /// Whether a backend may round the inputs of its products to 8 bits.
+    pub(super) fn may_round_to_int8(&self) -> bool {
+        self.mode != Dtype::F32 && matches!(self.fixture, Fixture::Quantized(_))
+    }
+
+    /// [`Reference::rounding_steps`] for the case's output, or [`Reference::int8_deviations`] where those apply.
     pub(super) fn rounding_steps(&self) -> &[f32] {
-        if !self.wgmma {
+        if !self.wgmma && !self.may_round_to_int8() {
             return &[];
         }
         self.rounding_steps.get_or_init(|| {
@@ -106,7 +111,11 @@ impl Case {
             let calls = self
                 .calls(&mut reference)
                 .expect("the reference takes every case");
-            reference.rounding_steps(&calls)
+            if self.wgmma {
+                reference.rounding_steps(&calls)
+            } else {
+                reference.int8_deviations(&calls[0])
+            }
         })
     }
 }

@@ -9,13 +9,16 @@ use super::output::{Output, OutputFormat};
 /// summed squares of what each of them would move it by. Any four of them stay within this even if they move it the same
 /// way, and only a few of those that may be rounded the other way are.
 const ROUNDING_STEPS: f32 = 2.0;
+/// Where inputs may be rounded to 8 bits, a result may be off by so many standard deviations of what that adds, besides
+/// the tolerance for bfloat16.
+const INT8_DEVIATIONS: f32 = 4.0;
 
 /// How near two backends came.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Verdict {
     /// The worst difference, over the expected number's size plus the root mean square of its row, plus what
-    /// the rounding of FP8 activations leaves open there over the tolerance. The error is infinite where only one backend left poison or NaN.
+    /// the rounding of activations to 8 bits leaves open there over the tolerance. The error is infinite where only one backend left poison or NaN.
     pub error: f32,
     /// The most that is allowed there.
     pub tolerance: f32,
@@ -58,6 +61,14 @@ impl Tolerance {
         error: Self::BF16_BETWEEN_PRODUCTS.error,
         reason: "roundings to bfloat16, and for each result what it moves by if the activations that FP8 tensor cores' truncation brings near a tie round to their other e4m3 neighbour",
     };
+    const INT8_BETWEEN_PRODUCTS: Self = Self {
+        error: Self::BF16_BETWEEN_PRODUCTS.error,
+        reason: "roundings to bfloat16, and for each result four standard deviations of what rounding the inputs of both products to 8 bits adds",
+    };
+    const INT8_INPUTS: Self = Self {
+        error: Self::BF16.error,
+        reason: "roundings to bfloat16, and for each result four standard deviations of what rounding the inputs to 8 bits adds",
+    };
     const BF16_BETWEEN_PRODUCTS: Self = Self {
         error: 1.0 / 32.0,
         reason: "terms are rounded to bfloat16 between products: a few roundings of 1/256 each, at the worst of many elements",
@@ -74,12 +85,15 @@ impl Tolerance {
     /// That of the coarsest rounding on the way to the output.
     fn of(case: &Case, stored: OutputFormat) -> Self {
         let is_fast = case.mode != Dtype::F32;
-        let rounds_to_fp8 = !case.rounding_steps().is_empty();
+        let rounds_inputs = !case.rounding_steps().is_empty();
+        let rounds_to_int8 = rounds_inputs && case.may_round_to_int8();
         match stored {
             OutputFormat::Index => Self::INDEX,
             OutputFormat::E5m2 => Self::E5M2,
             OutputFormat::E4m3 => Self::E4M3,
-            OutputFormat::Bf16 | OutputFormat::F32 if rounds_to_fp8 => Self::E4M3_BETWEEN_PRODUCTS,
+            _ if rounds_to_int8 && case.fixture.rounds_inside() => Self::INT8_BETWEEN_PRODUCTS,
+            _ if rounds_to_int8 => Self::INT8_INPUTS,
+            OutputFormat::Bf16 | OutputFormat::F32 if rounds_inputs => Self::E4M3_BETWEEN_PRODUCTS,
             OutputFormat::Bf16 | OutputFormat::F32 if is_fast && case.fixture.rounds_inside() => {
                 Self::BF16_BETWEEN_PRODUCTS
             }
@@ -103,8 +117,13 @@ pub fn compare(case: &Case, actual: &[Output], expected: &[Output]) -> Verdict {
 fn verdict(case: &Case, actual: &Output, expected: &Output) -> Verdict {
     let width = expected.width;
     let tolerance = Tolerance::of(case, expected.stored);
+    let allowed_steps = if case.may_round_to_int8() {
+        INT8_DEVIATIONS
+    } else {
+        ROUNDING_STEPS
+    };
     let open_at = |at: usize| match case.rounding_steps().get(at) {
-        Some(steps) => ROUNDING_STEPS * steps / tolerance.error,
+        Some(steps) => allowed_steps * steps / tolerance.error,
         None => 0.0,
     };
     let mut worst_error = f32::NEG_INFINITY;

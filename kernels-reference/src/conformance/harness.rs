@@ -1,13 +1,16 @@
 //! Puts seeded inputs and poisoned outputs on a backend, and reads the outputs back.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{
-    Backend, Buffer, Call, HostMatrix, Matrix, MatrixShape, Result, View,
+    Backend, BackendError, Buffer, Call, HostMatrix, Matrix, MatrixShape, QuantizedMatrix, Result,
+    View,
 };
+use twinfer_model::quantized::{NoiseBand, NoiseFormat};
 
 use super::output::{Output, OutputFormat};
 
@@ -37,12 +40,21 @@ pub(super) struct Watched {
     pub(super) ranges: Vec<Range<usize>>,
 }
 
+/// How matrices are quantised: each is cut into a band of each format, all about as high.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Bands {
+    pub(super) formats: &'static [NoiseFormat],
+    pub(super) are_scattered: bool,
+}
+
 /// Each draw of numbers takes the next seed, so a fixture's data depends on the order of its draws.
 pub(super) struct Harness<'a> {
     pub(super) backend: &'a mut dyn Backend,
     pub(super) mode: Dtype,
     /// How the backend stores activations.
     pub(super) storage: Dtype,
+    /// Set while matrices are to be quantised.
+    pub(super) bands: Option<Bands>,
     seed: u64,
     watched: Vec<Watched>,
 }
@@ -53,6 +65,7 @@ impl<'a> Harness<'a> {
             storage: backend.info().activations,
             backend,
             mode,
+            bands: None,
             seed: 0,
             watched: Vec::new(),
         }
@@ -154,6 +167,9 @@ impl<'a> Harness<'a> {
 
     /// Weights that keep activations at their size.
     pub(super) fn matrix(&mut self, shape: MatrixShape) -> Result<Matrix> {
+        if let Some(bands) = self.bands {
+            return self.quantized_matrix(shape, bands);
+        }
         // Uniform noise has a variance of a third of its amplitude squared.
         let gain = (3.0 / shape.columns as f32).sqrt();
         let amplitude = if shape.block.is_some() {
@@ -172,6 +188,20 @@ impl<'a> Harness<'a> {
             data: &data,
             scales: &scales,
         })
+    }
+
+    fn quantized_matrix(&mut self, shape: MatrixShape, bands: Bands) -> Result<Matrix> {
+        let first_row = |band: usize| band * shape.rows / bands.formats.len();
+        let band = |(index, &format)| NoiseBand {
+            format,
+            rows: first_row(index + 1) - first_row(index),
+            is_scattered: bands.are_scattered,
+        };
+        let bands = Vec::from_iter(bands.formats.iter().enumerate().map(band));
+        self.seed += 1;
+        let matrix = QuantizedMatrix::noise(shape.stack, shape.columns, &bands, Some(self.seed));
+        let matrix = matrix.map_err(|error| BackendError::Unavailable(error.to_string()))?;
+        self.backend.load_quantized(&Arc::new(matrix))
     }
 
     /// Runs the calls, and reads all that is watched.

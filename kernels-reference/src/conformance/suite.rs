@@ -1,13 +1,17 @@
 //! The shapes that every backend is tested at.
 
 use twinfer_model::backend::{MatrixShape, Phase};
-use twinfer_model::{Dtype, Gdn, Heads};
+use twinfer_model::quantized::NoiseFormat;
+use twinfer_model::quantized::layout::FloatType;
+use twinfer_model::{Dtype, Gdn, Heads, WeightFormat};
 
 use super::case::Case;
 use super::fixtures::{
     AttendFixture, CacheLayout, Chunks, ConvFixture, DeltaFixture, ExpertsFixture, FP8_BLOCK,
-    Fixture, FusedFixture, GemmFixture, PointwiseFixture, RotaryFixture, RowOp,
+    Fixture, FusedFixture, GemmFixture, PointwiseFixture, QuantizedCall, QuantizedFixture,
+    RotaryFixture, RowOp,
 };
+use super::harness::Bands;
 
 /// The rows and columns that share a scale, or `None` for bfloat16 weights.
 type ScaleBlock = Option<[usize; 2]>;
@@ -19,7 +23,17 @@ const GDN_HIDDEN: usize = 264;
 
 /// Every case, in both modes. The first shape of each operation is one GPU's share of Qwen3.5-397B at TP8.
 pub fn suite() -> Vec<Case> {
-    in_both_modes(&[pointwise(), gemms(), experts(), attention(), gdn()].concat())
+    in_both_modes(
+        &[
+            pointwise(),
+            gemms(),
+            experts(),
+            attention(),
+            gdn(),
+            quantized(),
+        ]
+        .concat(),
+    )
 }
 
 fn in_both_modes(fixtures: &[Fixture]) -> Vec<Case> {
@@ -180,6 +194,65 @@ fn experts() -> Vec<Fixture> {
             .unnormalized(),
     ];
     fixtures.map(Fixture::Experts).into()
+}
+
+/// Every layout that quantised weights are kept in.
+const EVERY_FORMAT: &[NoiseFormat] = {
+    use NoiseFormat::{Float, Quantized};
+    use WeightFormat::*;
+    &[
+        Quantized(Q4K),
+        Quantized(Q6K),
+        Quantized(Q5K),
+        Quantized(Q8_0),
+        Quantized(Q4_0),
+        Quantized(Q4_1),
+        Quantized(Q5_0),
+        Quantized(Q5_1),
+        Quantized(Iq4Nl),
+        Quantized(Iq4Xs),
+        Quantized(Mxfp4),
+        Quantized(Int4),
+        Quantized(Nvfp4),
+        Float(FloatType::F16),
+        Float(FloatType::Bf16),
+        Float(FloatType::F32),
+    ]
+};
+
+/// Each format has a case of its own, so that a failure names it. The others join several in one matrix, whose bands
+/// are no whole panels.
+fn quantized() -> Vec<Fixture> {
+    use QuantizedCall::{Embed, Experts, Gemm};
+    let fixture = |call, formats, are_scattered| {
+        let bands = Bands {
+            formats,
+            are_scattered,
+        };
+        Fixture::Quantized(QuantizedFixture { call, bands })
+    };
+    let alone = |formats| fixture(Gemm(gemm(3, 70, 512, BF16)), formats, false);
+    let q4_k_m = &EVERY_FORMAT[..2];
+    let mut fixtures = Vec::from_iter(EVERY_FORMAT.chunks(1).map(alone));
+    fixtures.extend([
+        fixture(Gemm(gemm(1, 640, 4096, BF16).float_out()), q4_k_m, false),
+        fixture(Gemm(gemm(150, 200, 384, BF16)), EVERY_FORMAT, false),
+        fixture(Gemm(gemm(40, 100, 112, BF16)), EVERY_FORMAT, true),
+        fixture(Gemm(gemm(5, 33, 35, BF16).float_out()), EVERY_FORMAT, false),
+        fixture(Experts(moe(2, 8, 12, 1024, 128, BF16)), q4_k_m, false),
+        fixture(
+            Experts(moe(140, 2, 5, 128, 48, BF16).skewed()),
+            EVERY_FORMAT,
+            false,
+        ),
+        fixture(
+            Experts(moe(20, 4, 3, 64, 40, BF16).between_others(5)),
+            q4_k_m,
+            true,
+        ),
+        fixture(Embed(matrices(1, 50, 288, BF16)), EVERY_FORMAT, false),
+    ]);
+    fixtures
 }
 
 /// Contexts that span several pages: the long one is for Qwen3.5's pages of 1088 tokens.

@@ -1,20 +1,22 @@
 //! Reads and writes buffers and weights as float32 arrays, whatever format they are stored in.
 
+use std::sync::Arc;
+
 use ndarray::{Array1, Array2, ArrayView2};
 use twinfer_model::Dtype;
-use twinfer_model::backend::{Buffer, HostMatrix, Matrix, View};
+use twinfer_model::backend::{Buffer, HostMatrix, Matrix, QuantizedMatrix, View};
 
 use crate::arena::Arena;
 
-/// A matrix's numbers and scales, as they were loaded.
-pub(super) struct StoredMatrix {
-    data: Vec<u8>,
-    scales: Vec<f32>,
+/// A matrix as it was loaded.
+pub(super) enum StoredMatrix {
+    Plain { data: Vec<u8>, scales: Vec<f32> },
+    Quantized(Arc<QuantizedMatrix>),
 }
 
 impl StoredMatrix {
     pub(super) fn copy_of(matrix: &HostMatrix) -> Self {
-        Self {
+        Self::Plain {
             data: matrix.data.into(),
             scales: matrix.scales.into(),
         }
@@ -89,26 +91,37 @@ impl ReferenceMemory<'_> {
     /// `count` rows of a stack of weights from row `first` on, multiplied by their scales.
     pub(super) fn weights(&self, matrix: Matrix, first: usize, count: usize) -> Array2<f32> {
         let shape = matrix.shape;
-        let StoredMatrix { data, scales } = &self.matrices[matrix.id];
-        let stored = HostMatrix {
-            shape,
-            data,
-            scales,
-        };
         let mut weights = Array2::zeros((count, shape.columns));
         for (row, mut out) in (first..).zip(weights.rows_mut()) {
             let out = out.as_slice_mut().expect("rows are contiguous");
-            shape.dtype().decode_into(stored.row(row), out);
-            let Some([_, block_columns]) = shape.block else {
-                continue;
-            };
-            for (block, out) in out.chunks_mut(block_columns).enumerate() {
-                let scale = stored.scale(row, block * block_columns);
-                for weight in out {
-                    *weight *= scale;
+            match &self.matrices[matrix.id] {
+                StoredMatrix::Plain { data, scales } => {
+                    scaled_row_into(
+                        HostMatrix {
+                            shape,
+                            data,
+                            scales,
+                        },
+                        row,
+                        out,
+                    );
                 }
+                StoredMatrix::Quantized(quantized) => quantized.row_into(row, out),
             }
         }
         weights
+    }
+}
+
+fn scaled_row_into(matrix: HostMatrix, row: usize, out: &mut [f32]) {
+    matrix.shape.dtype().decode_into(matrix.row(row), out);
+    let Some([_, block_columns]) = matrix.shape.block else {
+        return;
+    };
+    for (block, out) in out.chunks_mut(block_columns).enumerate() {
+        let scale = matrix.scale(row, block * block_columns);
+        for weight in out {
+            *weight *= scale;
+        }
     }
 }

@@ -3,16 +3,19 @@
 mod attention;
 mod fp8;
 mod gdn;
+mod int8;
 mod math;
 mod memory;
 mod pointwise;
 mod products;
 
+use std::sync::Arc;
+
 use memory::{ReferenceMemory, StoredMatrix};
 use products::ProductInputs;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{
-    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Result,
+    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, QuantizedMatrix, Result,
 };
 
 use crate::arena::Arena;
@@ -47,6 +50,17 @@ impl Reference {
             .reduce(|sum, term| sum + term);
         squares.iter().flatten().map(|sum| sum.sqrt()).collect()
     }
+
+    /// The standard deviation of each number of the result of `call`, if the inputs of its products are rounded to 8
+    /// bits. Empty if it has no products.
+    pub(crate) fn int8_deviations(&mut self, call: &Call) -> Vec<f32> {
+        let memory = ReferenceMemory {
+            arena: &mut self.arena,
+            matrices: &self.matrices,
+        };
+        let variances = products::int8_variances(&memory, call);
+        variances.iter().flatten().map(|each| each.sqrt()).collect()
+    }
 }
 
 impl Backend for Reference {
@@ -63,6 +77,11 @@ impl Backend for Reference {
             self.matrices.push(StoredMatrix::copy_of(matrix));
             Ok(())
         })
+    }
+
+    fn load_quantized(&mut self, matrix: &Arc<QuantizedMatrix>) -> Result<Matrix> {
+        self.matrices.push(StoredMatrix::Quantized(matrix.clone()));
+        Ok(self.arena.add_quantized(matrix))
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

@@ -4,6 +4,7 @@ use ndarray::{Array2, s};
 use twinfer_model::backend::{Call, Experts, Gemm, Matrix};
 
 use super::fp8::{rounded_to_fp8, squared_rounding_steps};
+use super::int8::{variances_of_mlp, variances_of_product};
 use super::math::{silu, softmax};
 use super::memory::ReferenceMemory;
 
@@ -103,7 +104,7 @@ pub(super) fn squared_steps_at_start(
 ) -> Option<Array2<f32>> {
     match calls {
         [Call::Experts(call), ..] if is_fp8(call.down) => {
-            Some(squared_steps_of_experts(memory, call))
+            Some(squares_of_experts(memory, call, squared_rounding_steps))
         }
         [Call::Gemm(gate_up), Call::Gate(_), Call::Gemm(down), ..] if is_fp8(down.weights) => {
             Some(squared_rounding_steps(
@@ -116,10 +117,27 @@ pub(super) fn squared_steps_at_start(
     }
 }
 
-fn squared_steps_of_experts(memory: &ReferenceMemory, call: &Experts) -> Array2<f32> {
+/// The variance of each result of a call with quantised weights, if the inputs of its products are rounded to 8 bits.
+pub(super) fn int8_variances(memory: &ReferenceMemory, call: &Call) -> Option<Array2<f32>> {
+    match call {
+        Call::Gemm(call) => Some(variances_of_product(
+            &memory.rows(call.x, 0..call.rows),
+            &nth_matrix(memory, call.weights, 0),
+        )),
+        Call::Experts(call) => Some(squares_of_experts(memory, call, variances_of_mlp)),
+        _ => None,
+    }
+}
+
+/// Sums what `of_mlp` gives for each expert's rows, its `gate_up` and its `down`, by the squares of the rows' weights.
+fn squares_of_experts(
+    memory: &ReferenceMemory,
+    call: &Experts,
+    of_mlp: fn(&Array2<f32>, &Array2<f32>, &Array2<f32>) -> Array2<f32>,
+) -> Array2<f32> {
     let mut sum = Array2::zeros((call.rows, call.out.width));
     for (expert, rows) in route(memory, call).iter().enumerate() {
-        let squares = squared_rounding_steps(
+        let squares = of_mlp(
             &memory.rows(call.x, rows.iter().map(|routed| routed.row)),
             &nth_matrix(memory, call.gate_up, expert),
             &nth_matrix(memory, call.down, expert),
