@@ -4,9 +4,9 @@ use rayon::prelude::*;
 use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::backend::Experts;
 
-use super::gemm::RowGroup;
 use super::kernels::CpuKernels;
 use super::math::{exp, silu};
+use super::product::{Product, RowGroup};
 use super::simd::vectorized;
 use super::tasks::{each_row, row_of};
 
@@ -118,16 +118,13 @@ impl CpuKernels {
         let mut gate_up = vec![0.0; rows * 2 * width];
         let mut outputs = vec![0.0; rows * hidden];
 
-        let inputs = self.pack_inputs(rows, hidden, |row| {
-            row_of(arena, call.x, sorted.order[row] / call.top_k)
-        });
-        self.multiply(
-            &inputs,
-            call.gate_up,
-            &sorted.groups,
-            &mut gate_up,
-            2 * width,
-        );
+        let first = Product {
+            x: &|row| row_of(arena, call.x, sorted.order[row] / call.top_k),
+            groups: &sorted.groups,
+            out: &mut gate_up,
+            stride: 2 * width,
+        };
+        self.multiply(first, call.gate_up);
         let projected_rows = gate_up.par_chunks_mut(2 * width);
         projected_rows
             .with_min_len(MIN_ACTIVATED_ROWS)
@@ -140,8 +137,13 @@ impl CpuKernels {
                     }
                 )
             });
-        let activated = self.pack_inputs(rows, width, |row| &gate_up[row * 2 * width..][..width]);
-        self.multiply(&activated, call.down, &sorted.groups, &mut outputs, hidden);
+        let second = Product {
+            x: &|row| &gate_up[row * 2 * width..][..width],
+            groups: &sorted.groups,
+            out: &mut outputs,
+            stride: hidden,
+        };
+        self.multiply(second, call.down);
         outputs
     }
 }

@@ -1,16 +1,13 @@
-//! Matrix products. A task takes a block of rows through a run of panels, and fetches each panel while it works on
-//! the one before. FP8 weights are widened a scale block at a time, into a scratch that stays in L1.
+//! Products with bfloat16 or FP8 weights. A task takes a block of rows through a run of panels, and fetches each panel
+//! while it works on the one before. FP8 weights are widened a scale block at a time, into a scratch that stays in L1.
 
-use std::ops::Range;
-
-use twinfer_kernels_reference::arena::Arena;
-use twinfer_model::backend::{Gemm, Matrix};
 use twinfer_model::numbers::{from_e4m3, to_bf16};
 
 use super::kernels::CpuKernels;
 use super::packed::{PANEL, PackedMatrix};
+use super::product::{Product, RowGroup, RowSource, even_parts, row_blocks};
 use super::simd::vectorized;
-use super::tasks::{SharedSlice, row_of, spread};
+use super::tasks::{SharedSlice, spread};
 use super::tiles::{PanelSums, TILE_ROWS, Tile};
 
 /// Rows whose activations stay in L2 while the weights pass.
@@ -23,15 +20,9 @@ const LINE_WORDS: usize = 16;
 const MAX_BLOCK_PAIRS: usize = 64;
 
 /// Activations as the tiles read them: rows of float32, or of bfloat16 pairs.
-pub(super) struct PackedInputs {
+struct PackedInputs {
     words: Vec<u32>,
     stride: usize,
-}
-
-/// Some rows, and the matrix of a stack that they are multiplied by.
-pub(super) struct RowGroup {
-    pub(super) rows: Range<usize>,
-    pub(super) matrix: usize,
 }
 
 /// A block of rows times one panel.
@@ -47,30 +38,7 @@ struct PanelProduct<'a> {
 }
 
 impl CpuKernels {
-    pub(super) fn gemm(&self, arena: &mut Arena, call: &Gemm) {
-        let &Gemm {
-            x,
-            weights,
-            out,
-            rows,
-        } = call;
-        arena.writing([out.buffer], |arena, [memory]| {
-            let inputs = self.pack_inputs(rows, x.width, |row| row_of(arena, x, row));
-            let all = RowGroup {
-                rows: 0..rows,
-                matrix: 0,
-            };
-            let outputs = &mut bytemuck::cast_slice_mut(memory)[out.offset..];
-            self.multiply(&inputs, weights, &[all], outputs, out.stride);
-        });
-    }
-
-    pub(super) fn pack_inputs<'a>(
-        &self,
-        rows: usize,
-        width: usize,
-        row: impl Fn(usize) -> &'a [f32] + Sync,
-    ) -> PackedInputs {
+    fn pack_inputs(&self, rows: usize, width: usize, row: RowSource) -> PackedInputs {
         let lines = (width.div_ceil(2) * self.words_per_pair()).div_ceil(LINE_WORDS);
         // An odd number of cache lines keeps the rows of a tile out of each other's cache sets.
         let stride = (lines | 1) * LINE_WORDS;
@@ -96,18 +64,12 @@ impl CpuKernels {
         PackedInputs { words, stride }
     }
 
-    /// The groups have no row in common. Rows of `out` are `stride` apart, which is at least their width.
-    pub(super) fn multiply(
-        &self,
-        x: &PackedInputs,
-        weights: Matrix,
-        groups: &[RowGroup],
-        out: &mut [f32],
-        stride: usize,
-    ) {
-        let packed = &self.matrices[weights.id];
-        let out = SharedSlice::<f32>::new(out);
-        let blocks = row_blocks(groups);
+    pub(super) fn multiply_packed(&self, product: Product, packed: &PackedMatrix) {
+        let Product { groups, stride, .. } = product;
+        let rows = groups.last().map_or(0, |group| group.rows.end);
+        let x = &self.pack_inputs(rows, packed.shape.columns, product.x);
+        let out = SharedSlice::<f32>::new(product.out);
+        let blocks = row_blocks(groups, BLOCK_ROWS);
         let runs = panel_runs(packed);
         let work = x.words.len().max(packed.panel_bytes());
         spread(blocks.len() * runs, work, |task| {
@@ -217,20 +179,6 @@ impl CpuKernels {
     }
 }
 
-/// Cuts the groups into blocks of at most [`BLOCK_ROWS`].
-fn row_blocks(groups: &[RowGroup]) -> Vec<RowGroup> {
-    let mut blocks = Vec::new();
-    for group in groups {
-        for rows in even_parts(group.rows.clone(), BLOCK_ROWS) {
-            blocks.push(RowGroup {
-                rows,
-                matrix: group.matrix,
-            });
-        }
-    }
-    blocks
-}
-
 /// Into how many runs a matrix's panels are cut: about [`TASK_WEIGHTS`] to each, and equally many for each thread.
 fn panel_runs(packed: &PackedMatrix) -> usize {
     let weights = packed.panels * packed.pairs * 2 * PANEL;
@@ -238,11 +186,4 @@ fn panel_runs(packed: &PackedMatrix) -> usize {
         .div_ceil(TASK_WEIGHTS)
         .next_multiple_of(rayon::current_num_threads());
     runs.min(packed.panels)
-}
-
-/// The fewest parts of at most `max_len`, all about as long.
-fn even_parts(whole: Range<usize>, max_len: usize) -> impl Iterator<Item = Range<usize>> {
-    let count = whole.len().div_ceil(max_len);
-    let boundary = move |part: usize| whole.start + part * whole.len() / count;
-    (0..count).map(move |part| boundary(part)..boundary(part + 1))
 }

@@ -1,5 +1,5 @@
-//! The fast CPU backend. Activations are stored in float32. In the fast mode, on a CPU with AVX-512 BF16, the inputs
-//! of matrix products are rounded to bfloat16.
+//! The fast CPU backend. Activations are stored in float32. The fast mode rounds the inputs of matrix products: to
+//! 8 bits for quantised weights, and for the others to bfloat16 on a CPU with AVX-512 BF16.
 //!
 //! Kernels are reached only through [`Arena::run`]. Their `SAFETY` lines rest on what that has checked: the rows of a
 //! view do not overlap, each row belongs to one sequence, no two rows write one slot of the KV cache, and no sequence
@@ -18,20 +18,23 @@ mod kernels;
 mod math;
 mod packed;
 mod pointwise;
+mod product;
+mod quantized;
 mod rotary;
 mod simd;
 mod tasks;
 mod tiles;
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use kernels::CpuKernels;
+use kernels::{CpuKernels, CpuMatrix};
 use packed::PackedMatrix;
 pub use simd::Isa;
 use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{
-    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Result,
+    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, QuantizedMatrix, Result,
 };
 
 /// Threads and vector instructions, over weights that stay as narrow as they are stored.
@@ -60,7 +63,7 @@ impl Cpu {
     }
 
     fn build(mode: Dtype, isa: Isa, threads: usize) -> Result<Self> {
-        let allows_bf16 = match mode {
+        let is_fast = match mode {
             Dtype::F32 => false,
             Dtype::Bf16 | Dtype::E4m3 | Dtype::E5m2 => true,
             other => return Err(BackendError::Unsupported(format!("it has no {other} mode"))),
@@ -71,7 +74,8 @@ impl Cpu {
             .map_err(|error| BackendError::Unavailable(error.to_string()))?;
         let kernels = CpuKernels {
             isa,
-            bf16_inputs: allows_bf16 && isa.has_bf16(),
+            is_fast,
+            bf16_inputs: is_fast && isa.has_bf16(),
             matrices: Vec::new(),
         };
         Ok(Self {
@@ -115,9 +119,15 @@ impl Backend for Cpu {
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
         self.arena.load(matrix, || {
             let packed = self.threads.install(|| PackedMatrix::new(matrix))?;
-            self.kernels.matrices.push(packed);
+            self.kernels.matrices.push(CpuMatrix::Packed(packed));
             Ok(())
         })
+    }
+
+    fn load_quantized(&mut self, matrix: &Arc<QuantizedMatrix>) -> Result<Matrix> {
+        let kept = CpuMatrix::Quantized(matrix.clone());
+        self.kernels.matrices.push(kept);
+        Ok(self.arena.add_quantized(matrix))
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

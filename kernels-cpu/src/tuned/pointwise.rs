@@ -4,7 +4,7 @@ use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{Argmax, Embed, Gate, GatedNorm, Gating, Norm, Select, View};
 
-use super::kernels::CpuKernels;
+use super::kernels::{CpuKernels, CpuMatrix};
 use super::math::{inverse_rms, sigmoid, silu};
 use super::simd::{LANES, vectorized};
 use super::tasks::{SharedSlice, each_row, row_of, spread};
@@ -21,10 +21,10 @@ impl CpuKernels {
         let table = &self.matrices[call.table.id];
         each_row(arena, call.out, call.rows, |arena, row, out| {
             let token = arena.index(call.tokens, row);
-            if token < table.shape.rows {
-                table.row_into(token, out);
-            } else {
-                out.fill(0.0);
+            match table {
+                _ if token >= call.table.shape.rows => out.fill(0.0),
+                CpuMatrix::Packed(table) => table.row_into(token, out),
+                CpuMatrix::Quantized(table) => table.row_into(token, out),
             }
         });
     }

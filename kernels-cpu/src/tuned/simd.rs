@@ -5,6 +5,8 @@ use std::fmt;
 
 /// Numbers in a vector.
 pub(super) const LANES: usize = 16;
+/// Bytes in a cache line.
+pub(super) const LINE_BYTES: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum IsaLevel {
@@ -19,39 +21,54 @@ pub(super) enum IsaLevel {
 
 /// An instruction set that this CPU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Isa(IsaLevel);
+pub struct Isa {
+    level: IsaLevel,
+    /// Whether it has dot products of bytes, at the width of `level`.
+    has_vnni: bool,
+}
 
 impl Isa {
     /// All that this CPU has, the best first.
     pub fn available() -> Vec<Self> {
-        let mut levels = Vec::new();
+        let mut all = Vec::new();
+        let mut add = |level, has_vnni| all.push(Self { level, has_vnni });
         #[cfg(target_arch = "x86_64")]
         {
             use std::is_x86_feature_detected as has;
-            let avx2 = has!("avx2") && has!("fma");
+            let avx2 = has!("avx2") && has!("fma") && has!("f16c");
             let avx512 =
                 avx2 && has!("avx512f") && has!("avx512bw") && has!("avx512vl") && has!("avx512dq");
+            let avx512_vnni = avx512 && has!("avx512vnni");
             if avx512 && has!("avx512bf16") {
-                levels.push(Self(IsaLevel::Avx512Bf16));
+                add(IsaLevel::Avx512Bf16, avx512_vnni);
+            } else if avx512_vnni {
+                add(IsaLevel::Avx512, true);
             }
             if avx512 {
-                levels.push(Self(IsaLevel::Avx512));
+                add(IsaLevel::Avx512, false);
+            }
+            if avx2 && has!("avxvnni") {
+                add(IsaLevel::Avx2, true);
             }
             if avx2 {
-                levels.push(Self(IsaLevel::Avx2));
+                add(IsaLevel::Avx2, false);
             }
         }
-        levels.push(Self(IsaLevel::Portable));
-        levels
+        add(IsaLevel::Portable, false);
+        all
     }
 
     pub(super) fn level(self) -> IsaLevel {
-        self.0
+        self.level
+    }
+
+    pub(super) fn has_vnni(self) -> bool {
+        self.has_vnni
     }
 
     pub(super) fn has_bf16(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        return self.0 == IsaLevel::Avx512Bf16;
+        return self.level == IsaLevel::Avx512Bf16;
         #[cfg(not(target_arch = "x86_64"))]
         false
     }
@@ -59,16 +76,32 @@ impl Isa {
 
 impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(match self.0 {
+        f.write_str(match (self.level, self.has_vnni) {
             #[cfg(target_arch = "x86_64")]
-            IsaLevel::Avx512Bf16 => "AVX-512 with BF16",
+            (IsaLevel::Avx512Bf16, _) => "AVX-512 with BF16",
             #[cfg(target_arch = "x86_64")]
-            IsaLevel::Avx512 => "AVX-512",
+            (IsaLevel::Avx512, true) => "AVX-512 with VNNI",
             #[cfg(target_arch = "x86_64")]
-            IsaLevel::Avx2 => "AVX2",
-            IsaLevel::Portable => "portable code",
+            (IsaLevel::Avx512, false) => "AVX-512",
+            #[cfg(target_arch = "x86_64")]
+            (IsaLevel::Avx2, true) => "AVX2 with VNNI",
+            #[cfg(target_arch = "x86_64")]
+            (IsaLevel::Avx2, false) => "AVX2",
+            (IsaLevel::Portable, _) => "portable code",
         })
     }
+}
+
+/// Asks for the cache line at `address`, which may be any.
+#[inline(always)]
+pub(super) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: a prefetch may name any address, and every x86-64 has the instruction.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+    let _ = address;
 }
 
 /// Evaluates `$body` with the instructions of `$isa` enabled, and `$lanes` naming its vector type. Whatever the
@@ -161,27 +194,36 @@ pub(super) mod x86 {
 
     use super::{Isa, IsaLevel, LANES, Lanes};
 
-    #[inline(always)]
-    pub(in crate::tuned) fn avx512<R>(isa: Isa, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512vl,avx512dq")]
-        fn enabled<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        assert!(matches!(isa.0, IsaLevel::Avx512Bf16 | IsaLevel::Avx512));
-        // SAFETY: an `Isa` is made only for instructions that were detected.
-        unsafe { enabled(work) }
+    /// Defines a function that does its `work` with `$features` enabled, for an `Isa` of `$level` and `$vnni`.
+    macro_rules! enabling {
+        ($name:ident, $features:literal, $level:pat, $vnni:pat) => {
+            #[inline(always)]
+            pub(in crate::tuned) fn $name<R>(isa: Isa, work: impl FnOnce() -> R) -> R {
+                #[target_feature(enable = $features)]
+                fn enabled<R>(work: impl FnOnce() -> R) -> R {
+                    work()
+                }
+                assert!(matches!((isa.level, isa.has_vnni), ($level, $vnni)));
+                // SAFETY: an `Isa` is made only for instructions that were detected.
+                unsafe { enabled(work) }
+            }
+        };
     }
 
-    #[inline(always)]
-    pub(in crate::tuned) fn avx2<R>(isa: Isa, work: impl FnOnce() -> R) -> R {
-        #[target_feature(enable = "avx2,fma")]
-        fn enabled<R>(work: impl FnOnce() -> R) -> R {
-            work()
-        }
-        assert!(isa.0 == IsaLevel::Avx2);
-        // SAFETY: an `Isa` is made only for instructions that were detected.
-        unsafe { enabled(work) }
-    }
+    enabling!(
+        avx512,
+        "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512dq",
+        IsaLevel::Avx512Bf16 | IsaLevel::Avx512,
+        _
+    );
+    enabling!(
+        avx512_vnni,
+        "avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni",
+        IsaLevel::Avx512Bf16 | IsaLevel::Avx512,
+        true
+    );
+    enabling!(avx2, "avx2,fma,f16c", IsaLevel::Avx2, _);
+    enabling!(avx2_vnni, "avx2,fma,f16c,avxvnni", IsaLevel::Avx2, true);
 
     #[derive(Clone, Copy)]
     pub(in crate::tuned) struct Avx512(__m512);

@@ -2,14 +2,10 @@
 
 use super::kernels::CpuKernels;
 use super::packed::PANEL;
-use super::simd::{LANES, Lanes, vectorized};
+use super::simd::{LANES, LINE_BYTES, Lanes, prefetch, vectorized};
 
 /// The most rows in a tile: their 24 sums and two vectors of weights fill AVX-512's registers.
 pub(super) const TILE_ROWS: usize = 12;
-
-/// Bytes in a cache line.
-#[cfg(target_arch = "x86_64")]
-const LINE_BYTES: usize = 64;
 
 /// For each row, its sum for each output of a panel.
 pub(super) type PanelSums = [[f32; PANEL]];
@@ -29,17 +25,10 @@ pub(super) struct Tile<'a> {
 impl Tile<'_> {
     #[inline(always)]
     fn prefetch(&self, pair: usize) {
-        #[cfg(target_arch = "x86_64")]
+        let address = self.prefetched.as_ptr();
         for line in [0, LINE_BYTES] {
-            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-            let address = self
-                .prefetched
-                .as_ptr()
-                .wrapping_add(pair * self.prefetch_step + line);
-            // SAFETY: a prefetch may name any address, and every x86-64 has the instruction.
-            unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+            prefetch(address.wrapping_add(pair * self.prefetch_step + line));
         }
-        let _ = pair;
     }
 
     /// Word `word` of a row.
