@@ -1,17 +1,20 @@
-// The GEMM on mma.sync, for bfloat16 activations and WEIGHT in BF16 or E4M3.
+// The GEMM on mma.sync, for bfloat16 activations and WEIGHT in BF16, E4M3 or BLOCKS.
 //
 // The weights take the 16-row side of the mma and the tokens its 8-column side, so a decode step wastes little. A block
 // has a tile of tokens (blockIdx.x), a run of weight rows (blockIdx.y) and a split of the depth (blockIdx.z). Its
 // WARPS_M x WARPS_N warps each hold TILES_M x TILES_N mma tiles. cp.async keeps STAGES steps of 64 numbers in flight,
 // and a dense product starts on its weights while the kernel before it still runs. FP8 weights are widened in
-// registers, which is exact, and each step's sum is scaled in float32.
+// registers, which is exact, and each step's sum is scaled in float32. Quantised weights are rounded to bfloat16 on
+// their way into shared memory.
 //
 // If GATED, an mma tile has 8 gate rows above the 8 up rows that go with them, so one lane has both for the activation.
 #include "arrivals.cuh"
 #include "gemm.cuh"
 
-static_assert(WEIGHT == BF16 || WEIGHT == E4M3, "this kernel does not handle the weights' format");
+static_assert(WEIGHT == BF16 || WEIGHT == E4M3 || WEIGHT == BLOCKS, "this kernel does not handle the weights' format");
 
+// The format of the weights in shared memory.
+const int STAGED = WEIGHT == BLOCKS ? BF16 : WEIGHT;
 const int WARPS = WARPS_M * WARPS_N, THREADS = 32 * WARPS;
 const int STEP = 64;
 // Weight rows and tokens of a warp, and of a block.
@@ -20,7 +23,7 @@ const int ROWS = WARP_ROWS * WARPS_M, TOKENS = WARP_TOKENS * WARPS_N;
 // Weight rows to an output.
 const int PARTS = GATED ? 2 : 1;
 // Rows of 128 bytes are padded, so that the lanes of a load fall in different banks.
-const int WEIGHT_PITCH = WEIGHT == BF16 ? 144 : 64, TOKEN_PITCH = 144;
+const int WEIGHT_PITCH = STAGED == BF16 ? 144 : 64, TOKEN_PITCH = 144;
 
 typedef float WarpSums[TILES_M][TILES_N][4];
 typedef float WarpResults[WARP_TOKENS][WARP_ROWS / PARTS + 4];
@@ -67,6 +70,36 @@ struct Copier {
     }
 };
 
+// Brings the block's weight rows into shared memory, a step at a time.
+template <int DTYPE>
+struct WeightCopier : Copier<ROWS, DTYPE> {
+    DEVICE_METHOD WeightCopier(const Weights& weights, int matrix, int outputs)
+        : Copier<ROWS, DTYPE>([&](int local) { return numbers_of<DTYPE>(weights, matrix, weight_row(local, outputs)); }) {}
+};
+
+// A thread has one row, and an equal share of each step's columns.
+template <>
+struct WeightCopier<BLOCKS> {
+    static const int COLUMNS = STEP * ROWS / THREADS;
+    RowReader reader;
+
+    DEVICE_METHOD WeightCopier(const Weights& weights, int matrix, int outputs)
+        : reader(reader_of(weights, matrix, weight_row(threadIdx.x % ROWS, outputs))) {}
+
+    DEVICE_METHOD void copy(u8 (&to)[ROWS][WEIGHT_PITCH], int step, int depth) {
+        static_assert(THREADS % ROWS == 0 && COLUMNS % 8 == 0, "the threads must share a step out evenly");
+        const int first = threadIdx.x / ROWS * COLUMNS;
+        ROLLED
+        for (int within = first; within < first + COLUMNS; within += 2) {
+            const int column = step * STEP + within;
+            float pair[2] = {};
+            UNROLL
+            for (int i = 0; i < 2 && column < depth; i++) pair[i] = reader.weight(column + i);
+            write_pair<BF16>(&to[threadIdx.x % ROWS][within * width_of(BF16)], pair);
+        }
+    }
+};
+
 DEVICE int first_row_of_warp() { return threadIdx.x / 32 % WARPS_M * WARP_ROWS; }
 DEVICE int first_token_of_warp() { return threadIdx.x / 32 / WARPS_M * WARP_TOKENS; }
 
@@ -79,12 +112,12 @@ DEVICE void multiply(const Stage& stage, int token_count, const float (&scales)[
     UNROLL
     for (int m = 0; m < TILES_M; m++) {
         u32 upper[8], lower[8];
-        read_pairs<WEIGHT>(stage.weights[first_row_of_warp() + 16 * m + g], upper);
-        read_pairs<WEIGHT>(stage.weights[first_row_of_warp() + 16 * m + 8 + g], lower);
+        read_pairs<STAGED>(stage.weights[first_row_of_warp() + 16 * m + g], upper);
+        read_pairs<STAGED>(stage.weights[first_row_of_warp() + 16 * m + 8 + g], lower);
         UNROLL
         for (int n = 0; n < TILES_N; n++) {
             if (first_token_of_warp() + 8 * n >= token_count) continue;
-            if (WEIGHT == BF16) {
+            if (STAGED == BF16) {
                 mma64(sums[m][n], upper, lower, inputs[n]);
             } else {
                 float partial[4] = {};
@@ -142,8 +175,7 @@ KERNEL(gemm, THREADS)(View<BF16> x, Tokens tokens, Weights weights, Splits split
     const int begin = blockIdx.z * steps / splits.count;
     const int end = (blockIdx.z + 1) * steps / splits.count;
 
-    const Copier<ROWS, WEIGHT> weight_copier(
-        [&](int local) { return numbers_of<WEIGHT>(weights, tile.matrix, weight_row(local, out.width)); });
+    WeightCopier<WEIGHT> weight_copier(weights, tile.matrix, out.width);
     const auto fetch_weights = [&](int step) {
         if (step < end) weight_copier.copy(memory.stages[step % STAGES].weights, step, x.width);
     };

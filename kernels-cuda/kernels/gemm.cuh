@@ -2,10 +2,12 @@
 // own expert.
 #pragma once
 
+#include "blocks.cuh"
 #include "common.cuh"
 
 // A stack of weight matrices. FP8 ones have a scale for each block of 2^row_shift by 2^column_shift. A shared expert
-// lies elsewhere in memory, and counts as the matrix after the stack's last.
+// lies elsewhere in memory, and counts as the matrix after the stack's last. Quantised ones have their band table in
+// the place of the scales, and no shared expert.
 struct Weights {
     const u8* numbers;
     const float* scales;
@@ -29,6 +31,10 @@ DEVICE const float* scales_of(const Weights& weights, int matrix, int row) {
     const float* start = matrix == weights.stack ? weights.shared_scales : weights.scales;
     const int scales_per_row = ((weights.columns - 1) >> weights.column_shift) + 1;
     return start + (stacked_row(weights, matrix, row) >> weights.row_shift) * scales_per_row;
+}
+
+DEVICE RowReader reader_of(const Weights& weights, int matrix, int row) {
+    return RowReader(weights.numbers, (const int*)weights.scales, matrix, row);
 }
 
 // `count` tokens from place `first` on, which all go through one matrix.

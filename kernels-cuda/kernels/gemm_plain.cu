@@ -5,6 +5,29 @@
 
 const int TOKENS = 8, DEPTH = 64, THREADS = 64;
 
+// One row of the weights.
+template <int DTYPE>
+struct PlainRow {
+    const u8* numbers;
+    const float* scales;
+    int column_shift;
+
+    DEVICE_METHOD PlainRow(const Weights& weights, int matrix, int row)
+        : numbers(numbers_of<DTYPE>(weights, matrix, row)),
+          scales(is_fp8(DTYPE) ? scales_of(weights, matrix, row) : nullptr),
+          column_shift(weights.column_shift) {}
+
+    DEVICE_METHOD float weight(int column) const {
+        const float number = read<DTYPE>(numbers + column * width_of(DTYPE));
+        return is_fp8(DTYPE) ? number * scales[column >> column_shift] : number;
+    }
+};
+
+template <>
+struct PlainRow<BLOCKS> : RowReader {
+    DEVICE_METHOD PlainRow(const Weights& weights, int matrix, int row) : RowReader(reader_of(weights, matrix, row)) {}
+};
+
 KERNEL(gemm_plain, THREADS)(View<ACTIVATIONS> x, Tokens tokens, Weights weights, int gated, View<OUT> out) {
     wait_for_previous_kernel();
     auto& inputs = shared<float[DEPTH][TOKENS]>();
@@ -26,11 +49,10 @@ KERNEL(gemm_plain, THREADS)(View<ACTIVATIONS> x, Tokens tokens, Weights weights,
         for (int half = 0; half < 2; half++) {
             if (column >= out.width || half > gated) continue;
             const int row = half * out.width + column;
-            const u8* numbers = numbers_of<WEIGHT>(weights, tile.matrix, row);
+            PlainRow<WEIGHT> own(weights, tile.matrix, row);
             ROLLED
             for (int k = 0; k < depth; k++) {
-                float weight = read<WEIGHT>(numbers + (first + k) * width_of(WEIGHT));
-                if (is_fp8(WEIGHT)) weight *= scales_of(weights, tile.matrix, row)[(first + k) >> weights.column_shift];
+                const float weight = own.weight(first + k);
                 UNROLL
                 for (int token = 0; token < TOKENS; token++) sums[half][token] += weight * inputs[k][token];
             }

@@ -4,8 +4,8 @@
 
 #include "prims.cuh"
 
-// The same numbers as in src/format.rs.
-enum { F32, BF16, E4M3, E5M2 };
+// The same numbers as in src/format.rs. Only weights are in BLOCKS, which blocks.cuh reads.
+enum { F32, BF16, E4M3, E5M2, BLOCKS };
 
 #define MINUS_INFINITY __uint_as_float(0xff800000)
 

@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
+use std::sync::Arc;
 use std::time::Duration;
 
 use twinfer_kernels_reference::conformance::Case;
 use twinfer_model::backend::{
     AbortHandle, Backend, BackendError, BackendInfo, Buffer, Call, ExtendedCall, Graph, HostMatrix,
-    Matrix, Result, lower,
+    Matrix, QuantizedMatrix, Result, lower,
 };
 use twinfer_model::{Bytes, Dtype};
 
@@ -255,14 +256,24 @@ impl Backend for Cuda {
     }
 
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
-        let numbers = self.upload_unless_empty(matrix.data)?;
-        let scales = self.upload_unless_empty(bytemuck::cast_slice(matrix.scales))?;
-        let matrices = &mut self.planner.allocations.matrices;
-        matrices.push(DeviceMatrix { numbers, scales });
-        Ok(Matrix {
-            id: matrices.len() - 1,
-            shape: matrix.shape,
-        })
+        let on_device = DeviceMatrix {
+            numbers: self.upload_unless_empty(matrix.data)?,
+            scales: self.upload_unless_empty(bytemuck::cast_slice(matrix.scales))?,
+            is_quantized: false,
+        };
+        Ok(self.planner.allocations.add_matrix(on_device, matrix.shape))
+    }
+
+    fn load_quantized(&mut self, matrix: &Arc<QuantizedMatrix>) -> Result<Matrix> {
+        let on_device = DeviceMatrix {
+            numbers: self.upload_unless_empty(matrix.data())?,
+            scales: self.upload_unless_empty(bytemuck::cast_slice(&matrix.band_table()))?,
+            is_quantized: true,
+        };
+        Ok(self
+            .planner
+            .allocations
+            .add_matrix(on_device, matrix.shape()))
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

@@ -9,6 +9,9 @@ use twinfer_model::backend::{BackendError, Result};
 pub(crate) const WORD_BYTES: usize = 4;
 pub(crate) const BF16_BYTES: usize = 2;
 
+/// The number in `numbers.cuh` of quantised weights, whose band table says the rest.
+pub(crate) const BLOCKS_CODE: usize = 4;
+
 /// A format, numbered as in the `enum` of `numbers.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum NumberFormat {

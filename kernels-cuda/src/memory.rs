@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use twinfer_model::backend::{Buffer, Result};
+use twinfer_model::backend::{Buffer, Matrix, MatrixShape, Result};
 
 use crate::arguments::Address;
 use crate::device::CudaDevice;
@@ -21,8 +21,9 @@ pub(crate) struct DeviceRange {
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct DeviceMatrix {
     pub(crate) numbers: Address,
-    /// Null for bfloat16 weights.
+    /// Null for bfloat16 weights, and the band table of quantised ones.
     pub(crate) scales: Address,
+    pub(crate) is_quantized: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -48,6 +49,12 @@ impl Allocations {
         let start = device.alloc(bytes.max(1), 0)?;
         self.buffers.push(DeviceRange { start, bytes });
         Ok(Buffer(self.buffers.len() - 1))
+    }
+
+    pub(crate) fn add_matrix(&mut self, matrix: DeviceMatrix, shape: MatrixShape) -> Matrix {
+        self.matrices.push(matrix);
+        let id = self.matrices.len() - 1;
+        Matrix { id, shape }
     }
 
     pub(crate) fn mark_temporary(&mut self, buffer: Buffer) {

@@ -77,7 +77,8 @@ fn are_apart(read: &[Buffer], written: &[View]) -> bool {
 
 /// Whether a kernel can take a product with a few rows of weights along, as `dot_term` in `common.cuh` does.
 fn is_gate_projection(launcher: &Launcher, call: &Gemm) -> bool {
-    call.weights.shape.block.is_none() && launcher.is_aligned(call.x)
+    let is_bf16 = call.weights.shape.block.is_none() && !launcher.is_quantized(call.weights);
+    is_bf16 && launcher.is_aligned(call.x)
 }
 
 fn gated_mlp(
@@ -112,11 +113,13 @@ fn shared_expert(
     sum: &Gate,
 ) -> Option<SharedExpert> {
     let is_like = |single: Matrix, stack: Matrix| {
-        single.shape
-            == MatrixShape {
-                stack: 1,
-                ..stack.shape
-            }
+        let one_of_stack = MatrixShape {
+            stack: 1,
+            ..stack.shape
+        };
+        single.shape == one_of_stack
+            && !launcher.is_quantized(single)
+            && !launcher.is_quantized(stack)
     };
     let is_one_more_expert = is_like(mlp.gate_up, routed.gate_up)
         && is_like(mlp.down, routed.down)

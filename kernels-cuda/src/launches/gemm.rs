@@ -7,7 +7,7 @@ use super::launcher::Launcher;
 use super::pointwise;
 use crate::arguments::{Address, Argument, DeviceView, arguments};
 use crate::device::KernelLaunch;
-use crate::format::{NumberFormat, WORD_BYTES};
+use crate::format::{BLOCKS_CODE, NumberFormat, WORD_BYTES};
 use crate::hardware::{VECTOR_BYTES, WARP_SIZE};
 use crate::sources::Module;
 use crate::tensor_map::TensorMap;
@@ -150,6 +150,15 @@ impl Weights {
         NumberFormat::of_weights(self.stack.shape.dtype())
     }
 
+    /// A kernel's `WEIGHT`, if plain weights are in `format`.
+    fn code(&self, launcher: &Launcher, format: NumberFormat) -> usize {
+        if launcher.is_quantized(self.stack) {
+            BLOCKS_CODE
+        } else {
+            format.code()
+        }
+    }
+
     /// A kernel's `Weights`.
     pub(super) fn argument(&self, launcher: &Launcher) -> Argument {
         let shape = self.stack.shape;
@@ -248,7 +257,7 @@ impl Product {
         let Self { x, tokens, out, .. } = *self;
         let macros = [
             ("ACTIVATIONS", x.view.format.code()),
-            ("WEIGHT", format.code()),
+            ("WEIGHT", self.weights.code(launcher, format)),
             ("OUT", out.view.format.code()),
         ];
         let weights = self.weights.argument(launcher);
@@ -291,7 +300,7 @@ impl Product {
             ("TILES_M", tiling.tiles_m),
             ("TILES_N", tiling.tiles_n),
             ("STAGES", stages),
-            ("WEIGHT", format.code()),
+            ("WEIGHT", self.weights.code(launcher, format)),
             ("OUT", out.view.format.code()),
             ("GATED", self.is_gated().into()),
         ];

@@ -89,6 +89,11 @@ impl Launcher<'_> {
         self.allocations.matrices[matrix.id]
     }
 
+    /// Only `gemm.cu` and `gemm_plain.cu` multiply by such a matrix.
+    pub(super) fn is_quantized(&self, matrix: Matrix) -> bool {
+        self.matrix(matrix).is_quantized
+    }
+
     /// [`DeviceView::is_aligned`]. A view in a format that no kernel takes is not.
     pub(super) fn is_aligned(&self, view: View) -> bool {
         self.view(view).is_ok_and(|view| view.is_aligned())

@@ -81,7 +81,8 @@ fn plan_dense(
         return GemmPlan::whole(GemmKernel::Plain);
     }
     launcher.plan(GemmShape::dense(rows, weights.shape), |launcher, panels| {
+        let suits = out.is_aligned() && !launcher.is_quantized(weights);
         let weights = weights.shape.format();
-        out.is_aligned() && launcher.allows(FastPath::WgmmaGemm { weights, panels })
+        suits && launcher.allows(FastPath::WgmmaGemm { weights, panels })
     })
 }

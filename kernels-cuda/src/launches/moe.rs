@@ -116,7 +116,9 @@ fn plan_experts(
         return GemmPlan::whole(GemmKernel::Plain);
     }
     let weights = call.down.shape.format();
-    let suits_both = suits_wgmma(call.down.shape) && call.gate_up.shape.format() == weights;
+    let is_quantized = launcher.is_quantized(call.gate_up) || launcher.is_quantized(call.down);
+    let suits_both =
+        !is_quantized && suits_wgmma(call.down.shape) && call.gate_up.shape.format() == weights;
     launcher.plan(GemmShape::of_experts(call), |launcher, panels| {
         suits_both
             && panels == 2
@@ -135,6 +137,7 @@ fn summing_row_tiles(
     choices_per_token: usize,
 ) -> Option<usize> {
     let suits = kernel == GemmKernel::Mma(MmaTiling::SMALL)
+        && !launcher.is_quantized(call.down)
         && call.down.shape.columns.is_multiple_of(summing::DEPTH_STEP)
         && out.is_aligned()
         && out.width.is_multiple_of(2 * summing::TILE_ROWS);

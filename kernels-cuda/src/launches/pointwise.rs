@@ -69,6 +69,9 @@ impl Vectorized {
 }
 
 pub(super) fn embed(launcher: &mut Launcher, call: &Embed) -> Result<()> {
+    if launcher.is_quantized(call.table) {
+        return embed_blocks(launcher, call);
+    }
     let format = NumberFormat::of_embedding(call.table.shape.dtype())?;
     let numbers = launcher.matrix(call.table).numbers;
     let table = DeviceView::contiguous(numbers, format, call.out.width);
@@ -83,6 +86,34 @@ pub(super) fn embed(launcher: &mut Launcher, call: &Embed) -> Result<()> {
         out,
         call.rows,
     );
+    Ok(())
+}
+
+fn embed_blocks(launcher: &mut Launcher, call: &Embed) -> Result<()> {
+    let table = launcher.matrix(call.table);
+    let tokens = call.tokens;
+    let first_token = launcher
+        .address(tokens.buffer)
+        .plus(tokens.offset * WORD_BYTES);
+    let out = launcher.activations(call.out)?;
+    launcher.push(KernelLaunch::new(
+        Module::new(
+            "embed_blocks.cu",
+            &[("ACTIVATIONS", launcher.mode.code())],
+            0,
+        ),
+        "embed_blocks",
+        [call.rows, out.width.div_ceil(THREADS), 1],
+        THREADS,
+        &arguments![
+            table.numbers,
+            table.scales,
+            call.table.shape.rows,
+            first_token,
+            tokens.stride,
+            out
+        ],
+    ));
     Ok(())
 }
 
