@@ -1,11 +1,12 @@
 //! The [`Backend`] over a CubeCL device.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use cubecl::prelude::*;
 use twinfer_model::Bytes;
 use twinfer_model::backend::{
-    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, Result,
+    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, QuantizedMatrix, Result,
 };
 
 use crate::device::{CubeDevice, PackedMatrix};
@@ -44,14 +45,22 @@ impl<R: Runtime> Backend for CubeDevice<R> {
             ));
         }
         self.require_room(shape.size())?;
-        self.matrices.push(PackedMatrix {
+        let packed = PackedMatrix {
             numbers: self.filled(padded_rows(matrix))?,
             scales: self.filled(bytemuck::cast_slice(matrix.scales).into())?,
-        });
-        Ok(Matrix {
-            id: self.matrices.len() - 1,
-            shape,
-        })
+            is_quantized: false,
+        };
+        Ok(self.add_matrix(packed, shape))
+    }
+
+    fn load_quantized(&mut self, matrix: &Arc<QuantizedMatrix>) -> Result<Matrix> {
+        self.require_room(matrix.size())?;
+        let packed = PackedMatrix {
+            numbers: self.filled(matrix.data().into())?,
+            scales: self.filled(bytemuck::cast_slice(&matrix.band_table()).into())?,
+            is_quantized: true,
+        };
+        Ok(self.add_matrix(packed, matrix.shape()))
     }
 
     /// Whole words are written, the last padded with zeros.

@@ -15,7 +15,7 @@ use cubecl::prelude::*;
 use cubecl::server::Handle;
 use cubecl::stream_id::StreamId;
 use cudarc::driver::CudaContext;
-use twinfer_model::backend::{BackendError, BackendInfo, Result};
+use twinfer_model::backend::{BackendError, BackendInfo, Matrix, MatrixShape, Result};
 use twinfer_model::{Bytes, Op};
 
 use crate::clock;
@@ -71,7 +71,9 @@ impl WordBuffer {
 /// Weights on the device.
 pub(crate) struct PackedMatrix {
     pub(crate) numbers: WordBuffer,
+    /// For quantised weights, their band table.
     pub(crate) scales: WordBuffer,
+    pub(crate) is_quantized: bool,
 }
 
 pub(crate) struct CubeDevice<R: Runtime> {
@@ -110,6 +112,17 @@ impl<R: Runtime> CubeDevice<R> {
             tuner: Tuner::new(),
             failed_trials: Mutex::default(),
         }
+    }
+
+    pub(crate) fn add_matrix(&mut self, matrix: PackedMatrix, shape: MatrixShape) -> Matrix {
+        self.matrices.push(matrix);
+        let id = self.matrices.len() - 1;
+        Matrix { id, shape }
+    }
+
+    /// Only the scalar kernel multiplies by such a matrix.
+    pub(crate) fn is_quantized(&self, matrix: Matrix) -> bool {
+        self.matrices[matrix.id].is_quantized
     }
 
     /// Memory that holds anything.

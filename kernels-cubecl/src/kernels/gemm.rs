@@ -4,6 +4,7 @@
 
 use cubecl::prelude::*;
 
+use super::blocks::{band_of, weight_at};
 use super::common::*;
 use super::packing::unpack;
 use super::rows::Rows;
@@ -105,6 +106,31 @@ fn load_weights(
     }
 }
 
+/// The same for quantised weights. A unit has one row, so that neighbours read neighbouring words.
+#[cube]
+fn load_quantized_weights(
+    tokens: &TiledTokens,
+    words: &Array<u32>,
+    weights: &WeightStack,
+    width: usize,
+    first: usize,
+    factors: &mut SharedMemory<f32>,
+    #[comptime] config: GemmConfig,
+) {
+    let outputs = comptime!(outputs_of(config));
+    let local = UNIT_POS as usize % ROWS;
+    let output = (CUBE_POS_Y as usize * outputs + local % outputs).min(width - 1);
+    let row = local / outputs * width + output;
+    let band = band_of(&weights.scales, tokens.matrix(tile(), config), row);
+    for column in range_stepped(UNIT_POS as usize / ROWS, DEPTH, UNITS / ROWS) {
+        let mut weight = 0.0f32;
+        if first + column < weights.columns {
+            weight = weight_at(words, &weights.scales, band, row, first + column);
+        }
+        factors[local * PITCH + column] = weight;
+    }
+}
+
 /// Copies one step of the tile's tokens, from column `first` on. Past the last token or
 /// the last of the `columns` they are zeros.
 #[cube]
@@ -148,7 +174,11 @@ fn multiply(
         sums[i] = 0.0;
     }
     for first in range_stepped(0usize, weights.columns, DEPTH) {
-        load_weights(tokens, words, weights, width, first, &mut factors, config);
+        if comptime!(config.is_quantized) {
+            load_quantized_weights(tokens, words, weights, width, first, &mut factors, config);
+        } else {
+            load_weights(tokens, words, weights, width, first, &mut factors, config);
+        }
         load_inputs(x, tokens, weights.columns, first, &mut inputs, config);
         sync_cube();
         if first_token < tokens.count(tile(), config) {

@@ -10,6 +10,7 @@
 #![allow(unreachable_pub, reason = "CubeCL's macros make public items")]
 
 pub(crate) mod attention;
+pub(crate) mod blocks;
 pub(crate) mod common;
 pub(crate) mod gdn;
 pub(crate) mod gdn_conv;

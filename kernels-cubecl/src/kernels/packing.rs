@@ -73,11 +73,13 @@ impl Fp8Layout {
 }
 
 impl Packing {
+    pub const E4M3: Self = Self::Fp8(Fp8Layout::E4M3);
+
     pub fn of_kv_cache(dtype: Dtype) -> Result<Self, BackendError> {
         match dtype {
             Dtype::F32 => Ok(Self::F32),
             Dtype::Bf16 => Ok(Self::Bf16),
-            Dtype::E4m3 => Ok(Self::Fp8(Fp8Layout::E4M3)),
+            Dtype::E4m3 => Ok(Self::E4M3),
             Dtype::E5m2 => Ok(Self::Fp8(Fp8Layout::E5M2)),
             other => Err(unsupported_dtype("a KV cache", other)),
         }
@@ -95,7 +97,7 @@ impl Packing {
     pub fn of_weights(dtype: Dtype) -> Result<Self, BackendError> {
         match dtype {
             Dtype::Bf16 => Ok(Self::Bf16),
-            Dtype::E4m3 => Ok(Self::Fp8(Fp8Layout::E4M3)),
+            Dtype::E4m3 => Ok(Self::E4M3),
             other => Err(unsupported_dtype("weights", other)),
         }
     }

@@ -13,6 +13,8 @@ pub const PADDED_COLUMNS: usize = 64;
 pub struct GemmConfig {
     /// That of the weights.
     pub packing: Packing,
+    /// Whether the weights are quantised instead.
+    pub is_quantized: bool,
     /// Tokens in a tile.
     pub tile_tokens: usize,
     /// Whether the weights hold gate rows and then up rows, and the output is `silu(gate) * up`.
@@ -21,7 +23,8 @@ pub struct GemmConfig {
     pub is_grouped: bool,
 }
 
-/// The shape of a stack of matrices, and a scale for each block if they are FP8.
+/// The shape of a stack of matrices, and a scale for each block if they are FP8. Quantised ones have their band
+/// table in the place of the scales.
 #[derive(CubeLaunch, CubeType)]
 pub struct WeightStack {
     pub scales: Array<f32>,

@@ -71,6 +71,12 @@ fn cores_for<R: Runtime>(device: &CubeDevice<R>, call: &Call) -> Result<Cores> {
 /// A small operation that takes the same tensor-core kernels as `call`. `None` if none suits the call.
 fn trial_for<R: Runtime>(device: &CubeDevice<R>, call: &Call) -> Option<Op> {
     match call {
+        Call::Gemm(call) if device.is_quantized(call.weights) => None,
+        Call::Experts(call)
+            if device.is_quantized(call.gate_up) || device.is_quantized(call.down) =>
+        {
+            None
+        }
         Call::Gemm(call) => gemm::trial_for(call),
         Call::Experts(call) => moe::trial_for(call),
         Call::Attend(call) => attention::trial_for(device, call),

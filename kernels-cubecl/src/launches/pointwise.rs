@@ -5,6 +5,7 @@ use twinfer_model::backend::{Argmax, Column, Embed, Gate, GatedNorm, Norm, Resul
 
 use super::arguments::{DeviceRows, grid, units};
 use crate::device::{CubeDevice, WordBuffer};
+use crate::kernels::blocks;
 use crate::kernels::packing::Packing;
 use crate::kernels::pointwise as kernels;
 use crate::kernels::tiles::PADDED_COLUMNS;
@@ -77,6 +78,9 @@ struct GatherSource<'a> {
 }
 
 pub(super) fn embed<R: Runtime>(device: &CubeDevice<R>, call: &Embed) -> Result<()> {
+    if device.is_quantized(call.table) {
+        return embed_blocks(device, call);
+    }
     let packing = Packing::of_embedding(call.table.shape.dtype())?;
     let table = GatherSource {
         buffer: &device.matrices[call.table.id].numbers,
@@ -86,6 +90,24 @@ pub(super) fn embed<R: Runtime>(device: &CubeDevice<R>, call: &Embed) -> Result<
         rows: call.table.shape.rows,
     };
     gather(device, table, call.tokens, call.out, call.rows)
+}
+
+fn embed_blocks<R: Runtime>(device: &CubeDevice<R>, call: &Embed) -> Result<()> {
+    let table = &device.matrices[call.table.id];
+    blocks::embed_blocks::launch(
+        &device.client,
+        unit_per_number(call.rows, call.out.width),
+        units(UNITS),
+        table.numbers.array(),
+        table.scales.array(),
+        call.table.shape.rows,
+        device.array(call.tokens.buffer),
+        call.tokens.offset,
+        call.tokens.stride,
+        device.rows(call.out)?,
+        call.out.width,
+    );
+    Ok(())
 }
 
 pub(super) fn select<R: Runtime>(device: &CubeDevice<R>, call: &Select) -> Result<()> {

@@ -106,8 +106,9 @@ impl TiledProduct<'_> {
         Ok(())
     }
 
-    fn config(&self) -> Result<GemmConfig> {
+    fn config<R: Runtime>(&self, device: &CubeDevice<R>) -> Result<GemmConfig> {
         Ok(GemmConfig {
+            is_quantized: device.is_quantized(self.weights),
             packing: Packing::of_weights(self.weights.shape.dtype())?,
             tile_tokens: self.tile_tokens,
             is_gated: self.is_gated,
@@ -153,7 +154,7 @@ impl TiledProduct<'_> {
             self.stack(device),
             self.out.rows(),
             self.out.width,
-            self.config()?,
+            self.config(device)?,
         );
         Ok(())
     }
@@ -173,7 +174,7 @@ impl TiledProduct<'_> {
         device: &CubeDevice<R>,
         splits: usize,
     ) -> Result<()> {
-        let config = self.config()?;
+        let config = self.config(device)?;
         let out = self.out;
         let cube_units = tensor::units_of(config);
         let cube_rows = cube_units / PLANE_UNITS * PLANE_ROWS;
