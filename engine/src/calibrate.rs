@@ -188,7 +188,7 @@ impl Runner {
         for series in StepSeries::all() {
             for segments in series.steps.iter().map_while(|&step| self.segments(step)) {
                 let calls = series.timed(self.local_calls(&self.tables.parts(&segments)));
-                lists.extend(group_by_op(&calls).into_iter().map(|(_, group)| group));
+                lists.extend(self.group_by_op(&calls).into_iter().map(|(_, group)| group));
                 lists.push(calls);
             }
         }
@@ -238,7 +238,7 @@ impl Runner {
     /// Times the calls of each operation together, which gives its share, and then all calls in their true order,
     /// which gives the total. Returns the total.
     fn time_by_op(&mut self, calls: &[Call], samples: &mut OpSamples) -> Result<Duration> {
-        let groups = group_by_op(calls);
+        let groups = self.group_by_op(calls);
         let mut group_times = Vec::new();
         for (_, group) in &groups {
             group_times.push(self.backend.time(group)?);
@@ -253,6 +253,34 @@ impl Runner {
             samples.entry(*op).or_default().push(micros_per_call);
         }
         Ok(total)
+    }
+
+    /// The calls of each operation, in the order in which the operations first appear.
+    fn group_by_op(&self, calls: &[Call]) -> Vec<(Op, Vec<Call>)> {
+        let mut groups = Vec::<(Op, Vec<Call>)>::new();
+        for &call in calls {
+            let own = self.op_of(&call);
+            match groups.iter_mut().find(|(op, _)| *op == own) {
+                Some((_, group)) => group.push(call),
+                None => groups.push((own, vec![call])),
+            }
+        }
+        groups
+    }
+
+    /// [`Call::op`], which cannot tell quantised weights from bfloat16, with the weights' true format.
+    fn op_of(&self, call: &Call) -> Op {
+        let mut op = call.op();
+        match (call, &mut op) {
+            (Call::Gemm(gemm), Op::Gemm { weights, .. }) => {
+                *weights = self.formats[&gemm.weights.id]
+            }
+            (Call::Experts(experts), Op::Experts { weights, .. }) => {
+                *weights = self.formats[&experts.down.id];
+            }
+            _ => {}
+        }
+        op
     }
 
     /// The host's times around the smallest step. The result has no timings of operations.
@@ -330,18 +358,6 @@ impl Runner {
         };
         Some((0..step.sequences).map(segment).collect())
     }
-}
-
-/// The calls of each operation, in the order in which the operations first appear.
-fn group_by_op(calls: &[Call]) -> Vec<(Op, Vec<Call>)> {
-    let mut groups = Vec::<(Op, Vec<Call>)>::new();
-    for &call in calls {
-        match groups.iter_mut().find(|(op, _)| *op == call.op()) {
-            Some((_, group)) => group.push(call),
-            None => groups.push((call.op(), vec![call])),
-        }
-    }
-    groups
 }
 
 fn micros(time: Duration) -> f64 {

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use twinfer_model::Bytes;
 use twinfer_model::backend::{
     AbortHandle, AllReduce, Backend, BackendError, BackendInfo, Buffer, Call, Collective,
-    ExtendedCall, Graph, HostMatrix, Matrix, Result,
+    ExtendedCall, Graph, HostMatrix, Matrix, QuantizedMatrix, Result,
 };
 
 /// Makes `backends` the ranks of a group, unless they are already. Each must then be driven by a thread of its own.
@@ -152,6 +152,10 @@ impl Backend for HostReducingBackend {
 
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
         self.inner.load(matrix)
+    }
+
+    fn load_quantized(&mut self, matrix: &Arc<QuantizedMatrix>) -> Result<Matrix> {
+        self.inner.load_quantized(matrix)
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

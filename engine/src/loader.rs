@@ -3,10 +3,17 @@
 use std::borrow::Cow;
 use std::collections::HashMap;
 use std::ops::Range;
+use std::sync::Arc;
 
-use twinfer_model::backend::{Backend, Buffer, HostMatrix, Matrix, MatrixShape};
+use twinfer_model::backend::{
+    Backend, BackendError, Buffer, HostMatrix, Matrix, MatrixShape, QuantizedMatrix,
+};
 use twinfer_model::layers::Storage;
-use twinfer_model::{Bytes, Checkpoint, CheckpointError, Dtype, Stored, StoredAs, WeightFormat};
+use twinfer_model::quantized::{NoiseBand, NoiseFormat};
+use twinfer_model::{
+    Bytes, Checkpoint, CheckpointError, Dtype, MatrixParts, Shard, Stored, StoredAs, TensorRows,
+    WeightFormat,
+};
 
 use crate::error::{EngineError, Result};
 use crate::non_finite::has_non_finite;
@@ -34,29 +41,22 @@ pub enum WeightSource<'a> {
     Zeros,
 }
 
-/// Some rows of a tensor, which is taken as rows of `row_len` numbers.
-pub(crate) struct TensorRows {
-    pub(crate) name: String,
-    pub(crate) shape: Vec<usize>,
-    pub(crate) rows: Range<usize>,
-    pub(crate) row_len: usize,
-}
-
-impl TensorRows {
-    /// The rows of one matrix. A tensor of fused experts has one for each, with blocks of its own.
-    fn rows_per_matrix(&self) -> usize {
-        self.shape[self.shape.len().saturating_sub(2)]
-    }
+/// The rows of one matrix. A tensor of fused experts has one for each, with blocks of its own.
+fn rows_per_matrix(piece: &TensorRows) -> usize {
+    piece.shape[piece.shape.len().saturating_sub(2)]
 }
 
 /// Brings weights from their source to a backend.
 pub(crate) struct Loader<'a> {
     pub(crate) source: WeightSource<'a>,
+    pub(crate) shard: &'a Shard,
     pub(crate) backend: &'a mut dyn Backend,
     /// Told the size of each matrix once it is loaded.
     pub(crate) progress: &'a dyn Fn(Bytes),
     /// The weights so far, as the memory plan counts them.
     pub(crate) loaded: Bytes,
+    /// The format that the simulator prices each matrix in, by its id.
+    pub(crate) formats: HashMap<usize, WeightFormat>,
     /// The seed of the latest random tensor.
     pub(crate) seed: u64,
     /// Only the first tensor with a number that is not finite is named.
@@ -69,6 +69,18 @@ impl Loader<'_> {
             WeightSource::Checkpoint(checkpoint) => checkpoint.contains(name),
             WeightSource::Random | WeightSource::Zeros => false,
         }
+    }
+
+    /// Whether the checkpoint has this tensor, with a number in it that is not zero.
+    pub(crate) fn has_nonzero(&self, name: &str) -> Result<bool> {
+        let WeightSource::Checkpoint(checkpoint) = self.source else {
+            return Ok(false);
+        };
+        let Some(shape) = checkpoint.shape(name) else {
+            return Ok(false);
+        };
+        let numbers = checkpoint.get(name, shape)?.to_f32();
+        Ok(numbers.iter().any(|&number| number != 0.0))
     }
 
     /// A small tensor, in float32. Random ones lie around `typical`.
@@ -127,24 +139,48 @@ impl Loader<'_> {
         stack: usize,
         storage: impl Into<Storage>,
     ) -> Result<Matrix> {
-        let storage = storage.into();
-        let all_rows: usize = pieces.iter().map(|piece| piece.rows.len()).sum();
-        let shape = MatrixShape {
+        let parts = MatrixParts {
+            pieces,
+            columns,
             stack,
-            rows: all_rows / stack,
-            columns: columns.len(),
-            block: None,
+            storage: storage.into(),
+            formats: self.shard.model.formats,
         };
-        let matrix = match self.source {
-            WeightSource::Checkpoint(checkpoint) => {
-                self.stored(checkpoint, pieces, columns, shape, storage)?
+        let shape = shape_of(&parts);
+        let (matrix, storage) = match self.source {
+            WeightSource::Checkpoint(checkpoint) => self.stored(checkpoint, &parts)?,
+            _ if NoiseFormat::Quantized(parts.storage.format)
+                .layout()
+                .is_some() =>
+            {
+                (
+                    self.made_up_blocks(shape, parts.storage.format)?,
+                    parts.storage,
+                )
             }
-            WeightSource::Random | WeightSource::Zeros => self.made_up(shape, storage.format)?,
+            _ => with_own_storage(self.made_up(shape, parts.storage.format)?),
         };
-        let size = matrix.shape.format().size(all_rows, shape.columns);
+        let size = storage.size(stack * shape.rows * shape.columns);
+        self.formats.insert(matrix.id, storage.format);
         self.loaded = self.loaded + size;
         (self.progress)(size);
         Ok(matrix)
+    }
+
+    fn made_up_blocks(&mut self, shape: MatrixShape, format: WeightFormat) -> Result<Matrix> {
+        self.seed += 1;
+        let seed = matches!(self.source, WeightSource::Random).then_some(self.seed);
+        let band = NoiseBand {
+            format: NoiseFormat::Quantized(format),
+            rows: shape.rows,
+            is_scattered: false,
+        };
+        let matrix = QuantizedMatrix::noise(shape.stack, shape.columns, &[band], seed);
+        let matrix = matrix.map_err(|error| BackendError::OutOfMemory {
+            size: format.size(shape.stack * shape.rows, shape.columns),
+            cause: error.to_string(),
+        })?;
+        Ok(self.backend.load_quantized(&Arc::new(matrix))?)
     }
 
     fn made_up(&mut self, mut shape: MatrixShape, format: WeightFormat) -> Result<Matrix> {
@@ -158,7 +194,7 @@ impl Loader<'_> {
             }
             other => {
                 return Err(EngineError::Unsupported(format!(
-                    "{other} weights; it runs bf16 and block FP8"
+                    "{other} weights; it runs bf16, block FP8, INT4, NVFP4, MXFP4 and GGUF's formats"
                 )));
             }
         };
@@ -176,27 +212,58 @@ impl Loader<'_> {
         Ok(self.backend.load(&matrix)?)
     }
 
+    /// The matrix, and how the memory plan counts it.
     fn stored(
         &mut self,
         checkpoint: &Checkpoint,
-        pieces: &[TensorRows],
-        columns: Range<usize>,
-        mut shape: MatrixShape,
-        storage: Storage,
+        parts: &MatrixParts,
+    ) -> Result<(Matrix, Storage)> {
+        let is_quantized = |piece: &TensorRows| checkpoint.is_quantized(&piece.name);
+        if !parts.pieces.iter().any(is_quantized) {
+            let tensors = read_tensors(checkpoint, parts.pieces)?;
+            let may_round = self.shard.precision.activations != Dtype::F32;
+            if may_round || tensors.values().all(is_kept_by_narrowing) {
+                let narrow = tensors
+                    .into_iter()
+                    .map(|(name, tensor)| (name, narrowed(tensor)));
+                let matrix = self.plain(checkpoint, parts, &narrow.collect())?;
+                return Ok(with_own_storage(matrix));
+            }
+        }
+        let joined = checkpoint.join(parts)?;
+        if let Some(tensor) = &joined.damaged {
+            self.warn_of_damage(tensor);
+        }
+        let matrix = self.backend.load_quantized(&Arc::new(joined.matrix))?;
+        Ok((matrix, parts.storage))
+    }
+
+    /// A matrix in bfloat16 or in FP8.
+    fn plain(
+        &mut self,
+        checkpoint: &Checkpoint,
+        parts: &MatrixParts,
+        tensors: &Tensors,
     ) -> Result<Matrix> {
-        let tensors = read_tensors(checkpoint, pieces)?;
+        let MatrixParts {
+            pieces,
+            columns,
+            storage,
+            ..
+        } = parts;
+        let mut shape = shape_of(parts);
         let mut scales = Vec::new();
-        if common_dtype(&tensors, pieces)? == StoredAs::Native(Dtype::E4m3) {
-            let block = scale_block(pieces, &columns);
+        if common_dtype(tensors, pieces)? == StoredAs::Native(Dtype::E4m3) {
+            let block = scale_block(pieces, columns);
             shape.block = Some(block);
-            for piece in pieces {
-                let stored = read_scales(checkpoint, piece, storage)?;
-                scales.extend(block_scales(&stored, piece, &columns, block));
+            for piece in *pieces {
+                let stored = read_scales(checkpoint, piece, *storage)?;
+                scales.extend(block_scales(&stored, piece, columns, block));
             }
         }
         let matrix = HostMatrix {
             shape,
-            data: &joined(&tensors, pieces, &columns, shape.dtype()),
+            data: &joined(tensors, pieces, columns, shape.dtype()),
             scales: &scales,
         };
         if has_non_finite(shape.dtype(), matrix.data) {
@@ -219,6 +286,21 @@ impl Loader<'_> {
     }
 }
 
+/// In bfloat16.
+fn shape_of(parts: &MatrixParts) -> MatrixShape {
+    let all_rows: usize = parts.pieces.iter().map(|piece| piece.rows.len()).sum();
+    MatrixShape {
+        stack: parts.stack,
+        rows: all_rows / parts.stack,
+        columns: parts.columns.len(),
+        block: None,
+    }
+}
+
+fn with_own_storage(matrix: Matrix) -> (Matrix, Storage) {
+    (matrix, matrix.shape.format().into())
+}
+
 /// The tensors of a matrix, by name.
 type Tensors<'a> = HashMap<&'a str, Stored>;
 
@@ -226,19 +308,32 @@ fn read_tensors<'a>(checkpoint: &Checkpoint, pieces: &'a [TensorRows]) -> Result
     let mut tensors = Tensors::new();
     for TensorRows { name, shape, .. } in pieces {
         if !tensors.contains_key(name.as_str()) {
-            tensors.insert(name, narrowed(checkpoint.get(name, shape)?));
+            tensors.insert(name, checkpoint.get(name, shape)?);
         }
     }
     Ok(tensors)
 }
 
+fn is_narrow(tensor: &Stored) -> bool {
+    matches!(tensor.dtype, StoredAs::Native(Dtype::Bf16 | Dtype::E4m3))
+}
+
 /// Matrices in float16 or float32 are rounded to bfloat16.
 fn narrowed(tensor: Stored) -> Stored {
-    if let StoredAs::Native(Dtype::Bf16 | Dtype::E4m3) = tensor.dtype {
+    if is_narrow(&tensor) {
         return tensor;
     }
-    let rounded = Dtype::Bf16.encode(&tensor.to_f32());
+    let mut rounded = Vec::new();
+    for numbers in tensor.pieces_in_f32() {
+        rounded.extend(Dtype::Bf16.encode(&numbers));
+    }
     Stored::new(Dtype::Bf16, &tensor.shape, rounded)
+}
+
+/// Whether [`narrowed`] changes none of its numbers, as where they were widened from bfloat16.
+fn is_kept_by_narrowing(tensor: &Stored) -> bool {
+    let is_kept = |numbers: Vec<f32>| Dtype::Bf16.decode(&Dtype::Bf16.encode(&numbers)) == numbers;
+    is_narrow(tensor) || tensor.pieces_in_f32().all(is_kept)
 }
 
 fn common_dtype(tensors: &Tensors, pieces: &[TensorRows]) -> Result<StoredAs> {
@@ -265,7 +360,7 @@ fn common_dtype(tensors: &Tensors, pieces: &[TensorRows]) -> Result<StoredAs> {
 fn scale_block(pieces: &[TensorRows], columns: &Range<usize>) -> [usize; 2] {
     let cuts = pieces
         .iter()
-        .map(|piece| piece.rows.start % piece.rows_per_matrix());
+        .map(|piece| piece.rows.start % rows_per_matrix(piece));
     let all_but_last = &pieces[..pieces.len() - 1];
     let joins = all_but_last.iter().map(|piece| piece.rows.len());
     [
@@ -329,7 +424,7 @@ fn block_scales(
     columns: &Range<usize>,
     [block_rows, block_columns]: [usize; 2],
 ) -> Vec<f32> {
-    let rows = piece.rows_per_matrix();
+    let rows = rows_per_matrix(piece);
     let blocks_down = rows.div_ceil(SCALE_BLOCK);
     let blocks_across = piece.row_len.div_ceil(SCALE_BLOCK);
     let mut scales = Vec::new();

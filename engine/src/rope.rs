@@ -79,6 +79,7 @@ fn frequency(rotary: &Rotary, pair: usize) -> Result<f64> {
             let stretched = stretched_share(rotary, yarn, pair);
             Ok(unscaled * (1.0 - stretched + stretched / yarn.factor))
         }
+        RopeScaling::Divisors(divisors) => Ok(unscaled / f64::from(divisors[pair])),
         RopeScaling::Other(kind) => Err(EngineError::Unsupported(format!(
             "the rotary scaling `{kind}`"
         ))),

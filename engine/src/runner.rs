@@ -1,7 +1,9 @@
 //! One rank's model, cache pool and graphs, and the passes that it runs on them.
 
+use std::collections::HashMap;
+
 use twinfer_model::backend::{Backend, Call, Graph, Segment, StepParts, Tables};
-use twinfer_model::{Bytes, MemoryPlan, Shard};
+use twinfer_model::{Bytes, MemoryPlan, Shard, WeightFormat};
 use twinfer_scheduler::Config;
 
 use crate::activations::Activations;
@@ -119,6 +121,8 @@ pub struct Runner {
     pub(crate) pool: Pool,
     pub(crate) tower: Option<Tower>,
     pub(crate) loaded: Bytes,
+    /// The format that the simulator prices each matrix in, by its id.
+    pub(crate) formats: HashMap<usize, WeightFormat>,
     pub(crate) report: GraphReport,
     pub(crate) tables: Tables,
     /// `None` where one rank has all logits.
@@ -161,6 +165,8 @@ impl Runner {
         let rope = Rope::new(&shard.attention.rotary)?;
         let mut loader = Loader {
             source,
+            shard,
+            formats: HashMap::new(),
             backend: &mut *backend,
             progress,
             loaded: Bytes(0),
@@ -175,7 +181,9 @@ impl Runner {
             }
             _ => None,
         };
-        let loaded = loader.loaded;
+        let Loader {
+            loaded, formats, ..
+        } = loader;
 
         let limits = StepLimits::new(plan);
         let pool = Pool::new(&mut *backend, shard, &weights, plan)?;
@@ -208,6 +216,7 @@ impl Runner {
             pool,
             tower,
             loaded,
+            formats,
             report: GraphReport {
                 reserved: plan.budget.graphs_reserved,
                 ..GraphReport::default()

@@ -7,10 +7,10 @@ use twinfer_model::layers::{
     self, Block, BlockRole, ExpertStack, MatrixRef, MatrixWeight, Module, TensorSlice, VectorRef,
     VectorWeight,
 };
-use twinfer_model::{ModelSpec, Shard};
+use twinfer_model::{ModelSpec, Shard, TensorRows};
 
 use crate::error::{EngineError, Result};
-use crate::loader::{Loader, TensorRows};
+use crate::loader::Loader;
 
 /// A block whose weights are on the backend.
 pub(crate) struct LoadedBlock {
@@ -207,7 +207,7 @@ impl BlockLoader<'_, '_> {
         experts.fused.iter().any(is_there)
     }
 
-    /// Leaving out a bias that the checkpoint has would give wrong tokens in silence.
+    /// Leaving out a bias that the checkpoint has would give wrong tokens in silence. GPTQ may write one of zeros.
     fn refuse_other_biases(&self, path: &str, block: &Block) -> Result<()> {
         let bias_slices = block.biases.iter().flat_map(|bias| &bias.slices);
         let added: Vec<String> = bias_slices
@@ -216,7 +216,7 @@ impl BlockLoader<'_, '_> {
         for slice in block.matrices.iter().flat_map(|matrix| &matrix.slices) {
             let weight = tensor_name(path, slice).replace("{expert}", "0");
             let bias = format!("{}.bias", weight.trim_end_matches(".weight"));
-            if self.loader.contains(&bias) && !added.contains(&bias) {
+            if !added.contains(&bias) && self.loader.has_nonzero(&bias)? {
                 return Err(EngineError::Unsupported(format!(
                     "projections with a bias, such as `{bias}`"
                 )));

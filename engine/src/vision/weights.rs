@@ -2,12 +2,12 @@
 
 use ndarray::{Array1, Array2};
 use twinfer_model::layers::{TowerMatrices, TowerMatrix};
-use twinfer_model::{Shard, Vision, WeightFormat};
+use twinfer_model::{Shard, TensorRows, Vision, WeightFormat};
 
 use super::linear::TowerLinear;
 use super::math::LayerNorm;
 use crate::error::Result;
-use crate::loader::{Loader, TensorRows};
+use crate::loader::Loader;
 
 /// What the names of the tower's tensors begin with.
 const ROOT: &str = "model.visual";
