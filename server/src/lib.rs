@@ -42,6 +42,7 @@ mod budget;
 mod connections;
 mod dispatcher;
 mod format;
+mod gguf_tokenizer;
 mod handle;
 mod image_file;
 mod images;

@@ -7,8 +7,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value, json};
-use twinfer_model::ModelSpec;
+use twinfer_model::{CheckpointError, Gguf, ModelSpec};
 
+use crate::gguf_tokenizer::GgufText;
 use crate::long_text::{PART_BYTES, TokenizedParts};
 use crate::template::ChatTemplate;
 use crate::tokenizer_files::{self, ChatTemplates, read_json};
@@ -23,7 +24,7 @@ const ESTIMATED_TOKEN_BYTES: usize = 4;
 /// Estimated tokens have ids below this, so that they fit the vocabulary of a tiny model too.
 const ESTIMATED_VOCAB_SIZE: u64 = 251;
 
-type Cause = Box<dyn Error + Send + Sync>;
+pub(crate) type Cause = Box<dyn Error + Send + Sync>;
 
 /// Why a tokenizer cannot be loaded, or cannot handle a text.
 #[derive(Debug, thiserror::Error)]
@@ -50,6 +51,12 @@ pub enum TokenizerError {
     /// The tokens cannot be turned into text.
     #[error(transparent)]
     Decode(Cause),
+    /// A GGUF file cannot be read.
+    #[error(transparent)]
+    Checkpoint(#[from] CheckpointError),
+    /// The tokenizer in this GGUF file is malformed, or of a kind that is not read.
+    #[error("the tokenizer in {}", .0.display())]
+    Gguf(PathBuf, #[source] Cause),
 }
 
 pub(crate) type Result<T, E = TokenizerError> = std::result::Result<T, E>;
@@ -103,8 +110,11 @@ impl DecodeState {
 }
 
 impl Tokenizer {
-    /// Reads the files that a checkpoint's folder has.
+    /// Reads the files that a checkpoint's folder has, or the same from the metadata of a GGUF file.
     pub fn open(folder: &Path) -> Result<Self> {
+        if Gguf::is_at(folder) {
+            return Self::of_gguf(&GgufText::new(&Gguf::open(folder)?));
+        }
         let config = tokenizer_files::read_tokenizer_config(folder)?;
         Ok(Self {
             inner: tokenizer_files::read_tokenizer(folder, &config)?,
@@ -112,6 +122,16 @@ impl Tokenizer {
             named_tokens: tokenizer_files::named_tokens(&config),
             generation_config: read_json(folder, "generation_config.json")?,
             preprocessor_config: read_json(folder, "preprocessor_config.json")?,
+            ..Self::default()
+        })
+    }
+
+    fn of_gguf(text: &GgufText) -> Result<Self> {
+        Ok(Self {
+            inner: text.tokenizer()?,
+            templates: text.templates(),
+            named_tokens: text.named_tokens(),
+            generation_config: text.generation_config(),
             ..Self::default()
         })
     }

@@ -1,11 +1,12 @@
 //! A backend that runs some calls with a user's kernels, and leaves the rest to another.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use twinfer_model::Bytes;
 use twinfer_model::backend::{
     AbortHandle, Backend, BackendInfo, Buffer, Call, ExtendedCall, Graph, HostMatrix, Matrix,
-    Result, lower,
+    QuantizedMatrix, Result, lower,
 };
 
 /// Kernels for some calls. They work on the buffers of a *base* backend, which runs all other calls. Each rank has an
@@ -14,6 +15,11 @@ pub trait Override: Send {
     /// Sees weights as they are loaded, to keep a copy of those that it needs. Calls name them by `matrix`.
     fn load(&mut self, _matrix: Matrix, _weights: &HostMatrix) -> Result<()> {
         Ok(())
+    }
+
+    /// The same for quantised weights. The default shows them to [`Override::load`], widened to bfloat16.
+    fn load_quantized(&mut self, matrix: Matrix, weights: &Arc<QuantizedMatrix>) -> Result<()> {
+        weights.with_widened(|widened| self.load(matrix, widened))
     }
 
     /// Whether it runs this call. It is asked once for a call of a graph, when that is captured. It is not asked about
@@ -54,6 +60,10 @@ enum GraphPiece {
 struct NoCalls;
 
 impl Override for NoCalls {
+    fn load_quantized(&mut self, _: Matrix, _: &Arc<QuantizedMatrix>) -> Result<()> {
+        Ok(())
+    }
+
     fn takes(&self, _: &Call) -> bool {
         false
     }
@@ -133,6 +143,12 @@ impl Backend for Overridden {
     fn load(&mut self, weights: &HostMatrix) -> Result<Matrix> {
         let matrix = self.base.load(weights)?;
         self.own.load(matrix, weights)?;
+        Ok(matrix)
+    }
+
+    fn load_quantized(&mut self, weights: &Arc<QuantizedMatrix>) -> Result<Matrix> {
+        let matrix = self.base.load_quantized(weights)?;
+        self.own.load_quantized(matrix, weights)?;
         Ok(matrix)
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use twinfer_kernels_cuda::{Cuda, LaunchLog, Module};
 use twinfer_model::backend::{
     AbortHandle, Backend, BackendInfo, Buffer, Call, ExtendedCall, Graph, HostMatrix, Matrix,
-    Result,
+    QuantizedMatrix, Result,
 };
 use twinfer_model::{Bytes, Dtype};
 
@@ -61,6 +61,10 @@ impl Backend for AsGpu {
 
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
         self.0.load(matrix)
+    }
+
+    fn load_quantized(&mut self, matrix: &Arc<QuantizedMatrix>) -> Result<Matrix> {
+        self.0.load_quantized(matrix)
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

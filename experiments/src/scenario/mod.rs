@@ -41,9 +41,9 @@ pub use group::{GroupPlan, GroupSettings};
 pub use hardware::load_profile;
 pub(crate) use hardware::{DEFAULT_GPU, GPU_TYPE_KEYS, find_profile};
 pub(crate) use key_check::{check_engine_keys, check_key, checked_setting};
-#[cfg(feature = "engine")]
-pub(crate) use model::read_config;
 pub(crate) use model::{REVISION_KEY, check_model};
+#[cfg(feature = "engine")]
+pub(crate) use model::{config_of, read_config};
 pub use registry::Registry;
 pub use resolved::Scenario;
 pub(crate) use sections::in_section;

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use twinfer_model::{ModelSpec, ModuleKind, Quantization, WeightFormat};
+use twinfer_model::{Gguf, ModelSpec, ModuleKind, Quantization, WeightFormat};
 
 use crate::error::{Error, Locate, Result, require};
-use crate::input::{Inputs, MAX_SETTINGS_MIB, absolute, hub, suggest};
+use crate::input::{Inputs, MAX_SETTINGS_MIB, absolute, hub, list_folder, suggest};
 
 /// Its value keeps its case, and is a name even if it looks like a number, as the tag `1.10` does.
 pub(crate) const REVISION_KEY: &str = "model.revision";
@@ -27,12 +27,16 @@ pub(crate) struct ModelSettings {
     shared_expert_quantization: Option<WeightFormat>,
 }
 
-/// Reads a config, and the file beside it that states the quantisation, if there is one.
+/// Reads a config, and the file beside it that states the quantisation, if there is one. A GGUF file is its own.
 pub(crate) fn read_config(
     file: &Path,
     quantization: Option<Quantization>,
     inputs: &Inputs,
 ) -> Result<ModelSpec> {
+    if Gguf::is_at(file) {
+        let load = || ModelSpec::from_gguf(&Gguf::open(file)?, quantization).at(file.display());
+        return inputs.loaded((file, quantization), load);
+    }
     let text = inputs.text(file, MAX_SETTINGS_MIB)?;
     let Some(beside) = quantization_file(file) else {
         return ModelSpec::from_config(&text, quantization).at(file.display());
@@ -43,6 +47,25 @@ pub(crate) fn read_config(
         file.display(),
         beside.display()
     ))
+}
+
+/// The file that says what the model at `path` is.
+pub(crate) fn config_of(path: &Path) -> Result<PathBuf> {
+    if !path.is_dir() {
+        return Ok(path.into());
+    }
+    let config = path.join("config.json");
+    if !config.exists()
+        && let Some(file) = list_folder(path)?.iter().find(|file| Gguf::is_at(file))
+    {
+        let message = format!(
+            "model.name: {} has no config.json; for GGUF name the file itself, such as {}",
+            path.display(),
+            file.display()
+        );
+        return Err(Error::setting("model.name", message));
+    }
+    Ok(config)
 }
 
 /// Fails if `name` gives no model of a known architecture, in whatever format its weights may be.
@@ -80,7 +103,7 @@ impl ModelSettings {
 
     /// Looks the name up as a path, a preset and a Hugging Face id, in that order. A path is made absolute.
     pub(super) fn load(&mut self, inputs: &Inputs) -> Result<ModelSpec> {
-        let rule = "is empty; name a preset, a folder or a Hugging Face id";
+        let rule = "is empty; name a preset, a folder, a GGUF file or a Hugging Face id";
         require(!self.name.is_empty(), "model.name", rule)?;
         let revision = self.revision.as_deref();
         let rule =
@@ -89,12 +112,7 @@ impl ModelSettings {
         let path = PathBuf::from(&self.name);
         if path.exists() {
             self.name = absolute(&path)?;
-            let config = if path.is_dir() {
-                path.join("config.json")
-            } else {
-                path
-            };
-            return self.read(&config, inputs);
+            return self.read(&config_of(&path)?, inputs);
         }
         if let Some(spec) = ModelSpec::preset(&self.name, self.quantization) {
             return Ok(self.with_module_formats(spec));

@@ -165,7 +165,7 @@ fn token_counter(tokenizer: Option<&str>) -> Result<CountTokens> {
 
 #[cfg(feature = "engine")]
 fn open_tokenizer(path: &Path) -> Result<CountTokens> {
-    let folder = if path.is_file() {
+    let folder = if path.is_file() && !twinfer_model::Gguf::is_at(path) {
         path.parent().unwrap_or(path)
     } else {
         path

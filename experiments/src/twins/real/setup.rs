@@ -15,7 +15,7 @@ use crate::backend::{BackendEntry, RankPlacement};
 use crate::error::{Error, ErrorKind, Result};
 use crate::input::hub;
 use crate::progress;
-use crate::scenario::{Deployment, Document, Goal, Profile, Scenario, read_config};
+use crate::scenario::{Deployment, Document, Goal, Profile, Scenario, config_of, read_config};
 use crate::supervision::Supervisor;
 
 // Off a GPU, the pool is modest and the scheduler has vLLM's defaults for a small device.
@@ -230,7 +230,7 @@ impl EngineSetup {
     pub(super) fn find_weights(&mut self) -> Result<ModelFiles> {
         let name = self.scenario.model_name().to_owned();
         let path = Path::new(&name);
-        let folder = if path.is_dir() && Checkpoint::exists(path) {
+        let folder = if Checkpoint::exists(path) {
             path.into()
         } else if !path.exists() && hub::is_id(&name) {
             // What cannot fit is not downloaded.
@@ -242,7 +242,7 @@ impl EngineSetup {
                 has_weights: false,
             });
         };
-        let config = folder.join("config.json");
+        let config = config_of(&folder)?;
         let inputs = &self.scenario.document.inputs;
         self.scenario.spec = read_config(&config, None, inputs)?;
         if self.scenario.model.read(&config, inputs)? != self.scenario.spec {
@@ -331,7 +331,7 @@ pub(super) fn naming_fallbacks(
 
 /// Where a model's files are.
 pub(super) struct ModelFiles {
-    /// `None` for a preset, or a config by itself.
+    /// Or a GGUF file. `None` for a preset, or a config by itself.
     folder: Option<PathBuf>,
     /// A model without any gets random ones.
     has_weights: bool,
