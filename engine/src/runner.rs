@@ -388,10 +388,10 @@ impl Runner {
     pub(crate) fn encode(&mut self, picture: &Picture) -> Result<Vec<u8>> {
         let tower = self
             .tower
-            .as_ref()
+            .as_mut()
             .expect("pictures are refused without a tower");
         let rows = tower.encode(&mut *self.backend, picture)?;
-        Ok(self.buffers.update.dtype.encode(&Vec::from_iter(rows)))
+        Ok(self.buffers.update.dtype.encode(&rows))
     }
 
     /// The best token after each position of `tokens`, from one prefill that overwrites the pool's first blocks. This

@@ -130,9 +130,8 @@ impl Runner {
             }
         }
         if let Some(tower) = &self.tower {
-            let dtype = self.backend.info().activations;
             for rows in sizes_up_to(tower.max_rows()) {
-                passes.extend(tower.products(dtype, rows).map(|call| vec![call]));
+                passes.extend(tower.products(rows).map(|call| vec![call]));
             }
         }
         passes

@@ -6,14 +6,15 @@ use std::time::Duration;
 use cubecl::prelude::*;
 use twinfer_model::Bytes;
 use twinfer_model::backend::{
-    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, QuantizedMatrix, Result,
+    Backend, BackendError, BackendInfo, Buffer, Call, ExtendedCall, HostMatrix, Matrix,
+    QuantizedMatrix, Result, lower,
 };
 
 use crate::device::{CubeDevice, PackedMatrix};
 use crate::error::fault;
 use crate::kernels::packing::{Packing, WORD_BYTES};
 use crate::kernels::tiles::PADDED_COLUMNS;
-use crate::launches;
+use crate::launches::{self, tower};
 
 /// A read begins at a multiple of this, the coarsest alignment that Vulkan lets a device ask of a buffer's offset.
 const READ_ALIGNMENT: usize = 256;
@@ -91,6 +92,17 @@ impl<R: Runtime> Backend for CubeDevice<R> {
 
     fn run(&mut self, calls: &[Call]) -> Result<()> {
         launches::launch_calls(self, calls)
+    }
+
+    fn run_extended(&mut self, call: &ExtendedCall) -> Result<()> {
+        match call {
+            _ if call.rows() == 0 => Ok(()),
+            ExtendedCall::AddBias(call) => tower::add_bias(self, call),
+            ExtendedCall::LayerNorm(call) => tower::layer_norm(self, call),
+            ExtendedCall::Rotate(call) => tower::rotate(self, call),
+            ExtendedCall::FullAttention(call) => tower::full_attention(self, call),
+            _ => lower(self, call),
+        }
     }
 
     /// CubeCL compiles a kernel only as it launches it. So every call is launched, but on stand-ins for the buffers:

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use cubecl::prelude::ComputeClient;
-use twinfer_kernels_reference::conformance::{Case, compare, fused_suite, suite};
+use twinfer_kernels_reference::conformance::{Case, compare, fused_suite, suite, tower_suite};
 use twinfer_model::Dtype;
 use twinfer_model::backend::{Backend, Buffer, Call};
 
@@ -43,7 +43,7 @@ fn failure(case: &Case, backend: &mut dyn Backend) -> Option<String> {
 #[test]
 #[ignore = "needs g++"]
 fn every_case_on_tensor_cores_passes_in_both_orders() {
-    let mut cases = [suite(), fused_suite()].concat();
+    let mut cases = [suite(), fused_suite(), tower_suite()].concat();
     let dry = new_client(Execution::Skip);
     cases.retain(|case| case.mode == Dtype::Bf16 && !case.is_wgmma());
     cases.retain(|case| {

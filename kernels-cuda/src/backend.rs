@@ -20,7 +20,7 @@ use crate::emulator::{EmulatedGpu, Emulator};
 use crate::fast_paths::{FastPath, FastPaths, TrialRun, WITHOUT_VARIABLE, Wgmma};
 use crate::format::NumberFormat;
 use crate::gpu::CudaGpu;
-use crate::launches::add_best_logit;
+use crate::launches::add_extended;
 use crate::memory::DeviceMatrix;
 use crate::overrides::KernelSources;
 use crate::planner::Planner;
@@ -302,12 +302,15 @@ impl Backend for Cuda {
     }
 
     fn run_extended(&mut self, call: &ExtendedCall) -> Result<()> {
-        let ExtendedCall::BestLogit(best_logit) = call else {
-            return lower(self, call);
-        };
+        if call.rows() == 0 {
+            return Ok(());
+        }
         let launches = self
             .planner
-            .plan_with(|launcher| add_best_logit(launcher, best_logit))?;
+            .plan_with(|launcher| add_extended(launcher, call))?;
+        if launches.is_empty() {
+            return lower(self, call);
+        }
         self.planner.device.launch(&launches)
     }
 

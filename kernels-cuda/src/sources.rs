@@ -46,6 +46,8 @@ pub(crate) const FILES: &[(&str, &str)] = &embed![
     "routing.cu",
     "softmax.cuh",
     "tma.cuh",
+    "tower.cu",
+    "tower_attention.cu",
     "warp.cuh",
     "wgmma.cuh"
 ];

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use memmap2::MmapMut;
 use twinfer_model::backend::check::CallChecker;
 use twinfer_model::backend::{
-    BackendError, Buffer, Call, Column, HostMatrix, Matrix, QuantizedMatrix, Result, TableWords,
-    Tables,
+    BackendError, Buffer, Call, Column, ExtendedCall, HostMatrix, Matrix, QuantizedMatrix, Result,
+    TableWords, Tables,
 };
 use twinfer_model::{Bytes, Dtype};
 
@@ -103,6 +103,11 @@ impl Arena {
             }
         }
         Ok(())
+    }
+
+    /// Checks a call that [`Call`] lacks, before a kernel is given it.
+    pub fn check_extended(&self, call: &ExtendedCall) -> Result<()> {
+        self.checker.check_extended(call)
     }
 
     /// The content of a buffer.

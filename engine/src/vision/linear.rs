@@ -1,8 +1,9 @@
-//! The vision tower's projections: products on the backend, of rows that the host holds.
+//! The vision tower's projections.
 
-use ndarray::{Array1, Array2, ArrayView2, Axis};
 use twinfer_model::Dtype;
-use twinfer_model::backend::{AllReduce, Backend, Buffer, Call, Gemm, Matrix, Result, View};
+use twinfer_model::backend::{
+    AddBias, AfterBias, AllReduce, Backend, Buffer, Call, ExtendedCall, Gemm, Matrix, Result, View,
+};
 
 /// Rows that are multiplied at once.
 pub(super) const CHUNK_ROWS: usize = 256;
@@ -12,14 +13,21 @@ pub(super) struct TowerLinear {
     /// This rank's outputs, which begin at `first_output`.
     pub(super) matrix: Matrix,
     pub(super) first_output: usize,
+    /// Those of all ranks.
+    pub(super) outputs: usize,
     /// The bias of all outputs.
-    pub(super) bias: Array1<f32>,
+    pub(super) bias: Buffer,
 }
 
-/// The buffers through which rows go to the backend and come back.
+impl TowerLinear {
+    pub(super) fn inputs(&self) -> usize {
+        self.matrix.shape.columns
+    }
+}
+
+/// The buffers that hold a product until its bias is added.
 pub(super) struct Projector {
     ranks: usize,
-    input: Buffer,
     /// Zeros, but for this rank's outputs.
     partial: Buffer,
     /// The sum of `partial` over the ranks.
@@ -27,70 +35,53 @@ pub(super) struct Projector {
 }
 
 impl Projector {
-    /// For projections with at most `max_width` inputs and outputs.
+    /// For projections with at most `max_width` outputs.
     pub(super) fn new(backend: &mut dyn Backend, ranks: usize, max_width: usize) -> Result<Self> {
         let bytes = CHUNK_ROWS * max_width * size_of::<f32>();
         Ok(Self {
             ranks,
-            input: backend.alloc(bytes)?,
             partial: backend.alloc(bytes)?,
             summed: backend.alloc(bytes)?,
         })
     }
 
-    pub(super) fn apply(
-        &self,
-        backend: &mut dyn Backend,
-        linear: &TowerLinear,
-        x: &Array2<f32>,
-    ) -> Result<Array2<f32>> {
-        let mut product = Vec::new();
-        for chunk in x.axis_chunks_iter(Axis(0), CHUNK_ROWS) {
-            product.extend(self.multiply(backend, linear, chunk)?);
-        }
-        let product = Array2::from_shape_vec((x.nrows(), linear.bias.len()), product);
-        Ok(product.expect("every row has been read") + &linear.bias)
-    }
-
-    /// The product that gives this rank's outputs, from inputs in `dtype`.
-    pub(super) fn product(&self, linear: &TowerLinear, dtype: Dtype, rows: usize) -> Call {
-        let shape = linear.matrix.shape;
-        let partial = View::new(self.partial, Dtype::F32, linear.bias.len());
+    /// The product that gives this rank's outputs.
+    pub(super) fn product(&self, linear: &TowerLinear, x: View, rows: usize) -> Call {
+        let partial = View::new(self.partial, Dtype::F32, linear.outputs);
         Call::Gemm(Gemm {
-            x: View::new(self.input, dtype, shape.columns),
+            x,
             weights: linear.matrix,
-            out: partial.columns(linear.first_output, shape.rows),
+            out: partial.columns(linear.first_output, linear.matrix.shape.rows),
             rows,
         })
     }
 
-    fn multiply(
+    /// Projects up to [`CHUNK_ROWS`] rows.
+    pub(super) fn apply(
         &self,
         backend: &mut dyn Backend,
         linear: &TowerLinear,
-        x: ArrayView2<f32>,
-    ) -> Result<Vec<f32>> {
-        let rows = x.nrows();
-        let outputs = linear.bias.len();
-        let dtype = backend.info().activations;
-        let numbers: Vec<f32> = x.iter().copied().collect();
-        backend.write(self.input, &dtype.encode(&numbers))?;
-
-        let mut product = vec![0.0f32; rows * outputs];
-        backend.write(self.partial, bytemuck::cast_slice(&product))?;
-        backend.run(&[self.product(linear, dtype, rows)])?;
-
-        let mut whole = self.partial;
+        x: View,
+        then: AfterBias,
+        out: View,
+        rows: usize,
+    ) -> Result<()> {
+        let mut whole = View::new(self.partial, Dtype::F32, linear.outputs);
+        let mut calls = vec![self.product(linear, x, rows)];
         if self.ranks > 1 {
-            backend.run(&[Call::AllReduce(AllReduce {
-                x: View::new(self.partial, Dtype::F32, outputs),
-                out: View::new(self.summed, Dtype::F32, outputs),
+            let summed = View::new(self.summed, Dtype::F32, linear.outputs);
+            let sum = AllReduce {
+                x: whole,
+                out: summed,
                 rows,
                 ranks: self.ranks,
-            })])?;
-            whole = self.summed;
+            };
+            backend.write(self.partial, &vec![0; sum.bytes()])?;
+            calls.push(Call::AllReduce(sum));
+            whole = summed;
         }
-        backend.read(whole, 0, bytemuck::cast_slice_mut(&mut product))?;
-        Ok(product)
+        backend.run(&calls)?;
+        let add_bias = AddBias::new(whole, linear.bias, then, out, rows);
+        backend.run_extended(&ExtendedCall::AddBias(add_bias))
     }
 }

@@ -1,30 +1,88 @@
-//! The forward pass of Qwen3.5's vision tower. Its matrices are on the backend, and all else runs on the host.
+//! The forward pass of Qwen3.5's vision tower. The host cuts a picture into [patches], and all else runs on the backend.
 
 mod linear;
-mod math;
+mod patches;
 mod weights;
 
-use ndarray::{Array1, Array2};
-use twinfer_model::backend::{Backend, Call};
+use twinfer_model::backend::{
+    AfterBias, Backend, Buffer, Call, ExtendedCall, FullAttention, LayerNorm,
+    Result as BackendResult, Rotate, View, read_rows,
+};
 use twinfer_model::layers::TowerMatrices;
 use twinfer_model::{Dtype, Shard, Vision};
 
-use self::linear::{Projector, TowerLinear};
-use self::math::PatchPlace;
-use self::weights::{TowerLoader, TowerWeights};
+use self::linear::{CHUNK_ROWS, Projector, TowerLinear};
+use self::patches::{PatchPlace, Patches};
+use self::weights::{TowerLayer, TowerLoader, TowerWeights};
 use crate::error::{EngineError, Result};
 use crate::loader::Loader;
 use crate::request::Picture;
 
-const COLOURS: usize = 3;
-/// The byte of a colour that becomes 0, as bytes are scaled to the range from -1 to 1.
-const MID_BRIGHTNESS: f32 = 127.5;
+const LAYER_NORM_EPS: f32 = 1e-6;
 
 /// One rank's share of the tower.
 pub(crate) struct Tower {
     spec: Vision,
+    /// The format of activations.
+    dtype: Dtype,
+    patches: Patches,
     weights: TowerWeights,
     projector: Projector,
+    /// A chunk on its way into a projection, and between the two of an MLP.
+    input: Buffer,
+    inner: Buffer,
+    picture: PictureBuffers,
+}
+
+/// What has a row for each patch of a picture.
+#[derive(Clone, Copy)]
+struct PictureBuffers {
+    capacity: usize,
+    residual: View,
+    angles: View,
+    qkv: View,
+    attended: View,
+}
+
+impl PictureBuffers {
+    fn new(backend: &mut dyn Backend, spec: Vision, capacity: usize) -> BackendResult<Self> {
+        let activations = backend.info().activations;
+        let mut rows = |dtype: Dtype, width: usize| {
+            let buffer = backend.alloc(capacity * width * dtype.width());
+            buffer.map(|buffer| View::new(buffer, dtype, width))
+        };
+        Ok(Self {
+            capacity,
+            residual: rows(Dtype::F32, spec.hidden)?,
+            angles: rows(Dtype::F32, spec.hidden / spec.heads)?,
+            qkv: rows(Dtype::F32, 3 * spec.hidden)?,
+            attended: rows(activations, spec.hidden)?,
+        })
+    }
+}
+
+/// Some consecutive rows.
+#[derive(Clone, Copy)]
+struct RowChunk {
+    first: usize,
+    rows: usize,
+}
+
+impl RowChunk {
+    /// Cuts `rows` into chunks that are multiplied at once.
+    fn all(rows: usize) -> impl Iterator<Item = Self> {
+        (0..rows).step_by(CHUNK_ROWS).map(move |first| Self {
+            first,
+            rows: CHUNK_ROWS.min(rows - first),
+        })
+    }
+
+    fn of(self, view: View) -> View {
+        View {
+            offset: view.row(self.first).start,
+            ..view
+        }
+    }
 }
 
 impl Tower {
@@ -47,28 +105,38 @@ impl Tower {
             .into_iter()
             .chain(matrices.outside_layers());
         let widths = all.map(|matrix| matrix.inputs().max(matrix.outputs()));
-        let projector = Projector::new(loader.backend, shard.ranks, widths.fold(0, usize::max))?;
-        let tower_loader = TowerLoader {
+        let max_width = widths.fold(0, usize::max);
+        let mut tower_loader = TowerLoader {
             loader,
             shard,
             rank,
             spec,
             matrices,
         };
+        let positions = tower_loader.positions()?;
+        let weights = tower_loader.load()?;
+
+        let backend = &mut *loader.backend;
+        let chunk_bytes = CHUNK_ROWS * max_width * size_of::<f32>();
         Ok(Self {
             spec,
-            weights: tower_loader.load()?,
-            projector,
+            dtype: backend.info().activations,
+            patches: Patches { spec, positions },
+            weights,
+            projector: Projector::new(backend, shard.ranks, max_width)?,
+            input: backend.alloc(chunk_bytes)?,
+            inner: backend.alloc(chunk_bytes)?,
+            picture: PictureBuffers::new(backend, spec, CHUNK_ROWS)?,
         })
     }
 
     /// The most rows of one product.
     pub(crate) fn max_rows(&self) -> usize {
-        linear::CHUNK_ROWS
+        CHUNK_ROWS
     }
 
-    /// One product of each shape that the tower has, for activations in `dtype`.
-    pub(crate) fn products(&self, dtype: Dtype, rows: usize) -> impl Iterator<Item = Call> {
+    /// One product of each shape that the tower has.
+    pub(crate) fn products(&self, rows: usize) -> impl Iterator<Item = Call> {
         let weights = &self.weights;
         let mut linears = vec![
             &weights.patch_embedding,
@@ -83,92 +151,178 @@ impl Tower {
                 &layer.mlp_down,
             ]);
         }
-        let product = move |linear| self.projector.product(linear, dtype, rows);
+        let product = move |linear| self.projector.product(linear, self.input_of(linear), rows);
         linears.into_iter().map(product)
     }
 
     /// A row for each of the picture's tokens.
     pub(crate) fn encode(
+        &mut self,
+        backend: &mut dyn Backend,
+        picture: &Picture,
+    ) -> Result<Vec<f32>> {
+        let [across, down] = picture.grid.map(|tokens| tokens as usize);
+        let places = self.patches.places(across, down);
+        // A backend frees nothing, so the buffers grow in few steps.
+        if places.len() > self.picture.capacity {
+            self.picture =
+                PictureBuffers::new(backend, self.spec, places.len().next_power_of_two())?;
+        }
+        self.embed(backend, picture, &places)?;
+        for layer in &self.weights.layers {
+            self.run_layer(backend, layer, places.len())?;
+        }
+        Ok(self.merge(backend, across * down)?)
+    }
+
+    fn embed(
         &self,
         backend: &mut dyn Backend,
         picture: &Picture,
-    ) -> Result<Array2<f32>> {
-        let weights = &self.weights;
-        let mut project =
-            |linear: &TowerLinear, x: &Array2<f32>| self.projector.apply(backend, linear, x);
-        let [across, down] = picture.grid.map(|tokens| tokens as usize);
-        let places = self.patch_places(across, down);
-        let grid = [down, across].map(|tokens| tokens * self.spec.merge);
+        places: &[PatchPlace],
+    ) -> BackendResult<()> {
+        let PictureBuffers {
+            residual, angles, ..
+        } = self.picture;
+        backend.write(
+            angles.buffer,
+            bytemuck::cast_slice(&self.patches.angles(places)),
+        )?;
+        let positions = self.patches.embeddings(picture, places);
+        backend.write(residual.buffer, bytemuck::cast_slice(&positions))?;
 
-        let mut x = project(&weights.patch_embedding, &self.pixels(picture, &places))?;
-        for (mut row, &place) in x.rows_mut().into_iter().zip(&places) {
-            row += &self.position(place, grid);
+        let linear = &self.weights.patch_embedding;
+        for chunk in RowChunk::all(places.len()) {
+            let pixels = self
+                .patches
+                .pixels(picture, &places[chunk.first..][..chunk.rows]);
+            backend.write(self.input, &self.dtype.encode(&Vec::from_iter(pixels)))?;
+            self.add_to_residual(backend, linear, self.input_of(linear), chunk)?;
         }
-        for layer in &weights.layers {
-            let qkv = project(&layer.qkv, &layer.attention_norm.apply(&x))?;
-            let attended = math::attention(&qkv, self.spec.heads, &places);
-            x += &project(&layer.attention_out, &attended)?;
-            let inner = project(&layer.mlp_up, &layer.mlp_norm.apply(&x))?;
-            x += &project(&layer.mlp_down, &inner.mapv_into(math::gelu_tanh))?;
-        }
-
-        // The patches of a token lie side by side in one row from here on.
-        let merged_shape = (across * down, weights.merger_up.bias.len());
-        let merged = weights.merger_norm.apply(&x).into_shape_clone(merged_shape);
-        let merged = merged.expect("tokens have whole patches");
-        let inner = project(&weights.merger_up, &merged)?;
-        Ok(project(&weights.merger_down, &inner.mapv_into(math::gelu))?)
+        Ok(())
     }
 
-    /// The patches of a picture of so many tokens. Those of one token follow each other.
-    fn patch_places(&self, across: usize, down: usize) -> Vec<PatchPlace> {
-        let merge = self.spec.merge;
-        let mut places = Vec::new();
-        for token in 0..across * down {
-            for patch in 0..merge * merge {
-                let row = token / across * merge + patch / merge;
-                let column = token % across * merge + patch % merge;
-                places.push([row, column]);
-            }
+    fn run_layer(
+        &self,
+        backend: &mut dyn Backend,
+        layer: &TowerLayer,
+        patches: usize,
+    ) -> BackendResult<()> {
+        let PictureBuffers {
+            residual,
+            angles,
+            qkv,
+            attended,
+            ..
+        } = self.picture;
+        for chunk in RowChunk::all(patches) {
+            let normed = self.norm(
+                backend,
+                layer.attention_norm,
+                chunk.of(residual),
+                chunk.rows,
+            )?;
+            self.projector.apply(
+                backend,
+                &layer.qkv,
+                normed,
+                AfterBias::Store,
+                chunk.of(qkv),
+                chunk.rows,
+            )?;
         }
-        places
+        let queries_and_keys = qkv.columns(0, 2 * self.spec.hidden);
+        backend.run_extended(&ExtendedCall::Rotate(Rotate::new(
+            queries_and_keys,
+            angles,
+            patches,
+        )))?;
+        let attention = FullAttention::new(qkv, angles.width, attended, patches);
+        backend.run_extended(&ExtendedCall::FullAttention(attention))?;
+
+        for chunk in RowChunk::all(patches) {
+            self.add_to_residual(backend, &layer.attention_out, chunk.of(attended), chunk)?;
+            let normed = self.norm(backend, layer.mlp_norm, chunk.of(residual), chunk.rows)?;
+            let inner = View::new(self.inner, self.dtype, layer.mlp_up.outputs);
+            self.projector.apply(
+                backend,
+                &layer.mlp_up,
+                normed,
+                AfterBias::GeluTanh,
+                inner,
+                chunk.rows,
+            )?;
+            self.add_to_residual(backend, &layer.mlp_down, inner, chunk)?;
+        }
+        Ok(())
     }
 
-    /// A row for each patch, ordered by colour, frame, line and pixel. A still image is repeated in every frame.
-    fn pixels(&self, picture: &Picture, places: &[PatchPlace]) -> Array2<f32> {
-        let Vision { patch, frames, .. } = self.spec;
-        let area = patch * patch;
-        let picture_width = picture.grid[0] as usize * self.spec.merge * patch;
-        let given = picture.frames();
-        let shape = (places.len(), COLOURS * frames * area);
-        Array2::from_shape_fn(shape, |(index, number)| {
-            let colour = number / (frames * area);
-            let frame = (number / area % frames).min(given.len() - 1);
-            let [row, column] = places[index];
-            let y = row * patch + number % area / patch;
-            let x = column * patch + number % patch;
-            let byte = given[frame][COLOURS * (y * picture_width + x) + colour];
-            f32::from(byte) / MID_BRIGHTNESS - 1.0
-        })
+    /// From the patches to the tokens. Once they are normalised, the patches of a token lie side by side in one row.
+    fn merge(&self, backend: &mut dyn Backend, tokens: usize) -> BackendResult<Vec<f32>> {
+        let TowerWeights {
+            merger_norm,
+            merger_up,
+            merger_down,
+            ..
+        } = &self.weights;
+        let patches_per_token = self.spec.merge.pow(2);
+        let merged = self.input_of(merger_up);
+        let inner = View::new(self.inner, self.dtype, merger_up.outputs);
+        let out = View::new(self.input, Dtype::F32, merger_down.outputs);
+        let mut embeddings = Vec::new();
+        for RowChunk { first, rows } in RowChunk::all(tokens) {
+            let patches = RowChunk {
+                first: first * patches_per_token,
+                rows: rows * patches_per_token,
+            };
+            self.norm(
+                backend,
+                *merger_norm,
+                patches.of(self.picture.residual),
+                patches.rows,
+            )?;
+            self.projector
+                .apply(backend, merger_up, merged, AfterBias::Gelu, inner, rows)?;
+            self.projector
+                .apply(backend, merger_down, inner, AfterBias::Store, out, rows)?;
+            embeddings.extend(read_rows(backend, out, rows)?);
+        }
+        Ok(embeddings)
     }
 
-    /// The table of positions, stretched over a `grid` of patches so that their corners meet, and read at `place` by
-    /// bilinear interpolation.
-    fn position(&self, place: PatchPlace, grid: [usize; 2]) -> Array1<f32> {
-        let side = self.spec.table_side;
-        let neighbours = |axis: usize| {
-            let at = (place[axis] * (side - 1)) as f32 / (grid[axis] - 1).max(1) as f32;
-            let before = at as usize;
-            let after = (before + 1).min(side - 1);
-            [(before, 1.0 - at.fract()), (after, at.fract())]
-        };
-        let mut sum = Array1::zeros(self.spec.hidden);
-        for (row, row_share) in neighbours(0) {
-            for (column, column_share) in neighbours(1) {
-                let entry = self.weights.positions.row(row * side + column);
-                sum.scaled_add(row_share * column_share, &entry);
-            }
-        }
-        sum
+    fn input_of(&self, linear: &TowerLinear) -> View {
+        View::new(self.input, self.dtype, linear.inputs())
+    }
+
+    /// Returns where it has left the normalised rows.
+    fn norm(
+        &self,
+        backend: &mut dyn Backend,
+        weight_and_bias: Buffer,
+        x: View,
+        rows: usize,
+    ) -> BackendResult<View> {
+        let out = View::new(self.input, self.dtype, x.width);
+        let norm = LayerNorm::new(x, weight_and_bias, LAYER_NORM_EPS, out, rows);
+        backend.run_extended(&ExtendedCall::LayerNorm(norm))?;
+        Ok(out)
+    }
+
+    fn add_to_residual(
+        &self,
+        backend: &mut dyn Backend,
+        linear: &TowerLinear,
+        x: View,
+        chunk: RowChunk,
+    ) -> BackendResult<()> {
+        let residual = chunk.of(self.picture.residual);
+        self.projector.apply(
+            backend,
+            linear,
+            x,
+            AfterBias::Accumulate,
+            residual,
+            chunk.rows,
+        )
     }
 }

@@ -1,32 +1,31 @@
 //! Loads one rank's share of the vision tower.
 
-use ndarray::{Array1, Array2};
+use ndarray::Array2;
+use twinfer_model::backend::Buffer;
 use twinfer_model::layers::{TowerMatrices, TowerMatrix};
 use twinfer_model::{Shard, TensorRows, Vision, WeightFormat};
 
 use super::linear::TowerLinear;
-use super::math::LayerNorm;
 use crate::error::Result;
 use crate::loader::Loader;
 
 /// What the names of the tower's tensors begin with.
 const ROOT: &str = "model.visual";
 
+/// Each norm has its weight and then its bias.
 pub(super) struct TowerLayer {
-    pub(super) attention_norm: LayerNorm,
+    pub(super) attention_norm: Buffer,
     pub(super) qkv: TowerLinear,
     pub(super) attention_out: TowerLinear,
-    pub(super) mlp_norm: LayerNorm,
+    pub(super) mlp_norm: Buffer,
     pub(super) mlp_up: TowerLinear,
     pub(super) mlp_down: TowerLinear,
 }
 
 pub(super) struct TowerWeights {
     pub(super) patch_embedding: TowerLinear,
-    /// A row for each place in a square of patches.
-    pub(super) positions: Array2<f32>,
     pub(super) layers: Vec<TowerLayer>,
-    pub(super) merger_norm: LayerNorm,
+    pub(super) merger_norm: Buffer,
     pub(super) merger_up: TowerLinear,
     pub(super) merger_down: TowerLinear,
 }
@@ -44,7 +43,6 @@ impl TowerLoader<'_, '_> {
         let matrices = self.matrices;
         Ok(TowerWeights {
             patch_embedding: self.linear(ROOT, &matrices.patch_embedding)?,
-            positions: self.positions()?,
             layers: (0..self.spec.depth)
                 .map(|index| self.layer(&format!("{ROOT}.blocks.{index}")))
                 .collect::<Result<_>>()?,
@@ -66,18 +64,18 @@ impl TowerLoader<'_, '_> {
         })
     }
 
-    fn positions(&mut self) -> Result<Array2<f32>> {
+    pub(super) fn positions(&mut self) -> Result<Array2<f32>> {
         let shape = [self.spec.table_side.pow(2), self.spec.hidden];
         let name = format!("{ROOT}.pos_embed.weight");
         let numbers = self.loader.floats(&name, &shape, 0.0)?;
         Ok(Array2::from_shape_vec(shape, numbers).expect("the loader has checked the shape"))
     }
 
-    fn norm(&mut self, path: &str) -> Result<LayerNorm> {
-        Ok(LayerNorm {
-            weight: self.vector(&format!("{path}.weight"), self.spec.hidden, 1.0)?,
-            bias: self.vector(&format!("{path}.bias"), self.spec.hidden, 0.0)?,
-        })
+    fn norm(&mut self, path: &str) -> Result<Buffer> {
+        let shape = [self.spec.hidden];
+        let weight = self.loader.floats(&format!("{path}.weight"), &shape, 1.0)?;
+        let bias = self.loader.floats(&format!("{path}.bias"), &shape, 0.0)?;
+        self.upload(&[weight, bias].concat())
     }
 
     fn linear(&mut self, parent: &str, matrix: &TowerMatrix) -> Result<TowerLinear> {
@@ -89,16 +87,22 @@ impl TowerLoader<'_, '_> {
             rows: self.shard.tower_rows_of(self.rank, matrix.outputs()),
             row_len: inputs,
         };
+        let outputs = matrix.outputs();
+        let bias = self
+            .loader
+            .floats(&format!("{path}.bias"), &[outputs], 0.0)?;
         Ok(TowerLinear {
+            outputs,
             first_output: own.rows.start,
             matrix: self
                 .loader
                 .matrix(&[own], 0..inputs, 1, WeightFormat::Bf16)?,
-            bias: self.vector(&format!("{path}.bias"), matrix.outputs(), 0.0)?,
+            bias: self.upload(&bias)?,
         })
     }
 
-    fn vector(&mut self, name: &str, len: usize, typical: f32) -> Result<Array1<f32>> {
-        Ok(self.loader.floats(name, &[len], typical)?.into())
+    /// The memory plan counts only the tower's matrices, so this does not count as loaded.
+    fn upload(&mut self, numbers: &[f32]) -> Result<Buffer> {
+        Ok(self.loader.backend.upload(bytemuck::cast_slice(numbers))?)
     }
 }

@@ -12,7 +12,6 @@ mod built_in;
 mod entry;
 mod overridden;
 mod placement;
-mod rows;
 mod table;
 mod user_kernels;
 
@@ -21,7 +20,6 @@ pub(crate) use entry::BackendEntry;
 pub use overridden::{Overridden, Override};
 pub use placement::Placement;
 pub(crate) use placement::RankPlacement;
-pub use rows::{read_rows, write_rows};
 pub(crate) use table::BackendTable;
 pub use twinfer_model::backend::*;
 pub use twinfer_model::{Bytes, Dtype, Gdn, Heads, Op, Pointwise, Ragged, WeightFormat};

@@ -101,7 +101,9 @@ impl Checker for InProcess {
             self.earlier.clear();
         }
         match &self.checks[check] {
-            Check::Calls(case) => check_calls(case, &backend, &mut self.earlier),
+            Check::Calls(case) | Check::Tower(case) => {
+                check_calls(case, &backend, &mut self.earlier)
+            }
             Check::BestLogit => Ok(vec![best_logit::check(
                 &mut *backend.open_one(Dtype::Bf16)?,
             )?]),

@@ -141,7 +141,9 @@ fn gather(targets: &CompileTargets) -> Result<BTreeSet<Module>> {
 fn rehearse_checks(runs: &DryRuns) -> Result<()> {
     for check in Check::all() {
         match check {
-            Check::Calls(case) => _ = case.run(&mut runs.open(case.mode)?.for_case(&case)?)?,
+            Check::Calls(case) | Check::Tower(case) => {
+                _ = case.run(&mut runs.open(case.mode)?.for_case(&case)?)?
+            }
             Check::BestLogit => _ = super::best_logit::check(&mut runs.open(Dtype::Bf16)?)?,
             Check::Model(case) => case.rehearse(Box::new(AsGpu(runs.open(Dtype::Bf16)?)))?,
             Check::AllReduce => {}

@@ -15,7 +15,7 @@ use super::tasks::{SharedSlice, row_of, spread};
 /// Queries in a task, roughly.
 const TASK_QUERIES: usize = 128;
 /// Keys between updates of the softmax.
-const KEYS_PER_UPDATE: usize = 32;
+pub(super) const KEYS_PER_UPDATE: usize = 32;
 
 impl CpuKernels {
     pub(super) fn attend(&self, arena: &mut Arena, call: &Attend) {
@@ -131,18 +131,18 @@ fn queries_by_lane(
 }
 
 /// An online softmax, as in FlashAttention, with one query in each lane.
-struct RunningSoftmax {
+pub(super) struct RunningSoftmax {
     /// The largest score so far.
     largest: Vec<f32>,
     /// The sum of the weights so far, which are relative to `largest`.
     total: Vec<f32>,
     /// What the last update multiplied the earlier weights by.
-    rescale: Vec<f32>,
+    pub(super) rescale: Vec<f32>,
 }
 
 impl RunningSoftmax {
     #[inline(always)]
-    fn new(width: usize) -> Self {
+    pub(super) fn new(width: usize) -> Self {
         Self {
             largest: vec![f32::MIN; width],
             total: vec![0.0; width],
@@ -152,7 +152,7 @@ impl RunningSoftmax {
 
     /// Turns the scores of some more keys, as `[key][query]`, into weights.
     #[inline(always)]
-    fn weigh(&mut self, scores: &mut [f32]) {
+    pub(super) fn weigh(&mut self, scores: &mut [f32]) {
         let largest = &mut self.largest[..];
         let total = &mut self.total[..];
         let rescale = &mut self.rescale[..];
@@ -181,7 +181,7 @@ impl RunningSoftmax {
     }
 
     #[inline(always)]
-    fn into_inverse_totals(mut self) -> Vec<f32> {
+    pub(super) fn into_inverse_totals(mut self) -> Vec<f32> {
         for total in &mut self.total {
             *total = 1.0 / *total;
         }
@@ -190,7 +190,7 @@ impl RunningSoftmax {
 }
 
 #[inline(always)]
-fn scale_lanes<L: Lanes>(rows: &mut [f32], factors: &[f32]) {
+pub(super) fn scale_lanes<L: Lanes>(rows: &mut [f32], factors: &[f32]) {
     for row in rows.chunks_exact_mut(factors.len()) {
         for (values, factors) in row.as_chunks_mut().0.iter_mut().zip(factors.as_chunks().0) {
             *values = L::splat(0.0)

@@ -24,6 +24,7 @@ mod rotary;
 mod simd;
 mod tasks;
 mod tiles;
+mod tower;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -34,7 +35,8 @@ pub use simd::Isa;
 use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{
-    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, QuantizedMatrix, Result,
+    Backend, BackendError, BackendInfo, Buffer, Call, ExtendedCall, HostMatrix, Matrix,
+    QuantizedMatrix, Result, lower,
 };
 
 /// Threads and vector instructions, over weights that stay as narrow as they are stored.
@@ -140,6 +142,25 @@ impl Backend for Cpu {
 
     fn run(&mut self, calls: &[Call]) -> Result<()> {
         self.time(calls)?;
+        Ok(())
+    }
+
+    fn run_extended(&mut self, call: &ExtendedCall) -> Result<()> {
+        let Self {
+            arena,
+            kernels,
+            threads,
+        } = self;
+        arena.check_extended(call)?;
+        match call {
+            ExtendedCall::AddBias(call) => threads.install(|| kernels.add_bias(arena, call)),
+            ExtendedCall::LayerNorm(call) => threads.install(|| kernels.layer_norm(arena, call)),
+            ExtendedCall::Rotate(call) => threads.install(|| kernels.rotate(arena, call)),
+            ExtendedCall::FullAttention(call) => {
+                threads.install(|| kernels.full_attention(arena, call))
+            }
+            _ => return lower(self, call),
+        }
         Ok(())
     }
 

@@ -72,6 +72,12 @@ impl StepTables {
     }
 }
 
+/// The unit's column, in a grid with a unit for each number.
+#[cube]
+pub fn column() -> usize {
+    (CUBE_POS_Y * CUBE_DIM + UNIT_POS) as usize
+}
+
 #[cube]
 pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).min(MAX_EXPONENT).exp())

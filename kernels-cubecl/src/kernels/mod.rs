@@ -26,3 +26,4 @@ pub(crate) mod routing;
 pub(crate) mod rows;
 pub(crate) mod tensor_cores;
 pub(crate) mod tiles;
+pub(crate) mod tower;

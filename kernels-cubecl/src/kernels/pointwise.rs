@@ -32,12 +32,6 @@ pub fn copy(
     }
 }
 
-/// The unit's column.
-#[cube]
-fn column() -> usize {
-    (CUBE_POS_Y * CUBE_DIM + UNIT_POS) as usize
-}
-
 /// Embedding and selection: rows of `pitch` numbers from number `first` on, picked by every `stride`-th index. One
 /// past the `count` rows gives zeros.
 #[cube(launch)]

@@ -7,6 +7,7 @@ mod gemm;
 mod moe;
 mod pointwise;
 mod product;
+pub(crate) mod tower;
 
 use arguments::Cores;
 use cubecl::prelude::Runtime;

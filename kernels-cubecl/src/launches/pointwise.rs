@@ -11,7 +11,7 @@ use crate::kernels::pointwise as kernels;
 use crate::kernels::tiles::PADDED_COLUMNS;
 
 /// Units in a cube, for the kernels that have no count of their own below.
-const UNITS: usize = 128;
+pub(super) const UNITS: usize = 128;
 const GATED_NORM_UNITS: usize = 64;
 const ARGMAX_UNITS: usize = 256;
 const COPY_UNITS: usize = 256;
@@ -19,7 +19,7 @@ const COPY_UNITS: usize = 256;
 const COPY_GRID_WIDTH: usize = 1024;
 
 /// A grid with a unit for each number of `rows` rows of `width`.
-fn unit_per_number(rows: usize, width: usize) -> CubeCount {
+pub(super) fn unit_per_number(rows: usize, width: usize) -> CubeCount {
     grid([rows, width.div_ceil(UNITS), 1])
 }
 

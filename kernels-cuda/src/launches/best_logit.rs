@@ -4,7 +4,7 @@ use twinfer_model::backend::{BestLogit, Result};
 
 use super::launcher::Launcher;
 use crate::arguments::arguments;
-use crate::device::{KernelLaunch, StreamWork};
+use crate::device::KernelLaunch;
 use crate::format::WORD_BYTES;
 use crate::hardware::WARP_SIZE;
 use crate::sources::Module;
@@ -14,18 +14,14 @@ const THREADS: usize = 1024;
 const SHARED_BYTES: usize = 2 * WORD_BYTES * (THREADS / WARP_SIZE);
 
 /// It follows a step's graph, which it could not overlap, so it takes no fast path.
-pub(crate) fn add_best_logit(launcher: &mut Launcher, call: &BestLogit) -> Result<()> {
-    if call.rows == 0 {
-        return Ok(());
-    }
+pub(super) fn best_logit(launcher: &Launcher, call: &BestLogit) -> Result<KernelLaunch> {
     let logits = launcher.float_view(call.logits)?;
     let out = launcher.float_view(call.out)?;
-    launcher.work.push(StreamWork::Kernel(KernelLaunch::new(
+    Ok(KernelLaunch::new(
         Module::new("best_logit.cu", &[], SHARED_BYTES),
         "best_logit",
         [call.rows, 1, 1],
         THREADS,
         &arguments![logits, out],
-    )));
-    Ok(())
+    ))
 }

@@ -14,11 +14,13 @@ mod launcher;
 mod linear;
 mod moe;
 mod pointwise;
+mod tower;
 
-pub(crate) use best_logit::add_best_logit;
 pub(crate) use gemm_plan::{GemmPlan, GemmShape, TunedPlans};
 pub(crate) use launcher::Launcher;
-use twinfer_model::backend::{Call, Result};
+use twinfer_model::backend::{Call, ExtendedCall, Result};
+
+use crate::device::StreamWork;
 
 /// Adds the launches of some calls to the launcher's work.
 pub(crate) fn add_calls(launcher: &mut Launcher, mut calls: &[Call]) -> Result<()> {
@@ -32,6 +34,20 @@ pub(crate) fn add_calls(launcher: &mut Launcher, mut calls: &[Call]) -> Result<(
             calls = after;
         }
     }
+    Ok(())
+}
+
+/// Adds the launch of `call`, if there is a kernel for it.
+pub(crate) fn add_extended(launcher: &mut Launcher, call: &ExtendedCall) -> Result<()> {
+    let launch = match call {
+        ExtendedCall::BestLogit(call) => best_logit::best_logit(launcher, call)?,
+        ExtendedCall::AddBias(call) => tower::add_bias(launcher, call)?,
+        ExtendedCall::LayerNorm(call) => tower::layer_norm(launcher, call)?,
+        ExtendedCall::Rotate(call) => tower::rotate(launcher, call)?,
+        ExtendedCall::FullAttention(call) => tower::full_attention(launcher, call)?,
+        _ => return Ok(()),
+    };
+    launcher.work.push(StreamWork::Kernel(launch));
     Ok(())
 }
 

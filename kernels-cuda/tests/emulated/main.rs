@@ -63,7 +63,7 @@ fn failure(case: &Case, emulator: Emulator) -> Option<String> {
 
 fn assert_conforms(emulator: Emulator) {
     let mut failures = String::new();
-    for case in suite() {
+    for case in [suite(), conformance::tower_suite()].concat() {
         if let Some(failure) = failure(&case, emulator) {
             failures += &format!("{} {}: {failure}\n", case.op(), case.shape());
         }

@@ -7,8 +7,8 @@ use rand::SeedableRng;
 use rand::seq::SliceRandom;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{
-    Backend, BackendError, Buffer, Call, HostMatrix, Matrix, MatrixShape, QuantizedMatrix, Result,
-    View,
+    Backend, BackendError, Buffer, Call, ExtendedCall, HostMatrix, Matrix, MatrixShape,
+    QuantizedMatrix, Result, View,
 };
 use twinfer_model::quantized::{NoiseBand, NoiseFormat};
 
@@ -55,6 +55,8 @@ pub(super) struct Harness<'a> {
     pub(super) storage: Dtype,
     /// Set while matrices are to be quantised.
     pub(super) bands: Option<Bands>,
+    /// What runs after the calls.
+    pub(super) extended: Option<ExtendedCall>,
     seed: u64,
     watched: Vec<Watched>,
 }
@@ -66,6 +68,7 @@ impl<'a> Harness<'a> {
             backend,
             mode,
             bands: None,
+            extended: None,
             seed: 0,
             watched: Vec::new(),
         }
@@ -207,6 +210,9 @@ impl<'a> Harness<'a> {
     /// Runs the calls, and reads all that is watched.
     pub(super) fn run(self, calls: &[Call]) -> Result<Vec<Output>> {
         self.backend.run(calls)?;
+        if let Some(call) = &self.extended {
+            self.backend.run_extended(call)?;
+        }
         self.watched
             .iter()
             .map(|watched| watched.read(self.backend))

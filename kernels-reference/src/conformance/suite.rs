@@ -1,6 +1,6 @@
 //! The shapes that every backend is tested at.
 
-use twinfer_model::backend::{MatrixShape, Phase};
+use twinfer_model::backend::{AfterBias, MatrixShape, Phase};
 use twinfer_model::quantized::NoiseFormat;
 use twinfer_model::quantized::layout::FloatType;
 use twinfer_model::{Dtype, Gdn, Heads, WeightFormat};
@@ -9,7 +9,7 @@ use super::case::Case;
 use super::fixtures::{
     AttendFixture, CacheLayout, Chunks, ConvFixture, DeltaFixture, ExpertsFixture, FP8_BLOCK,
     Fixture, FusedFixture, GemmFixture, PointwiseFixture, QuantizedCall, QuantizedFixture,
-    RotaryFixture, RowOp,
+    RotaryFixture, RowOp, TowerFixture, TowerOp,
 };
 use super::harness::Bands;
 
@@ -121,6 +121,26 @@ pub fn fused_suite() -> Vec<Case> {
     let mut cases = in_both_modes(&portable.map(Fixture::Fused));
     cases.extend(on_hopper.map(Fixture::Fused).map(Case::for_wgmma));
     cases
+}
+
+/// The cases for the vision tower, each an [`ExtendedCall`](twinfer_model::backend::ExtendedCall). They are for
+/// [`Case::run`], and have no [calls](Case::calls). The first shape has the heads of Qwen3.5-397B's tower.
+pub fn tower_suite() -> Vec<Case> {
+    use AfterBias::{Accumulate, Gelu, GeluTanh, Store};
+    use TowerOp::{AddBias, FullAttention, LayerNorm, Rotate};
+    let biases = [Store, Accumulate, Gelu, GeluTanh].map(AddBias);
+    let mut fixtures = Vec::new();
+    for (rows, heads, dim) in [(140, 2, 72), (5, 3, 12)] {
+        for op in biases.into_iter().chain([LayerNorm, Rotate, FullAttention]) {
+            fixtures.push(Fixture::Tower(TowerFixture {
+                op,
+                rows,
+                heads,
+                dim,
+            }));
+        }
+    }
+    in_both_modes(&fixtures)
 }
 
 fn pointwise() -> Vec<Fixture> {

@@ -15,7 +15,8 @@ use memory::{ReferenceMemory, StoredMatrix};
 use products::ProductInputs;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{
-    Backend, BackendError, BackendInfo, Buffer, Call, HostMatrix, Matrix, QuantizedMatrix, Result,
+    Backend, BackendError, BackendInfo, Buffer, Call, ExtendedCall, HostMatrix, Matrix,
+    QuantizedMatrix, Result, lower,
 };
 
 use crate::arena::Arena;
@@ -90,6 +91,11 @@ impl Backend for Reference {
 
     fn read(&mut self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
         self.arena.read(buffer, offset, bytes)
+    }
+
+    fn run_extended(&mut self, call: &ExtendedCall) -> Result<()> {
+        self.arena.check_extended(call)?;
+        lower(self, call)
     }
 
     fn run(&mut self, calls: &[Call]) -> Result<()> {

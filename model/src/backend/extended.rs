@@ -3,6 +3,7 @@
 use super::call::{Argmax, Call};
 use super::error::{BackendError, Result};
 use super::tensor::{Buffer, View};
+use super::tower::{AddBias, FullAttention, LayerNorm, Rotate};
 use crate::Dtype;
 
 /// One operation that [`Call`] lacks.
@@ -11,6 +12,27 @@ use crate::Dtype;
 pub enum ExtendedCall {
     /// See [`BestLogit`].
     BestLogit(BestLogit),
+    /// See [`AddBias`].
+    AddBias(AddBias),
+    /// See [`LayerNorm`].
+    LayerNorm(LayerNorm),
+    /// See [`Rotate`].
+    Rotate(Rotate),
+    /// See [`FullAttention`].
+    FullAttention(FullAttention),
+}
+
+impl ExtendedCall {
+    /// The rows that the call computes. A call with none does nothing.
+    pub fn rows(&self) -> usize {
+        match *self {
+            Self::BestLogit(BestLogit { rows, .. })
+            | Self::AddBias(AddBias { rows, .. })
+            | Self::LayerNorm(LayerNorm { rows, .. })
+            | Self::Rotate(Rotate { rows, .. })
+            | Self::FullAttention(FullAttention { rows, .. }) => rows,
+        }
+    }
 }
 
 /// Each row of `out` gets the largest of the row's `logits`, and then the first column that has it. NaN never wins, and

@@ -7,6 +7,7 @@ use super::call::Call;
 use super::collective::AbortHandle;
 use super::error::{BackendError, Result};
 use super::extended::{BestLogit, ExtendedCall};
+use super::on_host;
 use super::tensor::{Buffer, HostMatrix, Matrix};
 use crate::quantized::QuantizedMatrix;
 use crate::{Bytes, Dtype};
@@ -138,6 +139,10 @@ pub trait Backend: Send {
 pub fn lower(backend: &mut (impl Backend + ?Sized), call: &ExtendedCall) -> Result<()> {
     match call {
         ExtendedCall::BestLogit(call) => lower_best_logit(backend, call),
+        ExtendedCall::AddBias(call) => on_host::add_bias(backend, call),
+        ExtendedCall::LayerNorm(call) => on_host::layer_norm(backend, call),
+        ExtendedCall::Rotate(call) => on_host::rotate(backend, call),
+        ExtendedCall::FullAttention(call) => on_host::full_attention(backend, call),
     }
 }
 

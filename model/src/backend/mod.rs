@@ -12,9 +12,12 @@ mod collective;
 mod error;
 mod extended;
 mod interface;
+mod on_host;
+mod rows;
 mod segments;
 mod tables;
 mod tensor;
+mod tower;
 
 pub use crate::quantized::QuantizedMatrix;
 pub use call::{
@@ -25,9 +28,11 @@ pub use collective::{AbortHandle, Collective};
 pub use error::{BackendError, Result};
 pub use extended::{BestLogit, ExtendedCall};
 pub use interface::{Backend, BackendInfo, Graph, lower};
+pub use rows::{read_rows, write_rows};
 pub use segments::{Segment, StepParts};
 pub use tables::{GDN_CHUNK, SequenceEntry, SequenceRange, TableWords, Tables};
 pub use tensor::{Buffer, Column, HostMatrix, Matrix, MatrixShape, View};
+pub use tower::{AddBias, AfterBias, FullAttention, LayerNorm, Rotate, gelu};
 
 /// The first release's name for [`AbortHandle`].
 #[deprecated(note = "use `AbortHandle`")]

@@ -21,6 +21,7 @@
 //! | `write_at` | [`CallChecker::check_write`] | |
 //! | `read` | [`CallChecker::check_read`] | |
 //! | `run`, `time`, `capture` | [`CallChecker::check_calls`] | |
+//! | `run_extended` | [`CallChecker::check_extended`] | |
 //!
 //! `check_calls` returns the [`TableChecker`]. Ask that just before each call runs, since an earlier call of the list
 //! may have overwritten a table, and skip a call that has no [rows](super::Call::rows). A GPU backend drops it, since
@@ -43,6 +44,7 @@
 
 mod allocations;
 mod contents;
+mod extended;
 mod fault;
 mod operands;
 mod shapes;
@@ -53,6 +55,7 @@ use fault::{Checked, ensure};
 
 use super::call::Call;
 use super::error::Result;
+use super::extended::ExtendedCall;
 use super::tensor::{Buffer, HostMatrix, Matrix, MatrixShape};
 use crate::Dtype;
 
@@ -121,6 +124,11 @@ impl CallChecker {
             shapes::check(&self.allocations, call).map_err(|fault| fault.in_call(index, call))?;
         }
         Ok(TableChecker::new(&self.allocations, calls))
+    }
+
+    /// The same for a call that [`Call`] lacks, none of which reads indices.
+    pub fn check_extended(&self, call: &ExtendedCall) -> Result<()> {
+        extended::check(&self.allocations, call).map_err(|fault| fault.in_method("run_extended"))
     }
 
     fn copy(&self, buffer: Buffer, offset: usize, length: usize) -> Checked {

@@ -88,7 +88,7 @@ fn apart_from_inputs(call: &Call, outputs: &[Operand]) -> Checked {
     }
 }
 
-fn apart(outputs: &[Operand], others: &[Operand]) -> Checked {
+pub(super) fn apart(outputs: &[Operand], others: &[Operand]) -> Checked {
     for (output, written) in outputs {
         for (other, buffer) in others {
             ensure!(

@@ -193,7 +193,7 @@ fn all_reduce(memory: &AllocatedSizes, call: &AllReduce) -> Checked {
 }
 
 /// With a width of zero, no buffer would bound the number of rows.
-fn nonzero_width(name: &str, view: View) -> Checked<usize> {
+pub(super) fn nonzero_width(name: &str, view: View) -> Checked<usize> {
     ensure!(view.width > 0, "`{name}` has no columns");
     Ok(view.width)
 }

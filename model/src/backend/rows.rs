@@ -2,13 +2,19 @@
 
 use std::ops::Range;
 
-use twinfer_model::backend::{Backend, Result, View};
+use super::error::Result;
+use super::interface::Backend;
+use super::tensor::View;
 
 /// Copies to and from a backend begin at a multiple of this many bytes.
 const COPY_ALIGNMENT: usize = 4;
 
 /// The first `rows` rows of `view`, one after the other. It waits for the backend's work.
-pub fn read_rows(backend: &mut dyn Backend, view: View, rows: usize) -> Result<Vec<f32>> {
+pub fn read_rows(
+    backend: &mut (impl Backend + ?Sized),
+    view: View,
+    rows: usize,
+) -> Result<Vec<f32>> {
     let span = Span::read(backend, view, rows)?;
     let mut values = Vec::with_capacity(rows * view.width);
     for row in 0..rows {
@@ -21,7 +27,7 @@ pub fn read_rows(backend: &mut dyn Backend, view: View, rows: usize) -> Result<V
 ///
 /// # Panics
 /// Unless `values` are a whole number of rows.
-pub fn write_rows(backend: &mut dyn Backend, view: View, values: &[f32]) -> Result<()> {
+pub fn write_rows(backend: &mut (impl Backend + ?Sized), view: View, values: &[f32]) -> Result<()> {
     assert!(
         values.len().is_multiple_of(view.width),
         "{} values are no whole number of rows of {}",
@@ -48,7 +54,7 @@ struct Span {
 }
 
 impl Span {
-    fn read(backend: &mut dyn Backend, view: View, rows: usize) -> Result<Self> {
+    fn read(backend: &mut (impl Backend + ?Sized), view: View, rows: usize) -> Result<Self> {
         let first = bytes_of(view, 0).start;
         let start = first - first % COPY_ALIGNMENT;
         let mut bytes = Vec::new();
