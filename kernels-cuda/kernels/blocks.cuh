@@ -10,7 +10,16 @@
 const int PANEL_ROWS = 32, BLOCK_COLUMNS = 32, NIBBLE_PLANES = 4, BAND_OFFSET_UNIT = 32;
 
 // The variants of Scaling and of FloatType, in their order.
-enum { UNSCALED, SPAN, SPAN_WITH_MINIMUM, SPAN_WITH_ZERO_POINT, BLOCK, BLOCK_WITH_MINIMUM, HALF_BLOCK, HALF_BLOCK_E4M3 };
+enum {
+    UNSCALED,
+    SPAN,
+    SPAN_WITH_MINIMUM,
+    SPAN_WITH_ZERO_POINT,
+    BLOCK,
+    BLOCK_WITH_MINIMUM,
+    HALF_BLOCK,
+    HALF_BLOCK_E4M3
+};
 enum { FLOAT_F16, FLOAT_BF16, FLOAT_F32 };
 
 // A record of the band table.

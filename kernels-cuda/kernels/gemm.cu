@@ -74,7 +74,8 @@ struct Copier {
 template <int DTYPE>
 struct WeightCopier : Copier<ROWS, DTYPE> {
     DEVICE_METHOD WeightCopier(const Weights& weights, int matrix, int outputs)
-        : Copier<ROWS, DTYPE>([&](int local) { return numbers_of<DTYPE>(weights, matrix, weight_row(local, outputs)); }) {}
+        : Copier<ROWS, DTYPE>(
+              [&](int local) { return numbers_of<DTYPE>(weights, matrix, weight_row(local, outputs)); }) {}
 };
 
 // A thread has one row, and an equal share of each step's columns.

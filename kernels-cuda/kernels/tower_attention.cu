@@ -51,5 +51,6 @@ KERNEL(tower_attention, THREADS)(View<F32> qkv, int rows, View<OUT> out) {
     }
     if (row >= rows) return;
     UNROLL
-    for (int i = 0; i < OWN_DIMS; i++) put(out, row, head + first_dim + i * LANES_PER_QUERY, __fdividef(mixed[i], total));
+    for (int i = 0; i < OWN_DIMS; i++)
+        put(out, row, head + first_dim + i * LANES_PER_QUERY, __fdividef(mixed[i], total));
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use twinfer_kernels_cuda::{Cuda, Module};
+use twinfer_kernels_reference::conformance::tower_suite;
 
 use crate::{stdout_of, suite};
 
@@ -37,6 +38,11 @@ fn every_module() -> BTreeSet<Module> {
     let (mut cuda, log) = Cuda::dry_run(twinfer_model::Dtype::Bf16).unwrap();
     crate::best_logit::run_best_logit(&mut cuda);
     modules.extend(log.modules());
+    for case in tower_suite() {
+        let (mut cuda, log) = Cuda::dry_run(case.mode).unwrap();
+        case.run(&mut cuda).unwrap();
+        modules.extend(log.modules());
+    }
     assert!(modules.len() > 30);
     for entry in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/kernels")).unwrap() {
         let file = entry.unwrap().file_name().into_string().unwrap();
