@@ -7,6 +7,7 @@ mod copying_engines;
 mod drafts;
 mod dry_run;
 mod non_finite;
+mod quantized;
 mod ranks;
 mod requests;
 mod sampling;
@@ -21,8 +22,8 @@ use twinfer_engine::{Engine, EngineError, Submission, Token, WeightSource, Worke
 use twinfer_kernels_cpu::{Cpu, Reference};
 use twinfer_model::backend::{Backend, Call};
 use twinfer_model::{
-    Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, MemoryPlan, ModelSpec, Op, Preset,
-    Reading, Shard,
+    Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, Gguf, MemoryPlan, ModelSpec, Op,
+    Preset, Reading, Shard,
 };
 use twinfer_scheduler::{
     Cluster, Config, CopyRecord, Ending, Nanos, Observer, RequestId, RequestRecord, Scheduler,
@@ -37,6 +38,21 @@ fn committed(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
         .join("tests/checkpoints")
         .join(name)
+}
+
+/// The folder itself, or the last GGUF file in it.
+fn weights_in(folder: &Path) -> PathBuf {
+    let files = folder.read_dir().unwrap().map(|file| file.unwrap().path());
+    let gguf = files.filter(|file| Gguf::is_at(file)).max();
+    gguf.unwrap_or(folder.into())
+}
+
+fn spec(folder: &Path) -> ModelSpec {
+    let spec = match std::fs::read_to_string(folder.join("config.json")) {
+        Ok(config) => ModelSpec::from_config(&config, None),
+        Err(_) => ModelSpec::from_gguf(&Gguf::open(&weights_in(folder)).unwrap(), None),
+    };
+    spec.unwrap()
 }
 
 fn cpu() -> Box<dyn Backend> {
@@ -62,11 +78,7 @@ fn load(
     open: Open,
     tweak: Tweak,
 ) -> std::result::Result<(Worker, Config, Shard), EngineError> {
-    let mut model = ModelSpec::from_config(
-        &std::fs::read_to_string(folder.join("config.json")).unwrap(),
-        None,
-    )
-    .unwrap();
+    let mut model = spec(folder);
     let mut settings = EngineSettings::defaults(Preset::Vllm, &model, Bytes(0));
     settings.dtype = Some(Dtype::F32);
     settings.max_model_len = 256;
@@ -81,7 +93,7 @@ fn load(
     device.total_gib = 1.0;
     let mut plan = MemoryPlan::new(&shard, &settings, &device).unwrap();
     plan.scheduler.cache_rules = settings.preset.cache_rules();
-    let checkpoint = Checkpoint::open(folder, settings.safetensors_load_strategy)?;
+    let checkpoint = Checkpoint::open(&weights_in(folder), settings.safetensors_load_strategy)?;
     let backends = (0..shard.ranks).map(|_| open()).collect();
     let cost = Box::new(|shape: &StepShape| Nanos(shape.tokens().into()));
     let worker = Worker::load(
