@@ -39,7 +39,7 @@ pub use parameters::Parameters;
 #[doc(hidden)]
 pub use quantization::{CutGroup, FP8_BLOCK_SIDE};
 pub use quantization::{ModuleKind, Quantization, WeightFormat, WeightFormats};
-pub use settings::{EngineSettings, EngineVersion, GraphMode, NotAVersion, Preset};
+pub use settings::{EngineSettings, EngineVersion, GraphMode, NotAVersion, OffloadMode, Preset};
 pub use shard::{Precision, Shard};
 pub use spec::{
     Attention, Gdn, Heads, Latent, Layer, Mixer, Mlp, ModelSpec, Moe, RopeScaling, Rotary,

@@ -217,6 +217,8 @@ pub enum Operation {
         head_dim: usize,
         kv_rank: usize,
     },
+    /// An [`Op::Experts`] that the host computes, with the copies of its tokens there and back.
+    OnHost(Op),
 }
 
 impl From<Op> for Operation {
@@ -230,7 +232,7 @@ impl Operation {
     /// The [`Op`] that is most like it. One that stands for MLA reads about as many bytes, but computes less or more.
     pub fn nearest_op(self) -> Op {
         match self {
-            Self::Op(op) => op,
+            Self::Op(op) | Self::OnHost(op) => op,
             Self::MlaDecode {
                 heads,
                 latent,

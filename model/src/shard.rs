@@ -40,8 +40,10 @@ pub struct Shard {
     pub data_ranks: usize,
     /// The sets into which whole experts are dealt; this rank has one.
     pub expert_sets: usize,
-    /// The share of the experts, or of a dense model's MLPs, that stays in host memory.
+    /// The share of the experts, or of a dense model's MLPs, that stays in host memory and is read over PCIe.
     pub offloaded: f64,
+    /// In so many of its first layers, the routed experts stay in host memory and the host computes with them.
+    pub host_expert_layers: usize,
     /// Whether it has the first layers, and so the embedding and the vision tower.
     pub is_first: bool,
     /// Whether it has the last, and so the head and the MTP head.
@@ -82,6 +84,7 @@ impl Shard {
         drafter.is_first = true;
         drafter.is_last = true;
         drafter.offloaded = 0.0;
+        drafter.host_expert_layers = 0;
         drafter.model.sliding_window = None;
         drafter
     }

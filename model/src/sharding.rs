@@ -1,9 +1,10 @@
 //! Splits a model over GPUs as the settings ask, or says why it cannot be split so.
 
+use crate::layers::{self, Scope};
 use crate::quantization::KvScheme;
 use crate::{
-    Attention, Dtype, EngineSettings, Gdn, Heads, ModelError, ModelSpec, Moe, Precision, Shard,
-    WeightBytes,
+    Attention, Bytes, Dtype, EngineSettings, Gdn, Heads, ModelError, ModelSpec, Moe, OffloadMode,
+    Precision, Shard, WeightBytes,
 };
 
 /// The most slices of an expert that an error message suggests.
@@ -33,7 +34,12 @@ impl Shard {
             ..Self::whole(model)
         };
         shard.moe = model.moe.map(|moe| split_moe(moe, &shard));
-        shard.offloaded = offloaded_share(&shard, settings);
+        match settings.cpu_offload_mode {
+            Some(OffloadMode::Compute) => {
+                shard.host_expert_layers = host_expert_layers(&shard, settings)?
+            }
+            Some(OffloadMode::Copy) | None => shard.offloaded = offloaded_share(&shard, settings),
+        }
         Ok(shard)
     }
 
@@ -55,6 +61,7 @@ impl Shard {
             data_ranks: 1,
             expert_sets: 1,
             offloaded: 0.0,
+            host_expert_layers: 0,
             is_first: true,
             is_last: true,
             first_layer: 0,
@@ -126,6 +133,31 @@ fn offloaded_share(shard: &Shard, settings: &EngineSettings) -> f64 {
     let movable = WeightBytes::new(shard, settings).movable();
     let gib_per_stage = movable.gib() / f64::from(settings.pipeline_parallel_size);
     (settings.cpu_offload_gb / gib_per_stage).min(1.0)
+}
+
+/// The fewest first layers whose experts make up `cpu_offload_gb`, so that the GPU is spared at least that much.
+fn host_expert_layers(shard: &Shard, settings: &EngineSettings) -> Result<usize, ModelError> {
+    if settings.cpu_offload_gb == 0.0 {
+        return Ok(0);
+    }
+    if shard.moe.is_none() {
+        return Err(ModelError::Setting(
+            "cpu_offload_gb: the host computes only routed experts, and this model has none; remove it, or simulate \
+             with cpu_offload_mode = \"copy\""
+                .into(),
+        ));
+    }
+    let mut layers = 0;
+    let mut on_host = Bytes(0);
+    for module in layers::trunk(shard, 0) {
+        if let Scope::TrunkLayer(number) = module.scope
+            && on_host.gib() < settings.cpu_offload_gb
+        {
+            on_host = on_host + module.block.expert_bytes();
+            layers = number + 1;
+        }
+    }
+    Ok(layers)
 }
 
 fn check_tensor_parallel(model: &ModelSpec, ranks: usize) -> Result<(), ModelError> {

@@ -48,7 +48,7 @@ impl Shard {
     pub fn token_operations(&self, tokens: u32, emit: &mut impl FnMut(Op, usize)) {
         let mut table = OpTable::of_trunk(self);
         table.remove_experts();
-        table.by_tokens(on_one_rank(tokens), emit);
+        table.by_tokens(on_one_rank(tokens), &mut as_ops(emit));
     }
 
     /// The shared expert and its gate.
@@ -66,7 +66,7 @@ impl Shard {
             busiest: most,
             all: tokens,
         };
-        table.by_tokens(tokens, emit);
+        table.by_tokens(tokens, &mut as_ops(emit));
     }
 
     /// What a pass of the MTP head does before it runs as a [model of its own](Shard::drafter): it joins each token's
@@ -74,7 +74,7 @@ impl Shard {
     #[deprecated(note = "use `draft_operations`")]
     pub fn joining_operations(&self, tokens: u32, emit: &mut impl FnMut(Op, usize)) {
         self.drafter_part(BlockRole::MtpInput)
-            .by_tokens(on_one_rank(tokens), emit);
+            .by_tokens(on_one_rank(tokens), &mut as_ops(emit));
     }
 
     /// The operations over GDN states, which do not depend on contexts.
@@ -112,6 +112,10 @@ impl Shard {
         let part = modules.filter(|module| module.block.role == role);
         OpTable::new(self.clone(), BlockCounts::of(part))
     }
+}
+
+fn as_ops(emit: &mut impl FnMut(Op, usize)) -> impl FnMut(Operation, usize) {
+    |operation, calls| emit(operation.nearest_op(), calls)
 }
 
 fn on_one_rank(tokens: u32) -> TokenCounts {

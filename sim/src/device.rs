@@ -8,6 +8,10 @@ use twinfer_model::WeightFormat;
 /// Every figure of a datasheet is a divisor somewhere, or a time, so each must be positive and finite.
 const VALID_FIGURES: Range<f64> = 1e-6..1e9;
 
+/// An assumed host: two channels of DDR5-5600, and 16 cores that each do 64 multiply-adds in a cycle at 4 GHz.
+const ASSUMED_HOST_GB_PER_S: f64 = 89.6;
+const ASSUMED_HOST_TFLOPS: f64 = 8.192;
+
 /// A GPU's datasheet, and what a kernel with no measurements is assumed to reach.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -41,6 +45,12 @@ pub struct Device {
     /// The rate of the link to host memory, per GPU and direction.
     #[serde(default = "default_pcie_gb_per_s")]
     pub pcie_gb_per_s: f64,
+    /// The share of the host's memory bandwidth that one GPU's offloaded experts get, where the host computes with them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host_gb_per_s: Option<f64>,
+    /// The same of the host's matrix throughput.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub host_tflops: Option<f64>,
     /// One hop over the network.
     pub network_micros: f64,
     /// What a transfer from a prefill to a decode worker takes besides its bytes: routing, handshake and notice.
@@ -101,6 +111,18 @@ impl Device {
         self.pcie_gb_per_s * self.bandwidth_share
     }
 
+    /// Its host's cores and memory, as a device.
+    pub(crate) fn host(&self) -> Self {
+        Self {
+            memory_gb_per_s: self.host_gb_per_s.unwrap_or(ASSUMED_HOST_GB_PER_S),
+            bf16_tflops: self.host_tflops.unwrap_or(ASSUMED_HOST_TFLOPS),
+            fp8_tflops: None,
+            fp4_tflops: None,
+            int8_tflops: None,
+            ..self.clone()
+        }
+    }
+
     /// The peak throughput with weights in `format`.
     pub(crate) fn tflops(&self, format: WeightFormat) -> f64 {
         self.narrow_tflops(format).unwrap_or(self.bf16_tflops)
@@ -141,6 +163,8 @@ impl Device {
             ("network_micros", Some(self.network_micros)),
             ("transfer_micros", Some(self.transfer_micros)),
             ("pcie_gb_per_s", Some(self.pcie_gb_per_s)),
+            ("host_gb_per_s", self.host_gb_per_s),
+            ("host_tflops", self.host_tflops),
             ("kernel_micros", Some(self.kernel_micros)),
             ("bandwidth_share", Some(self.bandwidth_share)),
             ("compute_share", Some(self.compute_share)),

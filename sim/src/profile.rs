@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
-use twinfer_model::{DeviceMemory, EngineVersion};
+use twinfer_model::{DeviceMemory, EngineVersion, Operation};
 
 use crate::device::Device;
 use crate::host::Host;
-use crate::kernel::{KernelModel, Timing};
+use crate::kernel::{KernelModel, OperationTiming, Timing};
 use crate::speedup::Speedup;
 use crate::track_record::TrackRecord;
 use crate::version::Slowdown;
@@ -199,6 +199,24 @@ impl Profile {
         self.sources = BTreeMap::from([("device".into(), source.into())]);
         self.laws.clear();
         self.with_timings(backend, timings, host)
+    }
+
+    /// With kernel models for the experts that a backend's host has computed in these `timings`. The host's peaks
+    /// become the best that those show.
+    #[must_use]
+    pub fn with_host_timings(mut self, backend: &str, timings: &[Timing]) -> Self {
+        if timings.is_empty() {
+            return self;
+        }
+        let host = self.device.host().with_peaks_of("", timings);
+        self.device.host_gb_per_s = Some(host.memory_gb_per_s);
+        self.device.host_tflops = Some(host.bf16_tflops);
+        let on_host =
+            |timing: &Timing| OperationTiming::new(Operation::OnHost(timing.op), timing.micros);
+        let timings = Vec::from_iter(timings.iter().map(on_host));
+        let fitted = KernelModel::fit_operations(backend, &self, &timings);
+        self.laws.extend(fitted);
+        self
     }
 
     /// The overheads of `engine`. A profile that lacks those gives another engine's, or none if it has none.

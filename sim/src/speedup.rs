@@ -68,7 +68,11 @@ impl Speedup {
             | Kernel::MlaPrefill(_) => self.attention,
             Kernel::Conv | Kernel::GdnDecode | Kernel::GdnPrefill => self.gdn,
             Kernel::AllReduce => self.all_reduce,
-            Kernel::Pointwise(_) | Kernel::AllGather | Kernel::AllToAll | Kernel::HostRead => 1.0,
+            Kernel::Pointwise(_)
+            | Kernel::AllGather
+            | Kernel::AllToAll
+            | Kernel::HostRead
+            | Kernel::HostExperts(_) => 1.0,
         }
     }
 }

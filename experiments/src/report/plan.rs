@@ -93,6 +93,8 @@ fn group_json(group: &GroupPlan, lengths: MeanLengths) -> Value {
         "weights_bytes": budget.weights.total(),
         "weights_bytes_by_rank": weights_by_rank(group),
         "offloaded_gib": budget.weights.offloaded.gib(),
+        "offloaded_bytes": budget.weights.offloaded,
+        "host_expert_layers": group.shard.host_expert_layers,
         "context_gib": budget.context.gib(),
         "non_torch_gib": budget.non_torch.gib(),
         "activations_gib": budget.activations.gib(),

@@ -42,6 +42,8 @@ pub(super) struct HardwareSettings {
     link_gb_per_s: Option<f64>,
     network_gb_per_s: Option<f64>,
     pcie_gb_per_s: Option<f64>,
+    host_gb_per_s: Option<f64>,
+    host_tflops: Option<f64>,
     transfer_gb_per_s: Option<f64>,
     transfer_latency_ms: Option<f64>,
 }
@@ -162,6 +164,8 @@ impl HardwareSettings {
         device.link_gb_per_s = self.link_gb_per_s.unwrap_or(device.link_gb_per_s);
         device.network_gb_per_s = self.network_gb_per_s.unwrap_or(device.network_gb_per_s);
         device.pcie_gb_per_s = self.pcie_gb_per_s.unwrap_or(device.pcie_gb_per_s);
+        device.host_gb_per_s = self.host_gb_per_s.or(device.host_gb_per_s);
+        device.host_tflops = self.host_tflops.or(device.host_tflops);
         profile.speedup = self.speedup.unwrap_or_default();
         profile.validate().at("[hardware]")?;
         if let Some(price) = &mut self.price_per_gpu_hour {

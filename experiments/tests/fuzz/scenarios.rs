@@ -59,6 +59,7 @@ engine = { max_num_seqs = 4, block_size = 16 }
 
 const OTHER_KEYS: &str = "slo.ttft_ms slo.tpot_ms slo.e2el_ms model.quantization model.experts_quantization \
     hardware.linked_gpus hardware.link_gb_per_s hardware.network_gb_per_s hardware.pcie_gb_per_s \
+    hardware.host_gb_per_s hardware.host_tflops \
     hardware.transfer_gb_per_s hardware.transfer_latency_ms storage.size_gib storage.gb_per_s storage.latency_ms \
     prefill.replicas decode.replicas prefill.block_size decode.max_model_len workload.input_len.mean \
     workload.turns.max workload.classes.chat.request_rate workload.classes.chat.slo.ttft_ms";
@@ -68,6 +69,7 @@ const CHOICES: &str = "engine.preset=sglang engine.preset=vllm-0.26 engine.polic
     engine.policy=longest-prefix engine.router=prefix-aware engine.router=llumnix engine.router=power-of-two \
     engine.eviction=lfu engine.eviction=pin engine.preemption_mode=swap engine.enable_expert_parallel=true \
     engine.enable_chunked_prefill=false engine.enable_prefix_caching=false engine.async_scheduling=false \
+    engine.cpu_offload_mode=compute model.experts_quantization=q4_k \
     engine.enforce_eager=true model.name=gpt-oss-20b model.name=deepseek-v3 hardware.gpu=gb300";
 /// Each key with the setting that gives it a meaning.
 const PARAMETERS: &[(&str, &str)] = &[

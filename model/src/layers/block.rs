@@ -70,6 +70,20 @@ pub struct Block {
 }
 
 impl Block {
+    pub(super) fn move_experts_to_host(&mut self) {
+        for node in &mut self.nodes {
+            if let Node::Experts(experts) = node {
+                experts.is_on_host = true;
+            }
+        }
+    }
+
+    /// Whether the host has its routed experts, and computes with them.
+    pub fn has_experts_on_host(&self) -> bool {
+        let mut nodes = self.nodes.iter();
+        nodes.any(|node| matches!(node, Node::Experts(experts) if experts.is_on_host))
+    }
+
     /// The bytes of all its weights.
     pub(crate) fn weight_bytes(&self) -> Bytes {
         // Checkpoints store small weights in 16 bits, and serving engines keep them so.

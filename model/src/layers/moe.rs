@@ -36,6 +36,7 @@ pub(super) fn routed_experts(rank: ShardRank, moe: Moe, format: WeightFormat) ->
         gate_up,
         down,
         out: block.output(),
+        is_on_host: false,
     };
     block.push(Node::Experts(experts));
     block.finish()

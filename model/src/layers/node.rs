@@ -191,4 +191,6 @@ pub struct ExpertsNode {
     pub gate_up: MatrixRef,
     pub down: MatrixRef,
     pub out: Activation,
+    /// Whether the host has their weights, and computes with them.
+    pub is_on_host: bool,
 }

@@ -197,7 +197,7 @@ impl OpTable {
             all: shape.tokens() * self.shard.data_ranks as u32,
         };
         let mut ops = Vec::new();
-        self.by_tokens(tokens, &mut |op, calls| ops.push((op.into(), calls)));
+        self.by_tokens(tokens, &mut |op, calls| ops.push((op, calls)));
         self.shared_expert(tokens, &mut |op, calls| ops.push((op.into(), calls)));
         self.by_sequences(shape, &mut |op, calls| ops.push((op, calls)));
         self.by_samples(self.samples(shape), &mut |op, calls| {
@@ -207,9 +207,13 @@ impl OpTable {
     }
 
     /// The operations that depend only on how many tokens there are, but for the shared expert's.
-    pub fn by_tokens(&self, tokens: TokenCounts, emit: &mut impl FnMut(Op, usize)) {
+    pub fn by_tokens(&self, tokens: TokenCounts, emit: &mut impl FnMut(Operation, usize)) {
         for entry in &self.by_tokens {
-            self.emit_rows(entry, tokens, emit);
+            let is_on_host = matches!(entry.op, RowOp::Experts(node) if node.is_on_host);
+            self.emit_rows(entry, tokens, &mut |op, calls| match op {
+                Op::Experts { .. } if is_on_host => emit(Operation::OnHost(op), calls),
+                _ => emit(op.into(), calls),
+            });
         }
     }
 

@@ -13,6 +13,7 @@ struct LayerSpec<'a> {
     mixer: Mixer,
     mlp: Mlp,
     window: Option<u32>,
+    has_experts_on_host: bool,
     exceptions: &'a [Exception],
 }
 
@@ -24,6 +25,7 @@ fn trunk_layers(shard: &Shard) -> impl Iterator<Item = (usize, LayerSpec<'_>)> {
             mixer,
             mlp,
             window: shard.window_of(number),
+            has_experts_on_host: number - shard.first_layer < shard.host_expert_layers,
             exceptions: shard.model.exceptions.of_trunk_layer(number),
         };
         (number, spec)
@@ -62,7 +64,11 @@ fn layer<'a>(mut rank: ShardRank<'a>, spec: LayerSpec<'a>, scope: Scope) -> Vec<
     match (spec.mlp, shard.moe) {
         (Mlp::Moe, Some(moe)) => {
             let name = family.moe.module;
-            add(name, moe::routed_experts(rank, moe, formats.experts));
+            let mut experts = moe::routed_experts(rank, moe, formats.experts);
+            if spec.has_experts_on_host {
+                experts.move_experts_to_host();
+            }
+            add(name, experts);
             if moe.shared_width > 0 {
                 add(name, moe::shared_expert(rank, moe, formats.shared_expert));
             }
@@ -124,6 +130,7 @@ pub fn drafter(shard: &Shard, rank: usize) -> Vec<Module> {
         mixer,
         mlp,
         window: None,
+        has_experts_on_host: false,
         exceptions: shard.model.exceptions.of_mtp_layer(),
     };
     let mut modules = before_layers(rank);

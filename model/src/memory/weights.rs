@@ -56,7 +56,7 @@ impl WeightBytes {
         {
             weights.vision = layers::tower_bytes(tower, shard, rank);
         }
-        weights.offloaded = weights.movable().scale(shard.offloaded);
+        weights.offloaded = weights.offloaded + weights.movable().scale(shard.offloaded);
         weights
     }
 
@@ -64,6 +64,9 @@ impl WeightBytes {
         let experts = block.expert_bytes();
         let others = block.weight_bytes() - experts;
         self.experts = self.experts + experts * count;
+        if block.has_experts_on_host() {
+            self.offloaded = self.offloaded + experts * count;
+        }
         let heading = match block.role {
             BlockRole::Embedding | BlockRole::Norm | BlockRole::Reduce | BlockRole::Head => {
                 &mut self.embeddings

@@ -155,6 +155,7 @@ impl EngineSettings {
             expert_parallel_size: None,
             router: "least-loaded".into(),
             cpu_offload_gb: 0.0,
+            cpu_offload_mode: None,
             dtype: None,
             kv_cache_dtype: None,
             mamba_ssm_cache_dtype: None,

@@ -28,6 +28,18 @@ pub enum Preset {
     Sglang,
 }
 
+/// What happens to the weights that `cpu_offload_gb` keeps in host memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum OffloadMode {
+    /// Each step reads those that it needs over PCIe, as in vLLM.
+    Copy,
+    /// They are the routed experts of the first layers, and the host's cores multiply by them, as under llama.cpp's
+    /// `--n-cpu-moe`. Only activations cross PCIe.
+    Compute,
+}
+
 impl Preset {
     /// The one that stands for a release of vLLM.
     #[doc(hidden)]
@@ -113,8 +125,11 @@ pub struct EngineSettings {
     pub expert_parallel_size: Option<u32>,
     /// The name of the router, which picks among replicas and data-parallel ranks.
     pub router: String,
-    /// GiB of each GPU's experts, or of a dense model's MLPs, that stay in host memory and are read over PCIe.
+    /// GiB of each GPU's experts, or of a dense model's MLPs, that stay in host memory.
     pub cpu_offload_gb: f64,
+    /// What computes with those. By default a simulation copies them to the GPU, and the real engine has the host compute.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu_offload_mode: Option<OffloadMode>,
     /// The format of activations; `auto` is bfloat16.
     #[serde(default, deserialize_with = "dtype_or_auto")]
     pub dtype: Option<Dtype>,

@@ -43,7 +43,7 @@ impl From<Kernel> for TimeCategory {
     fn from(kernel: Kernel) -> Self {
         match kernel {
             Kernel::Gemm(_) | Kernel::MlaAbsorb => Self::Gemm,
-            Kernel::Experts(_) => Self::Experts,
+            Kernel::Experts(_) | Kernel::HostExperts(_) => Self::Experts,
             Kernel::AttentionDecode(_)
             | Kernel::AttentionPrefill(_)
             | Kernel::MlaDecode(_)

@@ -26,6 +26,7 @@ pub enum Kernel {
     MlaDecode(Dtype),
     MlaPrefill(Dtype),
     MlaAbsorb,
+    HostExperts(WeightFormat),
 }
 
 impl Kernel {
@@ -35,7 +36,7 @@ impl Kernel {
 
     pub(crate) fn weight_format(self) -> Option<WeightFormat> {
         match self {
-            Self::Gemm(format) | Self::Experts(format) => Some(format),
+            Self::Gemm(format) | Self::Experts(format) | Self::HostExperts(format) => Some(format),
             _ => None,
         }
     }
@@ -54,6 +55,7 @@ impl fmt::Display for Kernel {
         match self {
             Self::Gemm(format) => write!(f, "GEMM, {format}"),
             Self::Experts(format) => write!(f, "routed experts, {format}"),
+            Self::HostExperts(format) => write!(f, "routed experts on the host, {format}"),
             Self::AttentionDecode(cache) => write!(f, "attention decode, {cache}"),
             Self::AttentionPrefill(cache) => write!(f, "attention prefill, {cache}"),
             Self::Conv => f.write_str("GDN convolution"),

@@ -101,6 +101,7 @@ impl Work {
                 head_dim as f64,
                 kv_rank as f64,
             ),
+            Operation::OnHost(ref experts) => host_experts(device, experts),
             other => Self::of(&other.nearest_op(), device),
         }
     }
@@ -439,5 +440,25 @@ fn host_read(device: &Device, bytes: Bytes) -> Work {
     Work {
         streaming: transfer_micros(bytes.0 as f64, device.pcie_gb_per_s),
         ..Work::new(Kernel::HostRead, [1.0; 2])
+    }
+}
+
+/// The same work as on a GPU, at the host's rates. Each token's row goes there, and comes back.
+fn host_experts(device: &Device, experts: &Op) -> Work {
+    let on_host = Work::of(experts, &device.host());
+    let Op::Experts {
+        tokens,
+        hidden,
+        weights,
+        ..
+    } = *experts
+    else {
+        return on_host;
+    };
+    let copied_bytes = 2.0 * ACTIVATION_BYTES * f64::from(tokens) * hidden as f64;
+    Work {
+        kernel: Kernel::HostExperts(weights),
+        activations: on_host.activations + transfer_micros(copied_bytes, device.pcie_gb_per_s),
+        ..on_host
     }
 }
