@@ -4,11 +4,12 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use twinfer_model::Op;
 use twinfer_model::backend::{Call, Segment, StepParts};
+use twinfer_model::{Op, Operation};
 use twinfer_scheduler::{BlockKind, StateLayout};
 
 use crate::error::Result;
+use crate::host_experts::is_on_host;
 use crate::runner::{ModelInput, Runner};
 
 /// A series of growing steps ends with the first whose timed calls take longer than this.
@@ -44,6 +45,8 @@ const ATTENTION_BATCHES: [(u32, u32); 10] = [
 pub struct Calibration {
     /// The median microseconds of one call of each operation.
     pub timings: Vec<(Op, f64)>,
+    /// The same for the experts that the host computes, with their copies.
+    pub host_timings: Vec<(Op, f64)>,
     /// Writing a small step's inputs and reading its tokens.
     pub gap_micros: f64,
     /// Launching one call, on a backend that does not wait for it.
@@ -55,7 +58,7 @@ pub struct Calibration {
 }
 
 /// The microseconds of one call of each operation, for each time that it was measured.
-type OpSamples = BTreeMap<Op, Vec<f64>>;
+type OpSamples = BTreeMap<Operation, Vec<f64>>;
 
 /// A step whose sequences are all alike.
 #[derive(Clone, Copy)]
@@ -153,15 +156,16 @@ impl Runner {
                 break;
             }
         }
-        let timings = samples
-            .into_iter()
-            .map(|(op, samples)| (op, median(samples).max(MIN_CALL_MICROS)))
-            .collect();
-        Ok(Calibration {
-            timings,
-            copy_gb_per_s: self.time_block_copies()?,
-            ..self.time_overheads()?
-        })
+        let mut calibration = self.time_overheads()?;
+        calibration.copy_gb_per_s = self.time_block_copies()?;
+        for (operation, samples) in samples {
+            let micros = median(samples).max(MIN_CALL_MICROS);
+            match operation {
+                Operation::OnHost(op) => calibration.host_timings.push((op, micros)),
+                _ => calibration.timings.push((operation.nearest_op(), micros)),
+            }
+        }
+        Ok(calibration)
     }
 
     /// In GB/s, which is bytes per nanosecond. All blocks are on the host at once, as in a host tier.
@@ -256,8 +260,8 @@ impl Runner {
     }
 
     /// The calls of each operation, in the order in which the operations first appear.
-    fn group_by_op(&self, calls: &[Call]) -> Vec<(Op, Vec<Call>)> {
-        let mut groups = Vec::<(Op, Vec<Call>)>::new();
+    fn group_by_op(&self, calls: &[Call]) -> Vec<(Operation, Vec<Call>)> {
+        let mut groups = Vec::<(Operation, Vec<Call>)>::new();
         for &call in calls {
             let own = self.op_of(&call);
             match groups.iter_mut().find(|(op, _)| *op == own) {
@@ -269,7 +273,7 @@ impl Runner {
     }
 
     /// [`Call::op`], which cannot tell quantised weights from bfloat16, with the weights' true format.
-    fn op_of(&self, call: &Call) -> Op {
+    fn op_of(&self, call: &Call) -> Operation {
         let mut op = call.op();
         match (call, &mut op) {
             (Call::Gemm(gemm), Op::Gemm { weights, .. }) => {
@@ -280,7 +284,11 @@ impl Runner {
             }
             _ => {}
         }
-        op
+        if is_on_host(call) {
+            Operation::OnHost(op)
+        } else {
+            op.into()
+        }
     }
 
     /// The host's times around the smallest step. The result has no timings of operations.
@@ -311,6 +319,7 @@ impl Runner {
         Ok(Calibration {
             copy_gb_per_s: None,
             timings: Vec::new(),
+            host_timings: Vec::new(),
             gap_micros: median(gaps),
             launch_micros: if is_gpu { median(launches) } else { 0.0 },
             failed_trials: self.backend.info().failed_trials,

@@ -2,11 +2,9 @@
 
 use std::sync::{Arc, Condvar, Mutex};
 
-use twinfer_model::Bytes;
-use twinfer_model::backend::{
-    AbortHandle, AllReduce, Backend, BackendError, BackendInfo, Buffer, Call, Collective,
-    ExtendedCall, Graph, HostMatrix, Matrix, QuantizedMatrix, Result,
-};
+use twinfer_model::backend::{AbortHandle, Backend, BackendError, Call, Collective, Result};
+
+use crate::piecewise::{HostWork, Piecewise};
 
 /// Makes `backends` the ranks of a group, unless they are already. Each must then be driven by a thread of its own.
 pub fn connect(backends: Vec<Box<dyn Backend>>) -> Vec<Box<dyn Backend>> {
@@ -17,15 +15,12 @@ pub fn connect(backends: Vec<Box<dyn Backend>>) -> Vec<Box<dyn Backend>> {
         if has_own_group || num_ranks == 1 {
             return inner;
         }
-        Box::new(HostReducingBackend {
-            inner,
-            group: ThreadGroup {
-                rendezvous: Arc::clone(&rendezvous),
-                rank,
-                num_ranks,
-            },
-            graphs: Vec::new(),
-        })
+        let group = ThreadGroup {
+            rendezvous: Arc::clone(&rendezvous),
+            rank,
+            num_ranks,
+        };
+        Box::new(Piecewise::new(inner, group))
     };
     backends.into_iter().enumerate().map(join).collect()
 }
@@ -102,120 +97,23 @@ impl Collective<[f32]> for ThreadGroup {
     }
 }
 
-/// A backend whose all-reduces go through the host. The device cannot capture those, so each graph is piecewise.
-struct HostReducingBackend {
-    inner: Box<dyn Backend>,
-    group: ThreadGroup,
-    graphs: Vec<Vec<GraphPiece>>,
-}
+impl HostWork for ThreadGroup {
+    fn takes(&self, call: &Call) -> bool {
+        matches!(call, Call::AllReduce(_))
+    }
 
-/// The inner backend's graph of the calls before an all-reduce, if there are any, and that all-reduce.
-#[derive(Clone, Copy)]
-struct GraphPiece {
-    graph: Option<Graph>,
-    all_reduce: Option<AllReduce>,
-}
-
-/// Each run of calls that the device does by itself, with the all-reduce that ends it. The last may have none.
-fn split_at_all_reduces(calls: &[Call]) -> impl Iterator<Item = (&[Call], Option<AllReduce>)> {
-    calls
-        .split_inclusive(|call| matches!(call, Call::AllReduce(_)))
-        .map(|piece| match piece {
-            [before @ .., Call::AllReduce(all_reduce)] => (before, Some(*all_reduce)),
-            _ => (piece, None),
-        })
-}
-
-impl HostReducingBackend {
-    fn all_reduce(&mut self, call: AllReduce) -> Result<()> {
+    fn run(&mut self, call: &Call, device: &mut dyn Backend) -> Result<()> {
+        let Call::AllReduce(call) = call else {
+            unreachable!("it takes only all-reduces");
+        };
         let mut bytes = vec![0; call.bytes()];
-        self.inner.read(call.x.buffer, 0, &mut bytes)?;
+        device.read(call.x.buffer, 0, &mut bytes)?;
         let mut numbers = call.x.dtype.decode(&bytes);
-        self.group.all_reduce(&mut numbers)?;
-        self.inner
-            .write(call.out.buffer, &call.out.dtype.encode(&numbers))
-    }
-}
-
-impl Backend for HostReducingBackend {
-    fn info(&self) -> BackendInfo {
-        self.inner.info()
+        self.all_reduce(&mut numbers)?;
+        device.write(call.out.buffer, &call.out.dtype.encode(&numbers))
     }
 
-    fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
-        self.inner.alloc(bytes)
-    }
-
-    fn alloc_temporary(&mut self, bytes: usize) -> Result<Buffer> {
-        self.inner.alloc_temporary(bytes)
-    }
-
-    fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix> {
-        self.inner.load(matrix)
-    }
-
-    fn load_quantized(&mut self, matrix: &Arc<QuantizedMatrix>) -> Result<Matrix> {
-        self.inner.load_quantized(matrix)
-    }
-
-    fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.inner.write_at(buffer, offset, bytes)
-    }
-
-    fn read(&mut self, buffer: Buffer, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        self.inner.read(buffer, offset, bytes)
-    }
-
-    fn run(&mut self, calls: &[Call]) -> Result<()> {
-        for (calls, all_reduce) in split_at_all_reduces(calls) {
-            self.inner.run(calls)?;
-            if let Some(all_reduce) = all_reduce {
-                self.all_reduce(all_reduce)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn run_extended(&mut self, call: &ExtendedCall) -> Result<()> {
-        self.inner.run_extended(call)
-    }
-
-    fn warm_up(&mut self, steps: &[Vec<Call>]) -> Result<()> {
-        let pieces = steps.iter().flat_map(|calls| split_at_all_reduces(calls));
-        let pieces: Vec<_> = pieces.map(|(calls, _)| calls.to_vec()).collect();
-        self.inner.warm_up(&pieces)
-    }
-
-    fn capture(&mut self, calls: &[Call]) -> Result<Graph> {
-        let mut pieces = Vec::new();
-        for (calls, all_reduce) in split_at_all_reduces(calls) {
-            let graph = match calls {
-                [] => None,
-                calls => Some(self.inner.capture(calls)?),
-            };
-            pieces.push(GraphPiece { graph, all_reduce });
-        }
-        self.graphs.push(pieces);
-        Ok(Graph(self.graphs.len() - 1))
-    }
-
-    fn replay(&mut self, graph: Graph) -> Result<()> {
-        for piece in self.graphs[graph.0].clone() {
-            if let Some(graph) = piece.graph {
-                self.inner.replay(graph)?;
-            }
-            if let Some(all_reduce) = piece.all_reduce {
-                self.all_reduce(all_reduce)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn free_memory(&mut self) -> Option<Bytes> {
-        self.inner.free_memory()
-    }
-
-    fn breaker(&self) -> Option<AbortHandle> {
-        Some(self.group.breaker())
+    fn abort_handle(&self) -> Option<AbortHandle> {
+        Some(self.breaker())
     }
 }

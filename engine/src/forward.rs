@@ -259,7 +259,7 @@ impl<'a> CallList<'a> {
                 rows,
                 ranks: shard.ranks,
             }),
-            // The engine keeps all weights on the device.
+            // The engine never copies weights from the host.
             Node::HostRead { .. } => return,
             Node::Add { .. } | Node::LatentRotary { .. } | Node::LatentAttention { .. } => {
                 unreachable!("`check_supported` refuses the families that have these")

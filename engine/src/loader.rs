@@ -16,6 +16,7 @@ use twinfer_model::{
 };
 
 use crate::error::{EngineError, Result};
+use crate::host_experts::named_as_hosts;
 use crate::non_finite::has_non_finite;
 
 /// Rows and columns that share a scale in an FP8 checkpoint.
@@ -46,14 +47,23 @@ fn rows_per_matrix(piece: &TensorRows) -> usize {
     piece.shape[piece.shape.len().saturating_sub(2)]
 }
 
+/// Which of a rank's backends gets a matrix.
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    Device,
+    Host,
+}
+
 /// Brings weights from their source to a backend.
 pub(crate) struct Loader<'a> {
     pub(crate) source: WeightSource<'a>,
     pub(crate) shard: &'a Shard,
     pub(crate) backend: &'a mut dyn Backend,
+    /// The backend for the experts that stay in host memory.
+    pub(crate) host: Option<&'a mut dyn Backend>,
     /// Told the size of each matrix once it is loaded.
     pub(crate) progress: &'a dyn Fn(Bytes),
-    /// The weights so far, as the memory plan counts them.
+    /// The weights on the device so far, as the memory plan counts them.
     pub(crate) loaded: Bytes,
     /// The format that the simulator prices each matrix in, by its id.
     pub(crate) formats: HashMap<usize, WeightFormat>,
@@ -138,6 +148,7 @@ impl Loader<'_> {
         columns: Range<usize>,
         stack: usize,
         storage: impl Into<Storage>,
+        side: Side,
     ) -> Result<Matrix> {
         let parts = MatrixParts {
             pieces,
@@ -147,27 +158,46 @@ impl Loader<'_> {
             formats: self.shard.model.formats,
         };
         let shape = shape_of(&parts);
-        let (matrix, storage) = match self.source {
-            WeightSource::Checkpoint(checkpoint) => self.stored(checkpoint, &parts)?,
+        let (mut matrix, storage) = match self.source {
+            WeightSource::Checkpoint(checkpoint) => self.stored(checkpoint, &parts, side)?,
             _ if NoiseFormat::Quantized(parts.storage.format)
                 .layout()
                 .is_some() =>
             {
                 (
-                    self.made_up_blocks(shape, parts.storage.format)?,
+                    self.made_up_blocks(shape, parts.storage.format, side)?,
                     parts.storage,
                 )
             }
-            _ => with_own_storage(self.made_up(shape, parts.storage.format)?),
+            _ => with_own_storage(self.made_up(shape, parts.storage.format, side)?),
         };
         let size = storage.size(stack * shape.rows * shape.columns);
+        match side {
+            Side::Device => self.loaded = self.loaded + size,
+            Side::Host => matrix = named_as_hosts(matrix),
+        }
         self.formats.insert(matrix.id, storage.format);
-        self.loaded = self.loaded + size;
         (self.progress)(size);
         Ok(matrix)
     }
 
-    fn made_up_blocks(&mut self, shape: MatrixShape, format: WeightFormat) -> Result<Matrix> {
+    fn backend_on(&mut self, side: Side) -> Result<&mut dyn Backend> {
+        match (side, &mut self.host) {
+            (Side::Device, _) => Ok(&mut *self.backend),
+            (Side::Host, Some(host)) => Ok(&mut **host),
+            (Side::Host, None) => Err(EngineError::Unsupported(
+                "experts on the host without a backend for them; see `Worker::load_with_hosts`"
+                    .into(),
+            )),
+        }
+    }
+
+    fn made_up_blocks(
+        &mut self,
+        shape: MatrixShape,
+        format: WeightFormat,
+        side: Side,
+    ) -> Result<Matrix> {
         self.seed += 1;
         let seed = matches!(self.source, WeightSource::Random).then_some(self.seed);
         let band = NoiseBand {
@@ -180,10 +210,15 @@ impl Loader<'_> {
             size: format.size(shape.stack * shape.rows, shape.columns),
             cause: error.to_string(),
         })?;
-        Ok(self.backend.load_quantized(&Arc::new(matrix))?)
+        Ok(self.backend_on(side)?.load_quantized(&Arc::new(matrix))?)
     }
 
-    fn made_up(&mut self, mut shape: MatrixShape, format: WeightFormat) -> Result<Matrix> {
+    fn made_up(
+        &mut self,
+        mut shape: MatrixShape,
+        format: WeightFormat,
+        side: Side,
+    ) -> Result<Matrix> {
         // Uniform weights within this bound have a variance of 1 / columns, which keeps activations at their size.
         let bound = (3.0 / shape.columns as f32).sqrt();
         let stored_bound = match format {
@@ -209,7 +244,7 @@ impl Loader<'_> {
             data: &data,
             scales: &vec![bound / stored_bound; shape.scales().iter().product()],
         };
-        Ok(self.backend.load(&matrix)?)
+        Ok(self.backend_on(side)?.load(&matrix)?)
     }
 
     /// The matrix, and how the memory plan counts it.
@@ -217,6 +252,7 @@ impl Loader<'_> {
         &mut self,
         checkpoint: &Checkpoint,
         parts: &MatrixParts,
+        side: Side,
     ) -> Result<(Matrix, Storage)> {
         let is_quantized = |piece: &TensorRows| checkpoint.is_quantized(&piece.name);
         if !parts.pieces.iter().any(is_quantized) {
@@ -226,7 +262,7 @@ impl Loader<'_> {
                 let narrow = tensors
                     .into_iter()
                     .map(|(name, tensor)| (name, narrowed(tensor)));
-                let matrix = self.plain(checkpoint, parts, &narrow.collect())?;
+                let matrix = self.plain(checkpoint, parts, &narrow.collect(), side)?;
                 return Ok(with_own_storage(matrix));
             }
         }
@@ -234,7 +270,9 @@ impl Loader<'_> {
         if let Some(tensor) = &joined.damaged {
             self.warn_of_damage(tensor);
         }
-        let matrix = self.backend.load_quantized(&Arc::new(joined.matrix))?;
+        let matrix = self
+            .backend_on(side)?
+            .load_quantized(&Arc::new(joined.matrix))?;
         Ok((matrix, parts.storage))
     }
 
@@ -244,6 +282,7 @@ impl Loader<'_> {
         checkpoint: &Checkpoint,
         parts: &MatrixParts,
         tensors: &Tensors,
+        side: Side,
     ) -> Result<Matrix> {
         let MatrixParts {
             pieces,
@@ -273,7 +312,7 @@ impl Loader<'_> {
             let damaged = pieces.iter().find(is_damaged).unwrap_or(&pieces[0]);
             self.warn_of_damage(&damaged.name);
         }
-        Ok(self.backend.load(&matrix)?)
+        Ok(self.backend_on(side)?.load(&matrix)?)
     }
 
     fn warn_of_damage(&mut self, tensor: &str) {

@@ -9,8 +9,10 @@ use twinfer_scheduler::Config;
 use crate::activations::Activations;
 use crate::error::{EngineError, Result};
 use crate::forward::{Hidden, Pass};
+use crate::host_experts::HostExperts;
 use crate::loader::{Loader, WeightSource};
 use crate::logit_exchange::{BestToken, LogitExchange};
+use crate::piecewise::Piecewise;
 use crate::pool::Pool;
 use crate::request::Picture;
 use crate::rope::Rope;
@@ -150,11 +152,23 @@ impl Runner {
         plan: &MemoryPlan,
         source: WeightSource,
     ) -> Result<Self> {
-        Self::load(backend, 0, shard, plan, source, &|_| ())
+        Self::load(backend, None, 0, shard, plan, source, &|_| ())
+    }
+
+    /// The same with a second backend, for [the experts that stay on the host](Shard::host_expert_layers).
+    pub fn with_host(
+        backend: Box<dyn Backend>,
+        host: Option<Box<dyn Backend>>,
+        shard: &Shard,
+        plan: &MemoryPlan,
+        source: WeightSource,
+    ) -> Result<Self> {
+        Self::load(backend, host, 0, shard, plan, source, &|_| ())
     }
 
     pub(crate) fn load(
         mut backend: Box<dyn Backend>,
+        mut host: Option<Box<dyn Backend>>,
         rank: usize,
         shard: &Shard,
         plan: &MemoryPlan,
@@ -168,6 +182,7 @@ impl Runner {
             shard,
             formats: HashMap::new(),
             backend: &mut *backend,
+            host: host.as_mut().map(|host| &mut **host as _),
             progress,
             loaded: Bytes(0),
             seed: 0,
@@ -207,6 +222,10 @@ impl Runner {
         });
         let exchange = exchange.transpose()?;
         touch_host_pages(&mut *backend, &pool)?;
+        if let Some(host) = host {
+            let experts = HostExperts::new(host, shard, limits.rows)?;
+            backend = Box::new(Piecewise::new(backend, experts));
+        }
         Ok(Self {
             is_on_host: backend.info().gpu_memory.is_none(),
             backend,

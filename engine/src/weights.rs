@@ -10,7 +10,7 @@ use twinfer_model::layers::{
 use twinfer_model::{ModelSpec, Shard, TensorRows};
 
 use crate::error::{EngineError, Result};
-use crate::loader::Loader;
+use crate::loader::{Loader, Side};
 
 /// A block whose weights are on the backend.
 pub(crate) struct LoadedBlock {
@@ -187,11 +187,14 @@ impl BlockLoader<'_, '_> {
 
     fn matrices(&mut self, path: &str, block: &Block) -> Result<Vec<Matrix>> {
         self.refuse_other_biases(path, block)?;
-        let load = |matrix| self.matrix(path, matrix);
+        let load = |matrix: &MatrixWeight| match matrix.experts {
+            Some(_) if block.has_experts_on_host() => self.matrix(path, matrix, Side::Host),
+            _ => self.matrix(path, matrix, Side::Device),
+        };
         block.matrices.iter().map(load).collect()
     }
 
-    fn matrix(&mut self, path: &str, weight: &MatrixWeight) -> Result<Matrix> {
+    fn matrix(&mut self, path: &str, weight: &MatrixWeight, side: Side) -> Result<Matrix> {
         let pieces = match &weight.experts {
             None => tensor_rows(path, &weight.slices),
             Some(experts) if self.has_fused(path, experts) => fused_expert_rows(path, experts),
@@ -199,7 +202,7 @@ impl BlockLoader<'_, '_> {
         };
         let columns = weight.columns.clone();
         self.loader
-            .matrix(&pieces, columns, weight.count(), weight.storage)
+            .matrix(&pieces, columns, weight.count(), weight.storage, side)
     }
 
     fn has_fused(&self, path: &str, experts: &ExpertStack) -> bool {

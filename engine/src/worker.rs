@@ -33,11 +33,25 @@ impl Worker {
         cost: Box<dyn StepCost + Send>,
         progress: &(dyn Fn(Bytes) + Sync),
     ) -> Result<Self> {
+        Self::load_with_hosts(backends, Vec::new(), shard, plan, source, cost, progress)
+    }
+
+    /// The same with a second backend for each rank, in `hosts`. Those get
+    /// [the experts that stay on the host](Shard::host_expert_layers).
+    pub fn load_with_hosts(
+        backends: Vec<Box<dyn Backend>>,
+        hosts: Vec<Box<dyn Backend>>,
+        shard: &Shard,
+        plan: &MemoryPlan,
+        source: WeightSource,
+        cost: Box<dyn StepCost + Send>,
+        progress: &(dyn Fn(Bytes) + Sync),
+    ) -> Result<Self> {
         assert_eq!(backends.len(), shard.ranks, "each rank has a backend");
-        let load_rank = |rank, backend: Box<dyn Backend>| {
+        let load_rank = |rank, backend: Box<dyn Backend>, host| {
             abort_peers_on_failure(backend.breaker(), || {
                 let started = Instant::now();
-                let mut runner = Runner::load(backend, rank, shard, plan, source, progress)?;
+                let mut runner = Runner::load(backend, host, rank, shard, plan, source, progress)?;
                 tracing::info!(rank, size = %runner.loaded, took = ?started.elapsed(), "weights loaded");
                 let started = Instant::now();
                 runner.warm_up(plan)?;
@@ -47,8 +61,10 @@ impl Worker {
         };
         let mut loaded: Vec<Result<Runner>> = thread::scope(|scope| {
             let mut threads = Vec::new();
+            let mut hosts = hosts.into_iter();
             for (rank, backend) in connect(backends).into_iter().enumerate() {
-                threads.push(scope.spawn(move || load_rank(rank, backend)));
+                let host = hosts.next();
+                threads.push(scope.spawn(move || load_rank(rank, backend, host)));
             }
             let results = threads.into_iter().map(|thread| thread.join());
             results
@@ -63,7 +79,7 @@ impl Worker {
         })
     }
 
-    /// The weights that each rank has loaded, counted as [`twinfer_model::WeightBytes`] counts them.
+    /// The weights that each rank has loaded on its device, counted as [`twinfer_model::WeightBytes`] counts them.
     pub fn loaded_bytes(&self) -> Vec<Bytes> {
         self.ranks.iter().map(|runner| runner.loaded).collect()
     }

@@ -7,7 +7,7 @@ use twinfer_model::{Shard, TensorRows, Vision, WeightFormat};
 
 use super::linear::TowerLinear;
 use crate::error::Result;
-use crate::loader::Loader;
+use crate::loader::{Loader, Side};
 
 /// What the names of the tower's tensors begin with.
 const ROOT: &str = "model.visual";
@@ -96,7 +96,7 @@ impl TowerLoader<'_, '_> {
             first_output: own.rows.start,
             matrix: self
                 .loader
-                .matrix(&[own], 0..inputs, 1, WeightFormat::Bf16)?,
+                .matrix(&[own], 0..inputs, 1, WeightFormat::Bf16, Side::Device)?,
             bias: self.upload(&bias)?,
         })
     }

@@ -14,7 +14,7 @@ use crate::twins::{self, GenerateRequest, Prompt};
 #[derive(Args)]
 #[command(group = ArgGroup::new("input").required(true).args(["prompt", "token_ids"]))]
 pub(super) struct GenerateArgs {
-    /// A checkpoint folder or a Hugging Face id. A preset or a config.json gets random weights
+    /// A checkpoint folder, a GGUF file or a Hugging Face id. A preset or a config.json gets random weights
     #[arg(long)]
     model: String,
     /// The id's branch, tag or commit [default: main]

@@ -18,7 +18,7 @@ use crate::twins::{self, ServeOptions};
 pub(super) struct ServeArgs {
     /// A TOML file, or the name of a built-in scenario [default: qwen35-h100 if simulated, or else smollm2-cpu]
     scenario: Option<String>,
-    /// A checkpoint folder or a Hugging Face id. A preset or a config.json gets random weights
+    /// A checkpoint folder, a GGUF file or a Hugging Face id. A preset or a config.json gets random weights
     #[arg(long)]
     model: Option<String>,
     /// Answer with placeholder text, at the times that the simulator predicts

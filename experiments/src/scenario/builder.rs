@@ -41,7 +41,7 @@ pub struct ScenarioBuilder {
 }
 
 impl ScenarioBuilder {
-    /// Every default, for a model: a preset, a `config.json`, a checkpoint folder or a Hugging Face id.
+    /// Every default, for a model: a preset, a `config.json`, a checkpoint folder, a GGUF file or a Hugging Face id.
     pub fn new(model: &str) -> Self {
         Self::from_document(Document::default()).model(model)
     }

@@ -144,14 +144,25 @@ impl ModelSettings {
         name
     }
 
-    fn with_module_formats(&self, mut spec: ModelSpec) -> ModelSpec {
-        for (kind, asked) in [
+    /// Whether it gives any weights a format, in place of the checkpoint's own.
+    #[cfg(feature = "engine")]
+    pub(crate) fn assumes_formats(&self) -> bool {
+        let mut of_modules = self.module_formats().into_iter();
+        self.quantization.is_some() || of_modules.any(|(_, asked)| asked.is_some())
+    }
+
+    fn module_formats(&self) -> [(ModuleKind, Option<WeightFormat>); 5] {
+        [
             (ModuleKind::Attention, self.attention_quantization),
             (ModuleKind::Gdn, self.gdn_quantization),
             (ModuleKind::Mlp, self.mlp_quantization),
             (ModuleKind::Experts, self.experts_quantization),
             (ModuleKind::SharedExpert, self.shared_expert_quantization),
-        ] {
+        ]
+    }
+
+    fn with_module_formats(&self, mut spec: ModelSpec) -> ModelSpec {
+        for (kind, asked) in self.module_formats() {
             if let Some(format) = asked {
                 spec.set_format(kind, format);
             }

@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use twinfer_engine::{Engine, WeightSource, Worker, check_supported};
-use twinfer_model::backend::BackendInfo;
+use twinfer_kernels_cpu::Cpu;
+use twinfer_model::backend::{Backend, BackendInfo};
 use twinfer_model::{
     Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, GraphMode, MemoryPlan, Mixer,
-    ModelError, Reading, Vision,
+    ModelError, OffloadMode, Reading, Shard, Vision,
 };
 use twinfer_server::Tokenizer;
 
@@ -84,6 +85,7 @@ impl EngineSetup {
             given: given.document.clone(),
         };
         setup.fit_graph_mode();
+        setup.fit_offload_mode();
         setup.fit_device_memory(ranks_per_device);
         Ok(setup)
     }
@@ -98,6 +100,13 @@ impl EngineSetup {
                 }
                 _ => GraphMode::None,
             };
+        }
+    }
+
+    /// The engine computes with offloaded experts where they are.
+    fn fit_offload_mode(&mut self) {
+        for engine in self.engines().filter(|engine| engine.cpu_offload_gb > 0.0) {
+            engine.cpu_offload_mode = Some(OffloadMode::Compute);
         }
     }
 
@@ -154,21 +163,29 @@ impl EngineSetup {
         Ok(deployment)
     }
 
-    /// A host tier takes its memory as it fills, so without this a run could fail long after its start.
+    /// A host tier takes its memory as it fills, and offloaded experts as they load, so without this a run could fail
+    /// long after its start.
     fn check_host_memory(&self, deployment: &Deployment) -> Result<()> {
+        let mut available = host_memory();
+        let mut offloaded = Bytes(0);
+        for group in deployment.workers() {
+            let budget = &group.memory.budget;
+            offloaded = offloaded + budget.weights.offloaded * group.shard.ranks;
+            if self.info.gpu_memory.is_none() {
+                available = available - budget.claimed() * group.shard.ranks;
+            }
+        }
+        if offloaded > available {
+            let message = format!(
+                "the offloaded experts of all ranks take {offloaded}, and the host has {available} for them; lower engine.cpu_offload_gb"
+            );
+            return Err(Error::setting("engine.cpu_offload_gb", message));
+        }
+        available = available - offloaded;
         let tiers = deployment
             .workers()
             .map(|group| peak_host_tier_bytes(&group.memory));
         let needed: Bytes = tiers.sum();
-        if needed == Bytes(0) {
-            return Ok(());
-        }
-        let mut available = host_memory();
-        if self.info.gpu_memory.is_none() {
-            for group in deployment.workers() {
-                available = available - group.memory.budget.claimed() * group.shard.ranks;
-            }
-        }
         if needed > available {
             let message = format!(
                 "the host tiers of all workers may come to {needed}, and the host has {available} for them; lower engine.kv_offloading_size"
@@ -283,9 +300,10 @@ impl EngineSetup {
     }
 
     fn load_workers(&self, deployment: &Deployment, weights: WeightSource) -> Result<Vec<Worker>> {
-        let sizes = deployment
-            .workers()
-            .map(|group| group.memory.budget.weights.total() * group.shard.ranks);
+        let sizes = deployment.workers().map(|group| {
+            let weights = group.memory.budget.weights;
+            (weights.total() + weights.offloaded) * group.shard.ranks
+        });
         let bar = progress::bar(sizes.sum::<Bytes>().0, "bytes of weights");
         let supervisor = Supervisor::current().unwrap_or_default();
         let on_loaded = |size: Bytes| {
@@ -296,16 +314,17 @@ impl EngineSetup {
         let mut workers = Vec::new();
         let mut first_rank = 0;
         for group in deployment.workers() {
-            let backends = self.backend.open_ranks(&RankPlacement {
+            let place = RankPlacement {
                 dtype: activation_dtype(&group.settings.engine),
                 ranks: first_rank..first_rank + group.shard.ranks,
                 total_ranks: self.scenario.num_gpus() as usize,
-            })?;
+            };
             first_rank += group.shard.ranks;
             let cost = deployment.own_step_cost(group);
             let cost = cost.unwrap_or_else(|| Box::new(deployment.cost_model(group)));
-            workers.push(Worker::load(
-                backends,
+            workers.push(Worker::load_with_hosts(
+                self.backend.open_ranks(&place)?,
+                open_hosts(&group.shard, &place)?,
                 &group.shard,
                 &group.memory,
                 weights,
@@ -315,6 +334,15 @@ impl EngineSetup {
         }
         Ok(workers)
     }
+}
+
+/// For each rank, the backend that computes with its offloaded experts, if it has any. All ranks share the cores out.
+pub(super) fn open_hosts(shard: &Shard, place: &RankPlacement) -> Result<Vec<Box<dyn Backend>>> {
+    if shard.host_expert_layers == 0 {
+        return Ok(Vec::new());
+    }
+    let open = |_| Ok(Box::new(Cpu::one_of(place.total_ranks, place.dtype)?) as _);
+    place.ranks.clone().map(open).collect()
 }
 
 /// A device's name for results, which must not pass a fallback's times off as those of a fast kernel.
@@ -404,7 +432,6 @@ fn refuse_what_is_only_simulated(scenario: &Scenario) -> Result<()> {
         for (key, is_asked) in [
             ("pipeline_parallel_size", engine.pipeline_parallel_size > 1),
             ("data_parallel_size", shares_experts),
-            ("cpu_offload_gb", engine.cpu_offload_gb > 0.0),
         ] {
             if is_asked {
                 return Err(Error::unsupported(format!(
@@ -412,6 +439,12 @@ fn refuse_what_is_only_simulated(scenario: &Scenario) -> Result<()> {
                     group.section()
                 )));
             }
+        }
+        if engine.cpu_offload_gb > 0.0 && engine.cpu_offload_mode == Some(OffloadMode::Copy) {
+            return Err(Error::unsupported(format!(
+                "{}.cpu_offload_mode is `copy`, which is only simulated; remove it for a real run",
+                group.section()
+            )));
         }
         if engine.backend != scenario.engine().backend {
             return Err(Error::unsupported(

@@ -1,13 +1,14 @@
 //! A profile from a backend's own kernel times.
 
+use std::path::Path;
 use std::time::Duration;
 
 use twinfer_engine::{Calibration, Runner, WeightSource};
-use twinfer_model::{Bytes, Mixer, Shard, WeightBytes};
+use twinfer_model::{Bytes, Checkpoint, Gguf, Mixer, Shard, WeightBytes};
 use twinfer_scheduler::Role;
 use twinfer_sim::{Host, Profile, Timing};
 
-use super::setup::{EngineSetup, activation_dtype, naming_fallbacks};
+use super::setup::{EngineSetup, activation_dtype, naming_fallbacks, open_hosts};
 use crate::backend::RankPlacement;
 use crate::error::Result;
 use crate::progress;
@@ -19,7 +20,8 @@ const TIME_BUDGET: Duration = Duration::from_secs(25);
 /// Layers are kept until their weights are this large, which is several times any processor's cache.
 const ENOUGH_WEIGHTS: Bytes = Bytes(200 << 20);
 
-/// Times one rank's share of the scenario's model, with random weights and only as many layers as it takes.
+/// Times one rank's share of the scenario's model, with only as many layers as it takes. Their weights are random,
+/// unless they are in a GGUF file.
 pub(crate) fn time_backend(scenario: &Scenario) -> Result<Profile> {
     let mut setup = cut_down(scenario)?;
     let device = setup.info.device.clone();
@@ -31,6 +33,7 @@ pub(crate) fn time_backend(scenario: &Scenario) -> Result<Profile> {
 
     let to_timing = |&(op, micros)| Timing { op, micros };
     let timings: Vec<Timing> = measured.timings.iter().map(to_timing).collect();
+    let host_timings: Vec<Timing> = measured.host_timings.iter().map(to_timing).collect();
     let mut host = Host::default();
     host.gap_micros = measured.gap_micros;
     host.eager_op_micros = measured.launch_micros;
@@ -49,7 +52,7 @@ pub(crate) fn time_backend(scenario: &Scenario) -> Result<Profile> {
         let device = naming_fallbacks(&device, measured.failed_trials);
         *source += &format!(" It ran on: {device}.");
     }
-    Ok(profile)
+    Ok(profile.with_host_timings(backend, &host_timings))
 }
 
 /// Makes each call that [`time_backend`] would, for a backend that only takes notes.
@@ -72,18 +75,34 @@ fn time_one_rank(
     let deployment = setup.deploy()?;
     let group = deployment.output_group();
     // The rank gets the share of the device that it has in the whole run.
-    let mut backends = setup.backend.open_ranks(&RankPlacement {
+    let place = RankPlacement {
         dtype: activation_dtype(&group.settings.engine),
         ranks: 0..1,
         total_ranks: whole.num_gpus() as usize,
-    })?;
-    let mut runner = Runner::new(
-        backends.remove(0),
+    };
+    let checkpoint = open_if_gguf(whole)?;
+    let mut runner = Runner::with_host(
+        setup.backend.open_ranks(&place)?.remove(0),
+        open_hosts(&group.shard, &place)?.pop(),
         &group.shard,
         &group.memory,
-        WeightSource::Random,
+        checkpoint
+            .as_ref()
+            .map_or(WeightSource::Random, WeightSource::Checkpoint),
     )?;
     Ok(runner.calibrate_with_cancellation_point(budget, cancellation_point)?)
+}
+
+/// One matrix of a GGUF file may have several formats, which only its own weights have.
+fn open_if_gguf(scenario: &Scenario) -> Result<Option<Checkpoint>> {
+    let path = Path::new(scenario.model_name());
+    if !Gguf::is_at(path) || scenario.model.assumes_formats() {
+        return Ok(None);
+    }
+    Ok(Some(Checkpoint::open(
+        path,
+        scenario.engine().safetensors_load_strategy,
+    )?))
 }
 
 /// Keeps the group that decodes, without graphs, drafts or a vision tower.
@@ -107,13 +126,21 @@ fn keep_enough_layers(scenario: &mut Scenario) -> Result<()> {
     let shard = Shard::new(scenario.model(), scenario.engine())?;
     let weights = WeightBytes::new(&shard, scenario.engine());
     let layers = &mut scenario.spec.layers;
-    let enough = ENOUGH_WEIGHTS * layers.len() / (weights.total() - weights.embeddings);
+    let of_layers = weights.total() + weights.offloaded - weights.embeddings;
+    let enough = ENOUGH_WEIGHTS * layers.len() / of_layers;
+    let has_experts_on_both_sides = (1..layers.len()).contains(&shard.host_expert_layers);
+    let fewest = if has_experts_on_both_sides { 2 } else { 1 };
     let is_representative = |&count: &usize| {
         let kept = &layers[..count];
         kept[count - 1].mixer == Mixer::Attention && layers.iter().all(|layer| kept.contains(layer))
     };
-    if let Some(count) = (enough.max(1) as usize..layers.len()).find(is_representative) {
-        layers.truncate(count);
+    let Some(count) = (enough.max(fewest) as usize..layers.len()).find(is_representative) else {
+        return Ok(());
+    };
+    layers.truncate(count);
+    if has_experts_on_both_sides && shard.host_expert_layers >= count {
+        // This much keeps the first layer's experts on the host, and no others.
+        scenario.groups[0].engine.cpu_offload_gb = f64::MIN_POSITIVE;
     }
     Ok(())
 }
