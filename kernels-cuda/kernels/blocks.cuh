@@ -7,6 +7,8 @@
 
 #include "numbers.cuh"
 
+namespace blocks {
+
 const int PANEL_ROWS = 32, BLOCK_COLUMNS = 32, NIBBLE_PLANES = 4, BAND_OFFSET_UNIT = 32;
 
 // The variants of Scaling and of FloatType, in their order.
@@ -110,3 +112,5 @@ struct RowReader {
         return band.scaling == HALF_BLOCK_E4M3 ? read<E4M3>(at) : (float)(signed char)*at;
     }
 };
+
+}  // namespace blocks

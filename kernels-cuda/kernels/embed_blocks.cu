@@ -8,5 +8,5 @@ KERNEL(embed_blocks, 128)(const u8* data, const int* band_table, int count, Arra
     const int column = blockIdx.y * blockDim.x + threadIdx.x;
     if (column >= out.width) return;
     const u32 token = tokens[blockIdx.x * stride];
-    put(out, blockIdx.x, column, token < count ? RowReader(data, band_table, 0, token).weight(column) : 0.0f);
+    put(out, blockIdx.x, column, token < count ? blocks::RowReader(data, band_table, 0, token).weight(column) : 0.0f);
 }

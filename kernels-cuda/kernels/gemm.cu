@@ -82,7 +82,7 @@ struct WeightCopier : Copier<ROWS, DTYPE> {
 template <>
 struct WeightCopier<BLOCKS> {
     static const int COLUMNS = STEP * ROWS / THREADS;
-    RowReader reader;
+    blocks::RowReader reader;
 
     DEVICE_METHOD WeightCopier(const Weights& weights, int matrix, int outputs)
         : reader(reader_of(weights, matrix, weight_row(threadIdx.x % ROWS, outputs))) {}

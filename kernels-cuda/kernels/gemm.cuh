@@ -33,8 +33,8 @@ DEVICE const float* scales_of(const Weights& weights, int matrix, int row) {
     return start + (stacked_row(weights, matrix, row) >> weights.row_shift) * scales_per_row;
 }
 
-DEVICE RowReader reader_of(const Weights& weights, int matrix, int row) {
-    return RowReader(weights.numbers, (const int*)weights.scales, matrix, row);
+DEVICE blocks::RowReader reader_of(const Weights& weights, int matrix, int row) {
+    return blocks::RowReader(weights.numbers, (const int*)weights.scales, matrix, row);
 }
 
 // `count` tokens from place `first` on, which all go through one matrix.

@@ -24,8 +24,9 @@ struct PlainRow {
 };
 
 template <>
-struct PlainRow<BLOCKS> : RowReader {
-    DEVICE_METHOD PlainRow(const Weights& weights, int matrix, int row) : RowReader(reader_of(weights, matrix, row)) {}
+struct PlainRow<BLOCKS> : blocks::RowReader {
+    DEVICE_METHOD PlainRow(const Weights& weights, int matrix, int row)
+        : blocks::RowReader(reader_of(weights, matrix, row)) {}
 };
 
 KERNEL(gemm_plain, THREADS)(View<ACTIVATIONS> x, Tokens tokens, Weights weights, int gated, View<OUT> out) {

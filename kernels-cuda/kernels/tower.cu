@@ -5,7 +5,7 @@
 // The variants of AfterBias, in their order.
 enum { STORE, ACCUMULATE, GELU, GELU_TANH };
 
-const float GELU_LINEAR = 1.595769f, GELU_CUBIC = 0.044715f * GELU_LINEAR, SQRT_HALF = 0.70710678f;
+constexpr float GELU_LINEAR = 1.595769f, GELU_CUBIC = 0.044715f * GELU_LINEAR, SQRT_HALF = 0.70710678f;
 
 DEVICE int own_column() { return blockIdx.y * blockDim.x + threadIdx.x; }
 
