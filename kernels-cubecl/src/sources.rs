@@ -31,16 +31,27 @@ pub fn cuda_sources(
 
 #[cfg(test)]
 mod tests {
+    use twinfer_kernels_reference::conformance::tower_suite;
+
     use super::*;
 
-    /// No call launches these, so the test that compiles every call's kernels misses them.
+    /// No `Call` launches these, so the test that compiles every call's kernels misses them.
     #[test]
     #[ignore = "needs NVRTC, and CUDA's headers under CUDA_PATH"]
-    fn the_kernels_that_clear_and_write_buffers_compile_for_an_h100() {
-        let mut device = on_emulator(emulated::new_client(Execution::Skip), Dtype::F32).unwrap();
+    fn the_kernels_for_buffers_and_for_the_vision_tower_compile_for_an_h100() {
+        let mut device = on_emulator(emulated::new_client(Execution::Skip), Dtype::Bf16).unwrap();
         device.upload(&[1, 2, 3, 4]).unwrap();
-        let sources = emulated::take_sources(&device.client).unwrap();
+        let mut sources = emulated::take_sources(&device.client).unwrap();
         assert_eq!(sources.len(), 2);
+        for case in tower_suite().iter().filter(|case| case.mode == Dtype::Bf16) {
+            case.run(&mut device).unwrap();
+        }
+        sources.extend(emulated::take_sources(&device.client).unwrap());
+        assert!(
+            sources
+                .iter()
+                .any(|source| source.contains("tower_attention"))
+        );
         let cuda_path = std::env::var("CUDA_PATH").unwrap();
         let include = format!("--include-path={cuda_path}/include");
         for source in sources {

@@ -84,18 +84,15 @@ fn small_scale(words: &Array<u32>, first: usize, lane: usize, scaling: usize) ->
 fn code_at(words: &Array<u32>, first: usize, within: usize, bits: usize) -> usize {
     let quad = within / QUAD_COLUMNS;
     let byte_shift = within % QUAD_COLUMNS * 8;
-    let mut code = 0u32;
+    let nibble_shift = byte_shift + quad / NIBBLE_PLANES * 4;
+    let mut code = (words[first + quad % NIBBLE_PLANES * PANEL_ROWS] >> nibble_shift as u32) & 0xf;
     if bits == 8 {
         code = (words[first + quad * PANEL_ROWS] >> byte_shift as u32) & 0xff;
-    } else {
-        let nibbles = words[first + quad % NIBBLE_PLANES * PANEL_ROWS];
-        code = (nibbles >> (byte_shift + quad / NIBBLE_PLANES * 4) as u32) & 0xf;
-        if bits > 4 {
-            let first_bit = quad * (bits - 4);
-            let top = words[first + (NIBBLE_PLANES + first_bit / 8) * PANEL_ROWS];
-            let mask = (1u32 << (bits - 4) as u32) - 1;
-            code |= ((top >> (byte_shift + first_bit % 8) as u32) & mask) << 4;
-        }
+    } else if bits > 4 {
+        let first_bit = quad * (bits - 4);
+        let top = words[first + (NIBBLE_PLANES + first_bit / 8) * PANEL_ROWS];
+        let mask = (1u32 << (bits - 4) as u32) - 1;
+        code |= ((top >> (byte_shift + first_bit % 8) as u32) & mask) << 4;
     }
     code as usize
 }

@@ -25,7 +25,7 @@ pub fn add_bias(
         if comptime!(then == AfterBias::Accumulate) {
             sum += out.get(row, column());
         } else if comptime!(then == AfterBias::Gelu) {
-            sum *= 0.5 * (1.0 + f32::erf(sum * SQRT_HALF));
+            sum *= 0.5 * (1.0 + <f32 as Erf>::erf(sum * SQRT_HALF));
         } else if comptime!(then == AfterBias::GeluTanh) {
             sum *= sigmoid(sum * (GELU_LINEAR + GELU_CUBIC * sum * sum));
         }
@@ -91,7 +91,6 @@ pub fn tower_attention(
     let head = CUBE_POS_Y as usize * dim;
     let mut query = Array::<f32>::new(dim);
     let mut mixed = Array::<f32>::new(dim);
-    #[unroll]
     for i in 0..dim {
         query[i] = qkv.get(row, head + i) * comptime!(1.0 / (dim as f32).sqrt());
         mixed[i] = 0.0;
@@ -100,7 +99,6 @@ pub fn tower_attention(
     let mut total = 0.0f32;
     for key in 0..rows {
         let mut score = 0.0f32;
-        #[unroll]
         for i in 0..dim {
             score += query[i] * qkv.get(key, width + head + i);
         }
@@ -109,12 +107,10 @@ pub fn tower_attention(
         let weight = (score - raised).exp();
         largest = raised;
         total = total * rescale + weight;
-        #[unroll]
         for i in 0..dim {
             mixed[i] = mixed[i] * rescale + weight * qkv.get(key, 2 * width + head + i);
         }
     }
-    #[unroll]
     for i in 0..dim {
         out.set(row, head + i, mixed[i] / total);
     }
