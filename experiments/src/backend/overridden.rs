@@ -1,5 +1,6 @@
 //! A backend that runs some calls with a user's kernels, and leaves the rest to another.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,9 +18,10 @@ pub trait Override: Send {
         Ok(())
     }
 
-    /// The same for quantised weights. The default shows them to [`Override::load`], widened to bfloat16.
-    fn load_quantized(&mut self, matrix: Matrix, weights: &Arc<QuantizedMatrix>) -> Result<()> {
-        weights.with_widened(|widened| self.load(matrix, widened))
+    /// The same for quantised weights. Returns whether it can read them. If not, as by default, it is not asked about
+    /// the calls that name them.
+    fn load_quantized(&mut self, _matrix: Matrix, _weights: &Arc<QuantizedMatrix>) -> Result<bool> {
+        Ok(false)
     }
 
     /// Whether it runs this call. It is asked once for a call of a graph, when that is captured. It is not asked about
@@ -39,6 +41,8 @@ pub trait Override: Send {
 pub struct Overridden {
     base: Box<dyn Backend>,
     own: Box<dyn Override>,
+    /// The ids of the quantised matrices that only the base can read.
+    left_to_base: HashSet<usize>,
     /// What follows the name of the device.
     note: String,
     graphs: Vec<Vec<GraphPiece>>,
@@ -60,10 +64,6 @@ enum GraphPiece {
 struct NoCalls;
 
 impl Override for NoCalls {
-    fn load_quantized(&mut self, _: Matrix, _: &Arc<QuantizedMatrix>) -> Result<()> {
-        Ok(())
-    }
-
     fn takes(&self, _: &Call) -> bool {
         false
     }
@@ -89,15 +89,27 @@ impl Overridden {
             fence: base.alloc(size_of::<u32>())?,
             base,
             own,
+            left_to_base: HashSet::new(),
             note,
             graphs: Vec::new(),
         })
     }
 
+    fn is_own(&self, call: &Call) -> bool {
+        let is_readable = |matrix: &Matrix| !self.left_to_base.contains(&matrix.id);
+        let can_read_weights = match call {
+            Call::Embed(embed) => is_readable(&embed.table),
+            Call::Gemm(gemm) => is_readable(&gemm.weights),
+            Call::Experts(experts) => is_readable(&experts.gate_up) && is_readable(&experts.down),
+            _ => true,
+        };
+        can_read_weights && self.own.takes(call)
+    }
+
     fn pieces<'a>(&self, calls: &'a [Call]) -> Vec<Piece<'a>> {
         let mut pieces = Vec::new();
         let mut rest = calls;
-        while let Some(taken) = rest.iter().position(|call| self.own.takes(call)) {
+        while let Some(taken) = rest.iter().position(|call| self.is_own(call)) {
             if taken > 0 {
                 pieces.push(Piece::Base(&rest[..taken]));
             }
@@ -148,7 +160,9 @@ impl Backend for Overridden {
 
     fn load_quantized(&mut self, weights: &Arc<QuantizedMatrix>) -> Result<Matrix> {
         let matrix = self.base.load_quantized(weights)?;
-        self.own.load_quantized(matrix, weights)?;
+        if !self.own.load_quantized(matrix, weights)? {
+            self.left_to_base.insert(matrix.id);
+        }
         Ok(matrix)
     }
 
