@@ -101,6 +101,7 @@ fn the_fast_mode_and_a_backend_that_widens_stay_near() {
     }
 }
 
+/// Its kernels round the weights to bfloat16, so they should be as near as with weights that are loaded so.
 #[test]
 #[ignore = "needs g++"]
 fn the_emulated_gpu_fuses_calls_with_quantised_weights() {
@@ -111,9 +112,10 @@ fn the_emulated_gpu_fuses_calls_with_quantised_weights() {
                 .for_checks(),
         )
     };
-    for name in ["gguf-dense", "awq"] {
-        for error in errors_in_fast_mode(&committed(name), &emulated) {
-            assert!(error < 0.05, "{name}: {error}");
-        }
+    let widening = || SpyLog::default().spy_on(emulated());
+    for folder in ["gguf-dense", "awq"].map(committed) {
+        let total = |open| errors_in_fast_mode(&folder, open).iter().sum::<f64>();
+        let (narrow, widened) = (total(&emulated), total(&widening));
+        assert!(narrow < 1.25 * widened, "{folder:?}: {narrow}, {widened}");
     }
 }
