@@ -20,6 +20,8 @@ fn the_reference_and_the_suite_are_reachable_through_the_cpu_crate() {
     assert!(verdict.passed());
     assert_eq!(worst_row_error(&actual, &expected), 0.0);
     assert!(suite().iter().all(|case| !case.is_wgmma()));
+    // A backend of the first release cannot read quantised weights, and must go on passing.
+    assert!(suite().iter().all(|case| !case.is_quantized()));
     assert!(wgmma_suite().iter().all(Case::is_wgmma));
 }
 

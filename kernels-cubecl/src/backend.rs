@@ -25,6 +25,7 @@ impl<R: Runtime> Backend for CubeDevice<R> {
     fn info(&self) -> BackendInfo {
         let failed = self.failed_trials.lock().expect("no holder panics");
         let mut info = self.info.clone();
+        info.reads_quantized = true;
         info.failed_trials = failed.iter().map(|op| format!("{op:?}")).collect();
         info
     }

@@ -6,7 +6,9 @@ use std::sync::Mutex;
 use std::time::SystemTime;
 
 use twinfer_kernels_cubecl::{Tuning, device_count, open_on, open_on_vulkan};
-use twinfer_kernels_reference::conformance::{Case, compare, fused_suite, suite, tower_suite};
+use twinfer_kernels_reference::conformance::{
+    Case, compare, fused_suite, quantized_suite, suite, tower_suite,
+};
 use twinfer_model::Dtype;
 use twinfer_model::backend::{BackendError, Call};
 
@@ -41,7 +43,7 @@ fn cases_of(op: &str) -> Vec<Case> {
 #[test]
 #[ignore = "needs a Vulkan device, such as lavapipe"]
 fn every_case_passes_at_every_size() {
-    let mut cases = [suite(), fused_suite(), tower_suite()].concat();
+    let mut cases = [suite(), fused_suite(), quantized_suite(), tower_suite()].concat();
     cases.retain(|case| !case.is_wgmma());
     assert_pass(&cases, Tuning::Usual, Path::new(""));
     let tuned = TUNED_OPS.map(cases_of).concat();

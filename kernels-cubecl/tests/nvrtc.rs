@@ -5,7 +5,7 @@ use std::process::Command;
 
 use twinfer_kernels_cubecl::cuda_sources;
 use twinfer_kernels_cuda::{Compiled, compile_for};
-use twinfer_kernels_reference::conformance::{Case, benchmarks, suite};
+use twinfer_kernels_reference::conformance::{Case, benchmarks, quantized_suite, suite};
 use twinfer_model::{Dtype, Op};
 
 /// The operations whose products belong on tensor cores.
@@ -67,7 +67,8 @@ fn every_kernel_compiles_and_the_hot_ones_use_tensor_cores_without_spills() {
             "{name}"
         );
     }
-    for source in suite().iter().flat_map(sources_of) {
+    let cases = [suite(), quantized_suite()].concat();
+    for source in cases.iter().flat_map(sources_of) {
         if seen.insert(source.clone()) {
             compile(&source);
         }

@@ -239,6 +239,7 @@ impl Backend for Cuda {
         }
         info.gpu_memory = self.planner.properties.memory;
         info.captures = true;
+        info.reads_quantized = true;
         let failed = self.planner.paths.failed();
         info.failed_trials = failed.map(|path| format!("{path:?}")).collect();
         info

@@ -20,6 +20,7 @@ pub(super) struct Abilities {
     pub(super) is_gpu: bool,
     pub(super) is_emulated: bool,
     has_wgmma: bool,
+    reads_quantized: bool,
     all_reduce_ranks: usize,
 }
 
@@ -29,6 +30,9 @@ impl Abilities {
         match check {
             Check::Calls(case) if case.is_wgmma() && !self.has_wgmma => {
                 Some("the built-in wgmma kernels")
+            }
+            Check::Calls(case) if case.is_quantized() && !self.reads_quantized => {
+                Some("kernels for quantised weights")
             }
             Check::AllReduce if self.all_reduce_ranks < 2 => Some("a second GPU"),
             _ => None,
@@ -76,6 +80,7 @@ impl Checker for InProcess {
             is_gpu: info.gpu_memory.is_some(),
             is_emulated: backend.is_emulated(),
             has_wgmma: backend.has_wgmma()?,
+            reads_quantized: info.reads_quantized,
             all_reduce_ranks: backend.all_reduce_ranks(&info)?,
             device: info.device,
         })

@@ -1,6 +1,8 @@
 //! All that `kernels check` can check.
 
-use twinfer_kernels_reference::conformance::{Case, fused_suite, suite, tower_suite, wgmma_suite};
+use twinfer_kernels_reference::conformance::{
+    Case, fused_suite, quantized_suite, suite, tower_suite, wgmma_suite,
+};
 
 use super::best_logit;
 use super::whole_model::ModelCase;
@@ -18,7 +20,7 @@ pub(super) enum Check {
 impl Check {
     /// The list is the same in every process, so a check can be named by its place in it.
     pub(super) fn all() -> Vec<Self> {
-        let cases = [suite(), wgmma_suite(), fused_suite()].concat();
+        let cases = [suite(), quantized_suite(), wgmma_suite(), fused_suite()].concat();
         let mut checks: Vec<Self> = cases.into_iter().map(Self::Calls).collect();
         checks.extend(tower_suite().into_iter().map(Self::Tower));
         checks.push(Self::BestLogit);

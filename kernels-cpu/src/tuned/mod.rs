@@ -111,7 +111,9 @@ impl Backend for Cpu {
     fn info(&self) -> BackendInfo {
         let threads = self.threads.current_num_threads();
         let device = format!("CPU, {threads} threads, {}", self.kernels.isa);
-        BackendInfo::new(device, Dtype::F32)
+        let mut info = BackendInfo::new(device, Dtype::F32);
+        info.reads_quantized = true;
+        info
     }
 
     fn alloc(&mut self, bytes: usize) -> Result<Buffer> {

@@ -33,7 +33,13 @@ fn sanitized(mut emulator: Emulator) -> Emulator {
 }
 
 fn suite() -> Vec<Case> {
-    [conformance::suite(), wgmma_suite(), fused_suite()].concat()
+    [
+        conformance::suite(),
+        conformance::quantized_suite(),
+        wgmma_suite(),
+        fused_suite(),
+    ]
+    .concat()
 }
 
 /// The first case of `op` in the fast mode.

@@ -58,6 +58,11 @@ impl Case {
         matches!(self.fixture, Fixture::Fused(_))
     }
 
+    /// Whether the case is from [`quantized_suite`](super::quantized_suite).
+    pub fn is_quantized(&self) -> bool {
+        matches!(self.fixture, Fixture::Quantized(_))
+    }
+
     /// What the reference computes.
     pub fn expected(&self) -> Result<Vec<Output>> {
         let mut reference = if self.wgmma {

@@ -13,4 +13,4 @@ pub use benchmarks::{benchmarks, fused_benchmarks};
 pub use case::Case;
 pub use compare::{Verdict, compare, worst_row_error};
 pub use output::Output;
-pub use suite::{fused_suite, suite, tower_suite, wgmma_suite};
+pub use suite::{fused_suite, quantized_suite, suite, tower_suite, wgmma_suite};

@@ -23,17 +23,12 @@ const GDN_HIDDEN: usize = 264;
 
 /// Every case, in both modes. The first shape of each operation is one GPU's share of Qwen3.5-397B at TP8.
 pub fn suite() -> Vec<Case> {
-    in_both_modes(
-        &[
-            pointwise(),
-            gemms(),
-            experts(),
-            attention(),
-            gdn(),
-            quantized(),
-        ]
-        .concat(),
-    )
+    in_both_modes(&[pointwise(), gemms(), experts(), attention(), gdn()].concat())
+}
+
+/// The cases for a backend that [reads quantised weights](twinfer_model::backend::BackendInfo::reads_quantized).
+pub fn quantized_suite() -> Vec<Case> {
+    in_both_modes(&quantized())
 }
 
 fn in_both_modes(fixtures: &[Fixture]) -> Vec<Case> {

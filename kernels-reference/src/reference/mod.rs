@@ -66,7 +66,9 @@ impl Reference {
 
 impl Backend for Reference {
     fn info(&self) -> BackendInfo {
-        BackendInfo::new("CPU, reference kernels", Dtype::F32)
+        let mut info = BackendInfo::new("CPU, reference kernels", Dtype::F32);
+        info.reads_quantized = true;
+        info
     }
 
     fn alloc(&mut self, bytes: usize) -> Result<Buffer> {

@@ -24,6 +24,8 @@ pub struct BackendInfo {
     pub gpu_memory: Option<Bytes>,
     /// Whether the backend implements [`Backend::capture`].
     pub captures: bool,
+    /// Whether it implements [`Backend::load_quantized`], and so has such weights exactly.
+    pub reads_quantized: bool,
     /// The fast kernels that have failed a trial so far, and that slower ones stand in for.
     pub failed_trials: Vec<String>,
 }
@@ -36,6 +38,7 @@ impl BackendInfo {
             activations,
             gpu_memory: None,
             captures: false,
+            reads_quantized: false,
             failed_trials: Vec::new(),
         }
     }
@@ -67,7 +70,7 @@ pub trait Backend: Send {
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix>;
 
     /// Takes weights that have a few bits each. Calls name them as they would the same weights in bfloat16, which is what
-    /// the default loads. A backend with kernels for them keeps them narrow.
+    /// the default loads. A backend with kernels for them keeps them narrow, and says so in its [info](Backend::info).
     fn load_quantized(&mut self, matrix: &Arc<QuantizedMatrix>) -> Result<Matrix> {
         matrix.with_widened(|widened| self.load(widened))
     }
