@@ -19,6 +19,10 @@ const MAX_ATTENTION_TIME: Duration = Duration::from_millis(40);
 const MAX_SERIES_SIZE: u32 = 1 << 17;
 /// The most times that each step is measured.
 const MAX_ROUNDS: usize = 9;
+/// A decode is so short that one timing would catch the machine at a single moment, and a run pays its mean. So each
+/// measurement repeats it until it has taken this long, or so many times.
+const MIN_DECODING_TIME: Duration = Duration::from_millis(250);
+const MAX_DECODE_REPEATS: u32 = 64;
 /// No call is taken to be faster than this, even if the clock says that it took no time.
 const MIN_CALL_MICROS: f64 = 0.01;
 /// The most blocks whose copies are timed.
@@ -61,7 +65,7 @@ pub struct Calibration {
 type OpSamples = BTreeMap<Operation, Vec<f64>>;
 
 /// A step whose sequences are all alike.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 struct UniformStep {
     sequences: u32,
     cached_tokens: u32,
@@ -216,7 +220,9 @@ impl Runner {
             } else {
                 MAX_STEP_TIME
             };
-            if self.time_by_op(&calls, samples)? > max_time {
+            let time = self.time_by_op(&calls, step, samples)?;
+            tracing::debug!(?step, series.only_attention, ?time, "timed a step");
+            if time > max_time {
                 break;
             }
         }
@@ -241,7 +247,12 @@ impl Runner {
 
     /// Times the calls of each operation together, which gives its share, and then all calls in their true order,
     /// which gives the total. Returns the total.
-    fn time_by_op(&mut self, calls: &[Call], samples: &mut OpSamples) -> Result<Duration> {
+    fn time_by_op(
+        &mut self,
+        calls: &[Call],
+        step: UniformStep,
+        samples: &mut OpSamples,
+    ) -> Result<Duration> {
         let groups = self.group_by_op(calls);
         let mut group_times = Vec::new();
         for (_, group) in &groups {
@@ -249,6 +260,7 @@ impl Runner {
         }
         let total = match group_times[..] {
             [only] => only,
+            _ if step.new_tokens == 1 => self.mean_time_of_decode(calls)?,
             _ => self.backend.time(calls)?,
         };
         let scale = total.div_duration_f64(group_times.iter().sum());
@@ -257,6 +269,16 @@ impl Runner {
             samples.entry(*op).or_default().push(micros_per_call);
         }
         Ok(total)
+    }
+
+    fn mean_time_of_decode(&mut self, calls: &[Call]) -> Result<Duration> {
+        let mut total = Duration::ZERO;
+        let mut repeats = 0;
+        while total < MIN_DECODING_TIME && repeats < MAX_DECODE_REPEATS {
+            total += self.backend.time(calls)?;
+            repeats += 1;
+        }
+        Ok(total / repeats)
     }
 
     /// The calls of each operation, in the order in which the operations first appear.
