@@ -153,6 +153,8 @@ def write_plain_gguf(llama: LlamaCpp, out: Path, kind: str) -> None:
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **settings), dtype=torch.float32)
     for name, parameter in model.named_parameters():
         parameter.copy_(random_tensor(name, parameter.shape))
+        if name.endswith(".bias"):  # Those of a float16 checkpoint have more digits than bfloat16 holds.
+            parameter.copy_(torch.randn_like(parameter).half())
     source = Path(tempfile.mkdtemp(dir=llama.scratch))
     model.save_pretrained(source)
     config = json.loads((source / "config.json").read_text())
@@ -302,6 +304,8 @@ def main() -> None:
         for kind in ("llama", "qwen3_moe"):
             write_plain_gguf(llama, args.out, kind)
         write_four_bit(args.out, llama.scratch)
+        for kind in ("qwen2", "mixtral"):
+            write_plain_gguf(llama, args.out, kind)
     write_blocks(args.out / "blocks.gguf", args.seed)
 
 

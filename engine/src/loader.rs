@@ -124,9 +124,16 @@ impl Loader<'_> {
         Ok(self.backend.upload(bytemuck::cast_slice(values))?)
     }
 
-    /// `values`, rounded to bfloat16, as a table that an embedding's call reads.
+    /// `values` as a table that an embedding's call reads. The fast mode has them in bfloat16.
     pub(crate) fn table_of_one_row(&mut self, values: &[f32]) -> Result<Matrix> {
-        self.loaded = self.loaded + WeightFormat::Bf16.size(1, values.len());
+        let size = WeightFormat::Bf16.size(1, values.len());
+        self.loaded = self.loaded + size;
+        let narrow = Dtype::Bf16.encode(values);
+        if !self.may_round() && Dtype::Bf16.decode(&narrow) != values {
+            let exact =
+                QuantizedMatrix::of_row(values).map_err(|error| out_of_memory(size, &error))?;
+            return Ok(self.backend.load_quantized(&Arc::new(exact))?);
+        }
         let table = HostMatrix {
             shape: MatrixShape {
                 stack: 1,
@@ -134,10 +141,15 @@ impl Loader<'_> {
                 columns: values.len(),
                 block: None,
             },
-            data: &Dtype::Bf16.encode(values),
+            data: &narrow,
             scales: &[],
         };
         Ok(self.backend.load(&table)?)
+    }
+
+    /// Whether float16 and float32 weights may become bfloat16.
+    fn may_round(&self) -> bool {
+        self.shard.precision.activations != Dtype::F32
     }
 
     /// Some `columns` of the pieces, one below the other, as a stack of equal matrices. Real weights keep the format
@@ -158,18 +170,12 @@ impl Loader<'_> {
             formats: self.shard.model.formats,
         };
         let shape = shape_of(&parts);
+        let format = parts.storage.format;
+        let is_in_blocks = NoiseFormat::Quantized(format).layout().is_some();
         let (mut matrix, storage) = match self.source {
             WeightSource::Checkpoint(checkpoint) => self.stored(checkpoint, &parts, side)?,
-            _ if NoiseFormat::Quantized(parts.storage.format)
-                .layout()
-                .is_some() =>
-            {
-                (
-                    self.made_up_blocks(shape, parts.storage.format, side)?,
-                    parts.storage,
-                )
-            }
-            _ => with_own_storage(self.made_up(shape, parts.storage.format, side)?),
+            _ if is_in_blocks => (self.made_up_blocks(shape, format, side)?, parts.storage),
+            _ => with_own_storage(self.made_up(shape, format, side)?),
         };
         let size = storage.size(stack * shape.rows * shape.columns);
         match side {
@@ -206,10 +212,8 @@ impl Loader<'_> {
             is_scattered: false,
         };
         let matrix = QuantizedMatrix::noise(shape.stack, shape.columns, &[band], seed);
-        let matrix = matrix.map_err(|error| BackendError::OutOfMemory {
-            size: format.size(shape.stack * shape.rows, shape.columns),
-            cause: error.to_string(),
-        })?;
+        let size = format.size(shape.stack * shape.rows, shape.columns);
+        let matrix = matrix.map_err(|error| out_of_memory(size, &error))?;
         Ok(self.backend_on(side)?.load_quantized(&Arc::new(matrix))?)
     }
 
@@ -257,8 +261,7 @@ impl Loader<'_> {
         let is_quantized = |piece: &TensorRows| checkpoint.is_quantized(&piece.name);
         if !parts.pieces.iter().any(is_quantized) {
             let tensors = read_tensors(checkpoint, parts.pieces)?;
-            let may_round = self.shard.precision.activations != Dtype::F32;
-            if may_round || tensors.values().all(is_kept_by_narrowing) {
+            if self.may_round() || tensors.values().all(is_kept_by_narrowing) {
                 let narrow = tensors
                     .into_iter()
                     .map(|(name, tensor)| (name, narrowed(tensor)));
@@ -323,6 +326,11 @@ impl Loader<'_> {
         }
         self.has_found_damage = true;
     }
+}
+
+fn out_of_memory(size: Bytes, cause: &std::io::Error) -> BackendError {
+    let cause = cause.to_string();
+    BackendError::OutOfMemory { size, cause }
 }
 
 /// In bfloat16.

@@ -1,5 +1,7 @@
 //! GGUF files and 4-bit safetensors, against transformers on their decoded weights.
 
+use std::collections::BTreeSet;
+
 use twinfer_kernels_cuda::{Cuda, Emulator};
 use twinfer_model::WeightBytes;
 
@@ -17,7 +19,8 @@ const HYBRIDS: [&str; 8] = [
 ];
 
 fn all() -> impl Iterator<Item = PathBuf> {
-    let names = HYBRIDS.into_iter().chain(["gguf-llama", "gguf-qwen3-moe"]);
+    let others = ["gguf-llama", "gguf-mixtral", "gguf-qwen2", "gguf-qwen3-moe"];
+    let names = HYBRIDS.into_iter().chain(others);
     names.map(committed)
 }
 
@@ -43,7 +46,7 @@ fn every_format_matches_transformers() {
 fn ranks_match_transformers_and_load_what_the_plan_says() {
     for folder in all() {
         let has_experts = spec(&folder).moe.is_some();
-        for shares_out_experts in [false, has_experts] {
+        for shares_out_experts in BTreeSet::from([false, has_experts]) {
             let tweak = |settings: &mut EngineSettings| {
                 settings.tensor_parallel_size = 2;
                 settings.enable_expert_parallel = shares_out_experts;

@@ -1,10 +1,15 @@
 //! A tensor of plain numbers as a band, which keeps every bit of them.
 
+use std::io;
+use std::sync::Arc;
+
 use super::error::CheckpointError;
 use super::quantized::TensorRows;
 use super::stored::Stored;
+use crate::Dtype;
+use crate::quantized::QuantizedMatrix;
 use crate::quantized::layout::{BlockLayout, FloatType, RowBlock};
-use crate::quantized::packing::{BlockSource, ColumnPlan, SourceBlock};
+use crate::quantized::packing::{BandSource, BlockSource, ColumnPlan, SourceBlock};
 
 struct FloatTensor {
     stored: Stored,
@@ -25,6 +30,27 @@ pub(super) fn open(
         float,
         row_len: piece.row_len,
     }))
+}
+
+impl QuantizedMatrix {
+    /// One row of float32.
+    #[doc(hidden)]
+    pub fn of_row(values: &[f32]) -> io::Result<Self> {
+        let row_len = values.len();
+        let tensor = FloatTensor {
+            stored: Stored::new(Dtype::F32, &[row_len], Dtype::F32.encode(values)),
+            float: FloatType::F32,
+            row_len,
+        };
+        let band = [BandSource {
+            tensor: &tensor,
+            rows: vec![0],
+            plan: Arc::new(tensor.plan(&Vec::from_iter(0..row_len))),
+        }];
+        let mut matrix = Self::zeros(1, row_len, &band)?;
+        matrix.fill(&band);
+        Ok(matrix)
+    }
 }
 
 impl BlockSource for FloatTensor {
