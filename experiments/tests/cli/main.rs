@@ -8,6 +8,7 @@ mod calibrate;
 mod clusters;
 mod explanations;
 mod formats;
+mod four_bit;
 mod gguf;
 mod hub;
 mod hub_mock;

@@ -13,6 +13,7 @@ use super::error::CheckpointError;
 use super::quantized::{MatrixParts, TensorRows, sibling};
 use super::safetensors::SafetensorsFolder;
 use super::stored::{Stored, TensorBytes};
+use crate::WeightFormat;
 use crate::quantization::Int4Packing;
 use crate::quantized::layout::{BLOCK_COLUMNS, BlockLayout, Codes, FloatType, RowBlock, Scaling};
 use crate::quantized::packing::{BlockSource, ColumnPlan, SourceBlock};
@@ -37,12 +38,17 @@ pub(super) fn open(
     piece: &TensorRows,
     parts: &MatrixParts,
 ) -> Result<Box<dyn BlockSource>, CheckpointError> {
-    let packing = parts.formats.int4_packing;
-    let is_int4 = !parts.storage.format.is_weight_only() || parts.storage.format.bits() == 4;
-    let Some(packing) = packing.filter(|_| is_int4) else {
-        let problem = "is packed in a way that is only simulated; the engine runs the 4-bit integers of \
-                       GPTQ, AWQ's GEMM version and compressed-tensors, as config.json states them";
-        return Err(CheckpointError::in_tensor(&piece.name, problem));
+    let refuse = |problem| Err(CheckpointError::in_tensor(&piece.name, problem));
+    if matches!(
+        parts.storage.format,
+        WeightFormat::Int8 | WeightFormat::Int8A16
+    ) {
+        return refuse("has 8-bit integers, which are only simulated");
+    }
+    let Some(packing) = parts.formats.int4_packing else {
+        return refuse(
+            "is packed, but the config does not say how; it needs its quantization_config",
+        );
     };
     let module = PackedModule {
         folder,
@@ -51,7 +57,7 @@ pub(super) fn open(
     };
     let scales = module.scales()?;
     let Some(scale_type) = scales.dtype.float_type() else {
-        return Err(CheckpointError::in_tensor(&piece.name, "has scales in FP8"));
+        return refuse("has scales in FP8");
     };
     let groups = scales.shape.iter().product::<usize>() / piece.all_rows();
     let zero_points = module.zero_points(groups)?;
@@ -133,14 +139,16 @@ impl PackedModule<'_> {
         match self.packing {
             Int4Packing::Gptq { .. } => self.nibbles("qweight", [words(columns), rows]),
             Int4Packing::Awq => self.nibbles("qweight", [columns, words(rows)]),
-            Int4Packing::CompressedTensors => self.nibbles("weight_packed", [rows, words(columns)]),
+            Int4Packing::CompressedTensors { .. } => {
+                self.nibbles("weight_packed", [rows, words(columns)])
+            }
         }
     }
 
     /// They tell how many groups there are.
     fn scales(&self) -> Result<Stored, CheckpointError> {
         let (name, group_axis) = match self.packing {
-            Int4Packing::CompressedTensors => (self.piece.sibling("weight_scale"), 1),
+            Int4Packing::CompressedTensors { .. } => (self.piece.sibling("weight_scale"), 1),
             _ => (self.piece.sibling("scales"), 0),
         };
         let info = self.folder.info(&name);
@@ -155,7 +163,9 @@ impl PackedModule<'_> {
         let rows = self.piece.all_rows();
         let places = (0..rows).flat_map(|row| (0..groups).map(move |group| (row, group)));
         Ok(match self.packing {
-            Int4Packing::Gptq { zero_point_bias } => {
+            Int4Packing::Gptq {
+                zero_point_bias, ..
+            } => {
                 let stored = self.nibbles("qzeros", [groups, words(rows)])?;
                 let point = |(row, group)| stored.across(group, row) + zero_point_bias;
                 places.map(point).collect()
@@ -165,11 +175,13 @@ impl PackedModule<'_> {
                 let point = |(row, group)| stored.across_interleaved(group, row);
                 places.map(point).collect()
             }
-            Int4Packing::CompressedTensors if self.contains("weight_zero_point") => {
+            Int4Packing::CompressedTensors {
+                has_zero_points, ..
+            } if has_zero_points || self.contains("weight_zero_point") => {
                 let stored = self.nibbles("weight_zero_point", [words(rows), groups])?;
                 places.map(|(row, group)| stored.down(row, group)).collect()
             }
-            Int4Packing::CompressedTensors => vec![MIDDLE_CODE; rows * groups],
+            Int4Packing::CompressedTensors { .. } => vec![MIDDLE_CODE; rows * groups],
         })
     }
 
@@ -180,10 +192,7 @@ impl PackedModule<'_> {
         stated: usize,
     ) -> Result<Vec<usize>, CheckpointError> {
         let columns = self.piece.row_len;
-        let Some(name) = ["g_idx", "weight_g_idx"]
-            .into_iter()
-            .find(|name| self.contains(name))
-        else {
+        let Some(listed) = self.listed_groups()? else {
             let size = if columns.div_ceil(stated) == groups {
                 stated
             } else {
@@ -191,15 +200,30 @@ impl PackedModule<'_> {
             };
             return Ok((0..columns).map(|column| column / size).collect());
         };
-        let name = self.piece.sibling(name);
-        let bytes = self.folder.bytes(&name, &[columns], I32)?;
-        let listed = bytes.as_chunks().0.iter();
-        let listed = Vec::from_iter(listed.map(|&word| u32::from_le_bytes(word) as usize));
         if listed.iter().any(|&group| group >= groups) {
-            let problem = format!("names a group that is not among the {groups} that have scales");
-            return Err(CheckpointError::in_tensor(&name, problem));
+            let problem =
+                format!("has a column whose group is not among the {groups} that have scales");
+            return Err(CheckpointError::in_tensor(&self.piece.name, problem));
         }
         Ok(listed)
+    }
+
+    /// Each column's group, if a tensor lists them.
+    fn listed_groups(&self) -> Result<Option<Vec<usize>>, CheckpointError> {
+        let (name, is_reordered) = match self.packing {
+            Int4Packing::Gptq { is_reordered, .. } => ("g_idx", is_reordered),
+            Int4Packing::CompressedTensors { is_reordered, .. } => ("weight_g_idx", is_reordered),
+            Int4Packing::Awq => return Ok(None),
+        };
+        if !is_reordered && !self.contains(name) {
+            return Ok(None);
+        }
+        let name = self.piece.sibling(name);
+        let bytes = self.folder.bytes(&name, &[self.piece.row_len], I32)?;
+        let listed = bytes.as_chunks().0.iter();
+        // compressed-tensors leaves the list at -1 where the groups are runs.
+        let group = |&word| usize::try_from(i32::from_le_bytes(word)).ok();
+        Ok(listed.map(group).collect())
     }
 }
 
@@ -242,12 +266,12 @@ impl BlockSource for Int4Tensor {
             *code = match self.packing {
                 Int4Packing::Gptq { .. } => self.codes.down(column, row),
                 Int4Packing::Awq => self.codes.across_interleaved(column, row),
-                Int4Packing::CompressedTensors => self.codes.across(row, column),
+                Int4Packing::CompressedTensors { .. } => self.codes.across(row, column),
             };
         }
         let by_row = row * self.groups + block.group;
         let scale_index = match self.packing {
-            Int4Packing::CompressedTensors => by_row,
+            Int4Packing::CompressedTensors { .. } => by_row,
             _ => block.group * self.rows + row,
         };
         let mut out = RowBlock::of_quads(bytemuck::cast(codes), 4);

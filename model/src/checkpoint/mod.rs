@@ -92,6 +92,12 @@ impl Checkpoint {
         parts: &MatrixParts,
     ) -> Result<Box<dyn BlockSource>, CheckpointError> {
         let name = &piece.name;
+        if let Some(cause) = parts.formats.only_simulated
+            && self.is_quantized(name)
+        {
+            let problem = format!("{cause}, which is only simulated");
+            return Err(CheckpointError::in_tensor(name, problem));
+        }
         match &self.0 {
             Files::Gguf(tensors) if tensors.is_quantized(name) => {
                 tensors.blocks(name, &piece.shape)

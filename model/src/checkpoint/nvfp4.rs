@@ -42,17 +42,21 @@ pub(super) fn open(
         let is_one = info.shape.iter().all(|&size| size == 1);
         is_one.then(|| Ok(folder.get(&name, &info.shape)?.to_f32()[0]))
     };
-    let scales_its_inputs = folder.info(&piece.sibling("pre_quant_scale")).is_some();
+    let refuse = |problem| Err(CheckpointError::in_tensor(&piece.name, problem));
+    if folder.info(&piece.sibling("pre_quant_scale")).is_some() {
+        return refuse("has AWQ's scaling of inputs, which is only simulated in NVFP4");
+    }
     let tensor_scale = match (
         one_number("weight_scale_2"),
         one_number("weight_global_scale"),
     ) {
-        (Some(factor), _) if !scales_its_inputs => factor?,
+        (Some(factor), _) => factor?,
         (_, Some(divisor)) => 1.0 / divisor?,
         _ => {
-            let problem = "is packed in a way that is only simulated; of the formats with two weights to a \
-                           byte the engine runs NVFP4, without AWQ's scaling of inputs";
-            return Err(CheckpointError::in_tensor(&piece.name, problem));
+            return refuse(
+                "has two weights to a byte, but not NVFP4's one weight_scale_2 or weight_global_scale; \
+                 other such formats are only simulated",
+            );
         }
     };
     let rows = piece.all_rows();

@@ -55,10 +55,43 @@ impl Arguments {
 
 pub(super) fn read(keys: &Keys) -> Result<Scheme, ModelError> {
     let mut scheme = Scheme::default();
-    scheme.int4_packing = Some(Int4Packing::CompressedTensors);
+    scheme.int4_packing = Some(int4_packing(keys));
+    if transforms_activations(keys) {
+        scheme.only_simulated =
+            Some("needs the activations to be rotated, as transform_config says");
+    }
     scheme.exclude(Modules::named(exclusions(keys)?)?);
     add_groups(&mut scheme, keys)?;
     Ok(scheme)
+}
+
+/// A tensor is required only if every group needs it.
+fn int4_packing(keys: &Keys) -> Int4Packing {
+    let all_have = |key: &str, is_meant: fn(&Value) -> bool| {
+        values_of(keys.value("config_groups")).all(|group| is_meant(&group["weights"][key]))
+    };
+    Int4Packing::CompressedTensors {
+        has_zero_points: all_have("symmetric", |symmetric| symmetric == false),
+        is_reordered: all_have("actorder", |order| order == "group" || order == true),
+    }
+}
+
+/// As QuIP and SpinQuant may. Other transforms are part of the stored weights.
+fn transforms_activations(keys: &Keys) -> bool {
+    let groups = keys
+        .value("transform_config")
+        .map(|config| &config["config_groups"]);
+    let mut uses = values_of(groups)
+        .filter_map(|group| group["apply"].as_array())
+        .flatten();
+    uses.any(|each| each["location"] != "weight_input" && each["location"] != "weight_output")
+}
+
+fn values_of(object: Option<&Value>) -> impl Iterator<Item = &Value> {
+    object
+        .and_then(Value::as_object)
+        .into_iter()
+        .flat_map(Map::values)
 }
 
 pub(super) fn kv_scheme(keys: &Keys, key: &str) -> Result<KvScheme, ModelError> {

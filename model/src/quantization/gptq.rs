@@ -11,13 +11,21 @@ use crate::config::Keys;
 
 const DEFAULT_GROUP_SIZE: i32 = 128;
 
-pub(super) fn read_gptq(keys: &Keys) -> Result<Scheme, ModelError> {
+/// `all_keys` include those of a file beside the config, which may be alone in saying how the tensors are packed.
+pub(super) fn read_gptq(keys: &Keys, all_keys: &Keys) -> Result<Scheme, ModelError> {
     let mut scheme = Scheme::with_exclusions(keys)?;
-    scheme.int4_packing = match arrangement(keys, &["checkpoint_format", "format"]).as_deref() {
-        None | Some("gptq") => Some(Int4Packing::Gptq { zero_point_bias: 1 }),
-        Some("gptq_v2") => Some(Int4Packing::Gptq { zero_point_bias: 0 }),
-        Some(_) => None,
-    };
+    let is_set = |key| all_keys.value(key) == Some(&Value::Bool(true));
+    let format = arrangement(all_keys, &["checkpoint_format", "format"]);
+    let format = format.as_deref().unwrap_or("gptq");
+    scheme.int4_packing = Some(Int4Packing::Gptq {
+        zero_point_bias: if format == "gptq_v2" { 0 } else { 1 },
+        is_reordered: is_set("desc_act"),
+    });
+    if is_set("is_marlin_format") || !matches!(format, "gptq" | "gptq_v2") {
+        scheme.only_simulated = Some(
+            "is packed for one kernel, such as Marlin, and not in GPTQ's format `gptq` or `gptq_v2`",
+        );
+    }
     add_head(&mut scheme, keys)?;
     let dynamic: Map<String, Value> = keys.get_or("dynamic", Map::new())?;
     for (pattern, overrides) in &dynamic {
@@ -41,8 +49,11 @@ pub(super) fn read_gptq(keys: &Keys) -> Result<Scheme, ModelError> {
 
 pub(super) fn read_awq(keys: &Keys) -> Result<Scheme, ModelError> {
     let mut scheme = Scheme::default();
-    if arrangement(keys, &["version", "format"]).is_none_or(|name| name == "gemm") {
-        scheme.int4_packing = Some(Int4Packing::Awq);
+    scheme.int4_packing = Some(Int4Packing::Awq);
+    let is_gemm = arrangement(keys, &["version", "format"]).is_none_or(|name| name == "gemm");
+    let is_llm_awq = arrangement(keys, &["backend"]).is_some_and(|name| name == "llm-awq");
+    if !is_gemm || is_llm_awq {
+        scheme.only_simulated = Some("is packed in another version than AutoAWQ's `gemm`");
     }
     scheme.exclude(Modules::Containing(exclusions(keys)?));
     add_head(&mut scheme, keys)?;

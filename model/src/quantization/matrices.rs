@@ -142,6 +142,7 @@ pub(super) fn stated(
         .any(|matrix| matrix.storage.format == WeightFormat::Int4);
     let (mut formats, exceptions) = usual_and_exceptions(matrices);
     formats.kv_cache = metadata.kv_scheme()?;
+    formats.only_simulated = scheme.only_simulated;
     if has_int4 {
         formats.int4_packing = scheme.int4_packing;
     }

@@ -42,19 +42,26 @@ pub struct WeightFormats {
     /// The shared expert.
     pub shared_expert: WeightFormat,
     pub(crate) kv_cache: KvScheme,
-    /// `None` if the checkpoint has no such integers, or not in a way that is read.
+    /// `None` if the checkpoint has no such integers.
     pub(crate) int4_packing: Option<Int4Packing>,
+    /// What the checkpoint states that keeps its packed weights from being run, as in "is packed for Marlin".
+    pub(crate) only_simulated: Option<&'static str>,
 }
 
 /// Whose arrangement a checkpoint's 4-bit integers are in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Int4Packing {
-    /// Zero points are stored less their bias.
     Gptq {
+        /// Zero points are stored less this.
         zero_point_bias: u8,
+        /// Whether a tensor must list each column's group.
+        is_reordered: bool,
     },
     Awq,
-    CompressedTensors,
+    CompressedTensors {
+        has_zero_points: bool,
+        is_reordered: bool,
+    },
 }
 
 /// What a checkpoint says of the KV cache's format.
@@ -154,6 +161,7 @@ impl WeightFormats {
             shared_expert: format,
             kv_cache: KvScheme::Unstated,
             int4_packing: None,
+            only_simulated: None,
         }
     }
 

@@ -26,6 +26,8 @@ const GROUP_SCALE_BITS: u32 = 16;
 /// What a checkpoint says of its quantisation, and the tool that it is in the words of.
 pub(super) struct Metadata<'a> {
     keys: Keys<'a>,
+    /// Those of all its sources.
+    all_keys: Keys<'a>,
     /// `quant_method`, in lower case and with underscores.
     method: String,
 }
@@ -38,13 +40,11 @@ impl<'a> Metadata<'a> {
         let levels = |source: &'a Value| [&source["quantization"], source];
         let mut metadata = Self {
             keys: Keys(levels(sources[0]).into()),
+            all_keys: Keys(sources.iter().copied().flat_map(levels).collect()),
             method: method(&Keys(levels(sources[0]).into()))?,
         };
         if metadata.is_modelopts() {
-            metadata
-                .keys
-                .0
-                .extend(sources[1..].iter().copied().flat_map(levels));
+            metadata.keys = Keys(metadata.all_keys.0.clone());
         }
         Ok(metadata)
     }
@@ -80,7 +80,7 @@ impl<'a> Metadata<'a> {
             "fp8" | "fbgemm_fp8" => fp8(keys),
             "mxfp4" | "gpt_oss_mxfp4" => mxfp4(keys),
             COMPRESSED_TENSORS => compressed_tensors::read(keys),
-            "gptq" | "gptq_marlin" | "auto_gptq" => gptq::read_gptq(keys),
+            "gptq" | "gptq_marlin" | "auto_gptq" => gptq::read_gptq(keys, &self.all_keys),
             "awq" | "awq_marlin" | "auto_awq" => gptq::read_awq(keys),
             _ if self.is_modelopts() => modelopt::read(keys),
             other => not_modelled(format!("the method `{other}`")),
@@ -98,6 +98,7 @@ pub(super) struct Scheme {
     /// The first rule that has a module decides. A module that none has is in 16 bits.
     rules: Vec<(Modules, Storage)>,
     pub(super) int4_packing: Option<Int4Packing>,
+    pub(super) only_simulated: Option<&'static str>,
 }
 
 impl Scheme {
