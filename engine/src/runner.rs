@@ -156,6 +156,7 @@ impl Runner {
     }
 
     /// The same with a second backend, for [the experts that stay on the host](Shard::host_expert_layers).
+    #[doc(hidden)]
     pub fn with_host(
         backend: Box<dyn Backend>,
         host: Option<Box<dyn Backend>>,
@@ -191,9 +192,13 @@ impl Runner {
         let has_drafts = config.num_speculative_tokens > 0;
         let weights = RankWeights::load(&mut loader, shard, rank, has_drafts)?;
         let tower = match shard.model.vision {
-            Some(vision) if plan.budget.weights.vision > Bytes(0) => {
-                Some(Tower::load(&mut loader, shard, rank, vision)?)
-            }
+            Some(vision) if plan.budget.weights.vision > Bytes(0) => Some(Tower::load(
+                &mut loader,
+                shard,
+                rank,
+                vision,
+                plan.max_pixels,
+            )?),
             _ => None,
         };
         let Loader {

@@ -91,6 +91,7 @@ impl Tower {
         shard: &Shard,
         rank: usize,
         spec: Vision,
+        max_pixels: u32,
     ) -> Result<Self> {
         // Half of a head's pairs turn with the row and half with the column, so its size is a multiple of 4.
         if !spec.hidden.is_multiple_of(4 * spec.heads) || spec.hidden < shard.ranks {
@@ -118,6 +119,11 @@ impl Tower {
 
         let backend = &mut *loader.backend;
         let chunk_bytes = CHUNK_ROWS * max_width * size_of::<f32>();
+        // The pool takes all that a GPU has left, so the largest picture must have its room from the start.
+        let patches = match backend.info().gpu_memory {
+            Some(_) => max_pixels as usize / (spec.patch * spec.patch),
+            None => CHUNK_ROWS,
+        };
         Ok(Self {
             spec,
             dtype: backend.info().activations,
@@ -126,7 +132,7 @@ impl Tower {
             projector: Projector::new(backend, shard.ranks, max_width)?,
             input: backend.alloc(chunk_bytes)?,
             inner: backend.alloc(chunk_bytes)?,
-            picture: PictureBuffers::new(backend, spec, CHUNK_ROWS)?,
+            picture: PictureBuffers::new(backend, spec, patches)?,
         })
     }
 

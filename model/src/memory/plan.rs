@@ -35,6 +35,9 @@ pub struct MemoryPlan {
     pub state_padding: f64,
     /// SGLang's separate pool of states, which is part of the budget's cache.
     pub state_pool: Bytes,
+    /// The most pixels of one picture.
+    #[doc(hidden)]
+    pub max_pixels: u32,
     /// Things that the real engine would object to, or would do otherwise.
     pub warnings: Vec<String>,
     /// Whether the state pool has lowered the scheduler's `max_num_seqs`.
@@ -92,6 +95,7 @@ impl MemoryPlan {
             state_bytes: stage.state_bytes(drafts) * stage.model.mixers(Mixer::Gdn),
             state_padding: 0.0,
             state_pool: Bytes(0),
+            max_pixels: settings.max_pixels,
             warnings: Vec::new(),
             is_capped_by_states: false,
         };
