@@ -302,7 +302,7 @@ impl Runner {
                 *weights = self.formats[&gemm.weights.id]
             }
             (Call::Experts(experts), Op::Experts { weights, .. }) => {
-                *weights = self.formats[&experts.down.id];
+                *weights = self.formats[&experts.gate_up.id];
             }
             _ => {}
         }

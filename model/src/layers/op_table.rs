@@ -320,7 +320,12 @@ struct ExpertsInStep<'a> {
 
 impl ExpertsInStep<'_> {
     fn emit(&self, layers: usize, emit: &mut impl FnMut(Op, usize)) {
-        let ExpertsNode { logits, down, .. } = self.node;
+        let ExpertsNode {
+            logits,
+            gate_up,
+            down,
+            ..
+        } = self.node;
         let experts = Op::Experts {
             tokens: self.all_rows,
             hidden: down.outputs,
@@ -328,7 +333,8 @@ impl ExpertsInStep<'_> {
             experts: logits.width,
             sets: self.shard.expert_sets,
             top_k: self.node.top_k,
-            weights: down.format,
+            // It is that of two thirds of the weights. In a GGUF file the down projection may have more bits.
+            weights: gate_up.format,
         };
         emit(experts, layers);
         if self.shard.dispatches_tokens() {
