@@ -203,6 +203,7 @@ impl Profile {
 
     /// With kernel models for the experts that a backend's host has computed in these `timings`. The host's peaks
     /// become the best that those show.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_host_timings(mut self, backend: &str, timings: &[Timing]) -> Self {
         if timings.is_empty() {

@@ -30,6 +30,7 @@ impl CpuKernels {
                         AfterBias::Accumulate => *out + sum,
                         AfterBias::Gelu => gelu(sum),
                         AfterBias::GeluTanh => gelu_tanh(sum),
+                        other => unreachable!("no kernel does {other:?}"),
                     };
                 }
             )

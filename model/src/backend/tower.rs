@@ -4,17 +4,19 @@ use super::tensor::{Buffer, View};
 
 /// What an [`AddBias`] does with `x + bias`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum AfterBias {
     /// `out` gets it.
     Store,
     /// It is added to `out`.
     Accumulate,
-    /// `out` gets its [`gelu`].
+    /// `out` gets its GELU.
     Gelu,
     /// `out` gets the approximation of that by `tanh`.
     GeluTanh,
 }
 
+#[doc(hidden)]
 impl AfterBias {
     /// With `u = x (GELU_LINEAR + GELU_CUBIC x²)`, the approximation of GELU is `x σ(u)` (Hendrycks and Gimpel, 2016).
     pub const GELU_LINEAR: f32 = 1.595_769;
@@ -23,6 +25,7 @@ impl AfterBias {
 }
 
 /// `x` times the normal distribution's share below `x`.
+#[doc(hidden)]
 pub fn gelu(x: f32) -> f32 {
     0.5 * x * (1.0 + libm::erff(x / std::f32::consts::SQRT_2))
 }

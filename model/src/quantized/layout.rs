@@ -137,7 +137,8 @@ impl Codes {
     }
 }
 
-/// How levels become weights. `d` and `m` are in the span's header, and `s` and `t` are the block's bytes.
+/// How levels become weights. `d` and `m` are in the span's header, and `s` and `t` are the block's bytes. The GPU
+/// kernels know the variants by their order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Scaling {
     /// The codes are the weights.
