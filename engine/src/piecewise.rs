@@ -75,6 +75,10 @@ impl<H: HostWork> Backend for Piecewise<H> {
         self.device.load_quantized(matrix)
     }
 
+    fn reads_quantized(&self) -> bool {
+        self.device.reads_quantized()
+    }
+
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         self.device.write_at(buffer, offset, bytes)
     }

@@ -25,7 +25,6 @@ impl<R: Runtime> Backend for CubeDevice<R> {
     fn info(&self) -> BackendInfo {
         let failed = self.failed_trials.lock().expect("no holder panics");
         let mut info = self.info.clone();
-        info.reads_quantized = true;
         info.failed_trials = failed.iter().map(|op| format!("{op:?}")).collect();
         info
     }
@@ -63,6 +62,10 @@ impl<R: Runtime> Backend for CubeDevice<R> {
             is_quantized: true,
         };
         Ok(self.add_matrix(packed, matrix.shape()))
+    }
+
+    fn reads_quantized(&self) -> bool {
+        true
     }
 
     /// Whole words are written, the last padded with zeros.

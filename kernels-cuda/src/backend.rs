@@ -239,7 +239,6 @@ impl Backend for Cuda {
         }
         info.gpu_memory = self.planner.properties.memory;
         info.captures = true;
-        info.reads_quantized = true;
         let failed = self.planner.paths.failed();
         info.failed_trials = failed.map(|path| format!("{path:?}")).collect();
         info
@@ -275,6 +274,10 @@ impl Backend for Cuda {
             .planner
             .allocations
             .add_matrix(on_device, matrix.shape()))
+    }
+
+    fn reads_quantized(&self) -> bool {
+        true
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

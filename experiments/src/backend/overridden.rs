@@ -166,6 +166,10 @@ impl Backend for Overridden {
         Ok(matrix)
     }
 
+    fn reads_quantized(&self) -> bool {
+        self.base.reads_quantized()
+    }
+
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         self.base.write_at(buffer, offset, bytes)
     }

@@ -75,12 +75,14 @@ impl InProcess {
 impl Checker for InProcess {
     fn probe(&mut self, backend: &str) -> Result<Abilities> {
         let backend = self.backends.find(backend)?;
-        let info = backend.open_one(Dtype::Bf16)?.info();
+        let opened = backend.open_one(Dtype::Bf16)?;
+        let (info, reads_quantized) = (opened.info(), opened.reads_quantized());
+        drop(opened);
         Ok(Abilities {
             is_gpu: info.gpu_memory.is_some(),
             is_emulated: backend.is_emulated(),
             has_wgmma: backend.has_wgmma()?,
-            reads_quantized: info.reads_quantized,
+            reads_quantized,
             all_reduce_ranks: backend.all_reduce_ranks(&info)?,
             device: info.device,
         })

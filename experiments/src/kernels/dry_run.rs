@@ -67,6 +67,10 @@ impl Backend for AsGpu {
         self.0.load_quantized(matrix)
     }
 
+    fn reads_quantized(&self) -> bool {
+        self.0.reads_quantized()
+    }
+
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
         self.0.write_at(buffer, offset, bytes)
     }

@@ -111,9 +111,7 @@ impl Backend for Cpu {
     fn info(&self) -> BackendInfo {
         let threads = self.threads.current_num_threads();
         let device = format!("CPU, {threads} threads, {}", self.kernels.isa);
-        let mut info = BackendInfo::new(device, Dtype::F32);
-        info.reads_quantized = true;
-        info
+        BackendInfo::new(device, Dtype::F32)
     }
 
     fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
@@ -132,6 +130,10 @@ impl Backend for Cpu {
         let kept = CpuMatrix::Quantized(matrix.clone());
         self.kernels.matrices.push(kept);
         Ok(self.arena.add_quantized(matrix))
+    }
+
+    fn reads_quantized(&self) -> bool {
+        true
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

@@ -26,7 +26,7 @@ pub fn suite() -> Vec<Case> {
     in_both_modes(&[pointwise(), gemms(), experts(), attention(), gdn()].concat())
 }
 
-/// The cases for a backend that [reads quantised weights](twinfer_model::backend::BackendInfo::reads_quantized).
+/// The cases for a backend that [reads quantised weights](twinfer_model::backend::Backend::reads_quantized).
 pub fn quantized_suite() -> Vec<Case> {
     in_both_modes(&quantized())
 }

@@ -66,9 +66,7 @@ impl Reference {
 
 impl Backend for Reference {
     fn info(&self) -> BackendInfo {
-        let mut info = BackendInfo::new("CPU, reference kernels", Dtype::F32);
-        info.reads_quantized = true;
-        info
+        BackendInfo::new("CPU, reference kernels", Dtype::F32)
     }
 
     fn alloc(&mut self, bytes: usize) -> Result<Buffer> {
@@ -85,6 +83,10 @@ impl Backend for Reference {
     fn load_quantized(&mut self, matrix: &Arc<QuantizedMatrix>) -> Result<Matrix> {
         self.matrices.push(StoredMatrix::Quantized(matrix.clone()));
         Ok(self.arena.add_quantized(matrix))
+    }
+
+    fn reads_quantized(&self) -> bool {
+        true
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

@@ -24,8 +24,6 @@ pub struct BackendInfo {
     pub gpu_memory: Option<Bytes>,
     /// Whether the backend implements [`Backend::capture`].
     pub captures: bool,
-    /// Whether it implements [`Backend::load_quantized`], and so has such weights exactly.
-    pub reads_quantized: bool,
     /// The fast kernels that have failed a trial so far, and that slower ones stand in for.
     pub failed_trials: Vec<String>,
 }
@@ -38,7 +36,6 @@ impl BackendInfo {
             activations,
             gpu_memory: None,
             captures: false,
-            reads_quantized: false,
             failed_trials: Vec::new(),
         }
     }
@@ -61,7 +58,8 @@ pub trait Backend: Send {
     fn alloc(&mut self, bytes: usize) -> Result<Buffer>;
 
     /// A buffer for results that pass from one call to another. Each number that a call writes there is read by at
-    /// most one later call, and never by the host. A backend that fuses the two calls need not store it.
+    /// most one later call. A backend that fuses two such calls of one list need not store it. The host reads it only
+    /// in the place of a call, between two lists.
     fn alloc_temporary(&mut self, bytes: usize) -> Result<Buffer> {
         self.alloc(bytes)
     }
@@ -70,9 +68,14 @@ pub trait Backend: Send {
     fn load(&mut self, matrix: &HostMatrix) -> Result<Matrix>;
 
     /// Takes weights that have a few bits each. Calls name them as they would the same weights in bfloat16, which is what
-    /// the default loads. A backend with kernels for them keeps them narrow, and says so in its [info](Backend::info).
+    /// the default loads. A backend with kernels for them keeps them narrow.
     fn load_quantized(&mut self, matrix: &Arc<QuantizedMatrix>) -> Result<Matrix> {
         matrix.with_widened(|widened| self.load(widened))
+    }
+
+    /// Whether it implements [`Backend::load_quantized`], and so has such weights exactly.
+    fn reads_quantized(&self) -> bool {
+        false
     }
 
     /// Overwrites a buffer from `offset` on, which is a multiple of 4.
