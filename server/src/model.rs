@@ -73,7 +73,7 @@ impl ServedModel {
     pub(crate) fn grammar_compiler(&self) -> Result<&GrammarCompiler, String> {
         if !self.tokenizer.has_vocabulary() {
             return Err(
-                "the model has no tokenizer.json, so its answer can be held to no format".into(),
+                "the model has no tokenizer, so its answer can be held to no format".into(),
             );
         }
         let new = || GrammarCompiler::new(self.vocabulary(), &self.stop_tokens);

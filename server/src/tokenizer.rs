@@ -37,7 +37,9 @@ pub enum TokenizerError {
     #[error("{0}")]
     Malformed(&'static str, #[source] Cause),
     /// Text was given to a model that takes only token ids.
-    #[error("the model has no tokenizer.json; give token ids instead of text")]
+    #[error(
+        "the model has no tokenizer, in a tokenizer.json or in its GGUF file; give token ids instead of text"
+    )]
     NoTokenizer,
     /// Messages were given to a model that takes only raw prompts.
     #[error("the model has no chat template; give a raw prompt")]

@@ -68,6 +68,12 @@ pub(crate) fn config_of(path: &Path) -> Result<PathBuf> {
     Ok(config)
 }
 
+/// As in `models/x.gguf`, or in llama.cpp's `publisher/X-GGUF:Q4_K_M`.
+fn names_gguf(name: &str) -> bool {
+    let name = name.to_lowercase();
+    name.ends_with(".gguf") || name.contains("gguf:")
+}
+
 /// Fails if `name` gives no model of a known architecture, in whatever format its weights may be.
 pub(crate) fn check_model(name: &str, revision: Option<&str>, inputs: &Inputs) -> Result<()> {
     let mut settings = ModelSettings {
@@ -117,6 +123,13 @@ impl ModelSettings {
         if let Some(spec) = ModelSpec::preset(&self.name, self.quantization) {
             return Ok(self.with_module_formats(spec));
         }
+        if names_gguf(&self.name) {
+            let message = format!(
+                "model.name: there is no file `{}`; a GGUF file is not fetched from Hugging Face, so download it and give its path",
+                self.name
+            );
+            return Err(Error::setting("model.name", message));
+        }
         if hub::is_id(&self.name) {
             return self.read(&hub::config(&self.name, revision)?, inputs);
         }
@@ -144,11 +157,12 @@ impl ModelSettings {
         name
     }
 
-    /// Whether it gives any weights a format, in place of the checkpoint's own.
-    #[cfg(feature = "engine")]
-    pub(crate) fn assumes_formats(&self) -> bool {
+    /// Whether it is a GGUF file, with the formats that its weights have there.
+    pub(crate) fn is_gguf_as_stored(&self) -> bool {
         let mut of_modules = self.module_formats().into_iter();
-        self.quantization.is_some() || of_modules.any(|(_, asked)| asked.is_some())
+        let assumes_formats =
+            self.quantization.is_some() || of_modules.any(|(_, asked)| asked.is_some());
+        !assumes_formats && Gguf::is_at(Path::new(&self.name))
     }
 
     fn module_formats(&self) -> [(ModuleKind, Option<WeightFormat>); 5] {

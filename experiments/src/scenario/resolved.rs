@@ -351,7 +351,11 @@ impl Scenario {
     /// One line that says what runs on `device`.
     pub(crate) fn title_on(&self, device: &str) -> String {
         let engine = self.engine();
-        let format = self.spec.main_format();
+        // A GGUF file mixes formats, and its name has the recipe.
+        let format = match self.model.is_gguf_as_stored() {
+            true => "GGUF".into(),
+            false => self.spec.main_format().to_string(),
+        };
         printable_line(format_args!(
             "{} ({format}) on {device} ({}); {}, policy {}",
             self.model.name,

@@ -185,6 +185,11 @@ fn the_plan_has_the_files_bytes_and_any_part_names_a_split_model() {
         0.03,
     );
     assert_eq!(plan(&part(1)), plan(&part(3)));
+
+    let folder = TempDir::new().unwrap();
+    let link = folder.path().join("current.gguf");
+    std::os::unix::fs::symlink(part(1), &link).unwrap();
+    assert_eq!(plan(link.to_str().unwrap()), plan(&part(1)));
 }
 
 #[test]
@@ -242,6 +247,10 @@ fn what_is_not_read_is_refused_by_name() {
         &format!("generate --model {folder} --token-ids 1"),
         &["name the file itself", "model.gguf"],
     );
+    for missing in ["models/missing.gguf", "someone/Model-GGUF:Q4_K_M"] {
+        let generate = format!("generate --model {missing} --token-ids 1");
+        assert_refused(&generate, &["no file", "download it"]);
+    }
 }
 
 #[test]

@@ -262,6 +262,11 @@ fn split_path(
 ) -> Result<PathBuf, CheckpointError> {
     let numbering = |index: u64| format!("-{:05}-of-{count:05}", index.saturating_add(1));
     let own = numbering(named.count("split.no").unwrap_or(0));
+    // A link may have a name of its own, or be one of a set whose targets have none, as in the hub's cache.
+    let path = &match path.to_string_lossy().contains(&own) {
+        true => path.into(),
+        false => path.canonicalize().unwrap_or(path.into()),
+    };
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let Some((before, after)) = name.rsplit_once(&own) else {
         let problem = format!(

@@ -82,7 +82,7 @@ pub(crate) fn detokenize(
     };
     parameters.refuse_the_rest()?;
     if !model.tokenizer.has_vocabulary() {
-        return Err(ApiError::bad_request("the model has no tokenizer.json"));
+        return Err(ApiError::bad_request("the model has no tokenizer"));
     }
     if let Some(id) = tokens.iter().find(|&&id| id as usize >= model.vocab_size) {
         let problem = format!("the token id {id} is outside the vocabulary");

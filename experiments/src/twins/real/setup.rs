@@ -264,7 +264,7 @@ impl EngineSetup {
         self.scenario.spec = read_config(&config, None, inputs)?;
         if self.scenario.model.read(&config, inputs)? != self.scenario.spec {
             let message = format!(
-                "model.quantization differs from how {name} is stored; remove it, or name the config.json alone for random weights"
+                "model.quantization, or a module's own such key, differs from how {name} is stored; remove it, or name a preset or a config.json alone for random weights"
             );
             return Err(Error::setting("model.quantization", message));
         }

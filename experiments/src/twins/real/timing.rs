@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use twinfer_engine::{Calibration, Runner, WeightSource};
-use twinfer_model::{Bytes, Checkpoint, Gguf, Mixer, Shard, WeightBytes};
+use twinfer_model::{Bytes, Checkpoint, Mixer, Shard, WeightBytes};
 use twinfer_scheduler::Role;
 use twinfer_sim::{Host, Profile, Timing};
 
@@ -19,6 +19,8 @@ use crate::supervision::cancellation_point;
 const TIME_BUDGET: Duration = Duration::from_secs(25);
 /// Layers are kept until their weights are this large, which is several times any processor's cache.
 const ENOUGH_WEIGHTS: Bytes = Bytes(200 << 20);
+/// The least `cpu_offload_gb`, which keeps the first layer's experts on the host and no others.
+const OFFLOAD_OF_ONE_LAYER: f64 = f64::MIN_POSITIVE;
 
 /// Times one rank's share of the scenario's model, with only as many layers as it takes. Their weights are random,
 /// unless they are in a GGUF file.
@@ -95,12 +97,11 @@ fn time_one_rank(
 
 /// One matrix of a GGUF file may have several formats, which only its own weights have.
 fn open_if_gguf(scenario: &Scenario) -> Result<Option<Checkpoint>> {
-    let path = Path::new(scenario.model_name());
-    if !Gguf::is_at(path) || scenario.model.assumes_formats() {
+    if !scenario.model.is_gguf_as_stored() {
         return Ok(None);
     }
     Ok(Some(Checkpoint::open(
-        path,
+        Path::new(scenario.model_name()),
         scenario.engine().safetensors_load_strategy,
     )?))
 }
@@ -139,8 +140,7 @@ fn keep_enough_layers(scenario: &mut Scenario) -> Result<()> {
     };
     layers.truncate(count);
     if has_experts_on_both_sides && shard.host_expert_layers >= count {
-        // This much keeps the first layer's experts on the host, and no others.
-        scenario.groups[0].engine.cpu_offload_gb = f64::MIN_POSITIVE;
+        scenario.groups[0].engine.cpu_offload_gb = OFFLOAD_OF_ONE_LAYER;
     }
     Ok(())
 }
