@@ -133,7 +133,7 @@ pub(super) fn int8_variances(memory: &ReferenceMemory, call: &Call) -> Option<Ar
 fn squares_of_experts(
     memory: &ReferenceMemory,
     call: &Experts,
-    of_mlp: fn(&Array2<f32>, &Array2<f32>, &Array2<f32>) -> Array2<f32>,
+    of_mlp: impl Fn(&Array2<f32>, &Array2<f32>, &Array2<f32>) -> Array2<f32>,
 ) -> Array2<f32> {
     let mut sum = Array2::zeros((call.rows, call.out.width));
     for (expert, rows) in route(memory, call).iter().enumerate() {
