@@ -23,6 +23,8 @@ const MAX_ROUNDS: usize = 9;
 /// measurement repeats it until it has taken this long, or so many times.
 const MIN_DECODING_TIME: Duration = Duration::from_millis(250);
 const MAX_DECODE_REPEATS: u32 = 64;
+/// A sample of over this many times the median has met something that happens once, such as a page's first use.
+const STALL_FACTOR: f64 = 2.0;
 /// No call is taken to be faster than this, even if the clock says that it took no time.
 const MIN_CALL_MICROS: f64 = 0.01;
 /// The most blocks whose copies are timed.
@@ -47,7 +49,7 @@ const ATTENTION_BATCHES: [(u32, u32); 10] = [
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Calibration {
-    /// The median microseconds of one call of each operation.
+    /// The mean microseconds of one call of each operation.
     pub timings: Vec<(Op, f64)>,
     /// The same for the experts that the host computes, with their copies.
     pub host_timings: Vec<(Op, f64)>,
@@ -163,7 +165,7 @@ impl Runner {
         let mut calibration = self.time_overheads()?;
         calibration.copy_gb_per_s = self.time_block_copies()?;
         for (operation, samples) in samples {
-            let micros = median(samples).max(MIN_CALL_MICROS);
+            let micros = mean_without_stalls(samples).max(MIN_CALL_MICROS);
             match operation {
                 Operation::OnHost(op) => calibration.host_timings.push((op, micros)),
                 _ => calibration.timings.push((operation.nearest_op(), micros)),
@@ -398,4 +400,27 @@ fn micros(time: Duration) -> f64 {
 fn median(mut samples: Vec<f64>) -> f64 {
     samples.sort_by(f64::total_cmp);
     (samples[(samples.len() - 1) / 2] + samples[samples.len() / 2]) / 2.0
+}
+
+/// A machine that others share has slow spells. A run pays for those, and the median would leave them out.
+fn mean_without_stalls(mut samples: Vec<f64>) -> f64 {
+    let limit = STALL_FACTOR * median(samples.clone());
+    samples.retain(|&sample| sample <= limit);
+    if samples.is_empty() {
+        return 0.0;
+    }
+    samples.iter().sum::<f64>() / samples.len() as f64
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_slow_spell_counts_and_a_stall_does_not() {
+        assert_eq!(mean_without_stalls(vec![10.0, 16.0, 10.0]), 12.0);
+        assert_eq!(mean_without_stalls(vec![90.0, 10.0, 16.0, 10.0]), 12.0);
+        // A clock that has seen no time pass gives shares of NaN.
+        assert_eq!(mean_without_stalls(vec![f64::NAN]), 0.0);
+    }
 }
