@@ -1,5 +1,6 @@
 //! Attention over the paged cache. A task has one KV head and the queries of a few rows, which lie along the vector
 //! lanes: the running softmax then needs no sums across lanes, and keys and values are used as they are stored.
+//! Decodes have [a kernel of their own](super::decode_attention).
 
 use std::ops::Range;
 
@@ -7,48 +8,63 @@ use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::Heads;
 use twinfer_model::backend::{Attend, SequenceEntry};
 
+use super::decode_attention::is_decode;
 use super::kernels::CpuKernels;
+use super::key_runs::{MAX_RUN_KEYS, key_runs};
 use super::math::{Strided, add_product, exp, read_column, write_column};
 use super::simd::{LANES, Lanes, vectorized};
 use super::tasks::{SharedSlice, row_of, spread};
 
 /// Queries in a task, roughly.
 const TASK_QUERIES: usize = 128;
-/// Keys between updates of the softmax.
-pub(super) const KEYS_PER_UPDATE: usize = 32;
 
 impl CpuKernels {
     pub(super) fn attend(&self, arena: &mut Arena, call: &Attend) {
-        let &Attend { out, part, .. } = call;
+        arena.writing([call.out.buffer], |arena, [memory]| {
+            let memory = SharedSlice::<f32>::new(memory);
+            let tables = arena.tables(&call.part.tables);
+            let sequences = call.part.sequences().map(|index| tables.sequence(index));
+            let (decodes, others): (Vec<_>, Vec<_>) =
+                sequences.partition(|sequence| is_decode(call, sequence));
+            self.attend_decodes(arena, call, &decodes, &memory);
+            self.attend_by_lane(arena, call, &others, &memory);
+        });
+    }
+
+    fn attend_by_lane(
+        &self,
+        arena: &Arena,
+        call: &Attend,
+        sequences: &[SequenceEntry],
+        memory: &SharedSlice<f32>,
+    ) {
         let Heads { query, kv, dim } = call.cache.heads;
         let group = query / kv;
         let task_rows = TASK_QUERIES.div_ceil(group).next_multiple_of(LANES);
-        arena.writing([out.buffer], |arena, [memory]| {
-            let memory = SharedSlice::<f32>::new(memory);
-            let tables = arena.tables(&part.tables);
-            let first_rows_of = |index| tables.sequence(index).rows.step_by(task_rows);
-            let first_rows: Vec<usize> = part.sequences().flat_map(first_rows_of).collect();
-            let tasks = first_rows.len() * kv;
-            let work = (part.batch.pairs as usize).saturating_mul(query * dim);
-            // Later rows see more keys. With the head as the outer index, each half of the tasks has its share of them.
-            spread(tasks, work.div_ceil(tasks.max(1)), |task| {
-                let head = task / first_rows.len();
-                let first = first_rows[task % first_rows.len()];
-                let sequence = tables.sequence_of(first);
-                let rows = first..sequence.rows.end.min(first + task_rows);
-                let by_lane = vectorized!(self.isa, L => {
-                    attend_rows::<L>(arena, call, &sequence, rows.clone(), head)
-                });
-                let width = by_lane.len() / dim;
-                let out = out.columns(head * group * dim, group * dim);
-                for (index, row) in rows.enumerate() {
-                    // SAFETY: no other task has both this row and this head.
-                    let out = unsafe { memory.part(out.row(row)) };
-                    for (lane, out) in (index * group..).zip(out.chunks_mut(dim)) {
-                        read_column(&by_lane[lane..], width, out);
-                    }
-                }
+        let mut bands = Vec::new();
+        for sequence in sequences {
+            for first in sequence.rows.clone().step_by(task_rows) {
+                bands.push((sequence, first..sequence.rows.end.min(first + task_rows)));
+            }
+        }
+        let tasks = bands.len() * kv;
+        let work = (call.part.batch.pairs as usize).saturating_mul(query * dim);
+        // Later rows see more keys. With the head as the outer index, each half of the tasks has its share of them.
+        spread(tasks, work.div_ceil(tasks.max(1)), |task| {
+            let head = task / bands.len();
+            let (sequence, rows) = &bands[task % bands.len()];
+            let by_lane = vectorized!(self.isa, L => {
+                attend_rows::<L>(arena, call, sequence, rows.clone(), head)
             });
+            let width = by_lane.len() / dim;
+            let out = call.out.columns(head * group * dim, group * dim);
+            for (index, row) in rows.clone().enumerate() {
+                // SAFETY: no other task has both this row and this head.
+                let out = unsafe { memory.part(out.row(row)) };
+                for (lane, out) in (index * group..).zip(out.chunks_mut(dim)) {
+                    read_column(&by_lane[lane..], width, out);
+                }
+            }
         });
     }
 }
@@ -72,21 +88,18 @@ fn attend_rows<L: Lanes>(
     let queries = queries_by_lane(arena, call, rows, head, width);
 
     let mut outputs = vec![0.0; dim * width];
-    let mut scores = vec![0.0; KEYS_PER_UPDATE * width];
-    let mut cached = vec![0.0; KEYS_PER_UPDATE * dim];
+    let mut scores = vec![0.0; MAX_RUN_KEYS * width];
+    let mut cached = vec![0.0; MAX_RUN_KEYS * dim];
     let mut softmax = RunningSoftmax::new(width);
-    let mut first_key = 0;
-    while first_key < context {
-        let left_in_block = cache.block_size - first_key % cache.block_size;
-        let count = KEYS_PER_UPDATE.min(context - first_key).min(left_in_block);
-        let at = cache.key_at(sequence.blocks, first_key, head);
-        let scores = &mut scores[..count * width];
-        let cached = &mut cached[..count * dim];
+    for run in key_runs(&cache, 0..context) {
+        let at = cache.key_at(sequence.blocks, run.start, head);
+        let scores = &mut scores[..run.len() * width];
+        let cached = &mut cached[..run.len() * dim];
 
         cache.dtype.decode_into(&pages[at..], cached);
         scores.fill(0.0);
         add_product::<L>(scores, Strided::rows(cached, dim), &queries, width);
-        for (position, scores) in (first_key..).zip(scores.chunks_exact_mut(width)) {
+        for (position, scores) in run.zip(scores.chunks_exact_mut(width)) {
             let earlier_rows = position.saturating_sub(first_position);
             scores[..earlier_rows * group].fill(f32::NEG_INFINITY);
         }
@@ -101,7 +114,6 @@ fn attend_rows<L: Lanes>(
             scores,
             width,
         );
-        first_key += count;
     }
     scale_lanes::<L>(&mut outputs, &softmax.into_inverse_totals());
     outputs

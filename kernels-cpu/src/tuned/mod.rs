@@ -11,10 +11,12 @@
 
 mod attention;
 mod conv;
+mod decode_attention;
 mod delta;
 mod experts;
 mod gemm;
 mod kernels;
+mod key_runs;
 mod math;
 mod packed;
 mod pointwise;

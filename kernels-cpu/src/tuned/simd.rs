@@ -290,5 +290,17 @@ pub(super) mod x86 {
                 ]
             })
         }
+
+        #[inline(always)]
+        fn sum(self) -> f32 {
+            // SAFETY: see `Lanes`.
+            unsafe {
+                let eight = _mm256_add_ps(self.0[0], self.0[1]);
+                let upper_four = _mm256_extractf128_ps::<1>(eight);
+                let four = _mm_add_ps(_mm256_castps256_ps128(eight), upper_four);
+                let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
+                _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+            }
+        }
     }
 }

@@ -12,10 +12,21 @@ const MIN_THREAD_WORK: usize = 1 << 14;
 
 /// Runs `count` tasks that each handle about `numbers`.
 pub(super) fn spread(count: usize, numbers: usize, task: impl Fn(usize) + Sync + Send) {
-    (0..count)
-        .into_par_iter()
-        .with_min_len(MIN_THREAD_WORK.div_ceil(numbers.max(1)))
-        .for_each(task);
+    tasks(count, numbers).for_each(task);
+}
+
+/// The same, for tasks that have results.
+pub(super) fn spread_and_collect<R: Send>(
+    count: usize,
+    numbers: usize,
+    task: impl Fn(usize) -> R + Sync + Send,
+) -> Vec<R> {
+    tasks(count, numbers).map(task).collect()
+}
+
+fn tasks(count: usize, numbers: usize) -> impl IndexedParallelIterator<Item = usize> {
+    let per_thread = MIN_THREAD_WORK.div_ceil(numbers.max(1));
+    (0..count).into_par_iter().with_min_len(per_thread)
 }
 
 #[inline(always)]
