@@ -92,7 +92,7 @@ impl fmt::Display for Isa {
     }
 }
 
-/// Asks for the cache line at `address`, which may be any.
+/// Asks for the cache line at `address`, which may be any, to be brought into L2.
 #[inline(always)]
 pub(super) fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
@@ -100,6 +100,18 @@ pub(super) fn prefetch(address: *const u8) {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         // SAFETY: a prefetch may name any address, and every x86-64 has the instruction.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+    let _ = address;
+}
+
+/// The same into L1, for a line that is read very soon.
+#[inline(always)]
+pub(super) fn prefetch_into_l1(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: as in `prefetch`.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
     let _ = address;
 }

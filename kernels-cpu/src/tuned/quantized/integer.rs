@@ -11,7 +11,7 @@ use super::PanelSums;
 use super::factors::{BlockFactors, SpanScales};
 use super::inputs::{HALF_BLOCK_ZERO_CODE, RoundedBlock};
 use super::words::Words;
-use crate::tuned::simd::{LINE_BYTES, prefetch};
+use crate::tuned::simd::{LINE_BYTES, prefetch_into_l1};
 
 /// How far ahead of the block at hand weights are fetched.
 const PREFETCH_BYTES: usize = 4096;
@@ -191,7 +191,7 @@ fn take<'a, T>(items: &mut &'a [T], count: usize) -> &'a [T] {
 #[inline(always)]
 fn prefetch_ahead_of(bytes: &[u8], count: usize) {
     for line in 0..count.div_ceil(LINE_BYTES) {
-        prefetch(
+        prefetch_into_l1(
             bytes
                 .as_ptr()
                 .wrapping_add(PREFETCH_BYTES + line * LINE_BYTES),

@@ -13,6 +13,7 @@ mod words;
 use std::ops::Range;
 
 use inputs::BandInputs;
+use smallvec::{SmallVec, smallvec};
 use twinfer_model::backend::QuantizedMatrix;
 use twinfer_model::quantized::Band;
 use twinfer_model::quantized::layout::{BLOCK_COLUMNS, Codes, PANEL_ROWS};
@@ -25,6 +26,8 @@ use super::tasks::{SharedSlice, spread};
 
 /// Rows whose sums for a panel stay in L1, and whose rounded activations stay in L2.
 const BLOCK_ROWS: usize = 128;
+/// The sums of so few rows lie on the stack: their tasks are so short that an allocation in each would show.
+const STACK_ROWS: usize = 4;
 /// Weights in a task, roughly.
 const TASK_WEIGHTS: usize = 1 << 18;
 
@@ -76,7 +79,8 @@ impl CpuKernels {
         let weights_per_run = (shape.rows * shape.columns).min(TASK_WEIGHTS);
         spread(runs.len(), weights_per_run, |index| {
             let run = &runs[index];
-            let mut sums = vec![PanelSums([0.0; PANEL_ROWS]); run.rows.len()];
+            let mut sums: SmallVec<[_; STACK_ROWS]> =
+                smallvec![PanelSums([0.0; PANEL_ROWS]); run.rows.len()];
             for panel in run.panels.clone() {
                 let bytes = weights.panel(run.band, panel);
                 self.multiply_band_panel(run.band, bytes, &inputs[run.inputs], &mut sums);
