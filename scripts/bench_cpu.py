@@ -13,6 +13,9 @@ import gguf
 TURNS = 3
 PROMPT, OUTPUT, AT_ONCE = 512, 128, 16
 CONTEXT = 4096
+LONG_PROMPT = 3900
+# The most tokens in a step, as by default in llama.cpp.
+STEP_TOKENS = 512
 POOL_BYTES = 512 << 20
 THREADS = len(os.sched_getaffinity(0))
 # llama.cpp gets the better of these in each figure.
@@ -25,6 +28,7 @@ class Speeds:
 
     prefill: float
     decode: float
+    long_decode: float
     at_once: float
 
 
@@ -35,9 +39,11 @@ class Twinfer:
     peak_bytes: int = 0
 
     def speeds(self) -> Speeds:
+        long_tpot_ms = self.run(clients=1, requests=1, prompt=LONG_PROMPT, output=OUTPUT)["mean_tpot_ms"]
         return Speeds(
             prefill=self.run(clients=1, requests=2, prompt=PROMPT, output=1)["total_token_throughput"],
             decode=self.run(clients=1, requests=1, prompt=1, output=OUTPUT)["output_throughput"],
+            long_decode=1000 / long_tpot_ms,
             at_once=self.run(clients=AT_ONCE, requests=AT_ONCE, prompt=1, output=OUTPUT)["output_throughput"],
         )
 
@@ -45,6 +51,7 @@ class Twinfer:
         settings = {
             "model.name": self.model,
             "engine.max_model_len": CONTEXT,
+            "engine.max_num_batched_tokens": STEP_TOKENS,
             "engine.kv_cache_memory_bytes": POOL_BYTES,
             "workload.max_concurrency": clients,
             "workload.num_prompts": requests,
@@ -71,11 +78,13 @@ class LlamaCpp:
         return Speeds(
             prefill=max(self.alone(PROMPT, 0, flash) for flash in FLASH_ATTENTION),
             decode=max(self.alone(0, OUTPUT, flash) for flash in FLASH_ATTENTION),
+            long_decode=max(self.alone(0, OUTPUT, flash, cached=LONG_PROMPT) for flash in FLASH_ATTENTION),
             at_once=max(self.at_once(flash) for flash in FLASH_ATTENTION),
         )
 
-    def alone(self, prompt: int, output: int, flash: str) -> float:
-        flags = f"--repetitions 1 --n-prompt {prompt} --n-gen {output} --flash-attn {flash} --output jsonl"
+    def alone(self, prompt: int, output: int, flash: str, cached: int = 0) -> float:
+        lengths = f"--n-depth {cached} --n-prompt {prompt} --n-gen {output}"
+        flags = f"--repetitions 1 {lengths} --flash-attn {flash} --output jsonl"
         return self.run(self.bench, flags)["avg_ts"]
 
     def at_once(self, flash: str) -> float:
@@ -113,7 +122,13 @@ def main() -> None:
         print(f"turn {turn + 1} of {TURNS} is done", file=sys.stderr)
 
     print(f"Tokens per second on {THREADS} threads: the median of {TURNS} turns, and the range of their ratios")
-    for figure, label in (("prefill", "prefill"), ("decode", "decode"), ("at_once", f"{AT_ONCE} at once")):
+    labels = {
+        "prefill": "prefill",
+        "decode": "decode",
+        "long_decode": f"after {LONG_PROMPT}",
+        "at_once": f"{AT_ONCE} at once",
+    }
+    for figure, label in labels.items():
         pairs = [(getattr(ours, figure), getattr(theirs, figure)) for ours, theirs in turns]
         own_median, peer_median = map(statistics.median, zip(*pairs, strict=True))
         ratios = [ours / theirs for ours, theirs in pairs]
