@@ -15,7 +15,8 @@ TOLERANCE = 1e-3
 
 def check(twinfer: str, folder: Path, backend: str, eager: bool) -> bool:
     case = json.loads((folder / "expected.json").read_text())["cases"][-1]
-    command = [twinfer, "generate", "--json", "--logits", "--ignore-eos", "--dtype=float32", f"--model={folder}"]
+    model = min(folder.glob("*.gguf"), default=folder)
+    command = [twinfer, "generate", "--json", "--logits", "--ignore-eos", "--dtype=float32", f"--model={model}"]
     command += [f"--backend={backend}", f"--set=engine.enforce_eager={json.dumps(eager)}"]
     command += [f"--max-tokens={len(case['greedy'])}", f"--token-ids={','.join(map(str, case['input_ids']))}"]
     command += [f"--set=engine.tensor_parallel_size={os.environ.get('RANKS', '1')}"]

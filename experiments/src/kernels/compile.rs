@@ -8,7 +8,7 @@ use serde::Serialize;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use twinfer_kernels_cuda::{KernelSources, Module};
 use twinfer_model::backend::{Backend, BackendError};
-use twinfer_model::{Checkpoint, Dtype};
+use twinfer_model::{Checkpoint, Dtype, Gguf};
 
 use super::benchmarks::Benchmark;
 use super::checks::Check;
@@ -172,7 +172,16 @@ fn checkpoints_in(folder: &Path) -> Result<Vec<PathBuf>> {
         );
         return Err(Error::setting("checkpoints", message));
     }
-    Ok(checkpoints)
+    checkpoints.into_iter().map(model_in).collect()
+}
+
+/// The folder itself, or its GGUF file if it has no config.
+fn model_in(folder: PathBuf) -> Result<PathBuf> {
+    if folder.join("config.json").exists() {
+        return Ok(folder);
+    }
+    let mut files = list_folder(&folder)?.into_iter();
+    Ok(files.find(|file| Gguf::is_at(file)).unwrap_or(folder))
 }
 
 fn rehearse_checkpoint(checkpoint: &Path, runs: &DryRuns) -> Result<()> {
