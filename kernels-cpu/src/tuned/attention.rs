@@ -48,7 +48,11 @@ impl CpuKernels {
             }
         }
         let tasks = bands.len() * kv;
-        let work = (call.part.batch.pairs as usize).saturating_mul(query * dim);
+        let pairs_of = |sequence: &SequenceEntry| {
+            sequence.rows.len() * (sequence.start + sequence.rows.len().div_ceil(2))
+        };
+        let pairs: usize = sequences.iter().map(pairs_of).sum();
+        let work = pairs.saturating_mul(query * dim);
         // Later rows see more keys. With the head as the outer index, each half of the tasks has its share of them.
         spread(tasks, work.div_ceil(tasks.max(1)), |task| {
             let head = task / bands.len();

@@ -53,8 +53,8 @@ impl CpuKernels {
         let Heads { query, kv, dim } = call.cache.heads;
         let head_width = query / kv * dim;
         let (heads, spans) = cut_into_spans(sequences, kv);
-        let keys: usize = spans.iter().map(|(_, keys)| keys.len()).sum();
-        let span_work = (keys * head_width).div_ceil(spans.len().max(1));
+        let key_count: usize = spans.iter().map(|(_, keys)| keys.len()).sum();
+        let span_work = (key_count * head_width).div_ceil(spans.len().max(1));
         let sums = spread_and_collect(spans.len(), span_work, |index| {
             let (head, keys) = &spans[index];
             vectorized!(self.isa, L => sum_span::<L>(arena, call, &heads[*head], keys.clone()))
@@ -108,6 +108,7 @@ fn sum_span<L: Lanes>(
     let queries = call.queries.columns(head * group * dim, group * dim);
     let mut queries = row_of(arena, queries, sequence.rows.start).to_vec();
     scale(&mut queries, 1.0 / (dim as f32).sqrt());
+    let last_position = sequence.start;
     let vector_bytes = dim * cache.dtype.width();
     let mut cached = vec![0.0; MAX_RUN_KEYS * dim];
 
@@ -115,14 +116,15 @@ fn sum_span<L: Lanes>(
     let mut weights = vec![0.0; group * keys.len()];
     for run in key_runs(&cache, keys.clone()) {
         let first_at = cache.key_at(sequence.blocks, run.start, head);
-        // Pages lie anywhere, so the processor cannot guess what is read next.
-        let next_run_at = cache.key_at(sequence.blocks, run.end.min(sequence.start), head);
+        let next_keys_at = cache.key_at(sequence.blocks, run.end.min(last_position), head);
+        let values_at = first_at + cache.value_offset();
         let widened = &mut cached[..run.len() * dim];
         cache.dtype.decode_into(&pages[first_at..], widened);
         for first in (0..run.len()).step_by(KEYS_AT_ONCE) {
             let count = KEYS_AT_ONCE.min(run.len() - first);
             let offset = first * vector_bytes;
-            for ahead in [next_run_at, first_at + cache.value_offset()] {
+            // Pages lie anywhere, so the processor cannot guess what is read next.
+            for ahead in [next_keys_at, values_at] {
                 prefetch_bytes(pages, ahead + offset, count * vector_bytes);
             }
             let column = run.start - keys.start + first;
@@ -151,10 +153,10 @@ fn sum_span<L: Lanes>(
     let mut outputs = vec![0.0; group * dim];
     for run in key_runs(&cache, keys.clone()) {
         let first_at = cache.key_at(sequence.blocks, run.start, head) + cache.value_offset();
-        let cached = &mut cached[..run.len() * dim];
-        cache.dtype.decode_into(&pages[first_at..], cached);
+        let widened = &mut cached[..run.len() * dim];
+        cache.dtype.decode_into(&pages[first_at..], widened);
         let weights = Strided::rows(&weights[run.start - keys.start..], keys.len());
-        add_product::<L>(&mut outputs, weights, cached, dim);
+        add_product::<L>(&mut outputs, weights, widened, dim);
     }
     SpanSums {
         largest,

@@ -8,11 +8,12 @@ use twinfer_model::backend::{AddBias, AfterBias, FullAttention, LayerNorm, Rotat
 
 use super::attention::{RunningSoftmax, scale_lanes};
 use super::kernels::CpuKernels;
-use super::key_runs::MAX_RUN_KEYS;
 use super::math::{Strided, add_product, inverse_rms, read_column, sigmoid, write_column};
 use super::simd::{LANES, Lanes, vectorized};
 use super::tasks::{SharedSlice, each_row, row_of, spread};
 
+/// Keys between updates of the softmax.
+const KEYS_PER_UPDATE: usize = 32;
 /// Queries in a task.
 const TASK_QUERIES: usize = 64;
 
@@ -122,10 +123,10 @@ fn attend_to_all<L: Lanes>(
 
     let qkv = arena.get::<f32>(call.qkv.buffer);
     let mut outputs = vec![0.0; dim * width];
-    let mut scores = vec![0.0; MAX_RUN_KEYS * width];
+    let mut scores = vec![0.0; KEYS_PER_UPDATE * width];
     let mut softmax = RunningSoftmax::new(width);
-    for first in (0..call.rows).step_by(MAX_RUN_KEYS) {
-        let scores = &mut scores[..MAX_RUN_KEYS.min(call.rows - first) * width];
+    for first in (0..call.rows).step_by(KEYS_PER_UPDATE) {
+        let scores = &mut scores[..KEYS_PER_UPDATE.min(call.rows - first) * width];
         scores.fill(0.0);
         let keys = Strided::rows(&qkv[key_view.row(first).start..], key_view.stride);
         add_product::<L>(scores, keys, &queries, width);
