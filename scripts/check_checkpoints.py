@@ -15,7 +15,7 @@ TOLERANCE = 1e-3
 
 def check(twinfer: str, folder: Path, backend: str, eager: bool) -> bool:
     case = json.loads((folder / "expected.json").read_text())["cases"][-1]
-    model = min(folder.glob("*.gguf"), default=folder)
+    model = folder if (folder / "config.json").exists() else min(folder.glob("*.gguf"))
     command = [twinfer, "generate", "--json", "--logits", "--ignore-eos", "--dtype=float32", f"--model={model}"]
     command += [f"--backend={backend}", f"--set=engine.enforce_eager={json.dumps(eager)}"]
     command += [f"--max-tokens={len(case['greedy'])}", f"--token-ids={','.join(map(str, case['input_ids']))}"]
