@@ -115,6 +115,10 @@ fn the_emulated_gpu_fuses_calls_with_quantised_weights() {
                 .for_checks(),
         )
     };
+    // A fault that both ways share would pass the comparison below.
+    for error in errors_in_fast_mode(&committed("gguf-dense"), &emulated) {
+        assert!(error < 0.05, "{error}");
+    }
     let widening = || SpyLog::default().spy_on(emulated());
     for folder in ["gguf-dense", "awq"].map(committed) {
         let total = |open| errors_in_fast_mode(&folder, open).iter().sum::<f64>();
