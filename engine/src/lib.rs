@@ -43,6 +43,7 @@ mod open_copies;
 mod open_transfers;
 mod pages;
 mod piecewise;
+mod plain_tensors;
 mod play;
 mod pool;
 mod prompt_logprobs;
