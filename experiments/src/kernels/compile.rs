@@ -8,7 +8,7 @@ use serde::Serialize;
 use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 use twinfer_kernels_cuda::{KernelSources, Module};
 use twinfer_model::backend::{Backend, BackendError};
-use twinfer_model::{Checkpoint, Dtype, Gguf};
+use twinfer_model::{Checkpoint, Dtype};
 
 use super::benchmarks::Benchmark;
 use super::checks::Check;
@@ -16,7 +16,7 @@ use super::dry_run::{AsGpu, DryRuns};
 use crate::backend::Placement;
 use crate::error::{Error, Locate, Result};
 use crate::input::list_folder;
-use crate::scenario::{Registry, Scenario, ScenarioBuilder};
+use crate::scenario::{Registry, Scenario, ScenarioBuilder, gguf_in_place_of_config};
 use crate::twins::{self, GenerateRequest, Prompt};
 use crate::{parallel, progress};
 
@@ -126,7 +126,8 @@ fn gather(targets: &CompileTargets) -> Result<BTreeSet<Module>> {
     rehearse_benchmarks(&runs)?;
     if let Some(folder) = &targets.checkpoints {
         for checkpoint in checkpoints_in(folder)? {
-            rehearse_checkpoint(&checkpoint, &runs).at(checkpoint.display())?;
+            let model = gguf_in_place_of_config(&checkpoint)?.unwrap_or(checkpoint);
+            rehearse_checkpoint(&model, &runs).at(model.display())?;
         }
     }
     for builder in [&targets.calibrate, &targets.compare].into_iter().flatten() {
@@ -172,16 +173,7 @@ fn checkpoints_in(folder: &Path) -> Result<Vec<PathBuf>> {
         );
         return Err(Error::setting("checkpoints", message));
     }
-    checkpoints.into_iter().map(model_in).collect()
-}
-
-/// The folder itself, or its GGUF file if it has no config.
-fn model_in(folder: PathBuf) -> Result<PathBuf> {
-    if folder.join("config.json").exists() {
-        return Ok(folder);
-    }
-    let mut files = list_folder(&folder)?.into_iter();
-    Ok(files.find(|file| Gguf::is_at(file)).unwrap_or(folder))
+    Ok(checkpoints)
 }
 
 fn rehearse_checkpoint(checkpoint: &Path, runs: &DryRuns) -> Result<()> {

@@ -43,7 +43,7 @@ pub(crate) use hardware::{DEFAULT_GPU, GPU_TYPE_KEYS, find_profile};
 pub(crate) use key_check::{check_engine_keys, check_key, checked_setting};
 pub(crate) use model::{REVISION_KEY, check_model};
 #[cfg(feature = "engine")]
-pub(crate) use model::{config_of, read_config};
+pub(crate) use model::{config_of, gguf_in_place_of_config, read_config};
 pub use registry::Registry;
 pub use resolved::Scenario;
 pub(crate) use sections::in_section;

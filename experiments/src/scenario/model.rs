@@ -54,10 +54,7 @@ pub(crate) fn config_of(path: &Path) -> Result<PathBuf> {
     if !path.is_dir() {
         return Ok(path.into());
     }
-    let config = path.join("config.json");
-    if !config.exists()
-        && let Some(file) = list_folder(path)?.iter().find(|file| Gguf::is_at(file))
-    {
+    if let Some(file) = gguf_in_place_of_config(path)? {
         let message = format!(
             "model.name: {} has no config.json; for GGUF name the file itself, such as {}",
             path.display(),
@@ -65,7 +62,16 @@ pub(crate) fn config_of(path: &Path) -> Result<PathBuf> {
         );
         return Err(Error::setting("model.name", message));
     }
-    Ok(config)
+    Ok(path.join("config.json"))
+}
+
+/// The first GGUF file of a folder that has no config.
+pub(crate) fn gguf_in_place_of_config(folder: &Path) -> Result<Option<PathBuf>> {
+    if folder.join("config.json").exists() {
+        return Ok(None);
+    }
+    let mut files = list_folder(folder)?.into_iter();
+    Ok(files.find(|file| Gguf::is_at(file)))
 }
 
 /// As in `models/x.gguf`, or in llama.cpp's `publisher/X-GGUF:Q4_K_M`.
