@@ -5,8 +5,8 @@
 use std::ops::Range;
 
 use twinfer_kernels_reference::arena::Arena;
-use twinfer_model::Heads;
 use twinfer_model::backend::{Attend, SequenceEntry};
+use twinfer_model::{Chunk, Heads, Ragged};
 
 use super::decode_attention::is_decode;
 use super::kernels::CpuKernels;
@@ -48,10 +48,11 @@ impl CpuKernels {
             }
         }
         let tasks = bands.len() * kv;
-        let pairs_of = |sequence: &SequenceEntry| {
-            sequence.rows.len() * (sequence.start + sequence.rows.len().div_ceil(2))
-        };
-        let pairs: usize = sequences.iter().map(pairs_of).sum();
+        let chunks = sequences.iter().map(|sequence| Chunk {
+            start: sequence.start as u32,
+            tokens: sequence.rows.len() as u32,
+        });
+        let pairs = Ragged::of(chunks).pairs as usize;
         let work = pairs.saturating_mul(query * dim);
         // Later rows see more keys. With the head as the outer index, each half of the tasks has its share of them.
         spread(tasks, work.div_ceil(tasks.max(1)), |task| {
