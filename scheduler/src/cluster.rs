@@ -2,25 +2,24 @@
 //! `handoff.rs`, and its way between two workers of one role in `rebalancing.rs`.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use crate::arrival::Arrival;
 use crate::batch::Batch;
 use crate::cache_misses::explain_misses;
-use crate::config::Config;
+use crate::config::{Config, Role};
 use crate::copy::{CopyId, CopyPlan};
 use crate::cost::StepCost;
 use crate::disaggregated::{DisaggregatedRequest, WorkerKind};
-use crate::held_requests::{HeldRequests, UnroutedParts};
+use crate::held_requests::{HeldRequests, Routing, UnroutedParts};
 use crate::new_request::NewRequest;
 use crate::observer::Observer;
 use crate::output::Outcome;
 use crate::prefix_tree::PrefixTree;
 use crate::record::{Emitted, Ending, Load, Refusal, RequestRecord};
 use crate::routed_workers::{Assignment, RoutedWorkers};
-use crate::router::{Hold, Router};
+use crate::router::Router;
 use crate::scheduler::{Plan, Scheduler};
 use crate::slo::{RequestSlo, SloTable};
 use crate::timeouts::Timeouts;
@@ -76,6 +75,8 @@ pub struct Cluster {
     pub(crate) decode: RoutedWorkers,
     handoff: Handoff,
     pub(crate) disaggregated: FxHashMap<RequestId, DisaggregatedRequest>,
+    /// The requests that are ready for a transfer whose other end is in another process.
+    pub(crate) ready_for_peer: Vec<RequestId>,
     pub(crate) migrating: FxHashMap<RequestId, Migration>,
     pub(crate) events: VecDeque<Event>,
     slos: SloTable,
@@ -96,6 +97,7 @@ impl Cluster {
             decode: RoutedWorkers::new(0, workers, router),
             handoff: Handoff::PrefillFirst,
             disaggregated: FxHashMap::default(),
+            ready_for_peer: Vec::new(),
             migrating: FxHashMap::default(),
             events: VecDeque::new(),
             slos: SloTable::default(),
@@ -126,11 +128,7 @@ impl Cluster {
         common: RequestSlo,
         by_class: impl IntoIterator<Item = (String, RequestSlo)>,
     ) {
-        let by_class = by_class.into_iter();
-        self.slos = SloTable {
-            common: (common != RequestSlo::default()).then(|| Arc::new(common)),
-            by_class: by_class.map(|(name, slo)| (name, Arc::new(slo))).collect(),
-        };
+        self.slos = SloTable::new(common, by_class);
     }
 
     /// From now on, steps skip over the requests that do nothing but decode, wherever
@@ -147,6 +145,13 @@ impl Cluster {
     /// How many workers there are.
     pub fn workers(&self) -> usize {
         self.decode.first_worker + self.decode.count()
+    }
+
+    /// The role of its only worker, if that is one side of a deployment whose other side is in other processes.
+    #[doc(hidden)]
+    pub fn lone_role(&self) -> Option<Role> {
+        let role = self.scheduler(0).config().role;
+        (self.workers() == 1 && role != Role::Combined).then_some(role)
     }
 
     /// A worker's scheduler.
@@ -202,16 +207,12 @@ impl Cluster {
             let deadline = (request.arrival + timeout).max(now);
             self.timeouts.insert(request.id, deadline);
         }
-        let has_prefill_work = request.prompt_len > 1 && request.max_tokens > 0;
         let mut prefill = None;
-        if has_prefill_work && let Some(prefill_workers) = &mut self.prefill {
-            // The decode worker computes the last token of the prompt.
-            let prefill_request = NewRequest {
-                prompt_len: request.prompt_len - 1,
-                max_tokens: 1,
-                ..request.clone()
-            };
-            prefill = Some(prefill_workers.receive(prefill_request, &hashes));
+        if let Some(prefill_workers) = &mut self.prefill {
+            let part = request.prefill_part();
+            prefill = part.map(|part| prefill_workers.receive(part, &hashes));
+        } else if self.lone_role() == Some(Role::Prefill) {
+            request = request.prefill_part().unwrap_or(request);
         }
         let decode = self.decode.receive(request, &hashes);
         self.held.queue.push_back(UnroutedParts { prefill, decode });
@@ -229,7 +230,8 @@ impl Cluster {
         if let Some(worker) = (0..self.workers()).find(has_it) {
             self.end_on(now, worker, id, ending);
         } else if let Some(parts) = self.held.remove(id) {
-            self.end_unrouted(now, &parts, ending);
+            let record = self.end_unrouted(now, &parts, ending);
+            self.report_ended(record);
         }
         self.release_held(now);
     }
@@ -419,72 +421,6 @@ impl Cluster {
         before.is_some_and(|before| requests(before) != requests(self.scheduler(worker).load()))
     }
 
-    /// Routes the requests that no router holds any longer, and the oldest if nothing else can happen.
-    pub(crate) fn release_held(&mut self, now: Nanos) {
-        loop {
-            self.held.wake_at = None;
-            let mut num_kept = 0;
-            for _ in 0..self.held.queue.len() {
-                let parts = self.held.queue.pop_front().expect("the queue was counted");
-                let hold = self.ask_routers(&parts, now);
-                if hold == Hold::No {
-                    self.route(now, parts);
-                    continue;
-                }
-                self.held.keep(parts, hold, now);
-                num_kept += 1;
-                if hold == Hold::AllUntilChange {
-                    break;
-                }
-            }
-            // Those that were kept go back in front of those that were not asked about.
-            self.held.queue.rotate_right(num_kept);
-            let Some(parts) = self.held.take_overdue(now, self.num_routed == 0) else {
-                return;
-            };
-            self.route(now, parts);
-        }
-    }
-
-    fn ask_routers(&mut self, parts: &UnroutedParts, now: Nanos) -> Hold {
-        if let (Some(workers), Some(prefill)) = (&mut self.prefill, &parts.prefill) {
-            let hold = workers.hold(prefill, now);
-            if hold != Hold::No {
-                return hold;
-            }
-        }
-        self.decode.hold(&parts.decode, now)
-    }
-
-    fn route(&mut self, now: Nanos, parts: UnroutedParts) {
-        self.num_routed += 1;
-        let (Some(prefill_workers), Some(prefill)) = (&mut self.prefill, parts.prefill) else {
-            let mut assignment = self.decode.route(parts.decode);
-            self.send(&mut assignment);
-            self.process_updates(now, assignment.worker);
-            return;
-        };
-        let id = prefill.request.id;
-        let transferred_tokens = prefill.request.prompt_len;
-        let prefill = prefill_workers.route(prefill);
-        let decode = self.decode.route(parts.decode);
-        let first = match self.handoff {
-            Handoff::PrefillFirst => WorkerKind::Prefill,
-            Handoff::DecodeFirst => WorkerKind::Decode,
-        };
-        let request = DisaggregatedRequest::new(prefill, decode, transferred_tokens);
-        self.start_part(now, id, request, first);
-    }
-
-    fn end_unrouted(&mut self, now: Nanos, parts: &UnroutedParts, ending: Ending) {
-        let record = RequestRecord::new(&parts.decode.request, now, ending);
-        if let (Some(workers), Some(_)) = (&mut self.prefill, &parts.prefill) {
-            workers.report_finish(None, &record);
-        }
-        self.decode.report_finish(None, &record);
-        self.report_ended(record);
-    }
-
     pub(crate) fn report_ended(&mut self, record: RequestRecord) {
         if record.worker.is_some() {
             self.num_routed -= 1;
@@ -567,5 +503,39 @@ impl Cluster {
             Some(request) => self.on_part_ended(now, request, self.kind_of(worker), record),
             None => self.report_ended(record),
         }
+    }
+}
+
+impl Routing for Cluster {
+    fn held(&mut self) -> &mut HeldRequests {
+        &mut self.held
+    }
+
+    fn groups(&mut self) -> (Option<&mut RoutedWorkers>, &mut RoutedWorkers) {
+        (self.prefill.as_mut(), &mut self.decode)
+    }
+
+    fn are_workers_idle(&self) -> bool {
+        self.num_routed == 0
+    }
+
+    fn route(&mut self, now: Nanos, parts: UnroutedParts) {
+        self.num_routed += 1;
+        let (Some(prefill_workers), Some(prefill)) = (&mut self.prefill, parts.prefill) else {
+            let mut assignment = self.decode.route(parts.decode);
+            self.send(&mut assignment);
+            self.process_updates(now, assignment.worker);
+            return;
+        };
+        let id = prefill.request.id;
+        let transferred_tokens = prefill.request.prompt_len;
+        let prefill = prefill_workers.route(prefill);
+        let decode = self.decode.route(parts.decode);
+        let first = match self.handoff {
+            Handoff::PrefillFirst => WorkerKind::Prefill,
+            Handoff::DecodeFirst => WorkerKind::Decode,
+        };
+        let request = DisaggregatedRequest::new(prefill, decode, transferred_tokens);
+        self.start_part(now, id, request, first);
     }
 }

@@ -1,9 +1,11 @@
 //! The shape of a step, and the trait through which a policy asks what a shape costs.
 
+use serde::{Deserialize, Serialize};
+
 use crate::units::Nanos;
 
 /// Tokens of one request that a step computes together.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Chunk {
     /// Tokens already in the request's cache.
     pub start: u32,
@@ -20,7 +22,7 @@ impl Chunk {
 }
 
 /// All that the cost of a step depends on.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct StepShape {
     /// Requests that decode: each computes one token, and its drafts if it has any.

@@ -82,29 +82,40 @@ impl DisaggregatedRequest {
         record.prompt_len = self.transferred_tokens + 1;
         record.prefill_worker = Some(prefill_worker as u32);
         record.worker = Some(decode_worker as u32);
-        let mut after_transfer = TimeSplit::default();
-        let mut transfer_end = record.end;
-        if let Some(prefill) = self.prefill_record {
-            if prefill.ending.is_success() {
-                after_transfer = record.time_split;
-            }
-            transfer_end = prefill.end;
-            record.time_split = prefill.time_split;
-            record.cached_tokens = prefill.cached_tokens;
-            record.loaded_tokens = prefill.loaded_tokens;
-            record.storage_tokens = prefill.storage_tokens;
-            record.swaps += prefill.swaps;
-            record.cache_misses = prefill.cache_misses;
-            record.preemptions += prefill.preemptions;
-        }
-
-        // While one worker was ready and the other was not, the request was waiting for room.
-        let split = &mut record.time_split;
-        let moving = transfer_end - self.transfer_start.unwrap_or(transfer_end);
-        let waiting = split.transfer - moving;
-        split.queue += waiting;
-        split.transfer = split.transfer - waiting;
-        record.time_split = record.time_split + after_transfer;
-        record
+        let moving = self.transfer_start.map(|start| {
+            let prefill_end = self.prefill_record.as_ref().map(|prefill| prefill.end);
+            prefill_end.unwrap_or(record.end) - start
+        });
+        join_records(self.prefill_record, record, moving.unwrap_or_default())
     }
+}
+
+/// Adds what the prefill worker knows of a request to the `record` of the part that ended last. The cache was on its way
+/// for the time `moving`.
+pub(crate) fn join_records(
+    prefill: Option<RequestRecord>,
+    mut record: RequestRecord,
+    moving: Nanos,
+) -> RequestRecord {
+    let mut after_transfer = TimeSplit::default();
+    if let Some(prefill) = prefill {
+        if prefill.ending.is_success() {
+            after_transfer = record.time_split;
+        }
+        record.time_split = prefill.time_split;
+        record.cached_tokens = prefill.cached_tokens;
+        record.loaded_tokens = prefill.loaded_tokens;
+        record.storage_tokens = prefill.storage_tokens;
+        record.swaps += prefill.swaps;
+        record.cache_misses = prefill.cache_misses;
+        record.preemptions += prefill.preemptions;
+    }
+
+    // While one worker was ready and the other was not, the request was waiting for room.
+    let split = &mut record.time_split;
+    let waiting = split.transfer - moving;
+    split.queue += waiting;
+    split.transfer = split.transfer - waiting;
+    record.time_split = record.time_split + after_transfer;
+    record
 }

@@ -2,21 +2,41 @@
 
 use crate::cluster::{Cluster, Event};
 use crate::disaggregated::{DisaggregatedRequest, WorkerKind};
+use crate::held_requests::Routing;
 use crate::record::RequestRecord;
 use crate::units::{Nanos, RequestId};
+
+const LONE_WORKER: usize = 0;
 
 impl Cluster {
     /// A transfer has ended. If its request has ended first, nothing happens.
     pub fn transferred(&mut self, now: Nanos, id: RequestId) {
-        let Some(request) = self.disaggregated.get(&id) else {
-            return;
+        let workers = match self.disaggregated.get(&id) {
+            Some(request) => &request.workers()[..],
+            None if self.lone_role().is_some() => &[LONE_WORKER],
+            None => return,
         };
-        for worker in request.workers() {
+        for &worker in workers {
             self.scheduler_mut(worker).finish_transfer(now, id);
             self.events.push_back(Event::Freed(worker));
             self.process_updates(now, worker);
         }
         self.release_held(now);
+    }
+
+    /// The requests of [a lone worker](Cluster::lone_role) that have become ready for their transfer since this was
+    /// last called. [`Scheduler::held`](crate::Scheduler::held) names their blocks.
+    #[doc(hidden)]
+    pub fn take_ready_for_peer(&mut self) -> Vec<RequestId> {
+        std::mem::take(&mut self.ready_for_peer)
+    }
+
+    /// A lone decode worker will not get a request's cache, and so computes the prompt.
+    #[doc(hidden)]
+    pub fn give_up_transfer(&mut self, now: Nanos, id: RequestId) {
+        self.scheduler_mut(LONE_WORKER).give_up_transfer(now, id);
+        self.events.push_back(Event::Freed(LONE_WORKER));
+        self.process_updates(now, LONE_WORKER);
     }
 
     /// Sends one part of a disaggregated request to its worker, and keeps track of the request.
@@ -36,6 +56,9 @@ impl Cluster {
 
     /// The first worker to be ready starts the other, and the second starts the transfer.
     pub(crate) fn on_ready_for_transfer(&mut self, now: Nanos, worker: usize, id: RequestId) {
+        if self.lone_role().is_some() {
+            self.ready_for_peer.push(id);
+        }
         let Some(mut request) = self.disaggregated.remove(&id) else {
             return;
         };

@@ -2,7 +2,8 @@
 
 use std::collections::VecDeque;
 
-use crate::routed_workers::Unrouted;
+use crate::record::{Ending, RequestRecord};
+use crate::routed_workers::{RoutedWorkers, Unrouted};
 use crate::router::Hold;
 use crate::stall::MAX_IDLE;
 use crate::units::{Nanos, RequestId};
@@ -60,5 +61,69 @@ impl HeldRequests {
         }
         self.num_forced += 1;
         self.queue.pop_front()
+    }
+}
+
+/// A cluster's way of asking its routers, whether its workers are in this process or in others.
+pub(crate) trait Routing {
+    fn held(&mut self) -> &mut HeldRequests;
+
+    /// The prefill workers, if there are any, and those that generate output.
+    fn groups(&mut self) -> (Option<&mut RoutedWorkers>, &mut RoutedWorkers);
+
+    /// Whether every request that has been routed has ended.
+    fn are_workers_idle(&self) -> bool;
+
+    fn route(&mut self, now: Nanos, parts: UnroutedParts);
+
+    /// Routes the requests that no router holds any longer, and the oldest if nothing else can happen.
+    fn release_held(&mut self, now: Nanos) {
+        loop {
+            self.held().wake_at = None;
+            let mut num_kept = 0;
+            for _ in 0..self.held().queue.len() {
+                let parts = self.held().queue.pop_front();
+                let parts = parts.expect("the queue was counted");
+                let hold = self.ask_routers(&parts, now);
+                if hold == Hold::No {
+                    self.route(now, parts);
+                    continue;
+                }
+                self.held().keep(parts, hold, now);
+                num_kept += 1;
+                if hold == Hold::AllUntilChange {
+                    break;
+                }
+            }
+            // Those that were kept go back in front of those that were not asked about.
+            self.held().queue.rotate_right(num_kept);
+            let are_workers_idle = self.are_workers_idle();
+            let Some(parts) = self.held().take_overdue(now, are_workers_idle) else {
+                return;
+            };
+            self.route(now, parts);
+        }
+    }
+
+    fn ask_routers(&mut self, parts: &UnroutedParts, now: Nanos) -> Hold {
+        let (prefill_workers, decode_workers) = self.groups();
+        if let (Some(workers), Some(prefill)) = (prefill_workers, &parts.prefill) {
+            let hold = workers.hold(prefill, now);
+            if hold != Hold::No {
+                return hold;
+            }
+        }
+        decode_workers.hold(&parts.decode, now)
+    }
+
+    /// Tells the routers that a request has ended before any worker had it.
+    fn end_unrouted(&mut self, now: Nanos, parts: &UnroutedParts, ending: Ending) -> RequestRecord {
+        let record = RequestRecord::new(&parts.decode.request, now, ending);
+        let (prefill_workers, decode_workers) = self.groups();
+        if let (Some(workers), Some(_)) = (prefill_workers, &parts.prefill) {
+            workers.report_finish(None, &record);
+        }
+        decode_workers.report_finish(None, &record);
+        record
     }
 }

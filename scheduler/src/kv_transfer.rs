@@ -25,7 +25,16 @@ impl RequestTable {
     /// Whether admitting `request` means making room for a transfer. A request that was preempted
     /// is computed again where it is, and a prompt of one token has nothing to send.
     pub(crate) fn needs_remote_kvs(&self, request: &Request) -> bool {
-        self.config.role == Role::Decode && request.num_preemptions == 0 && request.prompt_len() > 1
+        self.config.role == Role::Decode
+            && !request.new.is_whole
+            && request.num_preemptions == 0
+            && request.prompt_len() > 1
+    }
+
+    /// Whether a decode worker takes `request` over once its prompt has been computed.
+    #[inline]
+    pub(crate) fn hands_over(&self, request: &Request) -> bool {
+        self.config.role == Role::Prefill && !request.new.is_whole
     }
 
     /// Keeps a request's blocks for its transfer, and takes it out of the running list. A request
@@ -69,6 +78,23 @@ impl RequestTable {
             self.kv_cache.cache_completed_blocks(request);
             self.finished_receiving.push_back(index);
         }
+    }
+
+    /// From now on the request is served whole. If it had been given room for its cache, it loses that, and is
+    /// returned to be queued again.
+    pub(crate) fn give_up_transfer(&mut self, now: Nanos, id: RequestId) -> Option<RequestIndex> {
+        let index = self.index_of(id)?;
+        let request = &mut self.requests[index];
+        request.new.is_whole = true;
+        if request.status != RequestStatus::InTransfer || request.is_decoding {
+            return None;
+        }
+        self.num_in_transfer -= 1;
+        self.kv_cache.free(request);
+        request.num_computed_tokens = 0;
+        request.num_cached_tokens = 0;
+        request.clock.enter(Phase::Queue, now);
+        Some(index)
     }
 
     /// Gives running slots to the requests whose cache has arrived. They already hold blocks, so

@@ -88,6 +88,8 @@ mod disaggregated;
 mod handoff;
 mod held_requests;
 mod rebalancing;
+mod remote_cluster;
+mod remote_request;
 mod routed_workers;
 pub mod router;
 mod timeouts;
@@ -115,6 +117,9 @@ pub use record::{
     TransferRecord,
 };
 pub use recording::{Decision, Recording};
+// For `twinfer-server` alone, and promised to nobody.
+#[doc(hidden)]
+pub use remote_cluster::{RemoteCluster, RemoteEvent};
 pub use replay::Difference;
 pub use request::Request;
 pub use router::{Hold, Rebalance, Router, Workers};

@@ -44,6 +44,10 @@ pub struct NewRequest {
     /// Its client gives up this long after sending it, and a cluster then cancels it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub timeout: Option<Nanos>,
+    /// A prefill or a decode worker serves it from its prompt to its end, with no transfer.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_whole: bool,
     /// The output after which a simulation will stop it. That only bounds what is skipped over, and has
     /// no part in any decision.
     #[serde(skip, default = "no_hidden_stop")]
@@ -70,8 +74,19 @@ impl NewRequest {
             slo: None,
             predicted_output_len: None,
             timeout: None,
+            is_whole: false,
             hidden_stop: no_hidden_stop(),
         }
+    }
+
+    /// What a prefill worker does of it, if anything. The decode worker computes the last token of the prompt.
+    pub(crate) fn prefill_part(&self) -> Option<Self> {
+        let has_prefill_work = self.prompt_len > 1 && self.max_tokens > 0 && !self.is_whole;
+        has_prefill_work.then(|| Self {
+            prompt_len: self.prompt_len - 1,
+            max_tokens: 1,
+            ..self.clone()
+        })
     }
 
     /// The hashes of the prompt's leading full blocks.

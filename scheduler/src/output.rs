@@ -5,7 +5,6 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::batch::{Batch, ScheduledChunk, Sequence};
-use crate::config::Role;
 use crate::record::{Emitted, Ending};
 use crate::request::{Request, RequestIndex, RequestStatus};
 use crate::request_table::RequestTable;
@@ -200,7 +199,7 @@ impl RequestTable {
         if scheduled.num_samples == 0 {
             return;
         }
-        if self.config.role == Role::Prefill {
+        if self.hands_over(&self.requests[index]) {
             // The token is dropped: the decode worker samples the first one.
             self.hold_for_transfer(index, now);
             return;

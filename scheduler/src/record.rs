@@ -11,7 +11,7 @@ use crate::time_split::{Phase, PhaseClock, TimeSplit};
 use crate::units::{Nanos, RequestId};
 
 /// Why a request was not served.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Refusal {
     /// No prompt, or no output allowed.
@@ -43,7 +43,7 @@ pub enum Refusal {
 }
 
 /// How a request ended: vLLM's finish reason.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Ending {
     /// It reached `max_tokens`.
@@ -82,7 +82,7 @@ pub struct CacheMisses {
 }
 
 /// The life of one request.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct RequestRecord {
     /// The request.
@@ -214,7 +214,7 @@ impl Emitted {
 }
 
 /// How full a scheduler is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Load {
     /// Requests that have a running slot; at most `max_num_seqs`.
@@ -275,7 +275,7 @@ impl<'a> StepRecord<'a> {
 }
 
 /// A request's cache on its way from a prefill worker to a decode worker.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct TransferRecord {
     /// From when both workers were ready until it had arrived.
@@ -294,7 +294,7 @@ impl TransferRecord {
 }
 
 /// A [copy between tiers or workers](crate::CacheCopy) that has ended.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct CopyRecord {
     /// The worker that planned it, as its cluster counts.

@@ -68,6 +68,10 @@ pub(crate) enum RecordedCall {
         now: Nanos,
         id: RequestId,
     },
+    TransferFailed {
+        now: Nanos,
+        id: RequestId,
+    },
     Copied {
         now: Nanos,
         id: CopyId,

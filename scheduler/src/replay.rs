@@ -43,6 +43,7 @@ impl Recording {
                 RecordedCall::Add(request) => scheduler.add(request.clone()),
                 RecordedCall::Cancel { now, id } => scheduler.cancel(*now, *id),
                 RecordedCall::Transferred { now, id } => scheduler.finish_transfer(*now, *id),
+                RecordedCall::TransferFailed { now, id } => scheduler.give_up_transfer(*now, *id),
                 RecordedCall::Copied { now, id } => scheduler.copied(*now, *id),
                 RecordedCall::Migration { now, call } => scheduler.migrate(*now, call.clone()),
                 RecordedCall::Complete { now, outcome } => {

@@ -34,8 +34,8 @@ pub(crate) struct Assignment {
 pub(crate) struct RoutedWorkers {
     /// The number of the first of these workers.
     pub(crate) first_worker: usize,
-    workers: Workers,
-    router: Box<dyn Router>,
+    pub(crate) workers: Workers,
+    pub(crate) router: Box<dyn Router>,
     /// When the router may next move requests, and the time between its turns.
     rebalance: Option<(Nanos, Nanos)>,
     /// The storage tier that these workers share, while none of them has it on loan.
@@ -54,6 +54,17 @@ impl RoutedWorkers {
             rebalance: interval.map(|interval| (Nanos::ZERO, interval)),
             shared_storage: take_shared_storage(&mut schedulers),
             workers: Workers::new(schedulers),
+            router,
+        }
+    }
+
+    /// Workers in other processes. No request migrates between those.
+    pub(crate) fn remote(first_worker: usize, count: usize, router: Box<dyn Router>) -> Self {
+        Self {
+            first_worker,
+            rebalance: None,
+            shared_storage: None,
+            workers: Workers::remote(count),
             router,
         }
     }
@@ -145,7 +156,7 @@ impl RoutedWorkers {
         mut request: NewRequest,
         hashes: &impl Fn(&Config) -> Vec<BlockHash>,
     ) -> Unrouted {
-        let config = self.workers.schedulers[0].config();
+        let config = self.workers.common_config();
         let mut hashes_with_output = None;
         request.hashes = None;
         // A prompt that is sure to be refused may be of any length.

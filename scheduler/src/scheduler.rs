@@ -481,9 +481,19 @@ impl Scheduler {
         self.reporting_finishes(now, |this| this.table.finish_transfer(now, id));
     }
 
+    /// A decode worker frees the room that it has made for the request's cache, and queues it to compute its prompt.
+    pub(crate) fn give_up_transfer(&mut self, now: Nanos, id: RequestId) {
+        self.record(|| RecordedCall::TransferFailed { now, id });
+        let returned = self.reporting_finishes(now, |this| this.table.give_up_transfer(now, id));
+        if let Some(index) = returned {
+            self.enqueue(index);
+        }
+    }
+
     /// The prompt tokens that `request` would find in the prefix cache, from steps that have ended, and
     /// after those in the worker's own lower tiers.
-    pub(crate) fn cached_tokens(&self, request: &NewRequest) -> u32 {
+    #[doc(hidden)]
+    pub fn cached_tokens(&self, request: &NewRequest) -> u32 {
         let being_written = self.blocks_being_prefilled();
         let kv_cache = &self.table.kv_cache;
         let on_gpu = kv_cache.count_cached_tokens(request, |id| being_written.contains(&id));

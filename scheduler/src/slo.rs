@@ -27,6 +27,17 @@ pub(crate) struct SloTable {
 }
 
 impl SloTable {
+    pub(crate) fn new(
+        common: RequestSlo,
+        by_class: impl IntoIterator<Item = (String, RequestSlo)>,
+    ) -> Self {
+        let by_class = by_class.into_iter();
+        Self {
+            common: (common != RequestSlo::default()).then(|| Arc::new(common)),
+            by_class: by_class.map(|(name, slo)| (name, Arc::new(slo))).collect(),
+        }
+    }
+
     pub(crate) fn of(&self, class: Option<&str>) -> Option<Arc<RequestSlo>> {
         let own = class.and_then(|name| self.by_class.get(name));
         own.or(self.common.as_ref()).cloned()

@@ -3,7 +3,6 @@
 use crate::allocation::NewStates;
 use crate::batch::ScheduledChunk;
 use crate::blocked::Blocked;
-use crate::config::Role;
 use crate::copy::{BlockCopy, CopyKind, Place, Tier};
 use crate::kv_cache::Headroom;
 use crate::offload::SwappedCache;
@@ -21,7 +20,7 @@ impl RequestTable {
     ) -> Result<(), Blocked> {
         let request = &self.requests[index];
         // Its prompt is about to be handed to a decode worker, which takes the blocks of the GPU.
-        let is_handed_over = self.config.role == Role::Prefill && request.is_decoding;
+        let is_handed_over = self.hands_over(request) && request.is_decoding;
         // Its hit may be on blocks that this step has yet to write, and the copy precedes the step.
         let is_just_admitted = in_step.is_some_and(|chunk| chunk.is_admission);
         if is_handed_over || is_just_admitted {

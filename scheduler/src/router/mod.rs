@@ -7,6 +7,7 @@ mod llumnix;
 mod power_of_two;
 mod prefix_aware;
 mod rebalance;
+mod remote_worker;
 mod round_robin;
 mod workers;
 

@@ -1,5 +1,8 @@
 //! What a router sees of the workers that it chooses among.
 
+use std::cell::Cell;
+
+use super::remote_worker::RemoteWorker;
 use crate::config::Config;
 use crate::new_request::NewRequest;
 use crate::record::Load;
@@ -16,7 +19,7 @@ const LAST_ROUTED_BITS: u32 = 56;
 /// What has been routed to a worker.
 #[derive(Clone, Copy, Default)]
 struct Routed {
-    /// The requests that have yet to be added.
+    /// The requests that have yet to be added. For a remote worker, all that have yet to end.
     num_expected: u32,
     /// The number of the last request.
     last: u64,
@@ -24,7 +27,11 @@ struct Routed {
 
 /// The workers of one role. Each data-parallel rank of each replica is a worker.
 pub struct Workers {
+    /// Either this or `remote` is empty.
     pub(crate) schedulers: Vec<Scheduler>,
+    pub(crate) remote: Vec<RemoteWorker>,
+    /// Whether the router has ever asked what a remote worker has cached, which takes a message to find out.
+    pub(crate) wants_cached_tokens: Cell<bool>,
     routed: Vec<Routed>,
     by_load: Tournament,
     num_routed: u64,
@@ -32,13 +39,26 @@ pub struct Workers {
 
 impl Workers {
     pub(crate) fn new(schedulers: Vec<Scheduler>) -> Self {
-        let mut by_load = Tournament::new(schedulers.len());
+        Self::of(schedulers, Vec::new())
+    }
+
+    /// Workers in other processes, which are all down at first.
+    pub(crate) fn remote(count: usize) -> Self {
+        let down = (0..count).map(|_| RemoteWorker::default());
+        Self::of(Vec::new(), down.collect())
+    }
+
+    fn of(schedulers: Vec<Scheduler>, remote: Vec<RemoteWorker>) -> Self {
+        let count = schedulers.len() + remote.len();
+        let mut by_load = Tournament::new(count);
         for worker in 0..schedulers.len() {
             by_load.set(worker, Some(0));
         }
         Self {
-            routed: vec![Routed::default(); schedulers.len()],
+            routed: vec![Routed::default(); count],
             schedulers,
+            remote,
+            wants_cached_tokens: Cell::new(false),
             by_load,
             num_routed: 0,
         }
@@ -46,19 +66,27 @@ impl Workers {
 
     /// How many workers there are.
     pub fn count(&self) -> usize {
-        self.schedulers.len()
+        self.routed.len()
     }
 
     /// A worker's limits.
     pub fn config(&self, worker: usize) -> &Config {
-        self.schedulers[worker].config()
+        match self.schedulers.get(worker) {
+            Some(scheduler) => scheduler.config(),
+            None => &self.remote[worker].config,
+        }
     }
 
-    /// How full a worker is. Requests that are on their way to it count as waiting.
+    /// How full a worker is. Requests that are on their way to it count as waiting. A worker in another process that
+    /// is down has no free blocks, and more requests waiting than any other.
     #[inline]
     pub fn load(&self, worker: usize) -> Load {
-        let mut load = self.schedulers[worker].load();
-        load.waiting += self.routed[worker].num_expected;
+        let num_expected = self.routed[worker].num_expected;
+        let Some(scheduler) = self.schedulers.get(worker) else {
+            return self.remote[worker].load(num_expected);
+        };
+        let mut load = scheduler.load();
+        load.waiting += num_expected;
         load
     }
 
@@ -87,7 +115,17 @@ impl Workers {
     /// The prompt tokens that `request` would find in a worker's prefix cache, or in a lower tier
     /// of its own. Blocks count once their step has ended.
     pub fn cached_tokens(&self, worker: usize, request: &NewRequest) -> u32 {
-        self.schedulers[worker].cached_tokens(request)
+        if let Some(scheduler) = self.schedulers.get(worker) {
+            return scheduler.cached_tokens(request);
+        }
+        self.wants_cached_tokens.set(true);
+        self.remote[worker].cached_tokens(request.id)
+    }
+
+    /// The limits that all the workers have. A remote worker's are known only once it has been up.
+    pub(crate) fn common_config(&self) -> &Config {
+        let up = self.remote.iter().position(|worker| worker.is_up());
+        self.config(up.unwrap_or(0))
     }
 
     /// Counts a request that has been routed to `worker` towards its load.
