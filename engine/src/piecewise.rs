@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use twinfer_model::Bytes;
 use twinfer_model::backend::{
-    AbortHandle, Backend, BackendInfo, Buffer, Call, ExtendedCall, Graph, HostMatrix, Matrix,
-    QuantizedMatrix, Result,
+    AbortHandle, Backend, BackendInfo, Buffer, BufferAddress, Call, ExtendedCall, Graph,
+    HostMatrix, Matrix, QuantizedMatrix, Result,
 };
 
 /// The calls that the host runs, on copies of the device's buffers.
@@ -147,6 +147,10 @@ impl<H: HostWork> Backend for Piecewise<H> {
             }
         }
         Ok(())
+    }
+
+    fn address_of(&mut self, buffer: Buffer) -> Option<BufferAddress> {
+        self.device.address_of(buffer)
     }
 
     fn free_memory(&mut self) -> Option<Bytes> {

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use twinfer_kernels_reference::conformance::Case;
 use twinfer_model::backend::{
-    AbortHandle, Backend, BackendError, BackendInfo, Buffer, Call, ExtendedCall, Graph, HostMatrix,
-    Matrix, QuantizedMatrix, Result, lower,
+    AbortHandle, Backend, BackendError, BackendInfo, Buffer, BufferAddress, Call, ExtendedCall,
+    Graph, HostMatrix, Matrix, QuantizedMatrix, Result, lower,
 };
 use twinfer_model::{Bytes, Dtype};
 
@@ -353,6 +353,11 @@ impl Backend for Cuda {
 
     fn breaker(&self) -> Option<AbortHandle> {
         self.planner.device.abort_handle()
+    }
+
+    fn address_of(&mut self, buffer: Buffer) -> Option<BufferAddress> {
+        let start = self.planner.allocations.copy_address(buffer, 0, 0);
+        self.planner.device.expose(start)
     }
 
     fn free_memory(&mut self) -> Option<Bytes> {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use twinfer_model::backend::{AbortHandle, Result};
+use twinfer_model::backend::{AbortHandle, BufferAddress, Result};
 use twinfer_model::{Bytes, Dtype};
 
 use crate::arguments::{Address, Argument};
@@ -133,6 +133,11 @@ pub(crate) trait CudaDevice: Send {
 
     /// Waits for all work. The caller sees to it that the range lies within an allocation.
     fn read(&mut self, from: Address, bytes: &mut [u8]) -> Result<()>;
+
+    /// Where the allocation that begins at `start` lies, if the device has real memory.
+    fn expose(&self, _start: Address) -> Option<BufferAddress> {
+        None
+    }
 
     /// The argument that tells a kernel's TMA copies of `map`.
     fn tensor_map(&self, map: &TensorMap) -> Result<Argument> {

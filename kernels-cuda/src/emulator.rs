@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use twinfer_model::Bytes;
-use twinfer_model::backend::{BackendError, Result};
+use twinfer_model::backend::{BackendError, BufferAddress, Result};
 
 use crate::arguments::Address;
 use crate::device::{CudaDevice, Execution, KernelLaunch, Properties, StreamWork};
@@ -103,6 +103,11 @@ impl CudaDevice for EmulatedGpu {
         let address = Address(start.as_ptr() as u64);
         self.allocations.push((address, layout));
         Ok(address)
+    }
+
+    fn expose(&self, start: Address) -> Option<BufferAddress> {
+        // SAFETY: an allocation is in the host's memory, and lives as long as the device.
+        Some(unsafe { BufferAddress::new(start.0, None) })
     }
 
     fn write(&mut self, to: Address, bytes: &[u8]) -> Result<()> {

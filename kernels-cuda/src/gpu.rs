@@ -9,7 +9,7 @@ use std::time::Duration;
 use cudarc::driver::sys::{self, CUevent_flags, CUlaunchAttributeID, CUstreamCaptureMode};
 use cudarc::driver::{CudaEvent, CudaGraph, CudaStream, DriverError, result};
 use twinfer_model::Bytes;
-use twinfer_model::backend::{AbortHandle, BackendError, Result};
+use twinfer_model::backend::{AbortHandle, BackendError, BufferAddress, Result};
 
 use crate::arguments::{Address, Argument};
 use crate::context::{Functions, GpuContext, fault};
@@ -218,6 +218,12 @@ impl CudaDevice for CudaGpu {
             rank.ensure_not_aborted()?;
         }
         Ok(())
+    }
+
+    fn expose(&self, start: Address) -> Option<BufferAddress> {
+        let ordinal = self.context.cuda.ordinal() as u32;
+        // SAFETY: an allocation lives as long as the device.
+        Some(unsafe { BufferAddress::new(start.0, Some(ordinal)) })
     }
 
     fn tensor_map(&self, map: &TensorMap) -> Result<Argument> {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use memmap2::MmapMut;
 use twinfer_model::backend::check::CallChecker;
 use twinfer_model::backend::{
-    BackendError, Buffer, Call, Column, ExtendedCall, HostMatrix, Matrix, QuantizedMatrix, Result,
-    TableWords, Tables,
+    BackendError, Buffer, BufferAddress, Call, Column, ExtendedCall, HostMatrix, Matrix,
+    QuantizedMatrix, Result, TableWords, Tables,
 };
 use twinfer_model::{Bytes, Dtype};
 
@@ -77,6 +77,14 @@ impl Arena {
         self.checker.check_write(buffer, offset, bytes.len())?;
         self.get_mut(buffer)[offset..][..bytes.len()].copy_from_slice(bytes);
         Ok(())
+    }
+
+    /// Where a buffer lies.
+    #[expect(unsafe_code)]
+    pub fn address_of(&mut self, buffer: Buffer) -> BufferAddress {
+        let start = self.get_mut::<u8>(buffer).as_mut_ptr();
+        // SAFETY: a buffer is a mapping of its own, which is never moved, and is kept until the arena is dropped.
+        unsafe { BufferAddress::new(start as u64, None) }
     }
 
     /// Copies from a buffer.

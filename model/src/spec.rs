@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::quantization::Exceptions;
 use crate::{Architecture, Dtype, WeightFormats};
 
@@ -33,7 +35,7 @@ pub struct Layer {
 }
 
 /// The heads of an attention layer.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Heads {
     /// Query heads.
     pub query: usize,
@@ -175,7 +177,7 @@ impl Attention {
 }
 
 /// The Gated DeltaNet layers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Gdn {
     /// Query and key heads.
     pub key_heads: usize,

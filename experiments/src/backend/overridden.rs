@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use twinfer_model::Bytes;
 use twinfer_model::backend::{
-    AbortHandle, Backend, BackendInfo, Buffer, Call, ExtendedCall, Graph, HostMatrix, Matrix,
-    QuantizedMatrix, Result, lower,
+    AbortHandle, Backend, BackendInfo, Buffer, BufferAddress, Call, ExtendedCall, Graph,
+    HostMatrix, Matrix, QuantizedMatrix, Result, lower,
 };
 
 /// Kernels for some calls. They work on the buffers of a *base* backend, which runs all other calls. Each rank has an
@@ -237,6 +237,10 @@ impl Backend for Overridden {
             }
         }
         Ok(())
+    }
+
+    fn address_of(&mut self, buffer: Buffer) -> Option<BufferAddress> {
+        self.base.address_of(buffer)
     }
 
     fn free_memory(&mut self) -> Option<Bytes> {

@@ -37,8 +37,8 @@ pub use simd::Isa;
 use twinfer_kernels_reference::arena::Arena;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{
-    Backend, BackendError, BackendInfo, Buffer, Call, ExtendedCall, HostMatrix, Matrix,
-    QuantizedMatrix, Result, lower,
+    Backend, BackendError, BackendInfo, Buffer, BufferAddress, Call, ExtendedCall, HostMatrix,
+    Matrix, QuantizedMatrix, Result, lower,
 };
 
 /// Threads and vector instructions, over weights that stay as narrow as they are stored.
@@ -136,6 +136,10 @@ impl Backend for Cpu {
 
     fn reads_quantized(&self) -> bool {
         true
+    }
+
+    fn address_of(&mut self, buffer: Buffer) -> Option<BufferAddress> {
+        Some(self.arena.address_of(buffer))
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

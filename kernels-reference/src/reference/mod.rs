@@ -15,8 +15,8 @@ use memory::{ReferenceMemory, StoredMatrix};
 use products::ProductInputs;
 use twinfer_model::Dtype;
 use twinfer_model::backend::{
-    Backend, BackendError, BackendInfo, Buffer, Call, ExtendedCall, HostMatrix, Matrix,
-    QuantizedMatrix, Result, lower,
+    Backend, BackendError, BackendInfo, Buffer, BufferAddress, Call, ExtendedCall, HostMatrix,
+    Matrix, QuantizedMatrix, Result, lower,
 };
 
 use crate::arena::Arena;
@@ -87,6 +87,10 @@ impl Backend for Reference {
 
     fn reads_quantized(&self) -> bool {
         true
+    }
+
+    fn address_of(&mut self, buffer: Buffer) -> Option<BufferAddress> {
+        Some(self.arena.address_of(buffer))
     }
 
     fn write_at(&mut self, buffer: Buffer, offset: usize, bytes: &[u8]) -> Result<()> {

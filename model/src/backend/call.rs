@@ -1,13 +1,15 @@
 //! The operations that a backend runs. A call never writes to a buffer that it also reads under another name.
 #![expect(missing_docs, reason = "each call's comment covers its fields")]
 
+use serde::{Deserialize, Serialize};
+
 use super::tables::SequenceRange;
 use super::tensor::{Buffer, Column, Matrix, View};
 use crate::{Bytes, Dtype, Gdn, Heads, Op, Pointwise};
 
 /// One attention layer's keys and values. A page holds, for each KV head, `block_size` keys and then as many values.
 /// Beyond a request's context a page holds anything, NaN included. No two rows of a call write to one slot.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct KvCache {
     pub buffer: Buffer,
     pub dtype: Dtype,
@@ -34,7 +36,7 @@ impl KvCache {
 /// One GDN layer's states, which `group` of the tables places. A page holds `[value head][value][key]` in `dtype`, and
 /// then the convolution's latest inputs, `[oldest first][channel]`, in `window_dtype`. Within a call, no
 /// sequence saves to a page that another reads or saves to.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct States {
     pub buffer: Buffer,
     pub dtype: Dtype,

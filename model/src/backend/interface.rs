@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::address::BufferAddress;
 use super::call::Call;
 use super::collective::AbortHandle;
 use super::error::{BackendError, Result};
@@ -120,6 +121,12 @@ pub trait Backend: Send {
 
     /// The device's free memory, if the backend can tell.
     fn free_memory(&mut self) -> Option<Bytes> {
+        None
+    }
+
+    /// Where a buffer lies, if NIXL can reach it. Only such a backend can be a prefill or a decode worker in a process
+    /// of its own.
+    fn address_of(&mut self, _buffer: Buffer) -> Option<BufferAddress> {
         None
     }
 

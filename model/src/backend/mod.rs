@@ -6,6 +6,7 @@
 //!
 //! The crate `twinfer-kernels-reference` has the steps to write a backend, and the suite that tests one.
 
+mod address;
 mod call;
 pub mod check;
 mod collective;
@@ -20,6 +21,7 @@ mod tensor;
 mod tower;
 
 pub use crate::quantized::QuantizedMatrix;
+pub use address::BufferAddress;
 pub use call::{
     AllReduce, Argmax, Attend, Call, Conv, Delta, Embed, Experts, Gate, GatedNorm, Gating, Gemm,
     KvCache, Norm, Phase, Rotary, Select, States,

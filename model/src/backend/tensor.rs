@@ -1,9 +1,11 @@
 //! How a call names its activations and its weights.
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Bytes, Dtype, WeightFormat};
 
 /// Names some memory of a backend.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Buffer(pub usize);
 
 /// Rows of numbers in a buffer.

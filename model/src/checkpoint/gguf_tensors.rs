@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::error::CheckpointError;
 use super::reading::Reading;
+use super::samples::sample;
 use super::stored::{Stored, StoredAs, TensorBytes};
 use crate::gguf::{BlockType, Change, Gguf, Order, Renamer, TensorType, TensorView};
 use crate::quantized::layout::{BLOCK_COLUMNS, BlockLayout, RowBlock};
@@ -29,6 +30,12 @@ impl GgufTensors {
 
     pub(super) fn shape(&self, name: &str) -> Option<&[usize]> {
         Some(&self.renamer.find(name)?.tensor.shape)
+    }
+
+    pub(super) fn sample(&self) -> Result<Vec<u8>, CheckpointError> {
+        sample(&self.renamer.tensors, |tensor| {
+            tensor.read(self.reading, 0, tensor.row_len())
+        })
     }
 
     pub(super) fn is_quantized(&self, name: &str) -> bool {

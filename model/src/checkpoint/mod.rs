@@ -10,6 +10,7 @@ mod nvfp4;
 mod quantized;
 mod reading;
 mod safetensors;
+mod samples;
 mod stored;
 
 use std::path::Path;
@@ -77,6 +78,15 @@ impl Checkpoint {
         match &self.0 {
             Files::Safetensors(folder) => int4::has(folder, name) || nvfp4::has(folder, name),
             Files::Gguf(tensors) => tensors.is_quantized(name),
+        }
+    }
+
+    /// Some of its bytes, which differ from those of other weights.
+    #[doc(hidden)]
+    pub fn sample(&self) -> Result<Vec<u8>, CheckpointError> {
+        match &self.0 {
+            Files::Safetensors(folder) => folder.sample(),
+            Files::Gguf(tensors) => tensors.sample(),
         }
     }
 

@@ -1,6 +1,7 @@
 //! The tensors of a folder of safetensors files, whole or in shards.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype as FileDtype;
@@ -10,6 +11,7 @@ use super::error::CheckpointError;
 use super::folder;
 use super::header::Header;
 use super::reading::Reading;
+use super::samples::{SAMPLE_BYTES, sample};
 use super::stored::{Stored, StoredAs, TensorBytes};
 use crate::Dtype;
 
@@ -86,6 +88,13 @@ impl SafetensorsFolder {
         self.read(location)
     }
 
+    pub(super) fn sample(&self) -> Result<Vec<u8>, CheckpointError> {
+        sample(&self.tensors, |location| {
+            let (start, end) = location.info.data_offsets;
+            self.read_range(location, start..end.min(start + SAMPLE_BYTES))
+        })
+    }
+
     fn find(&self, name: &str, shape: &[usize]) -> Result<&TensorLocation, CheckpointError> {
         let Some(location) = self.tensors.get(name) else {
             let problem = "is missing; check that config.json belongs to these weights";
@@ -101,9 +110,18 @@ impl SafetensorsFolder {
 
     fn read(&self, location: &TensorLocation) -> Result<TensorBytes, CheckpointError> {
         let (start, end) = location.info.data_offsets;
-        let offset = location.data_start + start as u64;
+        self.read_range(location, start..end)
+    }
+
+    /// `range` counts as the offsets of a tensor do.
+    fn read_range(
+        &self,
+        location: &TensorLocation,
+        range: Range<usize>,
+    ) -> Result<TensorBytes, CheckpointError> {
+        let offset = location.data_start + range.start as u64;
         self.reading
-            .read(&location.file, offset, end - start)
+            .read(&location.file, offset, range.len())
             .map_err(|error| CheckpointError::in_file(&location.file, &error))
     }
 }
