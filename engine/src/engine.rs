@@ -16,7 +16,9 @@ use crate::error::{EngineError, Result};
 use crate::logprobs::Logprobs;
 use crate::open_copies::OpenCopy;
 use crate::open_transfers::CacheTransfer;
+use crate::peer_transfers::PeerTransfers;
 use crate::play::play_arrivals;
+use crate::pool_layout::PoolLayout;
 use crate::rank_threads::{EngineMessage, FinishedStep, RankCommand, RankThreads};
 use crate::request::{Submission, Token};
 use crate::runner::GraphReport;
@@ -33,11 +35,12 @@ pub struct Engine {
     waker: Waker,
     pub(crate) started: Instant,
     /// The requests that have not been reported as ended.
-    requests: FxHashMap<RequestId, Arc<Submission>>,
+    pub(crate) requests: FxHashMap<RequestId, Arc<Submission>>,
     num_submitted: u64,
     /// What has been found of each prompt that is scored. It waits here for the request's first token.
     prompt_logprobs: FxHashMap<RequestId, Vec<Logprobs>>,
     pub(crate) transfers: FxHashMap<RequestId, CacheTransfer>,
+    pub(crate) peer: PeerTransfers,
     vocab_size: usize,
     /// The vision tower, if every worker has loaded it.
     tower: Option<Vision>,
@@ -78,8 +81,12 @@ impl WorkerHandle {
 
 impl Engine {
     /// Each worker has the memory plan of the cluster's scheduler of that number. The clock starts now.
-    pub fn new(cluster: Cluster, workers: Vec<Worker>) -> Result<Self> {
+    pub fn new(cluster: Cluster, mut workers: Vec<Worker>) -> Result<Self> {
         check_workers(&cluster, &workers)?;
+        let mut peer = PeerTransfers::default();
+        if cluster.lone_role().is_some() {
+            peer.layout = Some(Arc::new(PoolLayout::expose(&mut workers[0].ranks)?));
+        }
         let last = workers[workers.len() - 1].first_rank();
         let vocab_size = last.shard.model.vocab;
         let graphs = last.report;
@@ -104,6 +111,7 @@ impl Engine {
             num_submitted: 0,
             prompt_logprobs: FxHashMap::default(),
             transfers: FxHashMap::default(),
+            peer,
             vocab_size,
             tower,
             graphs,
@@ -195,7 +203,9 @@ impl Engine {
 
     /// Ends a request: as cancelled, or as failed if there is a `reason`.
     pub fn abort(&mut self, id: RequestId, reason: Option<&str>) {
-        self.cluster.abort(self.now(), id, reason);
+        if !self.peer.defers_abort(id, reason) {
+            self.cluster.abort(self.now(), id, reason);
+        }
     }
 
     /// Keeps the workers busy until a step, a copy or a request has ended, the time is `until`, or the engine is
@@ -221,6 +231,7 @@ impl Engine {
             Ok(EngineMessage::StepFinished(step)) => tokens = self.complete_step(step, observer),
             Ok(EngineMessage::CacheExported(id, part)) => self.forward_cache(id, part),
             Ok(EngineMessage::CacheImported(id)) => self.finish_transfer(id, observer),
+            Ok(EngineMessage::ClearedForRead(id)) => self.note_cleared(id),
             Ok(EngineMessage::MigrantExported(part, report)) => self.forward_migrant(part, report),
             Ok(EngineMessage::CopyFinished(report)) => self.finish_copy(report, observer),
             Ok(EngineMessage::RankFailed(error)) => {
@@ -231,6 +242,7 @@ impl Engine {
             }
             Ok(EngineMessage::Wake) | Err(_) => {}
         }
+        self.begin_peer_transfers();
         self.handle_events(observer);
         Ok(tokens)
     }
@@ -290,6 +302,7 @@ impl Engine {
         for copy in copies.before_batch.into_iter().chain(copies.loads) {
             self.start_copy(now, index, copy);
         }
+        self.begin_peer_transfers();
         if let Some(step) = step {
             self.workers[index]
                 .ranks
@@ -401,6 +414,7 @@ impl Engine {
                     self.requests.remove(&record.id);
                     self.prompt_logprobs.remove(&record.id);
                     self.transfers.remove(&record.id);
+                    self.peer.forget(record.id);
                     self.transcript.finish(record.id);
                     observer.ended(&record);
                 }
@@ -485,5 +499,9 @@ impl Twin for Engine {
 
     fn cluster_state(&self) -> &Cluster {
         &self.cluster
+    }
+
+    fn as_engine(&mut self) -> Option<&mut Engine> {
+        Some(self)
     }
 }

@@ -22,6 +22,7 @@
 //! | Move | On the caller's thread | On a rank's |
 //! |---|---|---|
 //! | From a prefill to a decode worker, head by head | `open_transfers.rs` | `transfer.rs` |
+//! | The same between two processes, where the server moves the bytes | `peer_transfers.rs`, `pool_layout.rs` | `transfer.rs` |
 //! | To and from the host tier, or in a migration, page by page | `open_copies.rs` | `rank_copies.rs`, `pages.rs` |
 
 mod activations;
@@ -42,10 +43,12 @@ mod non_finite;
 mod open_copies;
 mod open_transfers;
 mod pages;
+mod peer_transfers;
 mod piecewise;
 mod plain_tensors;
 mod play;
 mod pool;
+mod pool_layout;
 mod prompt_logprobs;
 mod rank;
 mod rank_copies;
@@ -81,6 +84,13 @@ pub use transcript::Transcript;
 pub use twin::{Twin, Waker};
 pub use weights::check_supported;
 pub use worker::Worker;
+
+// For `twinfer-server` alone, and promised to nobody.
+#[doc(hidden)]
+pub use {
+    pool_layout::{MemorySpan, PoolLayout, ReadPiece},
+    transfer::CacheLocation,
+};
 
 /// Where weights come from.
 #[deprecated(note = "use `WeightSource`")]

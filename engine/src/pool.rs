@@ -1,5 +1,6 @@
 //! The memory behind the scheduler's blocks.
 
+use serde::{Deserialize, Serialize};
 use twinfer_model::backend::{Backend, Buffer, KvCache, States};
 use twinfer_model::layers::CacheKind;
 use twinfer_model::{Gdn, Heads, MemoryPlan, Shard};
@@ -12,7 +13,7 @@ use crate::weights::{LoadedBlock, RankWeights};
 const STATE_SLOT_ALIGNMENT: usize = 16;
 
 /// What a layer remembers.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum LayerCache {
     Attention(KvCache),
     Gdn(States),
@@ -32,6 +33,8 @@ pub(crate) struct Pool {
     pub(crate) layers: Vec<LayerCache>,
     /// Each buffer, with its size. The paged ones come first.
     pub(crate) buffers: Vec<(Buffer, usize)>,
+    /// Whether a transfer engine has been told where the buffers are.
+    pub(crate) is_exposed: bool,
     pages: Pages,
     /// Under SGLang's layout, where the states are.
     state_slots: Option<Pages>,
@@ -74,6 +77,7 @@ impl Pool {
         Ok(Self {
             layers,
             buffers: builder.buffers,
+            is_exposed: false,
             pages,
             state_slots: builder.state_slots,
         })

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
-use twinfer_scheduler::{BlockHash, BlockId, Chunk, Outcome, RequestId, Sampled};
+use twinfer_scheduler::{BlockHash, BlockId, Chunk, Outcome, RequestId, Role, Sampled};
 
 use crate::drafter::propose_drafts;
 use crate::error::Result;
@@ -69,6 +69,10 @@ impl RankExecutor {
         if self.runner.config.num_speculative_tokens > 0 {
             self.save_boundary_states(step, &batch, &outcome)?;
             propose_drafts(&mut self.runner, &mut self.requests, batch, &mut tokens)?;
+        }
+        if self.runner.pool.is_exposed && self.runner.config.role == Role::Prefill {
+            // Another process may read the cache as soon as the step is reported.
+            self.runner.wait_for_device()?;
         }
         Ok(ModelRunnerOutput {
             outcome,

@@ -23,6 +23,8 @@ pub(crate) enum RankCommand {
     ExecuteModel(SchedulerOutput),
     ExportCache(RequestId, CacheLocation),
     ImportCache(RequestId, CacheLocation, HostCache),
+    /// Before a cache is read from another process.
+    ClearForRead(RequestId, Arc<CacheLocation>),
     /// Between the GPU and the host tier.
     CopyBlocks(Arc<CacheCopy>),
     /// With the worker that has planned the migration, and receives the request.
@@ -36,6 +38,8 @@ pub(crate) enum EngineMessage {
     StepFinished(FinishedStep),
     CacheExported(RequestId, HostCache),
     CacheImported(RequestId),
+    /// From every rank.
+    ClearedForRead(RequestId),
     MigrantExported(MigrantPart, CopyReport),
     CopyFinished(CopyReport),
     RankFailed(EngineError),
@@ -117,6 +121,10 @@ fn run_rank(
         }
         Ok(())
     });
+    if executor.runner.pool.is_exposed {
+        // A transfer may still be using the pool, and nothing here can tell.
+        std::mem::forget(executor);
+    }
     if let Err(error) = result
         && !is_caused_by_a_peer(&error)
     {
@@ -162,6 +170,10 @@ fn execute(
             if answers_for_all {
                 return Ok(Some(EngineMessage::CacheImported(*id)));
             }
+        }
+        RankCommand::ClearForRead(id, location) => {
+            executor.runner.clear_for_read(location)?;
+            return Ok(Some(EngineMessage::ClearedForRead(*id)));
         }
         RankCommand::CopyBlocks(copy) => {
             let report = executor.copy_blocks(worker, copy)?;

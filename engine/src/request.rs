@@ -149,6 +149,9 @@ pub struct Submission {
     pub prompt_logprobs: Option<usize>,
     /// The request shares cached blocks only with those that have the same salt.
     pub cache_salt: Option<Arc<str>>,
+    /// A prefill or a decode worker serves it from its prompt to its end, with no transfer.
+    #[doc(hidden)]
+    pub is_whole: bool,
     /// How many requests the engine took before it. Unlike an id, this is never used again.
     pub(crate) serial: u64,
 }
@@ -179,6 +182,7 @@ impl Submission {
             logprobs: None,
             prompt_logprobs: None,
             cache_salt: None,
+            is_whole: false,
             serial: 0,
         }
     }
@@ -193,6 +197,7 @@ impl Submission {
         request.slo = self.slo.clone();
         request.predicted_output_len = self.predicted_output_len;
         request.timeout = self.timeout;
+        request.is_whole = self.is_whole;
         if !self.pictures.is_empty() {
             request.images = Some(Arc::new(self.images().collect()));
         }
@@ -212,7 +217,8 @@ impl Submission {
     }
 
     /// The hashes that a scheduler with this `config` needs.
-    pub(crate) fn block_hashes_for(&self, config: &Config) -> Vec<BlockHash> {
+    #[doc(hidden)]
+    pub fn block_hashes_for(&self, config: &Config) -> Vec<BlockHash> {
         self.block_hashes_with(HashSpacing::of(config))
     }
 
@@ -245,6 +251,27 @@ impl Submission {
             visit(position + 1, &hasher);
         }
         hasher
+    }
+
+    /// Shows `take` all that the prompt's cache depends on, and its salt. Unlike a hash here, those bytes are the same
+    /// in every process. Each list comes after its length, so that no two prompts give the same bytes.
+    #[doc(hidden)]
+    pub fn spell_prompt(&self, mut take: impl FnMut(&[u8])) {
+        let mut take_list = |bytes: &[u8]| {
+            take(&(bytes.len() as u64).to_le_bytes());
+            take(bytes);
+        };
+        take_list(bytemuck::cast_slice(&self.prompt));
+        take_list(self.cache_salt.as_deref().unwrap_or_default().as_bytes());
+        for picture in &self.pictures {
+            let frames = picture.frames();
+            let [across, down] = picture.grid;
+            let place = [picture.image.start, across, down, frames.len() as u32];
+            take_list(bytemuck::cast_slice(&place));
+            for frame in frames.iter() {
+                take_list(frame);
+            }
+        }
     }
 
     /// The time, row and column by which the token at `index` is rotated (M-RoPE). A picture takes only as many

@@ -126,7 +126,7 @@ impl CachedRequestState {
         if scheduled.is_admitted {
             self.forget_drafts();
         }
-        if role == Role::Prefill {
+        if role == Role::Prefill && !self.request.is_whole {
             segment.samples = 0;
         }
         let num_drafts = segment.samples.saturating_sub(1) as usize;

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
 use twinfer_model::backend::{Backend, Call, Graph, Segment, StepParts, Tables};
 use twinfer_model::{Bytes, MemoryPlan, Shard, WeightFormat};
 use twinfer_scheduler::Config;
@@ -25,7 +26,7 @@ const MAX_ZEROED_BYTES: usize = 64 << 20;
 const TOKEN_OF_A_ROW_WITHOUT_WINNER: u32 = 0;
 
 /// What capturing the decode steps came to.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct GraphReport {
     /// Graphs captured.

@@ -1,9 +1,11 @@
-//! Moves a request's cache between workers, through the host. The cache travels head by head, so the two workers may
-//! differ in their ranks, their block size and the layout of their pools.
+//! Where a rank has each head's part of a request's cache, and its move between the workers of one process, through the
+//! host. The cache travels head by head, so the two workers may differ in their ranks, their block size and the layout
+//! of their pools.
 
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 use twinfer_model::backend::{Buffer, KvCache, States};
 use twinfer_scheduler::Held;
 
@@ -35,7 +37,8 @@ enum HeadContent {
 }
 
 /// Where one worker keeps a request's cache, and the tokens whose KV moves.
-pub(crate) struct CacheLocation {
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CacheLocation {
     kv_blocks: Vec<u32>,
     state_blocks: Vec<u32>,
     tokens: Range<u32>,
@@ -49,21 +52,47 @@ impl CacheLocation {
             tokens,
         }
     }
+
+    /// The blocks of the attention layers, and those of the GDN states.
+    pub fn blocks(&self) -> [&[u32]; 2] {
+        [&self.kv_blocks, &self.state_blocks]
+    }
+
+    /// How many tokens' KV moves.
+    pub fn num_tokens(&self) -> u32 {
+        self.tokens.len() as u32
+    }
+
+    /// A sender moves only what the `receiver` lacks.
+    pub(crate) fn with_tokens_of(&self, receiver: &Self) -> Self {
+        Self {
+            tokens: receiver.tokens.clone(),
+            ..self.clone()
+        }
+    }
+}
+
+/// How one rank's pool is laid out.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct RankCaches {
+    rank: usize,
+    kv_heads: Range<usize>,
+    layers: Vec<LayerCache>,
 }
 
 /// Where in its pool a rank has the content of one [`HeadKey`].
-struct HeadRegion {
-    key: HeadKey,
-    buffer: Buffer,
+pub(crate) struct HeadRegion {
+    pub(crate) key: HeadKey,
+    pub(crate) buffer: Buffer,
     /// Ranges of the buffer's bytes, in the order in which they travel.
-    spans: Vec<Range<usize>>,
+    pub(crate) spans: Vec<Range<usize>>,
 }
 
 impl Runner {
     /// Copies this rank's part of a cache to the host.
     pub(crate) fn export(&mut self, location: &CacheLocation) -> Result<HostCache> {
         let mut cache = HostCache::default();
-        for region in self.regions(location) {
+        for region in self.caches().regions(location) {
             let bytes = cache.entry(region.key).or_default();
             for span in region.spans {
                 let start = bytes.len();
@@ -78,7 +107,7 @@ impl Runner {
     /// Copies this rank's part of a cache from the host. A sender that does not draft has nothing for the MTP head,
     /// whose cache is then zeros.
     pub(crate) fn import(&mut self, location: &CacheLocation, cache: &HostCache) -> Result<()> {
-        for HeadRegion { key, buffer, spans } in self.regions(location) {
+        for HeadRegion { key, buffer, spans } in self.caches().regions(location) {
             let mut rest = cache.get(&key).map_or(&[][..], Vec::as_slice);
             for span in spans {
                 match rest.split_off(..span.len()) {
@@ -92,12 +121,38 @@ impl Runner {
         Ok(())
     }
 
-    fn regions(&self, location: &CacheLocation) -> Vec<HeadRegion> {
+    /// Gets `location` ready for another thread to fill. A sender that does not draft has nothing for the MTP head,
+    /// whose cache is then zeros.
+    pub(crate) fn clear_for_read(&mut self, location: &CacheLocation) -> Result<()> {
+        if self.config.num_speculative_tokens > 0 {
+            let mut mtp_head = self.caches();
+            mtp_head.layers.drain(..mtp_head.layers.len() - 1);
+            for HeadRegion { buffer, spans, .. } in mtp_head.regions(location) {
+                for span in spans {
+                    self.backend
+                        .write_at(buffer, span.start, &vec![0; span.len()])?;
+                }
+            }
+        }
+        self.wait_for_device()
+    }
+
+    pub(crate) fn caches(&self) -> RankCaches {
+        RankCaches {
+            rank: self.rank,
+            kv_heads: self.shard.kv_heads_of(self.rank),
+            layers: self.pool.layers.clone(),
+        }
+    }
+}
+
+impl RankCaches {
+    pub(crate) fn regions(&self, location: &CacheLocation) -> Vec<HeadRegion> {
         let mut regions = Vec::new();
-        for (layer, cache) in self.pool.layers.iter().enumerate() {
+        for (layer, cache) in self.layers.iter().enumerate() {
             match cache {
                 LayerCache::Attention(cache) => {
-                    let heads = self.shard.kv_heads_of(self.rank);
+                    let heads = self.kv_heads.clone();
                     regions.extend(kv_regions(layer, cache, heads, location));
                 }
                 LayerCache::Gdn(states) => {

@@ -37,6 +37,12 @@ pub trait Twin {
 
     /// The schedulers, for their settings and their load.
     fn cluster_state(&self) -> &Cluster;
+
+    /// The twin itself if it is the real engine, which alone has a pool for other processes to read.
+    #[doc(hidden)]
+    fn as_engine(&mut self) -> Option<&mut crate::Engine> {
+        None
+    }
 }
 
 /// Makes [`Twin::advance`] return, from any thread.

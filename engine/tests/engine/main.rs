@@ -6,6 +6,7 @@ mod copies;
 mod copying_engines;
 mod drafts;
 mod dry_run;
+mod lone_workers;
 mod non_finite;
 mod quantized;
 mod ranks;
@@ -26,8 +27,8 @@ use twinfer_model::{
     Preset, Reading, Shard,
 };
 use twinfer_scheduler::{
-    Cluster, Config, CopyRecord, Ending, Nanos, Observer, RequestId, RequestRecord, Scheduler,
-    StepRecord, StepShape, policy::Fcfs, router::RoundRobin,
+    Cluster, Config, CopyRecord, Ending, Nanos, Observer, RequestId, RequestRecord, Role,
+    Scheduler, StepRecord, StepShape, policy::Fcfs, router::RoundRobin,
 };
 
 use crate::spy::SpyLog;
@@ -78,6 +79,15 @@ fn load(
     open: Open,
     tweak: Tweak,
 ) -> std::result::Result<(Worker, Config, Shard), EngineError> {
+    load_as(Role::Combined, folder, open, tweak)
+}
+
+fn load_as(
+    role: Role,
+    folder: &Path,
+    open: Open,
+    tweak: Tweak,
+) -> std::result::Result<(Worker, Config, Shard), EngineError> {
     let mut model = spec(folder);
     let mut settings = EngineSettings::defaults(Preset::Vllm, &model, Bytes(0));
     settings.dtype = Some(Dtype::F32);
@@ -93,6 +103,7 @@ fn load(
     device.total_gib = 1.0;
     let mut plan = MemoryPlan::new(&shard, &settings, &device).unwrap();
     plan.scheduler.cache_rules = settings.preset.cache_rules();
+    plan.scheduler.role = role;
     let checkpoint = Checkpoint::open(&weights_in(folder), settings.safetensors_load_strategy)?;
     let backends = (0..shard.ranks).map(|_| open()).collect();
     let cost = Box::new(|shape: &StepShape| Nanos(shape.tokens().into()));
