@@ -5,13 +5,16 @@ use std::sync::Arc;
 use axum::body::{Body, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use tokio::sync::{Mutex, OwnedMutexGuard};
+use tokio::sync::{Mutex, OwnedMutexGuard, OwnedSemaphorePermit};
 use tokio::time::timeout;
 
 use crate::api_error::ApiError;
 use crate::budget::{ByteBudget, Reservation};
+use crate::queue::QueueSlots;
 use crate::timeouts::Timeouts;
 
+/// The bodies that are being read or parsed.
+const BODIES_BYTES: u32 = 256 << 20;
 const MAX_BODY_MIB: usize = 32;
 const MAX_BODY_BYTES: usize = MAX_BODY_MIB << 20;
 /// What each body may have outside the budget, so that an ordinary one never waits.
@@ -39,8 +42,14 @@ pub(crate) struct BodyReader {
     timeouts: Timeouts,
 }
 
+impl Default for BodyReader {
+    fn default() -> Self {
+        Self::new(BODIES_BYTES, Timeouts::default())
+    }
+}
+
 impl BodyReader {
-    pub(crate) fn new(budget_bytes: u32, timeouts: Timeouts) -> Self {
+    fn new(budget_bytes: u32, timeouts: Timeouts) -> Self {
         Self {
             budget: ByteBudget::new(budget_bytes),
             overdraft: Arc::default(),
@@ -51,6 +60,17 @@ impl BodyReader {
     pub(crate) async fn read(&self, body: Body) -> Result<ReceivedBody, ApiError> {
         let read = timeout(self.timeouts.body, self.read_chunks(body)).await;
         read.map_err(|_| too_slow())?
+    }
+
+    /// Takes a slot of the queue first, so that a request which would be turned away is not read.
+    pub(crate) async fn read_in_turn(
+        &self,
+        queue: &QueueSlots,
+        body: Body,
+    ) -> Result<(OwnedSemaphorePermit, ReceivedBody), ApiError> {
+        check_stated_size(&body)?;
+        let slot = queue.take_one()?;
+        Ok((slot, self.read(body).await?))
     }
 
     async fn read_chunks(&self, body: Body) -> Result<ReceivedBody, ApiError> {
@@ -86,7 +106,7 @@ impl BodyReader {
 }
 
 /// Refuses a body whose header says that it is too large.
-pub(crate) fn check_stated_size(body: &Body) -> Result<(), ApiError> {
+fn check_stated_size(body: &Body) -> Result<(), ApiError> {
     if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
         return Err(too_large());
     }

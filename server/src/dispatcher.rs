@@ -5,13 +5,19 @@ use std::sync::mpsc::Receiver;
 
 use rustc_hash::FxHashMap;
 use twinfer_engine::{RequestSource, Token, Twin, is_model_failure};
-use twinfer_scheduler::{Emitted, Ending, Nanos, Observer, RequestId, RequestRecord};
+use twinfer_scheduler::{
+    Cluster, CopyRecord, Emitted, Ending, Nanos, NewRequest, Observer, RequestId, RequestRecord,
+    StepRecord,
+};
 
 use crate::handle::{ChoiceRequest, FinishReason, TwinCommand};
 use crate::metrics::ServerMetrics;
 use crate::model::ServedModel;
 use crate::output::OutputProcessor;
+use crate::protocol::{CacheablePrompt, WorkerEvent};
+use crate::reporter::Reporter;
 use crate::trace::TraceWriter;
+use crate::transfers::Transfers;
 
 /// Carries out the HTTP thread's commands, and hands each token to its request.
 pub(crate) struct Dispatcher<'a> {
@@ -19,6 +25,9 @@ pub(crate) struct Dispatcher<'a> {
     metrics: &'a ServerMetrics,
     commands: Receiver<TwinCommand>,
     trace: Option<TraceWriter>,
+    reporter: Reporter,
+    transfers: Transfers<'a>,
+    /// The requests whose clients wait. That of a prefill is answered before the request ends.
     requests: FxHashMap<RequestId, OutputProcessor<'a>>,
     deadlines: BTreeSet<(Nanos, RequestId)>,
     /// A twin reports a request's end before it returns the last tokens, so the record waits here for them.
@@ -33,12 +42,16 @@ impl<'a> Dispatcher<'a> {
         metrics: &'a ServerMetrics,
         commands: Receiver<TwinCommand>,
         trace: Option<TraceWriter>,
+        reporter: Reporter,
+        transfers: Transfers<'a>,
     ) -> Self {
         Self {
             model,
             metrics,
             commands,
             trace,
+            reporter,
+            transfers,
             requests: FxHashMap::default(),
             deadlines: BTreeSet::new(),
             just_ended: Vec::new(),
@@ -73,7 +86,59 @@ impl<'a> Dispatcher<'a> {
             deadline,
         );
         self.requests.insert(submission.id, processor);
+        if let Some(front_id) = request.front_id {
+            self.reporter.follow(submission.id, front_id);
+        }
+        if let Some(handoff) = request.handoff {
+            self.transfers.await_ready(submission.id, handoff);
+        }
         twin.submit(submission);
+    }
+
+    fn carry_out(&mut self, twin: &mut dyn Twin, command: TwinCommand) {
+        match command {
+            TwinCommand::Submit(choices) => {
+                for choice in choices {
+                    self.submit(twin, choice);
+                }
+            }
+            TwinCommand::Cancel(id) => {
+                self.transfers.revoke_lease(id);
+                twin.cancel(id);
+            }
+            TwinCommand::Report(front) => self.reporter.add_front(front, twin),
+            TwinCommand::EndReports => self.reporter.close(),
+            TwinCommand::CountCached(prompt, reply) => {
+                let _ = reply.send(most_cached(twin.cluster_state(), &prompt));
+            }
+            TwinCommand::Peer(command) => {
+                if let Some(engine) = twin.as_engine() {
+                    self.transfers
+                        .carry_out(command, engine, &mut self.reporter);
+                }
+            }
+            TwinCommand::Quit => self.has_quit = true,
+        }
+    }
+
+    /// Takes a request whose client is about to get its last output.
+    fn take_request(&mut self, id: RequestId) -> Option<OutputProcessor<'a>> {
+        let request = self.requests.remove(&id)?;
+        if let Some(deadline) = request.deadline {
+            self.deadlines.remove(&(deadline, id));
+        }
+        Some(request)
+    }
+
+    fn begin_transfers(&mut self, twin: &mut dyn Twin) {
+        let Some(engine) = twin.as_engine() else {
+            return;
+        };
+        for (id, location) in self.transfers.begin_ready(engine) {
+            let request = self.take_request(id).expect("a prefill is ready once");
+            let held = engine.cluster().scheduler(0).held(id);
+            request.finish_prefill(location, held.map_or(0, |held| held.cached_tokens));
+        }
     }
 
     fn cancel_overdue(&mut self, twin: &mut dyn Twin) {
@@ -92,12 +157,13 @@ impl<'a> Dispatcher<'a> {
     }
 
     fn finish(&mut self, record: &RequestRecord) {
-        let request = self.requests.remove(&record.id);
-        let request = request.expect("a request ends once");
-        if let Some(deadline) = request.deadline {
-            self.deadlines.remove(&(deadline, record.id));
-        }
-        let reason = request.finish_reason(&record.ending);
+        let request = self.take_request(record.id);
+        self.transfers.forget(record.id);
+        self.reporter.add_ended(record);
+        let reason = match &request {
+            Some(request) => request.finish_reason(&record.ending).ok(),
+            None => record.ending.is_success().then_some(FinishReason::Length),
+        };
         let reason = reason.map_or("abort", FinishReason::name);
         tracing::debug!(
             id = record.id.0,
@@ -115,7 +181,9 @@ impl<'a> Dispatcher<'a> {
         self.metrics.record_ended(record, reason);
         self.num_ended += 1;
         self.add_to_trace(record);
-        request.finish(record);
+        if let Some(request) = request {
+            request.finish(record);
+        }
     }
 
     /// A trace that cannot be written is given up, and the server goes on.
@@ -133,25 +201,27 @@ impl<'a> Dispatcher<'a> {
 impl RequestSource for Dispatcher<'_> {
     fn send_due(&mut self, twin: &mut dyn Twin) {
         while let Ok(command) = self.commands.try_recv() {
-            match command {
-                TwinCommand::Submit(choices) => {
-                    for choice in choices {
-                        self.submit(twin, choice);
-                    }
-                }
-                TwinCommand::Cancel(id) => twin.cancel(id),
-                TwinCommand::Quit => self.has_quit = true,
-            }
+            self.carry_out(twin, command);
         }
         self.cancel_overdue(twin);
+        if let Some(engine) = twin.as_engine() {
+            self.transfers.end_expired(engine);
+        }
     }
 
     fn next_time(&self) -> Option<Nanos> {
-        self.deadlines.first().map(|&(deadline, _)| deadline)
+        let timeout = self.deadlines.first().map(|&(deadline, _)| deadline);
+        let times = [
+            timeout,
+            self.transfers.next_expiry(),
+            self.reporter.next_heartbeat(),
+        ];
+        times.into_iter().flatten().min()
     }
 
     fn receive(&mut self, tokens: Vec<Token>, twin: &mut dyn Twin) {
         self.metrics.set_load(twin.cluster_state());
+        self.reporter.add_tokens(&tokens);
         let ids: Vec<RequestId> = tokens.iter().map(|token| token.request).collect();
         for token in tokens {
             let id = token.request;
@@ -168,6 +238,8 @@ impl RequestSource for Dispatcher<'_> {
                 request.flush();
             }
         }
+        self.begin_transfers(twin);
+        self.reporter.flush(twin);
     }
 
     fn is_finished(&self, _twin: &dyn Twin) -> bool {
@@ -176,6 +248,25 @@ impl RequestSource for Dispatcher<'_> {
 }
 
 impl Observer for Dispatcher<'_> {
+    fn step(&mut self, step: &StepRecord) {
+        self.metrics.record_step(step.shape);
+        self.reporter.add_if_measured(|| WorkerEvent::Step {
+            start: step.start,
+            end: step.end,
+            shape: step.shape.clone(),
+            load: step.load,
+        });
+    }
+
+    fn copy(&mut self, copy: &CopyRecord) {
+        self.reporter.add_if_measured(|| WorkerEvent::Copy(*copy));
+    }
+
+    fn copy_stall(&mut self, _worker: usize, time: Nanos) {
+        self.reporter
+            .add_if_measured(|| WorkerEvent::CopyStall(time));
+    }
+
     fn tokens(&mut self, emitted: &[Emitted]) {
         let num_drafts = self.model.num_speculative_tokens;
         for each in emitted {
@@ -186,4 +277,15 @@ impl Observer for Dispatcher<'_> {
     fn ended(&mut self, record: &RequestRecord) {
         self.just_ended.push(record.clone());
     }
+}
+
+/// The most of a prompt that any worker has cached.
+fn most_cached(cluster: &Cluster, prompt: &CacheablePrompt) -> u32 {
+    let on_worker = |worker| {
+        let scheduler = cluster.scheduler(worker);
+        let mut request = NewRequest::new(RequestId(0), Nanos::ZERO, prompt.len(), 1);
+        request.hashes = Some(prompt.block_hashes(scheduler.config()).into());
+        scheduler.cached_tokens(&request)
+    };
+    (0..cluster.workers()).map(on_worker).max().unwrap_or(0)
 }

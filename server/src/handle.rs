@@ -7,15 +7,18 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Instant;
 
+use axum::body::Bytes;
 use axum::http::StatusCode;
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
-use twinfer_engine::{Logprobs, Submission, Waker};
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use twinfer_engine::{CacheLocation, Logprobs, Submission, Waker};
 use twinfer_scheduler::{Nanos, RequestId};
 
 use crate::api_error::ApiError;
 use crate::budget::Reservation;
 use crate::output::TextOptions;
+use crate::peer::{Claim, Fetched, Grant, LeaseId, TransferParams};
+use crate::protocol::CacheablePrompt;
 
 /// What to generate: the twin's requests, and the conditions that the server itself watches.
 pub(crate) struct GenerationRequest {
@@ -26,6 +29,9 @@ pub(crate) struct GenerationRequest {
     pub(crate) timeout: Option<Nanos>,
     /// The memory of the submissions' pictures, which the twin keeps until the last choice has ended.
     pub(crate) pictures_memory: Option<Reservation>,
+    pub(crate) transfer: Option<TransferParams>,
+    /// The id that a front has given it, which stands for its first choice.
+    pub(crate) front_id: Option<RequestId>,
 }
 
 impl GenerationRequest {
@@ -41,6 +47,16 @@ pub(crate) struct ChoiceRequest {
     pub(crate) timeout: Option<Nanos>,
     pub(crate) received: Instant,
     pub(crate) client: OutputSender,
+    pub(crate) front_id: Option<RequestId>,
+    pub(crate) handoff: Option<ChoiceHandoff>,
+}
+
+/// What happens when a choice is ready for its transfer.
+pub(crate) enum ChoiceHandoff {
+    /// Its blocks are held for whoever makes this claim.
+    Lend(Claim),
+    /// A task is told where the cache is to go.
+    Fetch(oneshot::Sender<CacheLocation>),
 }
 
 /// What a request has generated since its previous output.
@@ -54,6 +70,8 @@ pub(crate) struct RequestOutput {
     pub(crate) prompt_logprobs: Vec<Logprobs>,
     /// Only the last output has this.
     pub(crate) finished: Option<Finished>,
+    /// The only output of a prefill says where the cache is.
+    pub(crate) lent: Option<CacheLocation>,
 }
 
 impl RequestOutput {
@@ -162,10 +180,11 @@ impl OutputStream {
     }
 
     pub(crate) async fn next(&mut self) -> Result<ChoiceOutput, ApiError> {
-        let next = self.channel.recv().await.unwrap_or_else(|| {
-            let status = StatusCode::SERVICE_UNAVAILABLE;
-            Err(ApiError::new(status, "the engine has stopped"))
-        });
+        let next = self
+            .channel
+            .recv()
+            .await
+            .unwrap_or_else(|| Err(engine_stopped()));
         match &next {
             Ok(ChoiceOutput { index, output }) if output.finished.is_some() => {
                 self.is_open[*index] = false;
@@ -192,7 +211,28 @@ pub(crate) enum TwinCommand {
     /// A response's choices arrive together, so that they share a step and their prompt's blocks.
     Submit(Vec<ChoiceRequest>),
     Cancel(RequestId),
+    /// Send reports to a front, from now on.
+    Report(UnboundedSender<Bytes>),
+    EndReports,
+    CountCached(CacheablePrompt, oneshot::Sender<u32>),
+    Peer(PeerCommand),
     Quit,
+}
+
+/// For a prefill worker, and then for a decode worker.
+pub(crate) enum PeerCommand {
+    Claim(Claim, oneshot::Sender<Option<Grant>>),
+    Release(LeaseId, oneshot::Sender<bool>),
+    /// With a `remote_request_id`.
+    Abandon(String),
+    /// Nothing writes to the request's blocks any longer.
+    FetchEnded(RequestId, Result<Fetched, String>),
+    /// A request is served whole, since its prefill worker cannot be reached.
+    Unreachable(String),
+}
+
+fn engine_stopped() -> ApiError {
+    ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "the engine has stopped")
 }
 
 /// The twin, as the HTTP thread reaches it.
@@ -215,13 +255,14 @@ impl TwinHandle {
         (handle, receiver)
     }
 
-    /// `queue_slots` has a permit for each choice, which is held until that has ended.
-    pub(crate) fn submit(
+    /// The choices of a request, for [`TwinCommand::Submit`], and their outputs. `queue_slots` has a permit for each
+    /// choice, which is held until that has ended.
+    pub(crate) fn open(
         &self,
         request: GenerationRequest,
         received: Instant,
         mut queue_slots: OwnedSemaphorePermit,
-    ) -> OutputStream {
+    ) -> (Vec<ChoiceRequest>, OutputStream) {
         let num_choices = request.num_choices();
         let first_id = self
             .next_id
@@ -247,26 +288,35 @@ impl TwinHandle {
                     timeout: request.timeout,
                     received,
                     client,
+                    front_id: None,
+                    handoff: None,
                 });
             }
         }
-        self.send(TwinCommand::Submit(choices));
-        OutputStream {
+        choices[0].front_id = request.front_id;
+        let outputs = OutputStream {
             first_id: RequestId(first_id),
             is_open: vec![true; num_choices],
             num_open: num_choices,
             has_failed: false,
             channel: receiver,
             twin: self.clone(),
-        }
+        };
+        (choices, outputs)
     }
 
-    pub(crate) fn quit(&self) {
-        self.send(TwinCommand::Quit);
+    /// Sends a command that is answered.
+    pub(crate) async fn ask<T>(
+        &self,
+        command: impl FnOnce(oneshot::Sender<T>) -> TwinCommand,
+    ) -> Result<T, ApiError> {
+        let (reply, answer) = oneshot::channel();
+        self.send(command(reply));
+        answer.await.map_err(|_| engine_stopped())
     }
 
     /// If the twin's thread has stopped, the command is dropped, and so its client finds the stream closed.
-    fn send(&self, command: TwinCommand) {
+    pub(crate) fn send(&self, command: TwinCommand) {
         let _ = self.commands.send(command);
         self.waker.wake();
     }

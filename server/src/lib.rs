@@ -25,35 +25,54 @@
 //! | File | Thread | Job |
 //! |---|---|---|
 //! | `connections.rs` | HTTP | Accepts the connection, and closes it once it has gone quiet |
-//! | `routes.rs`, `queue.rs`, `body.rs` | HTTP | Check the key and the length of the queue, and read the body |
+//! | `routes.rs`, `guard.rs`, `queue.rs`, `body.rs` | HTTP | Check the key and the length of the queue, and read the body |
 //! | `prepare.rs`, `lane.rs` | HTTP | Hand the long steps to other threads, and end them if the client has gone |
 //! | `request/`, `template/` | A lane's | Parse the body, render a chat, and tokenize the prompt |
 //! | `format/` | A lane's | Compiles the grammar of a structured answer or a forced tool call |
 //! | `images.rs`, `image_file.rs` | A lane's | Place the pictures in the prompt, and decode them |
+//! | `app.rs`, `handoff.rs` | HTTP | Submit it whole, or as its `kv_transfer_params` ask |
 //! | `handle.rs` | Both | Carries requests and cancellations to the twin, and outputs back |
 //! | `dispatcher.rs`, `output.rs` | The twin's | Submit the request, and turn its tokens into text |
 //! | `answer/` | HTTP | Splits a chat's text into reasoning, content and tool calls |
 //! | `response/` | HTTP | Writes the outputs as JSON, whole or as server-sent events |
+//!
+//! Workers in several processes add these:
+//!
+//! | File | Job |
+//! |---|---|
+//! | `peer/`, `transfers.rs` | Move a cache from a prefill worker to a decode worker |
+//! | `front/` | Routes requests to the workers |
+//! | `protocol.rs`, `worker_routes.rs`, `reporter.rs` | What a front asks of a worker, and the worker's answers |
 
 mod answer;
 mod api_error;
+mod app;
 mod body;
 mod budget;
 mod connections;
 mod dispatcher;
 mod format;
+mod front;
 mod gguf_tokenizer;
+mod guard;
 mod handle;
+mod handoff;
+mod http_client;
 mod image_file;
 mod images;
 mod lane;
+mod lifecycle;
 mod long_text;
 mod media;
+mod metric_factory;
 mod metrics;
 mod model;
 mod output;
+mod peer;
 mod prepare;
+mod protocol;
 mod queue;
+mod reporter;
 mod request;
 mod response;
 mod routes;
@@ -64,7 +83,9 @@ mod timeouts;
 mod tokenizer;
 mod tokenizer_files;
 mod trace;
+mod transfers;
 mod vocabulary;
+mod worker_routes;
 
 pub use images::ImageProcessor;
 pub use media::{Media, MediaError};
@@ -72,3 +93,10 @@ pub use model::ServedModel;
 pub use server::{Server, ServerError, ServerOptions};
 pub use tokenizer::{Tokenizer, TokenizerError};
 pub use trace::TraceWriter;
+
+// For the package `twinfer` alone, and promised to nobody.
+#[doc(hidden)]
+pub use {
+    front::{Front, FrontOptions, PromptLimits, RoleOptions},
+    peer::{PeerOptions, TransferTerms, check_nixl, random_id},
+};

@@ -1,14 +1,10 @@
 //! Prometheus metrics under vLLM's names, summed over the workers.
 
-use prometheus::core::Collector;
-use prometheus::{
-    Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
-};
-use twinfer_scheduler::{Cluster, Config, Emitted, RequestRecord, Role};
+use prometheus::{Gauge, Histogram, IntCounter, IntCounterVec, Opts, Registry};
+use twinfer_scheduler::{Cluster, Config, Emitted, RequestRecord, Role, StepShape, TransferRecord};
 
-const MILLIS_PER_SEC: f64 = 1e3;
-/// A histogram's buckets end at 1, 2, 5, 10, 20, 50 and so on, over this many powers of ten.
-const BUCKET_DECADES: u32 = 6;
+use crate::metric_factory::{MILLIS_PER_SEC, MetricFactory, to_text};
+use crate::reporter::total_load;
 
 /// What `/metrics` shows.
 pub(crate) struct ServerMetrics {
@@ -16,16 +12,15 @@ pub(crate) struct ServerMetrics {
     load: LoadGauges,
     counters: RequestCounters,
     drafts: DraftCounters,
+    transfers: TransferMetrics,
     histograms: RequestHistograms,
     has_host_tier: bool,
 }
 
 impl ServerMetrics {
     pub(crate) fn new(model_name: &str, cluster: &Cluster) -> Self {
-        let factory = MetricFactory {
-            registry: Registry::new(),
-            model_name,
-        };
+        let labels = [("model_name", model_name), ("engine", "0")];
+        let factory = MetricFactory::new("vllm", &labels);
         let mut configs = (0..cluster.workers()).map(|worker| cluster.scheduler(worker).config());
         factory.register(cache_config_info(cluster)).set(1.0);
         Self {
@@ -33,27 +28,40 @@ impl ServerMetrics {
             load: LoadGauges::new(&factory),
             counters: RequestCounters::new(&factory),
             drafts: DraftCounters::new(&factory),
+            transfers: TransferMetrics::new(&factory),
             histograms: RequestHistograms::new(&factory),
-            registry: factory.registry,
+            registry: factory.into_registry(),
         }
     }
 
     pub(crate) fn set_load(&self, cluster: &Cluster) {
-        let mut running = 0.0;
-        let mut waiting = 0.0;
-        let mut used_blocks = 0.0;
-        let mut free_blocks = 0.0;
-        for worker in 0..cluster.workers() {
-            let load = cluster.scheduler(worker).load();
-            running += f64::from(load.running);
-            waiting += f64::from(load.waiting);
-            used_blocks += f64::from(load.used_blocks);
-            free_blocks += f64::from(load.free_blocks);
-        }
-        self.load.running.set(running);
-        self.load.waiting.set(waiting);
-        let usage = used_blocks / (used_blocks + free_blocks);
+        let load = total_load(cluster);
+        self.load.running.set(load.running.into());
+        self.load.waiting.set(load.waiting.into());
+        let used_blocks = f64::from(load.used_blocks);
+        let usage = used_blocks / (used_blocks + f64::from(load.free_blocks));
         self.load.kv_cache_usage.set(usage);
+    }
+
+    pub(crate) fn record_step(&self, shape: &StepShape) {
+        let tokens = shape.prefills.iter().map(|chunk| u64::from(chunk.tokens));
+        self.counters.prefill_tokens.inc_by(tokens.sum());
+    }
+
+    /// A decode worker has read the KV of `tokens`, and the states.
+    pub(crate) fn record_transfer(&self, tokens: u32, record: &TransferRecord) {
+        self.counters.external_queries.inc_by(tokens.into());
+        self.counters.external_hits.inc_by(tokens.into());
+        self.transfers.bytes.observe(record.bytes as f64);
+        self.transfers.time.observe(record.busy[0].secs());
+    }
+
+    pub(crate) fn record_failed_transfer(&self) {
+        self.transfers.failed.inc();
+    }
+
+    pub(crate) fn record_expired_lease(&self) {
+        self.transfers.expired.inc();
     }
 
     /// Counts the tokens that a step gave one request. Each step after the request's first verifies `num_drafts`.
@@ -71,14 +79,15 @@ impl ServerMetrics {
         }
     }
 
-    /// A request that got no token counts towards neither the latencies nor the lengths.
+    /// A request that got no token counts towards neither the latencies nor the lengths. A prefill that was read counts
+    /// towards the prompt tokens.
     pub(crate) fn record_ended(&self, record: &RequestRecord, reason: &str) {
         let counters = &self.counters;
         counters.ended.with_label_values(&[reason]).inc();
         counters.preemptions.inc_by(record.preemptions.into());
-        let Some(ttft_ms) = record.ttft_ms() else {
+        if record.first_token.is_none() && !record.ending.is_success() {
             return;
-        };
+        }
         counters.prompt_tokens.inc_by(record.prompt_len.into());
         counters.prefix_queries.inc_by(record.prompt_len.into());
         counters.prefix_hits.inc_by(record.cached_tokens.into());
@@ -88,6 +97,9 @@ impl ServerMetrics {
             counters.external_hits.inc_by(record.loaded_tokens.into());
         }
 
+        let Some(ttft_ms) = record.ttft_ms() else {
+            return;
+        };
         let histograms = &self.histograms;
         histograms.ttft.observe(ttft_ms / MILLIS_PER_SEC);
         if let Some(tpot_ms) = record.tpot_ms() {
@@ -101,17 +113,15 @@ impl ServerMetrics {
     }
 
     pub(crate) fn to_text(&self) -> String {
-        TextEncoder::new()
-            .encode_to_string(&self.registry.gather())
-            .expect("gathered metrics are valid")
+        to_text(&self.registry)
     }
 }
 
-/// Its labels tell a router how many tokens the cache holds. Prefill workers keep none for long, and do not count.
+/// Its labels tell a router how many tokens the cache holds. Prefill workers keep none for long, and count only alone.
 fn cache_config_info(cluster: &Cluster) -> prometheus::Result<Gauge> {
     let configs = (0..cluster.workers()).map(|worker| cluster.scheduler(worker).config());
     let decoding: Vec<&Config> = configs
-        .filter(|config| config.role != Role::Prefill)
+        .filter(|config| config.role != Role::Prefill || cluster.workers() == 1)
         .collect();
     let num_blocks: u64 = decoding
         .iter()
@@ -155,6 +165,7 @@ impl LoadGauges {
 struct RequestCounters {
     ended: IntCounterVec,
     prompt_tokens: IntCounter,
+    prefill_tokens: IntCounter,
     generation_tokens: IntCounter,
     preemptions: IntCounter,
     prefix_queries: IntCounter,
@@ -170,6 +181,7 @@ impl RequestCounters {
             ended: factory.register(IntCounterVec::new(ended, &["finished_reason"])),
             prompt_tokens: factory
                 .counter("prompt_tokens_total", "Prompt tokens of ended requests."),
+            prefill_tokens: factory.counter("prefill_tokens_computed_total", "Tokens that steps have computed as parts of prompts."),
             generation_tokens: factory.counter("generation_tokens_total", "Generated tokens."),
             preemptions: factory.counter("num_preemptions_total", "Preemptions of ended requests."),
             prefix_queries: factory.counter(
@@ -182,11 +194,11 @@ impl RequestCounters {
             ),
             external_queries: factory.counter(
                 "external_prefix_cache_queries_total",
-                "Prompt tokens that the GPU lacked, and that were looked up in the lower tiers.",
+                "Prompt tokens that the GPU lacked, and that were looked up in the lower tiers or read from a prefill worker.",
             ),
             external_hits: factory.counter(
                 "external_prefix_cache_hits_total",
-                "Prompt tokens loaded from the lower tiers.",
+                "Prompt tokens loaded from the lower tiers, or read from a prefill worker.",
             ),
         }
     }
@@ -210,6 +222,40 @@ impl DraftCounters {
             accepted_tokens: factory.counter(
                 "spec_decode_num_accepted_tokens_total",
                 "Drafted tokens that were right.",
+            ),
+        }
+    }
+}
+
+struct TransferMetrics {
+    bytes: Histogram,
+    time: Histogram,
+    failed: IntCounter,
+    expired: IntCounter,
+}
+
+impl TransferMetrics {
+    fn new(factory: &MetricFactory) -> Self {
+        /// The first bucket ends at 10 kB.
+        const BYTES_RESOLUTION: f64 = 1e-4;
+        Self {
+            bytes: factory.histogram(
+                "nixl_bytes_transferred",
+                "The size of a cache that was read.",
+                BYTES_RESOLUTION,
+            ),
+            time: factory.histogram(
+                "nixl_xfer_time_seconds",
+                "The time that its read took.",
+                MILLIS_PER_SEC,
+            ),
+            failed: factory.counter(
+                "nixl_num_failed_transfers_total",
+                "Caches that were not read, so that their prompts were computed again.",
+            ),
+            expired: factory.counter(
+                "nixl_num_kv_expired_reqs_total",
+                "Prefills that nobody read before their lease ended.",
             ),
         }
     }
@@ -245,43 +291,5 @@ impl RequestHistograms {
             prompt_len: tokens("request_prompt_tokens", "A request's prompt tokens."),
             output_len: tokens("request_generation_tokens", "A request's generated tokens."),
         }
-    }
-}
-
-/// Makes metrics with vLLM's prefix and labels, and registers them.
-struct MetricFactory<'a> {
-    registry: Registry,
-    model_name: &'a str,
-}
-
-impl MetricFactory<'_> {
-    fn opts(&self, name: &str, help: &str) -> Opts {
-        Opts::new(format!("vllm:{name}"), help)
-            .const_label("model_name", self.model_name)
-            .const_label("engine", "0")
-    }
-
-    fn register<M: Collector + Clone + 'static>(&self, metric: prometheus::Result<M>) -> M {
-        let metric = metric.expect("the metric's name is valid");
-        let registered = self.registry.register(Box::new(metric.clone()));
-        registered.expect("the metric's name is new");
-        metric
-    }
-
-    fn gauge(&self, name: &str, help: &str) -> Gauge {
-        self.register(Gauge::with_opts(self.opts(name, help)))
-    }
-
-    fn counter(&self, name: &str, help: &str) -> IntCounter {
-        self.register(IntCounter::with_opts(self.opts(name, help)))
-    }
-
-    /// The first bucket ends at `1 / resolution`.
-    fn histogram(&self, name: &str, help: &str, resolution: f64) -> Histogram {
-        let buckets = (0..BUCKET_DECADES)
-            .flat_map(|decade| [1, 2, 5].map(|step| step * 10u32.pow(decade)))
-            .map(|bound| f64::from(bound) / resolution);
-        let opts = HistogramOpts::from(self.opts(name, help)).buckets(buckets.collect());
-        self.register(Histogram::with_opts(opts))
     }
 }

@@ -18,6 +18,7 @@ pub struct ServedModel {
     pub(crate) num_speculative_tokens: u32,
     pub(crate) stop_tokens: Vec<u32>,
     pub(crate) tokenizer: Tokenizer,
+    pub(crate) tower: Option<Vision>,
     pub(crate) image_processor: Option<ImageProcessor>,
     pub(crate) is_simulated: bool,
     /// The tags that the tokenizer has as special tokens, and so would leave out of a text.
@@ -44,6 +45,7 @@ impl ServedModel {
             num_speculative_tokens: engine.num_speculative_tokens,
             stop_tokens: tokenizer.stop_tokens(spec),
             image_processor: tower.map(|tower| ImageProcessor::new(tower, engine, &tokenizer)),
+            tower,
             special_tags: special_tags(&tokenizer),
             tokenizer,
             is_simulated: false,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use axum::http::StatusCode;
-use twinfer_engine::{Submission, Token, is_model_failure};
+use twinfer_engine::{CacheLocation, Submission, Token, is_model_failure};
 use twinfer_scheduler::{Ending, Nanos, RequestRecord};
 
 use crate::api_error::ApiError;
@@ -32,7 +32,7 @@ enum Cutoff {
 }
 
 /// How a request's tokens become text.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct TextOptions {
     pub(crate) stop_strings: Arc<[String]>,
     pub(crate) includes_stop_string: bool,
@@ -140,6 +140,18 @@ impl<'a> OutputProcessor<'a> {
             (Ending::Refused(refusal), _) => Err(ApiError::bad_request(refusal)),
             _ => Err(ApiError::timed_out()),
         }
+    }
+
+    /// Sends the only output of a prefill, which has no token.
+    pub(crate) fn finish_prefill(self, location: CacheLocation, cached_tokens: u32) {
+        self.client.finish(Ok(RequestOutput {
+            finished: Some(Finished {
+                reason: FinishReason::Length,
+                cached_tokens,
+            }),
+            lent: Some(location),
+            ..RequestOutput::default()
+        }));
     }
 
     /// Sends the last output, with any text that was held back.

@@ -42,6 +42,14 @@ pub(crate) struct Preparer {
     pictures: ByteBudget,
 }
 
+/// Why a request is prepared.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Serve,
+    /// A front asks what its router should be shown.
+    Describe,
+}
+
 /// A route that needs only the tokenizer. It turns a body into JSON.
 pub(crate) type TokenizerRoute = fn(&ServedModel, &[u8], &Interest) -> Result<String, ApiError>;
 
@@ -69,13 +77,15 @@ impl Preparer {
         endpoint: ApiEndpoint,
         body: ReceivedBody,
         received: Instant,
+        purpose: Purpose,
     ) -> Result<(GenerationRequest, ResponseOptions), ApiError> {
         let parse = move |model: &ServedModel, bytes: &[u8], interest| {
             ParsedRequest::new(model, endpoint, bytes, received, interest)
         };
         let mut parsed = self.parse(body, parse).await?;
 
-        if let Some(grammar) = parsed.grammar.take() {
+        let generates = purpose == Purpose::Serve && !parsed.is_prefill();
+        if generates && let Some(grammar) = parsed.grammar.take() {
             let compiled = before(parsed.deadline, self.compile(grammar)).await?;
             for submission in &mut parsed.submissions {
                 submission.grammar = Some(compiled.clone());

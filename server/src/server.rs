@@ -7,33 +7,27 @@ use std::sync::mpsc::Receiver;
 use std::time::Duration;
 
 use tokio::runtime::Runtime;
-use tokio::signal::unix::{Signal, SignalKind, signal};
-use tokio::sync::Notify;
 use twinfer_engine::{EngineError, Twin, play};
+use twinfer_scheduler::Role;
 
+use crate::app::AppState;
 use crate::body::BodyReader;
-use crate::connections::{raise_file_limit, serve_connections};
+use crate::connections::raise_file_limit;
 use crate::dispatcher::Dispatcher;
 use crate::handle::{TwinCommand, TwinHandle};
+use crate::handoff::WorkerRole;
+use crate::lifecycle::{Stoppable, new_runtime, shut_down, spawn_http};
 use crate::metrics::ServerMetrics;
 use crate::model::ServedModel;
+use crate::peer::{Agent, Fetcher, Lender, PeerOptions};
 use crate::prepare::Preparer;
 use crate::queue::QueueSlots;
-use crate::routes::{AppState, router};
-use crate::timeouts::Timeouts;
+use crate::reporter::Reporter;
+use crate::routes::router;
 use crate::trace::TraceWriter;
+use crate::transfers::Transfers;
 
 const DEFAULT_MAX_REQUESTS: u32 = 4096;
-/// The bodies that are being read or parsed.
-const BODIES_BYTES: u32 = 256 << 20;
-/// How long clients have to read what is left, once the last request has ended.
-const DRAIN_TIME: Duration = Duration::from_secs(5);
-/// How long the HTTP thread has to send an error to the clients whose requests were cut off.
-const LAST_ERRORS_TIME: Duration = Duration::from_millis(50);
-/// How long the twin's thread has to quit.
-const QUIT_TIME: Duration = Duration::from_secs(1);
-/// The exit code that a shell gives a process which SIGINT has ended.
-const INTERRUPTED: i32 = 130;
 
 /// Why a server cannot start or go on. A bad request is no such reason: it gets an error response.
 #[derive(Debug, thiserror::Error)]
@@ -48,6 +42,12 @@ pub enum ServerError {
     /// The socket, the signal handlers or the HTTP thread cannot be set up.
     #[error(transparent)]
     Io(#[from] io::Error),
+    /// A prefill or a decode worker cannot take part in transfers.
+    #[error("{0}")]
+    Transfers(String),
+    /// A front's workers are not as it needs them.
+    #[error("{0}")]
+    Workers(String),
     /// The twin has failed.
     #[error(transparent)]
     Twin(#[from] EngineError),
@@ -62,6 +62,12 @@ pub struct ServerOptions {
     pub max_requests: u32,
     /// Where each request's time and lengths are recorded.
     pub trace: Option<TraceWriter>,
+    /// For an engine that is a prefill or a decode worker by itself.
+    #[doc(hidden)]
+    pub peers: Option<PeerOptions>,
+    /// Whether its only client is the front of a measured run.
+    #[doc(hidden)]
+    pub is_measured: bool,
 }
 
 impl Default for ServerOptions {
@@ -70,6 +76,8 @@ impl Default for ServerOptions {
             api_key: None,
             max_requests: DEFAULT_MAX_REQUESTS,
             trace: None,
+            peers: None,
+            is_measured: false,
         }
     }
 }
@@ -81,6 +89,10 @@ pub struct Server<'a> {
     state: Arc<AppState>,
     commands: Receiver<TwinCommand>,
     trace: Option<TraceWriter>,
+    is_measured: bool,
+    lease: Duration,
+    /// Through which decode workers read the pool of a prefill worker.
+    _agent: Option<Agent>,
     runtime: Runtime,
 }
 
@@ -97,27 +109,40 @@ impl<'a> Server<'a> {
         if options.api_key.as_deref() == Some("") {
             return Err(ServerError::EmptyApiKey);
         }
-        raise_file_limit(options.max_requests);
+        // A measured run has no limit on its requests.
+        raise_file_limit(if options.is_measured {
+            DEFAULT_MAX_REQUESTS
+        } else {
+            options.max_requests
+        });
         let metrics = ServerMetrics::new(name, twin.cluster_state());
         let model = Arc::new(model);
         let (handle, commands) = TwinHandle::new(twin.waker());
+        let address = listener.local_addr()?;
+        let lease = options.peers.as_ref().map(|peers| peers.lease);
+        let (role, agent) =
+            take_role(twin, options.peers, address).map_err(ServerError::Transfers)?;
         let state = Arc::new(AppState {
             metrics,
-            bodies: BodyReader::new(BODIES_BYTES, Timeouts::default()),
+            bodies: BodyReader::default(),
             preparer: Preparer::new(model.clone()),
             model,
             twin: handle,
+            role,
             queue_slots: QueueSlots::new(options.max_requests),
-            api_key: options.api_key,
         });
-        let address = listener.local_addr()?;
-        let runtime = spawn_http(listener, &state)?;
+        let runtime = new_runtime()?;
+        let routes = router(state.clone(), options.api_key, options.is_measured);
+        spawn_http(&runtime, listener, routes, state.clone())?;
         Ok(Self {
             twin,
             address,
             state,
             commands,
             trace: options.trace,
+            is_measured: options.is_measured,
+            lease: lease.unwrap_or_default(),
+            _agent: agent,
             runtime,
         })
     }
@@ -127,83 +152,57 @@ impl<'a> Server<'a> {
         self.address
     }
 
+    /// What makes [`Server::run`] return at once, from any thread.
+    #[doc(hidden)]
+    pub fn stopper(&self) -> impl FnOnce() + Send + use<> {
+        let state = self.state.clone();
+        move || state.quit()
+    }
+
     /// Drives the twin on this thread until SIGTERM or SIGINT, and then until the running requests have ended or a
     /// second signal comes. Returns how many requests have ended. If the twin is stuck then, a further signal ends the
     /// process.
     pub fn run(self) -> Result<u64, ServerError> {
         let AppState { model, metrics, .. } = &*self.state;
-        let mut dispatcher = Dispatcher::new(model, metrics, self.commands, self.trace);
+        let reporter = Reporter::new(self.is_measured);
+        let transfers = Transfers::new(metrics, self.lease);
+        let mut dispatcher = Dispatcher::new(
+            model,
+            metrics,
+            self.commands,
+            self.trace,
+            reporter,
+            transfers,
+        );
         let played = play(self.twin, &mut dispatcher);
         let ended_requests = dispatcher.close();
-        std::thread::sleep(LAST_ERRORS_TIME);
-        // Dropping the runtime would wait for each image that is being decoded.
-        self.runtime.shutdown_background();
+        if let WorkerRole::Decode(fetcher) = &self.state.role {
+            fetcher.close();
+        }
+        shut_down(self.runtime);
         played?;
         Ok(ended_requests)
     }
 }
 
-/// Serves HTTP until a signal comes and the requests have drained, and then tells the twin's thread to quit.
-fn spawn_http(listener: TcpListener, state: &Arc<AppState>) -> io::Result<Runtime> {
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .worker_threads(1)
-        .enable_all()
-        .build()?;
-    let _context = runtime.enter();
-    let mut signals = StopSignals::handle()?;
-
-    listener.set_nonblocking(true)?;
-    let listener = tokio::net::TcpListener::from_std(listener)?;
-    let stop_accepting = Arc::new(Notify::new());
-    let connections_closed = runtime.spawn(serve_connections(
-        listener,
-        router(state.clone()),
-        Timeouts::default(),
-        stop_accepting.clone().notified_owned(),
-    ));
-
-    let state = state.clone();
-    runtime.spawn(async move {
-        signals.next().await;
-        tracing::warn!("Letting the running requests finish; a second signal stops at once.");
-        stop_accepting.notify_one();
-        let drained = async {
-            state.queue_slots.drain().await;
-            tokio::time::sleep(DRAIN_TIME).await;
-        };
-        tokio::select! {
-            _ = connections_closed => {}
-            () = drained => {}
-            () = signals.next() => {}
-        }
-        state.twin.quit();
-
-        // This task has been dropped by then, unless the twin's thread is stuck, as in a user's policy.
-        tokio::time::sleep(QUIT_TIME).await;
-        tracing::warn!("The scheduler does not stop; another signal ends the process.");
-        signals.next().await;
-        std::process::exit(INTERRUPTED);
-    });
-    Ok(runtime)
-}
-
-struct StopSignals {
-    terminate: Signal,
-    interrupt: Signal,
-}
-
-impl StopSignals {
-    fn handle() -> io::Result<Self> {
-        Ok(Self {
-            terminate: signal(SignalKind::terminate())?,
-            interrupt: signal(SignalKind::interrupt())?,
-        })
+fn take_role(
+    twin: &mut dyn Twin,
+    peers: Option<PeerOptions>,
+    address: SocketAddr,
+) -> Result<(WorkerRole, Option<Agent>), String> {
+    let Some(role) = twin.cluster_state().lone_role() else {
+        return Ok((WorkerRole::Whole, None));
+    };
+    let layout = twin.as_engine().and_then(|engine| engine.pool_layout());
+    let (Some(peers), Some(layout)) = (peers, layout) else {
+        return Err(
+            "a prefill or a decode worker by itself needs the real engine, and a transfer key"
+                .into(),
+        );
+    };
+    if role == Role::Prefill {
+        let (lender, agent) = Lender::new(peers, &layout, address)?;
+        return Ok((WorkerRole::Prefill(lender), Some(agent)));
     }
-
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.terminate.recv() => {}
-            _ = self.interrupt.recv() => {}
-        }
-    }
+    Ok((WorkerRole::Decode(Fetcher::new(peers, layout)?), None))
 }

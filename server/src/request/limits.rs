@@ -24,7 +24,7 @@ const SIMULATED_ANSWER_TOKENS: u32 = 256;
 pub(super) struct Limits {
     endpoint: ApiEndpoint,
     pub(super) max_tokens: Option<u32>,
-    min_tokens: u32,
+    pub(super) min_tokens: u32,
     ignore_eos: bool,
     pub(super) stop_token_ids: Vec<u32>,
 }

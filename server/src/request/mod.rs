@@ -38,6 +38,7 @@ use crate::lane::Interest;
 use crate::media::Media;
 use crate::model::ServedModel;
 use crate::output::TextOptions;
+use crate::peer::{PARAMS_FIELD, TransferParams};
 use crate::response::{ApiEndpoint, MAX_LOGPROBS, PromptEcho, ResponseOptions};
 
 /// A longer `user` is cut here.
@@ -70,6 +71,7 @@ pub(crate) struct ParsedRequest {
     limits: Limits,
     text: TextOptions,
     response: ResponseOptions,
+    transfer: Option<TransferParams>,
 }
 
 /// The prompts of a request to either route.
@@ -95,6 +97,11 @@ impl ParsedRequest {
         let timeout = limits::take_timeout(&mut parameters)?;
         interest.deadline = timeout.map(|timeout| received + timeout);
         let mut limits = Limits::take(&mut parameters, endpoint)?;
+        let transfer = TransferParams::read(parameters.take_value(PARAMS_FIELD))?;
+        if matches!(transfer, Some(TransferParams::RemoteDecode)) {
+            // A proxy lowers `max_tokens` for the prefill, and may leave this as it was.
+            limits.min_tokens = 0;
+        }
         let mut text = take_text_options(&mut parameters)?;
         let mut common = take_submission(&mut parameters, model)?;
         let format = format::take_format(&mut parameters)?;
@@ -151,7 +158,13 @@ impl ParsedRequest {
             limits,
             text,
             response,
+            transfer,
         })
+    }
+
+    /// Whether another worker generates its output.
+    pub(crate) fn is_prefill(&self) -> bool {
+        matches!(self.transfer, Some(TransferParams::RemoteDecode))
     }
 
     /// For submissions that have their pictures.
@@ -173,6 +186,8 @@ impl ParsedRequest {
             text: self.text,
             timeout: self.timeout.map(Nanos::from),
             pictures_memory: None,
+            transfer: self.transfer,
+            front_id: None,
         };
         Ok((request, self.response))
     }

@@ -82,6 +82,9 @@ fn asks_for_nothing(name: &str, value: &Value) -> bool {
         "parallel_tool_calls" | "include_reasoning" | "early_stopping" => value.is_boolean(),
         "echo" | "use_beam_search" | "continue_final_message" | "watermarking" => *value == false,
         "add_generation_prompt" => *value == true,
+        // These are SGLang's, and vllm-router adds them to every request.
+        "no_stop_trim" | "return_hidden_states" => *value == false,
+        "separate_reasoning" | "stream_reasoning" => *value == true,
         "top_logprobs" => *value == 0,
         "tool_choice" | "function_call" => value == "none" || value == "auto",
         "modalities" => *value == json!(["text"]),

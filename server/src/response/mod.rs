@@ -5,7 +5,7 @@ mod logprobs;
 mod options;
 
 use std::convert::Infallible;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::UNIX_EPOCH;
 
 use axum::Json;
@@ -17,15 +17,20 @@ use logprobs::JsonText;
 pub(crate) use options::{ApiEndpoint, PromptEcho, ResponseOptions, WantedLogprobs};
 use serde::Serialize;
 use serde_json::{Value, json};
+use twinfer_engine::CacheLocation;
 
 use crate::api_error::ApiError;
 use crate::handle::{ChoiceOutput, OutputStream, RequestOutput};
 use crate::model::ServedModel;
+use crate::peer::random_id;
 
 /// The most log probabilities in one whole response. It is made in memory, where each takes some hundred bytes.
 pub(crate) const MAX_LOGPROBS: usize = 1 << 20;
 /// Writing this many takes about a millisecond.
 const FEW_LOGPROBS: usize = 1000;
+
+/// Keeps the ids of responses from several workers apart.
+static PROCESS_ID: LazyLock<String> = LazyLock::new(random_id);
 
 /// A whole response, or one chunk of a stream.
 #[derive(Serialize)]
@@ -40,6 +45,8 @@ struct Completion {
     /// vLLM has a chat's here, and a completion's in each choice.
     #[serde(skip_serializing_if = "Option::is_none")]
     prompt_logprobs: Option<JsonText>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kv_transfer_params: Option<Value>,
 }
 
 impl Completion {
@@ -102,6 +109,10 @@ impl ResponseWriter {
         let mut next = self.outputs.next().await?;
         if self.options.drops_output {
             next.output.drop_generated();
+        }
+        if let (Some(params), 0) = (&mut self.options.kv_transfer_params, next.index) {
+            let blocks = next.output.lent.as_ref().map(CacheLocation::blocks);
+            params["remote_block_ids"] = json!(blocks.unwrap_or_default());
         }
         self.completion_tokens += next.output.token_ids.len();
         if let Some(finished) = next.output.finished
@@ -194,13 +205,14 @@ impl ResponseWriter {
         }
         let has_usage = !options.stream || options.continuous_usage;
         Completion {
-            id: format!("{id_prefix}-{}-{}", self.created, self.outputs.first_id().0),
+            id: format!("{id_prefix}-{}-{}", *PROCESS_ID, self.outputs.first_id().0),
             object,
             created: self.created,
             model: options.model_name.clone(),
             choices,
             usage: has_usage.then(|| self.usage()),
             prompt_logprobs,
+            kv_transfer_params: options.kv_transfer_params.clone(),
         }
     }
 

@@ -1,5 +1,6 @@
 //! What a response needs to know of its request.
 
+use serde_json::Value;
 use twinfer_engine::Submission;
 
 use crate::answer::AnswerShape;
@@ -8,10 +9,19 @@ use crate::model::ServedModel;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum ApiEndpoint {
-    /// `/v1/chat/completions`
     Chat,
-    /// `/v1/completions`
     Completion,
+}
+
+impl ApiEndpoint {
+    pub(crate) const ALL: [Self; 2] = [Self::Chat, Self::Completion];
+
+    pub(crate) fn route(self) -> &'static str {
+        match self {
+            Self::Chat => "/v1/chat/completions",
+            Self::Completion => "/v1/completions",
+        }
+    }
 }
 
 pub(crate) struct ResponseOptions {
@@ -36,6 +46,8 @@ pub(crate) struct ResponseOptions {
     pub(crate) includes_reasoning: bool,
     /// Whether `tool_choice` names a tool.
     pub(crate) is_named_call: bool,
+    /// Those of a prefill's response.
+    pub(crate) kv_transfer_params: Option<Value>,
 }
 
 /// Each count is of the likeliest tokens at a position, and is `None` if no log probabilities are wanted there.
@@ -73,6 +85,7 @@ impl ResponseOptions {
             answer: AnswerShape::PLAIN,
             includes_reasoning: true,
             is_named_call: false,
+            kv_transfer_params: None,
         }
     }
 
