@@ -56,6 +56,9 @@ pub struct Device {
     /// What a transfer from a prefill to a decode worker takes besides its bytes: routing, handshake and notice.
     #[serde(default = "default_transfer_micros")]
     pub transfer_micros: f64,
+    /// The rate of such a transfer per GPU, if it has been measured. Otherwise it is that of the link or the network.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub transfer_gb_per_s: Option<f64>,
     /// The least that a kernel takes.
     pub kernel_micros: f64,
     /// The share of the bandwidth that an unmeasured kernel reaches, or a copy to or from host memory.
@@ -162,6 +165,7 @@ impl Device {
             ("network_gb_per_s", Some(self.network_gb_per_s)),
             ("network_micros", Some(self.network_micros)),
             ("transfer_micros", Some(self.transfer_micros)),
+            ("transfer_gb_per_s", self.transfer_gb_per_s),
             ("pcie_gb_per_s", Some(self.pcie_gb_per_s)),
             ("host_gb_per_s", self.host_gb_per_s),
             ("host_tflops", self.host_tflops),

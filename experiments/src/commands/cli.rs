@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::scenario_args::ScenarioArgs;
 #[cfg(feature = "engine")]
-use super::{bench, compare, generate, kernels, run, serve};
+use super::{bench, compare, generate, kernels, route, run, serve};
 use super::{calibrate, import, init, plan, replay, simulate, sweep, validate};
 use crate::error::Result;
 use crate::report::Report;
@@ -70,7 +70,7 @@ pub(super) enum Command {
     #[command(after_help = examples!("validate", "validate measured.csv --cross-validate --out errors"))]
     Validate(validate::ValidateArgs),
     /// Run a scenario on the real engine
-    #[command(after_help = examples!("run --set model.name=qwen3.5-0.8b --set workload.num_prompts=8"))]
+    #[command(after_help = examples!("run --set model.name=qwen3.5-0.8b --set workload.num_prompts=8", "run split.toml --slurm --srun=--partition=gpu"))]
     #[cfg(feature = "engine")]
     Run(run::RunArgs),
     /// Run a scenario on both twins, side by side
@@ -82,9 +82,17 @@ pub(super) enum Command {
     #[cfg(feature = "engine")]
     Generate(generate::GenerateArgs),
     /// Serve OpenAI's API from the real engine, or from the simulator in real time
-    #[command(after_help = examples!("serve --model HuggingFaceTB/SmolLM2-135M-Instruct", "serve qwen35-h100 --simulated --record trace.csv"))]
+    #[command(after_help = examples!("serve --model HuggingFaceTB/SmolLM2-135M-Instruct", "serve qwen35-h100 --simulated --record trace.csv", "serve --model HuggingFaceTB/SmolLM2-135M-Instruct --role prefill --port 8100"))]
     #[cfg(feature = "engine")]
     Serve(serve::ServeArgs),
+    /// Serve OpenAI's API from replicas, or from prefill and decode workers, with the simulator's routers
+    #[command(after_help = examples!("route --worker http://node1:8000 --worker http://node2:8000 --router prefix-aware", "route --prefill http://node1:8000 --decode http://node2:8000"))]
+    #[cfg(feature = "engine")]
+    Route(route::RouteArgs),
+    /// One worker of `run`, `compare` or `calibrate`, which start it
+    #[command(hide = true)]
+    #[cfg(feature = "engine")]
+    Worker(super::kernels_flag::KernelsFlag),
     /// Send a scenario's workload to any OpenAI-compatible server
     #[command(after_help = examples!("bench my.toml --url http://127.0.0.1:8000 --out measured", "bench my.toml --url http://127.0.0.1:8000 --chat"))]
     #[cfg(feature = "engine")]
@@ -104,7 +112,7 @@ pub(super) enum Command {
     Completions { shell: Shell },
     /// The commands that this build lacks
     #[cfg(not(feature = "engine"))]
-    #[command(name = "run", aliases = ["compare", "generate", "serve", "bench", "kernels"], hide = true, disable_help_flag = true)]
+    #[command(name = "run", aliases = ["compare", "generate", "serve", "route", "bench", "kernels"], hide = true, disable_help_flag = true)]
     NeedsEngine {
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
         arguments: Vec<String>,
@@ -113,7 +121,6 @@ pub(super) enum Command {
 
 impl Command {
     /// `own_arguments` are the process's, if starting it again with them runs this same command.
-    #[cfg_attr(not(feature = "engine"), expect(unused_variables))]
     pub(super) fn run(
         &self,
         registry: &Registry,
@@ -128,15 +135,22 @@ impl Command {
             Self::Sweep(args) => sweep::run(args, registry),
             Self::Validate(args) => validate::run(args, registry),
             Self::Replay(args) => replay::run(args, registry),
-            Self::Calibrate(args) => calibrate::run(args, registry),
+            Self::Calibrate(args) => calibrate::run(args, registry, own_arguments),
             #[cfg(feature = "engine")]
-            Self::Run(args) => run::run(args, registry),
+            Self::Run(args) => run::run(args, registry, own_arguments),
             #[cfg(feature = "engine")]
-            Self::Compare(args) => compare::run(args, registry),
+            Self::Compare(args) => compare::run(args, registry, own_arguments),
             #[cfg(feature = "engine")]
             Self::Generate(args) => generate::run(args, registry),
             #[cfg(feature = "engine")]
             Self::Serve(args) => serve::run(args, registry),
+            #[cfg(feature = "engine")]
+            Self::Route(args) => route::run(args, registry),
+            #[cfg(feature = "engine")]
+            Self::Worker(kernels) => {
+                crate::twins::do_job(&kernels.apply(registry)?)?;
+                Ok(Report::new(json!({}), String::new()))
+            }
             #[cfg(feature = "engine")]
             Self::Bench(args) => bench::run(args, registry),
             #[cfg(feature = "engine")]

@@ -15,6 +15,15 @@ pub(super) struct KernelsFlag {
 }
 
 impl KernelsFlag {
+    /// The words that give another process this flag again.
+    #[cfg(feature = "engine")]
+    pub(super) fn words(&self) -> Vec<std::ffi::OsString> {
+        let folder = self.kernels.iter();
+        folder
+            .flat_map(|folder| ["--kernels".into(), folder.into()])
+            .collect()
+    }
+
     pub(super) fn apply(&self, registry: &Registry) -> Result<Registry> {
         match &self.kernels {
             None => Ok(registry.clone()),

@@ -16,10 +16,15 @@ mod init;
 #[cfg(feature = "engine")]
 mod kernels;
 mod kernels_flag;
+mod launch_args;
+#[cfg(feature = "engine")]
+mod listen_args;
 mod logging;
 pub(crate) mod out_args;
 mod plan;
 mod replay;
+#[cfg(feature = "engine")]
+mod route;
 #[cfg(feature = "engine")]
 mod run;
 mod scenario_args;

@@ -1,18 +1,29 @@
 //! `twinfer serve`.
 
-use std::net::TcpListener;
 use std::path::PathBuf;
+use std::time::Duration;
 
-use clap::Args;
-use serde_json::json;
+use clap::{Args, ValueEnum};
+use twinfer_scheduler::Role;
 
 use super::engine_flags::{EngineArgs, VllmFlags};
 use super::kernels_flag::KernelsFlag;
+use super::listen_args::{ListenArgs, stopped_after};
 use super::scenario_args::{REAL_SCENARIO, SIMULATED_SCENARIO};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::report::Report;
 use crate::scenario::{Registry, ScenarioBuilder};
 use crate::twins::{self, ServeOptions};
+
+const MAX_LEASE_SECS: u64 = 24 * 60 * 60;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum WorkerRole {
+    /// Compute prompts, and hold their caches
+    Prefill,
+    /// Read those caches, and generate
+    Decode,
+}
 
 #[derive(Args)]
 pub(super) struct ServeArgs {
@@ -24,29 +35,32 @@ pub(super) struct ServeArgs {
     /// Answer with placeholder text, at the times that the simulator predicts
     #[arg(long, conflicts_with = "kernels")]
     simulated: bool,
-    /// The address to listen on
-    #[arg(long, default_value = "127.0.0.1")]
-    host: String,
-    /// The port; 0 takes a free one
-    #[arg(long, default_value_t = 8000)]
-    port: u16,
-    /// The key that clients must send; VLLM_API_KEY is read too
-    #[arg(
-        long,
-        env = "TWINFER_API_KEY",
-        hide_env_values = true,
-        allow_hyphen_values = true
-    )]
-    api_key: Option<String>,
+    #[command(flatten)]
+    listen: ListenArgs,
     /// The names that clients may ask for [default: the model's]
     #[arg(long, value_name = "NAME", num_args = 1..)]
     served_model_name: Vec<String>,
-    /// The most requests that run or wait; more get 429
-    #[arg(long, value_name = "N", default_value_t = 4096, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
-    max_requests: u32,
     /// Write each request's time and lengths to this new file, as a trace for `simulate`
     #[arg(long, value_name = "CSV")]
     record: Option<PathBuf>,
+    /// Be one worker of a split deployment, whose caches NIXL moves
+    #[arg(long, ignore_case = true, conflicts_with = "simulated")]
+    role: Option<WorkerRole>,
+    /// The secret by which such workers know each other [default: one in the user's folder of settings]
+    #[arg(
+        long,
+        value_name = "KEY",
+        env = "TWINFER_TRANSFER_KEY",
+        hide_env_values = true,
+        allow_hyphen_values = true
+    )]
+    transfer_key: Option<String>,
+    /// The name by which decode workers reach this prefill worker; TWINFER_TRANSFER_HOST is read too [default: --host, or this host's name]
+    #[arg(long, value_name = "HOST", requires = "role")]
+    transfer_host: Option<String>,
+    /// How long this prefill worker holds a cache that no decode worker asks about [default: 30]
+    #[arg(long, value_name = "SECONDS", requires = "role", value_parser = clap::value_parser!(u64).range(1..=MAX_LEASE_SECS))]
+    lease: Option<u64>,
     #[command(flatten)]
     engine: EngineArgs,
     #[command(flatten)]
@@ -74,30 +88,23 @@ impl ServeArgs {
     fn options(&self) -> ServeOptions {
         ServeOptions {
             simulated: self.simulated,
-            api_key: self
-                .api_key
-                .clone()
-                .or_else(|| std::env::var("VLLM_API_KEY").ok()),
+            api_key: self.listen.api_key(),
             model_names: self.served_model_name.clone(),
-            max_requests: Some(self.max_requests),
+            max_requests: Some(self.listen.max_requests),
             record: self.record.clone(),
+            role: self.role.map(|role| match role {
+                WorkerRole::Prefill => Role::Prefill,
+                WorkerRole::Decode => Role::Decode,
+            }),
+            transfer_key: self.transfer_key.clone(),
+            transfer_host: self.transfer_host.clone(),
+            lease: self.lease.map(Duration::from_secs),
         }
-    }
-
-    fn listen(&self) -> Result<TcpListener> {
-        let Self { host, port, .. } = self;
-        TcpListener::bind((host.as_str(), *port)).map_err(|cause| {
-            let message =
-                format!("cannot listen on {host}:{port}; choose another --host or --port: {cause}");
-            Error::setting("port", message)
-        })
     }
 }
 
 pub(super) fn run(args: &ServeArgs, registry: &Registry) -> Result<Report> {
     let registry = &args.kernels.apply(registry)?;
     let scenario = args.builder()?.registry(registry).build()?;
-    let requests = twins::serve(&scenario, args.listen()?, &args.options())?;
-    let text = format!("Stopped after {requests} requests.");
-    Ok(Report::new(json!({"requests": requests}), text))
+    twins::serve(&scenario, args.listen.listen()?, &args.options()).map(stopped_after)
 }

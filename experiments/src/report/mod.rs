@@ -73,3 +73,5 @@ pub use validation::validation;
 pub(crate) use validation::{validation_page, validation_rows};
 
 pub use crate::out_dir::OutDir;
+#[cfg(feature = "engine")]
+pub(crate) use profile::profile_with_link;

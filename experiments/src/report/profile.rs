@@ -36,6 +36,31 @@ pub(crate) fn profile_keeping(profile: &Profile, kept: usize, out: &OutDir) -> R
     Ok(Report::new(json, lines.join("\n")))
 }
 
+/// As [`profile`], for one that may have a measured link.
+#[cfg(feature = "engine")]
+pub(crate) fn profile_with_link(
+    measured: &Profile,
+    link: Option<crate::twins::MeasuredLink>,
+    out: &OutDir,
+) -> Result<Report> {
+    let mut report = profile(measured, out)?;
+    if let Some(link) = link {
+        let latency_ms = link.latency_micros / 1e3;
+        report.text += &format!(
+            "\nThe link moved caches of {} at {:.3} GB/s, and a transfer took {latency_ms:.1} ms besides.",
+            twinfer_model::Bytes(link.bytes),
+            link.gb_per_s
+        );
+        report.json["link"] = json!({
+            "prompt_len": link.prompt_len,
+            "bytes": link.bytes,
+            "gb_per_s": link.gb_per_s,
+            "latency_ms": latency_ms,
+        });
+    }
+    Ok(report)
+}
+
 /// Writes a file for each GPU. That of the first run is `profile.toml` too.
 pub fn fitted_profiles(fitted: &FittedProfiles, out: &OutDir) -> Result<Report> {
     let mut lines = vec![format!("Fitted to {}.", fitted.source)];

@@ -1,7 +1,7 @@
 //! From a scenario to GPUs with planned memory, and to the schedulers that both twins drive.
 
 use twinfer_model::{MemoryPlan, Preset, Shard};
-use twinfer_scheduler::{Cluster, Handoff, Role, Router, Scheduler, StepCost};
+use twinfer_scheduler::{Cluster, Handoff, RequestSlo, Role, Router, Scheduler, StepCost};
 use twinfer_sim::{CostModel, Profile};
 
 use super::cures::Goal;
@@ -35,6 +35,31 @@ impl Scenario {
         }
         let scenario = self.clone();
         Ok(Deployment { scenario, groups })
+    }
+
+    /// The scenario of one of its workers, which is given `role` if it would otherwise serve whole requests.
+    #[cfg(feature = "engine")]
+    pub(crate) fn one_worker(mut self, role: Role) -> Self {
+        let index = self.groups.iter().position(|group| group.role == role);
+        let mut group = self.groups.swap_remove(index.unwrap_or(0));
+        group.role = role;
+        group.engine.replicas = 1;
+        // Ranks that share their experts are not workers that could run apart.
+        if self.spec.moe.is_none() {
+            group.engine.data_parallel_size = 1;
+        }
+        self.groups = vec![group];
+        self
+    }
+
+    pub(crate) fn router_of(&self, group: &GroupSettings) -> Result<Box<dyn Router>> {
+        let routers = &self.registry.routers;
+        routers.make(&group.engine.router, &group.router_parameters)
+    }
+
+    pub(crate) fn class_slos(&self) -> impl Iterator<Item = (String, RequestSlo)> {
+        let classes = self.classes.iter();
+        classes.map(|class| (class.name.to_string(), class.slo.for_scheduler()))
     }
 
     pub(super) fn plan_group(&self, settings: &GroupSettings) -> Result<GroupPlan> {
@@ -135,8 +160,7 @@ impl Deployment {
     /// Empty schedulers behind their routers.
     pub(crate) fn cluster(&self) -> Result<Cluster> {
         let mut cluster = self.cluster_without_slos()?;
-        let classes = self.scenario.classes.iter();
-        let by_class = classes.map(|class| (class.name.to_string(), class.slo.for_scheduler()));
+        let by_class = self.scenario.class_slos();
         cluster.set_slos(self.scenario.slo.for_scheduler(), by_class);
         Ok(cluster)
     }
@@ -146,10 +170,11 @@ impl Deployment {
             let (schedulers, router) = self.schedulers_and_router(&self.groups[0])?;
             return Ok(Cluster::new(schedulers, router));
         };
-        let handoff = match self.scenario.engine().preset {
+        let presets_handoff = match self.scenario.engine().preset {
             Preset::Sglang => Handoff::DecodeFirst,
             _ => Handoff::PrefillFirst,
         };
+        let handoff = self.scenario.handoff.unwrap_or(presets_handoff);
         let prefill = self.schedulers_and_router(prefill)?;
         let decode = self.schedulers_and_router(decode)?;
         Ok(Cluster::split([prefill, decode], handoff))
@@ -163,7 +188,6 @@ impl Deployment {
         let GroupSettings {
             engine,
             policy_parameters,
-            router_parameters,
             eviction_parameters,
             ..
         } = &group.settings;
@@ -176,7 +200,6 @@ impl Deployment {
             let config = group.memory.scheduler.clone();
             schedulers.push(Scheduler::with_eviction(config, policy, eviction)?);
         }
-        let router = registry.routers.make(&engine.router, router_parameters)?;
-        Ok((schedulers, router))
+        Ok((schedulers, self.scenario.router_of(&group.settings)?))
     }
 }

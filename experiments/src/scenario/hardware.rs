@@ -119,8 +119,8 @@ impl Hardware {
         self.settings.gpus_per_node.unwrap_or(usual)
     }
 
-    /// The links from prefill workers on `sender` to these GPUs. KV caches cross the fast link if it joins all the
-    /// `gpus`, and else the network.
+    /// The links from prefill workers on `sender` to these GPUs. Unless their rate has been measured, KV caches cross
+    /// the fast link if it joins all the `gpus`, and else the network.
     pub(super) fn transfer_links(&self, sender: &Self, gpus: u32) -> Links {
         let device = &self.profile.device;
         let device_gb_per_s = if self.is_like(sender) && gpus <= device.linked_gpus {
@@ -134,8 +134,9 @@ impl Hardware {
             Some(ms) => 1e3 * ms,
             None => device.transfer_micros,
         };
+        let gb_per_s = self.settings.transfer_gb_per_s.or(device.transfer_gb_per_s);
         Links::new(
-            self.settings.transfer_gb_per_s.unwrap_or(device_gb_per_s),
+            gb_per_s.unwrap_or(device_gb_per_s),
             Nanos::from_micros(latency_micros),
         )
     }

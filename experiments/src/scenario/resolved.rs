@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use toml::Table;
 use twinfer_model::{EngineSettings, ModelSpec};
-use twinfer_scheduler::{Nanos, Role, StepCost};
+use twinfer_scheduler::{Handoff, Nanos, Role, StepCost};
 use twinfer_sim::{Links, Profile, StorageLink};
 
 use super::classes::{Class, resolve_classes};
@@ -53,6 +53,8 @@ pub struct Scenario {
     pub(super) step_cost: Option<StepCostFactory>,
     /// Multiplies all that the cost model prices, to show what an error of it would do.
     pub(crate) slowdown: f64,
+    /// In place of the preset's.
+    pub(crate) handoff: Option<Handoff>,
     pub(super) storage: Option<StorageSettings>,
     report: ReportSettings,
 }
@@ -94,6 +96,7 @@ impl Scenario {
             document,
             step_cost: None,
             slowdown: 1.0,
+            handoff: None,
             storage,
             report: strict("report", sections.report)?,
         })

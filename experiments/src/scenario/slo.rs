@@ -43,7 +43,7 @@ impl Slo {
     }
 
     /// As policies and routers see it.
-    pub(super) fn for_scheduler(&self) -> RequestSlo {
+    pub(crate) fn for_scheduler(&self) -> RequestSlo {
         let mut slo = RequestSlo::default();
         slo.ttft = self.ttft_ms.map(Nanos::from_millis);
         slo.tpot = self.tpot_ms.map(Nanos::from_millis);

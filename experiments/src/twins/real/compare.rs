@@ -34,33 +34,54 @@ pub fn compare(scenario: &Scenario) -> Result<TwinComparison> {
 
 /// As [`compare`], but the real run's calls are replayed under another policy, with its default parameters.
 pub fn compare_with_replay_under(scenario: &Scenario, policy: &str) -> Result<TwinComparison> {
-    // A mistake in the name is found before the run.
-    if absolute_class_name(policy) != scenario.engine().policy {
-        scenario
-            .registry
-            .policies
-            .make(policy, &toml::Table::new())?;
-    }
     compare_and_replay(scenario, Some(policy))
 }
 
 fn compare_and_replay(scenario: &Scenario, replay_policy: Option<&str>) -> Result<TwinComparison> {
+    let scenario = &begin_comparison(scenario, replay_policy)?;
+    let mut setup = EngineSetup::new(scenario)?;
+    if is_to_be_timed(scenario) {
+        let timed = time_backend(scenario)?;
+        setup
+            .scenario
+            .change_profiles(|profile| profile.clone_from(&timed));
+    }
+    finish_comparison(scenario, measure(setup, RunOptions::new())?, replay_policy)
+}
+
+/// Returns the scenario to run.
+pub(super) fn begin_comparison(
+    scenario: &Scenario,
+    replay_policy: Option<&str>,
+) -> Result<Scenario> {
+    // A mistake in the name is found before the run.
+    if let Some(policy) = replay_policy
+        && absolute_class_name(policy) != scenario.engine().policy
+    {
+        let policies = &scenario.registry.policies;
+        policies.make(policy, &toml::Table::new())?;
+    }
     scenario.warn_of_unused_keys();
     warn_if_unoptimised();
     let mut scenario = scenario.clone();
     // Both twins get the same requests, even from a pipe or a file that changes.
     scenario.document.inputs.keep();
-    let mut setup = EngineSetup::new(&scenario)?;
+    Ok(scenario)
+}
+
+/// Whether the scenario does not say how long its steps take.
+pub(super) fn is_to_be_timed(scenario: &Scenario) -> bool {
     let names_a_gpu = ["hardware", "prefill", "decode"]
         .iter()
         .any(|section| scenario.document.get(section, "gpu").is_some());
-    if !names_a_gpu && !scenario.has_own_step_cost() {
-        let timed = time_backend(&scenario)?;
-        setup
-            .scenario
-            .change_profiles(|profile| profile.clone_from(&timed));
-    }
-    let measured = measure(setup, RunOptions::new())?;
+    !names_a_gpu && !scenario.has_own_step_cost()
+}
+
+pub(super) fn finish_comparison(
+    scenario: &Scenario,
+    measured: MeasuredRun,
+    replay_policy: Option<&str>,
+) -> Result<TwinComparison> {
     let recording = measured.recording.as_ref().expect("the run kept its steps");
     Ok(TwinComparison {
         mismatch: recording.replay(replay_policy, &scenario.registry)?,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
 use twinfer_engine::{Engine, WeightSource, Worker, check_supported};
 use twinfer_kernels_cpu::Cpu;
 use twinfer_model::backend::{Backend, BackendInfo};
@@ -10,6 +11,7 @@ use twinfer_model::{
     Bytes, Checkpoint, DeviceMemory, Dtype, EngineSettings, GraphMode, MemoryPlan, Mixer,
     ModelError, OffloadMode, Reading, Shard, Vision,
 };
+use twinfer_scheduler::Role;
 use twinfer_server::Tokenizer;
 
 use crate::backend::{BackendEntry, RankPlacement};
@@ -32,11 +34,27 @@ pub(super) const MIN_MODEL_LEN: u32 = 2;
 /// Only a checkpoint with a vision tower has this.
 const VISION_TENSOR: &str = "model.visual.pos_embed.weight";
 
+/// Which of a scenario's workers a process has by itself.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct WorkerPlace {
+    pub(super) role: Role,
+    /// `None` if it has the host to itself.
+    pub(super) host: Option<HostRanks>,
+}
+
+/// A process's ranks among those that share the host's cores or GPUs out.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) struct HostRanks {
+    pub(super) first: usize,
+    pub(super) total: usize,
+}
+
 /// A scenario that has been fitted to its backend, and whose engine has yet to start.
 pub(super) struct EngineSetup {
     pub(super) scenario: Scenario,
     pub(super) backend: BackendEntry,
     pub(super) info: BackendInfo,
+    pub(super) host: HostRanks,
     /// The settings before they were fitted.
     given: Document,
 }
@@ -67,21 +85,36 @@ pub(super) fn vision_tower(scenario: &Scenario) -> Option<Vision> {
 
 impl EngineSetup {
     pub(super) fn new(given: &Scenario) -> Result<Self> {
-        refuse_what_is_only_simulated(given)?;
-        let backends = &given.registry.backends;
-        let backend = backends.find(&given.engine().backend)?;
-        backends.require_use_of_kernels(std::slice::from_ref(&backend))?;
-        let info = backend.open_one(activation_dtype(given.engine()))?.info();
-        let total_ranks = given.num_gpus().max(1) as usize;
-        let ranks_per_device = backend.ranks_per_device(&info, total_ranks) as u32;
-        let scenario = match info.gpu_memory {
-            Some(_) => given.clone(),
-            None => with_host_defaults(given, ranks_per_device)?,
+        Self::for_worker(given, None)
+    }
+
+    /// For one of the scenario's workers, or else for all.
+    pub(super) fn for_worker(given: &Scenario, place: Option<WorkerPlace>) -> Result<Self> {
+        let own_part = |scenario: Scenario| match place {
+            Some(place) => scenario.one_worker(place.role),
+            None => scenario,
         };
+        let mut scenario = own_part(given.clone());
+        refuse_what_is_only_simulated(&scenario)?;
+        let backends = &given.registry.backends;
+        let backend = backends.find(&scenario.engine().backend)?;
+        backends.require_use_of_kernels(std::slice::from_ref(&backend))?;
+        let info = backend
+            .open_one(activation_dtype(scenario.engine()))?
+            .info();
+        let host = place.and_then(|place| place.host).unwrap_or(HostRanks {
+            first: 0,
+            total: scenario.num_gpus().max(1) as usize,
+        });
+        let ranks_per_device = backend.ranks_per_device(&info, host.total) as u32;
+        if info.gpu_memory.is_none() {
+            scenario = own_part(with_host_defaults(given, ranks_per_device)?);
+        }
         let mut setup = Self {
             scenario,
             backend,
             info,
+            host,
             given: given.document.clone(),
         };
         setup.fit_graph_mode();
@@ -312,12 +345,12 @@ impl EngineSetup {
         };
 
         let mut workers = Vec::new();
-        let mut first_rank = 0;
+        let mut first_rank = self.host.first;
         for group in deployment.workers() {
             let place = RankPlacement {
                 dtype: activation_dtype(&group.settings.engine),
                 ranks: first_rank..first_rank + group.shard.ranks,
-                total_ranks: self.scenario.num_gpus() as usize,
+                total_ranks: self.host.total,
             };
             first_rank += group.shard.ranks;
             let cost = deployment.own_step_cost(group);
@@ -378,6 +411,14 @@ impl ModelFiles {
     pub(super) fn may_have_vision_tower(&self) -> Result<bool> {
         let checkpoint = self.open(Reading::default())?;
         Ok(checkpoint.is_none_or(|checkpoint| checkpoint.contains(VISION_TENSOR)))
+    }
+
+    /// Some bytes of the weights, which tell them from others.
+    pub(super) fn sample(&self) -> Result<Option<Vec<u8>>> {
+        let checkpoint = self.open(Reading::Parallel)?;
+        Ok(checkpoint
+            .map(|checkpoint| checkpoint.sample())
+            .transpose()?)
     }
 
     fn open(&self, reading: Reading) -> Result<Option<Checkpoint>> {
@@ -455,7 +496,7 @@ fn refuse_what_is_only_simulated(scenario: &Scenario) -> Result<()> {
     let ranks = scenario.num_gpus();
     if ranks > MAX_RANKS {
         return Err(Error::unsupported(format!(
-            "the real engine runs on one host, with up to {MAX_RANKS} ranks, and this scenario has {ranks}"
+            "one process runs up to {MAX_RANKS} ranks, and this scenario has {ranks}; give each worker a host, with --slurm or --launcher"
         )));
     }
     Ok(())

@@ -8,7 +8,7 @@ use twinfer_model::{Bytes, Checkpoint, Mixer, Shard, WeightBytes};
 use twinfer_scheduler::Role;
 use twinfer_sim::{Host, Profile, Timing};
 
-use super::setup::{EngineSetup, activation_dtype, naming_fallbacks, open_hosts};
+use super::setup::{EngineSetup, WorkerPlace, activation_dtype, naming_fallbacks, open_hosts};
 use crate::backend::RankPlacement;
 use crate::error::Result;
 use crate::progress;
@@ -25,7 +25,12 @@ const OFFLOAD_OF_ONE_LAYER: f64 = f64::MIN_POSITIVE;
 /// Times one rank's share of the scenario's model, with only as many layers as it takes. Their weights are random,
 /// unless they are in a GGUF file.
 pub(crate) fn time_backend(scenario: &Scenario) -> Result<Profile> {
-    let mut setup = cut_down(scenario)?;
+    time_backend_in(scenario, None)
+}
+
+/// The same for a process that would have only one of the scenario's workers.
+pub(super) fn time_backend_in(scenario: &Scenario, place: Option<WorkerPlace>) -> Result<Profile> {
+    let mut setup = cut_down(scenario, place)?;
     let device = setup.info.device.clone();
     progress::notice(format_args!(
         "Timing the kernels on {device}, for about half a minute."
@@ -59,11 +64,11 @@ pub(crate) fn time_backend(scenario: &Scenario) -> Result<Profile> {
 
 /// Makes each call that [`time_backend`] would, for a backend that only takes notes.
 pub(crate) fn rehearse_timing(scenario: &Scenario) -> Result<()> {
-    time_one_rank(&mut cut_down(scenario)?, scenario, Duration::ZERO).map(drop)
+    time_one_rank(&mut cut_down(scenario, None)?, scenario, Duration::ZERO).map(drop)
 }
 
-fn cut_down(scenario: &Scenario) -> Result<EngineSetup> {
-    let mut setup = EngineSetup::new(scenario)?;
+fn cut_down(scenario: &Scenario, place: Option<WorkerPlace>) -> Result<EngineSetup> {
+    let mut setup = EngineSetup::for_worker(scenario, place)?;
     keep_one_plain_group(&mut setup.scenario);
     keep_enough_layers(&mut setup.scenario)?;
     Ok(setup)
@@ -80,7 +85,7 @@ fn time_one_rank(
     let place = RankPlacement {
         dtype: activation_dtype(&group.settings.engine),
         ranks: 0..1,
-        total_ranks: whole.num_gpus() as usize,
+        total_ranks: setup.host.total,
     };
     let checkpoint = open_if_gguf(whole)?;
     let mut runner = Runner::with_host(
