@@ -9,6 +9,7 @@ mod clusters;
 mod explanations;
 mod formats;
 mod four_bit;
+mod front;
 mod gguf;
 mod hub;
 mod hub_mock;
@@ -20,12 +21,15 @@ mod manual;
 mod measured_runs;
 mod mock_server;
 mod models;
+#[cfg(feature = "nixl")]
+mod network;
 mod offload;
 mod out_folders;
 mod own_backends;
 mod own_cuda;
 mod own_timings;
 mod plan;
+mod processes;
 mod real;
 mod real_copies;
 mod real_failures;
@@ -41,6 +45,10 @@ mod serve_parameters;
 mod simulate;
 mod sizing;
 mod slurm;
+#[cfg(feature = "nixl")]
+mod split_faults;
+#[cfg(feature = "nixl")]
+mod split_workers;
 mod studies;
 mod sweep;
 mod sweep_files;

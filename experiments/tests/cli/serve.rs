@@ -31,9 +31,13 @@ impl Server {
         Self::start_program(command(""), options)
     }
 
-    pub(super) fn start_program(mut program: Command, options: &str) -> Self {
+    pub(super) fn start_program(program: Command, options: &str) -> Self {
+        Self::start_command(program, &format!("serve --port 0 {options}"))
+    }
+
+    pub(super) fn start_command(mut program: Command, line: &str) -> Self {
         let mut child = program
-            .args(format!("serve --port 0 {options}").split_whitespace())
+            .args(line.split_whitespace())
             .env("TWINFER_API_KEY", KEY)
             .stdout(Stdio::null())
             .stderr(Stdio::piped())
@@ -67,27 +71,11 @@ impl Server {
         length: usize,
         body: impl AsRef<[u8]>,
     ) -> TcpStream {
-        let mut stream = TcpStream::connect(&self.address).unwrap();
-        stream
-            .set_read_timeout(Some(Duration::from_secs(120)))
-            .unwrap();
-        let request = format!(
-            "{line} HTTP/1.0\r\nAuthorization: Bearer {key}\r\nContent-Length: {length}\r\n\r\n"
-        );
-        stream
-            .write_all(&[request.as_bytes(), body.as_ref()].concat())
-            .unwrap();
-        stream
+        open_at(&self.address, line, key, length, body.as_ref())
     }
 
     pub(super) fn begin(&self, body: &Value) -> TcpStream {
-        let route = if body.get("messages").is_some() {
-            "POST /v1/chat/completions"
-        } else {
-            "POST /v1/completions"
-        };
-        let body = body.to_string();
-        self.open(route, KEY, body.len(), body)
+        begin_at(&self.address, body)
     }
 
     pub(super) fn post(&self, body: &Value) -> (u16, Value) {
@@ -96,10 +84,13 @@ impl Server {
     }
 
     pub(super) fn metric(&self, name: &str) -> f64 {
+        self.sum_of(&format!("vllm:{name}{{"))
+    }
+
+    /// Of the lines of `/metrics` that begin with `start`.
+    pub(super) fn sum_of(&self, start: &str) -> f64 {
         let text = finish(self.open("GET /metrics", "", 0, "")).1;
-        let lines = text
-            .lines()
-            .filter(|line| line.starts_with(&format!("vllm:{name}{{")));
+        let lines = text.lines().filter(|line| line.starts_with(start));
         lines
             .map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap())
             .sum()
@@ -119,7 +110,11 @@ impl Server {
     }
 
     fn terminate(&self) {
-        let kill = format!("kill {}", self.child.id());
+        self.signal("TERM");
+    }
+
+    pub(super) fn signal(&self, name: &str) {
+        let kill = format!("kill -{name} {}", self.child.id());
         assert!(
             Command::new("sh")
                 .args(["-c", &kill])
@@ -162,6 +157,31 @@ impl Server {
     }
 }
 
+fn open_at(address: &str, line: &str, key: &str, length: usize, body: &[u8]) -> TcpStream {
+    let mut stream = TcpStream::connect(address).unwrap();
+    stream
+        .set_read_timeout(Some(Duration::from_secs(120)))
+        .unwrap();
+    let headers = format!(
+        "Authorization: Bearer {key}\r\nContent-Type: application/json\r\nContent-Length: {length}"
+    );
+    let request = format!("{line} HTTP/1.0\r\n{headers}\r\n\r\n");
+    stream
+        .write_all(&[request.as_bytes(), body].concat())
+        .unwrap();
+    stream
+}
+
+pub(super) fn begin_at(address: &str, body: &Value) -> TcpStream {
+    let route = if body.get("messages").is_some() {
+        "POST /v1/chat/completions"
+    } else {
+        "POST /v1/completions"
+    };
+    let body = body.to_string();
+    open_at(address, route, KEY, body.len(), body.as_bytes())
+}
+
 pub(super) fn finish(mut stream: TcpStream) -> (u16, String) {
     let mut text = String::new();
     stream.read_to_string(&mut text).unwrap();
@@ -190,7 +210,7 @@ pub(super) fn assert_serves(program: Command, options: &str) {
     assert_eq!(answer["usage"]["completion_tokens"], 3);
 }
 
-fn endless() -> Value {
+pub(super) fn endless() -> Value {
     json!({"prompt": [1, 2, 3], "max_tokens": 60_000, "ignore_eos": true, "stream": true})
 }
 

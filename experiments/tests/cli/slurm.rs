@@ -5,7 +5,7 @@ use std::process::{Child, Stdio};
 
 use super::*;
 
-struct Daemon(Child);
+pub(super) struct Daemon(pub(super) Child);
 
 impl Drop for Daemon {
     fn drop(&mut self) {
@@ -20,8 +20,8 @@ fn output_of(command: &mut Command) -> String {
         .into()
 }
 
-/// One node with one CPU, reached on loopback, with a key of its own.
-fn start_cluster(folder: &TempDir) -> (String, [Daemon; 3]) {
+/// One node with so many CPUs, reached on loopback, with a key of its own.
+pub(super) fn start_cluster(folder: &TempDir, cpus: u32) -> (String, [Daemon; 3]) {
     let (root, user) = (
         folder.path().display(),
         output_of(Command::new("id").arg("-un")),
@@ -47,9 +47,11 @@ fn start_cluster(folder: &TempDir) -> (String, [Daemon; 3]) {
         "ClusterName=test SlurmctldHost=localhost SlurmctldPort={control} SlurmdPort={node} SlurmUser={user} SlurmdUser={user} \
          AuthInfo=socket={root}/munge StateSaveLocation={root}/state SlurmdSpoolDir={root}/spool SlurmctldPidFile={root}/c.pid \
          SlurmdPidFile={root}/d.pid ProctrackType=proctrack/linuxproc SlurmdParameters=config_overrides MailProg=/bin/true \
-         SchedulerParameters=batch_sched_delay=0,sched_interval=1 ReturnToService=2"
+         SchedulerParameters=batch_sched_delay=0,sched_interval=1 ReturnToService=2 SelectType=select/cons_tres SelectTypeParameters=CR_CPU"
     );
-    let nodes = "NodeName=one NodeAddr=127.0.0.1 CPUs=1\nPartitionName=all Nodes=one Default=YES";
+    let nodes = format!(
+        "NodeName=one NodeAddr=127.0.0.1 CPUs={cpus}\nPartitionName=all Nodes=one Default=YES"
+    );
     let config = write(
         folder,
         "slurm.conf",
@@ -90,7 +92,7 @@ fn start_cluster(folder: &TempDir) -> (String, [Daemon; 3]) {
 #[ignore = "needs Debian's slurmctld, slurmd and slurm-client"]
 fn a_sweep_on_slurm_equals_the_local_one_though_a_task_is_killed() {
     let folder = TempDir::new().unwrap();
-    let (config, _daemons) = start_cluster(&folder);
+    let (config, _daemons) = start_cluster(&folder, 1);
     let plain = format!("sweep {}", write(&folder, "a.toml", super::sweep::GRID));
     // The tasks begin late enough for the second to be killed first.
     let mut sweep = command(&format!(

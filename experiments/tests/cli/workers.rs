@@ -105,7 +105,7 @@ fn a_split_that_cannot_run_is_refused_with_the_reason() {
         &run("pipeline_parallel_size=2"),
         &["pipeline_parallel_size", "only simulated"],
     );
-    assert_refused(&run("replicas=1000"), &["one host"]);
+    assert_refused(&run("replicas=1000"), &["64 ranks", "--slurm"]);
 }
 
 pub(crate) fn assert_sees_the_image(options: &str) {
