@@ -84,9 +84,6 @@ impl WorkerRole {
                 let remote_request_id = random_id();
                 options.kv_transfer_params = Some(lender.params(remote_request_id.clone()));
                 options.answer = AnswerShape::PLAIN;
-                for submission in &mut request.submissions {
-                    submission.max_tokens = 1;
-                }
                 Ok(Some(Leased::new(remote_request_id, request, None)))
             }
             (Self::Decode(fetcher), Some(TransferParams::RemotePrefill(cache))) => {

@@ -204,5 +204,8 @@ fn take_role(
         let (lender, agent) = Lender::new(peers, &layout, address)?;
         return Ok((WorkerRole::Prefill(lender), Some(agent)));
     }
-    Ok((WorkerRole::Decode(Fetcher::new(peers, layout)?), None))
+    Ok((
+        WorkerRole::Decode(Fetcher::new(peers, layout, address)?),
+        None,
+    ))
 }

@@ -199,7 +199,7 @@ fn two_and_two_give_smollm2s_tokens() {
 #[ignore = "needs NIXL"]
 fn every_kind_of_request_gets_the_answer_of_one_process() {
     let whole = Server::start(&model("moe-fp8"));
-    let prefill = on_loopback("prefill", &model("moe-fp8"));
+    let prefill = on_loopback("prefill", &(model("moe-fp8") + " --max-model-len 100"));
     let decode = on_loopback("decode", &model("moe-fp8"));
     let front = start_front(
         command(""),
@@ -212,6 +212,7 @@ fn every_kind_of_request_gets_the_answer_of_one_process() {
         json!({"prompt": [prompt, [7], [8, 9, 10]], "n": 2}),
         json!({"min_tokens": 5, "presence_penalty": 1.5, "cache_salt": "salt"}),
         json!({"max_tokens": 1}),
+        json!({"max_tokens": 100}),
         json!({"echo": true, "max_tokens": 0}),
     ] {
         let mut body = greedy(prompt, 8);

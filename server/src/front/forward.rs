@@ -189,7 +189,6 @@ impl Drop for OpenRequest {
     }
 }
 
-/// Clients are not told where the workers are.
 pub(super) fn worker_failed(worker: &WorkerLink, cause: &CallError) -> ApiError {
     let message = format!("the {} has failed: {cause}", worker.role_name());
     ApiError::new(StatusCode::BAD_GATEWAY, message)

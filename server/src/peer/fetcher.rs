@@ -1,7 +1,7 @@
 //! A decode worker's calls to the prefill workers.
 
 use std::collections::HashMap;
-use std::net::Ipv6Addr;
+use std::net::{Ipv6Addr, SocketAddr};
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -56,8 +56,12 @@ pub(crate) struct Fetched {
 
 impl Fetcher {
     /// An agent is made and dropped, so that a pool which NIXL cannot register fails the start and not each request.
-    pub(crate) fn new(options: PeerOptions, layout: Arc<PoolLayout>) -> Result<Self, String> {
-        Agent::to_read(&layout, true)?;
+    pub(crate) fn new(
+        options: PeerOptions,
+        layout: Arc<PoolLayout>,
+        address: SocketAddr,
+    ) -> Result<Self, String> {
+        Agent::to_read(&layout, address.ip().is_loopback())?;
         Ok(Self {
             key: TransferKey::new(&options.key),
             terms: options.terms,

@@ -99,7 +99,8 @@ impl ParsedRequest {
         let mut limits = Limits::take(&mut parameters, endpoint)?;
         let transfer = TransferParams::read(parameters.take_value(PARAMS_FIELD))?;
         if matches!(transfer, Some(TransferParams::RemoteDecode)) {
-            // A proxy lowers `max_tokens` for the prefill, and may leave this as it was.
+            // The answer's limits are for the decode worker, whose context may be longer.
+            limits.max_tokens = Some(1);
             limits.min_tokens = 0;
         }
         let mut text = take_text_options(&mut parameters)?;
