@@ -1,5 +1,6 @@
 """The package's `twinfer` command."""
 
+import csv
 import http.client
 import json
 import re
@@ -30,6 +31,10 @@ class Refusing(twinfer.Policy):
 class Failing(twinfer.Policy):
     def rank(self, request):
         return 1 / 0
+
+class Last(twinfer.Router):
+    def route(self, request, workers):
+        return workers.count - 1
 
 class Stuck(twinfer.Policy):
     def rank(self, request):
@@ -139,6 +144,15 @@ def test_the_server_schedules_by_a_class_and_stops_on_a_signal(file, twin):
             assert server.returncode == 0
         finally:
             server.kill()
+
+
+def test_the_front_and_workers_in_processes_take_classes(file):
+    scenario = scenario_file(TINY)
+    classes = [f"--set=engine.policy={file}:Refusing", f"--set=engine.router={file}:Last", "--set=engine.replicas=2"]
+    measured = command_json("run", scenario, *classes, "--processes", "--out=out")
+    assert measured["failed"] == command_json("simulate", scenario, *classes)["failed"] > 0
+    with open("out/requests.csv", newline="") as rows:
+        assert {row["worker"] for row in csv.DictReader(rows)} == {"1"}
 
 
 def test_a_third_signal_ends_a_server_whose_policy_is_stuck(file):
