@@ -1,9 +1,10 @@
 //! The thread that reads caches from one prefill worker, one after another.
 //!
 //! UCX cannot call off a read that has been posted. After a stall it could go on, and write to blocks that another
-//! request has by then. So each prefill worker gets an agent of its own, which is dropped before a failure is reported.
+//! request has by then. So each prefill worker gets an agent of its own, which is given up before a failure is reported.
 
 use std::collections::VecDeque;
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex};
@@ -21,6 +22,10 @@ const MAX_BATCH_PIECES: usize = 64;
 const BATCHES_IN_FLIGHT_PER_RANK: usize = 8;
 /// A read fails once no batch has ended for this long.
 const MAX_STALL: Duration = Duration::from_secs(10);
+/// Each costs some megabytes and open files, for as long as the process lives.
+const MAX_PARKED_CONNECTIONS: usize = 16;
+/// Linux has this folder if a network card can write to memory by itself.
+const RDMA_DEVICES: &str = "/dev/infiniband";
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
 
 /// The two pools, and how to reach the other one.
@@ -92,12 +97,22 @@ impl Reader {
 
 fn serve_jobs(link: &Link, jobs: &Receiver<Job>, stop: &AtomicBool) {
     let mut connection = Connection::open(link).ok();
+    let mut num_parked = 0;
     for job in jobs {
         let opened = connection.take().map_or_else(|| Connection::open(link), Ok);
-        let read = opened.and_then(|opened| {
-            let finished = opened.read(link, &job, stop)?;
-            connection = Some(opened);
-            Ok(finished)
+        let read = opened.and_then(|opened| match opened.read(link, &job, stop) {
+            Ok(finished) => {
+                connection = Some(opened);
+                Ok(finished)
+            }
+            Err(ReadError::Stalled) => {
+                if num_parked < MAX_PARKED_CONNECTIONS {
+                    opened.park();
+                    num_parked += 1;
+                }
+                Err(format!("the read has stalled for {MAX_STALL:?}"))
+            }
+            Err(ReadError::Failed(cause)) => Err(cause),
         });
         if let Err(cause) = &read {
             // Each of those would stall as long.
@@ -106,6 +121,17 @@ fn serve_jobs(link: &Link, jobs: &Receiver<Job>, stop: &AtomicBool) {
             }
         }
         let _ = job.result.send(read);
+    }
+}
+
+enum ReadError {
+    Stalled,
+    Failed(String),
+}
+
+impl From<String> for ReadError {
+    fn from(cause: String) -> Self {
+        Self::Failed(cause)
     }
 }
 
@@ -121,7 +147,16 @@ impl Connection {
         Ok(Self { agent, peer })
     }
 
-    fn read(&self, link: &Link, job: &Job, stop: &AtomicBool) -> Result<FinishedRead, String> {
+    /// Gives it up without closing it, where that is safe. Over TCP, UCX aborts a process that comes to answer a read
+    /// after the reader has gone, as a stalled prefill worker would on recovering. And without RDMA, an agent that is
+    /// never asked again writes nothing.
+    fn park(self) {
+        if !Path::new(RDMA_DEVICES).exists() {
+            std::mem::forget(self);
+        }
+    }
+
+    fn read(&self, link: &Link, job: &Job, stop: &AtomicBool) -> Result<FinishedRead, ReadError> {
         let start = Instant::now();
         let of_ranks = link
             .own
@@ -145,9 +180,9 @@ impl Connection {
                 in_flight.pop_front();
                 last_progress = Instant::now();
             } else if stop.load(Ordering::Relaxed) {
-                return Err("this worker is stopping".into());
+                return Err(ReadError::Failed("this worker is stopping".into()));
             } else if last_progress.elapsed() > MAX_STALL {
-                return Err(format!("the read has stalled for {MAX_STALL:?}"));
+                return Err(ReadError::Stalled);
             } else {
                 thread::sleep(POLL_INTERVAL);
             }
