@@ -1,7 +1,7 @@
 //! How a prefill or a decode worker is known to the others: by a key, and by an address.
 
 use std::io::{ErrorKind, Write};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use tempfile::NamedTempFile;
@@ -57,7 +57,14 @@ pub(super) fn advertised_host(given: Option<&str>, address: SocketAddr) -> Resul
         .iter()
         .filter_map(|name| std::env::var(name).ok());
     if let Some(host) = given.map(String::from).or_else(|| variables.next()) {
-        return Ok(host.trim().trim_matches(['[', ']']).into());
+        let host = host.trim().trim_matches(['[', ']']);
+        if !is_host(host) {
+            let message = format!(
+                "the transfer host `{host}` is neither a host's name nor an IP address; write it as in node1, with no port"
+            );
+            return Err(Error::setting("transfer-host", message));
+        }
+        return Ok(host.into());
     }
     if !address.ip().is_unspecified() {
         return Ok(address.ip().to_string());
@@ -66,4 +73,9 @@ pub(super) fn advertised_host(given: Option<&str>, address: SocketAddr) -> Resul
         let message = "this host has no name; set TWINFER_TRANSFER_HOST to its address";
         Error::setting("transfer-host", message)
     })
+}
+
+fn is_host(text: &str) -> bool {
+    let is_in_name = |letter: char| letter.is_ascii_alphanumeric() || "-._".contains(letter);
+    text.parse::<IpAddr>().is_ok() || (!text.is_empty() && text.chars().all(is_in_name))
 }
