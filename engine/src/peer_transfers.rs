@@ -59,17 +59,21 @@ impl Engine {
     }
 
     /// Nothing reads or writes a request's blocks any longer. A decode worker whose cache `has_arrived` goes on from
-    /// there, and otherwise computes the prompt. It may also be told so before it has made room.
-    pub fn end_transfer(&mut self, id: RequestId, has_arrived: bool) {
+    /// there, and otherwise computes the prompt. It may also be told so before it has made room. Returns false if the request
+    /// has been aborted.
+    pub fn end_transfer(&mut self, id: RequestId, has_arrived: bool) -> bool {
         self.peer.forget(id);
         let now = self.now();
         if let Some(Some(abort)) = self.peer.receiving.remove(&id) {
             self.cluster.abort(now, id, abort.reason.as_deref());
-        } else if has_arrived {
+            return false;
+        }
+        if has_arrived {
             self.cluster.transferred(now, id);
         } else {
             self.cluster.give_up_transfer(now, id);
         }
+        self.requests.contains_key(&id)
     }
 }
 

@@ -98,6 +98,11 @@ impl RemoteCluster {
         }
     }
 
+    /// The worker gets no more requests, and keeps those that it has.
+    pub fn set_leaving(&mut self, worker: usize) {
+        self.replace_load(worker, None);
+    }
+
     /// The requests that the worker was generating for fail. Those that it was to prefill go on without it.
     pub fn set_down(&mut self, now: Nanos, worker: usize) {
         self.replace_load(worker, None);

@@ -68,7 +68,7 @@ impl Stoppable for AppState {
     }
 
     fn begin_to_stop(&self) {
-        self.twin.send(TwinCommand::EndReports);
+        self.twin.send(TwinCommand::Leave);
     }
 
     fn quit(&self) {

@@ -102,12 +102,14 @@ impl<'a> Dispatcher<'a> {
                     self.submit(twin, choice);
                 }
             }
-            TwinCommand::Cancel(id) => {
-                self.transfers.revoke_lease(id);
-                twin.cancel(id);
+            TwinCommand::Cancel(id) => self.cancel(twin, id),
+            TwinCommand::Abandon(front_id) => {
+                if let Some(id) = self.reporter.own_id(front_id) {
+                    self.cancel(twin, id);
+                }
             }
             TwinCommand::Report(front) => self.reporter.add_front(front, twin),
-            TwinCommand::EndReports => self.reporter.close(),
+            TwinCommand::Leave => self.reporter.leave(),
             TwinCommand::CountCached(prompt, reply) => {
                 let _ = reply.send(most_cached(twin.cluster_state(), &prompt));
             }
@@ -119,6 +121,11 @@ impl<'a> Dispatcher<'a> {
             }
             TwinCommand::Quit => self.has_quit = true,
         }
+    }
+
+    fn cancel(&mut self, twin: &mut dyn Twin, id: RequestId) {
+        self.transfers.revoke_lease(id);
+        twin.cancel(id);
     }
 
     /// Takes a request whose client is about to get its last output.

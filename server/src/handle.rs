@@ -17,7 +17,7 @@ use twinfer_scheduler::{Nanos, RequestId};
 use crate::api_error::ApiError;
 use crate::budget::Reservation;
 use crate::output::TextOptions;
-use crate::peer::{Claim, Fetched, Grant, LeaseId, TransferParams};
+use crate::peer::{Claim, Fetched, Grant, TransferParams};
 use crate::protocol::CacheablePrompt;
 
 /// What to generate: the twin's requests, and the conditions that the server itself watches.
@@ -211,9 +211,12 @@ pub(crate) enum TwinCommand {
     /// A response's choices arrive together, so that they share a step and their prompt's blocks.
     Submit(Vec<ChoiceRequest>),
     Cancel(RequestId),
+    /// With the id that a front has given it.
+    Abandon(RequestId),
     /// Send reports to a front, from now on.
     Report(UnboundedSender<Bytes>),
-    EndReports,
+    /// Tell the fronts to send no more requests.
+    Leave,
     CountCached(CacheablePrompt, oneshot::Sender<u32>),
     Peer(PeerCommand),
     Quit,
@@ -222,9 +225,8 @@ pub(crate) enum TwinCommand {
 /// For a prefill worker, and then for a decode worker.
 pub(crate) enum PeerCommand {
     Claim(Claim, oneshot::Sender<Option<Grant>>),
-    Release(LeaseId, oneshot::Sender<bool>),
     /// With a `remote_request_id`.
-    Abandon(String),
+    Release(String, oneshot::Sender<bool>),
     /// Nothing writes to the request's blocks any longer.
     FetchEnded(RequestId, Result<Fetched, String>),
     /// A request is served whole, since its prefill worker cannot be reached.

@@ -1,5 +1,8 @@
 //! Submits a request as its `kv_transfer_params` ask: to be prefilled for another worker, to go on from another's cache,
 //! or whole.
+//!
+//! Only a request's first choice is handed over. If a prefill worker held the blocks of some choices while it waited for
+//! room for the others, a large request would wait for itself.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -11,11 +14,10 @@ use twinfer_scheduler::RequestId;
 use crate::answer::AnswerShape;
 use crate::api_error::ApiError;
 use crate::handle::{
-    ChoiceHandoff, ChoiceRequest, GenerationRequest, OutputStream, PeerCommand, TwinCommand,
-    TwinHandle,
+    ChoiceHandoff, GenerationRequest, OutputStream, PeerCommand, TwinCommand, TwinHandle,
 };
 use crate::peer::{
-    Claim, Fetcher, LeaseId, Lender, PARAMS_FIELD, Peer, PromptDigest, TransferParams, random_id,
+    Claim, Fetcher, FindError, Lender, PARAMS_FIELD, Peer, PromptDigest, TransferParams, random_id,
 };
 use crate::response::ResponseOptions;
 
@@ -27,12 +29,10 @@ pub(crate) enum WorkerRole {
     Decode(Fetcher),
 }
 
-/// A request's leases, on this worker or on a `peer`.
-struct Leased {
-    remote_request_id: String,
-    /// One for each prompt. `None` for a prompt that has no cache to hand over.
-    prompts: Vec<Option<PromptDigest>>,
-    peer: Option<Arc<Peer>>,
+/// What becomes of the cache of a request's first choice.
+enum Transfer {
+    Lend(Claim),
+    Fetch(Claim, Arc<Peer>),
 }
 
 impl WorkerRole {
@@ -44,36 +44,38 @@ impl WorkerRole {
         received: Instant,
         slots: OwnedSemaphorePermit,
     ) -> Result<OutputStream, ApiError> {
-        let leased = self.find_leases(twin, &mut request, options).await?;
-        let choices_per_prompt = request.choices_per_prompt;
+        let transfer = self.plan_transfer(twin, &mut request, options).await?;
         let (mut choices, outputs) = twin.open(request, received, slots);
-        let mut fetches = Vec::new();
-        for (index, choice) in choices.iter_mut().enumerate() {
-            let claim = leased
-                .as_ref()
-                .and_then(|leased| leased.claim(index, index / choices_per_prompt));
-            choice.submission.is_whole = claim.is_none() && !matches!(self, Self::Whole);
-            let peer = leased.as_ref().and_then(|leased| leased.peer.clone());
-            match (claim, peer) {
-                (Some(claim), Some(peer)) => fetches.push(plan_fetch(twin, choice, peer, claim)),
-                (Some(claim), None) => choice.handoff = Some(ChoiceHandoff::Lend(claim)),
-                (None, _) => {}
+        if !matches!(self, Self::Whole) {
+            for (index, choice) in choices.iter_mut().enumerate() {
+                choice.submission.is_whole = index > 0 || transfer.is_none();
             }
+        }
+        let first = &mut choices[0];
+        let mut fetching = None;
+        match transfer {
+            Some(Transfer::Lend(claim)) => first.handoff = Some(ChoiceHandoff::Lend(claim)),
+            Some(Transfer::Fetch(claim, peer)) => {
+                let (room_sender, room) = oneshot::channel();
+                first.handoff = Some(ChoiceHandoff::Fetch(room_sender));
+                fetching = Some(fetch(twin.clone(), first.submission.id, peer, claim, room));
+            }
+            None => {}
         }
         twin.send(TwinCommand::Submit(choices));
         // A fetch may fail at once, and the twin must know its request by then.
-        for fetch in fetches {
-            tokio::spawn(fetch);
+        if let Some(fetching) = fetching {
+            tokio::spawn(fetching);
         }
         Ok(outputs)
     }
 
-    async fn find_leases(
+    async fn plan_transfer(
         &self,
         twin: &TwinHandle,
         request: &mut GenerationRequest,
         options: &mut ResponseOptions,
-    ) -> Result<Option<Leased>, ApiError> {
+    ) -> Result<Option<Transfer>, ApiError> {
         let refuse = |problem| Err(ApiError::of_param(PARAMS_FIELD, problem));
         match (self, request.transfer.take()) {
             (_, None) => Ok(None),
@@ -84,16 +86,18 @@ impl WorkerRole {
                 let remote_request_id = random_id();
                 options.kv_transfer_params = Some(lender.params(remote_request_id.clone()));
                 options.answer = AnswerShape::PLAIN;
-                Ok(Some(Leased::new(remote_request_id, request, None)))
+                request.submissions.truncate(1);
+                request.choices_per_prompt = 1;
+                Ok(claim_for(remote_request_id, request).map(Transfer::Lend))
             }
             (Self::Decode(fetcher), Some(TransferParams::RemotePrefill(cache))) => {
-                match fetcher.find(&cache).await? {
-                    Ok(peer) => Ok(Some(Leased::new(
-                        cache.remote_request_id,
-                        request,
-                        Some(peer),
-                    ))),
-                    Err(cause) => {
+                match fetcher.find(&cache).await {
+                    Ok(peer) => {
+                        let claim = claim_for(cache.remote_request_id, request);
+                        Ok(claim.map(|claim| Transfer::Fetch(claim, peer)))
+                    }
+                    Err(FindError::Refused(error)) => Err(error),
+                    Err(FindError::Unreachable(cause)) => {
                         twin.send(TwinCommand::Peer(PeerCommand::Unreachable(cause)));
                         Ok(None)
                     }
@@ -109,36 +113,21 @@ impl WorkerRole {
     }
 }
 
-impl Leased {
-    fn new(
-        remote_request_id: String,
-        request: &GenerationRequest,
-        peer: Option<Arc<Peer>>,
-    ) -> Self {
-        let digest =
-            |submission| has_cache_to_hand_over(submission).then(|| PromptDigest::of(submission));
-        let digests = || request.submissions.iter().map(digest).collect();
-        let prompts = match request.pictures_memory {
-            // Pixels take long to digest.
-            Some(_) => tokio::task::block_in_place(digests),
-            None => digests(),
-        };
-        Self {
-            remote_request_id,
-            prompts,
-            peer,
-        }
+fn claim_for(remote_request_id: String, request: &GenerationRequest) -> Option<Claim> {
+    let first = &request.submissions[0];
+    if !has_cache_to_hand_over(first) {
+        return None;
     }
-
-    fn claim(&self, choice: usize, prompt: usize) -> Option<Claim> {
-        Some(Claim {
-            prompt: self.prompts[prompt].clone()?,
-            lease: LeaseId {
-                remote_request_id: self.remote_request_id.clone(),
-                choice,
-            },
-        })
-    }
+    let prompt = if first.pictures.is_empty() {
+        PromptDigest::of(first)
+    } else {
+        // Pixels take long to digest.
+        tokio::task::block_in_place(|| PromptDigest::of(first))
+    };
+    Some(Claim {
+        remote_request_id,
+        prompt,
+    })
 }
 
 /// The decode worker computes the last token of every prompt, and all tokens of one that is scored.
@@ -146,18 +135,7 @@ pub(crate) fn has_cache_to_hand_over(submission: &Submission) -> bool {
     submission.prompt.len() > 1 && submission.prompt_logprobs.is_none()
 }
 
-/// The task outlives a client that hangs up, since the twin holds the blocks until it has ended.
-fn plan_fetch(
-    twin: &TwinHandle,
-    choice: &mut ChoiceRequest,
-    peer: Arc<Peer>,
-    claim: Claim,
-) -> impl Future<Output = ()> + use<> {
-    let (room_sender, room) = oneshot::channel();
-    choice.handoff = Some(ChoiceHandoff::Fetch(room_sender));
-    fetch(twin.clone(), choice.submission.id, peer, claim, room)
-}
-
+/// It outlives a client that hangs up, since the twin holds the blocks until it has ended.
 async fn fetch(
     twin: TwinHandle,
     id: RequestId,

@@ -37,6 +37,11 @@ impl CallError {
         Self::Broken(root_cause(&error))
     }
 
+    /// For a body that has ended too soon, of which hyper says only where in its framing that was.
+    pub(crate) fn cut_off(_: axum::Error) -> Self {
+        Self::Broken("its connection has closed".into())
+    }
+
     pub(crate) fn silent() -> Self {
         Self::Broken(format!("it has not answered for {PATIENCE:?}"))
     }

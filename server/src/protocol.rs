@@ -16,7 +16,7 @@ pub(crate) const REPORTS_ROUTE: &str = "/twinfer/reports";
 pub(crate) const DESCRIBE_ROUTE: &str = "/twinfer/describe";
 /// Takes a [`CacheablePrompt`], and gives the number of its tokens that are cached.
 pub(crate) const CACHED_ROUTE: &str = "/twinfer/cached";
-/// Takes a `remote_request_id` whose cache nobody will read.
+/// Takes a front's id of a request, and cancels that.
 pub(crate) const ABANDON_ROUTE: &str = "/twinfer/abandon";
 /// Takes a [`WorkloadRequest`], and answers as `/v1/completions` does.
 pub(crate) const WORKLOAD_ROUTE: &str = "/twinfer/workload";
@@ -31,7 +31,8 @@ pub(crate) struct Report {
     pub(crate) now: Nanos,
     /// Only the first report has it.
     pub(crate) config: Option<Config>,
-    pub(crate) load: Load,
+    /// `None` once the worker has been asked to stop. Its reports end with the last request of a front.
+    pub(crate) load: Option<Load>,
     pub(crate) events: Vec<WorkerEvent>,
 }
 

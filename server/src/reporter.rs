@@ -16,11 +16,11 @@ pub(crate) struct Reporter {
     fronts: Vec<UnboundedSender<Bytes>>,
     /// Whether the worker serves a measured run, whose front gets every record.
     is_measured: bool,
-    is_closed: bool,
+    is_leaving: bool,
     /// By the twin's own ids.
     front_ids: FxHashMap<RequestId, RequestId>,
     events: Vec<WorkerEvent>,
-    last_load: Load,
+    last_load: Option<Load>,
     last_report: Nanos,
 }
 
@@ -33,23 +33,27 @@ impl Reporter {
     }
 
     pub(crate) fn add_front(&mut self, front: UnboundedSender<Bytes>, twin: &dyn Twin) {
-        if self.is_closed {
+        if self.is_leaving {
             return;
         }
         let first = Report {
             now: twin.now(),
             config: Some(config_of(twin.cluster_state())),
-            load: total_load(twin.cluster_state()),
+            load: Some(total_load(twin.cluster_state())),
             events: Vec::new(),
         };
         let _ = front.send(to_line(&first));
         self.fronts.push(front);
     }
 
-    /// Ends the reports, at which fronts send no more requests.
-    pub(crate) fn close(&mut self) {
-        self.is_closed = true;
-        self.fronts.clear();
+    pub(crate) fn leave(&mut self) {
+        self.is_leaving = true;
+    }
+
+    pub(crate) fn own_id(&self, front_id: RequestId) -> Option<RequestId> {
+        let mut ids = self.front_ids.iter();
+        ids.find(|(_, other)| **other == front_id)
+            .map(|(&id, _)| id)
     }
 
     pub(crate) fn follow(&mut self, id: RequestId, front_id: RequestId) {
@@ -104,7 +108,7 @@ impl Reporter {
             return;
         };
         let now = twin.now();
-        let load = total_load(twin.cluster_state());
+        let load = (!self.is_leaving).then(|| total_load(twin.cluster_state()));
         if events.is_empty() && load == self.last_load && now < heartbeat {
             return;
         }
@@ -117,6 +121,9 @@ impl Reporter {
             events,
         });
         self.fronts.retain(|front| front.send(line.clone()).is_ok());
+        if self.is_leaving && self.front_ids.is_empty() {
+            self.fronts.clear();
+        }
     }
 }
 

@@ -66,21 +66,17 @@ impl<'a> Transfers<'a> {
                 }
                 let _ = reply.send(request.is_some());
             }
-            PeerCommand::Abandon(remote_request_id) => {
-                for id in self.leases.release_all(&remote_request_id) {
-                    engine.abort(id, None);
-                }
-            }
             PeerCommand::FetchEnded(id, result) => {
                 self.awaited.remove(&id);
-                engine.end_transfer(id, result.is_ok());
+                let is_wanted = engine.end_transfer(id, result.is_ok());
                 match result {
                     Ok(fetched) => {
                         self.metrics
                             .record_transfer(fetched.tokens, &fetched.record);
                         reporter.add_transfer(id, fetched.record);
                     }
-                    Err(cause) => self.note_failure(&cause),
+                    Err(cause) if is_wanted => self.note_failure(&cause),
+                    Err(_) => {}
                 }
             }
             PeerCommand::Unreachable(cause) => self.note_failure(&cause),

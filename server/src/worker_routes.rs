@@ -112,9 +112,8 @@ async fn cached_tokens(State(app): App, request: Request) -> Result<Json<u32>, A
 }
 
 async fn abandon(State(app): App, request: Request) -> Result<Json<()>, ApiError> {
-    let remote_request_id = read_json(&app, request).await?;
-    let command = PeerCommand::Abandon(remote_request_id);
-    app.twin.send(TwinCommand::Peer(command));
+    let front_id = read_json(&app, request).await?;
+    app.twin.send(TwinCommand::Abandon(front_id));
     Ok(Json(()))
 }
 

@@ -179,6 +179,33 @@ fn a_replica_that_dies_or_hangs_costs_only_its_streams_and_joins_again() {
 }
 
 #[test]
+fn a_replica_that_is_asked_to_stop_finishes_its_streams_and_is_watched_meanwhile() {
+    let replicas = replicas("moe-fp8");
+    let front = before(&replicas, "--router round-robin");
+    let finite = front.begin(&greedy(&json!([1, 2, 3]), 1500));
+    replicas[0].wait_for("num_requests_running", 1.0);
+    let endless = running_stream(&front);
+    for replica in &replicas {
+        replica.signal("TERM");
+        wait_until(|| !is_up(&front, replica));
+    }
+    replicas[1].signal("STOP");
+    assert_eq!(finish(finite).0, 200);
+    assert!(
+        endless
+            .lines()
+            .any(|line| line.unwrap().contains("the replica has failed"))
+    );
+    for outcome in ["answered", "failed"] {
+        wait_until(|| {
+            front.sum_of(&format!(
+                "twinfer:ended_requests_total{{outcome=\"{outcome}\""
+            )) == 1.0
+        });
+    }
+}
+
+#[test]
 #[ignore = "needs the examples, which `cargo test` builds"]
 fn a_users_own_router_holds_requests_at_the_front() {
     let replica = Server::of("moe-fp8", "");

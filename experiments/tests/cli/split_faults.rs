@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::thread;
+use std::time::Duration;
 
 use super::front::{greedy, is_up};
 use super::serve::{Server, chunks};
@@ -107,6 +108,10 @@ fn every_request_ends_and_every_pool_empties_though_workers_die_and_a_link_is_cu
         );
 
         wait_until(|| workers[2].metric("num_requests_running") > 0.0);
+        // UCX aborts a prefill worker that comes to a read after its reader has gone, as the manual says. So the reads
+        // that are on their way get there first.
+        workers[2].signal("STOP");
+        thread::sleep(Duration::from_millis(500));
         workers[2].signal("KILL");
         let errors = load.errors_after_a_while();
         assert!(errors.len() <= NUM_CLIENTS, "{errors:?}");

@@ -331,7 +331,7 @@ fn a_handshake_refuses_another_model_or_dtype_by_name() {
         let prefill = on_loopback("prefill", &options);
         let (status, answer) = decode.post(&prefilled(&prefill, &greedy(&json!([1, 2, 3]), 2)));
         assert!(
-            status == 400 && answer.to_string().contains(term),
+            status == 500 && answer.to_string().contains(term),
             "{term}: {answer}"
         );
     }
@@ -469,4 +469,105 @@ fn vllms_router_drives_the_workers() {
     assert_eq!(text(&streamed), text(&chunks(prefill.begin(&chat))));
     assert!(text(&streamed).contains("Hello"));
     prefill.wait_for("kv_cache_usage_perc", 0.0);
+}
+
+fn over_tcp(role: &str, options: &str) -> Server {
+    let mut program = command("");
+    program.env("UCX_TLS", "tcp,self");
+    start_worker(
+        program,
+        &format!("--port 0 --role {role} {} {options}", model("moe-fp8")),
+    )
+}
+
+#[test]
+#[ignore = "needs NIXL, and a host without RDMA"]
+fn a_read_that_stalls_writes_nothing_later_and_spares_the_prefill_worker() {
+    let prefill = over_tcp("prefill", "--lease 90");
+    let decode = over_tcp("decode", "--max-num-seqs 1 --no-enable-prefix-caching");
+    let cases = hybrid_cases();
+    let [short, long] = [4, 5].map(|case| greedy(&cases[case]["input_ids"], 24));
+    tokens_from(&decode, &prefilled(&prefill, &short));
+    let long_answer = greedy(&cases[4]["input_ids"], 2000);
+    let expected = tokens_from(&decode, &long_answer);
+
+    let blocker = decode.begin(&super::serve::endless());
+    decode.wait_for("num_requests_running", 1.0);
+    let stalled = decode.begin(&prefilled(&prefill, &long));
+    decode.wait_for("num_requests_waiting", 1.0);
+    // This takes far longer than the claim of the lease, which must come before the stop.
+    tokens_from(&prefill, &greedy(&cases[4]["input_ids"], 500));
+    prefill.signal("STOP");
+    drop(blocker);
+    let answer: Value = serde_json::from_str(&finish(stalled).1).unwrap();
+    assert_eq!(answer["choices"][0]["token_ids"], cases[5]["greedy"]);
+    assert_eq!(decode.metric(FAILED_READS), 1.0);
+
+    // This request has the blocks that the read was for.
+    let running = decode.begin(&long_answer);
+    decode.wait_for("num_requests_running", 1.0);
+    prefill.signal("CONT");
+    let answer: Value = serde_json::from_str(&finish(running).1).unwrap();
+    assert_eq!(answer["choices"][0]["token_ids"], expected);
+    assert_eq!(
+        tokens_from(&decode, &prefilled(&prefill, &short)),
+        cases[4]["greedy"]
+    );
+    assert_eq!(decode.metric(READ_TOKENS), 2.0 * 64.0);
+}
+
+#[test]
+#[ignore = "needs NIXL"]
+fn a_request_that_is_larger_than_the_prefill_pool_waits_for_no_lease() {
+    let prefill = on_loopback(
+        "prefill",
+        &(model("llama") + " --set engine.num_gpu_blocks_override=8 --lease 1"),
+    );
+    let decode = on_loopback("decode", &model("llama"));
+    let front = start_front(
+        command(""),
+        "",
+        &[("prefill", &prefill), ("decode", &decode)],
+    );
+    let prompts = Value::from_iter((0..16).map(|first| Value::from_iter(first..first + 70)));
+    let (status, answer) = front.post(&greedy(&prompts, 2));
+    assert_eq!(
+        (status, answer["choices"].as_array().map(Vec::len)),
+        (200, Some(16)),
+        "{answer}"
+    );
+    assert_eq!(prefill.metric("nixl_num_kv_expired_reqs_total"), 0.0);
+    assert_eq!(decode.metric(READ_TOKENS), 69.0);
+}
+
+#[test]
+#[ignore = "needs NIXL"]
+fn no_lease_outlasts_a_client_that_hangs_up_at_any_moment() {
+    let prefill = on_loopback("prefill", &(model("moe-fp8") + " --lease 3600"));
+    let decode = on_loopback("decode", &model("moe-fp8"));
+    let front = start_front(
+        command(""),
+        "",
+        &[("prefill", &prefill), ("decode", &decode)],
+    );
+    let body = greedy(&json!([1, 2, 3, 4, 5]), 1000);
+    for turn in 0..300 {
+        let _stream = front.begin(&body);
+        thread::sleep(std::time::Duration::from_micros(40 * turn));
+    }
+    for worker in [&prefill, &decode] {
+        worker.wait_for("kv_cache_usage_perc", 0.0);
+    }
+    assert!(prefill.metric("request_success_total") > 0.0);
+}
+
+#[test]
+#[ignore = "needs NIXL"]
+fn a_transfer_host_with_a_port_is_refused_at_the_start() {
+    for host in ["127.0.0.1:8100", "http://node1"] {
+        assert_refused(
+            &format!("serve --port 0 --role prefill --transfer-key k --transfer-host {host}"),
+            &[host, "no port"],
+        );
+    }
 }

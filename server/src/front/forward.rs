@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use twinfer_scheduler::RequestId;
 
 use super::links::{FrontCommand, Links, Placement, WorkerLink};
+use super::metrics::Outcome;
 use crate::api_error::ApiError;
 use crate::http_client::{CallError, read_json};
 use crate::peer::{PARAMS_FIELD, TransferParams};
@@ -21,6 +22,15 @@ use crate::protocol::{ABANDON_ROUTE, CACHED_ROUTE, CacheablePrompt, Description,
 
 /// A worker that takes longer to say what it has cached counts as having nothing.
 const CACHE_LOOKUP_TIME: Duration = Duration::from_millis(250);
+/// What a client is told of. After any other failure the decode worker computes the prompt, but behind a full queue that
+/// would only fill its own.
+const PREFILL_REFUSALS: [StatusCode; 3] = [
+    StatusCode::BAD_REQUEST,
+    StatusCode::REQUEST_TIMEOUT,
+    StatusCode::TOO_MANY_REQUESTS,
+];
+/// Time for a decode worker to notice a cancellation, so that it does not take the lease's end for a failure.
+const ABANDON_DELAY: Duration = Duration::from_millis(100);
 
 /// Why a request has no answer from its worker.
 pub(super) enum Failure {
@@ -41,10 +51,10 @@ pub(super) struct OpenRequest {
     links: Arc<Links>,
     id: RequestId,
     placement: oneshot::Receiver<Placement>,
-    /// A prefill worker that may still hold its cache, and the name of that.
-    lease: Option<(usize, String)>,
-    /// Whether the routers have been told of its end, or will be by its worker.
-    is_settled: bool,
+    /// A prefill worker that may still hold its cache.
+    lender: Option<usize>,
+    /// How it ends if it is dropped now.
+    outcome: Outcome,
 }
 
 impl OpenRequest {
@@ -61,8 +71,8 @@ impl OpenRequest {
             links,
             id,
             placement,
-            lease: None,
-            is_settled: false,
+            lender: None,
+            outcome: Outcome::Cancelled,
         }
     }
 
@@ -74,6 +84,7 @@ impl OpenRequest {
     ) -> Result<(usize, Response<Body>), Failure> {
         let Ok(Placement { prefill, decode }) = (&mut self.placement).await else {
             let error = ApiError::new(StatusCode::SERVICE_UNAVAILABLE, "no worker is up");
+            self.outcome = Outcome::Failed;
             return Err(Failure::Final(error));
         };
         let mut fields = Vec::new();
@@ -93,12 +104,14 @@ impl OpenRequest {
         match response {
             Ok(response) => {
                 if response.status().is_success() {
-                    self.lease = None;
+                    self.lender = None;
                 }
                 Ok((decode, response))
             }
             Err(cause @ CallError::Unreachable(_)) => {
-                Err(Failure::NotDelivered(self.lose(decode, &cause)))
+                let error = self.lose(decode, &cause);
+                self.outcome = Outcome::Undelivered;
+                Err(Failure::NotDelivered(error))
             }
             Err(cause) => Err(Failure::Final(self.lose(decode, &cause))),
         }
@@ -110,11 +123,11 @@ impl OpenRequest {
 
     /// Its worker has answered in full, and reports its end.
     pub(super) fn finish(&mut self) {
-        self.is_settled = true;
+        self.outcome = Outcome::Answered;
     }
 
     pub(super) fn fail(&mut self, reason: String) {
-        self.is_settled = true;
+        self.outcome = Outcome::Failed;
         self.links.send(FrontCommand::Abort(self.id, Some(reason)));
     }
 
@@ -139,18 +152,11 @@ impl OpenRequest {
         let body = with_fields(body, &fields).map_err(Failure::Final)?;
         let links = self.links.clone();
         let worker = &links.workers[index];
+        self.lender = Some(index);
         let answer = async { read_json::<Value>(self.post(worker, route, body).await?).await };
         match worker.unless_lost(answer).await {
-            Ok(mut answer) => {
-                let params = answer.get_mut(PARAMS_FIELD).map(Value::take);
-                let name = params
-                    .as_ref()
-                    .and_then(|params| params["remote_request_id"].as_str());
-                self.lease = name.map(|name| (index, name.into()));
-                Ok(params)
-            }
-            // A full queue is among these, and to prefill on the decode workers would only fill theirs.
-            Err(CallError::Status(status, message)) if status.is_client_error() => {
+            Ok(mut answer) => Ok(answer.get_mut(PARAMS_FIELD).map(Value::take)),
+            Err(CallError::Status(status, message)) if PREFILL_REFUSALS.contains(&status) => {
                 self.fail(message.clone());
                 Err(Failure::Final(ApiError::new(status, message)))
             }
@@ -176,15 +182,20 @@ impl OpenRequest {
     }
 }
 
-/// A worker cancels a request when its connection closes. A prefill worker has answered already, and so must be told.
+/// A worker cancels a request when its connection closes. A prefill worker may have answered already, and so must be told.
 impl Drop for OpenRequest {
     fn drop(&mut self) {
-        if !self.is_settled {
+        if self.outcome == Outcome::Cancelled {
             self.links.send(FrontCommand::Abort(self.id, None));
         }
-        if let Some((index, name)) = self.lease.take() {
+        self.links.metrics.record_outcome(self.outcome);
+        if let Some(index) = self.lender {
             let client = self.links.workers[index].client.clone();
-            tokio::spawn(async move { client.call::<()>(ABANDON_ROUTE, &name).await });
+            let id = self.id;
+            tokio::spawn(async move {
+                tokio::time::sleep(ABANDON_DELAY).await;
+                client.call::<()>(ABANDON_ROUTE, &id).await
+            });
         }
     }
 }

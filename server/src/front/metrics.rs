@@ -1,9 +1,18 @@
 //! A front's Prometheus metrics. Each worker has its own, under vLLM's names.
 
 use prometheus::{Gauge, GaugeVec, Histogram, IntCounter, IntCounterVec, Registry};
-use twinfer_scheduler::{Ending, RequestRecord};
+use twinfer_scheduler::RequestRecord;
 
 use crate::metric_factory::{MILLIS_PER_SEC, MetricFactory, to_text};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Outcome {
+    Answered,
+    Cancelled,
+    Failed,
+    /// Its worker had gone, so it is routed again.
+    Undelivered,
+}
 
 pub(super) struct FrontMetrics {
     registry: Registry,
@@ -26,7 +35,7 @@ impl FrontMetrics {
         );
         let ended = factory.opts(
             "ended_requests_total",
-            "Requests that were answered, cancelled or failed.",
+            "Requests that the routers have been shown, by how they ended.",
         );
         let seconds = |name, help| factory.histogram(name, help, MILLIS_PER_SEC);
         let metrics = Self {
@@ -66,13 +75,17 @@ impl FrontMetrics {
         self.routed.with_label_values(&[address]).inc();
     }
 
-    pub(super) fn record_ended(&self, record: &RequestRecord) {
-        let outcome = match record.ending {
-            Ending::Cancelled => "cancelled",
-            Ending::Refused(_) => "failed",
-            _ => "answered",
+    pub(super) fn record_outcome(&self, outcome: Outcome) {
+        let name = match outcome {
+            Outcome::Answered => "answered",
+            Outcome::Cancelled => "cancelled",
+            Outcome::Failed => "failed",
+            Outcome::Undelivered => "undelivered",
         };
-        self.ended.with_label_values(&[outcome]).inc();
+        self.ended.with_label_values(&[name]).inc();
+    }
+
+    pub(super) fn record_latencies(&self, record: &RequestRecord) {
         if let Some(ttft_ms) = record.ttft_ms() {
             self.ttft.observe(ttft_ms / MILLIS_PER_SEC);
             self.e2el.observe(record.e2el_ms() / MILLIS_PER_SEC);

@@ -21,17 +21,14 @@ pub(super) async fn monitor(links: Arc<Links>, index: usize) {
         let before = worker.health.borrow().clone();
         let health = match ending {
             Ok(()) => Health::Leaving,
-            // A worker that is finishing its requests accepts no connection.
+            // Its last responses may still be on their way.
             Err(CallError::Unreachable(_)) if before == Health::Leaving => Health::Leaving,
             Err(cause) => Health::Down(explain(cause)),
         };
-        if before == Health::Up {
-            links.send(FrontCommand::Down(index));
-        }
+        links.send(FrontCommand::Down(index));
         if health != before {
-            match &health {
-                Health::Down(cause) => tracing::warn!("{worker} is down: {cause}"),
-                _ => tracing::info!("{worker} is stopping"),
+            if let Health::Down(cause) = &health {
+                tracing::warn!("{worker} is down: {cause}");
             }
             set_health(&links, worker, health);
         }
@@ -39,7 +36,7 @@ pub(super) async fn monitor(links: Arc<Links>, index: usize) {
     }
 }
 
-/// Returns when the worker ends its reports, as it does when it is asked to stop.
+/// Returns when the worker ends its reports, as it does when it has been asked to stop and has no request left.
 async fn follow_reports(links: &Links, index: usize) -> Result<(), CallError> {
     let worker = &links.workers[index];
     let opened = async {
@@ -55,7 +52,7 @@ async fn follow_reports(links: &Links, index: usize) -> Result<(), CallError> {
             return Ok(());
         };
         let received = Instant::now();
-        let whole = lines.push(&chunk.map_err(CallError::broken)?);
+        let whole = lines.push(&chunk.map_err(CallError::cut_off)?);
         for report in serde_json::Deserializer::from_slice(&whole).into_iter::<Report>() {
             let report = report.map_err(CallError::broken)?;
             let role = report.config.as_ref().map(|config| config.role);
@@ -70,6 +67,9 @@ async fn follow_reports(links: &Links, index: usize) -> Result<(), CallError> {
             if role.is_some() {
                 tracing::info!("{worker} is up");
                 set_health(links, worker, Health::Up);
+            } else if report.load.is_none() && worker.is_up() {
+                tracing::info!("{worker} is stopping");
+                set_health(links, worker, Health::Leaving);
             }
             // The routers learn last, or a request could be sent to a worker that still counts as down.
             links.send(FrontCommand::Report(index, received, Box::new(report)));

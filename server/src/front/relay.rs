@@ -77,7 +77,7 @@ impl EventRelay {
 
     async fn next(&mut self) -> Option<Bytes> {
         let chunks = self.chunks.as_mut()?;
-        let chunk = async { chunks.next().await.transpose().map_err(CallError::broken) };
+        let chunk = async { chunks.next().await.transpose().map_err(CallError::cut_off) };
         let links = self.request.links();
         match links.workers[self.worker].unless_lost(chunk).await {
             Ok(Some(chunk)) => Some(self.events.push(&chunk).into()),

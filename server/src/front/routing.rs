@@ -161,7 +161,10 @@ impl Front {
         if let Some(config) = report.config {
             self.cluster.set_config(worker, config);
         }
-        self.cluster.set_load(now, worker, report.load);
+        match report.load {
+            Some(load) => self.cluster.set_load(now, worker, load),
+            None => self.cluster.set_leaving(worker),
+        }
         for event in report.events {
             match event {
                 WorkerEvent::Tokens {
@@ -219,7 +222,7 @@ impl Front {
                 RemoteEvent::Ended(record) => {
                     self.unplaced.remove(&record.id);
                     self.transcript.finish(record.id);
-                    self.links.metrics.record_ended(&record);
+                    self.links.metrics.record_latencies(&record);
                     ended.push(record);
                 }
             }

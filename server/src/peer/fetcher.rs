@@ -6,6 +6,7 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use axum::http::StatusCode;
 use axum::http::uri::Authority;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
@@ -34,12 +35,24 @@ pub(crate) struct Fetcher {
     peers: Mutex<HashMap<String, KnownPeer>>,
 }
 
-/// The worker, or why it has been refused. A handshake that has failed leaves it empty.
-type Acquaintance = OnceCell<Result<Arc<Peer>, String>>;
-
 struct KnownPeer {
-    acquaintance: Arc<Acquaintance>,
+    address: Authority,
+    /// A handshake that has failed leaves it empty.
+    verdict: Arc<OnceCell<Verdict>>,
     last_used: Instant,
+}
+
+enum Verdict {
+    Accepted(Arc<Peer>),
+    /// With the reason.
+    Refused(String),
+}
+
+pub(crate) enum FindError {
+    /// The request fails.
+    Refused(ApiError),
+    /// The request can still be served whole.
+    Unreachable(String),
 }
 
 /// A prefill worker that has passed the handshake.
@@ -70,20 +83,20 @@ impl Fetcher {
         })
     }
 
-    /// The worker that has a cache. The outer error is the request's, and after the inner one it can still be served.
-    pub(crate) async fn find(
-        &self,
-        cache: &RemoteCache,
-    ) -> Result<Result<Arc<Peer>, String>, ApiError> {
-        let client = self.client_for(cache)?;
+    /// The worker that has a cache.
+    pub(crate) async fn find(&self, cache: &RemoteCache) -> Result<Arc<Peer>, FindError> {
+        let client = self.client_for(cache).map_err(FindError::Refused)?;
         let address = client.address().clone();
-        let acquaintance = self.acquaintance_with(&cache.remote_engine_id);
-        let met = acquaintance.get_or_try_init(|| self.shake_hands(client));
-        let met = tokio::time::timeout(PATIENCE, met).await;
-        match met.unwrap_or_else(|_| Err(CallError::silent())) {
-            Ok(Ok(peer)) => Ok(Ok(peer.clone())),
-            Ok(Err(refusal)) => Err(ApiError::of_param(PARAMS_FIELD, refusal)),
-            Err(cause) => Ok(Err(format!(
+        let verdict = self.verdict_on(&cache.remote_engine_id, &address);
+        let reached = verdict.get_or_try_init(|| self.shake_hands(client));
+        let reached = tokio::time::timeout(PATIENCE, reached).await;
+        match reached.unwrap_or_else(|_| Err(CallError::silent())) {
+            Ok(Verdict::Accepted(peer)) => Ok(peer.clone()),
+            Ok(Verdict::Refused(reason)) => {
+                let error = ApiError::new(StatusCode::INTERNAL_SERVER_ERROR, reason);
+                Err(FindError::Refused(error))
+            }
+            Err(cause) => Err(FindError::Unreachable(format!(
                 "the handshake with {address} has failed: {cause}"
             ))),
         }
@@ -91,7 +104,7 @@ impl Fetcher {
 
     pub(crate) fn close(&self) {
         for known in self.peers.lock().expect("no holder panics").values() {
-            if let Some(Ok(peer)) = known.acquaintance.get() {
+            if let Some(Verdict::Accepted(peer)) = known.verdict.get() {
                 peer.reader.close();
             }
         }
@@ -107,6 +120,7 @@ impl Fetcher {
         if !self.key.has_signed(engine_id, host, *port) {
             let problem = "no prefill worker with this worker's transfer key has given these; \
                 pass them on as they are, and give all workers the same TWINFER_TRANSFER_KEY";
+            tracing::warn!("{PARAMS_FIELD}: {problem}");
             return Err(ApiError::of_param(PARAMS_FIELD, problem));
         }
         let address = match host.parse::<Ipv6Addr>() {
@@ -119,30 +133,31 @@ impl Fetcher {
         Ok(WorkerClient::new(address, Some(token)))
     }
 
-    fn acquaintance_with(&self, engine_id: &str) -> Arc<Acquaintance> {
+    /// A worker that is new takes the place of any that had its address.
+    fn verdict_on(&self, engine_id: &str, address: &Authority) -> Arc<OnceCell<Verdict>> {
         let mut peers = self.peers.lock().expect("no holder panics");
         if !peers.contains_key(engine_id) {
-            peers.retain(|_, known| known.last_used.elapsed() < MAX_UNUSED_TIME);
+            peers.retain(|_, known| {
+                known.address != *address && known.last_used.elapsed() < MAX_UNUSED_TIME
+            });
         }
         let last_used = Instant::now();
         let known = peers.entry(engine_id.into()).or_insert_with(|| KnownPeer {
-            acquaintance: Arc::default(),
+            address: address.clone(),
+            verdict: Arc::default(),
             last_used,
         });
         known.last_used = last_used;
-        known.acquaintance.clone()
+        known.verdict.clone()
     }
 
-    async fn shake_hands(
-        &self,
-        client: WorkerClient,
-    ) -> Result<Result<Arc<Peer>, String>, CallError> {
+    async fn shake_hands(&self, client: WorkerClient) -> Result<Verdict, CallError> {
         let handshake: Handshake = client.call(HANDSHAKE_ROUTE, &()).await?;
         let address = client.address();
         if let Some(difference) = self.terms.difference_from(&handshake.terms) {
             let refusal = format!("the prefill worker at {address} {difference}");
             tracing::warn!("{refusal}");
-            return Ok(Err(refusal));
+            return Ok(Verdict::Refused(refusal));
         }
         tracing::info!("reading caches from the prefill worker at {address}");
         let metadata = STANDARD.decode(handshake.nixl_metadata);
@@ -152,7 +167,7 @@ impl Fetcher {
             metadata: metadata.map_err(CallError::broken)?,
             is_on_loopback: handshake.is_on_loopback,
         });
-        Ok(Ok(Arc::new(Peer { client, reader })))
+        Ok(Verdict::Accepted(Arc::new(Peer { client, reader })))
     }
 }
 
@@ -221,7 +236,10 @@ impl Peer {
     }
 
     async fn release(&self, claim: &Claim) -> Result<bool, String> {
-        let was_held = self.client.call(RELEASE_ROUTE, &claim.lease).await;
+        let was_held = self
+            .client
+            .call(RELEASE_ROUTE, &claim.remote_request_id)
+            .await;
         was_held.map_err(|cause| cause.to_string())
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use twinfer_engine::CacheLocation;
 use twinfer_scheduler::{Nanos, RequestId};
 
-use super::messages::{Claim, Grant, LeaseId, PromptDigest};
+use super::messages::{Claim, Grant, PromptDigest};
 
 struct Lease {
     request: RequestId,
@@ -19,7 +19,8 @@ struct Lease {
 /// so the pool bounds their number.
 pub(crate) struct Leases {
     duration: Duration,
-    open: HashMap<LeaseId, Lease>,
+    /// By their `remote_request_id`.
+    open: HashMap<String, Lease>,
 }
 
 impl Leases {
@@ -41,11 +42,11 @@ impl Leases {
             location,
             end: now + self.duration.into(),
         };
-        self.open.insert(claim.lease, lease);
+        self.open.insert(claim.remote_request_id, lease);
     }
 
     pub(crate) fn renew(&mut self, now: Nanos, claim: &Claim) -> Option<Grant> {
-        let lease = self.open.get_mut(&claim.lease)?;
+        let lease = self.open.get_mut(&claim.remote_request_id)?;
         if lease.prompt != claim.prompt {
             return None;
         }
@@ -56,17 +57,13 @@ impl Leases {
         })
     }
 
-    pub(crate) fn release(&mut self, lease: &LeaseId) -> Option<RequestId> {
-        Some(self.open.remove(lease)?.request)
-    }
-
-    /// Those of all choices of a response.
-    pub(crate) fn release_all(&mut self, remote_request_id: &str) -> Vec<RequestId> {
-        self.take(|id, _| id.remote_request_id == remote_request_id)
+    pub(crate) fn release(&mut self, remote_request_id: &str) -> Option<RequestId> {
+        Some(self.open.remove(remote_request_id)?.request)
     }
 
     pub(crate) fn take_expired(&mut self, now: Nanos) -> Vec<RequestId> {
-        self.take(|_, lease| lease.end <= now)
+        let expired = self.open.extract_if(|_, lease| lease.end <= now);
+        expired.map(|(_, lease)| lease.request).collect()
     }
 
     /// For a request that has been cancelled, and has lost its blocks.
@@ -76,10 +73,5 @@ impl Leases {
 
     pub(crate) fn next_end(&self) -> Option<Nanos> {
         self.open.values().map(|lease| lease.end).min()
-    }
-
-    fn take(&mut self, is_wanted: impl Fn(&LeaseId, &Lease) -> bool) -> Vec<RequestId> {
-        let taken = self.open.extract_if(|id, lease| is_wanted(id, lease));
-        taken.map(|(_, lease)| lease.request).collect()
     }
 }

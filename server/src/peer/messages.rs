@@ -14,7 +14,7 @@ use super::options::TransferTerms;
 pub(crate) const HANDSHAKE_ROUTE: &str = "/twinfer/peer/handshake";
 /// Takes a [`Claim`] and renews its lease. Gives a [`Grant`], or null if there is no such lease.
 pub(crate) const CLAIM_ROUTE: &str = "/twinfer/peer/claim";
-/// Takes a [`LeaseId`] and frees its blocks. Says whether they were still held, and so whether what was read is good.
+/// Takes a `remote_request_id` and frees its blocks. Says whether they were still held, and so whether what was read is good.
 pub(crate) const RELEASE_ROUTE: &str = "/twinfer/peer/release";
 
 #[derive(Serialize, Deserialize)]
@@ -26,13 +26,6 @@ pub(super) struct Handshake {
     pub(super) nixl_metadata: String,
     /// Whether NIXL listens only there.
     pub(super) is_on_loopback: bool,
-}
-
-/// Each choice of a response is a request to the twin, with a lease of its own.
-#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(crate) struct LeaseId {
-    pub(crate) remote_request_id: String,
-    pub(crate) choice: usize,
 }
 
 /// Keeps a client from pairing one prompt with the cache of another, which would then stay in the prefix cache.
@@ -49,7 +42,7 @@ impl PromptDigest {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Claim {
-    pub(crate) lease: LeaseId,
+    pub(crate) remote_request_id: String,
     pub(crate) prompt: PromptDigest,
 }
 

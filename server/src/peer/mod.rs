@@ -24,12 +24,12 @@ mod options;
 mod params;
 mod reader;
 
-pub(crate) use fetcher::{Fetched, Fetcher, Peer};
+pub(crate) use fetcher::{Fetched, Fetcher, FindError, Peer};
 pub use key::random_id;
 pub(crate) use leases::Leases;
 pub(crate) use lender::Lender;
 pub(crate) use messages::{
-    CLAIM_ROUTE, Claim, Grant, HANDSHAKE_ROUTE, LeaseId, PromptDigest, RELEASE_ROUTE,
+    CLAIM_ROUTE, Claim, Grant, HANDSHAKE_ROUTE, PromptDigest, RELEASE_ROUTE,
 };
 pub(crate) use nixl::Agent;
 pub use nixl::check_nixl;
