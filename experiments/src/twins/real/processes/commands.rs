@@ -89,7 +89,7 @@ pub(crate) fn calibrate_in_processes(
 }
 
 fn typical_prompt_len(scenario: &Scenario) -> Result<u32> {
-    Ok(Workload::new(scenario)?.mean_lengths().input as u32)
+    Ok(Workload::new(scenario)?.mean_lengths().input)
 }
 
 fn measure(mut fleet: Fleet, playback: Playback) -> Result<MeasuredRun> {
