@@ -182,7 +182,7 @@ fn a_replica_that_dies_or_hangs_costs_only_its_streams_and_joins_again() {
 fn a_replica_that_is_asked_to_stop_finishes_its_streams_and_is_watched_meanwhile() {
     let replicas = replicas("moe-fp8");
     let front = before(&replicas, "--router round-robin");
-    let finite = front.begin(&greedy(&json!([1, 2, 3]), 1500));
+    let finite = front.begin(&greedy(&json!([1, 2, 3]), 4000));
     replicas[0].wait_for("num_requests_running", 1.0);
     let endless = running_stream(&front);
     for replica in &replicas {

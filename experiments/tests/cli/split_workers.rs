@@ -340,7 +340,7 @@ fn a_handshake_refuses_another_model_or_dtype_by_name() {
 #[test]
 #[ignore = "needs NIXL"]
 fn a_cache_that_is_gone_or_another_prompts_is_computed_again() {
-    let prefill = on_loopback("prefill", &format!("{} --lease 2", model("moe-fp8")));
+    let prefill = on_loopback("prefill", &format!("{} --lease 4", model("moe-fp8")));
     let decode = on_loopback("decode", &model("moe-fp8"));
     let cases = hybrid_cases();
     let body_of = |case: usize| greedy(&cases[case]["input_ids"], 24);
@@ -521,7 +521,7 @@ fn a_read_that_stalls_writes_nothing_later_and_spares_the_prefill_worker() {
 fn a_request_that_is_larger_than_the_prefill_pool_waits_for_no_lease() {
     let prefill = on_loopback(
         "prefill",
-        &(model("llama") + " --set engine.num_gpu_blocks_override=8 --lease 1"),
+        &(model("llama") + " --set engine.num_gpu_blocks_override=8 --lease 20"),
     );
     let decode = on_loopback("decode", &model("llama"));
     let front = start_front(
