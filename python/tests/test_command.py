@@ -106,7 +106,7 @@ def test_a_module_may_be_named_and_an_edit_of_a_file_counts():
     ("name", "message"),
     [
         ("missing.py:Mine", r"error: engine.policy: cannot read .*missing.py: No such file"),
-        ("{file}:refusing", r"error: engine.policy: .* has no class `refusing`; it has Failing, Refusing, Stuck"),
+        ("{file}:refusing", r"error: engine.policy: .* has no class `refusing`; it has Failing, Last, Refusing, Stuck"),
         ("{file}", r"error: engine.policy: .*name its class too"),
         ("missing:Mine", r"error: engine.policy: there is no module `missing`"),
         ("{file}:Failing", r'mine.py", line 15, in rank\n.*ZeroDivisionError'),
