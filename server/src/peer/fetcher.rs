@@ -85,10 +85,10 @@ impl Fetcher {
 
     /// The worker that has a cache.
     pub(crate) async fn find(&self, cache: &RemoteCache) -> Result<Arc<Peer>, FindError> {
-        let client = self.client_for(cache).map_err(FindError::Refused)?;
-        let address = client.address().clone();
-        let verdict = self.verdict_on(&cache.remote_engine_id, &address);
-        let reached = verdict.get_or_try_init(|| self.shake_hands(client));
+        let address = self.signed_address(cache).map_err(FindError::Refused)?;
+        let engine_id = &cache.remote_engine_id;
+        let verdict = self.verdict_on(engine_id, &address);
+        let reached = verdict.get_or_try_init(|| self.shake_hands(engine_id, &address));
         let reached = tokio::time::timeout(PATIENCE, reached).await;
         match reached.unwrap_or_else(|_| Err(CallError::silent())) {
             Ok(Verdict::Accepted(peer)) => Ok(peer.clone()),
@@ -110,7 +110,7 @@ impl Fetcher {
         }
     }
 
-    fn client_for(&self, cache: &RemoteCache) -> Result<WorkerClient, ApiError> {
+    fn signed_address(&self, cache: &RemoteCache) -> Result<Authority, ApiError> {
         let RemoteCache {
             remote_engine_id: engine_id,
             remote_host: host,
@@ -128,9 +128,7 @@ impl Fetcher {
             Err(_) => format!("{host}:{port}"),
         };
         let address = address.parse::<Authority>();
-        let address = address.map_err(|cause| ApiError::of_param(PARAMS_FIELD, cause))?;
-        let token = self.key.token_for(engine_id);
-        Ok(WorkerClient::new(address, Some(token)))
+        address.map_err(|cause| ApiError::of_param(PARAMS_FIELD, cause))
     }
 
     /// A worker that is new takes the place of any that had its address.
@@ -151,9 +149,14 @@ impl Fetcher {
         known.verdict.clone()
     }
 
-    async fn shake_hands(&self, client: WorkerClient) -> Result<Verdict, CallError> {
+    async fn shake_hands(
+        &self,
+        engine_id: &str,
+        address: &Authority,
+    ) -> Result<Verdict, CallError> {
+        let token = self.key.token_for(engine_id);
+        let client = WorkerClient::new(address.clone(), Some(token));
         let handshake: Handshake = client.call(HANDSHAKE_ROUTE, &()).await?;
-        let address = client.address();
         if let Some(difference) = self.terms.difference_from(&handshake.terms) {
             let refusal = format!("the prefill worker at {address} {difference}");
             tracing::warn!("{refusal}");
