@@ -137,8 +137,10 @@ impl Front {
                 self.apply_report(worker, *report, observer);
             }
             FrontCommand::Down(worker) => {
-                self.worker_origins[worker] = None;
-                self.cluster.set_down(now, worker);
+                // Each failed attempt to reach it says so again.
+                if self.worker_origins[worker].take().is_some() {
+                    self.cluster.set_down(now, worker);
+                }
             }
             FrontCommand::Quit => self.has_quit = true,
         }
