@@ -48,6 +48,8 @@ mod slurm;
 #[cfg(feature = "nixl")]
 mod split_faults;
 #[cfg(feature = "nixl")]
+mod split_leases;
+#[cfg(feature = "nixl")]
 mod split_workers;
 mod studies;
 mod sweep;
