@@ -9,6 +9,7 @@ use twinfer_server::{Front, FrontOptions, RoleOptions};
 
 use super::fleet::Fleet;
 use crate::error::{Error, Result};
+use crate::metrics::percentile;
 use crate::progress;
 use crate::scenario::Profile;
 use crate::twins::real::cancellable::Cancellable;
@@ -125,7 +126,7 @@ fn probe(fleet: &Fleet, urls: [&str; 2], prompt_len: u32, count: u64) -> Result<
 fn median(probes: &[TimedProbe], figure: impl Fn(&TimedProbe) -> f64) -> f64 {
     let mut figures = Vec::from_iter(probes.iter().map(figure));
     figures.sort_by(f64::total_cmp);
-    figures[figures.len() / 2]
+    percentile(&figures, 0.5)
 }
 
 /// One client, whose requests each ask for one token.
