@@ -48,6 +48,9 @@ mod supervision;
 
 mod progress;
 
+#[cfg(feature = "engine")]
+mod child_output;
+
 mod parallel;
 
 mod out_dir;

@@ -3,7 +3,7 @@
 //! The child is this program again. It reads a request from each line of its stdin, and answers on its stdout.
 
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader, Read, Write};
+use std::io::{self, Write};
 use std::process::{Child, ChildStdin, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
@@ -16,9 +16,9 @@ use serde_json::{Value, json};
 use super::checker::{Abilities, Checker, InProcess};
 use super::checks::Check;
 use super::outcome::Finding;
+use crate::child_output::read_answers;
 use crate::error::{Error, Result};
 use crate::program::Program;
-use crate::progress;
 use crate::scenario::Registry;
 
 /// Comes before each answer, since kernels may print too.
@@ -171,7 +171,7 @@ impl Process {
             .spawn()?;
         Ok(Self {
             requests: child.stdin.take().expect("stdin is piped"),
-            answers: read_answers(child.stdout.take().expect("stdout is piped")),
+            answers: read_answers(child.stdout.take().expect("stdout is piped"), ANSWER_MARK),
             child,
         })
     }
@@ -200,22 +200,4 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
     }
-}
-
-/// Whatever else the child prints goes to stderr.
-fn read_answers(stdout: impl Read + Send + 'static) -> Receiver<String> {
-    let (sender, answers) = mpsc::channel();
-    thread::spawn(move || {
-        for line in BufReader::new(stdout).split(b'\n').map_while(Result::ok) {
-            let line = String::from_utf8_lossy(&line);
-            let (printed, answer) = line.split_once(ANSWER_MARK).unwrap_or((&line, ""));
-            if !printed.is_empty() {
-                progress::notice(printed);
-            }
-            if !answer.is_empty() {
-                let _ = sender.send(answer.to_owned());
-            }
-        }
-    });
-    answers
 }

@@ -1,8 +1,8 @@
 //! One worker's process, as the command that has started it sees it.
 
-use std::io::{BufRead, BufReader, Write};
-use std::process::{Child, ChildStdin, ChildStdout, Stdio};
-use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
+use std::io::Write;
+use std::process::{Child, ChildStdin, Stdio};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -10,8 +10,8 @@ use serde::de::DeserializeOwned;
 
 use super::launch::PlannedWorker;
 use super::messages::{ANSWER_MARK, Job, Service};
+use crate::child_output::read_answers;
 use crate::error::{Error, Result};
-use crate::progress;
 use crate::supervision::cancellation_point;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
@@ -43,8 +43,7 @@ impl WorkerProcess {
             Error::external(format!("cannot start {name} with `{program}`: {cause}"))
         })?;
         let output = child.stdout.take().expect("stdout is piped");
-        let (sender, answers) = channel();
-        thread::spawn(move || read_answers(output, &sender));
+        let answers = read_answers(output, ANSWER_MARK);
         let mut process = Self {
             name,
             input: child.stdin.take(),
@@ -103,19 +102,5 @@ impl Drop for WorkerProcess {
             thread::sleep(POLL_INTERVAL);
         }
         let _ = self.child.kill().and_then(|()| self.child.wait());
-    }
-}
-
-fn read_answers(output: ChildStdout, answers: &Sender<String>) {
-    for line in BufReader::new(output)
-        .split(b'\n')
-        .map_while(std::io::Result::ok)
-    {
-        let line = String::from_utf8_lossy(&line);
-        match line.split_once(ANSWER_MARK) {
-            Some((_, answer)) => _ = answers.send(answer.into()),
-            None if line.trim().is_empty() => {}
-            None => progress::notice(line),
-        }
     }
 }
